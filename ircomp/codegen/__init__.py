@@ -1,0 +1,1 @@
+"""From dispatches to loops, to vectors, to LLVM IR, to a library."""

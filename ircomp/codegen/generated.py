@@ -1,0 +1,115 @@
+"""What code generation hands to the part that makes a library of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ircomp.errors import Error
+from ircomp.ir import Array
+from ircomp.runtime.signature import Signature
+from ircomp.targets import Target
+
+#: The extents that the C interface's tensor has room for.
+MAX_INTERFACE_RANK = 16
+#: The status of a failed allocation. Zero is success, and status ``n`` is ``errors[n - 1]``.
+OUT_OF_MEMORY = 1
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    #: For tests: unspecified padding holds poison, as in the interpreter, rather than zeros.
+    poison_padding: bool = False
+    #: For tests: every buffer of the workspace ends at a page that may not be touched.
+    guard_pages: bool = False
+    #: Add up the time of each dispatch in the context's counters.
+    profile: bool = False
+
+
+class Weights:
+    """The constants, laid out in one block. Arrays are kept as they are until it is written."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._parts: list[tuple[int, Array, int]] = []
+        self._offsets: dict[object, int] = {}
+
+    def add(self, data: Array, bits: int) -> int:
+        """The offset of ``data``, whose elements take ``bits`` each and so may share bytes."""
+        place = data.tobytes() if data.nbytes <= 4096 else data.__array_interface__["data"]
+        key = (place, data.shape, data.strides, bits)
+        if key not in self._offsets:
+            self._offsets[key] = self.size
+            self._parts.append((self.size, data, bits))
+            # Whole words are loaded around the last narrow element.
+            used = -(-data.size * bits // 8) + 8 * (bits < 8)
+            self.size += -(-used // ALIGNMENT) * ALIGNMENT
+        return self._offsets[key]
+
+    def chunks(self) -> Iterator[tuple[int, Array]]:
+        """Each constant's offset and bytes, in order. What lies between them is zero."""
+        for offset, data, bits in self._parts:
+            raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+            if bits < 8:
+                per_byte = 8 // bits
+                packed = np.zeros(-(-raw.size // per_byte), np.uint8)
+                for position in range(per_byte):
+                    part = raw[position::per_byte] & np.uint8(2**bits - 1)
+                    packed[: part.size] |= part << np.uint8(position * bits)
+                raw = packed
+            yield offset, raw
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A public function of one variant. ``call`` and ``shapes`` name LLVM functions of type
+    ``i32 (ptr context, ptr arguments, ptr results)``, which return a status. Both arrays hold
+    ``{ptr data, [16 x i64] sizes}``; a scalar passes as a tensor of rank 0.
+
+    Both check the arguments' sizes and write the results'. A result is ``allocated`` if its shape
+    depends on data: then ``shapes`` gives -1 for its unknown extents, and ``call`` sets its data.
+    """
+
+    signature: Signature
+    allocated: tuple[bool, ...]
+    call: str
+    shapes: str
+
+
+@dataclass
+class Variant:
+    """The code for one target. Its functions have the attribute group ``#n``, where ``n`` is the
+    variant's position in ``Generated.variants``."""
+
+    target: Target
+    entries: list[Entry] = field(default_factory=list)
+    definitions: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Generated:
+    """Internal LLVM functions and their data. They call these functions of the runtime:
+
+    ``ptr @rt.weights()``: where the weights start.
+    ``ptr @rt.buffers(ptr context)``: ``buffers`` times ``{ptr data, i64 capacity}``, at first zero.
+    Generated code may swap two of them.
+    ``i1 @rt.reserve(ptr buffer, i64 bytes)``: make room, losing the contents; false if it fails.
+    ``ptr @rt.allocate(i64 bytes)``: memory for a result, which the caller will free, or null.
+    ``i64 @rt.threads(ptr context)``: how many threads the context has.
+    ``i32 @rt.parallel(ptr context, ptr task, ptr closure, i64 count, i64 scratch_bytes)``: calls
+    ``i32 task(ptr closure, i64 number, ptr scratch)`` for each number below ``count``, with scratch
+    memory that is the running thread's own. Returns zero, or a status that some task returned.
+    ``i64 @rt.clock()``: nanoseconds. ``ptr @rt.counters(ptr context)``: ``counters`` times ``i64``.
+    """
+
+    options: Options
+    variants: list[Variant] = field(default_factory=list)
+    #: Declarations by name, of intrinsics, of libm and of the runtime's functions.
+    declarations: dict[str, str] = field(default_factory=dict)
+    weights: Weights = field(default_factory=Weights)
+    errors: list[Error] = field(default_factory=lambda: [Error("out of memory")])
+    buffers: int = 0
+    counters: int = 0

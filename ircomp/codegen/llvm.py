@@ -1,0 +1,215 @@
+"""Writing LLVM IR as text, which is several times quicker than building it with ``llvmlite.ir``."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from ircomp.ir import F32, F64, Array, ScalarType
+from ircomp.targets import Target
+
+
+class Operand(NamedTuple):
+    """An LLVM value: a vector of ``lanes`` times ``scalar``, or with one lane a plain scalar."""
+
+    scalar: str
+    ref: str
+    lanes: int = 1
+
+    @property
+    def type(self) -> str:
+        return vector_type(self.scalar, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.ref}"
+
+
+def vector_type(scalar: str, lanes: int) -> str:
+    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+def register_type(type: ScalarType) -> str:
+    """Narrow floats and complex numbers are held as integers of their bits."""
+    if type is F32 or type is F64:
+        return "float" if type is F32 else "double"
+    return f"i{type.bits}" if type.kind == "int" else f"i{type.bytes * 8}"
+
+
+def memory_type(type: ScalarType) -> str:
+    return "i8" if type.bytes == 1 else register_type(type)
+
+
+def mangled(scalar: str, lanes: int) -> str:
+    """A type as the names of overloaded intrinsics spell it."""
+    name = {"float": "f32", "double": "f64", "half": "f16", "ptr": "p0"}.get(scalar, scalar)
+    return name if lanes == 1 else f"v{lanes}{name}"
+
+
+def literal(scalar: str, number: float, lanes: int = 1) -> Operand:
+    if scalar in ("float", "double"):
+        exact = float(np.float32(number)) if scalar == "float" else float(number)
+        text = "0x" + struct.pack(">d", exact).hex().upper()
+    else:
+        half = 1 << (int(scalar[1:]) - 1)
+        text = str((int(number) + half) % (2 * half) - half)
+    return Operand(scalar, text if lanes == 1 else f"splat ({scalar} {text})", lanes)
+
+
+def constant(type: ScalarType, data: Array, lanes: int = 1) -> Operand:
+    if type.kind == "int" or type is F32 or type is F64:
+        return literal(register_type(type), data.item(), lanes)
+    return literal(register_type(type), int.from_bytes(data.tobytes(), "little"), lanes)
+
+
+def i64(number: int) -> Operand:
+    return literal("i64", number)
+
+
+class Code:
+    """The body of one function. Instructions are appended to ``lines``, which may nest lists so
+    that a place can be kept for instructions that are added later."""
+
+    def __init__(self, target: Target, declarations: dict[str, str]) -> None:
+        self.target, self.declarations = target, declarations
+        self.entry: list[object] = []
+        self.lines: list[object] = ["entry:", self.entry]
+        self._all = self.lines
+        self._numbers = itertools.count()
+
+    def fresh(self, stem: str = "v") -> str:
+        return f"{stem}{next(self._numbers)}"
+
+    def line(self, text: str) -> None:
+        self.lines.append(text)
+
+    def emit(self, scalar: str, lanes: int, instruction: str) -> Operand:
+        ref = f"%{self.fresh()}"
+        self.lines.append(f"{ref} = {instruction}")
+        return Operand(scalar, ref, lanes)
+
+    def binary(self, opcode: str, a: Operand, b: Operand | float) -> Operand:
+        b = b if isinstance(b, Operand) else literal(a.scalar, b, a.lanes)
+        scalar = "i1" if opcode[1:4] == "cmp" else a.scalar
+        return self.emit(scalar, a.lanes, f"{opcode} {a}, {b.ref}")
+
+    def cast(self, opcode: str, a: Operand, scalar: str, lanes: int = 0) -> Operand:
+        lanes = lanes or a.lanes
+        if (scalar, lanes) == (a.scalar, a.lanes):
+            return a
+        return self.emit(scalar, lanes, f"{opcode} {a} to {vector_type(scalar, lanes)}")
+
+    def select(self, condition: Operand, a: Operand, b: Operand) -> Operand:
+        return self.emit(a.scalar, a.lanes, f"select {condition}, {a}, {b}")
+
+    def call(self, scalar: str, lanes: int, name: str, *args: Operand) -> Operand:
+        """Call a function, declaring it unless the module defines it."""
+        result = vector_type(scalar, lanes)
+        self.declarations.setdefault(
+            name, f"declare {result} @{name}({', '.join(arg.type for arg in args)})"
+        )
+        instruction = f"call {result} @{name}({', '.join(map(str, args))})"
+        if scalar == "void":
+            self.line(instruction)
+            return Operand(scalar, "")
+        return self.emit(scalar, lanes, instruction)
+
+    def intrinsic(self, name: str, *args: Operand) -> Operand:
+        """``llvm.name`` overloaded on the type of its first operand, which it also returns."""
+        scalar, _, lanes = args[0]
+        return self.call(scalar, lanes, f"llvm.{name}.{mangled(scalar, lanes)}", *args)
+
+    def shuffle(self, a: Operand, b: Operand | None, order: Sequence[int]) -> Operand:
+        mask = f"<{len(order)} x i32> <{', '.join(f'i32 {lane}' for lane in order)}>"
+        return self.emit(
+            a.scalar, len(order), f"shufflevector {a}, {b or f'{a.type} poison'}, {mask}"
+        )
+
+    def lane(self, a: Operand, number: int) -> Operand:
+        return a if a.lanes == 1 else self.emit(a.scalar, 1, f"extractelement {a}, i32 {number}")
+
+    def vector(self, parts: Sequence[Operand]) -> Operand:
+        if len(parts) == 1:
+            return parts[0]
+        result = Operand(parts[0].scalar, "poison", len(parts))
+        for number, part in enumerate(parts):
+            result = self.emit(
+                part.scalar, len(parts), f"insertelement {result}, {part}, i32 {number}"
+            )
+        return result
+
+    def splat(self, a: Operand, lanes: int) -> Operand:
+        if a.lanes == lanes:
+            return a
+        if not a.ref.startswith("%"):
+            return Operand(a.scalar, f"splat ({a})", lanes)
+        type = vector_type(a.scalar, lanes)
+        first = self.emit(a.scalar, lanes, f"insertelement {type} poison, {a}, i32 0")
+        return self.emit(
+            a.scalar,
+            lanes,
+            f"shufflevector {first}, {type} poison, <{lanes} x i32> zeroinitializer",
+        )
+
+    # Memory
+
+    def offset(self, pointer: Operand, scalar: str, count: Operand | int) -> Operand:
+        if count == 0:
+            return pointer
+        count = count if isinstance(count, Operand) else i64(count)
+        lanes = max(pointer.lanes, count.lanes)
+        return self.emit("ptr", lanes, f"getelementptr {scalar}, {pointer}, {count}")
+
+    def load(self, scalar: str, lanes: int, pointer: Operand) -> Operand:
+        return self.emit(scalar, lanes, f"load {vector_type(scalar, lanes)}, {pointer}, align 1")
+
+    def store(self, value: Operand, pointer: Operand) -> None:
+        self.line(f"store {value}, {pointer}, align 1")
+
+    def local(self, scalar: str, lanes: int = 1, count: int = 1) -> Operand:
+        """Stack memory, which LLVM turns into registers where it can."""
+        ref = f"%{self.fresh()}"
+        self.entry.append(f"{ref} = alloca [{count} x {vector_type(scalar, lanes)}]")
+        return Operand("ptr", ref)
+
+    # Control
+
+    def start(self, label: str) -> None:
+        """End the current block by falling into a new one."""
+        self.line(f"br label %{label}\n{label}:")
+
+    @contextmanager
+    def when(self, condition: Operand) -> Iterator[None]:
+        then, end = self.fresh("then"), self.fresh("end")
+        self.line(f"br {condition}, label %{then}, label %{end}\n{then}:")
+        yield
+        self.start(end)
+
+    def return_if(self, condition: Operand, value: Operand) -> None:
+        leave, stay = self.fresh("leave"), self.fresh("stay")
+        self.line(f"br {condition}, label %{leave}, label %{stay}\n{leave}:\nret {value}\n{stay}:")
+
+    @contextmanager
+    def loop(self, low: Operand, high: Operand, step: int = 1) -> Iterator[Operand]:
+        """Count from ``low`` while below ``high``."""
+        before, body, latch, end = (self.fresh(stem) for stem in ("before", "body", "latch", "end"))
+        counter = Operand("i64", f"%{self.fresh('i')}")
+        self.start(before)
+        self.line(f"br {self.binary('icmp slt', low, high)}, label %{body}, label %{end}\n{body}:")
+        self.line(f"{counter.ref} = phi i64 [{low.ref}, %{before}], [{counter.ref}.next, %{latch}]")
+        yield counter
+        self.start(latch)
+        self.line(f"{counter.ref}.next = add nsw {counter}, {step}")
+        more = self.binary("icmp slt", counter._replace(ref=f"{counter.ref}.next"), high)
+        self.line(f"br {more}, label %{body}, label %{end}\n{end}:")
+
+    def text(self) -> str:
+        def flat(lines: list[object]) -> Iterator[str]:
+            for line in lines:
+                yield from flat(line) if isinstance(line, list) else [str(line)]
+
+        return "\n".join(flat(self._all))

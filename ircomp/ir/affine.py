@@ -1,0 +1,132 @@
+"""Affine maps: functions from loop indices to tensor indices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from ircomp.ir.index import Leaf, Size, as_atom, leaves, substitute
+
+_positions: dict[object, int] = {}
+
+
+@cache
+def _dim_leaf(position: int) -> Leaf:
+    if position:
+        _dim_leaf(position - 1)  # Creation order is printing order.
+    leaf = Leaf(f"d{position}")
+    _positions[leaf] = position
+    return leaf
+
+
+@cache
+def _symbol_leaf(position: int) -> Leaf:
+    if position:
+        _symbol_leaf(position - 1)
+    return Leaf(f"s{position}", nonnegative=False)
+
+
+def dim(position: int) -> Size:
+    return _dim_leaf(position).expr
+
+
+def dim_leaves(count: int) -> list[Leaf]:
+    return [_dim_leaf(position) for position in range(count)]
+
+
+def symbol(position: int) -> Size:
+    return _symbol_leaf(position).expr
+
+
+def dim_position(size: Size) -> int | None:
+    """``n`` if ``size`` is exactly ``dn``."""
+    return _positions.get(as_atom(size))
+
+
+def dims_in(*sizes: Size) -> list[int]:
+    """The positions of the dims that the sizes use, in order."""
+    return sorted(_positions[leaf] for leaf in leaves(*sizes) if leaf in _positions)
+
+
+@dataclass(frozen=True, slots=True)
+class AffineMap:
+    dims: int
+    results: tuple[Size, ...]
+    symbols: int = 0
+
+    @staticmethod
+    def identity(rank: int) -> AffineMap:
+        return AffineMap.select(rank, range(rank))
+
+    @staticmethod
+    def select(rank: int, positions: Iterable[int]) -> AffineMap:
+        """The map that picks the given dims."""
+        return AffineMap(rank, tuple(dim(position) for position in positions))
+
+    def __call__(self, index: Sequence[Size], symbols: Sequence[Size] = ()) -> tuple[Size, ...]:
+        values = {_dim_leaf(n): value for n, value in enumerate(index)}
+        values |= {_symbol_leaf(n): value for n, value in enumerate(symbols)}
+        return tuple(substitute(result, values) for result in self.results)
+
+    def after(self, first: AffineMap) -> AffineMap:
+        """The map that applies ``first``, then this one."""
+        return AffineMap(first.dims, self(first.results))
+
+    @property
+    def positions(self) -> tuple[int | None, ...]:
+        """For each result, the dim that it is, or None where it is anything else."""
+        return tuple(dim_position(result) for result in self.results)
+
+    @property
+    def used(self) -> list[int]:
+        return dims_in(*self.results)
+
+    @property
+    def is_projection(self) -> bool:
+        """Whether the results are distinct dims and zeros."""
+        picked = [p for p, result in zip(self.positions, self.results) if result != 0]
+        return None not in picked and len(set(picked)) == len(picked)
+
+    @property
+    def has_windows(self) -> bool:
+        return any(len(dims_in(result)) > 1 for result in self.results)
+
+    def inverse(self) -> AffineMap:
+        """From results back to dims. A dim that is not a result becomes zero."""
+        where = {p: axis for axis, p in enumerate(self.positions) if p is not None}
+        results = tuple(dim(where[p]) if p in where else 0 for p in range(self.dims))
+        return AffineMap(len(self.results), results)
+
+    def __str__(self) -> str:
+        dims = ", ".join(f"d{n}" for n in range(self.dims))
+        symbols = ", ".join(f"s{n}" for n in range(self.symbols))
+        results = ", ".join(map(str, self.results))
+        return f"affine_map<({dims}){f'[{symbols}]' if symbols else ''} -> ({results})>"
+
+
+@dataclass(frozen=True, slots=True)
+class LoopRoles:
+    """The loops of a contraction, by which of its three operands use them.
+
+    Parallel loops are in the result's order. In ``k`` a convolution's window comes first, so the
+    last loop of each role is the one along which data is best kept contiguous.
+    """
+
+    batch: tuple[int, ...]
+    m: tuple[int, ...]
+    n: tuple[int, ...]
+    k: tuple[int, ...]
+
+    @staticmethod
+    def of(maps: Sequence[AffineMap]) -> LoopRoles:
+        lhs, rhs, out = maps
+        left, right = lhs.used, rhs.used
+        parallel = [loop for loop in out.positions if loop is not None]
+        summed = [loop for loop in range(out.dims) if loop not in parallel]
+        return LoopRoles(
+            tuple(loop for loop in parallel if (loop in left) == (loop in right)),
+            tuple(loop for loop in parallel if loop in left and loop not in right),
+            tuple(loop for loop in parallel if loop in right and loop not in left),
+            tuple(sorted(summed, key=lambda k: k in lhs.positions and k in rhs.positions)),
+        )

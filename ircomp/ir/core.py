@@ -1,0 +1,193 @@
+"""Values, ops, blocks, functions and modules. All are compared by identity and never mutated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from ircomp.errors import Location
+from ircomp.ir.index import Leaf, Size
+from ircomp.ir.types import INDEX, ScalarType, TensorType, Type
+
+
+class Symbol(Leaf):
+    """A size known only at run time: an integer value, or with ``axis`` a tensor's extent."""
+
+    __slots__ = ("axis", "source")
+
+    def __init__(self, source: Value, axis: int | None = None) -> None:
+        name = f"%{source.name or '_'}" + ("" if axis is None else f".{axis}")
+        super().__init__(name, nonnegative=axis is not None)
+        self.source, self.axis = source, axis
+
+
+class Value:
+    """The result of ``owner``, or a block's argument. ``name`` is a hint for printing."""
+
+    __slots__ = ("_size", "name", "owner", "type")
+
+    def __init__(self, type: Type, name: str = "", size: Size | None = None) -> None:
+        self.type, self.name, self._size = type, name, size
+        self.owner: Op | None = None
+
+    @staticmethod
+    def fresh(type: Type, name: str = "") -> Value:
+        """A value whose dynamic extents are new symbols."""
+        value = Value(type, name)
+        if isinstance(type, TensorType):
+            value.type = type.resized(
+                [
+                    extent if isinstance(extent, int) else Symbol(value, axis).expr
+                    for axis, extent in enumerate(type.shape)
+                ]
+            )
+        return value
+
+    @staticmethod
+    def literal(size: int) -> Value:
+        """A static entry of a list of sizes. No op defines it, and it prints as its number."""
+        return _Literal(INDEX, size=size)
+
+    @property
+    def is_literal(self) -> bool:
+        return isinstance(self, _Literal)
+
+    @property
+    def size(self) -> Size:
+        """This 64-bit integer in terms of symbols."""
+        if self._size is None:
+            self._size = Symbol(self).expr
+        return self._size
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return self.type.shape
+
+    @property
+    def element(self) -> ScalarType:
+        return self.type.element
+
+    @property
+    def is_tensor(self) -> bool:
+        return isinstance(self.type, TensorType)
+
+    @property
+    def tensor(self) -> TensorType:
+        assert isinstance(self.type, TensorType)
+        return self.type
+
+    @property
+    def kind(self) -> Kind | None:
+        """The kind of the op that defines this value."""
+        return self.owner.kind if self.owner else None
+
+    def __repr__(self) -> str:
+        return f"%{self.name}: {self.type}"
+
+
+class _Literal(Value):
+    __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Block:
+    """A region's one block. ``results`` are what its terminator yields."""
+
+    args: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    results: tuple[Value, ...]
+
+    def walk(self) -> Iterator[Op]:
+        """Every op, each before those nested in it."""
+        for op in self.ops:
+            yield op
+            for region in op.regions:
+                yield from region.walk()
+
+
+class Requirement(NamedTuple):
+    """An op is valid only if ``slack`` is zero (``exact``), or else at least zero."""
+
+    slack: Size
+    exact: bool
+    message: str
+
+
+class Kind:
+    """What an op does. Subclasses are frozen dataclasses that hold the op's attributes."""
+
+    __slots__ = ()
+    mnemonic: ClassVar[str]
+    has_effect: ClassVar[bool] = False
+    #: The results' dynamic extents do not follow from the operands, so they get new symbols.
+    opaque_sizes: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        return self.mnemonic
+
+    def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
+        """The result types. This is the verifier too: it raises ``Error`` for a malformed op."""
+        raise NotImplementedError
+
+    def requirements(self, op: Op) -> Iterator[Requirement]:
+        """What must hold of the sizes; checked when the op is built, or else when it runs."""
+        return iter(())
+
+    def result_size(self, operands: Sequence[Value]) -> Size | None:
+        """The one integer result in terms of symbols, where that can be said."""
+        return None
+
+    def write(self, op: Op, writer: Any) -> str:
+        """The text after the op's name; ``writer`` is an ``ircomp.ops.writer.Writer``."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Op:
+    kind: Kind
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...]
+    regions: tuple[Block, ...]
+    location: Location | None
+    #: Values from outside that the regions use.
+    captures: tuple[Value, ...]
+    has_effect: bool
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.operands + self.captures
+
+    def __repr__(self) -> str:
+        return f"{list(self.results)} = {self.kind.name}{list(self.operands)}"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Function:
+    name: str
+    body: Block
+    public: bool = True
+    location: Location | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Module:
+    """Functions, each after those that it calls. ``str(module)`` is text that parses back."""
+
+    functions: tuple[Function, ...]
+    #: Set by the parser, since printing lives in a layer above this one.
+    printer: Callable[..., str] = field(repr=False)
+
+    def with_functions(self, functions: Sequence[Function]) -> Module:
+        return Module(tuple(functions), self.printer)
+
+    def __str__(self) -> str:
+        return self.printer(self)
+
+    def __repr__(self) -> str:
+        return f"<ircomp.Module {', '.join('@' + function.name for function in self.functions)}>"

@@ -1,0 +1,1 @@
+"""Each op's fields, verifier and text form, by family."""

@@ -1,0 +1,192 @@
+"""Loops, branches, calls, assertions and dispatch regions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ircomp.errors import Error
+from ircomp.ir import I1, Block, Function, Kind, Op, Requirement, Type, Value, compatible
+from ircomp.ops.builder import require, sizes_of
+
+if TYPE_CHECKING:
+    from ircomp.ops.writer import Writer
+
+
+def check_types(values: Sequence[Value], wanted: Sequence[Type], what: str) -> None:
+    types = [value.type for value in values]
+    if len(types) != len(wanted) or not all(map(compatible, types, wanted)):
+        found, expected = (", ".join(map(str, listed)) for listed in (types, wanted))
+        raise Error(f"expected {what} of type ({expected}), found ({found})")
+
+
+def _check_passed(values: Sequence[Value], args: Sequence[Value], what: str) -> None:
+    """Values that become a block's arguments must have every extent that those promise."""
+    check_types(values, [arg.type for arg in args], what)
+    for value, arg in zip(values, args):
+        if any(isinstance(b, int) and a != b for a, b in zip(value.shape, arg.shape)):
+            raise Error(f"expected {what} of type {arg.type}, found {value.type}")
+
+
+def _assignments(args: Sequence[Value], values: Sequence[Value], writer: Writer) -> str:
+    return ", ".join(f"{writer.define(a)} = {writer.value(v)}" for a, v in zip(args, values))
+
+
+@dataclass(frozen=True, slots=True)
+class For(Kind):
+    """Operands: the lower bound, the upper bound, the step, then the carried values."""
+
+    mnemonic = "scf.for"
+    opaque_sizes = True
+
+    def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
+        (body,) = regions
+        counter, *carried = body.args
+        require(not counter.is_tensor and counter.element.kind == "int", "expected integer bounds")
+        check_types(operands[:3], [counter.type] * 3, "bounds")
+        _check_passed(operands[3:], carried, "initial values")
+        _check_passed(body.results, carried, "yielded values")
+        return [arg.type for arg in carried]
+
+    def write(self, op: Op, writer: Writer) -> str:
+        (body,) = op.regions
+        low, high, step = map(writer.value, op.operands[:3])
+        text = f"{writer.define(body.args[0])} = {low} to {high} step {step}"
+        if op.results:
+            carried = _assignments(body.args[1:], op.operands[3:], writer)
+            text += f" iter_args({carried}) -> ({writer.types(op.results)})"
+        if body.args[0].element.name != "index":
+            text += f" : {body.args[0].type}"
+        return f"{text} {writer.region(body, 'scf.yield')}"
+
+
+@dataclass(frozen=True, slots=True)
+class If(Kind):
+    mnemonic = "scf.if"
+    opaque_sizes = True
+
+    def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
+        then, otherwise = regions
+        check_types(operands, [I1], "a condition")
+        require(not then.args and not otherwise.args, "its regions take no arguments")
+        check_types(otherwise.results, [value.type for value in then.results], "yielded values")
+        return [
+            a.tensor.resized([x if not isinstance(x, int) else y for x, y in zip(a.shape, b.shape)])
+            if a.is_tensor
+            else a.type
+            for a, b in zip(then.results, otherwise.results)
+        ]
+
+    def write(self, op: Op, writer: Writer) -> str:
+        arrow = f" -> ({writer.types(op.results)})" * bool(op.results)
+        then, otherwise = (writer.region(block, "scf.yield") for block in op.regions)
+        return f"{writer.value(op.operands[0])}{arrow} {then} else {otherwise}"
+
+
+@dataclass(frozen=True, slots=True)
+class While(Kind):
+    """The first region yields the condition, then the values for the second or for the results."""
+
+    mnemonic = "scf.while"
+    opaque_sizes = True
+
+    def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
+        before, after = regions
+        check_types(before.results[:1], [I1], "a condition")
+        _check_passed(operands, before.args, "initial values")
+        _check_passed(before.results[1:], after.args, "forwarded values")
+        _check_passed(after.results, before.args, "yielded values")
+        return [arg.type for arg in after.args]
+
+    def write(self, op: Op, writer: Writer) -> str:
+        before, after = op.regions
+        return (
+            f"({_assignments(before.args, op.operands, writer)})"
+            f" : ({writer.types(before.args)}) -> ({writer.types(op.results)})"
+            f" {writer.region(before, 'scf.condition')}"
+            f" do {writer.region(after, 'scf.yield', label=True)}"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Call(Kind):
+    """The callee's definition is found by name in the module."""
+
+    mnemonic = "func.call"
+    opaque_sizes = True
+    has_effect = True
+    callee: str
+    arguments: tuple[Type, ...]
+    results: tuple[Type, ...]
+
+    @staticmethod
+    def of(function: Function) -> Call:
+        body = function.body
+        return Call(
+            function.name,
+            tuple(arg.type for arg in body.args),
+            tuple(result.type for result in body.results),
+        )
+
+    def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
+        check_types(operands, self.arguments, "arguments")
+        return self.results
+
+    def write(self, op: Op, writer: Writer) -> str:
+        return (
+            f"{writer.symbol(self.callee)}({writer.values(op.operands)})"
+            f" : ({writer.types(op.operands)}) -> ({writer.types(op.results)})"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Assert(Kind):
+    mnemonic = "cf.assert"
+    has_effect = True
+    message: str
+
+    def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
+        check_types(operands, [I1], "a condition")
+        return []
+
+    def write(self, op: Op, writer: Writer) -> str:
+        return f"{writer.value(op.operands[0])}, {writer.string(self.message)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Dispatch(Kind):
+    """Ops that run as one kernel. The operands are the extents of each result in turn.
+
+    ``buffers`` records, for the reader, which workspace buffer the memory plan gives each result.
+    """
+
+    mnemonic = "flow.dispatch.region"
+    buffers: tuple[int, ...] | None = None
+
+    @staticmethod
+    def extents(operands: Sequence[Value], body: Block) -> list[Sequence[Value]]:
+        rest = iter(operands)
+        require(len(operands) == sum(len(v.shape) for v in body.results), "expected every extent")
+        return [[next(rest) for _ in value.shape] for value in body.results]
+
+    def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
+        (body,) = regions
+        require(not body.args, "its region takes no arguments")
+        return [
+            value.tensor.resized(sizes_of(extents)) if value.is_tensor else value.type
+            for value, extents in zip(body.results, self.extents(operands, body))
+        ]
+
+    def requirements(self, op: Op) -> Iterator[Requirement]:
+        for outer, inner in zip(op.results, op.regions[0].results):
+            for a, b in zip(outer.shape, inner.shape):
+                if isinstance(a, int) and isinstance(b, int):
+                    yield Requirement(a - b, True, f"it returns {inner.type}, not {outer.type}")
+
+    def write(self, op: Op, writer: Writer) -> str:
+        (body,) = op.regions
+        extents = self.extents(op.operands, body)
+        types = ", ".join(writer.shaped(v.type, sizes) for v, sizes in zip(op.results, extents))
+        plan = f" attributes {{ircomp.buffers = {list(self.buffers)}}}" if self.buffers else ""
+        return f"-> ({types}){plan} {writer.region(body, 'flow.return')}"

@@ -1,0 +1,120 @@
+"""Ops that make a tensor or look into one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ircomp.ir import (
+    INDEX, Block, Encoding, Kind, Op, Requirement, ScalarType, Size, TensorType, Type, Value,
+)  # fmt: skip
+from ircomp.ops.builder import require, sizes_of, tensor_of
+
+if TYPE_CHECKING:
+    from ircomp.ops.writer import Writer
+
+
+@dataclass(frozen=True, slots=True)
+class Empty(Kind):
+    """MLIR leaves the contents undefined; here they are zero."""
+
+    mnemonic = "tensor.empty"
+    element: ScalarType
+    encoding: Encoding | None = None
+
+    def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
+        return [TensorType(sizes_of(operands), self.element, self.encoding)]
+
+    def requirements(self, op: Op) -> Iterator[Requirement]:
+        return (Requirement(extent, False, "an extent is negative") for extent in op.result.shape)
+
+    def write(self, op: Op, writer: Writer) -> str:
+        return f"({writer.dynamic(op.operands)}) : {writer.type(op.result.type)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Dim(Kind):
+    """Operands: the tensor, and the axis as a constant."""
+
+    mnemonic = "tensor.dim"
+
+    def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
+        source, (axis,) = tensor_of(operands[0]), sizes_of(operands[1:])
+        require(axis in range(len(source.shape)), f"{source} has no dimension {axis}")
+        return [INDEX]
+
+    def result_size(self, operands: Sequence[Value]) -> Size | None:
+        axis = operands[1].size
+        assert isinstance(axis, int)
+        return operands[0].shape[axis]
+
+    def write(self, op: Op, writer: Writer) -> str:
+        return f"{writer.values(op.operands)} : {writer.type(op.operands[0].type)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Extract(Kind):
+    """One element. Each index is clamped to its dimension, and an empty tensor gives zero."""
+
+    mnemonic = "tensor.extract"
+
+    def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
+        source = tensor_of(operands[0])
+        rank = len(source.shape)
+        require(len(sizes_of(operands[1:])) == rank, f"expected {rank} indices")
+        return [source.element]
+
+    def write(self, op: Op, writer: Writer) -> str:
+        source, *at = op.operands
+        return f"{writer.value(source)}[{writer.values(at)}] : {writer.type(source.type)}"
+
+
+@dataclass(frozen=True, slots=True)
+class FromElements(Kind):
+    mnemonic = "tensor.from_elements"
+    type: TensorType
+
+    def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
+        count = math.prod(n if isinstance(n, int) else -1 for n in self.type.shape)
+        require(all(isinstance(n, int) for n in self.type.shape), "the shape must be static")
+        require(len(operands) == count, f"expected {count} elements")
+        element = self.type.element
+        require(all(value.type is element for value in operands), f"expected {element} elements")
+        return [self.type]
+
+    def write(self, op: Op, writer: Writer) -> str:
+        return f"{writer.values(op.operands)} : {writer.type(self.type)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter(Kind):
+    """A weight that a parameter file supplies. It becomes a constant before anything runs."""
+
+    mnemonic = "flow.tensor.constant"
+    scope: str
+    key: str
+    type: TensorType
+
+    def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
+        require(all(isinstance(n, int) for n in self.type.shape), "the shape must be static")
+        return [self.type]
+
+    def write(self, op: Op, writer: Writer) -> str:
+        name = f"{writer.string(self.scope)}::{writer.string(self.key)}"
+        return f"#flow.parameter.named<{name}> : {writer.type(self.type)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Barrier(Kind):
+    """Its operand, which passes may not look through."""
+
+    mnemonic = "util.optimization_barrier"
+    opaque_sizes = True
+
+    def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
+        return [operands[0].type]
+
+    def write(self, op: Op, writer: Writer) -> str:
+        return writer.typed(op.operands)

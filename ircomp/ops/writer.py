@@ -1,0 +1,215 @@
+"""Writing IR as text. Each op kind writes its own syntax with these helpers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from ircomp.ir import (
+    AffineMap,
+    Array,
+    Block,
+    Encoding,
+    Function,
+    Module,
+    Op,
+    ScalarType,
+    Type,
+    Value,
+)
+
+_LISTED_ELEMENTS = 64
+
+
+def scalar_text(element: ScalarType, number: Array) -> str:
+    if element.kind == "complex":
+        part = ScalarType("", "float", element.bits // 2, number.real.dtype)
+        return f"({scalar_text(part, number.real)}, {scalar_text(part, number.imag)})"
+    if element.kind == "int":
+        return str(bool(number)).lower() if element.bits == 1 else str(int(number))
+    exact = float(number.astype(np.float64))
+    if not np.isfinite(exact):
+        return f"0x{int(np.array(number).view(f'u{element.bytes}')):0{element.bytes * 2}X}"
+    shortest = np.float64(exact) if element.bits == 64 else np.float32(exact)
+    return np.format_float_scientific(shortest, trim="0")
+
+
+def _nested_text(element: ScalarType, data: Array) -> str:
+    if data.ndim == 0:
+        return scalar_text(element, data)
+    return f"[{', '.join(_nested_text(element, data[n, ...]) for n in range(len(data)))}]"
+
+
+class Writer:
+    """With ``elide``, large constants are left out, and the text is for reading only."""
+
+    def __init__(self, elide: bool = False) -> None:
+        self.elide = elide
+        self.aliases: dict[str, str] = {}
+        self.names: dict[Value, str] = {}
+        self._alias_counts: dict[str, int] = {}
+        self._taken: dict[str, int] = {}
+        self._depth = 0
+
+    # Values
+
+    def _unique(self, hint: str) -> str:
+        stem = "" if hint[:1].isdigit() else hint
+        name = stem
+        while not name or name in self._taken:
+            self._taken[stem] = count = self._taken.get(stem, 0) + 1
+            name = f"{stem}_{count}" if stem else str(count - 1)
+        self._taken.setdefault(name, 0)
+        return f"%{name}"
+
+    def define(self, value: Value) -> str:
+        self.names[value] = self._unique(value.name)
+        return self.names[value]
+
+    def value(self, value: Value) -> str:
+        return self.names.get(value) or self.define(value)
+
+    def values(self, values: Sequence[Value]) -> str:
+        return ", ".join(map(self.value, values))
+
+    def typed(self, values: Sequence[Value]) -> str:
+        return f"{self.values(values)} : {self.types(values)}"
+
+    def mixed(self, sizes: Sequence[Value]) -> str:
+        listed = (str(v.size) if isinstance(v.size, int) else self.value(v) for v in sizes)
+        return f"[{', '.join(listed)}]"
+
+    def dynamic(self, sizes: Sequence[Value]) -> str:
+        return self.values([value for value in sizes if not isinstance(value.size, int)])
+
+    # Types and attributes
+
+    def _alias(self, stem: str, text: str) -> str:
+        if text not in self.aliases:
+            self._alias_counts[stem] = count = self._alias_counts.get(stem, -1) + 1
+            self.aliases[text] = f"#{stem}{count or ''}"
+        return self.aliases[text]
+
+    def map(self, map: AffineMap) -> str:
+        return self._alias("map", str(map))
+
+    def encoding(self, encoding: Encoding) -> str:
+        maps = [self.map(map) for map in encoding.maps]
+        if encoding.bcast_map:
+            maps[encoding.operand] = f"[{maps[encoding.operand]}, {self.map(encoding.bcast_map)}]"
+        fields = [
+            f"operand_index = {encoding.operand} : index, op_type = matmul",
+            f"element_types = {list(encoding.element_types)}",
+            f"user_indexing_maps = [{', '.join(maps)}]",
+        ]
+        if encoding.iteration_sizes is not None:
+            sizes = ("?" if size is None else str(size) for size in encoding.iteration_sizes)
+            fields.append(f"iteration_sizes = [{', '.join(sizes)}]")
+        if encoding.round_dims_to is not None:
+            fields.append(f"round_dims_to = array<i64: {str(list(encoding.round_dims_to))[1:-1]}>")
+        return self._alias("encoding", f"#iree_encoding.encoding<{', '.join(fields)}>")
+
+    def type(self, type: Type) -> str:
+        if isinstance(type, ScalarType) or type.encoding is None:
+            return str(type)
+        return f"{str(type)[:-1]}, {self.encoding(type.encoding)}>"
+
+    def types(self, values: Sequence[Value]) -> str:
+        return ", ".join(self.type(value.type) for value in values)
+
+    def result_types(self, values: Sequence[Value]) -> str:
+        return self.types(values) if len(values) == 1 else f"({self.types(values)})"
+
+    def shaped(self, type: Type, sizes: Sequence[Value]) -> str:
+        """A type with its dynamic extents, as the flow dialect writes it."""
+        dynamic = self.dynamic(sizes)
+        return self.type(type) + (f"{{{dynamic}}}" if dynamic else "")
+
+    def string(self, text: str) -> str:
+        encoded = text.encode(errors="surrogateescape")
+        plain = (chr(c) if 32 <= c < 127 and c not in b'"\\' else f"\\{c:02X}" for c in encoded)
+        return f'"{"".join(plain)}"'
+
+    def symbol(self, name: str) -> str:
+        return "@" + (name if re.fullmatch(r"[a-zA-Z_][\w$.]*", name, re.A) else self.string(name))
+
+    def constant(self, type: Type, data: Array) -> str:
+        element = type.element
+        if isinstance(type, ScalarType):
+            text = scalar_text(element, data)
+            return text if element.bits == 1 else f"{text} : {type}"
+        if data.size == 0:
+            text = ""
+        elif data.size == 1 or not any(data.strides):
+            text = scalar_text(element, np.asarray(data.flat[0]))
+        elif data.size > _LISTED_ELEMENTS and self.elide:
+            return f"dense_resource<__elided__> : {self.type(type)}"
+        elif data.size <= _LISTED_ELEMENTS or element.bits == 1:
+            text = _nested_text(element, data)
+        else:
+            raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+            raw = raw & (2**element.bits - 1) if element.bits < 8 else raw
+            text = f'"0x{raw.data.hex().upper()}"'
+        return f"dense<{text}> : {self.type(type)}"
+
+    # Structure
+
+    def _line(self, text: str) -> str:
+        return "  " * self._depth + text + "\n"
+
+    def op(self, op: Op) -> str:
+        results = ", ".join(map(self.define, op.results))
+        text = op.kind.write(op, self)
+        space = "" if op.kind.name == "tensor.empty" else " "
+        return f"{results} = " * bool(results) + f"{op.kind.name}{space}{text}"
+
+    def _terminator(self, name: str, values: Sequence[Value]) -> str:
+        if name == "scf.condition":
+            name, values = f"{name}({self.value(values[0])})", values[1:]
+        return f"{name} {self.typed(values)}" if values else name
+
+    def _arguments(self, args: Sequence[Value]) -> str:
+        return ", ".join(f"{self.define(arg)}: {self.type(arg.type)}" for arg in args)
+
+    def region(self, block: Block, terminator: str, label: bool = False) -> str:
+        # Names may repeat in sibling regions, which keeps bodies short.
+        outer = len(self._taken)
+        counts = {hint: self._taken.get(hint) for hint in ("", *self._hints(block))}
+        lines = [self._line(f"^bb0({self._arguments(block.args)}):")] if label else []
+        self._depth += 1
+        lines += [self._line(self.op(op)) for op in block.ops]
+        lines.append(self._line(self._terminator(terminator, block.results)))
+        self._depth -= 1
+        while len(self._taken) > outer:
+            self._taken.popitem()
+        self._taken.update({hint: count for hint, count in counts.items() if count is not None})
+        return "{\n" + "".join(lines) + "  " * self._depth + "}"
+
+    @staticmethod
+    def _hints(block: Block) -> list[str]:
+        return [v.name for v in (*block.args, *(v for op in block.ops for v in op.results))]
+
+    def constant_region(self, rank: int, terminator: str, value: Value) -> str:
+        """A region over ``rank`` indices that always yields ``value``."""
+        args = tuple(Value(Value.literal(0).type, "i") for _ in range(rank))
+        return self.region(Block(args, (), (value,)), terminator, label=True)
+
+    def function(self, function: Function) -> str:
+        self._taken = {}
+        body = function.body
+        head = f"{self.symbol(function.name)}({self._arguments(body.args)})"
+        arrow = f" -> {self.result_types(body.results)}" * bool(body.results)
+        visibility = "" if function.public else "private "
+        return f"func.func {visibility}{head}{arrow} {self.region(body, 'return')}\n"
+
+    def preamble(self) -> str:
+        """The definitions of the aliases used so far."""
+        return "".join(f"{name} = {text}\n" for text, name in self.aliases.items())
+
+
+def write_module(module: Module, elide: bool = False) -> str:
+    writer = Writer(elide)
+    functions = "\n".join(map(writer.function, module.functions))
+    return writer.preamble() + functions

@@ -1,0 +1,1 @@
+"""Loading and calling programs. Nothing here needs lark or llvmlite."""

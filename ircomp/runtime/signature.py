@@ -1,0 +1,125 @@
+"""The calling convention that compiled and interpreted functions share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ircomp.errors import Error
+
+
+@dataclass(frozen=True, slots=True)
+class Port:
+    """An argument or a result. ``dtype`` is how memory holds its elements: integers of 2 and 4 bits
+    take a byte each, sign-extended. An extent is a number, a name that equal extents of the
+    arguments share, or None where only the function can tell."""
+
+    name: str
+    element: str
+    dtype: str
+    shape: tuple[int | str | None, ...]
+    is_tensor: bool
+
+    def __str__(self) -> str:
+        sizes = "".join(f"{extent if isinstance(extent, int) else '?'}x" for extent in self.shape)
+        return f"tensor<{sizes}{self.element}>" if self.is_tensor else self.element
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    name: str
+    arguments: tuple[Port, ...]
+    results: tuple[Port, ...]
+
+
+def _in_memory(port: Port, given: Any) -> NDArray[Any] | None:
+    dtype = np.dtype(port.dtype)
+    array = np.asarray(given)
+    if not port.is_tensor and not isinstance(given, np.ndarray | np.generic):
+        return array.astype(dtype) if np.can_cast(array.dtype, dtype, "same_kind") else None
+    if port.element in ("i2", "i4") and array.dtype.name.lstrip("u") in (
+        "int8",
+        f"int{port.element[1]}",
+    ):
+        spare = 8 - int(port.element[1])
+        return np.asarray((array.view(np.int8) << spare) >> spare)
+    if array.dtype.kind in "iu" and dtype.kind == "i" and array.itemsize == dtype.itemsize:
+        return array.astype(dtype, copy=False)
+    return array.astype(dtype, copy=False) if array.dtype.name == dtype.name else None
+
+
+def checked_arguments(signature: Signature, given: Sequence[Any]) -> list[NDArray[Any]]:
+    """The arguments as arrays in their memory form. An error names the one that does not fit."""
+    ports = signature.arguments
+    if len(given) != len(ports):
+        listed = ", ".join(f"%{port.name}: {port}" for port in ports)
+        raise Error(f"@{signature.name}({listed}) takes {len(ports)} arguments, not {len(given)}")
+    arrays = []
+    named: dict[str, tuple[int, str]] = {}
+    for number, (port, argument) in enumerate(zip(ports, given)):
+        what = f"argument {number} (%{port.name})"
+        array = _in_memory(port, argument)
+        if array is None:
+            raise Error(
+                f"{what} of @{signature.name} must be {port}, not {np.asarray(argument).dtype}"
+            )
+        if array.ndim != len(port.shape) or any(
+            isinstance(wanted, int) and wanted != extent
+            for wanted, extent in zip(port.shape, array.shape)
+        ):
+            raise Error(f"{what} of @{signature.name} must be {port}, not of shape {array.shape}")
+        for axis, (wanted, extent) in enumerate(zip(port.shape, array.shape)):
+            if isinstance(wanted, str):
+                here = f"dimension {axis} of {what}"
+                first, there = named.setdefault(wanted, (extent, here))
+                if first != extent:
+                    raise Error(f"{here} is {extent}, but must equal {there}, which is {first}")
+        arrays.append(array)
+    return arrays
+
+
+def returned(signature: Signature, arrays: Sequence[NDArray[Any]]) -> Any:
+    """One array, a tuple for several, None for none."""
+    results = tuple(
+        array.astype(getattr(ml_dtypes, f"int{port.element[1]}"))
+        if port.element in ("i2", "i4")
+        else array
+        for port, array in zip(signature.results, arrays)
+    )
+    return results[0] if len(results) == 1 else results or None
+
+
+class Program(Mapping[str, Callable[..., Any]]):
+    """Public functions by name: ``program["main"](x)``."""
+
+    def __init__(
+        self, signatures: Sequence[Signature], functions: Sequence[Callable[..., Any]]
+    ) -> None:
+        self.signatures = {signature.name: signature for signature in signatures}
+        self._functions = dict(zip(self.signatures, functions))
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        if name not in self._functions:
+            raise NoSuchFunction(f"there is no public function @{name}; there is {self._names()}")
+        return self._functions[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._functions)
+
+    def __len__(self) -> int:
+        return len(self._functions)
+
+    def _names(self) -> str:
+        return ", ".join(f"@{name}" for name in self) or "none"
+
+    def __repr__(self) -> str:
+        return f"<ircomp.Program {self._names()}>"
+
+
+class NoSuchFunction(Error, KeyError):
+    pass

@@ -1,0 +1,32 @@
+"""MLIR text to IR. ``str(module)`` goes the other way."""
+
+from __future__ import annotations
+
+import io
+import os
+from typing import IO
+
+import ircomp.ops.read_core  # noqa: F401
+from ircomp.errors import Error
+from ircomp.ir import Module
+from ircomp.syntax.module import ModuleReader
+from ircomp.syntax.text import parse_items
+
+
+def read_stream(file: IO[bytes], name: str) -> Module:
+    source, items = parse_items(file, name)
+    return ModuleReader(source).read(items)
+
+
+def parse(text: str, name: str = "<text>") -> Module:
+    """Parse and verify MLIR text. ``name`` stands for the file in error messages."""
+    return read_stream(io.BytesIO(text.encode(errors="replace")), name)
+
+
+def read(path: str | os.PathLike[str]) -> Module:
+    """Parse and verify a file of MLIR text."""
+    try:
+        with open(path, "rb") as file:
+            return read_stream(file, os.fspath(path))
+    except OSError as error:
+        raise Error(f"cannot read {os.fspath(path)}: {error.strerror}") from None

@@ -1,0 +1,159 @@
+"""Matrix instructions, as records that the one kernel generator and the resolvers read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ircomp.ir import BF16, F16, F32, F64, I8, I16, I32, I64, Array, ScalarType
+from ircomp.targets.target import Target
+
+
+@dataclass(frozen=True, slots=True)
+class Instruction:
+    """Updates one vector of accumulators, an ``m`` by ``n`` tile, with ``k`` products each.
+
+    ``llvm`` computes ``{r}`` from the accumulators ``{c}``, the ``n`` by ``k`` right operand ``{b}``
+    and the ``m`` by ``k`` left operand ``{a}``, which is repeated to the same length. ``{C}`` and
+    ``{B}`` are their types, ``{n}`` counts the lanes of ``{c}``, ``{v}`` those of ``{b}``, and
+    ``{w}`` is the vector's width in bits.
+    """
+
+    mnemonic: str
+    feature: str
+    operand: ScalarType
+    accumulator: ScalarType
+    llvm: str
+    k: int = 1
+    m: int = 1
+    #: Whether the left and the right operand are unsigned.
+    unsigned: tuple[bool, bool] = (False, False)
+    #: Registers that it needs for intermediate values.
+    temporaries: int = 0
+
+    def lanes(self, target: Target) -> int:
+        return target.vector_bytes // self.accumulator.bytes
+
+    def rows(self, vectors: int, target: Target) -> int:
+        """The height of the tallest register tile that is ``vectors`` wide."""
+        width = vectors * self.m
+        free = target.registers - 1 - self.temporaries
+        # One row uses each right-hand vector once, so that it need not stay in a register.
+        return self.m * max(1, min((free - width) // width, 8 // self.m))
+
+    def reference(self, c: Array, a: Array, b: Array) -> Array:
+        """What the instruction means, for ``c[m, n]``, ``a[m, k]`` and ``b[n, k]``."""
+        a, b = (x.view(f"u{x.itemsize}") if u else x for x, u in zip((a, b), self.unsigned))
+        result = c.copy()
+        with np.errstate(over="ignore"):
+            for i, j, k in np.ndindex(len(a), len(b), a.shape[1]):
+                result[i, j] += a[i, k].astype(c.dtype) * b[j, k].astype(c.dtype)
+        return result
+
+
+def _fused(suffix: str) -> str:
+    return f"{{r}} = call {{C}} @llvm.fmuladd.v{{n}}{suffix}({{B}} {{a}}, {{B}} {{b}}, {{C}} {{c}})"
+
+
+def _call(intrinsic: str, operands: str = "{B} {a}, {B} {b}") -> str:
+    return f"{{r}} = call {{C}} @llvm.{intrinsic}({{C}} {{c}}, {operands})"
+
+
+_SWAPPED = "{B} {b}, {B} {a}"
+_ADD = "\n{r} = add {C} {c}, {r}.p"
+_MULTIPLY_ADD = "{r}.p = mul {C} {a}, {b}" + _ADD
+_WIDENING = (
+    "{r}.a = sext {B} {a} to {C}\n{r}.b = sext {B} {b} to {C}\n{r}.p = mul {C} {r}.a, {r}.b" + _ADD
+)
+_NEON_I8 = "v4i32.v16i8"
+
+
+def _pairs(feature: str, intrinsic: str) -> Instruction:
+    llvm = f"{{r}}.p = call {{C}} @llvm.x86.{intrinsic}({{B}} {{a}}, {{B}} {{b}})" + _ADD
+    return Instruction("pmaddwd", feature, I16, I32, llvm, k=2, temporaries=1)
+
+
+def _vnni(feature: str) -> list[Instruction]:
+    quads, pairs = "x86.avx512.vpdpbusd.{w}", "x86.avx512.vpdpwssd.{w}"
+    return [
+        Instruction("vpdpbusd", feature, I8, I32, _call(quads), 4, unsigned=(True, False)),
+        Instruction(
+            "vpdpbusd", feature, I8, I32, _call(quads, _SWAPPED), 4, unsigned=(False, True)
+        ),
+        Instruction("vpdpwssd", feature, I16, I32, _call(pairs), k=2),
+    ]
+
+
+def _neon_bytes(name: str, feature: str, k: int, m: int) -> list[Instruction]:
+    return [
+        Instruction(
+            sign + name, feature, I8, I32, _call(f"aarch64.neon.{sign}{name}.{_NEON_I8}"), k, m,
+            unsigned=(sign == "u", sign == "u"),
+        )
+        for sign in "su"
+    ]  # fmt: skip
+
+
+#: Best first.
+INSTRUCTIONS = [
+    *_vnni("avx512vnni"),
+    Instruction("vdpbf16ps", "avx512bf16", BF16, F32, _call("x86.avx512bf16.dpbf16ps.{w}"), k=2),
+    _pairs("avx512bw", "avx512.pmaddw.d.512"),
+    *_vnni("avxvnni"),
+    _pairs("avx2", "avx2.pmadd.wd"),
+    _pairs("sse2", "sse2.pmadd.wd"),
+    *_neon_bytes("mmla", "i8mm", k=8, m=2),
+    *_neon_bytes("dot", "dotprod", k=4, m=1),
+    Instruction("bfmmla", "bf16", BF16, F32, _call("aarch64.neon.bfmmla"), k=4, m=2),
+    Instruction("smlal", "neon", I16, I32, _WIDENING),
+    Instruction("fmla", "fullfp16", F16, F16, _fused("f16")),
+    Instruction("fmla", "neon", F32, F32, _fused("f32")),
+    Instruction("fmla", "neon", F64, F64, _fused("f64")),
+    Instruction("mla", "neon", I32, I32, _MULTIPLY_ADD),
+    Instruction("vfmadd", "fma", F32, F32, _fused("f32")),
+    Instruction("vfmadd", "fma", F64, F64, _fused("f64")),
+    Instruction("mulps", "sse2", F32, F32, _fused("f32"), temporaries=1),
+    Instruction("mulpd", "sse2", F64, F64, _fused("f64"), temporaries=1),
+    Instruction("pmulld", "sse4.1", I32, I32, _MULTIPLY_ADD, temporaries=1),
+    Instruction("pmuludq", "sse2", I32, I32, _MULTIPLY_ADD, temporaries=5),
+    Instruction("vpmullq", "avx512dq", I64, I64, _MULTIPLY_ADD, temporaries=1),
+    Instruction("pmuludq", "sse2", I64, I64, _MULTIPLY_ADD, temporaries=6),
+    Instruction("mul", "neon", I64, I64, _MULTIPLY_ADD, temporaries=8),
+]
+
+
+def _computes(
+    instruction: Instruction, types: Sequence[ScalarType], unsigned: Sequence[bool]
+) -> bool:
+    lhs, rhs, out = types
+    operand, accumulator = instruction.operand, instruction.accumulator
+    if accumulator.kind != out.kind or accumulator.bits < out.bits:
+        return False
+    if operand.kind == "float":
+        if operand.bits < 32:
+            return lhs is rhs is operand and (accumulator.bits > 16 or out is accumulator)
+        return operand.bits == max(32, out.bits)
+    if operand is accumulator:
+        return accumulator.bits == max(32, out.bits)
+    fits = [
+        type.kind == "int" and type.bits + is_unsigned <= operand.bits + wants_unsigned
+        and (is_unsigned or not wants_unsigned)
+        for type, is_unsigned, wants_unsigned in zip(types, unsigned, instruction.unsigned)
+    ]  # fmt: skip
+    # Left bytes of the other sign are shifted by 128, and the kernel's caller corrects the sums.
+    return fits[1] and (fits[0] or (operand is I8 and lhs.kind == "int" and lhs.bits <= 8))
+
+
+def available_instructions(target: Target) -> list[Instruction]:
+    """A target with 512-bit vectors has no use for the 256-bit forms of AVX-VNNI."""
+    features = target.features - ({"avxvnni"} if "avx512f" in target.features else set())
+    return [instruction for instruction in INSTRUCTIONS if instruction.feature in features]
+
+
+def select_instruction(
+    target: Target, types: Sequence[ScalarType], unsigned: Sequence[bool] = (False, False)
+) -> Instruction | None:
+    """The best instruction for factors and a result of these types."""
+    return next((i for i in available_instructions(target) if _computes(i, types, unsigned)), None)

@@ -1,0 +1,248 @@
+"""Resolvers: from an encoding and a target to the layout that a tensor is stored in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from ircomp.ir import Encoding, Leaf, LoopRoles, Size, TensorType, affine, index
+from ircomp.targets.instructions import Instruction, select_instruction
+from ircomp.targets.target import Target
+
+NARROW = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Level:
+    """One ``linalg.pack``: the order of the outer dims, and ``(axis, size)`` for each tile.
+
+    An axis in ``multiples`` is padded further than its tile asks, to a multiple of that size.
+    """
+
+    outer: tuple[int, ...]
+    tiles: tuple[tuple[int, int], ...] = ()
+    multiples: tuple[tuple[int, int], ...] = ()
+
+    def packed_shape(self, shape: Sequence[Size]) -> tuple[Size, ...]:
+        tiles, multiples = dict(self.tiles), dict(self.multiples)
+        padded = [index.round_up(n, multiples.get(axis, 1)) for axis, n in enumerate(shape)]
+        return (*(index.ceildiv(padded[a], tiles.get(a, 1)) for a in self.outer), *tiles.values())
+
+    def padded_axes(self, shape: Sequence[Size]) -> list[int]:
+        steps = dict(self.tiles) | dict(self.multiples)
+        return [axis for axis, step in steps.items() if shape[axis] % step != 0]
+
+
+#: Packs, applied in turn. None at all is the identity layout.
+Layout = tuple[Level, ...]
+
+
+def packed_shape(layout: Layout, shape: Sequence[Size]) -> tuple[Size, ...]:
+    for level in layout:
+        shape = level.packed_shape(shape)
+    return tuple(shape)
+
+
+# Which loops are tiled
+
+
+def _extent(encoding: Encoding, loops: Sequence[int]) -> int | None:
+    sizes = [encoding.iteration_sizes[loop] if encoding.iteration_sizes else None for loop in loops]
+    return None if None in sizes else math.prod(size or 0 for size in sizes)
+
+
+def register_vectors(
+    instruction: Instruction, rows: int | None, columns: int | None, target: Target
+) -> int:
+    """The width of the register tile that takes the fewest cycles for these extents."""
+    lanes = instruction.lanes(target)
+    usual = max(1, (2 if target.registers < 32 else 4) // instruction.m)
+    widths = range(1, (4 if rows and rows <= NARROW else usual + (usual == 2)) + 1)
+
+    def cycles(vectors: int) -> tuple[float, int]:
+        height = min(instruction.rows(vectors, target), rows or 64)
+        # Two multiplies and two loads issue per cycle, and a sum takes four to complete.
+        per_step = max(height * vectors / 2, (height + vectors) / 1.75, 4)
+        tiles = -(-columns // (vectors * lanes)) if columns else 4096 / (vectors * lanes)
+        whole = math.ceil(rows / height) if rows and rows <= 2 * NARROW else 1 / height
+        return round(per_step * tiles * whole * (1 if vectors == usual else 1.03), 6), -vectors
+
+    return min(widths, key=cycles)
+
+
+def _cpu_tiles(encoding: Encoding, roles: LoopRoles, target: Target) -> dict[int, int] | None:
+    """One side of the contraction is tiled to the register tile's width. The other is read one
+    number at a time, and the kernel reads its rows where they lie, so its tile is one row high."""
+    lhs, rhs, _ = encoding.maps
+    m, n = _extent(encoding, roles.m), _extent(encoding, roles.n)
+    narrow_n = n is not None and n <= NARROW and (m is None or m > n)
+    swap = rhs.has_windows or (narrow_n and not lhs.has_windows)
+    rows, columns = (roles.n, roles.m) if swap else (roles.m, roles.n)
+    types = list(encoding.element_types)
+    if not columns or len(types) != 3 or not roles.k or lhs.has_windows and rhs.has_windows:
+        return {} if lhs.has_windows or rhs.has_windows else None
+    types[:2] = types[1::-1] if swap else types[:2]
+    instruction = select_instruction(target, types)
+    width = _extent(encoding, columns[-1:])
+    if instruction is None or (width is not None and width <= 1):
+        return None
+    vectors = target.choice(width, _extent(encoding, roles.k)).vectors or register_vectors(
+        instruction, _extent(encoding, rows), width, target
+    )
+    # Weights narrower than a byte fill one 32-bit word per column, so a shift unpacks them.
+    depth = max(instruction.k, 32 // types[1].bits if types[1].bits in (2, 4) else 1)
+    tiles = {**dict.fromkeys(rows[-1:], 1), columns[-1]: vectors * instruction.lanes(target)}
+    tiles[roles.k[-1]] = depth
+    if lhs.has_windows or rhs.has_windows:
+        return {loop: size for loop, size in tiles.items() if size > 1}
+    return tiles
+
+
+class MatrixCore(NamedTuple):
+    """A GPU's matrix instruction: its tile, and for each operand the packs that arrange a tile as
+    the lanes of a subgroup hold it. Their axes count from the start of the tile."""
+
+    shape: tuple[int, int, int]
+    fragments: tuple[Layout, Layout, Layout]
+
+
+# Each of 64 lanes holds 4 neighbours along K of one row, or 4 along M of one column of results.
+_MFMA_OPERAND = (Level((1, 0), ((1, 4),)),)
+# Lane 4 * r + c of 32 holds pairs at column 2 * c of row r, and of that row and column plus 8.
+_MMA_PAIRS = Level((0, 1), ((0, 8), (1, 8)))
+_MMA_LANES = Level((2, 3, 1, 0), ((3, 2),))
+MATRIX_CORES = {
+    "mfma": MatrixCore((16, 16, 16), (_MFMA_OPERAND, _MFMA_OPERAND, (Level((0, 1), ((0, 4),)),))),
+    "mma": MatrixCore((16, 8, 16), ((_MMA_PAIRS, _MMA_LANES),) * 3),
+}
+
+
+def _matrix_core(target: Target) -> MatrixCore | None:
+    return next((core for name, core in MATRIX_CORES.items() if name in target.features), None)
+
+
+@lru_cache(maxsize=1024)
+def loop_tiles(encoding: Encoding, target: Target) -> dict[int, int] | None:
+    """The tile size of each tiled loop of the contraction, or None to leave everything as it is."""
+    roles = LoopRoles.of(encoding.maps)
+    if not encoding.maps[2].is_projection:
+        return None
+    if core := _matrix_core(target):
+        if not (roles.m and roles.n and roles.k) or any(map.has_windows for map in encoding.maps):
+            return None
+        return dict(zip((roles.m[-1], roles.n[-1], roles.k[-1]), core.shape))
+    return _cpu_tiles(encoding, roles, target)
+
+
+# From loops to the tensor's dims
+
+
+def _loop_order(encoding: Encoding) -> tuple[int, ...]:
+    roles = LoopRoles.of(encoding.maps)
+    if any(map.has_windows for map in encoding.maps) and not (roles.m and roles.n):
+        return (*roles.m, *roles.n, *roles.k, *roles.batch)  # Depthwise: channels go last.
+    return (*roles.batch, *roles.m, *roles.n, *roles.k)
+
+
+def tile_level(encoding: Encoding, target: Target) -> Level | None:
+    """The first level of a tensor's layout: its dims in the order of their loops, then its tiles."""
+    tiles = loop_tiles(encoding, target)
+    if tiles is None:
+        return None
+    order, map = _loop_order(encoding), encoding.tensor_map
+    leaves = affine.dim_leaves(map.dims)
+    windows = encoding.maps[encoding.operand].has_windows
+
+    def place(axis: int) -> int:
+        places = [order.index(loop) for loop in affine.dims_in(map.results[axis])]
+        fastest = [p for p in places if index.stride_of(map.results[axis], leaves[order[p]]) == 1]
+        return min(places, default=-1) if windows else max(fastest or places, default=-1)
+
+    found: dict[int, int] = {}
+    for loop in sorted(tiles, key=order.index):
+        within = Leaf("within", max(tiles[loop], 2) if tiles[loop] > 1 else None)
+        split = {leaves[loop]: leaves[loop].expr * tiles[loop] + within.expr}
+        for axis, result in enumerate(map.results):
+            moved = index.substitute(result, split)
+            aligned = (moved - within.expr) % tiles[loop] == 0
+            if index.stride_of(moved, within) == 1 and aligned and axis not in found:
+                found[axis] = tiles[loop]
+                break
+    return Level(tuple(sorted(range(len(map.results)), key=place)), tuple(found.items()))
+
+
+class _Digit(NamedTuple):
+    """One packed dim: it counts ``axis`` in steps of ``weight``, up to ``radix`` if bounded."""
+
+    axis: int
+    weight: int
+    radix: int | None
+
+
+def coalesce(layout: Layout) -> Layout:
+    """One pack that places every element as ``layout`` does, if there is one."""
+    if len(layout) < 2:
+        return layout
+    digits = [_Digit(axis, 1, None) for axis in range(len(layout[0].outer))]
+    for level in layout:
+        tiles = dict(level.tiles)
+        counts = [
+            _Digit(d.axis, d.weight * tiles.get(a, 1), d.radix and d.radix // tiles.get(a, 1))
+            for a in level.outer
+            for d in [digits[a]]
+        ]
+        digits = counts + [digits[axis]._replace(radix=size) for axis, size in level.tiles]
+    merged: list[_Digit] = []
+    for digit in (digit for digit in digits if digit.radix != 1):
+        last = merged[-1] if merged else None
+        if last and last.axis == digit.axis and last.weight == digit.weight * (digit.radix or 0):
+            merged[-1] = digit._replace(radix=last.radix and last.radix * (digit.radix or 0))
+        else:
+            merged.append(digit)
+    rank = len(layout[0].outer)
+    outer, inner = merged[:rank], merged[rank:]
+    if any(d.radix for d in outer) or any(d.weight != 1 for d in inner):
+        return layout
+    sizes = tuple((d.axis, d.radix or 0) for d in inner)
+    multiples = tuple(tile for tile in layout[0].tiles if tile not in sizes)
+    return (Level(tuple(d.axis for d in outer), sizes, multiples),)
+
+
+def resolve(type: TensorType, target: Target) -> Layout:
+    """The layout of an encoded tensor. An encoding that does not fit its tensor is ignored."""
+    encoding = type.encoding
+    if encoding is None:
+        return ()
+    if len(encoding.tensor_map.results) != len(type.shape):
+        return resolve(
+            type.encoded(encoding.bcast_map and replace(encoding, bcast_map=None)), target
+        )
+    first = tile_level(encoding, target)
+    if first is None:
+        return ()
+    layout, core, rank = [first], _matrix_core(target), len(type.shape)
+    if core and len(first.tiles) == 2:
+        for level in core.fragments[encoding.operand]:
+            outer = (*range(rank), *(rank + axis for axis in level.outer))
+            layout.append(Level(outer, tuple((rank + axis, size) for axis, size in level.tiles)))
+    return coalesce(tuple(layout))
+
+
+def storage_bytes(type: TensorType, target: Target) -> Size:
+    """What ``stream.tensor.sizeof`` gives. Only dims that the broadcast map keeps are counted."""
+    encoding = type.encoding
+    if encoding and encoding.bcast_map and encoding.bcast_map.dims == len(type.shape):
+        kept = encoding.bcast_map.positions
+        type = type.resized([1 if axis is None else type.shape[axis] for axis in kept])
+    shape = packed_shape(resolve(type, target), type.shape)
+    if encoding and encoding.round_dims_to:
+        roles = LoopRoles.of(encoding.maps)
+        by_role = zip((roles.m, roles.n, roles.k), encoding.round_dims_to * 3)
+        multiples: dict[int | None, int] = {loop: n for loops, n in by_role for loop in loops}
+        loops = (*encoding.tensor_map.positions, *[None] * len(type.shape))
+        shape = tuple(index.round_up(n, multiples.get(p, 1)) for n, p in zip(type.shape, loops))
+    bits = 8 if type.element.bits == 1 else type.element.bits
+    return index.ceildiv(index.product(shape) * bits, 8)
