@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,24 @@ def _in_double(function: Callable[..., Any]) -> Callable[..., Array]:
     return lambda *xs: np.asarray(function(*(x.astype(np.float64) for x in xs)), np.float64)
 
 
+def _fused(a: Array, b: Array, c: Array) -> Array:
+    """``a * b + c``, rounded once."""
+
+    def exactly(x: float, y: float, z: float) -> float:
+        if not (x and y and math.isfinite(x) and math.isfinite(y)):
+            return x * y + z
+        if not math.isfinite(z):
+            return z
+        total = Fraction(x) * Fraction(y) + Fraction(z)
+        overflows = abs(total) >= 2**1024 - 2**970
+        return (math.inf if total > 0 else -math.inf) if overflows else float(total)
+
+    # The product of two f32 is exact as it is.
+    if all(np.array_equal(x, x.astype(np.float32), equal_nan=True) for x in (a, b)):
+        return np.asarray(a * b + c)
+    return np.asarray(np.frompyfunc(exactly, 3, 1)(a, b, c))
+
+
 def _round(x: Array) -> Array:
     whole = np.trunc(x)
     return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
@@ -89,13 +108,14 @@ _TRANSCENDENTAL: dict[str, Callable[..., Any]] = {
     **{n: getattr(np, n) for n in "exp exp2 expm1 log log2 log10 log1p cbrt sin cos tan".split()},
     **{n: getattr(np, n) for n in "sinh cosh tanh asin acos atan asinh acosh atanh atan2".split()},
     "erf": np.frompyfunc(math.erf, 1, 1), "erfc": np.frompyfunc(math.erfc, 1, 1),
-    "powf": np.power, "fma": lambda a, b, c: a.astype(np.longdouble) * b + c,
+    "powf": np.power, "fma": _fused,
 }  # fmt: skip
 _FLOAT: dict[str, Callable[..., Any]] = {
     "addf": np.add, "subf": np.subtract, "mulf": np.multiply, "divf": np.divide, "remf": np.fmod,
     "negf": np.negative, "absf": np.abs, "copysign": np.copysign,
     "maximumf": _extreme(np.maximum, False), "minimumf": _extreme(np.minimum, True),
-    "maxnumf": np.fmax, "minnumf": np.fmin, "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x),
+    "maxnumf": _extreme(np.fmax, False), "minnumf": _extreme(np.fmin, True),
+    "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x),
     "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": _round, "roundeven": np.rint,
     **{name: _in_double(function) for name, function in _TRANSCENDENTAL.items()},
 }  # fmt: skip

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from ircomp.ir import I1, INDEX, AffineMap, Block, Size, TensorType, Type, Value, index
 from ircomp.ops import build
@@ -12,18 +11,25 @@ from ircomp.ops.control import Assert, Call, Dispatch, For, If, While
 from ircomp.ops.cursor import Cursor, DialectAttribute
 from ircomp.ops.encoding import SetEncoding, SizeOf, UnsetEncoding
 from ircomp.ops.movement import (
-    CollapseShape, Concat, ExpandShape, ExtractSlice, InsertSlice, Pack, Pad, Reshape, Unpack,
+    CollapseShape,
+    Concat,
+    ExpandShape,
+    ExtractSlice,
+    InsertSlice,
+    Pack,
+    Pad,
+    Reshape,
+    Unpack,
 )  # fmt: skip
 from ircomp.ops.reader import Reader, reads
 from ircomp.ops.scalar import PREDICATES, SIGNATURES, AffineApply, Constant, Poison, Scalar
-from ircomp.ops.structured import Generic, LoopIndex
+from ircomp.ops.structured import LoopIndex
 from ircomp.ops.tensor import Barrier, Dim, Empty, Extract, FromElements, Parameter
 
 # Scalars
 
 
-@reads("arith.constant", "flow.tensor.constant")
-def read_constant(r: Reader) -> Value:
+def constant_kind(r: Reader) -> Constant | Parameter:
     r.attributes()
     if r.sees("HASH") and r.items[r.position].text.endswith(".parameter.named"):
         named: DialectAttribute = r.attribute()
@@ -31,8 +37,13 @@ def read_constant(r: Reader) -> Value:
         first = inner.string()
         scope, key = (first, inner.string()) if inner.accept("::") else ("", first)
         r.expect(":")
-        return r.b.value(Parameter(scope, key, r.tensor_type()))
-    return r.b.value(Constant(*r.literal()))
+        return Parameter(scope, key, r.tensor_type())
+    return Constant(*r.literal())
+
+
+@reads("arith.constant", "flow.tensor.constant")
+def read_constant(r: Reader) -> Value:
+    return r.b.value(constant_kind(r))
 
 
 @reads("ub.poison")
@@ -95,29 +106,6 @@ def _affine_apply(r: Reader) -> Value:
 
 
 # The structured op
-
-
-def generic_from_fields(
-    r: Reader, fields: dict[str, Any], ins: Sequence[Value], outs: Sequence[Value], body: Block
-) -> tuple[Value, ...]:
-    maps = r.field(fields, "indexing_maps", [AffineMap])
-    kinds = [
-        r.nested(kind.contents or r.parent).word() if isinstance(kind, DialectAttribute) else kind
-        for kind in r.field(fields, "iterator_types", [str | DialectAttribute])
-    ]
-    require(set(kinds) <= {"parallel", "reduction", "window"}, "unknown iterator type")
-    kind = Generic(maps, tuple(kind != "parallel" for kind in kinds), len(ins))
-    return r.b.add(kind, [*ins, *outs], [body])
-
-
-@reads("linalg.generic")
-def _generic(r: Reader) -> Sequence[Value]:
-    fields = r.field({"traits": r.attribute()}, "traits", dict)
-    ins, outs = r.operands("ins"), r.operands("outs")
-    if r.accept("attrs", "="):
-        r.attributes()
-    results = generic_from_fields(r, fields, ins, outs, r.region())
-    return r.results(results, r.arrow_types() or [])
 
 
 @reads("linalg.index")
@@ -207,7 +195,7 @@ def expand_shape(
     type: TensorType,
     extents: Sequence[Value] | None,
 ) -> Value:
-    """Without ``extents``, as older text has it, the one dynamic extent of a group is a quotient."""
+    """Without ``extents``, as older text has it, a group's dynamic extent is a quotient."""
     if extents is None:
         shape: list[Size] = list(type.shape)
         for group, whole in zip(groups, source.shape):

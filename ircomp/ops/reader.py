@@ -1,4 +1,4 @@
-"""Reading ops. A reader function consumes one op's clauses, builds core ops and returns the results.
+"""Reading ops. A reader consumes one op's clauses, builds core ops and returns the results.
 
 An op that is not a core op is lowered by its reader, so that nothing later has to know it.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from ircomp.errors import Error
@@ -20,9 +20,10 @@ Read: TypeAlias = Callable[["Reader"], Value | Sequence[Value]]
 
 #: The reader of each op's custom syntax, by name.
 READERS: dict[str, Read] = {}
+MAX_INLINING = 8
 TERMINATORS = {
     "return", "func.return", "util.return", "linalg.yield", "tensor.yield", "scf.yield",
-    "scf.condition", "flow.return", "iree_linalg_ext.yield",
+    "scf.condition", "flow.return", "iree_linalg_ext.yield", "util.initializer.return",
 }  # fmt: skip
 
 
@@ -46,6 +47,7 @@ class Scope:
     values: ChainMap[str, tuple[Value, ...]] = field(default_factory=ChainMap)
     #: For readers that keep notes from one op to the next.
     notes: dict[Any, Any] = field(default_factory=dict)
+    inlining: int = 0
 
 
 class Reader(Cursor):
@@ -194,6 +196,15 @@ class Reader(Cursor):
                 yielded = Reader(self.source, item, scope)._statement()
         scope.values, self.b.location = outer, location
         return yielded or []
+
+    def isolated(self, region: Item, arguments: Any, note: str = "") -> list[Value]:
+        """Like ``statements``, for a region that sees no outer names: it is inlined here."""
+        scope = self.scope
+        if scope.inlining >= MAX_INLINING:
+            raise self.error(f"inlined regions may nest at most {MAX_INLINING} deep", region)
+        notes = {**scope.notes, note: True}
+        inner = replace(scope, values=ChainMap(), notes=notes, inlining=scope.inlining + 1)
+        return Reader(self.source, self.parent, inner).statements(region, arguments)
 
     def _statement(self) -> list[Value] | None:
         """Read this op. For a terminator, return what it yields."""

@@ -6,9 +6,9 @@ import io
 import os
 from typing import IO
 
-import ircomp.ops.read_core  # noqa: F401
 from ircomp.errors import Error
 from ircomp.ir import Module
+from ircomp.ops import read_attention, read_linalg, read_quantized, read_tensor  # noqa: F401
 from ircomp.syntax.module import ModuleReader
 from ircomp.syntax.text import parse_items
 

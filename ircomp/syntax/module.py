@@ -10,6 +10,7 @@ from ircomp.ir.limits import MAX_NESTING
 from ircomp.ops import build
 from ircomp.ops.control import check_types
 from ircomp.ops.cursor import Cursor, Item, Source, unquote
+from ircomp.ops.read_util import GLOBALS
 from ircomp.ops.reader import Reader, Scope, reader_for
 from ircomp.ops.writer import write_module
 
@@ -41,11 +42,13 @@ class ModuleReader:
                 self.source.aliases[item.text] = item
             elif item.kind == "trailer":
                 self._collect_resources(item)
+            elif item.text == "util.initializer":
+                self.definitions[f"\0{len(self.definitions)}"] = item
             elif item.text in _MODULES:
                 self._collect(
                     [c for part in item.children if part.kind == "region" for c in part.children]
                 )
-            elif item.text in _FUNCTIONS:
+            elif item.text in (*_FUNCTIONS, *GLOBALS):
                 while cursor.sees("WORD"):
                     cursor.take()
                 name = cursor.symbol()

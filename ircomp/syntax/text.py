@@ -1,4 +1,4 @@
-"""From bytes to the tree of ``Item``: weights and comments are cut out, then Lark parses the rest."""
+"""From bytes to the tree of ``Item``: weights and comments are cut out, and Lark reads the rest."""
 
 from __future__ import annotations
 
