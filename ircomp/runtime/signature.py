@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 
 from ircomp.errors import Error
 
+#: Element types whose arrays differ from their memory form.
+NARROW_INTEGERS = ("i2", "i4")
+
 
 @dataclass(frozen=True, slots=True)
 class Port:
@@ -36,13 +39,17 @@ class Signature:
     arguments: tuple[Port, ...]
     results: tuple[Port, ...]
 
+    def __str__(self) -> str:
+        listed = ", ".join(f"%{port.name}: {port}" for port in self.arguments)
+        return f"@{self.name}({listed})"
+
 
 def _in_memory(port: Port, given: Any) -> NDArray[Any] | None:
     dtype = np.dtype(port.dtype)
     array = np.asarray(given)
     if not port.is_tensor and not isinstance(given, np.ndarray | np.generic):
         return array.astype(dtype) if np.can_cast(array.dtype, dtype, "same_kind") else None
-    if port.element in ("i2", "i4") and array.dtype.name.lstrip("u") in (
+    if port.element in NARROW_INTEGERS and array.dtype.name.lstrip("u") in (
         "int8",
         f"int{port.element[1]}",
     ):
@@ -57,8 +64,7 @@ def checked_arguments(signature: Signature, given: Sequence[Any]) -> list[NDArra
     """The arguments as arrays in their memory form. An error names the one that does not fit."""
     ports = signature.arguments
     if len(given) != len(ports):
-        listed = ", ".join(f"%{port.name}: {port}" for port in ports)
-        raise Error(f"@{signature.name}({listed}) takes {len(ports)} arguments, not {len(given)}")
+        raise Error(f"{signature} takes {len(ports)} arguments, not {len(given)}")
     arrays = []
     named: dict[str, tuple[int, str]] = {}
     for number, (port, argument) in enumerate(zip(ports, given)):
@@ -87,7 +93,7 @@ def returned(signature: Signature, arrays: Sequence[NDArray[Any]]) -> Any:
     """One array, a tuple for several, None for none."""
     results = tuple(
         array.astype(getattr(ml_dtypes, f"int{port.element[1]}"))
-        if port.element in ("i2", "i4")
+        if port.element in NARROW_INTEGERS
         else array
         for port, array in zip(signature.results, arrays)
     )

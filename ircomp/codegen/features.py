@@ -1,0 +1,49 @@
+"""The bits of the runtime's ``@rt.cpu`` that must be set for a feature to be usable."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+_LEAF_1_ECX, _LEAF_7_EBX, _LEAF_7_ECX, _LEAF_7_1_EAX, _EXTENDED_ECX, _XCR0 = (
+    1 << 32 * word for word in range(6)
+)
+# The operating system has to save the wider registers, too.
+_YMM, _ZMM = _XCR0 * 0x06, _XCR0 * 0xE6
+_HWCAP, _HWCAP2 = 1, 1 << 64
+
+_BITS = {
+    "sse2": 0,
+    "sse3": _LEAF_1_ECX << 0,
+    "ssse3": _LEAF_1_ECX << 9,
+    "sse4.1": _LEAF_1_ECX << 19,
+    "sse4.2": _LEAF_1_ECX << 20,
+    "movbe": _LEAF_1_ECX << 22,
+    "popcnt": _LEAF_1_ECX << 23,
+    "lzcnt": _EXTENDED_ECX << 5,
+    "bmi": _LEAF_7_EBX << 3,
+    "bmi2": _LEAF_7_EBX << 8,
+    "fma": _YMM | _LEAF_1_ECX << 12,
+    "avx": _YMM | _LEAF_1_ECX << 28,
+    "f16c": _YMM | _LEAF_1_ECX << 29,
+    "avx2": _YMM | _LEAF_7_EBX << 5,
+    "avxvnni": _YMM | _LEAF_7_1_EAX << 4,
+    "avx512f": _ZMM | _LEAF_7_EBX << 16,
+    "avx512dq": _ZMM | _LEAF_7_EBX << 17,
+    "avx512cd": _ZMM | _LEAF_7_EBX << 28,
+    "avx512bw": _ZMM | _LEAF_7_EBX << 30,
+    "avx512vl": _ZMM | _LEAF_7_EBX << 31,
+    "avx512vnni": _ZMM | _LEAF_7_ECX << 11,
+    "avx512bf16": _ZMM | _LEAF_7_1_EAX << 5,
+    "neon": _HWCAP << 1,
+    "fullfp16": _HWCAP << 9 | _HWCAP << 10,
+    "dotprod": _HWCAP << 20,
+    "i8mm": _HWCAP2 << 13,
+    "bf16": _HWCAP2 << 14,
+}
+
+
+def required_bits(features: Iterable[str]) -> int:
+    bits = 0
+    for feature in features:
+        bits |= _BITS[feature]
+    return bits

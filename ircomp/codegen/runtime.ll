@@ -1,0 +1,651 @@
+; The part of every library that is not generated: contexts, memory and the thread pool.
+; It is baseline code. generated.py says what generated code may call, runtime_ARCH.ll has what
+; differs between architectures, and assemble.py defines the constants that are used here.
+
+%Buffer = type { ptr, i64 }  ; data, capacity
+%Event = type { i32, i32, [120 x i8] }  ; occurrences, sleepers; cache lines of its own
+%Job = type {
+  ptr, ptr,  ; 0, 1: task, closure
+  i64,       ; 2: tasks not known to be finished
+  i32,       ; 3: the status of a task that failed
+  i32,       ; 4: set to make the workers leave
+  [96 x i8]
+}
+%Thread = type {
+  i64,       ; 0: tasks of its share that nobody has claimed; may fall below zero
+  i64, i64,  ; 1, 2: the share's first task, which the thread takes, and its end, where others steal
+  %Buffer,   ; 3: scratch
+  ptr,       ; 4: context
+  i64,       ; 5: pthread_t, or zero
+  [72 x i8]
+}
+%Context = type {
+  %Job,
+  %Event, %Event,  ; 1, 2: a job was posted, a job is finished
+  i64, ptr,        ; 3, 4: the number of threads, and a %Thread each; the first is the caller
+  ptr, ptr,        ; 5, 6: buffers, counters
+  i32,             ; 7: variant
+  i32,             ; 8: the process in which the workers were started, or zero
+  [88 x i8],
+  i32              ; 10: the last call's status
+}
+%Feature = type { i256, [16 x i8] }  ; bits of @rt.cpu, name
+
+; Symbols are not versioned, so none is used whose older versions behave differently, as those of
+; pthread_cond_* and sched_getaffinity do.
+declare i32 @clock_gettime(i32, ptr)
+declare void @free(ptr)
+declare i32 @getpagesize()
+declare i32 @getpid()
+declare i32 @madvise(ptr, i64, i32)
+declare ptr @memset(ptr, i32, i64)
+declare ptr @mmap(ptr, i64, i32, i32, i32, i64)
+declare i32 @mprotect(ptr, i64, i32)
+declare i32 @munmap(ptr, i64)
+declare i32 @posix_memalign(ptr, i64, i64)
+declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_join(i64, ptr)
+declare i32 @sched_yield()
+declare i64 @strlen(ptr)
+declare i64 @syscall(i64, ...)
+
+; Memory
+
+define internal ptr @rt.allocate(i64 %bytes) nounwind {
+  %place = alloca ptr
+  %size = call i64 @llvm.umax.i64(i64 %bytes, i64 1)
+  %error = call i32 @posix_memalign(ptr %place, i64 64, i64 %size)
+  %failed = icmp ne i32 %error, 0
+  %memory = load ptr, ptr %place
+  %result = select i1 %failed, ptr null, ptr %memory
+  ret ptr %result
+}
+
+define internal i64 @rt.round_up(i64 %number, i64 %unit) alwaysinline nounwind {
+  %mask = sub i64 %unit, 1
+  %raised = or i64 %number, %mask
+  %next = add i64 %raised, 1
+  %rest = and i64 %number, %mask
+  %exact = icmp eq i64 %rest, 0
+  %rounded = select i1 %exact, i64 %number, i64 %next
+  ret i64 %rounded
+}
+
+; A buffer is a mapping of its own. One more page follows it, which may be a guard.
+define internal void @rt.release(ptr %buffer) nounwind {
+  %data = load ptr, ptr %buffer
+  %capacity.at = getelementptr %Buffer, ptr %buffer, i64 0, i32 1
+  %capacity = load i64, ptr %capacity.at
+  store %Buffer zeroinitializer, ptr %buffer
+  %empty = icmp eq ptr %data, null
+  br i1 %empty, label %done, label %unmap
+unmap:
+  %page.32 = call i32 @getpagesize()
+  %page = zext i32 %page.32 to i64
+  %pages = call i64 @rt.round_up(i64 %capacity, i64 %page)
+  %back = sub i64 %capacity, %pages
+  %start = getelementptr i8, ptr %data, i64 %back
+  %length = add i64 %pages, %page
+  call i32 @munmap(ptr %start, i64 %length)
+  br label %done
+done:
+  ret void
+}
+
+define internal i1 @rt.reserve(ptr %buffer, i64 %bytes) nounwind {
+  %capacity.at = getelementptr %Buffer, ptr %buffer, i64 0, i32 1
+  %capacity = load i64, ptr %capacity.at
+  %guarded = load i1, ptr @rt.guard_pages
+  %exact = icmp eq i64 %bytes, %capacity
+  %roomy = icmp ule i64 %bytes, %capacity
+  %fits = select i1 %guarded, i1 %exact, i1 %roomy
+  br i1 %fits, label %done, label %resize
+done:
+  ret i1 true
+resize:
+  %resized = tail call i1 @rt.resize(ptr %buffer, i64 %bytes)
+  ret i1 %resized
+}
+
+define internal i1 @rt.resize(ptr %buffer, i64 %bytes) nounwind {
+  call void @rt.release(ptr %buffer)
+  %absurd = icmp ugt i64 %bytes, u0x1000000000000
+  br i1 %absurd, label %failed, label %map
+map:
+  %guarded = load i1, ptr @rt.guard_pages
+  %page.32 = call i32 @getpagesize()
+  %page = zext i32 %page.32 to i64
+  %large = icmp uge i64 %bytes, u0x100000
+  %unit = select i1 %large, i64 u0x200000, i64 %page
+  %rounded = call i64 @rt.round_up(i64 %bytes, i64 %unit)
+  %capacity = select i1 %guarded, i64 %bytes, i64 %rounded
+  %pages = call i64 @rt.round_up(i64 %capacity, i64 %page)
+  ; Huge pages need an aligned start: map one unit more, and give back what lies on either side.
+  %spare = add i64 %pages, %unit
+  %length = add i64 %spare, %page
+  %mapped = call ptr @mmap(ptr null, i64 %length, i32 3, i32 34, i32 -1, i64 0)  ; private, anonymous
+  %address = ptrtoint ptr %mapped to i64
+  %refused = icmp eq i64 %address, -1
+  br i1 %refused, label %failed, label %trim
+trim:
+  %aligned = call i64 @rt.round_up(i64 %address, i64 %unit)
+  %before = sub i64 %aligned, %address
+  %after = sub i64 %unit, %before
+  %start = getelementptr i8, ptr %mapped, i64 %before
+  %end = getelementptr i8, ptr %start, i64 %pages
+  %rest = getelementptr i8, ptr %end, i64 %page
+  call i32 @munmap(ptr %mapped, i64 %before)
+  call i32 @munmap(ptr %rest, i64 %after)
+  %back = sub i64 0, %capacity
+  %data = getelementptr i8, ptr %end, i64 %back
+  %capacity.at = getelementptr %Buffer, ptr %buffer, i64 0, i32 1
+  store ptr %data, ptr %buffer
+  store i64 %capacity, ptr %capacity.at
+  br i1 %guarded, label %guard, label %advise
+guard:
+  call ptr @memset(ptr %data, i32 255, i64 %capacity)  ; Fresh zeros would hide a missing store.
+  %error = call i32 @mprotect(ptr %end, i64 %page, i32 0)
+  %protected = icmp eq i32 %error, 0
+  ret i1 %protected
+advise:
+  call i32 @madvise(ptr %start, i64 %pages, i32 14)  ; MADV_HUGEPAGE
+  ret i1 true
+failed:
+  ret i1 false
+}
+
+; Events
+
+define internal i64 @rt.clock() nounwind {
+  %time = alloca [2 x i64]
+  call i32 @clock_gettime(i32 1, ptr %time)  ; CLOCK_MONOTONIC
+  %fraction.at = getelementptr i64, ptr %time, i64 1
+  %seconds = load i64, ptr %time
+  %fraction = load i64, ptr %fraction.at
+  %whole = mul i64 %seconds, 1000000000
+  %now = add i64 %whole, %fraction
+  ret i64 %now
+}
+
+; Return once the event has occurred other than `seen` times. Waking a thread costs more than a
+; small job, so spin for 250 microseconds first. A polite thread offers its core meanwhile.
+define internal void @rt.await(ptr %event, i32 %seen, i1 %polite) nounwind {
+entry:
+  %sleepers.at = getelementptr %Event, ptr %event, i64 0, i32 1
+  br label %spin
+spin:
+  %turn = phi i32 [1, %entry], [%turn.next, %pause], [1, %early], [1, %offer], [1, %sleep]
+  %since = phi i64 [0, %entry], [%since, %pause], [%began, %early], [%began, %offer], [%began, %sleep]
+  %occurrences = load atomic i32, ptr %event acquire, align 4
+  %waiting = icmp eq i32 %occurrences, %seen
+  br i1 %waiting, label %pause, label %done
+pause:
+  call void @rt.pause()
+  %turn.next = add i32 %turn, 1
+  %more = icmp ult i32 %turn, 256
+  br i1 %more, label %spin, label %look
+look:
+  %now = call i64 @rt.clock()
+  %first = icmp eq i64 %since, 0
+  %began = select i1 %first, i64 %now, i64 %since
+  %spent = sub i64 %now, %began
+  %late = icmp ugt i64 %spent, 250000
+  br i1 %late, label %sleep, label %early
+early:
+  br i1 %polite, label %offer, label %spin
+offer:
+  call i32 @sched_yield()
+  br label %spin
+sleep:
+  %futex = load i64, ptr @rt.SYS_futex
+  atomicrmw add ptr %sleepers.at, i32 1 seq_cst
+  call i64 (i64, ...) @syscall(i64 %futex, ptr %event, i32 128, i32 %seen, ptr null)  ; private wait
+  atomicrmw sub ptr %sleepers.at, i32 1 seq_cst
+  br label %spin
+done:
+  ret void
+}
+
+define internal void @rt.signal(ptr %event, i32 %most) nounwind {
+  atomicrmw add ptr %event, i32 1 seq_cst
+  %sleepers.at = getelementptr %Event, ptr %event, i64 0, i32 1
+  %sleepers = load atomic i32, ptr %sleepers.at seq_cst, align 4
+  %none = icmp eq i32 %sleepers, 0
+  br i1 %none, label %done, label %wake
+wake:
+  %futex = load i64, ptr @rt.SYS_futex
+  call i64 (i64, ...) @syscall(i64 %futex, ptr %event, i32 129, i32 %most)  ; private wake
+  br label %done
+done:
+  ret void
+}
+
+; The thread pool
+
+define internal i64 @rt.threads(ptr %context) alwaysinline nounwind {
+  %threads.at = getelementptr %Context, ptr %context, i64 0, i32 3
+  %threads = load i64, ptr %threads.at
+  ret i64 %threads
+}
+
+define internal ptr @rt.thread(ptr %context, i64 %number) alwaysinline nounwind {
+  %all.at = getelementptr %Context, ptr %context, i64 0, i32 4
+  %all = load ptr, ptr %all.at
+  %thread = getelementptr %Thread, ptr %all, i64 %number
+  ret ptr %thread
+}
+
+; Run the thread's own share from the front, then the others' from the back. The job is read only
+; after a claim, and stays until the claim is reported, so a thread may come here at any time.
+define internal void @rt.work(ptr %context, ptr %self) nounwind {
+entry:
+  %threads = call i64 @rt.threads(ptr %context)
+  %first = call ptr @rt.thread(ptr %context, i64 0)
+  %last = call ptr @rt.thread(ptr %context, i64 %threads)
+  br label %look
+look:
+  %share = phi ptr [%self, %entry], [%next, %move], [%share, %run], [%share, %fail]
+  %ran = phi i64 [0, %entry], [%ran, %move], [%ran.next, %run], [%ran.next, %fail]
+  %left = load atomic i64, ptr %share monotonic, align 8
+  %some = icmp sgt i64 %left, 0
+  br i1 %some, label %claim, label %move
+claim:
+  %ticket = atomicrmw sub ptr %share, i64 1 acquire
+  %claimed = icmp sgt i64 %ticket, 0
+  br i1 %claimed, label %choose, label %move
+choose:
+  %own = icmp eq ptr %share, %self
+  br i1 %own, label %take, label %steal
+take:
+  %front.at = getelementptr %Thread, ptr %share, i64 0, i32 1
+  %front = load i64, ptr %front.at
+  %front.next = add i64 %front, 1
+  store i64 %front.next, ptr %front.at
+  br label %run
+steal:
+  %end.at = getelementptr %Thread, ptr %share, i64 0, i32 2
+  %end = atomicrmw sub ptr %end.at, i64 1 monotonic
+  %back = sub i64 %end, 1
+  br label %run
+run:
+  %number = phi i64 [%front, %take], [%back, %steal]
+  %closure.at = getelementptr %Job, ptr %context, i64 0, i32 1
+  %scratch.at = getelementptr %Thread, ptr %self, i64 0, i32 3
+  %task = load ptr, ptr %context
+  %closure = load ptr, ptr %closure.at
+  %scratch = load ptr, ptr %scratch.at
+  %status = call i32 %task(ptr %closure, i64 %number, ptr %scratch)
+  %ran.next = add i64 %ran, 1
+  %fine = icmp eq i32 %status, 0
+  br i1 %fine, label %look, label %fail
+fail:
+  %status.at = getelementptr %Job, ptr %context, i64 0, i32 3
+  store atomic i32 %status, ptr %status.at monotonic, align 4
+  br label %look
+move:
+  %following = getelementptr %Thread, ptr %share, i64 1
+  %wraps = icmp eq ptr %following, %last
+  %next = select i1 %wraps, ptr %first, ptr %following
+  %around = icmp eq ptr %next, %self
+  br i1 %around, label %leave, label %look
+leave:
+  %idle = icmp eq i64 %ran, 0
+  br i1 %idle, label %done, label %report
+report:
+  %pending.at = getelementptr %Job, ptr %context, i64 0, i32 2
+  %pending = atomicrmw sub ptr %pending.at, i64 %ran acq_rel
+  %all = icmp eq i64 %pending, %ran
+  br i1 %all, label %finish, label %done
+finish:
+  %finished = getelementptr %Context, ptr %context, i64 0, i32 2
+  call void @rt.signal(ptr %finished, i32 1)
+  br label %done
+done:
+  ret void
+}
+
+define internal ptr @rt.worker(ptr %self) nounwind {
+  %context.at = getelementptr %Thread, ptr %self, i64 0, i32 4
+  %context = load ptr, ptr %context.at
+  %posted = getelementptr %Context, ptr %context, i64 0, i32 1
+  %stop.at = getelementptr %Job, ptr %context, i64 0, i32 4
+  br label %again
+again:
+  %seen = load atomic i32, ptr %posted acquire, align 4
+  %stop = load atomic i32, ptr %stop.at monotonic, align 4
+  %stay = icmp eq i32 %stop, 0
+  br i1 %stay, label %work, label %done
+work:
+  call void @rt.work(ptr %context, ptr %self)
+  call void @rt.await(ptr %posted, i32 %seen, i1 true)
+  br label %again
+done:
+  ret ptr null
+}
+
+; Start the workers, unless this process has them: a forked child has not. The share of a worker
+; that cannot be started is stolen like any other.
+define internal void @rt.start(ptr %context) nounwind {
+entry:
+  %process.at = getelementptr %Context, ptr %context, i64 0, i32 8
+  %process = load i32, ptr %process.at
+  %current = call i32 @getpid()
+  %started = icmp eq i32 %process, %current
+  br i1 %started, label %done, label %reset
+reset:
+  store i32 %current, ptr %process.at
+  %sleepers.at = getelementptr %Context, ptr %context, i64 0, i32 1, i32 1
+  store i32 0, ptr %sleepers.at
+  %threads = call i64 @rt.threads(ptr %context)
+  br label %each
+each:
+  %number = phi i64 [1, %reset], [%next, %each]
+  %thread = call ptr @rt.thread(ptr %context, i64 %number)
+  %context.at = getelementptr %Thread, ptr %thread, i64 0, i32 4
+  %handle.at = getelementptr %Thread, ptr %thread, i64 0, i32 5
+  store ptr %context, ptr %context.at
+  %error = call i32 @pthread_create(ptr %handle.at, ptr null, ptr @rt.worker, ptr %thread)
+  %runs = icmp eq i32 %error, 0
+  %handle = load i64, ptr %handle.at
+  %kept = select i1 %runs, i64 %handle, i64 0
+  store i64 %kept, ptr %handle.at
+  %next = add i64 %number, 1
+  %more = icmp ult i64 %next, %threads
+  br i1 %more, label %each, label %done
+done:
+  ret void
+}
+
+define internal i32 @rt.parallel(ptr %context, ptr %task, ptr %closure, i64 %count, i64 %bytes) nounwind {
+entry:
+  %nothing = icmp slt i64 %count, 1
+  br i1 %nothing, label %succeeded, label %prepare
+prepare:
+  %threads = call i64 @rt.threads(ptr %context)
+  %single = icmp eq i64 %count, 1
+  %used = select i1 %single, i64 1, i64 %threads
+  br label %reserve
+reserve:
+  %unready = phi i64 [%used, %prepare], [%index, %reserved]
+  %index = sub i64 %unready, 1
+  %thread = call ptr @rt.thread(ptr %context, i64 %index)
+  %scratch.at = getelementptr %Thread, ptr %thread, i64 0, i32 3
+  %room = call i1 @rt.reserve(ptr %scratch.at, i64 %bytes)
+  br i1 %room, label %reserved, label %out_of_memory
+reserved:
+  %ready = icmp eq i64 %index, 0
+  br i1 %ready, label %decide, label %reserve
+decide:
+  %scratch = load ptr, ptr %scratch.at
+  %alone = icmp eq i64 %used, 1
+  br i1 %alone, label %inline, label %share
+inline:
+  %number = phi i64 [0, %decide], [%next, %continue]
+  %status = call i32 %task(ptr %closure, i64 %number, ptr %scratch)
+  %fine = icmp eq i32 %status, 0
+  br i1 %fine, label %continue, label %failed
+continue:
+  %next = add i64 %number, 1
+  %more = icmp slt i64 %next, %count
+  br i1 %more, label %inline, label %succeeded
+share:
+  %shared = tail call i32 @rt.share(ptr %context, ptr %task, ptr %closure, i64 %count)
+  ret i32 %shared
+failed:
+  ret i32 %status
+out_of_memory:
+  ret i32 1
+succeeded:
+  ret i32 0
+}
+
+; Give thread t the t-th run of tasks, so that it meets the same data from one job to the next.
+define internal i32 @rt.share(ptr %context, ptr %task, ptr %closure, i64 %count) nounwind {
+entry:
+  call void @rt.start(ptr %context)
+  %closure.at = getelementptr %Job, ptr %context, i64 0, i32 1
+  %pending.at = getelementptr %Job, ptr %context, i64 0, i32 2
+  %status.at = getelementptr %Job, ptr %context, i64 0, i32 3
+  %posted = getelementptr %Context, ptr %context, i64 0, i32 1
+  %finished = getelementptr %Context, ptr %context, i64 0, i32 2
+  store ptr %task, ptr %context
+  store ptr %closure, ptr %closure.at
+  store i64 %count, ptr %pending.at
+  store i32 0, ptr %status.at
+  %seen = load atomic i32, ptr %finished monotonic, align 4
+  %threads = call i64 @rt.threads(ptr %context)
+  %even = udiv i64 %count, %threads
+  %odd = urem i64 %count, %threads
+  br label %deal
+deal:
+  %number = phi i64 [0, %entry], [%next, %deal]
+  %front = phi i64 [0, %entry], [%end, %deal]
+  %larger = icmp ult i64 %number, %odd
+  %extra = zext i1 %larger to i64
+  %size = add i64 %even, %extra
+  %end = add i64 %front, %size
+  %thread = call ptr @rt.thread(ptr %context, i64 %number)
+  %front.at = getelementptr %Thread, ptr %thread, i64 0, i32 1
+  %end.at = getelementptr %Thread, ptr %thread, i64 0, i32 2
+  store i64 %front, ptr %front.at
+  store i64 %end, ptr %end.at
+  store atomic i64 %size, ptr %thread release, align 8
+  %next = add i64 %number, 1
+  %more = icmp ult i64 %next, %threads
+  br i1 %more, label %deal, label %post
+post:
+  %busy = call i64 @llvm.umin.i64(i64 %count, i64 %threads)
+  %busy.32 = trunc i64 %busy to i32
+  %helpers = sub i32 %busy.32, 1
+  call void @rt.signal(ptr %posted, i32 %helpers)
+  %self = call ptr @rt.thread(ptr %context, i64 0)
+  call void @rt.work(ptr %context, ptr %self)
+  call void @rt.await(ptr %finished, i32 %seen, i1 false)
+  %status = load i32, ptr %status.at
+  ret i32 %status
+}
+
+; Contexts
+
+define internal ptr @rt.buffers(ptr %context) alwaysinline nounwind {
+  %buffers.at = getelementptr %Context, ptr %context, i64 0, i32 5
+  %buffers = load ptr, ptr %buffers.at
+  ret ptr %buffers
+}
+
+define internal ptr @rt.counters(ptr %context) alwaysinline nounwind {
+  %counters.at = getelementptr %Context, ptr %context, i64 0, i32 6
+  %counters = load ptr, ptr %counters.at
+  ret ptr %counters
+}
+
+define internal i64 @rt.cores() nounwind {
+entry:
+  %mask = alloca [128 x i64]
+  call ptr @memset(ptr %mask, i32 0, i64 1024)
+  %getaffinity = load i64, ptr @rt.SYS_sched_getaffinity
+  call i64 (i64, ...) @syscall(i64 %getaffinity, i64 0, i64 1024, ptr %mask)
+  br label %count
+count:
+  %index = phi i64 [0, %entry], [%next, %count]
+  %cores = phi i64 [0, %entry], [%sum, %count]
+  %word.at = getelementptr i64, ptr %mask, i64 %index
+  %word = load i64, ptr %word.at
+  %bits = call i64 @llvm.ctpop.i64(i64 %word)
+  %sum = add i64 %cores, %bits
+  %next = add i64 %index, 1
+  %more = icmp ult i64 %next, 128
+  br i1 %more, label %count, label %done
+done:
+  %some = call i64 @llvm.umax.i64(i64 %sum, i64 1)
+  ret i64 %some
+}
+
+; One block holds the context, then from byte 640 its threads, buffers and counters.
+define internal ptr @rt.context_create(i32 %wanted) nounwind {
+  %variant = call i32 @rt.best_variant()
+  %unfit = icmp slt i32 %variant, 0
+  br i1 %unfit, label %failed, label %allocate
+allocate:
+  %cores = call i64 @rt.cores()
+  %given = icmp sgt i32 %wanted, 0
+  %wanted.64 = sext i32 %wanted to i64
+  %chosen = select i1 %given, i64 %wanted.64, i64 %cores
+  %threads = call i64 @llvm.umin.i64(i64 %chosen, i64 1024)
+  %buffer_count = load i64, ptr @rt.buffer_count
+  %counter_count = load i64, ptr @rt.counter_count
+  %threads.end = getelementptr %Thread, ptr inttoptr (i64 640 to ptr), i64 %threads
+  %buffers.end = getelementptr %Buffer, ptr %threads.end, i64 %buffer_count
+  %counters.end = getelementptr i64, ptr %buffers.end, i64 %counter_count
+  %bytes = ptrtoint ptr %counters.end to i64
+  %context = call ptr @rt.allocate(i64 %bytes)
+  %refused = icmp eq ptr %context, null
+  br i1 %refused, label %failed, label %fill
+fill:
+  call ptr @memset(ptr %context, i32 0, i64 %bytes)
+  %all = getelementptr i8, ptr %context, i64 640
+  %buffers = getelementptr %Thread, ptr %all, i64 %threads
+  %counters = getelementptr %Buffer, ptr %buffers, i64 %buffer_count
+  %threads.at = getelementptr %Context, ptr %context, i64 0, i32 3
+  %all.at = getelementptr %Context, ptr %context, i64 0, i32 4
+  %buffers.at = getelementptr %Context, ptr %context, i64 0, i32 5
+  %counters.at = getelementptr %Context, ptr %context, i64 0, i32 6
+  %variant.at = getelementptr %Context, ptr %context, i64 0, i32 7
+  store i64 %threads, ptr %threads.at
+  store ptr %all, ptr %all.at
+  store ptr %buffers, ptr %buffers.at
+  store ptr %counters, ptr %counters.at
+  store i32 %variant, ptr %variant.at
+  ret ptr %context
+failed:
+  ret ptr null
+}
+
+define internal void @rt.context_destroy(ptr %context) nounwind {
+entry:
+  %null = icmp eq ptr %context, null
+  br i1 %null, label %done, label %stop
+stop:
+  %stop.at = getelementptr %Job, ptr %context, i64 0, i32 4
+  %posted = getelementptr %Context, ptr %context, i64 0, i32 1
+  store atomic i32 1, ptr %stop.at monotonic, align 4
+  call void @rt.signal(ptr %posted, i32 1024)
+  %process.at = getelementptr %Context, ptr %context, i64 0, i32 8
+  %process = load i32, ptr %process.at
+  %current = call i32 @getpid()
+  %started = icmp eq i32 %process, %current
+  %threads = call i64 @rt.threads(ptr %context)
+  %buffers = call ptr @rt.buffers(ptr %context)
+  %counters = call ptr @rt.counters(ptr %context)
+  br label %each_thread
+each_thread:
+  %number = phi i64 [0, %stop], [%next, %joined]
+  %thread = call ptr @rt.thread(ptr %context, i64 %number)
+  %handle.at = getelementptr %Thread, ptr %thread, i64 0, i32 5
+  %handle = load i64, ptr %handle.at
+  %created = icmp ne i64 %handle, 0
+  %runs = and i1 %created, %started
+  br i1 %runs, label %join, label %joined
+join:
+  call i32 @pthread_join(i64 %handle, ptr null)
+  br label %joined
+joined:
+  %scratch = getelementptr %Thread, ptr %thread, i64 0, i32 3
+  call void @rt.release(ptr %scratch)
+  %next = add i64 %number, 1
+  %more = icmp ult i64 %next, %threads
+  br i1 %more, label %each_thread, label %each_buffer
+each_buffer:
+  %buffer = phi ptr [%buffers, %joined], [%following, %release]
+  %past = icmp eq ptr %buffer, %counters
+  br i1 %past, label %done, label %release
+release:
+  call void @rt.release(ptr %buffer)
+  %following = getelementptr %Buffer, ptr %buffer, i64 1
+  br label %each_buffer
+done:
+  call void @free(ptr %context)
+  ret void
+}
+
+; Call the context's variant of a function, in the default floating-point environment, which the
+; workers inherit. The caller's is put back.
+define internal i32 @rt.enter(ptr %context, ptr %arguments, ptr %results, ptr %variants) nounwind {
+  %variant.at = getelementptr %Context, ptr %context, i64 0, i32 7
+  %variant = load i32, ptr %variant.at
+  %function.at = getelementptr ptr, ptr %variants, i32 %variant
+  %function = load ptr, ptr %function.at
+  %default = load i64, ptr @rt.default_floats
+  %saved = call i64 @rt.exchange_floats(i64 %default)
+  %status = call i32 %function(ptr %context, ptr %arguments, ptr %results)
+  call i64 @rt.exchange_floats(i64 %saved)
+  %status.at = getelementptr %Context, ptr %context, i64 0, i32 10
+  store i32 %status, ptr %status.at
+  ret i32 %status
+}
+
+; Messages. @rt.messages holds a string for each status, one after the other.
+
+define internal ptr @rt.context_error(ptr %context) nounwind {
+entry:
+  %null = icmp eq ptr %context, null
+  br i1 %null, label %creation, label %call
+creation:
+  %variant = call i32 @rt.best_variant()
+  %unfit = icmp slt i32 %variant, 0
+  br i1 %unfit, label %cpu, label %skip
+cpu:
+  call void @rt.list_missing_features()
+  ret ptr @rt.unfit
+call:
+  %status.at = getelementptr %Context, ptr %context, i64 0, i32 10
+  %status = load i32, ptr %status.at
+  br label %skip
+skip:
+  %left = phi i32 [1, %creation], [%status, %call], [%fewer, %next]
+  %message = phi ptr [@rt.messages, %creation], [@rt.messages, %call], [%following, %next]
+  %found = icmp eq i32 %left, 0
+  br i1 %found, label %done, label %next
+next:
+  %length = call i64 @strlen(ptr %message)
+  %following = getelementptr [1 x i8], ptr %message, i64 %length, i64 1
+  %fewer = sub i32 %left, 1
+  br label %skip
+done:
+  ret ptr %message
+}
+
+; Fill the room at the end of @rt.unfit. Threads that do so at once write the same bytes.
+define internal void @rt.list_missing_features() nounwind {
+entry:
+  %cpu = call i256 @rt.cpu()
+  %start = load ptr, ptr @rt.unfit.room
+  br label %each
+each:
+  %feature = phi ptr [@rt.least_features, %entry], [%following, %next]
+  %end = phi ptr [%start, %entry], [%reached, %next]
+  %name = getelementptr %Feature, ptr %feature, i64 0, i32 1
+  %length = call i64 @strlen(ptr %name)
+  %past = icmp eq i64 %length, 0
+  br i1 %past, label %done, label %test
+test:
+  %needs = load i256, ptr %feature
+  %has = and i256 %needs, %cpu
+  %present = icmp eq i256 %has, %needs
+  br i1 %present, label %next, label %append
+append:
+  call void @llvm.memcpy.p0.p0.i64(ptr %end, ptr %name, i64 %length, i1 false)
+  %longer = getelementptr i8, ptr %end, i64 %length
+  br label %next
+next:
+  %reached = phi ptr [%end, %test], [%longer, %append]
+  %following = getelementptr %Feature, ptr %feature, i64 1
+  br label %each
+done:
+  ret void
+}
+
+define internal void @rt.result_free(ptr %data) nounwind {
+  call void @free(ptr %data)
+  ret void
+}
