@@ -22,6 +22,8 @@ from ircomp.targets import Target
 
 WEIGHTS_SECTION = ".ircomp.weights"
 _FUNCTION_NAME = re.compile(r"^(?:define|declare) [^@\n]*@([^(\n]+)\(", re.MULTILINE)
+_LEFT_TO_LIBRARY = re.compile(r"^(@rt\S+ = external|declare \S+ @rt\.).*$", re.MULTILINE)
+_NOT_INLINED = re.compile(r"^define internal ([^\n]*\)) nounwind( \{$.*?^\})", re.M | re.S)
 _PARAMETERS = "ptr %context, ptr %arguments, ptr %results"
 
 
@@ -60,22 +62,38 @@ def describe(generated: Generated, prefix: str) -> Description:
     )
 
 
-def assemble(generated: Generated, description: Description) -> str:
+def _runtime(arch: str) -> str:
     here = Path(__file__).parent
+    return (here / "runtime.ll").read_text() + (here / f"runtime_{arch}.ll").read_text()
+
+
+def separate_runtime(arch: str) -> str:
+    """The runtime as a module of its own, which a process need compile only once."""
+    return _NOT_INLINED.sub(r"define \1 nounwind\2", _runtime(arch))
+
+
+def assemble(generated: Generated, description: Description, whole: bool = True) -> str:
+    """Unless it is ``whole``, the module has to be loaded beside ``separate_runtime``."""
+    runtime = _LEFT_TO_LIBRARY.sub("", _runtime(description.arch))
     targets = [variant.target for variant in generated.variants]
+    linkage = "internal" if whole else "dso_local"
     text = "\n".join(
         [
-            (here / "runtime.ll").read_text(),
-            (here / f"runtime_{description.arch}.ll").read_text(),
-            *_data(generated, description),
-            *_variant_choice(targets),
+            runtime if whole else _NOT_INLINED.sub(r"declare \1", runtime),
+            *_data(generated, description, linkage),
+            *_variant_choice(targets, linkage),
             *_interface(generated, description),
             *(definition for variant in generated.variants for definition in variant.definitions),
             *(_attributes(number, target) for number, target in enumerate(targets)),
         ]
     )
     known = set(_FUNCTION_NAME.findall(text))
-    missing = (line for name, line in generated.declarations.items() if name not in known)
+    # A function that the runtime lacks stays undeclared: that is an exception, and not an abort.
+    missing = (
+        line
+        for name, line in generated.declarations.items()
+        if name not in known and not name.startswith("rt.")
+    )
     return "\n".join([text, *missing, ""])
 
 
@@ -86,28 +104,28 @@ def _bytes(text: str, size: int = 0) -> str:
     return f'[{len(raw)} x i8] c"{spelled.decode()}"'
 
 
-def _data(generated: Generated, description: Description) -> Iterator[str]:
-    yield f"@rt.guard_pages = private constant i1 {int(generated.options.guard_pages)}"
-    yield f"@rt.buffer_count = private constant i64 {generated.buffers}"
-    yield f"@rt.counter_count = private constant i64 {generated.counters}"
+def _data(generated: Generated, description: Description, linkage: str) -> Iterator[str]:
+    yield f"@rt.guard_pages = {linkage} constant i1 {int(generated.options.guard_pages)}"
+    yield f"@rt.buffer_count = {linkage} constant i64 {generated.buffers}"
+    yield f"@rt.counter_count = {linkage} constant i64 {generated.counters}"
     messages = [f"{e.location}: {e.message}" if e.location else e.message for e in generated.errors]
     joined = "\0".join(message.replace("\0", r"\0") for message in ["", *messages])
-    yield f"@rt.messages = private constant {_bytes(joined)}"
+    yield f"@rt.messages = {linkage} constant {_bytes(joined)}"
     yield f'@rt.json = private constant {_bytes(description.to_json())}, section "{SECTION}"'
     # The weights take this byte's place in the object file. They are reached through a pointer,
     # which spans any distance and which a program that is compiled in process can redirect.
-    yield f'@rt.first_weight = private constant i8 0, section "{WEIGHTS_SECTION}", align {ALIGNMENT}'
-    yield f"""@{description.prefix}.weights = hidden global ptr @rt.first_weight
+    yield f"""@rt.first = private constant i8 0, section "{WEIGHTS_SECTION}", align {ALIGNMENT}
+@{description.prefix}.weights = hidden global ptr @rt.first
 define internal ptr @rt.weights() alwaysinline nounwind {{
   %weights = load ptr, ptr @{description.prefix}.weights, !invariant.load !{{}}
   ret ptr %weights
 }}"""
 
 
-def _variant_choice(targets: list[Target]) -> Iterator[str]:
-    """The best variant is the one that fits and asks for the most features; else the first given."""
+def _variant_choice(targets: list[Target], linkage: str) -> Iterator[str]:
+    """Of the variants that fit, the best is the first of those with the most features."""
     rising = sorted(range(len(targets)), key=lambda n: (len(targets[n].features), -n))
-    yield "define internal i32 @rt.best_variant() nounwind {\n  %cpu = call i256 @rt.cpu()"
+    yield f"define {linkage} i32 @rt.best_variant() nounwind {{\n  %cpu = call i256 @rt.cpu()"
     best = "-1"
     for n in rising:
         bits = required_bits(targets[n].features)
@@ -120,28 +138,36 @@ def _variant_choice(targets: list[Target]) -> Iterator[str]:
         f"%Feature {{ i256 {required_bits([name])}, {_bytes(' ' + name, 16)} }}"
         for name in sorted(least.features)
     ] + ["%Feature zeroinitializer"]
-    yield f"@rt.least_features = private constant [{len(rows)} x %Feature] [{', '.join(rows)}]"
+    yield f"@rt.least_features = {linkage} constant [{len(rows)} x %Feature] [{', '.join(rows)}]"
     opening = f"the code is for the target {least.name}, and this CPU lacks"
-    yield f"@rt.unfit = private global {_bytes(opening, len(opening) + 16 * len(rows))}"
+    yield f"@rt.unfit = {linkage} global {_bytes(opening, len(opening) + 16 * len(rows))}"
     room = f"getelementptr (i8, ptr @rt.unfit, i64 {len(opening)})"
-    yield f"@rt.unfit.room = private constant ptr {room}"
+    yield f"@rt.unfit.room = {linkage} constant ptr {room}"
 
 
 def _interface(generated: Generated, description: Description) -> Iterator[str]:
     prefix = description.prefix
-    yield f"""@{prefix}_context_create = alias ptr (i32), ptr @rt.context_create
-@{prefix}_context_destroy = alias void (ptr), ptr @rt.context_destroy
-@{prefix}_context_error = alias ptr (ptr), ptr @rt.context_error
-@{prefix}_result_free = alias void (ptr), ptr @rt.result_free
-define i32 @{prefix}_interface_version() nounwind {{ ret i32 {INTERFACE_VERSION} }}
-define ptr @{prefix}_description() nounwind {{ ret ptr @rt.json }}"""
+    yield f"define i32 @{prefix}_interface_version() nounwind {{ ret i32 {INTERFACE_VERSION} }}"
+    yield f"define ptr @{prefix}_description() nounwind {{ ret ptr @rt.json }}"
+    yield _forwarded(f"{prefix}_context_create", "rt.context_create", "ptr", "i32")
+    yield _forwarded(f"{prefix}_context_destroy", "rt.context_destroy", "void")
+    yield _forwarded(f"{prefix}_context_error", "rt.context_error", "ptr")
+    yield _forwarded(f"{prefix}_result_free", "free", "void")
     if generated.counters:
-        yield f"@{prefix}_context_counters = alias ptr (ptr), ptr @rt.counters"
+        yield _forwarded(f"{prefix}_context_counters", "rt.counters", "ptr")
     for number, export in enumerate(description.functions):
         entries = [variant.entries[number] for variant in generated.variants]
         allocated = [n for n, is_allocated in enumerate(export.allocated) if is_allocated]
         yield from _exported(export.call, [entry.call for entry in entries], allocated)
         yield from _exported(export.shapes, [entry.shapes for entry in entries], [])
+
+
+def _forwarded(symbol: str, callee: str, result: str, parameter: str = "ptr") -> str:
+    call = f"tail call {result} @{callee}({parameter} %given)"
+    body = (
+        f"{call}\n  ret void" if result == "void" else f"%result = {call}\n  ret {result} %result"
+    )
+    return f"define {result} @{symbol}({parameter} %given) nounwind {{\n  {body}\n}}"
 
 
 def _exported(symbol: str, variants: list[str], allocated: list[int]) -> Iterator[str]:

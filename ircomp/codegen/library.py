@@ -6,12 +6,13 @@ import ctypes
 import mmap
 import tempfile
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from ircomp.codegen import machine_code
-from ircomp.codegen.assemble import assemble, describe, identifier
+from ircomp.codegen.assemble import assemble, describe, identifier, separate_runtime
 from ircomp.codegen.generated import Generated
 from ircomp.codegen.header import header
 from ircomp.codegen.link import find_linker, link, write_object
@@ -59,15 +60,17 @@ def write_library(generated: Generated, output: Path) -> None:
 
 
 class _InProcess(Image):
-    def __init__(self, description: Description, code: bytes, weights: mmap.mmap | bytes) -> None:
+    def __init__(
+        self, description: Description, objects: list[bytes], weights: mmap.mmap | bytes
+    ) -> None:
         require_host(description)
-        self.description, self._code = description, code
+        self.description, self._objects = description, objects
         if isinstance(weights, bytes):
             self._weights = _weights_memory(len(weights))
             self._weights.write(weights)
         else:
             self._weights = weights
-        self._find = machine_code.load_object(code, description.arch)
+        self._find = machine_code.load_objects(objects, description.arch)
         pointer = ctypes.c_void_p.from_address(self._find(f"{description.prefix}.weights"))
         pointer.value = np.frombuffer(self._weights, np.uint8).ctypes.data
 
@@ -75,7 +78,7 @@ class _InProcess(Image):
         return self._find(symbol)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _InProcess, (self.description, self._code, self._weights[:])
+        return _InProcess, (self.description, self._objects, self._weights[:])
 
 
 def _weights_memory(size: int) -> mmap.mmap:
@@ -89,12 +92,19 @@ def _weights_memory(size: int) -> mmap.mmap:
     return memory
 
 
+@cache
+def _runtime_object(arch: str) -> bytes:
+    """It takes several times as long to compile as a small program."""
+    return machine_code.object_code(separate_runtime(arch), arch)
+
+
 def jit(generated: Generated, threads: int | None = None) -> Compiled:
-    """The same object code as a library's, loaded into this process without a linker."""
+    """The same code as a library's, loaded into this process without a linker."""
     description = describe(generated, "ircomp")
     require_host(description)
-    code = machine_code.object_code(assemble(generated, description), description.arch)
+    text, arch = assemble(generated, description, whole=False), description.arch
+    objects = [machine_code.object_code(text, arch), _runtime_object(arch)]
     weights = _weights_memory(generated.weights.size)
     for offset, raw in generated.weights.chunks():
         weights[offset : offset + raw.size] = raw.data
-    return Compiled(_InProcess(description, code, weights), threads)
+    return Compiled(_InProcess(description, objects, weights), threads)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -35,27 +36,30 @@ def _machine(arch: str) -> Any:
     return target.create_target_machine(BASELINE_CPU[arch], opt=2, reloc="pic", codemodel="small")
 
 
-def _optimized(text: str, machine: Any) -> Any:
-    layout = f'target triple = "{machine.triple}" target datalayout = "{machine.target_data}" '
-    # A context of its own takes the module's types and constants along when it goes.
-    module = llvm.parse_assembly(layout + text, llvm.create_context())
-    module.verify()  # An exception here is better than LLVM's abort later.
-    _optimize(module, machine)
-    return module
+@contextmanager
+def _optimized(text: str, arch: str) -> Iterator[tuple[Any, Any]]:
+    """The module and its machine. The context takes the module's types and constants with it."""
+    with _machine(arch) as machine, llvm.create_context() as context:
+        layout = f'target triple = "{machine.triple}" target datalayout = "{machine.target_data}" '
+        with llvm.parse_assembly(layout + text, context) as module:
+            module.verify()  # An exception here is better than LLVM's abort later.
+            _optimize(module, machine)
+            yield module, machine
 
 
 def optimized_text(text: str, arch: str) -> str:
-    return str(_optimized(text, _machine(arch)))
+    with _optimized(text, arch) as (module, _):
+        return str(module)
 
 
 def assembly_text(text: str, arch: str) -> str:
-    machine = _machine(arch)
-    return str(machine.emit_assembly(_optimized(text, machine)))
+    with _optimized(text, arch) as (module, machine):
+        return str(machine.emit_assembly(module))
 
 
 def object_code(text: str, arch: str) -> bytes:
-    machine = _machine(arch)
-    code: bytes = machine.emit_object(_optimized(text, machine))
+    with _optimized(text, arch) as (module, machine):
+        code: bytes = machine.emit_object(module)
     _imports(code)
     return code
 
@@ -69,7 +73,9 @@ def _imports(code: bytes) -> dict[str, int]:
     """Where this process has the functions that the code calls. LLVM may have added calls to its
     own support library, which is not linked."""
     addresses = {}
-    for name in set(Elf(code).undefined_symbols()) - {"_GLOBAL_OFFSET_TABLE_"}:
+    for name in Elf(code).undefined_symbols():
+        if name.startswith("rt.") or name == "_GLOBAL_OFFSET_TABLE_":
+            continue
         found = [library[name] for library in _system_libraries() if hasattr(library, name)]
         if not found:
             raise Error(f"the compiled code would need {name}, which is not in libc or libm")
@@ -77,14 +83,14 @@ def _imports(code: bytes) -> dict[str, int]:
     return addresses
 
 
-def load_object(code: bytes, arch: str) -> Callable[[str], int]:
+def load_objects(objects: Sequence[bytes], arch: str) -> Callable[[str], int]:
     """Load the code into this process. It stays as long as the result, which finds its symbols."""
-    for name, address in _imports(code).items():
-        llvm.add_symbol(name, address)
-    empty = llvm.parse_assembly("", llvm.create_context())
     # llvmlite's memory manager keeps the sections within reach of each other.
-    engine = llvm.create_mcjit_compiler(empty, _machine(arch), use_lmm=True)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(arch), use_lmm=True)
+    for code in objects:
+        for name, address in _imports(code).items():
+            llvm.add_symbol(name, address)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     find: Callable[[str], int] = engine.get_global_value_address
     return find

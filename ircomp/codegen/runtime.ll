@@ -1,6 +1,6 @@
 ; The part of every library that is not generated: contexts, memory and the thread pool.
-; It is baseline code. generated.py says what generated code may call, runtime_ARCH.ll has what
-; differs between architectures, and assemble.py defines the constants that are used here.
+; It is baseline code. generated.py says what generated code may call, and runtime_ARCH.ll has
+; what differs between architectures.
 
 %Buffer = type { ptr, i64 }  ; data, capacity
 %Event = type { i32, i32, [120 x i8] }  ; occurrences, sleepers; cache lines of its own
@@ -30,6 +30,16 @@
   i32              ; 10: the last call's status
 }
 %Feature = type { i256, [16 x i8] }  ; bits of @rt.cpu, name
+
+; assemble.py defines these for each library.
+@rt.guard_pages = external constant i1
+@rt.buffer_count = external constant i64
+@rt.counter_count = external constant i64
+@rt.messages = external constant i8
+@rt.least_features = external constant %Feature
+@rt.unfit = external global i8
+@rt.unfit.room = external constant ptr
+declare i32 @rt.best_variant()
 
 ; Symbols are not versioned, so none is used whose older versions behave differently, as those of
 ; pthread_cond_* and sched_getaffinity do.
@@ -642,10 +652,5 @@ next:
   %following = getelementptr %Feature, ptr %feature, i64 1
   br label %each
 done:
-  ret void
-}
-
-define internal void @rt.result_free(ptr %data) nounwind {
-  call void @free(ptr %data)
   ret void
 }

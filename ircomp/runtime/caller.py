@@ -25,6 +25,8 @@ _CACHE_LINE = 64
 #: Below this size, aligning a result takes longer than it can save.
 _ALIGN_FROM_BYTES = 16 << 10
 _REMEMBERED_SHAPES = 256
+_OBJECT_HEADER_BYTES = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
 
 Shape = tuple[int, ...]
 
@@ -46,7 +48,7 @@ class Contexts:
             isinstance(threads, int | np.integer) and 0 <= threads <= MAX_THREADS
         ):
             raise Error(f"threads must be from 1 to {MAX_THREADS}, or 0 for all, not {threads!r}")
-        self.image, self._threads = image, threads
+        self.image, self._threads = image, int(threads or 0)
         self._all: list[int] = []
         self.free_result = self._bind("result_free", None, c_void_p)
         destroy = self._bind("context_destroy", None, c_void_p)
@@ -60,7 +62,7 @@ class Contexts:
         return CFUNCTYPE(result, *parameters)(address)
 
     def create(self) -> int:
-        context: int | None = self._bind("context_create", c_void_p, c_int)(self._threads or 0)
+        context: int | None = self._bind("context_create", c_void_p, c_int)(self._threads)
         if context is None:
             raise Error(self._bind("context_error", c_char_p, c_void_p)(None).decode())
         self._all.append(context)
@@ -71,7 +73,7 @@ class Contexts:
         total = np.zeros(count, np.int64)
         for context in self._all if count else ():
             address = self._bind("context_counters", c_void_p, c_void_p)(context)
-            counters = np.frombuffer((c_int64 * count).from_address(address), np.int64)
+            counters = np.ctypeslib.as_array((c_int64 * count).from_address(address))
             total += counters
             counters[:] = 0
         return list(map(int, total))
@@ -86,13 +88,18 @@ def _destroy_all(destroy: Callable[[int], None], contexts: list[int], image: Ima
         destroy(context)
 
 
+def _address(array: NDArray[Any]) -> int:
+    """The field that NumPy's ``PyArray_DATA`` reads. ``array.ctypes.data`` is ten times slower."""
+    return _word_at(id(array) + _OBJECT_HEADER_BYTES).value
+
+
 def _new_result(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
     size = math.prod(shape) * dtype.itemsize
     try:
         if size < _ALIGN_FROM_BYTES:
             return np.empty(shape, dtype)
         raw = np.empty(size + _CACHE_LINE, np.uint8)
-        return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _CACHE_LINE)
+        return np.ndarray(shape, dtype, raw, -_address(raw) % _CACHE_LINE)
     except (MemoryError, ValueError):
         raise Error(f"out of memory for a result of shape {shape}") from None
 
@@ -117,7 +124,7 @@ class Function:
         self._dtypes = [np.dtype(port.dtype) for port in results]
         self._places = range(0, _TENSOR_WORDS * len(results), _TENSOR_WORDS)
         self._plain = len(results) == 1 and results[0].element not in NARROW_INTEGERS
-        #: Result shapes by the argument shapes that have passed the check; empty if it takes a query.
+        #: Result shapes by argument shapes that passed the check; empty if it takes a query.
         self._known: dict[tuple[Shape, ...], list[Shape]] = {}
 
     def __call__(self, *given: Any) -> Any:
@@ -128,7 +135,7 @@ class Function:
             shapes = self._check(arrays, key)
         words = []
         for array in arrays:
-            words += [array.ctypes.data, *array.shape]
+            words += [_address(array), *array.shape]
         arguments, tensors = self._pack(*words), self._new_tensors()
         if not shapes:
             self._run(self._query, arguments, tensors)
@@ -137,7 +144,7 @@ class Function:
             return self._call_allocating(arguments, tensors, shapes)
         results = list(map(_new_result, shapes, self._dtypes))
         for place, result in zip(self._places, results):
-            tensors[place] = result.ctypes.data
+            tensors[place] = _address(result)
         self._run(self._call, arguments, tensors)
         return results[0] if self._plain else returned(self.signature, results)
 
@@ -205,13 +212,13 @@ class Function:
         theirs = [n for n, allocated in enumerate(self._export.allocated) if allocated]
         results = [_new_result(() if n in theirs else s, dtypes[n]) for n, s in enumerate(shapes)]
         for n, result in enumerate(results):
-            tensors[places[n]] = 0 if n in theirs else result.ctypes.data
+            tensors[places[n]] = 0 if n in theirs else _address(result)
         try:
             self._run(self._call, arguments, tensors)
             shapes = self._shapes_in(tensors)
             for n in theirs:
                 results[n] = _new_result(shapes[n], dtypes[n])
-                ctypes.memmove(results[n].ctypes.data, tensors[places[n]], results[n].nbytes)
+                ctypes.memmove(_address(results[n]), tensors[places[n]], results[n].nbytes)
         finally:
             for n in theirs:
                 self._contexts.free_result(tensors[places[n]])

@@ -13,7 +13,7 @@ INTERFACE_VERSION = 1
 SECTION = ".ircomp.description"
 #: The extents that the C interface's tensor has room for.
 MAX_INTERFACE_RANK = 16
-#: A line that holds weights is megabytes long, so only this much on either side of a column is kept.
+#: A line that holds weights is megabytes long, so only this much is kept around a column.
 _SOURCE_MARGIN = 160
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import cmath
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ircomp.errors import Error
+from ircomp.runtime.foreign import as_array
 
 #: Element types whose arrays differ from their memory form.
 NARROW_INTEGERS = ("i2", "i4")
@@ -44,20 +47,43 @@ class Signature:
         return f"@{self.name}({listed})"
 
 
-def _in_memory(port: Port, given: Any) -> NDArray[Any] | None:
+def _from_python_number(port: Port, number: complex) -> NDArray[Any]:
     dtype = np.dtype(port.dtype)
-    array = np.asarray(given)
-    if not port.is_tensor and not isinstance(given, np.ndarray | np.generic):
-        return array.astype(dtype) if np.can_cast(array.dtype, dtype, "same_kind") else None
-    if port.element in NARROW_INTEGERS and array.dtype.name.lstrip("u") in (
-        "int8",
-        f"int{port.element[1]}",
-    ):
-        spare = 8 - int(port.element[1])
-        return np.asarray((array.view(np.int8) << spare) >> spare)
-    if array.dtype.kind in "iu" and dtype.kind == "i" and array.itemsize == dtype.itemsize:
-        return array.astype(dtype, copy=False)
-    return array.astype(dtype, copy=False) if array.dtype.name == dtype.name else None
+    if dtype.kind in "ib":
+        if not isinstance(number, int):
+            raise ValueError(type(number).__name__)
+        bits = 64 if port.element == "index" else int(port.element.lstrip("sui"))
+        half = 1 << bits - 1
+        if not -half <= number < 2 * half:  # Like arrays, numbers may be signed or unsigned.
+            raise ValueError("a number outside its range")
+        return np.asarray((number + half) % (2 * half) - half).astype(dtype)
+    if isinstance(number, complex) and dtype.kind != "c":
+        raise ValueError("complex")
+    if isinstance(number, int) and abs(number) > sys.float_info.max:
+        raise ValueError("a number outside its range")
+    with np.errstate(all="ignore"):
+        array = np.asarray(number * 1.0).astype(dtype)
+    if cmath.isfinite(number) and not np.isfinite(array):
+        raise ValueError("a number outside its range")
+    return array
+
+
+def _in_memory(port: Port, given: Any) -> NDArray[Any]:
+    """A ``ValueError`` says what was given instead."""
+    if not port.is_tensor and type(given) in (bool, int, float, complex):
+        return _from_python_number(port, given)
+    array, dtype = as_array(given), np.dtype(port.dtype)
+    if port.element in NARROW_INTEGERS:
+        if array.dtype.name.lstrip("u") in ("int8", f"int{port.element[1]}"):
+            spare = 8 - int(port.element[1])
+            return np.asarray((array.view(np.int8) << spare) >> spare)
+    elif array.dtype == dtype:
+        return array
+    elif array.dtype.kind in "iu" and dtype.kind == "i" and array.itemsize == dtype.itemsize:
+        return array.view(dtype) if array.dtype.isnative else array.astype(dtype)
+    elif array.dtype.name == dtype.name:
+        return array.astype(dtype)
+    raise ValueError(type(given).__name__ if array.dtype.kind in "OUS" else str(array.dtype))
 
 
 def checked_arguments(signature: Signature, given: Sequence[Any]) -> list[NDArray[Any]]:
@@ -69,16 +95,15 @@ def checked_arguments(signature: Signature, given: Sequence[Any]) -> list[NDArra
     named: dict[str, tuple[int, str]] = {}
     for number, (port, argument) in enumerate(zip(ports, given)):
         what = f"argument {number} (%{port.name})"
-        array = _in_memory(port, argument)
-        if array is None:
-            raise Error(
-                f"{what} of @{signature.name} must be {port}, not {np.asarray(argument).dtype}"
-            )
-        if array.ndim != len(port.shape) or any(
-            isinstance(wanted, int) and wanted != extent
-            for wanted, extent in zip(port.shape, array.shape)
-        ):
-            raise Error(f"{what} of @{signature.name} must be {port}, not of shape {array.shape}")
+        try:
+            array = _in_memory(port, argument)
+            if array.ndim != len(port.shape) or any(
+                isinstance(wanted, int) and wanted != extent
+                for wanted, extent in zip(port.shape, array.shape)
+            ):
+                raise ValueError(f"of shape {array.shape}")
+        except ValueError as instead:
+            raise Error(f"{what} of @{signature.name} must be {port}, not {instead}") from None
         for axis, (wanted, extent) in enumerate(zip(port.shape, array.shape)):
             if isinstance(wanted, str):
                 here = f"dimension {axis} of {what}"
