@@ -32,7 +32,7 @@ class _Format(NamedTuple):
 
 @cache
 def _format(type: ScalarType) -> _Format:
-    info = ml_dtypes.finfo(type.dtype)
+    info = ml_dtypes.finfo(type.dtype)  # type: ignore[no-untyped-call]
     with np.errstate(all="ignore"):
         samples = np.array([info.max, np.inf, np.nan, -0.0], np.float32).astype(type.dtype)
     codes = samples.view(f"u{type.bytes}").tolist()

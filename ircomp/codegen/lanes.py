@@ -70,7 +70,7 @@ class Lanes:
         return self.intrinsic("fmuladd", factor, addend)
 
     def where(self, condition: Lanes, other: Lanes | float) -> Lanes:
-        """``other`` where the condition holds, and elsewhere this. Lanes not chosen may be poison."""
+        """``other`` where the condition holds, else this. Lanes not chosen may be poison."""
         chosen = self.code.select(condition.operand, self.like(other).operand, self.operand)
         return Lanes(self.code, chosen)
 

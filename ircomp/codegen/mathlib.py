@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from ircomp.codegen.lanes import Lanes
-from ircomp.codegen.llvm import Code, Operand, i64
+from ircomp.codegen.llvm import Code, Operand, i64, literal
 
 #: Adding this to a small f32 rounds it to an integer, which the low bits of the sum then hold.
 _ROUNDER = 1.5 * 2**23
@@ -59,25 +59,44 @@ def _reduced(x: Lanes, bias: int) -> tuple[Lanes, Lanes]:
     return biased, n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
 
 
-def _scaled(x: Lanes, biased: Lanes) -> Lanes:
-    """Multiply by ``2**n`` given ``n + 254``, in two halves to reach denormals and infinity.
-    At -254 both halves are zero, so the lowest inputs do not take a CPU's slow path to underflow."""
+def _power(biased: Lanes, r: Lanes, *coefficients: float) -> Lanes:
+    """A polynomial in ``r`` times ``2**n``, given ``n + 152``. At the lowest ``n``, -151, this
+    gives zero without an underflow, which would take the CPU's slow path."""
+    code = r.code
+    if "avx512f" in code.target.features and r.operand.lanes >= 16:
+        n = biased - (_ROUNDER + 152)
+        scaled = _scalef(code, _polynomial(r, *coefficients).operand, n.operand)
+        return Lanes(code, scaled).where(n.op("fcmp olt", -150), 0)
+    # Two factors reach denormals and infinity. Their exponent fields lack 2 * 127 - 152 in all.
     half = (biased.bits() << 22) & 0x7F800000
-    return x * half.from_bits() * ((biased.bits() << 23) - half).from_bits()
+    rest = (biased.bits() << 23) - half
+    raised = _polynomial(r, *(math.ldexp(coefficient, 102) for coefficient in coefficients))
+    return raised * rest.from_bits() * half.from_bits()
+
+
+def _scalef(code: Code, x: Operand, n: Operand) -> Operand:
+    """AVX-512's ``x * 2**n``, whose intrinsic LLVM does not split."""
+    if x.lanes == 16:
+        every_lane, current_rounding = literal("i16", -1), literal("i32", 4)
+        name = "llvm.x86.avx512.mask.scalef.ps.512"
+        return code.call("float", 16, name, x, n, x, every_lane, current_rounding)
+    low, high = (
+        _scalef(code, code.shuffle(x, None, half), code.shuffle(n, None, half))
+        for half in (range(x.lanes // 2), range(x.lanes // 2, x.lanes))
+    )
+    return code.shuffle(low, high, range(x.lanes))
 
 
 def _exp(x: Lanes) -> Lanes:
-    biased, r = _reduced(_clamped(x, -176, 89), 254)
-    power = _polynomial(r, 1, 0.99999946, 0.49999145, 0.16668174, 0.041898537, 0.008262642)
-    return _scaled(power, biased)
+    biased, r = _reduced(_clamped(x, -104.7, 89), 152)
+    return _power(biased, r, 1, 0.99999946, 0.49999145, 0.16668174, 0.041898537, 0.008262642)
 
 
 def _exp2(x: Lanes) -> Lanes:
-    x = _clamped(x, -254, 128)
-    biased = x + (_ROUNDER + 254)
-    r = x - (biased - (_ROUNDER + 254))
-    power = _polynomial(r, 1, 0.6931468, 0.24022238, 0.05550896, 0.009671722, 0.0013224565)
-    return _scaled(power, biased)
+    x = _clamped(x, -151, 128)
+    biased = x + (_ROUNDER + 152)
+    r = x - (biased - (_ROUNDER + 152))
+    return _power(biased, r, 1, 0.6931468, 0.24022238, 0.05550896, 0.009671722, 0.0013224565)
 
 
 def _expm1(x: Lanes) -> Lanes:
@@ -102,14 +121,13 @@ def _tanh(x: Lanes) -> Lanes:
 
 
 def _erf(x: Lanes) -> Lanes:
-    """``u / sqrt(u**2 + c)`` for an odd polynomial ``u``. Unlike a rational function this damps
-    rounding errors near ±1. With this ``c``, values near zero round just under a power of two."""
-    x = _clamped(x, -8, 8)
-    u = x * _polynomial(
-        x * x, 0.9873318, 0.2994423, 0.07042007, 0.011016368, 0.0012774444,
-        8.175913e-05, 2.1966447e-05, -1.3921649e-06, 1.9139283e-07,
-    )  # fmt: skip
-    return u / u.fma(u, 0.765625).intrinsic("sqrt")
+    """``2t / (1 + t**2)`` for a rational ``t = p / q``. That is flat at ±1, so it damps the
+    rounding errors which put a plain rational function 6 ULP out, and ends at exactly ±1."""
+    x = _clamped(x, -4.2, 4.2)
+    square = x * x
+    p = x * _polynomial(square, 0.49392235, 0.13016778, 0.01412955, 0.0011120483)
+    q = _polynomial(square, 0.87545455, 0.24386977, 0.042418465, 0.0052949204, 8.659355e-05)
+    return (p + p) / p.fma(p / q, q)
 
 
 def _log(x: Lanes) -> Lanes:

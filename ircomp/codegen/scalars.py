@@ -20,7 +20,8 @@ _INSTRUCTIONS = {
 _INTRINSICS = {
     "maxsi": "smax", "minsi": "smin", "maxui": "umax", "minui": "umin", "absf": "fabs",
     "maxnumf": "maximumnum", "minnumf": "minimumnum",
-    **{name: name for name in "ctpop copysign sqrt fma floor ceil trunc round roundeven".split()},
+    **{name: name for name in ("ctpop", "copysign", "sqrt", "fma")},
+    **{name: name for name in ("floor", "ceil", "trunc", "round", "roundeven")},
 }  # fmt: skip
 #: These take a flag that allows poison for one input.
 _FLAGGED_INTRINSICS = {"absi": "abs", "ctlz": "ctlz", "cttz": "cttz"}
@@ -162,11 +163,12 @@ def _to_integer(x: Lanes, to: ScalarType, is_signed: bool) -> Lanes:
     opcode = "fptosi" if is_signed else "fptoui"
     if x.code.target.arch != "x86_64":
         return x.converted(f"{opcode}.sat", f"i{bits}").resized(register_type(to))
-    # For x86 LLVM would saturate lane by lane. Masks of all ones or none are cheaper than blends.
+    # For x86 LLVM would saturate lane by lane.
     limit = math.ldexp(1, bits - is_signed)
     low = -limit if is_signed else 0
-    result = x.cast(opcode, f"i{bits}").where(x.op("fcmp ule", low), 0)
-    if is_signed and to.bits >= 32:
-        result = result.where(x.op("fcmp ole", low), low)
-    largest = int(limit) - 1 if to.bits >= 32 else -1
-    return result.where(x.op("fcmp oge", limit), largest).resized(register_type(to))
+    too_high = x.op("fcmp oge", limit)
+    if to.bits < 32:  # The limits wrap to 0 and -1.
+        inside = x.where(x.op("fcmp ule", low), 0).where(too_high, -1)
+        return inside.cast(opcode, "i32").resized(register_type(to))
+    inside = mathlib.extreme("max", x, low).where(x.is_nan(), 0)
+    return inside.cast(opcode, f"i{bits}").where(too_high, int(limit) - 1)

@@ -105,8 +105,9 @@ _UNSIGNED: dict[str, Callable[..., Any]] = {
     "shli": np.left_shift, "shrui": np.right_shift,
 }  # fmt: skip
 _TRANSCENDENTAL: dict[str, Callable[..., Any]] = {
-    **{n: getattr(np, n) for n in "exp exp2 expm1 log log2 log10 log1p cbrt sin cos tan".split()},
-    **{n: getattr(np, n) for n in "sinh cosh tanh asin acos atan asinh acosh atanh atan2".split()},
+    **{n: getattr(np, n) for n in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
+    **{n: getattr(np, n) for n in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")},
+    **{n: getattr(np, n) for n in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "cbrt")},
     "erf": np.frompyfunc(math.erf, 1, 1), "erfc": np.frompyfunc(math.erfc, 1, 1),
     "powf": np.power, "fma": _fused,
 }  # fmt: skip
@@ -149,7 +150,7 @@ def _to_float(x: Array, to: ScalarType) -> Array:
 
 def _count_zeros(x: Array, type: ScalarType, leading: bool) -> Array:
     if not leading:
-        return np.minimum(np.bitwise_count(~x & (x - np.ones((), x.dtype))), type.bits)
+        return np.asarray(np.bitwise_count(~x & (x - np.ones((), x.dtype))).clip(max=type.bits))
     for shift in (1, 2, 4, 8, 16, 32):
         x = x | (x >> np.asarray(shift, x.dtype))
     return np.asarray(type.bits - np.bitwise_count(x))
