@@ -1,0 +1,117 @@
+"""What Python may pass to a function."""
+
+import ctypes
+
+import ml_dtypes
+import numpy as np
+import pytest
+from handwritten import handwritten
+
+from ircomp import Error
+from ircomp.codegen.library import jit
+from ircomp.runtime import foreign
+from ircomp.runtime.signature import Port, Signature, checked_arguments
+
+X = np.arange(12, dtype=np.float32)
+
+
+class Exported:
+    """Speaks DLPack and nothing else. ``code`` overrides the kind of its elements."""
+
+    def __init__(self, array, code=None, versioned=True):
+        self.array, self.code, self.versioned = array, code, versioned
+
+    def __dlpack__(self, **options):
+        if options and not self.versioned:
+            raise TypeError("unexpected keyword")
+        capsule = self.array.__dlpack__(**options)
+        if self.code:
+            name = foreign._capsule_name(capsule)
+            tensor = foreign._capsule_pointer(capsule, name) + 32 * name.endswith(b"versioned")
+            ctypes.c_uint8.from_address(tensor + 20).value = self.code
+        return capsule
+
+
+def checked(element, dtype, given, shape=None):
+    port = Port("x", element, dtype, shape or (), shape is not None)
+    return checked_arguments(Signature("f", (port,), ()), [given])[0]
+
+
+@pytest.fixture(scope="module")
+def scale():
+    return jit(handwritten(), 1)["scale"]
+
+
+def test_any_layout_of_an_array(scale):
+    unaligned = np.frombuffer(b"\0" + X.tobytes(), np.float32, offset=1)
+    read_only = np.frombuffer(X.tobytes(), np.float32)
+    broadcast = np.broadcast_to(np.float32(3), 5)
+    for x in (X[::-2], unaligned, read_only, broadcast, X.astype(">f4"), np.ma.array(X)):
+        assert scale(x).tolist() == (2 * x).tolist()
+    assert np.array_equal(scale(Exported(X[::3])), 2 * X[::3])
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ((), "takes 1 arguments, not 0"),
+        ((X, X), "takes 1 arguments, not 2"),
+        ((X.astype(float),), r"argument 0 \(%x\) of @scale must be tensor<\?xf32>, not float64"),
+        ((X.reshape(3, 4),), r"not of shape \(3, 4\)"),
+        ((None,), "not NoneType"),
+        (([[1], [1, 2]],), "not a list that cannot be read"),
+        ((np.broadcast_to(np.float32(1), 2**50),), "out of memory"),
+    ],
+)
+def test_wrong_arguments(scale, given, message):
+    scale(X)
+    with pytest.raises(Error, match=message):
+        scale(*given)
+
+
+@pytest.mark.parametrize("versioned", [False, True])
+def test_dlpack_is_not_copied(versioned):
+    assert np.shares_memory(checked("f32", "float32", Exported(X, None, versioned), (12,)), X)
+    halves = X.astype(ml_dtypes.bfloat16)
+    seen = checked("bf16", "bfloat16", Exported(halves.view(np.uint16), 4, versioned), (12,))
+    assert np.shares_memory(seen, halves) and np.array_equal(seen, halves)
+
+
+@pytest.mark.parametrize(
+    ("element", "dtype", "given", "held"),
+    [
+        ("i8", "int8", -128, -128),
+        ("i8", "int8", 255, -1),
+        ("i4", "int8", 15, -1),
+        ("index", "int64", 2**64 - 2, -2),
+        ("i1", "bool", True, True),
+        ("i1", "bool", 0, False),
+        ("f32", "float32", 2**70, 2.0**70),
+        ("f16", "float16", -np.inf, -np.inf),
+        ("bf16", "bfloat16", 1.5, 1.5),
+        ("complex<f32>", "complex64", 1j, 1j),
+    ],
+)
+def test_python_numbers(element, dtype, given, held):
+    array = checked(element, dtype, given)
+    assert (array.dtype.name, array.shape, array.item()) == (dtype, (), held)
+
+
+@pytest.mark.parametrize(
+    ("element", "dtype", "given"),
+    [
+        ("i8", "int8", 256),
+        ("i8", "int8", -129),
+        ("i4", "int8", 16),
+        ("i1", "bool", 2),
+        ("i64", "int64", 2**64),
+        ("i32", "int32", 1.0),
+        ("f16", "float16", 1e6),
+        ("f64", "float64", 2**1024),
+        ("f32", "float32", 1j),
+        ("f32", "float32", "1"),
+    ],
+)
+def test_python_numbers_that_do_not_fit(element, dtype, given):
+    with pytest.raises(Error, match=f"must be {element}, not"):
+        checked(element, dtype, given)

@@ -1,0 +1,211 @@
+"""Libraries, object files and headers, seen from C and C++."""
+
+import os
+import platform
+import re
+import resource
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from handwritten import FAILURE, handwritten
+
+from ircomp import Error
+from ircomp.codegen.generated import Weights
+from ircomp.codegen.library import write_library
+from ircomp.runtime.library import load
+
+STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
+CALLER = r"""
+#include <stdio.h>
+#include "out.h"
+
+int main(void) {
+    float x[100], y[100], sum = 0;
+    int64_t number = 3, variant;
+    ircomp_tensor in = {x, {100}}, out = {0, {0}};
+    out_context *context = out_context_create(3);
+    if (!context) return puts(out_context_error(0)) < 0;
+    if (out_interface_version() != IRCOMP_INTERFACE_VERSION || *out_description() != '{') return 1;
+    for (int i = 0; i < 100; i++) x[i] = (float)i;
+    if (out_shapes_scale(context, &in, &out) || out.sizes[0] != 100) return 2;
+    out.data = y;
+    for (int i = 0; i < 50; i++) if (out_call_scale(context, &in, &out)) return 3;
+    for (int i = 0; i < 100; i++) sum += y[i];
+
+    in.data = &number;
+    if (out_shapes_sevens(context, &in, &out) || out.sizes[0] != -1) return 4;
+    if (out_call_sevens(context, &in, &out) || ((int8_t *)out.data)[2] != 7) return 5;
+    out_result_free(out.data);
+    number = 13;
+    if (out_call_sevens(context, &in, &out) != 2 || out.data) return 6;
+    const char *message = out_context_error(context);
+
+    out.data = &variant;
+    if (out_call_variant(context, 0, &out) || *out_context_error(context)) return 7;
+    printf("%g; variant %d; %s\n", sum, (int)variant, message);
+    out_context_destroy(context);
+    out_context_destroy(0);
+    return 0;
+}
+"""
+
+
+def answer(variant=0):
+    return f"9900; variant {variant}; model.ir:3:501: {FAILURE.message}\n"
+
+
+def tool(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+def gcc(arch):
+    return tool("gcc" if arch == platform.machine() else f"{arch}-linux-gnu-gcc")
+
+
+def run(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, encoding="utf-8", timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def build(folder, compiler, *inputs, source=CALLER, language=("-xc", "-std=c99")):
+    (folder / "caller.c").write_text(source)
+    run(compiler, *STRICT, *language, "caller.c", "-xnone", *inputs, "-o", "caller", cwd=folder)
+
+
+def emulated(folder, arch, cpu):
+    root = [] if arch == platform.machine() else ["-L", f"/usr/{arch}-linux-gnu"]
+    return run(tool(f"qemu-{arch}"), *root, "-cpu", cpu, "./caller", cwd=folder)
+
+
+def only_tools(monkeypatch, folder, *names):
+    folder.mkdir()
+    for name in names:
+        (folder / name).symlink_to(tool(name))
+    monkeypatch.setenv("PATH", str(folder))
+
+
+@pytest.mark.parametrize("linker", ["ld", "ld.lld"])
+def test_a_c_caller(tmp_path, monkeypatch, linker):
+    with monkeypatch.context() as patch:
+        only_tools(patch, tmp_path / "bin", linker)
+        write_library(handwritten(), tmp_path / "out.so")
+    assert sorted(os.listdir(tmp_path)) == ["bin", "out.h", "out.so"]
+    build(tmp_path, tool("gcc"), "./out.so")
+    assert run("./caller", cwd=tmp_path) == answer()
+    dynamic = run(tool("readelf"), "-dW", "--dyn-syms", "out.so", cwd=tmp_path)
+    needed = set(re.findall(r"Shared library: \[(.*)\]", dynamic))
+    assert needed == {"libc.so.6", "libm.so.6", "libpthread.so.0"}
+    exported = re.findall(r"GLOBAL DEFAULT +\d+ (.*)", dynamic)
+    assert exported and all(name.startswith("out_") for name in exported)
+
+
+def test_two_object_files_in_one_cpp_program(tmp_path):
+    write_library(handwritten(), tmp_path / "out.o")
+    write_library(handwritten(scale=5), tmp_path / "other.o")
+    source = CALLER.replace(
+        "int main(void) {",
+        """#include "other.h"
+        int main(void) {
+            float one = 1, five = 0;
+            ircomp_tensor from = {&one, {1}}, to = {&five, {0}};
+            other_context *other = other_context_create(0);
+            if (other_call_scale(other, &from, &to) || five != 5) return 9;
+            other_context_destroy(other);""",
+    )
+    inputs = "out.o", "other.o", "-pthread", "-fsanitize=leak"
+    build(tmp_path, tool("g++"), *inputs, source=source, language=["-xc++"])
+    assert run("./caller", cwd=tmp_path) == answer()
+
+
+def test_the_best_x86_variant_is_chosen(tmp_path):
+    compiler, path = gcc("x86_64"), tmp_path / "out.so"
+    write_library(handwritten("x86-64-v2", "x86-64-v4", "x86-64-v3"), path)
+    build(tmp_path, compiler, "./out.so")
+    assert emulated(tmp_path, "x86_64", "Nehalem") == answer(0)
+    assert emulated(tmp_path, "x86_64", "Haswell") == answer(2)
+    assert emulated(tmp_path, "x86_64", "Haswell,-xsave") == answer(0)
+    assert emulated(tmp_path, "x86_64", "core2duo").endswith("CPU lacks popcnt sse4.1 sse4.2\n")
+
+
+@pytest.mark.parametrize("linker", ["GNU", "ld.lld"])
+def test_the_best_aarch64_variant_is_chosen(tmp_path, monkeypatch, linker):
+    compiler = gcc("aarch64")
+    gnu = "ld" if platform.machine() == "aarch64" else "aarch64-linux-gnu-ld"
+    with monkeypatch.context() as patch:
+        only_tools(patch, tmp_path / "bin", gnu if linker == "GNU" else linker)
+        write_library(handwritten("armv8.6-a+fp16", "armv8.2-a+dotprod"), tmp_path / "out.so")
+    build(tmp_path, compiler, "./out.so")
+    assert emulated(tmp_path, "aarch64", "max") == answer(0)
+    assert emulated(tmp_path, "aarch64", "neoverse-n1") == answer(1)
+    assert emulated(tmp_path, "aarch64", "cortex-a53").endswith("this CPU lacks dotprod\n")
+
+
+def test_names_stay_text(tmp_path):
+    names = ["a.b", "a_b", '*/ #error "\n\0\\', "??/", "é", "context_create"]
+    output = tmp_path / "-3 $(x) 'é'.so"
+    write_library(handwritten(names=names), output)
+    program = load(output)
+    assert list(program) == names
+    assert program["a.b"](np.float32([4])) == 8 and program["a_b"]() == 0
+    header = output.with_suffix(".h").rename(tmp_path / "out.h")
+    calls = re.findall(r"int ircomp_3_x_call_(\w+)", header.read_text())
+    assert calls == ["a_b_2", "a_b", "error", "function", "function_2", "context_create"]
+    run(tool("gcc"), *STRICT, "-std=c99", "-fsyntax-only", "out.h", cwd=tmp_path)
+
+
+@pytest.fixture
+def existing(tmp_path):
+    """An output that has to come through the test untouched, and with no new neighbour."""
+    folder = tmp_path / "outputs"
+    folder.mkdir()
+    files = {"out.so": "old library", "out.h": "old header"}
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    yield folder / "out.so"
+    assert {path.name: path.read_text() for path in folder.iterdir()} == files
+
+
+def test_a_missing_linker_names_its_package(existing, tmp_path, monkeypatch):
+    only_tools(monkeypatch, tmp_path / "bin")
+    with pytest.raises(Error, match="install the package binutils or lld"):
+        write_library(handwritten(), existing)
+    write_library(handwritten(), tmp_path / "out.o")
+
+
+def test_a_failed_link(existing, tmp_path, monkeypatch):
+    only_tools(monkeypatch, tmp_path / "bin")
+    (tmp_path / "bin/ld").write_text("#!/bin/sh\necho no room >&2\nexit 1\n")
+    (tmp_path / "bin/ld").chmod(0o755)
+    with pytest.raises(Error, match="ld failed: no room"):
+        write_library(handwritten(), existing)
+
+
+def test_an_interrupt(existing, monkeypatch):
+    def interrupted(_):
+        yield 0, np.zeros(10, np.uint8)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Weights, "chunks", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        write_library(handwritten(), existing)
+
+
+def test_a_write_that_finds_no_room(existing):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    generated = handwritten()
+    generated.weights.add(np.ones(2 << 20, np.uint8), 8)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        with pytest.raises(Error, match=r"cannot write .*out\.so: File too large"):
+            write_library(generated, existing)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_outputs_that_cannot_be(existing):
+    for path in (existing.parent, existing / "a.so", existing.with_suffix(".h")):
+        with pytest.raises(Error, match="cannot write"):
+            write_library(handwritten(), path)
