@@ -8,7 +8,7 @@ from typing import Any
 from ircomp.ir import AffineMap, Block, Type, Value
 from ircomp.ops.builder import require, tensor_of
 from ircomp.ops.cursor import DialectAttribute
-from ircomp.ops.reader import Reader, reads
+from ircomp.ops.reader import STRUCTURED, Reader, reads
 
 
 class Clauses:
@@ -21,7 +21,7 @@ class Clauses:
         self.outs: list[Value] = []
         self.declared: list[Type] | None = None
         self.region_at: int | None = None
-        while not r.done and not r.sees("loc"):
+        while not r.done:
             self._clause(r)
 
     def _clause(self, r: Reader) -> None:
@@ -39,6 +39,10 @@ class Clauses:
             self.fields |= r.field({"traits": r.attribute()}, "traits", dict)
         elif r.accept("->") or r.accept(":"):
             self.declared = r.types()
+        elif r.accept("into"):
+            self.outs += r.values()
+            if self.declared:
+                self.declared = r.types()
         elif r.accept("attrs", "="):
             r.attributes()
         elif not r.accept(","):
@@ -63,12 +67,15 @@ class Clauses:
 
     def keywords(self, name: str) -> list[str]:
         """The words in a field such as ``"parallel"`` or ``[#linalg.iterator_type<parallel>]``."""
-        found = self.fields.get(name, [])
+        found = self.get(name, str | DialectAttribute | list, [])
+        words = self.r.field(
+            {name: found if isinstance(found, list) else [found]}, name, [str | DialectAttribute]
+        )
         return [
             self.r.nested(word.contents or self.r.parent).word()
             if isinstance(word, DialectAttribute)
-            else str(word)
-            for word in (found if isinstance(found, list) else [found])
+            else word
+            for word in words
         ]
 
     def maps(self, count: int) -> tuple[AffineMap, ...]:
@@ -103,12 +110,12 @@ class Clauses:
         for what, values, wanted in (("take", block.args, takes), ("yield", block.results, gives)):
             if wanted is not None and [value.type for value in values] != list(wanted):
                 require(False, f"its region must {what} ({', '.join(map(str, wanted))})")
+        on_tensors = any(value.is_tensor for op in block.walk() for value in op.results)
+        require(takes is None or not on_tensors, "its region must compute scalars")
         return block
 
 
 Lower = Callable[[Clauses], Value | Sequence[Value]]
-#: The ops that are read as ``Clauses``.
-STRUCTURED: set[str] = set()
 
 
 def lowers(*names: str) -> Callable[[Lower], Lower]:
@@ -121,7 +128,6 @@ def lowers(*names: str) -> Callable[[Lower], Lower]:
             return results if clauses.declared is None else r.results(results, clauses.declared)
 
         STRUCTURED.update(names)
-        read.__module__ = lower.__module__
         return lower
 
     return register

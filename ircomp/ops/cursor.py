@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from ircomp.errors import Error, Location
-from ircomp.ir import SCALAR_TYPES, AffineMap, Encoding, Leaf, ScalarType, TensorType, Type
+from ircomp.ir import (
+    I1,
+    INDEX,
+    SCALAR_TYPES,
+    AffineMap,
+    Encoding,
+    Leaf,
+    ScalarType,
+    TensorType,
+    Type,
+)
 from ircomp.ir.limits import MAX_NESTING
 from ircomp.ops import literals
 from ircomp.ops.builder import check_limits
@@ -18,6 +28,13 @@ T = TypeVar("T")
 
 #: The extent ``?`` of a type as it is written. Values get inferred extents in its place.
 UNKNOWN = Leaf("?").expr
+#: ``!hal.buffer_view``, which stands for whatever tensor it holds. It is compared by identity.
+BUFFER_VIEW = TensorType((), I1)
+_HAL_TYPES: dict[str, Type] = {
+    "!hal.buffer_view": BUFFER_VIEW,
+    "!hal.fence": INDEX,
+    "!hal.device": INDEX,
+}
 BRACKETS = {"(": ")", "[": "]", "{": "}", "<": ">"}
 
 
@@ -61,6 +78,12 @@ class DialectAttribute:
 
     name: str
     contents: Item | None
+
+
+class Rounding(NamedTuple):
+    """``#iree_codegen.encoding.round_dims_to<16>``, when it wraps no encoding."""
+
+    multiples: tuple[int, ...]
 
 
 def unquote(text: str) -> str:
@@ -150,6 +173,15 @@ class Cursor:
                 raise self.unexpected(f"'{text}'")
             self.position += 1
 
+    def skip_to(self, mark: str) -> None:
+        """Skip what is of no use, up to and including ``mark``."""
+        while not self.done and not self.sees(mark):
+            self.position += 1
+        self.expect(mark)
+
+    def skip_rest(self) -> None:
+        self.position = len(self.items)
+
     def finish(self) -> None:
         if not self.done:
             raise self.error(f"unexpected '{self.items[self.position].text[:40]}'")
@@ -201,10 +233,15 @@ class Cursor:
                 raise self.error("aliases refer to themselves, or to each other too deeply", item)
             source.expanding += 1
             inner = Cursor(source, source.aliases[item.text])
-            source.expanded[item.text] = read(inner)
-            inner.finish()
+            try:
+                source.expanded[item.text] = read(inner)
+                inner.finish()
+            except Error as error:
+                source.expanded[item.text] = error
             source.expanding -= 1
-        return source.expanded[item.text]  # type: ignore[no-any-return]
+        if isinstance(found := source.expanded[item.text], Error):
+            raise found
+        return found  # type: ignore[no-any-return]
 
     def _sees_alias(self, kind: str) -> bool:
         item = self.peek()
@@ -226,7 +263,7 @@ class Cursor:
                 return self.enclosed("<", Cursor.tensor_contents)
             if item.text == "complex":
                 return scalar_type(f"complex<{self.enclosed('<', Cursor.scalar_type)}>")
-            return scalar_type(item.text)
+            return _HAL_TYPES.get(item.text) or scalar_type(item.text)
         except Error as error:
             raise error.at(self.source.locate(item)) from None
 
@@ -303,6 +340,14 @@ class Cursor:
             raise Error(f"undefined alias {item.text}")
         if contents and item.text in ("#iree_encoding.encoding", "#iree_linalg_ext.encoding"):
             return _read_encoding(self.nested(contents))
+        if contents and item.text.endswith(".round_dims_to"):
+            listed = self.nested(contents).separated(Cursor.attribute)
+            multiples = tuple(n for n in listed if isinstance(n, int) and n > 0)
+            if not multiples:
+                raise Error("round_dims_to must be positive")
+            if isinstance(listed[-1], Encoding):
+                return replace(listed[-1], round_dims_to=multiples)
+            return Rounding(multiples)
         return DialectAttribute(item.text, contents)
 
     def symbol_path(self) -> str:
@@ -340,20 +385,25 @@ class Cursor:
         return self.string() if self.sees("STRING") else self.word()
 
     def fields(self) -> dict[str, Any]:
-        """``a = 1, b`` up to the end. The values of dotted, discardable names are skipped."""
+        """``a = 1, b`` up to the end. A value that cannot be read is kept as its ``Error``,
+        which is raised only if the field is asked for."""
         found: dict[str, Any] = {}
         while not self.done:
             name = self._key()
-            if "." in name:
+            start = self.position
+            try:
+                found[name] = self.attribute() if self.accept("=") else True
+                if not self.done and not self.sees(","):
+                    raise self.unexpected("','")
+            except Error as error:
+                if self.items[start].text != "=":
+                    raise
+                found[name] = error
                 while not self.done and not self.sees(","):
                     self.take()
-            else:
-                found[name] = self.attribute() if self.accept("=") else True
             while self.accept(",") and self.sees("NUMBER") and name in found:
                 earlier = found[name] if isinstance(found[name], list) else [found[name]]
                 found[name] = [*earlier, self.attribute()]  # As in `round_dims_to = 16, 16, 16`.
-            if not self.done and self.items[self.position - 1].text != ",":
-                raise self.unexpected("','")
         return found
 
     def attributes(self) -> dict[str, Any]:
@@ -372,9 +422,11 @@ class Cursor:
                 raise self.error(f"the attribute '{name}' is missing", self.parent)
             return default
         found = fields[name]
+        if isinstance(found, Error):
+            raise found
         if isinstance(expected, list):
             if isinstance(found, literals.Literal):
-                found = found.data.reshape(-1)[:100].tolist()
+                found = found.data.flat[:100].tolist()
             if isinstance(found, list) and all(isinstance(item, expected[0]) for item in found):
                 return tuple(found)
         elif isinstance(found, expected):
@@ -408,6 +460,8 @@ def _read_encoding(c: Cursor) -> Encoding | None:
     for step in filter(None, steps):
         if step.dims == len((bcast or maps[operand]).results) and not step.symbols:
             bcast = step.after(bcast) if bcast else step
+    if isinstance(fields.get("round_dims_to"), Rounding):
+        fields["round_dims_to"] = list(fields["round_dims_to"].multiples)
     if isinstance(fields.get("round_dims_to"), int):
         fields["round_dims_to"] = [fields["round_dims_to"]]
     rounding = c.field(fields, "round_dims_to", [int], None)

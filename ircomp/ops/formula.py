@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from ircomp.ir import I1, AffineMap, ScalarType, Size, Value
+from ircomp.ir import I1, AffineMap, Block, ScalarType, Size, Value
 from ircomp.ops import build
 from ircomp.ops.builder import Builder, require
 from ircomp.ops.scalar import real_type
@@ -138,6 +138,12 @@ def on_terms(b: Builder, formula: Callable[..., Term | Sequence[Term]]) -> build
         return [term.value for term in ([found] if isinstance(found, Term) else found)]
 
     return body
+
+
+def applied(region: Block, *terms: Term) -> list[Term]:
+    """What ``region`` yields for these arguments."""
+    b = terms[0].b
+    return [Term(b, value) for value in b.inline(region, [term.value for term in terms])]
 
 
 def compute(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ircomp.ir import I1, INDEX, AffineMap, Block, Size, TensorType, Type, Value, index
 from ircomp.ops import build
 from ircomp.ops.builder import Builder, require, tensor_of
 from ircomp.ops.control import Assert, Call, Dispatch, For, If, While
-from ircomp.ops.cursor import Cursor, DialectAttribute
+from ircomp.ops.cursor import Cursor, DialectAttribute, Rounding
 from ircomp.ops.encoding import SetEncoding, SizeOf, UnsetEncoding
 from ircomp.ops.movement import (
     CollapseShape,
@@ -330,8 +331,11 @@ def _sizeof(r: Reader) -> Value:
     if r.accept("on"):
         r.take("(")
     type = r.tensor_type()
-    extents = r.extents(type, r.dims())
-    return r.check(r.b.value(SizeOf(type.element, type.encoding), *extents), colon_type(r))
+    extents, encoding = r.extents(type, r.dims()), type.encoding
+    rounding = r.attributes().get("encoding.round_dims_to")
+    if encoding and isinstance(rounding, Rounding) and encoding.round_dims_to is None:
+        encoding = replace(encoding, round_dims_to=rounding.multiples)
+    return r.check(r.b.value(SizeOf(type.element, encoding), *extents), colon_type(r))
 
 
 # Control
@@ -409,6 +413,6 @@ def _dispatch(r: Reader) -> Sequence[Value]:
         buffers = plan.integers() if plan.accept("ircomp.buffers", "=") else None
     body = r.region()
     if r.accept("count"):
-        r.position = len(r.items)  # How many workgroups to launch is decided afresh.
+        r.skip_rest()  # How many workgroups to launch is decided afresh.
     r.check_all(body.results, [type for type, _ in results])
     return r.b.add(Dispatch(buffers), [size for _, sizes in results for size in sizes], [body])

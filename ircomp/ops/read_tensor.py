@@ -10,7 +10,7 @@ from ircomp.ir import INDEX, SCALAR_TYPES, ScalarType, Size, TensorType, Value, 
 from ircomp.ops import build
 from ircomp.ops.builder import Builder, require, sizes_of, tensor_of
 from ircomp.ops.encoding import SetEncoding
-from ircomp.ops.formula import Term, element_at, size_term, tabulate
+from ircomp.ops.formula import Term, element_at, tabulate
 from ircomp.ops.read_core import colon_type, conversion, empty_of
 from ircomp.ops.reader import Reader, reads
 from ircomp.ops.scalar import constant_of, real_type
@@ -217,39 +217,3 @@ def _bitcast(r: Reader) -> Value:
     else:
         result = _regroup_bits(b, build.reshape(b, source, [count]), to)
     return r.result(build.reshape(b, result, shape), type)
-
-
-# Gathering and scattering
-
-
-def _indexed_axes(r: Reader, keyword: str, large: Value, indices: Value) -> tuple[int, ...]:
-    r.expect(keyword)
-    axes = r.enclosed("(", Reader.integers)
-    r.accept("unique")
-    r.attributes()
-    known = set(range(len(tensor_of(large).shape)))
-    require(list(axes) == sorted(known.intersection(axes)), f"{keyword} must ascend, in range")
-    require(tensor_of(indices).shape[-1:] == (len(axes),), f"expected {len(axes)} coordinates")
-    return axes
-
-
-@reads("tensor.gather")
-def _gather(r: Reader) -> Value:
-    b, source, indices = r.b, r.value(), r.enclosed("[", Reader.value)
-    axes = _indexed_axes(r, "gather_dims", source, indices)
-    inputs, outputs = r.signature()
-    r.check_all([source, indices], inputs)
-    batch = indices.shape[:-1]
-
-    def element(*at: Term) -> Term:
-        where = list(at[len(batch) :])
-        for n, axis in enumerate(axes):
-            where[axis] = element_at(b, indices, [*at[: len(batch)], size_term(b, n)])
-        return element_at(b, source, where)
-
-    window = [1 if axis in axes else n for axis, n in enumerate(source.shape)]
-    result = tabulate(b, [*batch, *window], source.element, element)
-    if outputs and len(outputs[0].shape) < len(result.shape):
-        kept = [n for axis, n in enumerate(source.shape) if axis not in axes]
-        result = build.reshape(b, result, [*batch, *kept])
-    return r.results([result], outputs)[0]

@@ -13,7 +13,7 @@ from ircomp.ops.cursor import Cursor, Item
 from ircomp.ops.formula import Term, on_terms
 from ircomp.ops.read_core import colon_type, constant_kind, read_constant
 from ircomp.ops.read_linalg import accumulator_type
-from ircomp.ops.reader import Reader, reads
+from ircomp.ops.reader import Reader, operations, reads
 from ircomp.ops.scalar import Constant
 from ircomp.ops.tensor import Barrier, Parameter
 
@@ -33,9 +33,13 @@ def _initial_value(r: Reader) -> Constant | Parameter | None:
 
 
 def _stores(item: Item, name: str) -> bool:
-    if item.text == "util.global.store":
-        return any(part.text[1:].strip('"') == name for part in item.children[2:3])
-    return any(_stores(child, name) for child in item.children)
+    stores = (op for op in operations(item) if op.text.strip('"') == "util.global.store")
+    return any(_mentions(op, name) for op in stores)
+
+
+def _mentions(item: Item, name: str) -> bool:
+    is_it = item.kind == "SYMBOL" and item.text[1:].strip('"') == name
+    return is_it or any(_mentions(child, name) for child in item.children)
 
 
 @reads("util.global.load", "ml_program.global_load", "ml_program.global_load_const")
@@ -46,12 +50,14 @@ def _load_global(r: Reader) -> Value:
     if item is None or item.text not in GLOBALS:
         raise Error(f"undefined global @{name}")
     if key not in r.b.available:
-        setters = [d for d in r.scope.definitions.values() if d.text == "util.initializer"]
-        for setter in (setter for setter in setters if _stores(setter, name)):
+        running = r.scope.notes.get("initializing", [])
+        for setter in r.scope.initializers:
+            if any(setter is other for other in running) or not _stores(setter, name):
+                continue
             inner = r.nested(setter)
             inner.accept("attributes")
             inner.attributes()
-            inner.isolated(inner.region_item(), [], note="initializing")
+            inner.isolated(inner.region_item(), [], initializing=[*running, setter])
     if key not in r.b.available:
         if f"@{name}" not in r.source.expanded:  # Every function shares the one array.
             r.source.expanded[f"@{name}"] = _initial_value(r.nested(item))

@@ -14,13 +14,19 @@ from ircomp.errors import Error
 from ircomp.ir import Block, Function, Type, Value, compatible
 from ircomp.ops import build
 from ircomp.ops.builder import Builder
-from ircomp.ops.cursor import Cursor, Item, Source
+from ircomp.ops.cursor import BUFFER_VIEW, Cursor, Item, Source
+from ircomp.ops.generic_form import respelled
 
 Read: TypeAlias = Callable[["Reader"], Value | Sequence[Value]]
 
 #: The reader of each op's custom syntax, by name.
 READERS: dict[str, Read] = {}
-MAX_INLINING = 8
+#: The ops whose clauses may come in any order, and whose attributes matter.
+STRUCTURED: set[str] = set()
+_RETIRED = {
+    f"{dialect}.upper_bound_tile_size": "it is retired, so state round_dims_to in the encoding"
+    for dialect in ("iree_linalg_ext", "iree_encoding")
+}
 TERMINATORS = {
     "return", "func.return", "util.return", "linalg.yield", "tensor.yield", "scf.yield",
     "scf.condition", "flow.return", "iree_linalg_ext.yield", "util.initializer.return",
@@ -41,13 +47,13 @@ class Scope:
 
     #: Finds a function by name, reading it first if need be.
     function: Callable[[str], Function]
-    #: The definitions at module level, by symbol; those in an executable as ``outer::inner``.
+    #: The definitions at module level, by symbol.
     definitions: dict[str, Item]
+    initializers: list[Item]
     builder: Builder = field(default_factory=Builder)
     values: ChainMap[str, tuple[Value, ...]] = field(default_factory=ChainMap)
     #: For readers that keep notes from one op to the next.
     notes: dict[Any, Any] = field(default_factory=dict)
-    inlining: int = 0
 
 
 class Reader(Cursor):
@@ -76,7 +82,9 @@ class Reader(Cursor):
         return found
 
     def check(self, value: Value, declared: Type) -> Value:
-        if not compatible(value.type, declared):
+        if not compatible(value.type, declared) and not (
+            declared is BUFFER_VIEW and value.is_tensor
+        ):
             what = f"%{value.name}" if value.name else "the result"
             raise self.error(f"{what} has type {value.type}, not {declared}", self.parent)
         return value
@@ -88,11 +96,17 @@ class Reader(Cursor):
 
     def result(self, value: Value, declared: Type) -> Value:
         """``value``, with the static extents that the text declares for it."""
-        return build.cast(self.b, self.check(value, declared), declared)
+        self.check(value, declared)
+        return value if declared is BUFFER_VIEW else build.cast(self.b, value, declared)
 
     def results(self, values: Sequence[Value], declared: Sequence[Type]) -> list[Value]:
         self.check_all(values, declared)
         return [self.result(value, type) for value, type in zip(values, declared)]
+
+    def typed_value(self) -> Value:
+        value = self.value()
+        self.expect(":")
+        return self.check(value, self.type())
 
     def typed_values(self) -> list[Value]:
         """``%a, %b : A, B``, or nothing."""
@@ -193,33 +207,28 @@ class Reader(Cursor):
             if yielded is not None:
                 raise self.error("nothing may follow a terminator", item)
             if item.kind == "operation":
-                yielded = Reader(self.source, item, scope)._statement()
+                read = reader_for(self.source, item)
+                yielded = Reader(self.source, normalized(self.source, item), scope)._statement(read)
         scope.values, self.b.location = outer, location
         return yielded or []
 
-    def isolated(self, region: Item, arguments: Any, note: str = "") -> list[Value]:
+    def isolated(self, region: Item, arguments: Any, **notes: Any) -> list[Value]:
         """Like ``statements``, for a region that sees no outer names: it is inlined here."""
-        scope = self.scope
-        if scope.inlining >= MAX_INLINING:
-            raise self.error(f"inlined regions may nest at most {MAX_INLINING} deep", region)
-        notes = {**scope.notes, note: True}
-        inner = replace(scope, values=ChainMap(), notes=notes, inlining=scope.inlining + 1)
+        inner = replace(self.scope, values=ChainMap(), notes=self.scope.notes | notes)
         return Reader(self.source, self.parent, inner).statements(region, arguments)
 
-    def _statement(self) -> list[Value] | None:
+    def _statement(self, read: Read) -> list[Value] | None:
         """Read this op. For a terminator, return what it yields."""
         item = self.parent
         self.b.location = location = self.source.locate(item)
         try:
-            read = reader_for(self.name)
             found = read(self)
             self.attributes()
-            self.skip_location()
             self.finish()
         except Error as error:
             raise error.at(location) from None
         results = [found] if isinstance(found, Value) else list(found)
-        if self.name.strip('"') in TERMINATORS:
+        if self.name in TERMINATORS:
             return results
         names = [part.strip()[1:].partition(":") for part in item.results.split(",") if part]
         counts = [int(count[:9] or 1) for _, _, count in names]
@@ -231,10 +240,37 @@ class Reader(Cursor):
         return None
 
 
-def reader_for(name: str) -> Read:
+def reader_for(source: Source, item: Item) -> Read:
+    name = item.text.strip('"')
     if name not in READERS:
-        raise Error(f"unsupported op {name}")
+        why = f": {_RETIRED[name]}" if name in _RETIRED else ""
+        raise Error(f"unsupported op {name}{why}", source.locate(item))
     return READERS[name]
+
+
+def operations(item: Item) -> list[Item]:
+    """The ops directly in an op's regions."""
+    regions = (part for part in item.children if part.kind == "region")
+    return [inner for region in regions for inner in region.children if inner.kind == "operation"]
+
+
+def normalized(source: Source, item: Item) -> Item:
+    """An op in its own syntax, without its location or attributes that cannot matter."""
+    parts, name = item.children, item.text.strip('"')
+    if len(parts) > 1 and parts[-2].text == "loc":
+        item = replace(item, children=parts[:-2])
+    if name != item.text:
+        return respelled(source, item, name in STRUCTURED)
+    if name in STRUCTURED or name == "stream.tensor.sizeof":
+        return item
+    kept = [
+        part
+        for before, part in zip([item, *item.children], item.children)
+        if part.kind != "{"
+        or before.text == "attributes"
+        or not any(first.kind in ("WORD", "STRING") for first in part.children[:1])
+    ]
+    return item if len(kept) == len(item.children) else replace(item, children=kept)
 
 
 @reads(*TERMINATORS)

@@ -8,14 +8,24 @@ from typing import IO
 
 from ircomp.errors import Error
 from ircomp.ir import Module
-from ircomp.ops import read_attention, read_linalg, read_quantized, read_tensor  # noqa: F401
+from ircomp.ops import (  # noqa: F401  (each registers its readers)
+    read_attention,
+    read_indexed,
+    read_quantized,
+    read_sorting,
+    read_tensor,
+    read_transforms,
+)
 from ircomp.syntax.module import ModuleReader
 from ircomp.syntax.text import parse_items
 
 
 def read_stream(file: IO[bytes], name: str) -> Module:
     source, items = parse_items(file, name)
-    return ModuleReader(source).read(items)
+    try:
+        return ModuleReader(source).read(items)
+    except RecursionError:
+        raise Error(f"{name} nests its calls and regions too deeply") from None
 
 
 def parse(text: str, name: str = "<text>") -> Module:

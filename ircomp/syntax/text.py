@@ -22,6 +22,11 @@ _CHUNK = 1 << 22
 _BLOB_START = re.compile(rb'"0x[0-9a-fA-F]{128}')
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|//[^\n]*')
 
+_OTHER_DIALECT = re.compile(
+    r'%[\w$.-]{1,99}(:\d+)? ?[=:]\s{0,9}"?(?P<name>(!?torch|stablehlo|[cmv]hlo|tosa)\.[\w.]+)',
+    re.ASCII,
+)
+
 
 def _cut_blobs(file: IO[bytes]) -> tuple[bytes, list[bytes]]:
     """The text with a mark in place of each long hex string, and those strings decoded.
@@ -147,6 +152,15 @@ def parse_map(text: str) -> AffineMap:
     return AffineMap(len(dim_names), expressions, len(symbol_names))
 
 
+def _refuse_other_dialects(text: str) -> None:
+    if match := _OTHER_DIALECT.search(text):
+        start = match.start("name")
+        place = Location("", text.count("\n", 0, start) + 1, start - text.rfind("\n", 0, start))
+        flag = " --iree-torch-emit-async-entry-points=false" * ("torch" in match["name"])
+        command = f"iree-compile --compile-to=input{flag} FILE -o model.ir"
+        raise Error(f"unsupported {match['name']}: lower it to linalg with `{command}`", place)
+
+
 def _describe(error: UnexpectedInput) -> str:
     token = getattr(error, "token", None)
     if token is not None and token.type == "$END":
@@ -166,7 +180,9 @@ def parse_items(file: IO[bytes], name: str) -> tuple[Source, list[Item]]:
             raise located("this is MLIR bytecode: print it with `iree-opt FILE -o model.ir`", 1, 1)
         text = io.TextIOWrapper(io.BytesIO(raw), "utf-8-sig").read()
         lines = text.replace(BLOB_MARK, "0x…").split("\n")
-        items: Any = _parser("mlir").parse(_STRING_OR_COMMENT.sub(r"\1", text))
+        text = _STRING_OR_COMMENT.sub(r"\1", text)
+        _refuse_other_dialects(text)
+        items: Any = _parser("mlir").parse(text)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise located("this is not UTF-8 text", line, 1) from None
