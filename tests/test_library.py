@@ -120,6 +120,29 @@ def test_two_object_files_in_one_cpp_program(tmp_path):
     assert run("./caller", cwd=tmp_path) == answer()
 
 
+def test_a_cpu_quota_limits_the_default_threads(tmp_path):
+    write_library(handwritten(), tmp_path / "out.o")
+    source = r"""
+    #define _POSIX_C_SOURCE 200809L
+    #include <stdio.h>
+    #include <string.h>
+    #include "out.h"
+    static char *quota;
+    FILE *__wrap_fopen(const char *path, const char *mode) {
+        return strstr(path, "cpu.max") ? fmemopen(quota, strlen(quota), mode) : NULL;
+    }
+    int main(int count, char **arguments) {
+        int64_t threads;
+        ircomp_tensor result = {&threads, {0}};
+        quota = arguments[count - 1];
+        return out_call_threads(out_context_create(0), 0, &result) || !printf("%d", (int)threads);
+    }"""
+    build(tmp_path, tool("gcc"), "out.o", "-lm", "-pthread", "-Wl,--wrap=fopen", source=source)
+    cores = len(os.sched_getaffinity(0))
+    for quota, threads in [("max", cores), ("50000", 1), ("100000", 1), ("150000", min(cores, 2))]:
+        assert run("./caller", f"{quota} 100000", cwd=tmp_path) == str(threads)
+
+
 def test_the_best_x86_variant_is_chosen(tmp_path):
     compiler, path = gcc("x86_64"), tmp_path / "out.so"
     write_library(handwritten("x86-64-v2", "x86-64-v4", "x86-64-v3"), path)

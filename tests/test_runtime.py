@@ -75,7 +75,11 @@ def test_every_task_runs_once(library, threads):
 
 
 def test_thread_counts(library):
-    assert load(library)["threads"]() == len(os.sched_getaffinity(0))
+    def on_one_core():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        return load(library)["threads"]() == 1
+
+    assert in_child(on_one_core) == 0
     assert load(library, 5)["threads"]() == 5
     for wrong in (-1, 2**40, 1.5, "2"):
         with pytest.raises(Error, match="threads must be"):

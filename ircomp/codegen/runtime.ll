@@ -44,7 +44,10 @@ declare i32 @rt.best_variant()
 ; Symbols are not versioned, so none is used whose older versions behave differently, as those of
 ; pthread_cond_* and sched_getaffinity do.
 declare i32 @clock_gettime(i32, ptr)
+declare i32 @fclose(ptr)
+declare ptr @fopen(ptr, ptr)
 declare void @free(ptr)
+declare i32 @fscanf(ptr, ptr, ...)
 declare i32 @getpagesize()
 declare i32 @getpid()
 declare i32 @madvise(ptr, i64, i32)
@@ -469,6 +472,33 @@ define internal ptr @rt.counters(ptr %context) alwaysinline nounwind {
   ret ptr %counters
 }
 
+@rt.quota_file = private constant [23 x i8] c"/sys/fs/cgroup/cpu.max\00"
+@rt.quota_mode = private constant [3 x i8] c"re\00"
+@rt.quota_format = private constant [8 x i8] c"%lu %lu\00"
+
+; How many cores' worth of time a container is given, rounded up. Without a limit, very many.
+define internal i64 @rt.quota() nounwind {
+  %time.at = alloca i64
+  %period.at = alloca i64
+  %file = call ptr @fopen(ptr @rt.quota_file, ptr @rt.quota_mode)
+  %absent = icmp eq ptr %file, null
+  br i1 %absent, label %unlimited, label %read
+read:
+  %fields = call i32 (ptr, ptr, ...) @fscanf(ptr %file, ptr @rt.quota_format, ptr %time.at, ptr %period.at)
+  call i32 @fclose(ptr %file)
+  %both = icmp eq i32 %fields, 2
+  br i1 %both, label %limited, label %unlimited
+limited:
+  %time = load i64, ptr %time.at
+  %period = load i64, ptr %period.at
+  %less = sub i64 %time, 1
+  %whole = udiv i64 %less, %period
+  %cores = add i64 %whole, 1
+  ret i64 %cores
+unlimited:
+  ret i64 -1
+}
+
 define internal i64 @rt.cores() nounwind {
 entry:
   %mask = alloca [128 x i64]
@@ -487,7 +517,9 @@ count:
   %more = icmp ult i64 %next, 128
   br i1 %more, label %count, label %done
 done:
-  %some = call i64 @llvm.umax.i64(i64 %sum, i64 1)
+  %quota = call i64 @rt.quota()
+  %allowed = call i64 @llvm.umin.i64(i64 %sum, i64 %quota)
+  %some = call i64 @llvm.umax.i64(i64 %allowed, i64 1)
   ret i64 %some
 }
 
@@ -495,12 +527,16 @@ done:
 define internal ptr @rt.context_create(i32 %wanted) nounwind {
   %variant = call i32 @rt.best_variant()
   %unfit = icmp slt i32 %variant, 0
-  br i1 %unfit, label %failed, label %allocate
-allocate:
-  %cores = call i64 @rt.cores()
+  br i1 %unfit, label %failed, label %choose
+choose:
   %given = icmp sgt i32 %wanted, 0
   %wanted.64 = sext i32 %wanted to i64
-  %chosen = select i1 %given, i64 %wanted.64, i64 %cores
+  br i1 %given, label %allocate, label %count
+count:
+  %cores = call i64 @rt.cores()
+  br label %allocate
+allocate:
+  %chosen = phi i64 [%wanted.64, %choose], [%cores, %count]
   %threads = call i64 @llvm.umin.i64(i64 %chosen, i64 1024)
   %buffer_count = load i64, ptr @rt.buffer_count
   %counter_count = load i64, ptr @rt.counter_count

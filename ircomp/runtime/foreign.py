@@ -11,8 +11,14 @@ from numpy.typing import NDArray
 
 _UNSIGNED = 1
 #: DLPack's codes for types that NumPy does not have.
-_DTYPES = {4: ml_dtypes.bfloat16, 10: ml_dtypes.float8_e4m3fn, 11: ml_dtypes.float8_e4m3fnuz}
-_DTYPES |= {12: ml_dtypes.float8_e5m2, 13: ml_dtypes.float8_e5m2fnuz}
+_DTYPES = {
+    4: ml_dtypes.bfloat16,
+    10: ml_dtypes.float8_e4m3fn,
+    11: ml_dtypes.float8_e4m3fnuz,
+    12: ml_dtypes.float8_e5m2,
+    13: ml_dtypes.float8_e5m2fnuz,
+    14: ml_dtypes.float8_e8m0fnu,
+}
 #: Where the type's code is in each kind of capsule.
 _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
@@ -44,7 +50,8 @@ def as_array(given: Any) -> NDArray[Any]:
     try:
         if isinstance(given, np.ndarray) or not hasattr(given, "__dlpack__"):
             return np.asarray(given)
-        source = _AsBits(given)
+        # PyTorch negates lazily, and would export the numbers from before.
+        source = _AsBits(given.resolve_neg() if hasattr(given, "resolve_neg") else given)
         array: NDArray[Any] = np.from_dlpack(source)
         return array if source.dtype is None else array.view(source.dtype)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
