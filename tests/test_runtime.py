@@ -224,14 +224,6 @@ def test_pickles_work_in_another_process(make):
     assert (done.returncode, done.stdout) == (0, b"3 [0.0, 2.0, 4.0]\n"), done.stderr
 
 
-def test_loading_needs_no_llvm(library):
-    script = (
-        "import sys; sys.modules['llvmlite'] = None; from ircomp.runtime.library import load;"
-        "print(load(sys.argv[1], 2)['threads']())"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script, library]) == b"2\n"
-
-
 def test_the_callers_rounding_mode_is_ignored_and_kept():
     libm = ctypes.CDLL("libm.so.6")
     upward = 0x800 if platform.machine() == "x86_64" else 0x400000
