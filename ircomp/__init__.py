@@ -1,12 +1,67 @@
 """ircomp compiles linalg MLIR text to fast CPU code.
 
 The names exported here, ``ircomp.testing``, the command and the C interface are public and stable.
+Each function imports what it needs, so that loading a library does not load the compiler.
 """
 
 from __future__ import annotations
 
-from ircomp.errors import Error
-from ircomp.interp import Interpreted as interpret
-from ircomp.syntax import parse, read
+import os
+from typing import TYPE_CHECKING
 
-__all__ = ["Error", "interpret", "parse", "read"]
+from ircomp.errors import Error
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from ircomp.ir import Module
+    from ircomp.runtime.signature import Program
+    from ircomp.syntax.parameters import Parameters
+
+__all__ = ["Error", "compile", "interpret", "load", "parse", "read"]
+
+
+def parse(text: str) -> Module:
+    """Parse and verify MLIR text. ``str(module)`` parses back."""
+    from ircomp import syntax
+
+    return syntax.parse(text)
+
+
+def read(path: str | os.PathLike[str]) -> Module:
+    """Parse and verify a file of MLIR text."""
+    from ircomp import syntax
+
+    return syntax.read(path)
+
+
+def compile(
+    module: Module,
+    threads: int | None = None,
+    target: str | Sequence[str] = "host",
+    parameters: Parameters = None,
+) -> Program:
+    """Compile in this process, with no linker. ``threads`` defaults to the cores that the process
+    may use. ``parameters`` are files of weights, or a mapping from names to arrays."""
+    from ircomp.codegen.library import jit
+    from ircomp.pipeline import generate
+    from ircomp.syntax.parameters import bind_parameters
+    from ircomp.targets import parse_target
+
+    targets = [parse_target(name) for name in ([target] if isinstance(target, str) else target)]
+    return jit(generate(bind_parameters(module, parameters), targets)[0], threads)
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Program:
+    """Load a library that ``ircomp compile`` wrote."""
+    from ircomp.runtime import library
+
+    return library.load(path, threads)
+
+
+def interpret(module: Module, parameters: Parameters = None) -> Program:
+    """The NumPy reference, called as a compiled program is."""
+    from ircomp.interp import Interpreted
+    from ircomp.syntax.parameters import bind_parameters
+
+    return Interpreted(bind_parameters(module, parameters))

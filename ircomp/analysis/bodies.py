@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ircomp.ir import Block, LoopRoles, Op, ScalarType, Value
 from ircomp.ops.scalar import SIGNATURES, Scalar, scalar_name
-from ircomp.ops.structured import Generic, LoopIndex
+from ircomp.ops.structured import Generic, LoopIndex, generic_of
 from ircomp.ops.tensor import Extract
 
 #: Ops whose repeated application may be reordered, at most changing the rounding.
@@ -133,6 +133,15 @@ def as_contraction(op: Op) -> Contraction | None:
         return None
     lhs, rhs, out = (value.element for value in op.operands)
     return Contraction(roles, (lhs, rhs, out), (unsigned[body.args[0]], unsigned[body.args[1]]))
+
+
+def is_matrix_product(op: Op) -> bool:
+    """A contraction in which some element is used more than once, as it is not in a dot product."""
+    found = as_contraction(op)
+    return bool(
+        found
+        and (found.roles.m or found.roles.n or any(m.has_windows for m in generic_of(op).maps))
+    )
 
 
 def scalar_of(value: Value) -> tuple[str, tuple[Value, ...]]:

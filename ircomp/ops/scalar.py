@@ -6,9 +6,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ircomp.ir import (
-    F32, F64, I1, INDEX, SCALAR_TYPES, AffineMap, Array, Block, Kind, Op, ScalarType, Size, Type,
-    Value, index,
+    F32,
+    F64,
+    I1,
+    INDEX,
+    SCALAR_TYPES,
+    AffineMap,
+    Array,
+    Block,
+    Kind,
+    Op,
+    ScalarType,
+    Size,
+    Type,
+    Value,
+    index,
 )  # fmt: skip
 from ircomp.ops.builder import require, sizes_of
 
@@ -50,6 +65,13 @@ class Poison(Kind):
 
     def write(self, op: Op, writer: Writer) -> str:
         return f": {self.type}"
+
+
+def poison_data(type: ScalarType) -> Array:
+    """A value that spoils any result that it reaches."""
+    if type.kind == "int":
+        return np.asarray(0x5B5B5B5B5B5B5B5B if type.bits >= 8 else -1).astype(type.dtype)
+    return np.asarray(6.0 if type.bits < 8 else np.nan).astype(type.dtype)
 
 
 @dataclass(frozen=True, slots=True)

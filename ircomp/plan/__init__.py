@@ -1,1 +1,1 @@
-"""."""
+"""Decisions as plain data: fusion groups, schedules, tiles and buffers. Nothing here changes IR."""

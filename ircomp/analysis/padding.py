@@ -1,0 +1,39 @@
+"""What the padding of a packed tensor holds after an elementwise op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ircomp.ir import Array, Op, ScalarType, Value
+from ircomp.ops.scalar import Scalar, constant_of
+
+Evaluate = Callable[[Scalar, Sequence[ScalarType], Sequence[Array]], Array]
+
+
+def is_zero(padding: Array | None) -> bool:
+    return padding is not None and bool(padding == 0)
+
+
+def padding_after(op: Op, paddings: Sequence[Array | None], evaluate: Evaluate) -> Array | None:
+    """The padding of the result, given that of each input; None is anything at all.
+
+    An input that is broadcast along the padded dim has real data there, so it counts as anything:
+    ``(0 - zero_point) * scale`` is not zero, and neither is ``0 * scale`` if the scale is infinite.
+    """
+    (body,) = op.regions
+    known: dict[Value, Array | None] = dict(zip(body.args, paddings))
+
+    def get(value: Value) -> Array | None:
+        return known[value] if value in known else constant_of(value)
+
+    for inner in body.ops:
+        if isinstance(inner.kind, Scalar):
+            operands = [get(value) for value in inner.operands]
+            given = [operand for operand in operands if operand is not None]
+            if len(given) == len(operands):
+                known[inner.result] = evaluate(
+                    inner.kind, [v.element for v in inner.operands], given
+                )
+            elif inner.kind.op in ("arith.muli", "arith.andi"):
+                known[inner.result] = next(filter(is_zero, operands), None)
+    return get(body.results[0])

@@ -1,0 +1,46 @@
+"""How often an op reads each element of an operand, and which ops are cheap enough to repeat."""
+
+from __future__ import annotations
+
+from ircomp.analysis.access import volume
+from ircomp.analysis.bodies import body_cost, is_copy, is_elementwise
+from ircomp.ir import Op, Value
+from ircomp.ops.movement import InsertSlice, Movement
+from ircomp.ops.structured import Generic, generic_of, loop_extents
+from ircomp.ops.tensor import Empty
+
+_CHEAP = 8
+
+
+def reads_per_element(op: Op, number: int, hoisting: bool = False) -> float:
+    """With ``hoisting``, the innermost loops that the operand does not vary in are not counted."""
+    if not isinstance(op.kind, Generic):
+        return 1
+    extents, used = list(loop_extents(op)), op.kind.maps[number].used
+    if hoisting:
+        moving = [loop for loop in used if extents[loop] != 1]
+        extents = extents[: max(moving, default=-1) + 1]
+    return volume(extents) / max(1, volume(op.operands[number].shape))
+
+
+def largest_input(op: Op) -> Value | None:
+    inputs = [value for value in op.operands[: generic_of(op).inputs] if value.is_tensor]
+    return max(inputs, key=lambda value: (volume(value.shape), -value.element.bits), default=None)
+
+
+def widens(op: Op) -> bool:
+    """Like a dequantization or a broadcast: cheap, and its result takes more memory than its inputs."""
+    if not is_elementwise(op) or op.has_effect or len(op.results) != 1 or body_cost(op) > _CHEAP:
+        return False
+    if any(value.is_tensor for value in op.captures):
+        return False
+    source = largest_input(op)
+    bits = volume(source.shape) * source.element.bits if source else 0
+    return bits < volume(op.result.shape) * op.result.element.bits
+
+
+def is_repeatable(op: Op) -> bool:
+    """Whether each consumer had better compute this op for itself than read its result."""
+    if isinstance(op.kind, Movement | Empty):
+        return not isinstance(op.kind, InsertSlice)
+    return widens(op) or (is_copy(op) and len(op.results) == 1)

@@ -1,0 +1,410 @@
+"""Loops around the matrix kernel: blocks for the caches, panels for fused producers, and the
+consumers, which run on a block of sums while it is still in cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from ircomp.analysis import access
+from ircomp.analysis.bodies import as_contraction
+from ircomp.codegen import kernels, loops, nodes, operands
+from ircomp.codegen.elements import Elements
+from ircomp.codegen.kernels import KernelShape
+from ircomp.codegen.loops import Axis
+from ircomp.codegen.nodes import Address, Buffer, Load, Loop, Node, Statement, Store, When
+from ircomp.codegen.reduction import Finish, added_to, converted
+from ircomp.codegen.scratch import Scratch
+from ircomp.codegen.unit import Unit
+from ircomp.ir import I8, I64, Leaf, Size, index
+from ircomp.ir.index import ceildiv, minimum, round_up
+from ircomp.ops.movement import Unpack
+from ircomp.ops.structured import generic_of
+from ircomp.plan.blocking import Blocks, MatrixProblem, choose_blocks, derived
+from ircomp.plan.schedule import Stage
+from ircomp.targets.instructions import Instruction, select_instruction
+
+_WIDEST_TILE = 6
+
+
+@dataclass(frozen=True, slots=True)
+class MatrixForm:
+    """A contraction as the kernel sees it. ``right`` is the factor that varies along ``column``."""
+
+    instruction: Instruction
+    vectors: int
+    column: Leaf
+    summed: tuple[Leaf, ...]
+    left: Node
+    #: The right factor, with some of the summed variables replaced.
+    right: Callable[[dict[Leaf, Size]], Node]
+    initial: Node
+    #: Whether the left bytes have 128 added or taken away, to have the sign that is wanted.
+    shifted: bool
+
+
+def matrix_form(stage: Stage, elements: Elements, unit: Unit) -> MatrixForm | None:
+    """None unless the stage is a data-tiled contraction."""
+    op, unpack, contraction = stage.op, stage.unpack, as_contraction(stage.op)
+    if not contraction or not unpack or not isinstance(unpack.kind, Unpack):
+        return None
+    tiles = [
+        (size, axis)
+        for axis, size in unpack.kind.tiles(unpack.operands).items()
+        if isinstance(size, int)
+    ]
+    width, axis = max(tiles, default=(0, -1))
+    if axis not in stage.free:
+        return None
+    column, maps = stage.free[axis], generic_of(op).maps
+    point = access.loops_at(op, op.result, stage.element(op.result).at)
+    sides = sorted((0, 1), key=lambda side: column in index.leaves(*maps[side](point)))
+    summed = access.leaves_of([point[loop] for loop in contraction.roles.k])
+    types = [*(contraction.types[side] for side in sides), contraction.types[2]]
+    unsigned = [contraction.unsigned[side] for side in sides]
+    instruction = select_instruction(unit.target, types, unsigned)
+    if (
+        instruction
+        and instruction.k > 1
+        and (not summed or (summed[-1].extent or 0) % instruction.k != 0)
+    ):
+        instruction = (
+            select_instruction(unit.target, [types[2]] * 3) if types[2].bits >= 32 else None
+        )
+    if not instruction or column in index.leaves(*maps[sides[0]](point)):
+        return None
+    vectors, rest = divmod(width, instruction.lanes(unit.target))
+    if rest or not 1 <= vectors * instruction.m <= _WIDEST_TILE + 2:
+        vectors = 1 if rest else max(1, 2 // instruction.m)
+    operand = instruction.operand
+
+    def factor(position: int, replaced: dict[Leaf, Size]) -> Node:
+        side = sides[position]
+        at = tuple(index.substitute(size, replaced) for size in maps[side](point))
+        return converted(elements.at(op.operands[side], at), operand, unsigned[position])
+
+    left = factor(0, {})
+    shifted = (
+        operand is I8
+        and unsigned[0] != instruction.unsigned[0]
+        and not (unsigned[0] and types[0].bits < 8)
+    )
+    if shifted:
+        left = nodes.apply("arith.xori", left, nodes.number(I8, -128))
+    initial = elements.at(op.operands[2], maps[2](point))
+    return MatrixForm(
+        instruction, vectors, column, tuple(summed), left, lambda r: factor(1, r), initial, shifted
+    )
+
+
+class MatrixLoops:
+    """``axes`` are the stage's parallel loops. At most one of them covers only part of its range."""
+
+    def __init__(
+        self, form: MatrixForm, axes: Sequence[Axis], unit: Unit, scratch: Scratch, parallel: bool
+    ) -> None:
+        self.form, self.unit, self.scratch, self.target = form, unit, scratch, unit.target
+        instruction, column = form.instruction, form.column
+        self.width = form.vectors * instruction.lanes(unit.target)
+        self.height = instruction.rows(form.vectors, unit.target)
+        self.right = form.right({})
+        self.tiles = operands.tiles_in_memory(
+            self.right, column, form.summed, self.width, instruction
+        )
+        self.rows = operands.rows_in_memory(form.left, form.summed, instruction)
+        # A loop that the right factor ignores is more rows, even if the op calls it a batch.
+        others = [axis for axis in axes if axis.leaf is not column]
+        free = [axis for axis in others if axis.leaf not in nodes.dependencies(self.right)]
+        partial = [axis for axis in free if not axis.is_whole]
+        self.m = partial[0] if partial else loops.flattened([axis.leaf for axis in free])
+        self.batch = [axis for axis in others if axis not in (partial or free)]
+        self.k = loops.flattened(form.summed)
+        segmented = self.rows and self.rows.segments
+        self.problem = MatrixProblem(
+            index.product(axis.high - axis.low for axis in self.batch),
+            scratch.rows if partial else self.m.high, column.extent or 0, self.k.high,
+            self.height, self.width, instruction.lanes(unit.target), instruction.operand.bytes,
+            self.rows.run if self.rows and segmented else 8,
+            not self.rows, not self.tiles, parallel,
+        )  # fmt: skip
+        self.blocks = choose_blocks(self.problem, unit.target)
+        if partial:
+            self.blocks = replace(self.blocks, rows=scratch.rows, strip=scratch.rows)
+
+    @property
+    def worth_it(self) -> bool:
+        """With one row, a computed right factor is used once, and so belongs in registers."""
+        return bool(self.tiles) or self.problem.m != 1
+
+    def _strip(self) -> str:
+        tiles, blocks, m = self.tiles, self.blocks, self.problem.m
+        stored = tiles.load.type if tiles else self.form.instruction.operand
+        shape = KernelShape(
+            self.form.instruction, self.form.vectors, stored, tiles.extension if tiles else ""
+        )
+        heights = set(range(1, self.height + 1))
+        if self.m.is_whole and isinstance(m, int):
+            heights &= set(range(m + 1))
+            if isinstance(blocks.rows, int) and isinstance(blocks.strip, int):
+                parts = {min(blocks.rows, m), m % blocks.rows}
+                strips = {
+                    size
+                    for part in parts
+                    for size in (min(blocks.strip, part), part % blocks.strip)
+                }
+                heights = {h for size in strips for h in kernels.tile_heights(size, self.height)}
+        return self.unit.strip(shape, heights | ({1} if self.form.shifted else set()))
+
+    def lower(self, finish: Finish) -> Loop:
+        """One loop, whose steps are independent blocks of the result."""
+        blocks, n, m = self.blocks, self.problem.n, self.m
+        whole_rows = blocks.rows == self.problem.m or not m.is_whole
+        counts = [
+            1 if whole_rows else derived(ceildiv(m.high, blocks.rows)),
+            derived(ceildiv(n, blocks.columns)),
+        ]
+        shape = [*(axis.high - axis.low for axis in self.batch), *counts]
+        block = Leaf("block", index.product(shape))
+        digits = index.delinearize(block.expr, shape)
+        row_block, column_block = (Leaf("part", count) for count in counts)
+        aliases = {axis.leaf: axis.low + digit for axis, digit in zip(self.batch, digits)}
+        aliases |= {row_block: digits[-2], column_block: digits[-1]}
+        top = m.low + (0 if whole_rows else row_block.expr * blocks.rows)
+        left = column_block.expr * blocks.columns if counts[1] != 1 else 0
+        rows = replace(
+            m, low=top, high=m.high if whole_rows else minimum(top + blocks.rows, m.high)
+        )
+        columns = Axis(self.form.column, left, minimum(left + blocks.columns, n))
+        body = _Block(self, rows, columns, block).statements(finish)
+        return Loop(block, 0, block.extent or 0, body, aliases)
+
+
+class _Block:
+    """The statements for some rows and columns of the result."""
+
+    def __init__(self, owner: MatrixLoops, rows: Axis, columns: Axis, block: Leaf) -> None:
+        self.owner, self.rows, self.columns, self.form = owner, rows, columns, owner.form
+        self.blocks: Blocks = owner.blocks
+        self.target, self.scratch, self.width = owner.target, owner.scratch, owner.width
+        k, depth = owner.k.high, self.blocks.depth
+        self.rounds = 1 if depth == k else derived(index.maximum(ceildiv(k, depth), 1))
+        self.round = Leaf("round", self.rounds)
+        first = 0 if self.rounds == 1 else self.round.expr * depth
+        self.depth = replace(
+            owner.k, low=first, high=k if self.rounds == 1 else minimum(first + depth, k)
+        )
+        self.strip = Leaf("strip", derived(ceildiv(self.blocks.rows, self.blocks.strip)))
+        self.pins = (block, self.round, self.strip)
+        self.stride = self.blocks.rows + self.form.shifted
+        self.tile = Leaf("tile", ceildiv(owner.problem.n, self.width))
+
+    def _left(self) -> tuple[list[Statement], Buffer, Size, Size]:
+        """Statements that fill the table of rows; the table; its segments and their length."""
+        found, rows, depth, operand = (
+            self.owner.rows,
+            self.rows,
+            self.depth,
+            self.form.instruction.operand,
+        )
+        row, count = rows.leaf.expr - rows.low, depth.high - depth.low
+        if found is None:
+            # Rows that are a power of two apart would compete for one cache set.
+            pitch = round_up(self.blocks.depth, 16) + 16
+            panel, table = (
+                self.scratch.take(operand, self.stride * pitch),
+                self.scratch.take(I64, self.stride),
+            )
+            place = depth.leaf.expr - depth.low
+            fill = loops.nest(
+                [rows, depth], [Store(panel, row * pitch + place, self.form.left)], self.target
+            )
+            entry = Leaf("entry", self.stride)
+            fill.append(
+                Axis.over(entry).around(
+                    [
+                        nodes.StoreAddress(
+                            Address(table, entry.expr), Address(panel, entry.expr * pitch)
+                        )
+                    ]
+                )
+            )
+            if self.form.shifted:
+                fill += self._filled(panel, self.blocks.rows * pitch, count, -128)
+            return fill, table, 1, count
+        load, fill, segments, run = found.load, [], loops.flattened(found.segments), count
+        start = load.offset + depth.low
+        if found.segments:
+            run, start = found.run, load.offset
+            segments = replace(
+                segments,
+                low=depth.low // run,
+                high=derived(depth.high // run) if self.rounds == 1 else depth.high // run,
+            )
+        table = self.scratch.take(
+            I64, self.stride * (self.blocks.depth // run if found.segments else 1)
+        )
+        zeros = (
+            self.scratch.take(operand, found.run if found.segments else self.blocks.depth)
+            if load.guard
+            else None
+        )
+        if zeros:
+            fill += self._filled(zeros, 0, run, 0)
+        entry = Address(table, (segments.leaf.expr - segments.low) * self.stride + row)
+        point = nodes.StoreAddress(
+            entry, Address(load.buffer, start), load.guard, zeros and Address(zeros, 0)
+        )
+        return (
+            [*fill, *loops.wrap([rows, segments], [point])],
+            table,
+            segments.high - segments.low,
+            run,
+        )
+
+    def _filled(self, buffer: Buffer, start: Size, count: Size, value: int) -> list[Statement]:
+        place = Leaf("place", buffer.size)
+        store = Store(buffer, start + place.expr, nodes.number(buffer.element, value))
+        return loops.nest([Axis(place, 0, count)], [store], self.target)
+
+    def _right(self, per_tile: bool) -> tuple[list[Statement], Address, Size]:
+        """Statements that fill the panel, where the current tile is, and how far on the next is."""
+        found, depth, width, tile = self.owner.tiles, self.depth, self.width, self.tile.expr
+        if found:
+            here, after = (
+                index.substitute(found.load.offset, {found.tile: t}) for t in (tile, tile + 1)
+            )
+            return [], Address(found.load.buffer, here + depth.low * width), after - here
+        instruction, column = self.form.instruction, self.columns.leaf.expr
+        k, word = instruction.k, operands.word_type(instruction)
+        size = self.blocks.depth // k * width
+        first = tile if per_tile else self.columns.low // width
+        panel = self.scratch.take(word, size * (1 if per_tile else self.blocks.columns // width))
+        step = Leaf("step", self.owner.k.high // k)
+        steps = Axis(step, depth.low // k, depth.high // k)
+
+        def element(offset: int) -> Node:
+            position = {depth.leaf: step.expr * k + offset}
+            return self.form.right(
+                position | {x: index.substitute(e, position) for x, e in depth.aliases.items()}
+            )
+
+        value = operands.joined([element(offset) for offset in range(k)], word)
+        place = (column // width - first) * size + (step.expr - steps.low) * width + column % width
+        store, lanes = Store(panel, place, value), instruction.lanes(self.target)
+        columns = (
+            Axis(self.columns.leaf, tile * width, minimum(tile * width + width, self.columns.high))
+            if per_tile
+            else self.columns
+        )
+        columns = replace(columns, lanes=width & -width, tail_lanes=lanes)
+        loads = [node for node in nodes.walk(value) if isinstance(node, Load)]
+        if (
+            any(load.buffer.bits for load in loads)
+            and steps.low % 8 == 0
+            and (step.extent or 0) % 8 == 0
+        ):
+            steps = replace(steps, unroll=8, high=steps.high // 8 * 8)
+        along_rows = any(
+            index.stride_of(load.offset, columns.leaf) == 1 and step in index.leaves(load.offset)
+            for load in loads
+        )
+        fill = loops.wrap([steps, columns] if along_rows else [columns, steps], [store])
+        n = self.owner.problem.n
+        if n % width != 0:  # Stale bytes beyond the last column could be slow denormals.
+            clear = self._filled(
+                panel, (n // width - first) * size, (steps.high - steps.low) * width, 0
+            )
+            fill.insert(0, When((columns.high - n, n % width - 1), clear))
+        return fill, Address(panel, (tile - first) * size), 0
+
+    def _direct(self, after: Sequence[Statement], total: Node) -> tuple[Store, Size] | None:
+        """The one store that all that follows amounts to, and the distance of its rows."""
+        store = after[0] if len(after) == 1 else None
+        if not isinstance(store, Store) or store.value is not total or store.guard:
+            return None
+        offset = index.substitute(store.offset, self.rows.aliases)
+        pitch = index.stride_of(offset, self.rows.leaf)
+        padded = round_up(self.owner.problem.n, self.width)
+        has_room = (
+            padded == self.owner.problem.n or self.scratch.pitches.get(store.buffer) == padded
+        )
+        if pitch is None or not has_room or index.stride_of(offset, self.columns.leaf) != 1:
+            return None
+        return None if access.loop_variables(pitch) else (replace(store, offset=offset), pitch)
+
+    def statements(self, finish: Finish) -> list[Statement]:
+        blocks, rows, columns, form, tile = (
+            self.blocks,
+            self.rows,
+            self.columns,
+            self.form,
+            self.tile.expr,
+        )
+        one_strip = blocks.strip == blocks.rows
+        top = rows.low if one_strip else rows.low + self.strip.expr * blocks.strip
+        strip = (
+            rows
+            if one_strip
+            else replace(rows, low=top, high=minimum(top + blocks.strip, rows.high))
+        )
+        origin, held = (top, blocks.strip) if self.rounds == 1 else (rows.low, blocks.rows)
+        type, pitch = form.instruction.accumulator, blocks.columns + 16
+        sums = self.scratch.take(type, (held + form.shifted) * pitch, self.pins, reserve=False)
+        column = columns.leaf.expr - columns.low
+        total: Node = Load(type, sums, (rows.leaf.expr - origin) * pitch + column)
+        if form.shifted:
+            total = nodes.apply("arith.subi", total, Load(type, sums, held * pitch + column))
+        zero = isinstance(form.initial, nodes.Const) and form.initial.is_zero
+        add = "arith.addf" if type.kind == "float" else "arith.addi"
+        after = finish(
+            [converted(total, form.initial.type) if zero else added_to(form.initial, total, add)]
+        )
+        place = tile * self.width - columns.low
+        c = Address(sums, (top - origin) * pitch + place)
+        if direct := self._direct(after, total):
+            (store, pitch), after = direct, []
+            c = Address(
+                store.buffer,
+                index.substitute(store.offset, {rows.leaf: top, columns.leaf: tile * self.width}),
+            )
+        else:
+            self.scratch.reserve(sums)
+
+        per_tile = one_strip and not form.shifted
+        fill_left, table, segments, run = self._left()
+        fill_right, b, ahead = self._right(per_tile)
+        function = self.owner._strip()
+        tiles = Axis(self.tile, columns.low // self.width, ceildiv(columns.high, self.width))
+
+        def multiply(entry: Size, c: Address, count: Size) -> nodes.Invoke:
+            following = Address(b.buffer, b.offset + (ahead if one_strip else 0))
+            arguments = [
+                Address(table, entry),
+                self.stride,
+                segments,
+                run,
+                b,
+                c,
+                pitch,
+                self.round.expr,
+                following,
+                count,
+            ]
+            return nodes.Invoke(function, arguments)
+
+        step = [*(fill_right if per_tile else []), multiply(top - rows.low, c, strip.high - top)]
+        work: list[Statement] = [tiles.around(step)]
+        if after:
+            work.append(
+                When(
+                    (self.round.expr + 1 - self.rounds,),
+                    loops.nest([strip, columns], after, self.target),
+                )
+            )
+        body = [*fill_left, *([] if per_tile else fill_right)]
+        if form.shifted:  # One more row holds the shift alone, and gives what it adds to each sum.
+            body.append(
+                tiles.around([multiply(blocks.rows, Address(sums, held * pitch + place), 1)])
+            )
+        count = 1 if one_strip else ceildiv(rows.high - rows.low, blocks.strip)
+        return [Axis.over(self.round).around([*body, Loop(self.strip, 0, count, work)])]

@@ -1,0 +1,221 @@
+"""The one generator of matrix kernels. It reads an instruction's record and a tile's shape.
+
+A kernel multiplies some rows of the left operand by one packed tile of columns of the right. It
+finds the rows through a table of pointers, one for each row and each contiguous *segment* of K.
+So it reads plain matrices, panels, and the windows of a convolution alike, with no copy.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ircomp.codegen.llvm import Code, Operand, i64, literal, memory_type
+from ircomp.codegen.scalars import emit_scalar
+from ircomp.ir import BF16, F16, ScalarType
+from ircomp.ops.scalar import Scalar
+from ircomp.targets.instructions import Instruction
+
+_UNROLL = 4
+_LINE = 64
+#: ``table`` has ``stride`` entries for each segment, and a segment has ``run`` elements. Rows of
+#: ``c`` are ``ldc`` apart, and are added to if ``keep`` is not zero. ``next`` is prefetched.
+STRIP_PARAMETERS = (
+    "ptr %table, i64 %stride, i64 %segments, i64 %run, ptr %b, ptr %c, i64 %ldc, i64 %keep, "
+    "ptr %next, i64 %rows"
+)
+TILE_PARAMETERS = STRIP_PARAMETERS.replace("%rows", "%pace")
+_TABLE, _STRIDE, _SEGMENTS, _RUN, _B, _C, _LDC, _KEEP, _NEXT, _ROWS = (
+    Operand(*parameter.split())
+    for parameter in STRIP_PARAMETERS.split(", ")  # type: ignore[arg-type]
+)
+
+
+@dataclass(frozen=True, slots=True)
+class KernelShape:
+    instruction: Instruction
+    vectors: int
+    #: How the right operand is stored, and the op that widens it for the instruction, if any.
+    stored: ScalarType
+    extension: str = ""
+
+
+def _native(type: ScalarType) -> str:
+    return "half" if type is F16 else "bfloat" if type is BF16 else memory_type(type)
+
+
+def apply_instruction(
+    code: Code, instruction: Instruction, c: Operand, a: Operand, b: Operand
+) -> Operand:
+    result = c._replace(ref=f"%{code.fresh()}")
+    text = instruction.llvm.format(
+        r=result.ref, a=a.ref, b=b.ref, c=c.ref, B=b.type, C=c.type,
+        n=c.lanes, w=c.lanes * instruction.accumulator.bits,
+    )  # fmt: skip
+    for type, name, arguments in re.findall(r"call (<.*?>) @([\w.]+)\((.*)\)", text):
+        code.declarations[name] = (
+            f"declare {type} @{name}({', '.join(re.findall('<.*?>', arguments))})"
+        )
+    code.line(text)
+    return result
+
+
+class _Tile:
+    def __init__(self, code: Code, shape: KernelShape, height: int) -> None:
+        self.code, self.shape, self.height = code, shape, height
+        self.instruction = instruction = shape.instruction
+        self.lanes = instruction.lanes(code.target)
+        self.operand, self.sum = _native(instruction.operand), _native(instruction.accumulator)
+        groups, width = -(-height // instruction.m), shape.vectors * instruction.m
+        self.sums = [
+            [code.local(self.sum, self.lanes) for _ in range(width)] for _ in range(groups)
+        ]
+        self.step = shape.vectors * self.lanes * instruction.k
+
+    def rows_of(self, group: int) -> list[int]:
+        """A group that the tile ends in repeats the last row."""
+        m = self.instruction.m
+        return [min(group * m + row, self.height - 1) for row in range(m)]
+
+    def c_pointer(self, row: int, vector: int) -> Operand:
+        start = self.code.offset(_C, self.sum, self.code.binary("mul", _LDC, row))
+        return self.code.offset(start, self.sum, vector * self.lanes)
+
+    def transposed(self, parts: list[Operand]) -> list[Operand]:
+        """Between two rows and two two-row tiles; the exchange is its own inverse."""
+        if len(parts) == 1:
+            return parts
+        half = self.lanes // 2
+        orders = (
+            [*range(n, n + half), *range(self.lanes + n, self.lanes + n + half)] for n in (0, half)
+        )
+        return [self.code.shuffle(parts[0], parts[1], order) for order in orders]
+
+    def start(self) -> None:
+        code, m = self.code, self.instruction.m
+        for slot in (slot for slots in self.sums for slot in slots):
+            code.store(Operand(self.sum, "zeroinitializer", self.lanes), slot)
+        with code.when(code.binary("icmp ne", _KEEP, 0)):
+            for group, slots in enumerate(self.sums):
+                for vector in range(self.shape.vectors):
+                    rows = [
+                        code.load(self.sum, self.lanes, self.c_pointer(r, vector))
+                        for r in self.rows_of(group)
+                    ]
+                    for tile, slot in zip(self.transposed(rows), slots[vector * m :]):
+                        code.store(tile, slot)
+
+    def finish(self) -> None:
+        code, m = self.code, self.instruction.m
+        for group, slots in enumerate(self.sums):
+            for vector in range(self.shape.vectors):
+                tiles = [code.load(self.sum, self.lanes, slot) for slot in slots[vector * m :][:m]]
+                for row, values in dict(zip(self.rows_of(group), self.transposed(tiles))).items():
+                    code.store(values, self.c_pointer(row, vector))
+
+    def right(self, pointer: Operand, count: int) -> Operand:
+        code, shape = self.code, self.shape
+        if not shape.extension:
+            return code.load(self.operand, count, pointer)
+        narrow = code.load(memory_type(shape.stored), count, pointer)
+        return emit_scalar(
+            code, Scalar(shape.extension, self.instruction.operand), [shape.stored], [narrow]
+        )
+
+    def left(self, pointers: list[Operand], count: int) -> Operand:
+        """A few elements of each row, repeated to fill a vector."""
+        code, k = self.code, self.instruction.k
+        word = self.operand if k == 1 else f"i{k * self.instruction.operand.bits}"
+        words = [code.load(word, 1, pointer) for pointer in pointers]
+        repeated = code.splat(words[0], count // k) if len(words) == 1 else code.vector(words)
+        return code.cast("bitcast", repeated, self.operand, count)
+
+    def multiply(self, rows: list[Operand], b: Operand, position: Operand, step: int) -> None:
+        code, instruction, stored = self.code, self.instruction, memory_type(self.shape.stored)
+        count = self.lanes // instruction.m * instruction.k
+        rights = [
+            self.right(code.offset(b, stored, step * self.step + n * count), count)
+            for n in range(len(self.sums[0]))
+        ]
+        for group, slots in enumerate(self.sums):
+            starts = [code.offset(rows[row], self.operand, position) for row in self.rows_of(group)]
+            left = self.left(
+                [code.offset(p, self.operand, step * instruction.k) for p in starts], count
+            )
+            for slot, right in zip(slots, rights):
+                total = apply_instruction(
+                    code, instruction, code.load(self.sum, self.lanes, slot), left, right
+                )
+                code.store(total, slot)
+
+    def emit(self) -> None:
+        code, k, stored = self.code, self.instruction.k, memory_type(self.shape.stored)
+        b_slot, next_slot = code.local("ptr"), code.local("ptr")
+        code.store(_B, b_slot)
+        code.store(_NEXT, next_slot)
+        self.start()
+        whole = code.binary("and", _RUN, -_UNROLL * k)
+        with code.loop(i64(0), _SEGMENTS) as segment:
+            entries = code.offset(_TABLE, "ptr", code.binary("mul", segment, _STRIDE))
+            rows = [
+                code.load("ptr", 1, code.offset(entries, "ptr", row)) for row in range(self.height)
+            ]
+            for low, high, unroll in ((i64(0), whole, _UNROLL), (whole, _RUN, 1)):
+                with code.loop(low, high, unroll * k) as position:
+                    b = code.load("ptr", 1, b_slot)
+                    for step in range(unroll):
+                        self.multiply(rows, b, position, step)
+                    code.store(code.offset(b, stored, unroll * self.step), b_slot)
+                    if unroll > 1:
+                        ahead = code.load("ptr", 1, next_slot)
+                        hints = (literal("i32", n) for n in (0, 2, 1))  # Read, into L2, data.
+                        code.call("void", 1, "llvm.prefetch.p0", ahead, *hints)
+                        code.store(code.offset(ahead, "i8", Operand("i64", "%pace")), next_slot)
+        self.finish()
+        code.line(f"ret {code.load('ptr', 1, next_slot)}")
+
+
+def emit_tile(code: Code, shape: KernelShape, height: int) -> None:
+    """The body of a function that holds a whole tile in registers. It returns where prefetching got to."""
+    _Tile(code, shape, height).emit()
+
+
+def tile_heights(rows: int, tallest: int) -> Iterable[int]:
+    """A last tile that is too short would wait on its own sums, so the last two share the rows."""
+    while rows:
+        height = rows if rows <= tallest else min(tallest, (rows + 1) // 2)
+        rows -= height
+        yield height
+
+
+def emit_strip(code: Code, shape: KernelShape, tiles: dict[int, str], tallest: int) -> None:
+    """The body of a function that covers any number of rows with the given tile functions."""
+    instruction = shape.instruction
+    consumed = _UNROLL * shape.vectors * code.target.vector_bytes // instruction.accumulator.bytes
+    consumed *= instruction.k * shape.stored.bytes
+    # The prefetches for the next tile of columns are spread over all of these rows.
+    rows = code.cast("trunc", code.intrinsic("smax", _ROWS, i64(1)), "i32")
+    pace = code.binary("udiv", literal("i32", consumed * tallest), rows)
+    pace = code.intrinsic("umin", code.binary("add", code.cast("zext", pace, "i64"), 1), i64(_LINE))
+    done, ahead = code.local("i64"), code.local("ptr")
+    code.store(i64(0), done)
+    code.store(_NEXT, ahead)
+    code.start("more")
+    row = code.load("i64", 1, done)
+    left = code.binary("sub", _ROWS, row)
+    shared = code.intrinsic(
+        "smin", code.binary("lshr", code.binary("add", left, 1), 1), i64(tallest)
+    )
+    height = code.select(code.binary("icmp sle", left, tallest), left, shared)
+    code.store(code.binary("add", row, height), done)
+    c = code.offset(_C, _native(instruction.accumulator), code.binary("mul", row, _LDC))
+    arguments = [code.offset(_TABLE, "ptr", row), _STRIDE, _SEGMENTS, _RUN, _B, c, _LDC, _KEEP]
+    listed = ", ".join(map(str, [*arguments, code.load("ptr", 1, ahead), pace]))
+    cases = " ".join(f"i64 {n}, label %rows{n}" for n in tiles)
+    code.line(f"switch {height}, label %done [{cases}]")
+    for n, function in tiles.items():
+        code.line(f"rows{n}:")
+        code.store(code.emit("ptr", 1, f"call ptr @{function}({listed})"), ahead)
+        code.line("br label %more")
+    code.line("done:\nret void")

@@ -1,0 +1,261 @@
+"""The loop IR: expressions for single elements, and the statements that loop over them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+
+from ircomp.errors import Error
+from ircomp.ir import I1, Array, Leaf, ScalarType, Size, Value, index
+from ircomp.ops.scalar import Scalar
+
+Bounds: TypeAlias = tuple[Size, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Buffer:
+    """A tensor from outside the dispatch, or else scratch memory that starts at byte ``start``."""
+
+    element: ScalarType
+    size: Size
+    value: Value | None = None
+    start: Size = 0
+    #: What an element takes, where that is less than its bytes.
+    bits: int | None = None
+    #: The loops in whose every step the contents change, and which loads therefore stay inside.
+    rewritten_in: tuple[Leaf, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Node:
+    type: ScalarType
+
+    @property
+    def children(self) -> Sequence[Node]:
+        return ()
+
+    @property
+    def sizes(self) -> Sequence[Size]:
+        return ()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Const(Node):
+    data: Array
+
+    @property
+    def is_zero(self) -> bool:
+        return not any(self.data.tobytes())
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Position(Node):
+    """An integer that the index algebra understands."""
+
+    size: Size
+
+    @property
+    def sizes(self) -> Sequence[Size]:
+        return (self.size,)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Variable(Node):
+    """An accumulator, or with ``value`` a scalar from outside the dispatch."""
+
+    value: Value | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Load(Node):
+    """Memory is touched only where every bound of ``guard`` is at least zero."""
+
+    buffer: Buffer
+    offset: Size
+    guard: Bounds = ()
+
+    @property
+    def sizes(self) -> Sequence[Size]:
+        return (self.offset, *self.guard)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Apply(Node):
+    kind: Scalar
+    operands: tuple[Node, ...]
+
+    @property
+    def children(self) -> Sequence[Node]:
+        return self.operands
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Guarded(Node):
+    """``inside`` where every bound is at least zero, else ``outside``."""
+
+    bounds: Bounds
+    inside: Node
+    outside: Node
+
+    @property
+    def children(self) -> Sequence[Node]:
+        return self.inside, self.outside
+
+    @property
+    def sizes(self) -> Sequence[Size]:
+        return self.bounds
+
+
+class Computed(Leaf):
+    """An index that comes from data. If it has an extent, ``node`` is clamped to it."""
+
+    __slots__ = ("node",)
+
+    def __init__(self, node: Node, extent: Size | None) -> None:
+        super().__init__("computed", extent, nonnegative=extent is not None)
+        self.node = node
+
+
+def number(type: ScalarType, value: float) -> Const:
+    return Const(type, np.asarray(value).astype(type.dtype))
+
+
+def apply(name: str, *operands: Node, to: ScalarType | None = None) -> Node:
+    kind = Scalar(name, to)
+    return Apply(kind.result_type([node.type for node in operands]), kind, operands)
+
+
+def open_bounds(bounds: Sequence[Size]) -> Bounds:
+    """The bounds that are not known to hold."""
+    return tuple(bound for bound in dict.fromkeys(bounds) if not index.nonnegative(bound))
+
+
+def guarded(bounds: Sequence[Size], inside: Node, outside: Node) -> Node:
+    bounds = open_bounds(bounds)
+    if any(index.at_most(bound, -1) for bound in bounds):
+        return outside
+    if isinstance(inside, Guarded) and _both_zero(inside.outside, outside):
+        return Guarded(inside.type, (*bounds, *inside.bounds), inside.inside, outside)
+    return Guarded(inside.type, bounds, inside, outside) if bounds else inside
+
+
+def _both_zero(*nodes: Node) -> bool:
+    return all(isinstance(node, Const) and node.is_zero for node in nodes)
+
+
+def holds(bound: Size) -> Node:
+    return guarded([bound], number(I1, True), number(I1, False))
+
+
+def walk(*roots: Node) -> Iterator[Node]:
+    """Every node once, those that compute indices too."""
+    seen, pending = set(), list(roots)
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            pending += node.children
+            pending += [
+                x.node for x in sorted(index.leaves(*node.sizes)) if isinstance(x, Computed)
+            ]
+
+
+def dependencies(*roots: Node) -> frozenset[Leaf]:
+    return index.leaves(*(size for node in walk(*roots) for size in node.sizes))
+
+
+# Statements
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    buffer: Buffer
+    offset: Size
+    value: Node
+    guard: Bounds = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """The kernel fails with ``error`` unless ``condition`` holds."""
+
+    condition: Node
+    error: Error
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    """``leaf`` runs from ``low`` to below ``high``; ``aliases`` define other variables by it.
+
+    With ``lanes``, that many steps run as one vector. With ``unroll``, that many are written out,
+    and both ends are multiples of it. Left-over steps are masked, ``tail_lanes`` at a time if set.
+    """
+
+    leaf: Leaf
+    low: Size
+    high: Size
+    body: Sequence[Statement]
+    aliases: dict[Leaf, Size] = field(default_factory=dict)
+    lanes: int = 1
+    unroll: int = 1
+    tail_lanes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class When:
+    """The body runs if every bound is at least zero."""
+
+    bounds: Bounds
+    body: Sequence[Statement]
+
+
+@dataclass(frozen=True, slots=True)
+class Reduce:
+    """The variables start as ``initial``; ``Update`` in the body changes them.
+
+    With ``lanes``, a loop of the body is the vector one: each lane then has its own accumulator,
+    and ``combiners`` join them at the end.
+    """
+
+    variables: Sequence[Variable]
+    initial: Sequence[Node]
+    body: Sequence[Statement]
+    lanes: int = 1
+    combiners: Sequence[str] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    variables: Sequence[Variable]
+    values: Sequence[Node]
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    buffer: Buffer
+    offset: Size
+
+
+@dataclass(frozen=True, slots=True)
+class StoreAddress:
+    """Put ``address`` in a table of pointers; where ``guard`` fails, ``otherwise``."""
+
+    entry: Address
+    address: Address
+    guard: Bounds = ()
+    otherwise: Address | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Invoke:
+    """Call a matrix kernel."""
+
+    function: str
+    arguments: Sequence[Address | Size]
+
+
+Statement: TypeAlias = Store | Check | Loop | When | Reduce | Update | StoreAddress | Invoke

@@ -1,0 +1,132 @@
+"""Loops for a reduction that does not run on a matrix kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ircomp.analysis import access
+from ircomp.analysis.bodies import combiner
+from ircomp.codegen import loops, nodes
+from ircomp.codegen.elements import Elements
+from ircomp.codegen.loops import Axis, Workload
+from ircomp.codegen.nodes import Apply, Const, Node, Reduce, Statement, Update, Variable
+from ircomp.ir import F32, Leaf, ScalarType
+from ircomp.ops.structured import generic_of
+from ircomp.plan.schedule import Stage
+from ircomp.targets import Target
+
+#: What to do with a stage's finished elements, one for each result.
+Finish = Callable[[Sequence[Node]], list[Statement]]
+
+
+def accumulator_type(type: ScalarType) -> ScalarType:
+    return F32 if type.kind == "float" and type.bits < 32 else type
+
+
+def converted(node: Node, to: ScalarType, unsigned: bool = False) -> Node:
+    if node.type is to:
+        return node
+    widen = "extf" if to.kind == "float" else "extui" if unsigned else "extsi"
+    name = widen if to.bits > node.type.bits else "truncf" if to.kind == "float" else "trunci"
+    return nodes.apply(f"arith.{name if to.bits != node.type.bits else 'index_cast'}", node, to=to)
+
+
+def _identity(name: str, type: ScalarType) -> Const:
+    top = 2 ** (type.bits - 1)
+    known = {
+        "addf": -0.0, "mulf": 1, "muli": 1, "maximumf": -np.inf, "minimumf": np.inf,
+        "maxnumf": np.nan, "minnumf": np.nan, "maxsi": -top, "minsi": top - 1, "minui": -1, "andi": -1,
+    }  # fmt: skip
+    return nodes.number(type, known.get(name.partition(".")[2], 0))
+
+
+def added_to(initial: Node, total: Node, name: str) -> Node:
+    """A reduction's result, from its initial value and the combination of its terms."""
+    if (
+        isinstance(initial, Const)
+        and initial.data.tobytes() == _identity(name, initial.type).data.tobytes()
+    ):
+        return converted(total, initial.type)
+    return converted(nodes.apply(name, converted(initial, total.type), total), initial.type)
+
+
+def _factors(node: Node, depth: int = 3) -> list[Node]:
+    if depth and isinstance(node, Apply) and node.kind.op == "arith.mulf":
+        return [factor for operand in node.operands for factor in _factors(operand, depth - 1)]
+    return [node]
+
+
+def _product(factors: Sequence[Node]) -> Node:
+    first, *others = factors
+    return nodes.apply("arith.mulf", first, _product(others)) if others else first
+
+
+def _unrolled(leaves: Sequence[Leaf]) -> list[Axis]:
+    """Writing out a short innermost loop turns the shifts that unpack narrow data into constants."""
+    axes = [Axis.over(leaf) for leaf in leaves]
+    if axes and isinstance(extent := axes[-1].high, int) and 0 < extent <= 16:
+        axes[-1] = replace(axes[-1], unroll=extent if extent in (2, 3, 4, 8, 16) else 1)
+    return axes
+
+
+def _in_order(leaves: Sequence[Leaf], name: str, term: Node, total: Variable) -> list[Statement]:
+    """Accumulate one term after another. A scale that only outer loops change is applied to the
+    sum of the inner ones."""
+    factors = _factors(term) if name == "arith.addf" else []
+    for depth in range(1, len(leaves)):
+        scales = [f for f in factors if nodes.dependencies(f).isdisjoint(leaves[depth:])]
+        if 0 < len(scales) < len(factors) - 1:
+            inner = Variable(total.type)
+            rest = _product([factor for factor in factors if factor not in scales])
+            part = Reduce(
+                [inner], [_identity(name, total.type)], _in_order(leaves[depth:], name, rest, inner)
+            )
+            update = Update([total], [nodes.apply(name, total, _product([inner, *scales]))])
+            return loops.wrap([Axis.over(leaf) for leaf in leaves[:depth]], [part, update])
+    return loops.wrap(_unrolled(leaves), [Update([total], [nodes.apply(name, total, term)])])
+
+
+def lower_reduction(
+    stage: Stage, axes: Sequence[Axis], elements: Elements, finish: Finish, target: Target
+) -> tuple[list[Axis], list[Statement]]:
+    """The parallel loops, arranged, and their body."""
+    op, kind = stage.op, generic_of(stage.op)
+    point = access.loops_at(op, op.result, stage.element(op.result).at)
+    summed = access.leaves_of([at for at, reduces in zip(point, kind.reductions) if reduces])
+    initial = [
+        elements.at(out, map(point))
+        for out, map in zip(op.operands[kind.inputs :], kind.output_maps)
+    ]
+    found = combiner(op) if len(op.results) == 1 and not op.has_effect else None
+    body: list[Statement]
+    if found is None:
+        variables = [Variable(value.element) for value in op.results]
+        values = elements.body(op, point, op.regions[0].results, (), variables)
+        step = [*elements.checks(op, point, variables), Update(variables, values)]
+        body = [
+            Reduce(variables, initial, loops.wrap(list(map(Axis.over, summed)), step)),
+            *finish(variables),
+        ]
+        return loops.arranged(axes, body, target), body
+
+    name, total = found[0], Variable(accumulator_type(op.result.element))
+    term = converted(elements.body(op, point, [found[1]])[0], total.type)
+    identity, after = _identity(name, total.type), finish([added_to(initial[0], total, name)])
+    body = [Reduce([total], [identity], _in_order(summed, name, term, total)), *after]
+
+    # Either each lane has a result of its own, or the lanes share out one result's terms.
+    update = Update([total], [nodes.apply(name, total, term)])
+    terms, count = (
+        Workload([update], target),
+        max(1, access.volume([x.extent or 0 for x in summed])),
+    )
+    along, order = terms.best([Axis.over(leaf) for leaf in summed])
+    across, _ = Workload(body, target).best(axes)
+    if not order or across <= along * count + Workload(after, target).instructions + 8:
+        return loops.arranged(axes, body, target), body
+    vector = replace(terms.vectorized(order[-1], chains=4), tail_lanes=0)
+    inner = loops.wrap([*order[:-1], vector], [update])
+    return list(axes), [Reduce([total], [identity], inner, vector.lanes, [name]), *after]

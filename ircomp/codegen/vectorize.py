@@ -1,0 +1,402 @@
+"""From the loop IR to LLVM IR.
+
+A loop is vectorized by substituting ``block * lanes + lane`` for its variable. The index algebra
+then shows, for each access, whether it is the same in all lanes, contiguous, or scattered.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from ircomp.codegen import nodes
+from ircomp.codegen.addresses import IndexEmitter, Placed
+from ircomp.codegen.llvm import (
+    Code,
+    Operand,
+    constant,
+    i64,
+    literal,
+    mangled,
+    memory_type,
+    register_type,
+)
+from ircomp.codegen.nodes import Address, Bounds, Buffer, Load, Loop, Node, Statement, Store
+from ircomp.codegen.scalars import emit_scalar
+from ircomp.errors import Error
+from ircomp.ir import Leaf, Size, Value, index
+from ircomp.ops.scalar import Scalar
+
+
+class Surroundings(Protocol):
+    """What a kernel gets from its caller. These emit code at the kernel's entry."""
+
+    def symbol(self, leaf: Leaf) -> Operand: ...
+    def value(self, value: Value) -> Operand: ...
+    def status(self, error: Error) -> int: ...
+
+
+class Vectorizer(IndexEmitter):
+    def __init__(self, code: Code, surroundings: Surroundings) -> None:
+        super().__init__(code, surroundings.symbol)
+        self.surroundings = surroundings
+        self.status = code.local("i32")
+        code.store(literal("i32", 0), self.status)
+        self.lane: Leaf | None = None
+        self.lanes = 1
+        #: Which lanes are active, in the last step of a vector loop.
+        self.mask: Placed | None = None
+        self.slots: dict[nodes.Variable, tuple[Operand, int]] = {}
+
+    # Expressions
+
+    def leaf(self, leaf: Leaf) -> Placed:
+        return self.node(leaf.node) if isinstance(leaf, nodes.Computed) else super().leaf(leaf)
+
+    def outer(self, value: Value) -> Placed:
+        """A scalar from outside, or the address of a tensor."""
+        return self.find(value) or self.place(value, 0, lambda: self.surroundings.value(value))
+
+    def node(self, node: Node) -> Placed:
+        pending = [node]  # Bodies may be deeper than Python's stack.
+        while (found := self.find(node)) is None:
+            missing = [child for child in pending[-1].children if not self.find(child)]
+            if missing:
+                pending.append(missing[0])
+            else:
+                ready = pending.pop()
+                self.scopes[-1].values[ready] = self._evaluate(ready)
+        return found
+
+    def _evaluate(self, node: Node) -> Placed:
+        match node:
+            case nodes.Const():
+                return Placed(constant(node.type, node.data), 0)
+            case nodes.Position():
+                return self.size(node.size)
+            case nodes.Variable(value=Value() as value):
+                return self.outer(value)
+            case Load():
+                return self._load(node)
+            case nodes.Apply():
+                kind, types = node.kind, [operand.type for operand in node.operands]
+                operands = map(self.node, node.operands)
+                return self.combine(
+                    kind, lambda *xs: emit_scalar(self.code, kind, types, xs), *operands
+                )
+        assert isinstance(node, nodes.Guarded)
+        condition = self._condition(node.bounds)
+        if condition is None:
+            return self.node(node.inside)
+        return self.combine("select", self.code.select, condition, *map(self.node, node.children))
+
+    def _condition(self, bounds: Bounds) -> Placed | None:
+        resolved = [self.resolve(bound) for bound in bounds]
+        # A bound that falls between vectors is the same for all lanes.
+        coarse = [bound // self.lanes for bound in resolved]
+        return self.all_hold(
+            [b if self.lane in index.leaves(c) else c for b, c in zip(resolved, coarse)]
+        )
+
+    # Memory
+
+    def _base(self, buffer: Buffer) -> Placed:
+        if buffer.value:
+            return self.outer(buffer.value)
+        start, scratch = self.size(buffer.start).operand, Operand("ptr", "%scratch")
+        return self.place(("scratch", start), 0, lambda: self.code.offset(scratch, "i8", start))
+
+    def _pointer(self, buffer: Buffer, scalar: str, offset: Size) -> Placed:
+        """The address at a resolved offset. What is constant stays apart, for addressing modes."""
+        base = self._base(buffer)
+        fixed = index.terms_of(offset).get((), 0)
+        for part in (offset - fixed, fixed):
+            if part != 0:
+                count, start = self.resolved(part), base.operand
+                base = self.place(
+                    ("offset", start, scalar, count.operand),
+                    max(base.depth, count.depth),
+                    lambda start=start, count=count: self.code.offset(start, scalar, count.operand),  # type: ignore[misc]
+                )
+        return base
+
+    def _address(self, address: Address) -> Operand:
+        scalar = memory_type(address.buffer.element)
+        return self._pointer(address.buffer, scalar, self.resolve(address.offset)).operand
+
+    def _stride(self, offset: Size) -> Size | None:
+        """How a resolved offset changes from lane to lane, if that is uniform."""
+        computed = (leaf for leaf in index.leaves(offset) if isinstance(leaf, nodes.Computed))
+        if any(self.leaf(leaf).operand.lanes > 1 for leaf in computed):
+            return None
+        return index.stride_of(offset, self.lane) if self.lane else 0
+
+    def _in_lane(self, size: Size, lane: int) -> Size:
+        return index.substitute(size, {self.lane: lane}) if self.lane else size
+
+    def _load(self, load: Load) -> Placed:
+        buffer, offset = load.buffer, self.resolve(load.offset)
+        stride, active = self._stride(offset), None
+        if not (index.nonnegative(offset) and index.at_most(offset + 1, buffer.size)):
+            guard = self._condition(load.guard)
+            varies = stride != 0 or (guard is not None and guard.operand.lanes > 1)
+            active = self.both(guard, self.mask if varies else None)
+        bits = buffer.bits or 8 * buffer.element.bytes
+        word = bits * stride if isinstance(stride, int) else 0
+        code, wanted = self.code, register_type(load.type)
+        if (
+            isinstance(stride, int)
+            and bits < word <= 64
+            and word in (8, 16, 32, 64)
+            and (
+                self._stride(offset // stride) == 1
+                and self._stride(offset % stride) == 0
+                and (buffer.bits or buffer.size % stride == 0)
+                and wanted.startswith("i")
+            )
+        ):  # Each lane's element lies in a word of its own, and the words are contiguous.
+            words = self._read(buffer, f"i{word}", offset // stride, active)
+            shift = self.resolved(offset % stride * bits)
+        elif (
+            buffer.bits
+            and stride == 1
+            and not active
+            and self.lanes * bits in (32, 64, 128)
+            and offset % (32 // bits) == self._in_word(bits)
+        ):
+            words = self._spread_words(buffer, self._in_lane(offset, 0) // (32 // bits), bits)
+            shift = self.resolved(offset % (32 // bits) * bits)
+        elif buffer.bits:
+            words = self._read(buffer, "i8", offset // (8 // bits), active)
+            shift = self.resolved(offset % (8 // bits) * bits)
+        else:
+            value = self._read(buffer, memory_type(load.type), offset, active)
+            return self.combine(("trunc", wanted), lambda x: code.cast("trunc", x, wanted), value)
+
+        def element(word: Operand, amount: Operand) -> Operand:
+            moved = code.binary("lshr", word, code.cast("trunc", amount, word.scalar))
+            narrow = code.cast("trunc", moved, f"i{min(bits, int(wanted[1:]))}")
+            return code.cast("zext", narrow, wanted)
+
+        return self.combine(("element", wanted, bits), element, words, shift)
+
+    def _in_word(self, bits: int) -> Size:
+        assert self.lane
+        return self.lane.expr % (32 // bits)
+
+    def _spread_words(self, buffer: Buffer, first: Size, bits: int) -> Placed:
+        """For each lane of contiguous narrow elements, the 32-bit word that holds it."""
+        per_word, code = 32 // bits, self.code
+        words = [self._read(buffer, "i32", first + n, None) for n in range(self.lanes // per_word)]
+        lanes = range(self.lanes)
+        return self.combine(
+            "spread", lambda *w: code.vector([w[n // per_word] for n in lanes]), *words
+        )
+
+    def _read(self, buffer: Buffer, scalar: str, offset: Size, active: Placed | None) -> Placed:
+        code, stride = self.code, self._stride(offset)
+        lanes = 1 if stride == 0 and (not active or active.operand.lanes == 1) else self.lanes
+        if stride != 1 and lanes > 1 and not active and not self._is_gather(offset):
+            parts = [
+                self._read(buffer, scalar, self._in_lane(offset, n), None) for n in range(lanes)
+            ]
+            return self.combine("vector", lambda *xs: code.vector(xs), *parts)
+        pointer = self._pointer(buffer, scalar, self._in_lane(offset, 0) if stride == 1 else offset)
+        pins = [found.depth for leaf in buffer.rewritten_in if (found := self.find(("in", leaf)))]
+        depth = max(pointer.depth, active.depth if active else 0, *pins)
+
+        def read() -> Operand:
+            address = pointer.operand
+            if active and active.operand.lanes == 1 and stride in (0, 1):
+                address = code.select(active.operand, address, self._nowhere())
+            elif lanes > 1 and (active or stride != 1):
+                mask = code.splat(active.operand if active else literal("i1", 1), lanes)
+                zeros = literal(scalar, 0, lanes)
+                address = address if stride == 1 else code.splat(address, lanes)
+                name = f"llvm.masked.{'load' if stride == 1 else 'gather'}.{mangled(scalar, lanes)}"
+                return code.call(
+                    scalar, lanes, f"{name}.{mangled('ptr', address.lanes)}", address, mask, zeros
+                )
+            return code.load(scalar, lanes, address)
+
+        return self.place(("read", pointer.operand, scalar, lanes, active), depth, read)
+
+    def _is_gather(self, offset: Size) -> bool:
+        return self._stride(self._in_lane(offset, 0)) is None
+
+    def _nowhere(self) -> Operand:
+        """Memory that may be read in place of an element that does not exist."""
+        self.code.declarations["nowhere"] = (
+            "@nowhere = internal constant [1024 x i8] zeroinitializer"
+        )
+        return Operand("ptr", "@nowhere")
+
+    def _store(self, store: Store) -> None:
+        code, buffer, offset = self.code, store.buffer, self.resolve(store.offset)
+        scalar, stride = memory_type(buffer.element), self._stride(offset)
+        value = self.widened(self.node(store.value), self.lanes).operand
+        value = code.cast("zext" if value.scalar == "i1" else "sext", value, scalar)
+        active = self.both(self._condition(store.guard), self.mask)
+        if active and self.lanes == 1:
+            pointer = self._pointer(buffer, scalar, offset).operand
+            with code.when(active.operand):
+                code.store(value, pointer)
+        elif active:
+            address = self._pointer(
+                buffer, scalar, self._in_lane(offset, 0) if stride == 1 else offset
+            )
+            pointer = address.operand if stride == 1 else code.splat(address.operand, self.lanes)
+            name = (
+                f"llvm.masked.{'store' if stride == 1 else 'scatter'}.{mangled(scalar, self.lanes)}"
+            )
+            mask = code.splat(active.operand, self.lanes)
+            code.call("void", 1, f"{name}.{mangled('ptr', pointer.lanes)}", value, pointer, mask)
+        elif stride == 1:
+            code.store(value, self._pointer(buffer, scalar, self._in_lane(offset, 0)).operand)
+        else:
+            for lane in range(self.lanes):
+                pointer = self._pointer(buffer, scalar, self._in_lane(offset, lane)).operand
+                code.store(code.lane(value, lane), pointer)
+
+    # Statements
+
+    def run(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
+            self._statement(statement)
+
+    def _statement(self, statement: Statement) -> None:
+        code = self.code
+        match statement:
+            case Store():
+                self._store(statement)
+            case Loop():
+                self._loop(statement)
+            case nodes.Reduce():
+                self._reduce(statement)
+            case nodes.Update():
+                self._update(statement)
+            case nodes.When():
+                condition = self._condition(statement.bounds) or Placed(literal("i1", 1), 0)
+                with self.inner_lines(), code.when(condition.operand), self.scope():
+                    self.run(statement.body)
+            case nodes.Check():
+                holds = self.widened(self.node(statement.condition), self.lanes).operand
+                if self.mask:
+                    holds = code.select(self.mask.operand, holds, literal("i1", 1, self.lanes))
+                everywhere = code.binary(
+                    "icmp eq", code.cast("bitcast", holds, f"i{self.lanes}", 1), -1
+                )
+                earlier = code.load("i32", 1, self.status)
+                keep = code.binary("or", everywhere, code.binary("icmp ne", earlier, 0))
+                failure = literal("i32", self.surroundings.status(statement.error))
+                code.store(code.select(keep, earlier, failure), self.status)
+            case nodes.StoreAddress():
+                address = self._address(statement.address)
+                if statement.otherwise and (valid := self._condition(statement.guard)):
+                    address = code.select(
+                        valid.operand, address, self._address(statement.otherwise)
+                    )
+                code.store(address, self._address(statement.entry))
+            case nodes.Invoke():
+                arguments = [
+                    self._address(x) if isinstance(x, Address) else self.size(x).operand
+                    for x in statement.arguments
+                ]
+                code.line(f"call void @{statement.function}({', '.join(map(str, arguments))})")
+
+    def _steps(
+        self,
+        loop: Loop,
+        first: Size,
+        last: Size,
+        position: Size,
+        counter: Leaf,
+        lanes: int,
+        end: Size | None = None,
+    ) -> None:
+        """Run the body for ``counter`` from ``first`` to ``last``, with the loop's own variable at
+        ``position`` plus the lane. Lanes from ``end`` on are masked."""
+        if index.at_most(last, first):
+            return
+        low, high = self.resolved(first).operand, self.resolved(last).operand
+        with self.inner_lines(), self.code.loop(low, high) as count, self.scope():
+            self.bind(counter, count)
+            if last - first == 1:
+                position = index.substitute(position, {counter: first})
+            if lanes > 1:
+                self.lane, self.lanes = Leaf("lane", lanes), lanes
+                self.bind(
+                    self.lane,
+                    Operand("i64", f"<{', '.join(str(i64(n)) for n in range(lanes))}>", lanes),
+                )
+                if end is not None:
+                    left = self.resolved(end - position)
+                    self.mask = self.combine("mask", self._below, self.leaf(self.lane), left)
+                position = position + self.lane.expr
+            for step in range(loop.unroll):
+                with self.scope() as scope:
+                    scope.aliases[loop.leaf] = position + step
+                    scope.aliases |= {
+                        leaf: self.resolve(size) for leaf, size in loop.aliases.items()
+                    }
+                    self.bind(("in", loop.leaf), count)
+                    self.run(loop.body)
+            if lanes > 1:
+                self.lane, self.lanes, self.mask = None, 1, None
+
+    def _below(self, lane: Operand, count: Operand) -> Operand:
+        lane, count = (self.code.cast("trunc", x, "i32") for x in (lane, count))
+        return self.code.binary("icmp slt", lane, count)
+
+    def _loop(self, loop: Loop) -> None:
+        low, high = self.resolve(loop.low), self.resolve(loop.high)
+        step = loop.lanes * loop.unroll
+        extent = self.resolve(loop.leaf.extent or 0) if loop.leaf.extent is not None else None
+        # Counting blocks from zero, where that is possible, keeps their range known.
+        origin = 0 if low % step == 0 else low
+        first, whole = (low - origin) // step, (high - origin) // step
+        full = Leaf("block", None if extent is None else extent // step)
+        self._steps(loop, first, whole, origin + full.expr * step, full, loop.lanes)
+        if (high - origin) % step != 0:
+            lanes = loop.tail_lanes or loop.lanes
+            block = Leaf("block", None if extent is None else index.ceildiv(extent, lanes))
+            first, last = whole * (step // lanes), index.ceildiv(high - origin, lanes)
+            end = None if (high - origin) % lanes == 0 else high
+            self._steps(loop, first, last, origin + block.expr * lanes, block, lanes, end)
+
+    def _reduce(self, reduce: nodes.Reduce) -> None:
+        code, lanes = self.code, max(reduce.lanes, self.lanes)
+        for variable, initial in zip(reduce.variables, reduce.initial):
+            slot = code.local(register_type(variable.type), lanes)
+            code.store(self.widened(self.node(initial), lanes).operand, slot)
+            self.slots[variable] = slot, lanes
+        self.run(reduce.body)
+        for number, variable in enumerate(reduce.variables):
+            total = self._current(variable)
+            while total.lanes > self.lanes:
+                half = total.lanes // 2
+                halves = [
+                    code.shuffle(total, None, range(n, n + half))
+                    if half > 1
+                    else code.lane(total, n)
+                    for n in (0, half)
+                ]
+                total = emit_scalar(
+                    code, Scalar(reduce.combiners[number]), [variable.type] * 2, halves
+                )
+            self.bind(variable, total)
+
+    def _current(self, variable: nodes.Variable) -> Operand:
+        slot, lanes = self.slots[variable]
+        return self.code.load(register_type(variable.type), lanes, slot)
+
+    def _update(self, update: nodes.Update) -> None:
+        with self.scope():
+            for variable in update.variables:
+                self.bind(variable, self._current(variable))
+            for variable, node in zip(update.variables, update.values):
+                slot, lanes = self.slots[variable]
+                value = self.widened(self.node(node), lanes).operand
+                if self.mask:
+                    value = self.code.select(self.mask.operand, value, self.node(variable).operand)
+                self.code.store(value, slot)

@@ -1,0 +1,242 @@
+"""The part of normalization that concerns structured ops.
+
+Afterwards a body is straight-line scalar code, each output is written exactly once per element,
+and only reductions read their outputs. An op that cannot be made so becomes ``scf.for`` loops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ircomp.analysis.bodies import is_copy, needed_values, product_factors
+from ircomp.ir import I1, AffineMap, Block, Op, Size, Value, index
+from ircomp.ops import build
+from ircomp.ops.builder import Builder
+from ircomp.ops.control import Assert, If
+from ircomp.ops.scalar import Constant
+from ircomp.ops.structured import Generic, LoopIndex, generic_of
+from ircomp.passes.common import Deduplicating
+
+
+def _is_straight(block: Block) -> bool:
+    """Whether the ops are all scalar, and can run whichever way their branches go."""
+    return all(
+        (not op.regions or isinstance(op.kind, If))
+        and not any(result.is_tensor for result in op.results)
+        and (isinstance(op.kind, Assert | If) or not op.has_effect)
+        for op in block.walk()
+    )
+
+
+def _result_groups(op: Op) -> list[list[int]]:
+    """Results that can be computed apart: those in different groups ignore each other's values."""
+    (body,) = op.regions
+    accumulators = body.args[generic_of(op).inputs :]
+    if op.has_effect:
+        return [list(range(len(op.results)))]
+    groups = []
+    for output in range(len(op.results)):
+        group: list[int] = []
+        needed = {accumulators[output]}
+        while (wider := [n for n, arg in enumerate(accumulators) if arg in needed]) != group:
+            group = wider
+            needed |= needed_values(body, [body.results[n] for n in group])
+        groups.append(group)
+    return groups
+
+
+def _uniform_value(value: Value) -> Value | Constant | None:
+    """The one scalar that all of an operand's elements are."""
+    if not value.is_tensor:
+        return value
+    if isinstance(value.kind, Constant) and not value.shape:
+        return Constant(value.element, value.kind.data)
+    op = value.owner
+    if op and is_copy(op) and len(op.results) == 1 and not op.regions[0].ops:
+        (yielded,), given = op.regions[0].results, dict(zip(op.regions[0].args, op.operands))
+        source = given.get(yielded, yielded)
+        return None if source.is_tensor else source
+    return None
+
+
+def with_all_extents(
+    b: Builder, maps: Sequence[AffineMap], extents: Sequence[Size]
+) -> tuple[list[Value], list[AffineMap]]:
+    """An extra input that gives the extents of the loops that none of ``maps`` does, if needed."""
+    missing = sorted(set(range(len(extents))) - {p for map in maps for p in map.positions})
+    if not missing:
+        return [], []
+    return [build.empty(b, [extents[loop] for loop in missing], I1)], [
+        AffineMap.select(len(extents), missing)
+    ]
+
+
+class StructuredNormalizer(Deduplicating):
+    def __init__(self) -> None:
+        super().__init__()
+        #: The loop indices, while a body is being written out at one point.
+        self.point: Sequence[Size] | None = None
+        #: In a straight body, the conditions of the enclosing branches; else None.
+        self.conditions: list[Value] | None = None
+
+    def body_at(self, body: Block, args: Sequence[Value], point: Sequence[Size]) -> list[Value]:
+        outer, self.point = self.point, point
+        results = self.body(body, args)
+        self.point = outer
+        return results
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if isinstance(op.kind, Generic):
+            return self._structured(op)
+        if isinstance(op.kind, LoopIndex) and self.point is not None:
+            return [build.index_value(self, self.point[op.kind.loop])]
+        if self.conditions is not None and isinstance(op.kind, If):
+            return self._both_branches(op, self.conditions)
+        if self.conditions and isinstance(op.kind, Assert):
+            holds = self[op.operands[0]]
+            for condition in self.conditions:
+                holds = build.scalar(
+                    self, "arith.select", condition, holds, build.constant(self, I1, 1)
+                )
+            return self.add(op.kind, [holds])
+        return self.copy(op)
+
+    def _both_branches(self, op: Op, conditions: list[Value]) -> list[Value]:
+        """No scalar op can trap, so both branches run and a select picks."""
+        condition, sides = self[op.operands[0]], []
+        opposite = build.scalar(self, "arith.xori", condition, build.constant(self, I1, 1))
+        for block, taken in zip(op.regions, (condition, opposite)):
+            conditions.append(taken)
+            sides.append(self.body(block, []))
+            conditions.pop()
+        return [build.scalar(self, "arith.select", condition, a, b) for a, b in zip(*sides)]
+
+    def _structured(self, op: Op) -> Sequence[Value]:
+        kind, operands = generic_of(op), self.mapped(op.operands)
+        shapes = [value.shape for value in operands]
+        extents, outs = kind.extents(shapes), operands[kind.inputs :]
+        for slack, exact, message in kind.requirements_on(shapes):
+            # Checked here once and for all, since fusing and tiling blur an op's own extents.
+            if slack != 0 and (exact or not index.nonnegative(slack)):
+                sides = build.index_value(self, slack), build.index_value(self, 0)
+                self.add(
+                    Assert(f"{kind.name}: {message}"),
+                    [build.compare(self, "eq" if exact else "sge", *sides)],
+                )
+        if 0 in extents:
+            return outs
+        groups, straight = _result_groups(op), _is_straight(op.regions[0])
+        whole = all(
+            map.is_projection
+            and all(p is not None or n == 1 for p, n in zip(map.positions, out.shape))
+            for map, out in zip(kind.output_maps, outs)
+        )
+        if not (outs and straight and whole) or any(
+            len({tuple(kind.output_maps[n].used) for n in g}) > 1 for g in groups
+        ):
+            return self._as_loops(op, operands, extents, [])
+        built = {tuple(group): self._rebuilt(op, operands, extents, group) for group in groups}
+        return [
+            built[tuple(group)][group.index(n)]
+            for n, group in zip(range(len(outs)), groups * len(outs))
+        ]
+
+    def _rebuilt(
+        self, op: Op, operands: Sequence[Value], extents: Sequence[Size], outputs: list[int]
+    ) -> Sequence[Value]:
+        kind, (body,) = generic_of(op), op.regions
+        written = [kind.inputs + n for n in outputs]
+        yielded = [body.results[n] for n in outputs]
+        effects = [value for inner in body.ops if inner.has_effect for value in inner.inputs]
+        needed = needed_values(body, [*yielded, *effects])
+        reduces = len(kind.maps[written[0]].used) < kind.rank
+        keeps_operands = bool(product_factors(op)) or kind.name == "linalg.fill"
+        ins: dict[tuple[Value, AffineMap], int] = {}
+        uniform: dict[Value, Value] = {}
+        for number, (arg, value, map) in enumerate(zip(body.args, operands, kind.maps)):
+            if arg not in needed or (reduces and number in written):
+                continue
+            scalar = (
+                None
+                if keeps_operands and (value.is_tensor or not reduces)
+                else _uniform_value(value)
+            )
+            if scalar is None:
+                ins.setdefault((value, map), len(ins))
+            else:
+                uniform[arg] = scalar if isinstance(scalar, Value) else self.value(scalar)
+        out_maps = [kind.maps[n] for n in written]
+        outs = [
+            operands[n]
+            if reduces
+            else build.empty(
+                self,
+                [1 if p is None else extents[p] for p in kind.maps[n].positions],
+                operands[n].element,
+            )
+            for n in written
+        ]
+        maps = [map for _, map in ins]
+        extra, extra_maps = with_all_extents(self, [*maps, *out_maps], extents)
+        inputs = [*(value for value, _ in ins), *extra]
+
+        def new_body(*args: Value) -> list[Value]:
+            given = uniform | {
+                a: args[ins[key]]
+                for a, key in zip(body.args, zip(operands, kind.maps))
+                if key in ins
+            }
+            given |= (
+                dict(zip((body.args[n] for n in written), args[len(inputs) :])) if reduces else {}
+            )
+            wanted = tuple(
+                inner
+                for inner in body.ops
+                if inner.has_effect or not needed.isdisjoint(inner.results)
+            )
+            outer = self.point, self.conditions
+            self.point, self.conditions = None, []
+            results = self.body(Block(tuple(given), wanted, tuple(yielded)), list(given.values()))
+            self.point, self.conditions = outer
+            return results
+
+        all_maps = (*maps, *extra_maps, *out_maps)
+        same = all_maps == kind.maps and inputs == operands[: kind.inputs]
+        results = build.generic(
+            self, inputs, outs, all_maps, new_body, kind.spelling if same else None
+        )
+        return [self._unless_identity(result) for result in results]
+
+    def _unless_identity(self, result: Value) -> Value:
+        op = result.owner
+        if (
+            op
+            and len(op.operands) == 2
+            and len(op.results) == 1
+            and is_copy(op)
+            and not op.has_effect
+        ):
+            (source, _), (first, second), (body,) = op.operands, generic_of(op).maps, op.regions
+            if first == second and body.results[0] is body.args[0] and source.type == result.type:
+                return source
+        return result
+
+    def _as_loops(
+        self, op: Op, operands: Sequence[Value], extents: Sequence[Size], point: list[Size]
+    ) -> Sequence[Value]:
+        kind = generic_of(op)
+        ins, outs = operands[: kind.inputs], operands[kind.inputs :]
+        if len(point) < kind.rank:
+            return build.loop(
+                self, extents[len(point)], outs,
+                lambda i, *carried: self._as_loops(op, [*ins, *carried], extents, [*point, i.size]),
+            )  # fmt: skip
+        places = [map(point) for map in kind.maps]
+        args = [
+            build.extract(self, value, [build.index_value(self, i) for i in at])
+            if value.is_tensor
+            else value
+            for value, at in zip(operands, places)
+        ]
+        results = self.body_at(op.regions[0], args, point)
+        return [build.insert(self, *entry) for entry in zip(results, outs, places[kind.inputs :])]

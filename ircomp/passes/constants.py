@@ -1,0 +1,59 @@
+"""Run at compile time whatever depends on constants alone, such as the packing of weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ircomp.analysis.access import volume
+from ircomp.errors import Error
+from ircomp.interp.machine import Machine
+from ircomp.ir import Module, Op, Value
+from ircomp.ops.control import Dispatch
+from ircomp.ops.movement import AnyReshape
+from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.scalar import Constant, Scalar, constant_of
+from ircomp.ops.structured import Generic, loop_extents
+from ircomp.ops.tensor import Extract, FromElements
+
+#: A result may be this many times the size of its inputs, plus so many bytes; beyond that it is
+#: cheaper to compute it than to store it.
+_GROWTH, _SLACK = 3, 1 << 18
+_MOST_STEPS = 1 << 28
+
+
+def _bytes(values: Sequence[Value]) -> int:
+    return sum(volume(value.shape) * value.element.bits for value in values) // 8
+
+
+def _is_worth_folding(op: Op) -> bool:
+    if not isinstance(op.kind, Dispatch):
+        return isinstance(op.kind, AnyReshape | Scalar | Extract | FromElements)
+    steps = sum(volume(loop_extents(x)) for x in op.regions[0].ops if isinstance(x.kind, Generic))
+    return _bytes(op.results) <= _GROWTH * _bytes(op.inputs) + _SLACK and steps <= _MOST_STEPS
+
+
+class _Evaluator(Rewriter):
+    inside = False
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if self.inside:
+            return self.copy(op)
+        data = {value: constant_of(self[value]) for value in op.inputs if not value.is_literal}
+        known = {value: array for value, array in data.items() if array is not None}
+        static = all(isinstance(n, int) for result in op.results for n in result.shape)
+        if len(known) == len(data) and static and _is_worth_folding(op):
+            machine = Machine()
+            machine.values.update(known)
+            try:
+                machine.step(op)
+                return [self.value(Constant(result.type, machine[result])) for result in op.results]
+            except Error:
+                pass  # A failed assertion is an error of each call, not of compiling.
+        self.inside = isinstance(op.kind, Dispatch)
+        results = self.copy(op)
+        self.inside = False
+        return results
+
+
+def evaluate_constants(module: Module) -> Module:
+    return _Evaluator().module(module)

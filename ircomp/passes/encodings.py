@@ -1,0 +1,142 @@
+"""Mark contractions with encodings, and move those to the edges of their dispatches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ircomp.analysis.bodies import is_elementwise, is_matrix_product, is_reduction, uses_position
+from ircomp.analysis.reuse import is_repeatable, largest_input, widens
+from ircomp.analysis.uses import users_in
+from ircomp.ir import AffineMap, Encoding, Module, Op, ScalarType, Value, affine, index
+from ircomp.ops import build
+from ircomp.ops.encoding import SetEncoding, UnsetEncoding
+from ircomp.ops.movement import AnyReshape, Movement, Pad, reindex
+from ircomp.ops.structured import Generic, generic_of, loop_extents
+from ircomp.ops.tensor import Empty
+from ircomp.passes.common import InsideDispatches
+
+
+def _stored_type(value: Value) -> ScalarType:
+    """The element type in memory, before any widening on the way to the contraction."""
+    while (op := value.owner) and is_repeatable(op) and not isinstance(op.kind, Empty):
+        source = op.operands[0] if isinstance(op.kind, Movement) else largest_input(op)
+        if source is None or (
+            isinstance(op.kind, Generic) and not widens(op) and source.element is not value.element
+        ):
+            break
+        value = source
+    return value.element
+
+
+class _Marker(InsideDispatches):
+    def visit_inside(self, op: Op) -> Sequence[Value]:
+        if not is_matrix_product(op) or any(value.tensor.encoding for value in op.operands):
+            return self.copy(op)
+        types = (*map(_stored_type, op.operands[:2]), op.result.element)
+        sizes = tuple(n if isinstance(n, int) else None for n in loop_extents(op))
+        operands = [
+            self.value(
+                SetEncoding(Encoding(number, types, generic_of(op).maps, None, sizes)), self[value]
+            )
+            for number, value in enumerate(op.operands)
+        ]
+        return [self.value(UnsetEncoding(), *self.copy(op, operands))]
+
+
+def set_encoding(module: Module) -> Module:
+    return _Marker().module(module)
+
+
+def _composed(encoding: Encoding, step: AffineMap) -> Encoding | None:
+    """The encoding of a tensor whose dims ``step`` gives from those of the encoded one, or None if
+    no dim of the contraction is left."""
+    bcast = step.after(encoding.bcast_map) if encoding.bcast_map else step
+    moved = replace(encoding, bcast_map=None if bcast == AffineMap.identity(bcast.dims) else bcast)
+    return moved if moved.tensor_map.used else None
+
+
+def _takes_encodings(op: Op) -> bool:
+    """Whether an op can run on tiles as it does on plain tensors."""
+    if not is_elementwise(op) or len(op.results) != 1 or op.has_effect or uses_position(op):
+        return False
+    return all(map.is_projection for map in generic_of(op).maps)
+
+
+class _Propagator(InsideDispatches):
+    def enter(self, op: Op) -> None:
+        self.users, self.local = users_in(self.dispatch), set(self.dispatch.ops)
+        reductions = [n for n, inner in enumerate(self.dispatch.ops) if is_reduction(inner)]
+        self.epilogue = set(self.dispatch.ops[reductions[-1] :]) if reductions else set()
+
+    def visit_inside(self, op: Op) -> Sequence[Value]:
+        if isinstance(op.kind, SetEncoding):
+            return [self._encoded(op.operands[0], op.kind.encoding)]
+        if op in self.epilogue and _takes_encodings(op):
+            maps = generic_of(op).maps
+            for value, map in zip(self.mapped(op.operands[:-1]), maps):
+                if isinstance(value.kind, UnsetEncoding) and value.owner and map == maps[-1]:
+                    encoding = value.owner.operands[0].tensor.encoding
+                    if encoding and encoding.operand == 2:
+                        return [self.value(UnsetEncoding(), self._on_encoded(op, encoding))]
+        return self.copy(op)
+
+    def _on_encoded(self, op: Op, encoding: Encoding) -> Value:
+        loops = generic_of(op).maps[-1].inverse()
+        pairs = zip(op.operands, generic_of(op).maps)
+        operands = [
+            self._encoded(value, _composed(encoding, map.after(loops))) for value, map in pairs
+        ]
+        self.location = op.location
+        return self.copy(op, operands)[0]
+
+    def _encoded(self, old: Value, encoding: Encoding | None) -> Value:
+        """``old`` with an encoding, set as far upstream as it can be."""
+        if encoding is None or not old.is_tensor:
+            return self[old]
+        key = ("encoded", old, encoding)
+        if key not in self.available:
+            self.available[key] = (self._upstream(old, encoding),)
+        return self.available[key][0]
+
+    def _upstream(self, old: Value, encoding: Encoding) -> Value:
+        op, new = old.owner, self[old]
+        if (
+            isinstance(new.kind, UnsetEncoding)
+            and new.owner
+            and new.owner.operands[0].tensor.encoding == encoding
+        ):
+            return new.owner.operands[0]
+        if op and op in self.local and (is_repeatable(op) or len(self.users[old]) == 1):
+            if isinstance(op.kind, Empty):
+                return build.empty(self, new.shape, new.element, encoding)
+            if _takes_encodings(op) and op not in self.epilogue:
+                return self._on_encoded(op, encoding)
+            if step := self._step(op):
+                source = self._encoded(op.operands[0], _composed(encoding, step))
+                if source.tensor.encoding:
+                    (new,) = self.copy(
+                        op, [self.value(UnsetEncoding(), source), *self.mapped(op.operands[1:])]
+                    )
+        return self.value(SetEncoding(encoding), new)
+
+    @staticmethod
+    def _step(op: Op) -> AffineMap | None:
+        """Which dims of a reshape's or pad's source those of its result are, if that is affine."""
+        whole = AffineMap.identity(len(op.result.shape))
+        if not isinstance(op.kind, AnyReshape):
+            return whole if isinstance(op.kind, Pad) else None
+        ranged = [0 if n == 1 else index.Leaf("i", n).expr for n in op.result.shape]
+        at = reindex(tuple(ranged), op.result.shape, op.operands[0].shape)
+        dims = {
+            leaf: affine.dim(axis)
+            for axis, size in enumerate(ranged)
+            for leaf in index.leaves(size)
+        }
+        if not index.leaves(*at) <= set(dims):
+            return None
+        return AffineMap(whole.dims, tuple(index.substitute(size, dims) for size in at))
+
+
+def propagate_encodings(module: Module) -> Module:
+    return _Propagator().module(module)

@@ -1,0 +1,312 @@
+"""Resolve encodings for a target: into ``linalg.pack``, ``linalg.mmt4d`` and ``linalg.unpack``.
+
+Padding along K must not change a sum. A pack pads it with zeros; after other ops it may hold
+anything, so it is masked unless an analysis shows it to be zero still. Other padding is poison.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ircomp.analysis import access
+from ircomp.analysis.bodies import as_contraction, is_elementwise, uses_position
+from ircomp.analysis.padding import is_zero, padding_after
+from ircomp.interp import scalars
+from ircomp.ir import (
+    AffineMap,
+    Array,
+    Block,
+    Encoding,
+    LoopRoles,
+    Module,
+    Op,
+    Size,
+    TensorType,
+    Value,
+    affine,
+    index,
+)
+from ircomp.ops import build
+from ircomp.ops.control import Dispatch
+from ircomp.ops.encoding import SetEncoding, SizeOf, UnsetEncoding
+from ircomp.ops.movement import AnyReshape, Pack
+from ircomp.ops.scalar import Constant, Poison
+from ircomp.ops.structured import Generic, LoopIndex, Spelling, generic_of
+from ircomp.ops.tensor import Dim, Empty, FromElements, Parameter
+from ircomp.passes.common import Deduplicating
+from ircomp.targets import Target
+from ircomp.targets.layouts import Layout, Level, packed_shape, resolve, storage_bytes, tile_level
+
+
+@dataclass(frozen=True, slots=True)
+class _Stored:
+    """``value`` holds a tensor of ``shape``. ``padding`` is what its padding along K holds, if known."""
+
+    value: Value
+    layout: Layout
+    shape: tuple[Size, ...]
+    padding: Array | None = None
+
+
+def _keeps_order(level: Level, shape: Sequence[Size]) -> bool:
+    """Whether packing is only a reshape."""
+    if level.padded_axes(shape):
+        return False
+    at, tiles = access.variables(shape), dict(level.tiles)
+    packed = [at[a] // tiles.get(a, 1) for a in level.outer] + [at[a] % t for a, t in tiles.items()]
+    return index.linearize(packed, level.packed_shape(shape)) == index.linearize(at, shape)
+
+
+def _mmt4d_maps(batch: int) -> tuple[AffineMap, ...]:
+    picks = ((0, 2, 3, 5), (1, 2, 4, 5), (0, 1, 3, 4))
+    return tuple(
+        AffineMap.select(6 + batch, [*range(batch), *(batch + n for n in p)]) for p in picks
+    )
+
+
+_MMT4D = {_mmt4d_maps(0): Spelling("linalg.mmt4d"), _mmt4d_maps(1): Spelling("linalg.batch_mmt4d")}
+
+
+def _summed_axes(encoding: Encoding) -> set[int]:
+    summed = set(LoopRoles.of(encoding.maps).k)
+    return {a for a, r in enumerate(encoding.tensor_map.results) if summed & set(affine.dims_in(r))}
+
+
+class _Materializer(Deduplicating):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.target = target
+        self.stored: dict[Value, _Stored] = {}
+        #: For the result of an unpack, what it unpacked.
+        self.origin: dict[Value, _Stored] = {}
+
+    def arguments(self, old: Sequence[Value]) -> list[Value]:
+        new = super().arguments(old)
+        for arg in new:
+            arg.type = arg.tensor.encoded(None) if arg.is_tensor else arg.type
+        return new
+
+    def region(self, block: Block) -> Block:
+        types = [arg.tensor.encoded(None) if arg.is_tensor else arg.type for arg in block.args]
+        return self.block(types, lambda *args: self.body(block, args))
+
+    def body(self, block: Block, args: Sequence[Value]) -> list[Value]:
+        super().body(block, args)
+        return [self.plain(value) for value in block.results]
+
+    # Between layouts
+
+    def get(self, old: Value) -> _Stored:
+        return self.stored.get(old) or _Stored(self[old], (), self[old].shape)
+
+    def plain(self, old: Value) -> Value:
+        stored = self.get(old)
+        value = stored.value
+        for count in reversed(range(len(stored.layout))):
+            level, shape = stored.layout[count], packed_shape(stored.layout[:count], stored.shape)
+            value = build.unpack(self, value, dict(level.tiles), level.outer, shape)
+        if stored.layout:
+            self.origin[value] = stored
+        return value
+
+    def packed(self, old: Value, layout: Layout, encoding: Encoding | None) -> _Stored:
+        for stored in (self.get(old), self.origin.get(self[old])):
+            if stored and stored.layout == layout:
+                return stored
+        value, shape, padding = self.plain(old), self.get(old).shape, None
+        for level in layout:
+            padded, fill = level.padded_axes(value.shape), None
+            if padded and encoding and _summed_axes(encoding).intersection(padded):
+                padding = np.zeros((), value.element.dtype)
+                fill = build.constant(self, value.element, padding)
+            elif padded:
+                fill = self.value(Poison(value.element))
+            out_shape = level.packed_shape(value.shape)
+            if _keeps_order(level, value.shape):
+                value = build.reshape(self, value, out_shape)
+                continue
+            tiles, out = dict(level.tiles), build.empty(self, out_shape, value.element)
+            sizes = build.sizes(self, list(tiles.values()))
+            value = self.value(
+                Pack(tuple(tiles), level.outer), value, out, *sizes, *filter(None, [fill])
+            )
+        return _Stored(value, layout, shape, padding)
+
+    def keep(self, old: Value, stored: _Stored) -> Value:
+        self.stored[old] = stored
+        return stored.value
+
+    # Ops
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        match kind := op.kind:
+            case SetEncoding():
+                layout = resolve(op.result.tensor, self.target)
+                return [self.keep(op.result, self.packed(op.operands[0], layout, kind.encoding))]
+            case UnsetEncoding():
+                return [self.plain(op.operands[0])]
+            case Empty():
+                shape = tuple(value.size for value in self.mapped(op.operands))
+                layout = resolve(op.result.tensor, self.target)
+                empty = build.empty(self, packed_shape(layout, shape), kind.element)
+                return [self.keep(op.result, _Stored(empty, layout, shape))]
+            case SizeOf():
+                size = storage_bytes(kind.measured(self.mapped(op.operands)), self.target)
+                return [build.index_value(self, size)]
+            case Dim():
+                return [
+                    build.index_value(
+                        self, self.get(op.operands[0]).shape[int(str(op.operands[1].size))]
+                    )
+                ]
+            case Constant(type=TensorType() as type) | FromElements(type) | Parameter(type=type):
+                return self.add(replace(kind, type=type.encoded(None)), self.mapped(op.operands))
+            case Dispatch():
+                return self._dispatch(op)
+            case Generic() if len(op.results) == 1 and (tiled := self._on_tiles(op)):
+                return [self.keep(op.result, tiled)]
+        packed = {value: self.stored[value] for value in op.inputs if value in self.stored}
+        plain = {value: self.plain(value) for value in packed}
+        self.mapping.update(plain)
+        self.stored.update({old: _Stored(new, (), new.shape) for old, new in plain.items()})
+        results = self.copy(op)
+        self.mapping.update({old: stored.value for old, stored in packed.items()})
+        self.stored.update(packed)
+        return results
+
+    def _dispatch(self, op: Op) -> list[Value]:
+        """Layouts that turn out equal are stored once, and a mere reshape becomes a view."""
+        (body,) = op.regions
+        sources: list[Value] = []
+        returned: list[Value] = []
+
+        def inside() -> list[Value]:
+            Deduplicating.body(self, body, [])
+            local = set(self.ops)
+            for value in self.mapped(body.results):
+                while value.owner and value.owner in local and isinstance(value.kind, AnyReshape):
+                    value = value.owner.operands[0]
+                sources.append(value)
+            returned.extend(dict.fromkeys(value for value in sources if value.owner in local))
+            return returned
+
+        results = build.dispatch(self, inside)
+        outside = dict(zip(returned, results))
+        views = []
+        for outer, inner, source in zip(op.results, body.results, sources):
+            stored, value = self.get(inner), outside.get(source, source)
+            view = build.reshape(self, value, stored.value.shape) if value.is_tensor else value
+            views.append(self.keep(outer, replace(stored, value=view)))
+        return views
+
+    def _levels(self, op: Op) -> list[Level] | None:
+        """The one level in which each operand is used, if any operand has a layout."""
+        levels = []
+        for value in op.operands:
+            layout = resolve(value.tensor, self.target) if value.is_tensor else ()
+            if layout and (len(layout) > 1 or layout[0].multiples) and value.tensor.encoding:
+                layout = (tile_level(value.tensor.encoding, self.target) or layout[0],)
+            levels.append(layout[0] if layout else None)
+        if not any(levels):
+            return None
+        return [level or Level(tuple(range(len(v.shape)))) for level, v in zip(levels, op.operands)]
+
+    def _on_tiles(self, op: Op) -> _Stored | None:
+        """The op with each tiled loop split in two, if all operands agree on the tiles."""
+        kind, contraction, levels = generic_of(op), as_contraction(op), self._levels(op)
+        if (
+            not levels
+            or op.has_effect
+            or uses_position(op)
+            or not (contraction or is_elementwise(op))
+        ):
+            return None
+        tiles = {
+            kind.maps[number].positions[axis]: size
+            for number, level in enumerate(levels)
+            for axis, size in level.tiles
+        }
+        order = list(range(kind.rank))
+        if contraction:
+            roles = contraction.roles
+            order = [*roles.batch, *roles.m, *roles.n, *roles.k]
+        inner = [loop for loop in order if loop in tiles]
+        maps = []
+        for map, level in zip(kind.maps, levels):
+            expected = {
+                (a, tiles[loop])
+                for a, r in enumerate(map.results)
+                for loop in affine.dims_in(r)
+                if loop in tiles
+            }
+            if None in tiles or expected != set(level.tiles):
+                return None
+            outer = map([affine.dim(order.index(loop)) for loop in range(kind.rank)])
+            within = [
+                affine.dim(kind.rank + inner.index(map.positions[a] or 0)) for a, _ in level.tiles
+            ]
+            maps.append(
+                AffineMap(kind.rank + len(inner), (*(outer[a] for a in level.outer), *within))
+            )
+
+        stored = [
+            self.packed(v, (level,), v.tensor.encoding) if v.is_tensor else self.get(v)
+            for v, level in zip(op.operands, levels)
+        ]
+        padding = None
+        if contraction:
+            stored[:2] = self._neutral(op, stored[:2])
+        elif encoding := op.result.tensor.encoding:
+            padded = _summed_axes(encoding).intersection(levels[-1].padded_axes(stored[-1].shape))
+            loops = {kind.maps[-1].positions[axis] for axis in padded}
+            given = [
+                s.padding if loops <= set(m.positions) else None for s, m in zip(stored, kind.maps)
+            ]
+            padding = padding_after(op, given, scalars.evaluate)
+        spelling = kind.spelling if kind.name == "linalg.fill" else None
+        if contraction and not any(contraction.unsigned):
+            spelling = _MMT4D.get(tuple(maps))
+        ins, out = [s.value for s in stored[:-1]], stored[-1]
+        (result,) = build.generic(
+            self, ins, [out.value], maps, lambda *args: self.body(op.regions[0], args), spelling
+        )
+        return replace(out, value=result, padding=padding)
+
+    def _neutral(self, op: Op, factors: Sequence[_Stored]) -> list[_Stored]:
+        """The factors, masked so that padding adds nothing to the sums."""
+        kind, result = generic_of(op), list(factors)
+        for number, (stored, map) in enumerate(zip(factors, kind.maps)):
+            (level,) = stored.layout
+            loops = map.positions
+            axes = [a for a in level.padded_axes(stored.shape) if kind.reductions[loops[a] or 0]]
+            # One zero makes an integer product zero, but zero times NaN is not.
+            others = result if op.result.element.kind == "int" else [stored]
+            if axes and not any(is_zero(other.padding) for other in others):
+                result[number] = self._masked(stored, axes)
+        return result
+
+    def _masked(self, stored: _Stored, axes: Sequence[int]) -> _Stored:
+        (level,), element = stored.layout, stored.value.element
+
+        def body(value: Value) -> Value:
+            for position, (axis, size) in enumerate(level.tiles):
+                if axis in axes:
+                    count = self.value(LoopIndex(level.outer.index(axis)))
+                    within = self.value(LoopIndex(len(level.outer) + position))
+                    at = build.index_value(self, count.size * size + within.size)
+                    real = build.compare(self, "slt", at, limits[axis])
+                    value = build.scalar(
+                        self, "arith.select", real, value, build.constant(self, element, 0)
+                    )
+            return value
+
+        limits = {axis: build.index_value(self, stored.shape[axis]) for axis in axes}
+        masked = build.elementwise(self, [stored.value], element, body)
+        return replace(stored, value=masked, padding=np.zeros((), element.dtype))
+
+
+def materialize_encodings(module: Module, target: Target) -> Module:
+    return _Materializer(target).module(module)

@@ -1,0 +1,218 @@
+"""Bring any input to the one form that later passes expect.
+
+Calls are inlined. Dispatch regions and encodings are dissolved, to be formed afresh. Scalars and
+sizes are folded, equal ops merged, and extents of arguments that must be equal get one symbol.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ircomp.analysis.bodies import is_elementwise
+from ircomp.errors import Error
+from ircomp.interp import scalars
+from ircomp.ir import Block, Function, Kind, Module, Op, Size, TensorType, Value, index
+from ircomp.ir.limits import MAX_EXPANDED_OPS
+from ircomp.ops import build
+from ircomp.ops.control import Assert, Call, Dispatch, If
+from ircomp.ops.encoding import AnyEncodingChange
+from ircomp.ops.movement import AnyReshape, Concat, ExtractSlice, InsertSlice, Movement, Pad
+from ircomp.ops.scalar import (
+    AffineApply,
+    Constant,
+    Scalar,
+    constant_of,
+    is_wide_integer,
+    made_of_extents,
+)
+from ircomp.ops.structured import generic_of
+from ircomp.ops.tensor import Dim, Empty, Extract, FromElements, Parameter
+from ircomp.passes.canonical import StructuredNormalizer
+
+#: Tensors up to this size may be lists of extents, whose elements are worth following.
+_SHAPE_LIKE = 16
+#: Beyond this many pieces, each is stored on its own rather than chosen for every element.
+_FEW_PIECES = 4
+
+
+class _Normalizer(StructuredNormalizer):
+    def __init__(self, module: Module) -> None:
+        super().__init__()
+        self.functions = {function.name: function for function in module.functions}
+        self.equal: dict[Size, Size] = {}
+        self.budget = MAX_EXPANDED_OPS + sum(1 for f in module.functions for _ in f.body.walk())
+
+    def representative(self, extent: Size) -> Size:
+        while extent in self.equal:
+            extent = self.equal[extent]
+        return extent
+
+    def arguments(self, old: Sequence[Value]) -> list[Value]:
+        new = super().arguments(old)
+        for arg in new:
+            arg.type = arg.tensor.encoded(None) if arg.is_tensor else arg.type
+        return new
+
+    def region(self, block: Block) -> Block:
+        types = [arg.tensor.encoded(None) if arg.is_tensor else arg.type for arg in block.args]
+        return self.block(types, lambda *args: self.body(block, args))
+
+    def merge_equal_extents(self, function: Function) -> bool:
+        """Note the extents of arguments that some op needs to be equal. True if there are any."""
+        self.equal = {}
+        extents = {n for arg in function.body.args for n in arg.shape if not isinstance(n, int)}
+        for op in function.body.ops if extents else ():
+            for slack, exact, _ in op.kind.requirements(op):
+                pair: list[Size] = [leaf.expr for leaf in sorted(index.leaves(slack))]
+                if (
+                    exact
+                    and len(pair) == 2
+                    and extents.issuperset(pair)
+                    and slack in (pair[0] - pair[1], pair[1] - pair[0])
+                ):
+                    first, second = map(self.representative, pair)
+                    if first != second:
+                        self.equal[second] = first
+        return bool(self.equal)
+
+    def normalized(self, function: Function) -> Function:
+        self.merge_equal_extents(function)
+        function = self.function(function)
+        while self.merge_equal_extents(function):
+            function = self.function(function)
+        return function
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        operands = self.mapped(op.operands)
+        match kind := op.kind:
+            case Call():
+                callee = self.functions[kind.callee].body
+                self.budget -= sum(1 for _ in callee.walk())
+                if self.budget < 0:
+                    raise Error(f"calls expand to more than {MAX_EXPANDED_OPS} ops", op.location)
+                return self.body(
+                    callee, [build.cast(self, v, arg.type) for v, arg in zip(operands, callee.args)]
+                )
+            case Dispatch():
+                return self.body(op.regions[0], [])
+            case If() if (taken := constant_of(operands[0])) is not None:
+                return self.body(op.regions[0 if taken else 1], [])
+            case Assert() if constant_of(operands[0]):
+                return []
+            case AnyEncodingChange():
+                return operands
+            case Empty():
+                return self.add(Empty(kind.element), operands)
+            case Constant(type=TensorType() as type) if kind.is_splat and kind.data.ndim:
+                scalar = build.constant(
+                    self, type.element, kind.data[(0,) * kind.data.ndim + (...,)]
+                )
+                return [build.fill(self, scalar, build.empty(self, type.shape, type.element))]
+            case Constant(type=TensorType() as type) | FromElements(type) | Parameter(type=type):
+                return self.add(replace(kind, type=type.encoded(None)), operands)
+            case Dim():
+                return [build.index_value(self, kind.result_size(operands) or 0)]
+            case Scalar() | AffineApply():
+                return [self._folded(kind, operands)]
+            case Extract() if found := self._element(
+                operands[0], [i.size for i in operands[1:]], 12
+            ):
+                return [found]
+            case Concat() if len(operands) > _FEW_PIECES:
+                return [self._piece_by_piece(kind, operands)]
+            case Movement():
+                return [self._moved(kind, operands)]
+        return super().visit(op)
+
+    def _folded(self, kind: Kind, operands: Sequence[Value]) -> Value:
+        data = [constant_of(value) for value in operands]
+        if isinstance(kind, Scalar):
+            types = [value.element for value in operands]
+            if all(x is not None for x in data):
+                folded = scalars.evaluate(kind, types, [x for x in data if x is not None])
+                return build.constant(self, kind.result_type(types), folded)
+            if kind.op == "arith.select" and (data[0] is not None or operands[1] is operands[2]):
+                return operands[1 if data[0] else 2]
+            if kind.op == "arith.cmpi" and is_wide_integer(types[0]):
+                sizes = [value.size for value in operands]
+                if made_of_extents(*sizes) and (outcome := kind.decide(*sizes)) is not None:
+                    return build.constant(self, kind.result_type(types), outcome)
+        result = self.value(kind, *operands)
+        if is_wide_integer(result.type) and isinstance(result.size, int):
+            return build.constant(self, result.type, result.size)
+        return result
+
+    def _moved(self, kind: Movement, operands: Sequence[Value]) -> Value:
+        result, source = self.value(kind, *operands), operands[0]
+        assert result.owner
+        if isinstance(kind, AnyReshape) and isinstance(source.kind, AnyReshape) and source.owner:
+            source = (
+                source.owner.operands[0]
+                if source.owner.operands[0].shape == result.shape
+                else source
+            )
+        if result.shape != source.shape:
+            return result
+        if isinstance(kind, AnyReshape) or (isinstance(kind, Concat) and len(operands) == 1):
+            return source
+        if isinstance(kind, Pad) and all(amount.size == 0 for amount in operands[2:]):
+            return source
+        if (
+            isinstance(kind, ExtractSlice | InsertSlice)
+            and kind.large(operands).shape == source.shape
+        ):
+            return source if all(step == 1 for _, _, step in kind.window(result.owner)) else result
+        return result
+
+    def _piece_by_piece(self, kind: Concat, operands: Sequence[Value]) -> Value:
+        joined = build.empty(self, self.value(kind, *operands).shape, operands[0].element)
+        offsets: list[Size] = [0] * len(joined.shape)
+        for piece in operands:
+            for axis, (mine, all_) in enumerate(zip(piece.shape, joined.shape)):
+                if axis != kind.axis:
+                    build.assert_equal(
+                        self, mine, all_, "tensor.concat: the other extents must be equal"
+                    )
+            joined = build.insert_slice(self, piece, joined, offsets)
+            offsets[kind.axis] += piece.shape[kind.axis]
+        return joined
+
+    def _element(self, tensor: Value, at: Sequence[Size], depth: int) -> Value | None:
+        """An element at a fixed position as a scalar, so that sizes are followed through tensors."""
+        op, key = tensor.owner, ("element", tensor, tuple(at))
+        place = [index.clamp(i, n - 1) for i, n in zip(at, tensor.shape)]
+        flat, count = index.linearize(place, tensor.shape), index.product(tensor.shape)
+        if not tensor.is_tensor or key in self.available:
+            return self.available[key][0] if tensor.is_tensor else tensor
+        if op is None or not isinstance(flat, int) or not isinstance(count, int) or not count:
+            return None
+        if isinstance(op.kind, Constant):
+            return build.constant(self, tensor.element, op.kind.data[(*place, ...)])  # type: ignore[arg-type]
+        if isinstance(op.kind, FromElements):
+            return op.operands[flat]
+        if not depth or count > _SHAPE_LIKE or any(v.element.kind != "int" for v in op.inputs):
+            return None
+
+        def inner(value: Value, at: Sequence[Size]) -> Value:
+            found = self._element(value, at, depth - 1)
+            return found or build.extract(self, value, [build.index_value(self, i) for i in at])
+
+        found = None
+        if isinstance(op.kind, Movement) and not isinstance(op.kind, InsertSlice):
+            pieces = op.kind.pull(op, tuple(place))
+            if all(isinstance(bound, int) for piece in pieces for bound in piece.bounds):
+                first = next(p for p in pieces if all(map(index.nonnegative, p.bounds)))
+                found = inner(first.value, first.at)
+        elif is_elementwise(op) and not op.has_effect and len(op.results) == 1:
+            loops = generic_of(op).maps[-1].inverse()(place)
+            args = [inner(v, map(loops)) for v, map in zip(op.operands[:-1], generic_of(op).maps)]
+            (found,) = self.body_at(op.regions[0], args, loops)
+        if found:
+            self.available[key] = (found,)
+        return found
+
+
+def normalize(module: Module) -> Module:
+    normalizer = _Normalizer(module)
+    return module.with_functions([normalizer.normalized(f) for f in module.functions if f.public])

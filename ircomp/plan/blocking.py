@@ -1,0 +1,133 @@
+"""Cache blocks and parallel tasks. The formulas hold for dynamic extents too: what depends on them,
+or on the number of threads, is worked out by the compiled code before each dispatch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ircomp.ir import Leaf, Size, index
+from ircomp.ir.index import ceildiv, maximum, minimum, round_up
+from ircomp.targets import Target
+
+THREADS = Leaf("threads")
+#: Vector instructions below which a task is not worth handing to another thread.
+_SMALLEST_TASK = 12_000
+
+
+class Derived(Leaf):
+    """A size that is computed once, ahead of the kernel that uses it."""
+
+    __slots__ = ("definition",)
+
+    def __init__(self, definition: Size) -> None:
+        super().__init__("derived")
+        self.definition = definition
+
+
+def derived(size: Size) -> Size:
+    return (
+        size
+        if isinstance(size, int) or isinstance(index.as_atom(size), Leaf)
+        else Derived(size).expr
+    )
+
+
+def evaluate(size: Size, values: dict[Leaf, Size]) -> Size:
+    """``size`` for the given symbols and thread count."""
+    inner = {
+        x: evaluate(x.definition, values) for x in index.leaves(size) if isinstance(x, Derived)
+    }
+    return index.substitute(size, values | inner)
+
+
+def _worth_sharing(work: Size) -> Size:
+    """How many threads can be kept busy."""
+    return (
+        1
+        if isinstance(work, int) and work < 2 * _SMALLEST_TASK
+        else derived(maximum(minimum(THREADS.expr, work // _SMALLEST_TASK), 1))
+    )
+
+
+def balanced(extent: Size, limit: Size, multiple: int, parts: Size = 1) -> Size:
+    """A block size up to about ``limit`` that cuts ``extent`` evenly, into a multiple of ``parts``."""
+    units = derived(maximum(ceildiv(extent, multiple), 1))
+    count = derived(
+        round_up(derived(ceildiv(units, derived(maximum(limit // multiple, 1)))), parts)
+    )
+    return derived(ceildiv(units, count)) * multiple
+
+
+def steps_per_task(steps: Size, work_per_step: Size, multiple: int = 1) -> Size | None:
+    """How to share a loop among threads, or None if one task should run all of it."""
+    threads = _worth_sharing(steps * work_per_step)
+    return None if threads == 1 else balanced(steps, steps, multiple, threads * 4 - 3)
+
+
+@dataclass(frozen=True, slots=True)
+class MatrixProblem:
+    """``batch`` products of ``m`` by ``k`` with ``k`` by ``n``, on a register tile of ``mr`` by ``nr``."""
+
+    batch: Size
+    m: Size
+    n: Size
+    k: Size
+    mr: int
+    nr: int
+    lanes: int
+    element_bytes: int
+    #: Blocks of K are multiples of this.
+    depth_unit: Size
+    #: Whether each side is computed into a panel, rather than read where it lies.
+    fills_lhs: bool
+    fills_rhs: bool
+    #: Whether the blocks are shared among threads.
+    parallel: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Blocks:
+    """A task is ``rows`` by ``columns`` of the result, summed ``depth`` at a time. Each tile of
+    columns is applied to ``strip`` rows before the next tile is."""
+
+    rows: Size
+    columns: Size
+    depth: Size
+    strip: Size
+
+
+def choose_blocks(p: MatrixProblem, target: Target) -> Blocks:
+    choice, half_l2 = target.choice(p.n, p.k), target.l2_bytes // 2 // p.element_bytes
+    threads = _worth_sharing(p.batch * p.m * p.n * p.k // p.lanes // 2) if p.parallel else 1
+    parts = 1 if threads == 1 else derived(ceildiv(threads, maximum(p.batch, 1)))
+
+    def depth_within(limit: int) -> Size:
+        units = ceildiv(p.k, p.depth_unit)
+        whole = index.at_most(p.k, choice.depth or limit)
+        return (
+            p.k
+            if whole
+            else balanced(units, (choice.depth or limit) // p.depth_unit, 1) * p.depth_unit
+        )
+
+    resident = not p.fills_rhs and index.at_most(p.k * round_up(p.n, p.nr), half_l2)
+    if resident or (p.fills_rhs and not index.at_most(p.m, 64)):
+        # The right side stays in L2, and a few rows of the left in L1 while they meet all of it.
+        depth = depth_within(half_l2 // p.nr if resident else 256)
+        limit = choice.columns or (half_l2 if resident else half_l2 // 256)
+        columns = balanced(p.n, limit, p.nr, 1 if resident else parts)
+        most = 96 if resident else 1024
+        rows = balanced(p.m, choice.rows or most, p.mr, parts * 2 - 1 if resident else 1)
+        return Blocks(rows, columns, depth, p.mr)
+    # The right side streams past once, each tile of it meeting all the rows while it is in cache.
+    depth = depth_within(256 if p.fills_rhs else half_l2 // 2 // p.nr)
+    rows = balanced(p.m, choice.rows or 256, 1)
+    columns = balanced(p.n, choice.columns or (256 if p.fills_lhs else 64), p.nr, parts)
+    return Blocks(rows, columns, depth, rows)
+
+
+def rows_per_step(rows: Size, outer: Size, row_bytes: Size, target: Target) -> Size:
+    """How many rows of a dispatch with several matrix stages are in scratch memory at once."""
+    fitting = derived(index.clamp(target.l2_bytes // 4 // maximum(row_bytes, 1), 96))
+    parts = derived(ceildiv(THREADS.expr, maximum(outer, 1)))
+    return balanced(rows, target.choice("?", "?").rows or maximum(fitting, 24), 6, parts)

@@ -1,0 +1,205 @@
+"""How the ops of one dispatch share loops.
+
+The loops of one op, the *root*, drive the dispatch. What follows the root is applied to each of
+its elements on the way to memory. What precedes it is computed where it is read, except for
+*stages*: reductions and costly shared values, which are computed into scratch memory for one
+step of the *shared* outer loops at a time. That is how the scores of an attention never exist whole.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ircomp.analysis import access
+from ircomp.analysis.bodies import body_cost, is_elementwise, is_reduction
+from ircomp.ir import Leaf, Op, Size, Value, index
+from ircomp.ops.movement import Index, InsertSlice, Pack, Piece, Unpack
+from ircomp.ops.structured import Generic
+
+#: A value that costs more instructions than this is stored rather than computed twice.
+_WORTH_STORING = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """An op with loops of its own. ``at`` ranges over the elements that it computes in one step.
+
+    A data-tiled op is scheduled in the plain index space of the ``unpack`` that follows it, so
+    that no loop runs over padding.
+    """
+
+    op: Op
+    unpack: Op | None
+    at: Index
+    #: The variables of ``at`` that are not shared, with their axes.
+    free: dict[int, Leaf]
+
+    def element(self, result: Value, at: Index | None = None) -> Piece:
+        """The element of one of the op's results that belongs to the plain index."""
+        at = self.at if at is None else at
+        if self.unpack:
+            return Piece(result, _unpacking(self.unpack).to_packed(self.unpack, at))
+        return Piece(result, _reindexed(self.op, self.op.result, result, at))
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    root: Stage
+    #: For the root's results and each value after it, the element that one iteration gives.
+    reached: dict[Value, Piece]
+    shared: tuple[Leaf, ...]
+    #: In the order in which they run.
+    stages: tuple[Stage, ...]
+
+
+def _unpacking(op: Op) -> Unpack:
+    assert isinstance(op.kind, Unpack)
+    return op.kind
+
+
+def _reindexed(op: Op, source: Value, target: Value, at: Index) -> Index:
+    if source is target or not isinstance(op.kind, Generic):
+        return at
+    maps = dict(zip(op.results, op.kind.output_maps))
+    return maps[target](maps[source].inverse()(at))
+
+
+def plain_index(op: Op, unpack: Op | None, piece: Piece) -> Index:
+    """The inverse of ``Stage.element``."""
+    if unpack:
+        return _unpacking(unpack).to_plain(unpack, piece.at, unpack.result, piece.value).at
+    return _reindexed(op, piece.value, op.result, piece.at)
+
+
+def _following_unpack(op: Op, ops: Sequence[Op], results: Sequence[Value]) -> Op | None:
+    """The unpack through which everything computed from ``op`` passes, element for element."""
+    if not is_reduction(op) or len(op.results) != 1:
+        return None
+    start = Piece(op.result, access.variables(op.result.shape))
+    known, found = {op.result: start}, None
+    for later in ops:
+        if known.keys().isdisjoint(later.inputs):
+            continue
+        if isinstance(later.kind, Unpack) and later.operands[0] in known:
+            same = found is None or (found.kind, found.result.shape) == (
+                later.kind,
+                later.result.shape,
+            )
+            if not same or known[later.operands[0]].at != start.at:
+                return None
+            found = later
+        elif is_elementwise(later) and (piece := access.follow(later, known)):
+            known[later.result] = piece
+        else:
+            return None
+    return found if known.keys().isdisjoint(results) else None
+
+
+def _root(
+    op: Op, ops: Sequence[Op], results: Sequence[Value]
+) -> tuple[Stage, dict[Value, Piece]] | None:
+    unpack = _following_unpack(op, ops, results)
+    inserts = isinstance(op.kind, InsertSlice)
+    at = access.variables((op.operands[0] if inserts else (unpack or op).result).shape)
+    free = {axis: leaf for axis, size in enumerate(at) for leaf in access.leaves_of([size])}
+    stage = Stage(op, unpack, at, free)
+    start = [Piece(op.operands[0], at)] if inserts else list(map(stage.element, op.results))
+    reached = access.follow_all(ops[ops.index(op) :], start)
+    if not reached or not all(value in reached for value in results):
+        return None
+    # Following the root reaches only part of these, and the rest is filled in in memory.
+    partial = {
+        v for v in reached if v.owner in ops[ops.index(op) + (not inserts) :] and has_border(v)
+    }
+    return None if any(not partial.isdisjoint(later.inputs) for later in ops) else (stage, reached)
+
+
+def has_border(value: Value) -> bool:
+    """Whether ``value`` has elements besides those of its op's first operand."""
+    if not value.owner or not isinstance(value.kind, Pack | InsertSlice):
+        return False
+    source = value.owner.operands[0]
+    return isinstance(value.kind, InsertSlice) or index.product(value.shape) != index.product(
+        source.shape
+    )
+
+
+def _bind(op: Op, unpack: Op | None, reads: Sequence[Piece], shared: set[Leaf]) -> Stage | None:
+    """Fix the axes that the shared loops decide. None if elements would then be computed twice."""
+    shape = (unpack or op).result.shape
+    indices = {plain_index(op, unpack, piece) for piece in reads}
+    at, free = list(access.variables(shape)), {}
+    for axis, extent in enumerate(shape):
+        position, *others = {index_[axis] for index_ in indices}
+        used = access.loop_variables(position)
+        inside = index.nonnegative(position) and index.at_most(position + 1, extent)
+        if not others and used and used <= shared and inside:
+            at[axis] = position
+        elif extent != 1:
+            (free[axis],) = access.leaves_of([at[axis]])
+    fixed = index.product(extent for axis, extent in enumerate(shape) if axis not in free)
+    if fixed != index.product(leaf.extent or 0 for leaf in shared):
+        return None
+    return Stage(op, unpack, tuple(at), free)
+
+
+def _stages(
+    root: Stage, reached: dict[Value, Piece], ops: Sequence[Op], shared: set[Leaf]
+) -> list[Stage] | None:
+    """Walk from the last op to the first, noting at which indices each value is read."""
+    reads: dict[Value, set[Piece]] = defaultdict(set)
+    stages = []
+    for op in reversed(ops):
+        pieces = [piece for result in op.results for piece in reads[result]]
+        if op is root.op or op.results[:1] and op.result in reached:
+            pieces = [reached[op.result]] if op.result in reached else []
+            if isinstance(op.kind, InsertSlice):
+                source = op.operands[0]
+                reads[source].add(reached[source]._replace(bounds=()))
+                continue
+        elif pieces and (is_reduction(op) or _is_costly(op, pieces)):
+            users = [later for later in ops if op.result in later.inputs]
+            unpack = _following_unpack(op, users, ()) if len(users) == 1 else None
+            if stage := _bind(op, unpack, pieces, shared):
+                stages.append(stage)
+                pieces = [stage.element(op.result)]
+            elif is_reduction(op):
+                return None
+        for piece in pieces:
+            for source in access.sources(op, piece.value, piece.at):
+                reads[source.value].add(source._replace(bounds=()))
+    return stages[::-1]
+
+
+def _is_costly(op: Op, reads: Sequence[Piece]) -> bool:
+    repeated = len(reads) > 1 and is_elementwise(op) and len(op.results) == 1
+    return repeated and body_cost(op) > _WORTH_STORING
+
+
+def schedule(ops: Sequence[Op], results: Sequence[Value]) -> Schedule | None:
+    """A schedule that produces all of ``results`` in one pass, if there is one."""
+    tensor_ops = [op for op in ops if op.results and op.result.is_tensor]
+    forced = [op for op in tensor_ops if op.has_effect or isinstance(op.kind, InsertSlice)]
+    last_reduction = [op for op in tensor_ops if is_reduction(op)][-1:]
+    # Starting before a pack lets the loops follow the tensor that is read.
+    computing = [op for op in tensor_ops if is_elementwise(op) and body_cost(op)][-1:]
+    for op in forced[:1] or [*last_reduction, *computing, *reversed(tensor_ops)]:
+        if found := _root(op, tensor_ops, results):
+            break
+    else:
+        return None
+    root, reached = found
+    loops = list(root.free.values())
+    if not any(is_reduction(op) and op is not root.op for op in tensor_ops):
+        return Schedule(root, reached, (), ())
+    for count in range(len(loops), -1, -1):
+        if (stages := _stages(root, reached, tensor_ops, set(loops[:count]))) is not None:
+            return Schedule(root, reached, tuple(loops[:count]), tuple(stages))
+    raise AssertionError("with no shared loops, every stage is computed whole")
+
+
+def scratch_elements(stage: Stage) -> Size:
+    """How many elements a stage holds for one step of the shared loops."""
+    return index.product(leaf.extent or 0 for leaf in stage.free.values())
