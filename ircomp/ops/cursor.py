@@ -80,6 +80,13 @@ class DialectAttribute:
     contents: Item | None
 
 
+class IntegerSet(NamedTuple):
+    """Where each of ``slacks`` is zero (``exact``), or else at least zero."""
+
+    slacks: AffineMap
+    exact: tuple[bool, ...]
+
+
 class Rounding(NamedTuple):
     """``#iree_codegen.encoding.round_dims_to<16>``, when it wraps no encoding."""
 
@@ -314,6 +321,14 @@ class Cursor:
             return self.string()
         if self.sees("SYMBOL"):
             return self.symbol_path()
+        if self.sees("MAP") and item.text.startswith("affine_set"):
+            head, _, rest = self.take().text.removeprefix("affine_set").partition(":")
+            sides = [re.split("([<>=]=)", part) for part in rest.strip(" \n>")[1:-1].split(",")]
+            if any(len(side) != 3 for side in sides):
+                raise Error("malformed affine set")
+            slacks = (f"({b}) - ({a})" if op == "<=" else f"({a}) - ({b})" for a, op, b in sides)
+            map = self.source.parse_map(f"affine_map{head} -> ({', '.join(slacks)})>")
+            return IntegerSet(map, tuple(op == "==" for _, op, _ in sides))
         if self.sees("MAP"):
             return self.source.parse_map(self.take().text)
         if self.sees("DENSE", "dense_resource"):

@@ -49,6 +49,7 @@ _TEMPLATES = {
     r"check.*": f"( %: {_TOLERANCES} ) : t0",
     r"scf.condition": "( %0 ) |? %1: : t1:",
     r"scf.for": "=0 to %1 step %2 iter_args ( =3: ) -> ( r: ) &0",
+    r"scf.execute_region": "-> ( r: ) &0",
     r"scf.if": "%0 -> ( r: ) &0 else &1",
     r"scf.while": "( =: ) : ( t: ) -> ( r: ) &0 do &1",
     r".*(yield|return|optimization_barrier)": "? %: : t:",
@@ -56,7 +57,8 @@ _TEMPLATES = {
     r"\w+.pack": "%0 |? padding_value ( %s2 : ts2 ) " + _TILES.format("s3"),
     r"\w+.unpack": "%0 " + _TILES.format("2:"),
     r"arith.cmp[if]": "!predicate , %: : t0",
-    r"arith.(ext|trunc|index_cast|\w+to|bitcast|convertf|scaling).*|(tensor|complex).(bit)?cast": "%: : t0 to r:",
+    r"arith.(ext|trunc|index_cast|\w+to|convertf|scaling).*": "%: : t0 to r:",
+    r"(arith|tensor|complex).(bit)?cast": "%0 : t0 to r:",
     r"arith.select|complex.create": "%: : r:",
     r"math.fpowi": "%: : t:",
     r"(arith|math|complex)\..*": "%: : t0",
@@ -72,7 +74,7 @@ _TEMPLATES = {
     r"tensor.generate": "%: &0 : r:",
     r"tensor.reshape": "%0 ( %1 ) : ( t: ) -> r:",
     r"tensor.concat": "dim ( $dim ) %: : ( t: ) -> r:",
-    r"tensor.(expand|collapse)_shape": "%0 $reassociation |? output_shape $static_output_shape+1: | : t0 into r:",
+    r"tensor.\w+_shape": "%0 $reassociation |? output_shape $static_output_shape+1: | : t0 into r:",
     r"tensor.extract_slice": f"%0 {_SLICE.format(1, 2, 3)} : t0 to r:",
     r"tensor.insert_slice": f"%0 into %1 {_SLICE.format(2, 3, 4)} : t0 into r:",
     r"tensor.pad": "%0 low $static_low+s1 high $static_high+s2 &0 : t0 to r:",
@@ -139,8 +141,8 @@ class _GenericOp:
 
     def select(self, parts: list[list[Item]], which: str) -> list[list[Item]]:
         if which[0] == "s":
-            start = sum(self.segments[: int(which[1])])
-            return parts[start : start + sum(self.segments[int(which[1]) :][:1])]
+            number = int(which[1])
+            return parts[sum(self.segments[:number]) : sum(self.segments[: number + 1])]
         start, colon, stop = which.partition(":")
         return parts[int(start or 0) : int(stop) if stop else None if colon else int(start) + 1]
 

@@ -11,7 +11,7 @@ from ircomp.ir import I1, AffineMap, ScalarType, Value
 from ircomp.ops import build
 from ircomp.ops.builder import require
 from ircomp.ops.clauses import Clauses, lowers
-from ircomp.ops.formula import Term, compute
+from ircomp.ops.formula import Term, applied, compute
 from ircomp.ops.read_contractions import multiply_add
 from ircomp.ops.read_linalg import accumulator_type, exponentials, row_sums
 from ircomp.ops.reader import Reader, reads
@@ -46,6 +46,10 @@ class _Attention:
     def __init__(self, c: Clauses, wide: ScalarType) -> None:
         self.c, self.b, self.wide = c, c.b, wide
         self.maps = _maps(c)
+        # IREE computes in powers of two unless told otherwise, and its region can see that.
+        base_two = c.get("decomposition_config", dict, {}).get("use_exp2") is not False
+        self.exp = "math.exp2" if base_two else "math.exp"
+        self.unit = math.log2(math.e) if base_two else 1.0
         query, key, value = self.maps[:3]
         self.result = self.maps[len(c.ins)]
         self.outer = [loop for loop in self.result.positions if loop is not None]
@@ -76,8 +80,9 @@ class _Attention:
                 score *= scale.to(wide)
             if modify:
                 require(len(modify.args) == len(modify.results) == 1, "its region maps a score")
-                given = score.to(modify.args[0].element).value
-                score = Term(b, b.inline(modify, [given])[0]).to(wide)
+                if modify.results != modify.args:
+                    given = (score * self.unit).to(modify.args[0].element)
+                    score = applied(modify, given)[0].to(wide) / self.unit
             for mask in rest[1:-1]:
                 is_bias = mask.type.kind == "float"
                 score += mask.to(wide) if is_bias else mask.to(I1).select(score.like(0), -math.inf)
@@ -113,16 +118,14 @@ def _online_attention(c: Clauses) -> list[Value]:
     c.takes(range(4, 6), 3)
     b, (values, old_peak, total) = c.b, c.outs
     a = _Attention(c, accumulator_type(old_peak.element))
-    base_two = c.get("decomposition_config", dict, {}).get("use_exp2") is not False
-    exp, factor = ("math.exp2", math.log2(math.e)) if base_two else ("math.exp", 1)
     peak_rows, total_rows = _over(a.queries + a.keys, *a.maps[-2:])
-    peak, weights = exponentials(b, a.masked_scores(factor), peak_rows, old_peak, exp)
+    peak, weights = exponentials(b, a.masked_scores(a.unit), peak_rows, old_peak, a.exp)
 
     def rescaled(earlier: Value, map: AffineMap) -> Value:
         maps = _over(map.used, a.maps[-2], a.maps[-2], map)
         return compute(
             b, [old_peak, peak], earlier, maps,
-            lambda old, new, x: x * (old - new).op(exp).to(x.type),
+            lambda old, new, x: x * (old - new).op(a.exp).to(x.type),
         )  # fmt: skip
 
     total = row_sums(b, weights, total_rows, rescaled(total, a.maps[-1]))

@@ -93,6 +93,17 @@ def _contraction(c: Clauses) -> Value:
     return compute(c.b, c.ins, c.outs[0], maps, multiply_add(unsigned), spelling)
 
 
+@lowers("linalg.scaled_contract")
+def _scaled_contraction(c: Clauses) -> Value:
+    c.takes(4)
+
+    def formula(*terms: Term) -> Term:
+        a, a_scale, b, b_scale, out = (term.to(terms[-1].type) for term in terms)
+        return out + (a * a_scale) * (b * b_scale)
+
+    return compute(c.b, c.ins, c.outs[0], c.maps(5), formula)
+
+
 def _steps(c: Clauses, name: str, rank: int) -> tuple[int, ...]:
     steps: tuple[int, ...] = c.get(name, [int], (1,) * rank)
     require(len(steps) == rank and min(steps) > 0, f"expected {rank} positive {name}")

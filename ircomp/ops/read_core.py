@@ -124,8 +124,7 @@ def empty_of(r: Reader, type: TensorType, dynamic: Sequence[Value]) -> Value:
 
 
 def colon_type(r: Reader) -> Type:
-    """``: T``, after any attributes."""
-    r.attributes()
+    """``: T``."""
     r.expect(":")
     return r.type()
 
@@ -155,7 +154,6 @@ def dim_of(b: Builder, source: Value, axis: Value) -> Value:
 
 @reads("tensor.dim")
 def _dim(r: Reader) -> Value:
-    r.attributes()
     source = r.value()
     r.expect(",")
     axis = r.value()
@@ -252,7 +250,11 @@ def _extract_slice(r: Reader) -> Value:
 def _insert_slice(r: Reader) -> Value:
     small = r.value()
     r.expect("into")
-    large, offsets, sizes, strides = r.value(), r.mixed(), r.mixed(), r.mixed()
+    return insert_slice_into(r, small, r.value())
+
+
+def insert_slice_into(r: Reader, small: Value, large: Value) -> Value:
+    offsets, sizes, strides = r.mixed(), r.mixed(), r.mixed()
     r.check(large, conversion(r, small, "into"))
     kind = InsertSlice(dropped_axes(sizes, small.type))
     return r.b.value(kind, small, large, *offsets, *sizes, *strides)
@@ -286,7 +288,6 @@ def _pad(r: Reader) -> Value:
 def _concat(r: Reader) -> list[Value]:
     r.expect("dim")
     axis, operands = r.enclosed("(", Cursor.integer), r.values()
-    r.attributes()
     inputs, outputs = r.signature()
     return r.results(r.b.add(Concat(axis), r.check_all(operands, inputs)), outputs)
 
@@ -341,7 +342,7 @@ def _sizeof(r: Reader) -> Value:
 # Control
 
 
-def _assignment(r: Reader) -> tuple[str, Value]:
+def assignment(r: Reader) -> tuple[str, Value]:
     name = r.take("VALUE", "a value such as %x").text[1:]
     r.expect("=")
     return name, r.value()
@@ -349,12 +350,12 @@ def _assignment(r: Reader) -> tuple[str, Value]:
 
 @reads("scf.for")
 def _for(r: Reader) -> Sequence[Value]:
-    counter, low = _assignment(r)
+    counter, low = assignment(r)
     r.expect("to")
     high = r.value()
     r.expect("step")
     step = r.value()
-    carried = r.listed("(", _assignment) if r.accept("iter_args") else []
+    carried = r.listed("(", assignment) if r.accept("iter_args") else []
     types = r.arrow_types() or []
     inits = r.check_all([value for _, value in carried], types)
     counter_type = r.type() if r.accept(":") else INDEX
@@ -372,7 +373,7 @@ def _if(r: Reader) -> Sequence[Value]:
 
 @reads("scf.while")
 def _while(r: Reader) -> Sequence[Value]:
-    carried = r.listed("(", _assignment) if r.sees("(") else []
+    carried = r.listed("(", assignment) if r.sees("(") else []
     inputs, outputs = r.signature()
     inits = r.check_all([value for _, value in carried], inputs)
     before = r.region(list(zip((name for name, _ in carried), inputs)))
@@ -385,7 +386,6 @@ def _while(r: Reader) -> Sequence[Value]:
 @reads("func.call", "call", "util.call")
 def _call(r: Reader) -> Sequence[Value]:
     callee, operands = r.scope.function(r.symbol()), r.listed("(", Reader.value)
-    r.attributes()
     inputs, outputs = r.signature()
     return r.results(r.b.add(Call.of(callee), r.check_all(operands, inputs)), outputs)
 

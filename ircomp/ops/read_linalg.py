@@ -81,7 +81,7 @@ def _fill_random(c: Clauses) -> Value:
 # Elementwise ops
 
 _SAME_IN_MATH = """exp log ceil floor round sqrt rsqrt tanh erf sin cos tan acos acosh asin asinh
-    atan atanh log10 log1p log2 sinh cosh"""
+    atan atanh log10 log1p log2"""
 _FUNCTIONS: dict[str, tuple[int, Callable[..., Term]]] = {
     **{name: (1, methodcaller("op", f"math.{name}")) for name in _SAME_IN_MATH.split()},
     "abs": (1, abs),

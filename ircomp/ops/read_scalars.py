@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import Any
 
 import ml_dtypes
 
@@ -16,7 +17,7 @@ from ircomp.ops.cursor import Cursor
 from ircomp.ops.formula import Term, on_terms
 from ircomp.ops.read_core import colon_type, map_operands, skip_flags
 from ircomp.ops.reader import Reader, reads
-from ircomp.ops.scalar import SIGNATURES, Scalar, real_type
+from ircomp.ops.scalar import SIGNATURES, AffineApply, Scalar, real_type
 
 Formula = Callable[..., Term | Sequence[Term]]
 
@@ -49,7 +50,9 @@ def _magnitude(x: Term) -> Term:
 
 
 def _is_tiny(x: Term) -> Term:
-    return _magnitude(x) < float(ml_dtypes.finfo(x.type.dtype).smallest_normal)
+    size = _magnitude(x)
+    limits: Any = ml_dtypes.finfo
+    return size < float(limits(x.type.dtype).smallest_normal)
 
 
 def _unless_nan(x: Term, y: Term, extreme: Callable[[Term, Term], Term]) -> Term:
@@ -258,14 +261,15 @@ def _complex_constant(r: Reader) -> Value:
 # Indices
 
 
+def applied_map(b: Builder, map: AffineMap, operands: Sequence[Value]) -> list[Term]:
+    require(map.results, "its map needs a result")
+    kinds = (AffineApply(AffineMap(map.dims, (result,), map.symbols)) for result in map.results)
+    return [Term(b, b.value(kind, *operands)) for kind in kinds]
+
+
 @reads("affine.min", "affine.max")
 def _extreme(r: Reader) -> Value:
-    map, operands = map_operands(r)
-    sizes = sizes_of(operands)
-    require(map.results and len(sizes) == map.dims + map.symbols, "its map does not fit")
-    terms = [
-        Term(r.b, build.index_value(r.b, n)) for n in map(sizes[: map.dims], sizes[map.dims :])
-    ]
+    terms = applied_map(r.b, *map_operands(r))
     return reduce(Term.min if r.name == "affine.min" else Term.max, terms).value
 
 
@@ -280,7 +284,6 @@ def _delinearize(r: Reader) -> list[Value]:
     rest = Term(r.b, r.check(r.value(), INDEX))
     r.expect("into")
     basis = _basis(r)
-    r.attributes()
     r.expect(":")
     count, digits = len(r.types()), []
     require(count - len(basis) in (0, 1), "expected a result for each element of the basis")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ircomp.ir import I1, I32, I64, INDEX, AffineMap, Block, Value
+from ircomp.ir import I1, I32, I64, INDEX, AffineMap, Block, ScalarType, Value
 from ircomp.ops import build
 from ircomp.ops.builder import Builder, require, tensor_of
 from ircomp.ops.clauses import Clauses, lowers
@@ -28,15 +28,10 @@ def _by_region(region: Block) -> Order:
     )[0]
 
 
-def _positions(b: Builder, like: Value, axis: int, element: Value | None = None) -> Value:
-    to = (
-        element.element
-        if element
-        else I32
-        if isinstance(like.shape[axis], int) and like.shape[axis] < 2**31
-        else I64
-    )
-    return tabulate(b, like.shape, to, lambda *at: at[axis].to(to))
+def _positions(b: Builder, like: Value, axis: int, to: ScalarType | None = None) -> Value:
+    length = like.shape[axis]
+    element = to or (I32 if isinstance(length, int) and length < 2**31 else I64)
+    return tabulate(b, like.shape, element, lambda *at: at[axis].to(element))
 
 
 def sort(b: Builder, tensors: Sequence[Value], axis: int, precedes: Order) -> Sequence[Value]:
@@ -79,7 +74,7 @@ def sort(b: Builder, tensors: Sequence[Value], axis: int, precedes: Order) -> Se
     return build.loop(b, levels.value.size, tensors, merge)
 
 
-def _same_shapes(tensors: Sequence[Value]) -> None:
+def _same_ranks(tensors: Sequence[Value]) -> None:
     require(len({len(tensor_of(value).shape) for value in tensors}) == 1, "the ranks must be equal")
 
 
@@ -88,7 +83,7 @@ def _sort(c: Clauses) -> Sequence[Value]:
     """Older text has no ``ins``, and sorts its ``outs``."""
     tensors = c.ins or c.outs
     require(c.outs and len(tensors) == len(c.outs), "expected one result for each operand")
-    _same_shapes(tensors)
+    _same_ranks(tensors)
     c.fields.setdefault("dimension", 0)
     axis = c.axis(tensors[0])
     region = c.body([value.element for value in tensors for _ in range(2)], [I1])
@@ -100,10 +95,10 @@ def _top(c: Clauses) -> Sequence[Value]:
     """The initial results compete too in the first version, and are ignored in the second."""
     is_first = c.name.endswith("topk")
     c.takes(range(1, 3), range(1 + is_first, 3))
-    _same_shapes([*c.ins, *c.outs])
+    _same_ranks([*c.ins, *c.outs])
     b, values, axis = c.b, c.ins[0], c.axis(c.ins[0])
     region = c.body([values.element] * 2, [I1])
-    indices = c.ins[1:] or [_positions(b, values, axis, *c.outs[1:])]
+    indices = c.ins[1:] or [_positions(b, values, axis, *(out.element for out in c.outs[1:]))]
     require(indices[0].element.kind == "int", "the indices must be integers")
     tensors = [values, indices[0]]
     if is_first:

@@ -48,7 +48,6 @@ def _listed_size(b: Builder, sizes: Value, position: int) -> Size:
 @reads("tensor.reshape")
 def _reshape(r: Reader) -> Value:
     source, sizes = r.value(), r.enclosed("(", Reader.value)
-    r.attributes()
     inputs, outputs = r.signature()
     r.check_all([source, sizes], inputs)
     wanted = tensor_of(Value(outputs[0])).shape if outputs else ()

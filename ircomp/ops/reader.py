@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from ircomp.errors import Error
 from ircomp.ir import Block, Function, Type, Value, compatible
@@ -18,6 +18,7 @@ from ircomp.ops.cursor import BUFFER_VIEW, Cursor, Item, Source
 from ircomp.ops.generic_form import respelled
 
 Read: TypeAlias = Callable[["Reader"], Value | Sequence[Value]]
+R = TypeVar("R", bound=Read)
 
 #: The reader of each op's custom syntax, by name.
 READERS: dict[str, Read] = {}
@@ -30,11 +31,12 @@ _RETIRED = {
 TERMINATORS = {
     "return", "func.return", "util.return", "linalg.yield", "tensor.yield", "scf.yield",
     "scf.condition", "flow.return", "iree_linalg_ext.yield", "util.initializer.return",
+    "affine.yield",
 }  # fmt: skip
 
 
-def reads(*names: str) -> Callable[[Read], Read]:
-    def register(read: Read) -> Read:
+def reads(*names: str) -> Callable[[R], R]:
+    def register(read: R) -> R:
         READERS.update(dict.fromkeys(names, read))
         return read
 

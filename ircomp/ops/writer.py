@@ -139,6 +139,9 @@ class Writer:
         element = type.element
         if isinstance(type, ScalarType):
             text = scalar_text(element, data)
+            if element.kind == "complex":
+                parts = (f"{part} : f{element.bits // 2}" for part in text[1:-1].split(", "))
+                text = f"[{', '.join(parts)}]"
             return text if element.bits == 1 else f"{text} : {type}"
         if data.size == 0:
             text = ""
@@ -162,8 +165,11 @@ class Writer:
     def op(self, op: Op) -> str:
         results = ", ".join(map(self.define, op.results))
         text = op.kind.write(op, self)
-        space = "" if op.kind.name == "tensor.empty" else " "
-        return f"{results} = " * bool(results) + f"{op.kind.name}{space}{text}"
+        name = op.kind.name
+        if name == "arith.constant" and text.startswith("["):
+            name = "complex.constant"
+        space = "" if name == "tensor.empty" else " "
+        return f"{results} = " * bool(results) + f"{name}{space}{text}"
 
     def _terminator(self, name: str, values: Sequence[Value]) -> str:
         if name == "scf.condition":

@@ -10,6 +10,7 @@ from ircomp.errors import Error
 from ircomp.ir import Module
 from ircomp.ops import (  # noqa: F401  (each registers its readers)
     read_attention,
+    read_control,
     read_indexed,
     read_quantized,
     read_sorting,

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from ircomp.errors import Error, Location
 from ircomp.ir import Function, Module, Type, Value
@@ -118,8 +121,7 @@ class ModuleReader:
         declared: list[Type] = []
         if r.accept("->"):
             declared = r.listed("(", _result_type) if r.sees("(") else [r.type()]
-        if r.accept("attributes"):
-            r.take("{")
+        attributes = r.nested(r.take("{")).fields() if r.accept("attributes") else {}
         region = r.region_item()
         arguments = r.label_arguments(region) or arguments
         r.skip_location()
@@ -138,10 +140,10 @@ class ModuleReader:
 
         viewed = self._viewed(r, item) if any(t is BUFFER_VIEW for _, t in arguments) else {}
         args = []
-        for argument, type in arguments:
-            if type is BUFFER_VIEW and argument not in viewed:
-                raise Error(f"no hal.tensor.import tells what the buffer view %{argument} holds")
-            args.append(Value.fresh(viewed[argument] if type is BUFFER_VIEW else type, argument))
+        for position, (argument, type) in enumerate(arguments):
+            if type is BUFFER_VIEW:
+                type = viewed.get(argument) or self._reflected(r, attributes, position)
+            args.append(Value.fresh(type, argument))
         return Function(name, r.b.block_of(args, body), public, location)
 
     def _viewed(self, outer: Reader, function: Item) -> dict[str, Type]:
@@ -157,6 +159,16 @@ class ModuleReader:
                 for passed, arg in zip(r.take("(").children[::2], args):
                     found.setdefault(passed.text[1:], arg.type)
         return found
+
+    def _reflected(self, r: Reader, attributes: dict[str, Any], position: int) -> Type:
+        """The type of a buffer view that is never imported, from what IREE notes for callers."""
+        reflection = r.field(attributes, "iree.reflection", dict, {})
+        declaration = r.field(reflection, "iree.abi.declaration", str, "")
+        match = re.search(rf"%input{position}: (tensor<(?:(?:\d+|\?)x)*[a-z]\w*>)", declaration)
+        if not match:
+            raise Error(f"nothing tells what the buffer view in argument {position} holds")
+        type = replace(r.parent, kind="TENSOR", text=match[1])
+        return r.nested(replace(r.parent, children=[type])).type()
 
 
 def _result_type(r: Reader) -> Type:

@@ -99,7 +99,7 @@ def _sources(parameters: Parameters) -> list[Mapping[str, Any]]:
         return [parameters]
     paths = [parameters] if isinstance(parameters, str | os.PathLike) else parameters or []
     found: list[Mapping[str, Any]] = []
-    for given in dict.fromkeys(map(os.fspath, paths)):
+    for given in dict.fromkeys(os.fspath(path) for path in paths):
         scope, scoped, path = given.partition("=")
         if scoped and not os.path.exists(given):
             found.append({f"{scope}::{key}": entry for key, entry in _read_file(path).items()})

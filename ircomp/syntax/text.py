@@ -33,7 +33,8 @@ def _cut_blobs(file: IO[bytes]) -> tuple[bytes, list[bytes]]:
 
     Lines reach hundreds of megabytes, so the file is read in chunks and never held whole.
     """
-    text, blobs = bytearray(), []
+    text = bytearray()
+    blobs: list[bytes] = []
     pending, start = file.read(_CHUNK), 0
     while True:
         match = _BLOB_START.search(pending, start)
@@ -138,9 +139,10 @@ def _affine_expression(node: Any, names: dict[str, Size], depth: int) -> Size:
 @lru_cache(maxsize=4096)
 def parse_map(text: str) -> AffineMap:
     try:
-        dims, symbols, results = _parser("affine").parse(text).children
+        tree: Any = _parser("affine").parse(text)
     except UnexpectedInput:
         raise Error("malformed affine map") from None
+    dims, symbols, results = tree.children
     dim_names, symbol_names = (list(map(str, n.children)) if n else [] for n in (dims, symbols))
     if max(len(dim_names), len(symbol_names)) > MAX_LOOPS:
         raise Error(f"an affine map may have at most {MAX_LOOPS} dims and as many symbols")

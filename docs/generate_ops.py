@@ -1,0 +1,39 @@
+"""Write ops.md from the tables that the parser itself uses: ``python docs/generate_ops.py``."""
+
+from itertools import groupby
+from pathlib import Path
+from textwrap import fill
+
+import ircomp.syntax  # noqa: F401  (registers the readers)
+from ircomp.ir import SCALAR_TYPES
+from ircomp.ops.reader import READERS
+
+INTRODUCTION = """# Supported ops and types
+
+`python docs/generate_ops.py` writes this page from the parser's tables.
+[The input language](language.md) says what the ops mean where MLIR leaves it open.
+
+## Element types
+
+| type | bits | dtype in memory |
+| --- | --- | --- |
+"""
+MODULE_LEVEL = """
+## At module level
+
+`builtin.module`, `func.func`, `util.func`, `util.global`, `util.initializer`, `ml_program.global`,
+`flow.executable`
+"""
+
+
+def page() -> str:
+    rows = "".join(f"| `{t}` | {t.bits} | `{t.dtype}` |\n" for t in SCALAR_TYPES.values())
+    sections = []
+    names = sorted(name.split(".", 1) for name in READERS if "." in name)
+    for dialect, ops in groupby(names, lambda name: name[0]):
+        sections.append(f"\n## {dialect}\n\n{fill(', '.join(f'`{op}`' for _, op in ops), 100)}\n")
+    return INTRODUCTION + rows + MODULE_LEVEL + "".join(sections)
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("ops.md").write_text(page())
