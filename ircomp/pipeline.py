@@ -14,9 +14,11 @@ from ircomp.passes.buffers import assign_buffers
 from ircomp.passes.constants import evaluate_constants
 from ircomp.passes.dispatches import clone_producers, form_dispatches, sink_packs
 from ircomp.passes.encodings import propagate_encodings, set_encoding
+from ircomp.passes.expose import expose_contractions
 from ircomp.passes.fuse_elementwise import fuse_elementwise
 from ircomp.passes.hoist import fuse_encodings, hoist_encodings
 from ircomp.passes.materialize import materialize_encodings
+from ircomp.passes.narrow import narrow_contractions
 from ircomp.passes.normalize import normalize
 from ircomp.targets import Target
 
@@ -41,6 +43,16 @@ PORTABLE_PASSES = [
         "fuse-elementwise",
         "merge elementwise ops into their consumers",
         _anywhere(fuse_elementwise),
+    ),
+    Pass(
+        "expose-contractions",
+        "split off the factors that a sum computes",
+        _anywhere(expose_contractions),
+    ),
+    Pass(
+        "narrow-contractions",
+        "multiply integers at the width of their ranges",
+        _anywhere(narrow_contractions),
     ),
     Pass("form-dispatches", "group ops into flow.dispatch.region", _anywhere(form_dispatches)),
     Pass("clone-producers", "copy cheap producers into each dispatch", _anywhere(clone_producers)),

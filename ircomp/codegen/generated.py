@@ -12,8 +12,6 @@ from ircomp.ir import Array
 from ircomp.runtime.signature import Signature
 from ircomp.targets import Target
 
-#: The extents that the C interface's tensor has room for.
-MAX_INTERFACE_RANK = 16
 #: The status of a failed allocation. Zero is success, and status ``n`` is ``errors[n - 1]``.
 OUT_OF_MEMORY = 1
 ALIGNMENT = 64

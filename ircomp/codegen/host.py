@@ -9,7 +9,7 @@ from ircomp.analysis.signatures import signature_of
 from ircomp.codegen.addresses import Placed
 from ircomp.codegen.dispatch import Kernel, lower_dispatch
 from ircomp.codegen.elements import Elements
-from ircomp.codegen.generated import MAX_INTERFACE_RANK, OUT_OF_MEMORY, Entry
+from ircomp.codegen.generated import OUT_OF_MEMORY, Entry
 from ircomp.codegen.llvm import Code, Operand, i64, literal, memory_type, register_type
 from ircomp.codegen.unit import Unit
 from ircomp.codegen.vectorize import Vectorizer
@@ -22,6 +22,7 @@ from ircomp.ops.scalar import Constant, is_wide_integer
 from ircomp.ops.tensor import Barrier, FromElements
 from ircomp.plan.blocking import THREADS, Derived
 from ircomp.plan.memory import MemoryPlan, byte_size, plan_memory, shape_ops, storage
+from ircomp.runtime.description import MAX_INTERFACE_RANK
 
 _CONTEXT, _ARGUMENTS, _RESULTS = (
     Operand("ptr", f"%{name}") for name in ("context", "arguments", "results")
