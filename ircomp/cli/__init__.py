@@ -1,1 +1,41 @@
-"""."""
+"""The ``ircomp`` command. Each subcommand is a module with ``run(args) -> int``, imported only
+when it is asked for, so that ``--help`` answers at once."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from ircomp.cli.arguments import parser
+from ircomp.errors import Error
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status: 0, 1 for a fault of the input, or 2 for bad usage."""
+    args = parser().parse_args(argv)
+    try:
+        status: int = importlib.import_module(f"ircomp.cli.{args.module}").run(args)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        _discard_output()
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        _discard_output()
+        failure = Error(": ".join(str(x) for x in (error.filename, error.strerror) if x))
+    except MemoryError:
+        failure = Error("out of memory")
+    except Error as error:
+        failure = error
+    print(failure, file=sys.stderr)
+    return 1
+
+
+def _discard_output() -> None:
+    """Or else Python would fail to flush it once more as it exits."""
+    sys.stdout = open(os.devnull, "w")  # noqa: SIM115

@@ -1,0 +1,141 @@
+"""The commands and their options."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from pathlib import Path
+from typing import Any
+
+_TARGET = "host (the default), or GCC's -march spelling; see `ircomp targets`"
+
+
+def count(text: str) -> int:
+    if not 1 <= int(text) <= 1024:
+        raise argparse.ArgumentTypeError("must be from 1 to 1024")
+    return int(text)
+
+
+def minutes(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError("must be a positive number")
+    return float(text)
+
+
+def tile(text: str) -> tuple[int, ...]:
+    sizes = text.split(",")
+    if not all(size.strip().isdecimal() for size in sizes):
+        raise argparse.ArgumentTypeError("expected sizes such as 1,4,7")
+    return tuple(map(int, sizes))
+
+
+def dim(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.isdecimal() or not 0 < int(size) < 1 << 48:
+        raise argparse.ArgumentTypeError("expected a name and a positive size, such as batch=1")
+    return name, int(size)
+
+
+def _repeated(metavar: str, help: str, **more: Any) -> dict[str, Any]:
+    return dict(action="append", default=[], metavar=metavar, help=f"{help}; may repeat", **more)
+
+
+#: Options that mean the same in several commands.
+_SHARED: dict[str, dict[str, Any]] = {
+    "file": {"metavar": "FILE", "help": "MLIR text, or - for standard input"},
+    "--target": {"default": "host", "metavar": "T", "help": _TARGET},
+    "--parameters": _repeated("FILE", "a .safetensors or .irpa file of named weights"),
+    "--function": {"metavar": "F", "help": "default: the only public function, or else main"},
+    "--input": _repeated("X", "the next argument: a .npy file, or a number for a scalar"),
+    "--threads": {"type": count, "metavar": "N", "help": "default: the cores that may be used"},
+    "--tile": {"type": tile, "metavar": "1,4,7", "help": "a tile size for each loop"},
+    "--tuning": {"metavar": "FILE", "help": "use the tiles that `ircomp tune` found"},
+    "--json": {"action": "store_true", "help": "print JSON"},
+}
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print("ircomp", version("ircomp"))
+        parser.exit()
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="ircomp",
+        description="Compile linalg MLIR text to fast CPU shared libraries.",
+        epilog="`ircomp COMMAND --help` lists a command's options.",
+    )
+    top.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
+    commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str, shared: str, module: str = "") -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}."
+        sub = commands.add_parser(name, help=summary, description=description)
+        sub.set_defaults(module=module or name, usage_error=sub.error)
+        for option in shared.split():
+            sub.add_argument(option, **_SHARED[option])
+        return sub
+
+    def output(sub: argparse.ArgumentParser, metavar: str, help: str) -> None:
+        sub.add_argument("-o", "--output", type=Path, required=True, metavar=metavar, help=help)
+
+    sub = command("import", "turn an ONNX model into MLIR text", "", module="import_onnx")
+    sub.add_argument("file", metavar="FILE", help="an .onnx file")
+    output(sub, "OUT.ir", "where to write the text")
+    sub.add_argument("--dim", **_repeated("NAME=SIZE", "fix a dynamic dim", type=dim))
+
+    sub = command("compile", "write a shared library and its header", "file --parameters --tuning")
+    output(sub, "OUT.so", "a shared library, or with .o an object file; OUT.h is written too")
+    sub.add_argument("--target", **_repeated("T", _TARGET))
+
+    sub = command(
+        "run",
+        "call a function, on random inputs if none are given",
+        "--function --input --threads --target --parameters --tuning",
+    )
+    sub.add_argument("file", metavar="FILE", help="MLIR text, a compiled library, or -")
+    sub.add_argument("--output", **_repeated("Y.npy", "save the next result", type=Path))
+    modes = sub.add_mutually_exclusive_group()
+    modes.add_argument("--interpret", action="store_true", help="use the NumPy reference")
+    modes.add_argument("--profile", action="store_true", help="print the time of each dispatch")
+
+    sub = command("opt", "run passes and print the IR", "--target --parameters --tile")
+    sub.add_argument("file", nargs="?", **_SHARED["file"])
+    which = sub.add_mutually_exclusive_group()
+    which.add_argument("--passes", metavar="A,B,C", help="default: the whole pipeline")
+    which.add_argument("--until", metavar="PASS", help="the pipeline up to and including PASS")
+    which.add_argument("--emit", choices=["llvm", "asm"], help="print the generated code")
+    which.add_argument("--list-passes", action="store_true", help="list the passes")
+    sub.add_argument("--print-after-all", action="store_true", help="print IR after every pass")
+    sub.add_argument("--elide", action="store_true", help="leave large constants out")
+
+    sub = command(
+        "explain",
+        "show the dispatches, layouts and memory",
+        "file --target --parameters --tuning --function --input --json",
+    )
+    sub.add_argument("--html", type=Path, metavar="FILE", help="write a self-contained page")
+
+    command("plan", "show what a tiling would cost", "file --tile --json --target --function")
+
+    sub = command("repl", "step through the passes interactively", "--target --parameters")
+    sub.add_argument("file", nargs="?", metavar="FILE", help="MLIR text to load")
+
+    sub = command("targets", "list the targets, their instructions and tiles", "")
+    sub.add_argument("names", nargs="*", metavar="T", help="show these targets in full")
+
+    sub = command(
+        "tune",
+        "measure candidate tiles and keep the best",
+        "file --target --parameters --input --function --threads",
+    )
+    output(sub, "tuning.json", "where to write them, for `compile --tuning`")
+
+    sub = command("fuzz", "compare compiled and interpreted random programs", "")
+    sub.add_argument("--minutes", type=minutes, default=1.0, metavar="N", help="default: 1")
+    sub.add_argument("--seed", type=int, metavar="S", help="default: a random one")
+    sub.add_argument("--output", type=Path, metavar="DIR", help="where to keep failing programs")
+    return top

@@ -1,0 +1,26 @@
+"""``ircomp compile``: MLIR text to a shared library or an object file, and its header."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from ircomp.cli import files
+from ircomp.cli.build import compiling
+from ircomp.codegen.library import write_library
+from ircomp.errors import Error
+from ircomp.pipeline import generate
+
+
+def run(args: Namespace) -> int:
+    names = dict.fromkeys(args.target or ["host"])
+    targets = [files.load_target(name, args.tuning) for name in names]
+    if not args.output.name or not args.output.parent.is_dir():
+        raise Error(f"cannot write {args.output}: name a file in a folder that exists")
+    for source in (args.file, *args.parameters):
+        files.refuse_overwriting(source, args.output, args.output.with_suffix(".h"))
+    with compiling(len(targets)) as step:
+        # No variable holds the module, so that its weights are freed once they are packed.
+        generated = generate(files.load_module(args.file, args.parameters), targets, None, step)[0]
+        step("machine-code")
+        write_library(generated, args.output)
+    return 0

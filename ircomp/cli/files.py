@@ -1,0 +1,162 @@
+"""What the commands read and write: modules, targets, arguments and output files."""
+
+from __future__ import annotations
+
+import math
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ircomp import syntax
+from ircomp.analysis.signatures import signature_of
+from ircomp.errors import Error
+from ircomp.ir import Array, Module
+from ircomp.runtime.signature import Port, Signature, checked_arguments
+from ircomp.syntax.parameters import bind_parameters
+from ircomp.targets import Target, parse_target
+
+#: What a dynamic extent is in random inputs.
+RANDOM_EXTENT = 32
+
+
+def is_library(path: str) -> bool:
+    if not Path(path).is_file():
+        return False
+    with open(path, "rb") as file:
+        return file.read(4) == b"\x7fELF"
+
+
+def read_module(path: str) -> Module:
+    """``-`` is standard input."""
+    if path == "-":
+        return syntax.read_stream(sys.stdin.buffer, "<stdin>")
+    if is_library(path):
+        raise Error(f"{path} is compiled code, but MLIR text is needed here")
+    if path.endswith(".onnx"):
+        raise Error(f"{path} must be imported first: ircomp import {path} -o model.ir")
+    return syntax.read(path)
+
+
+def load_module(path: str, parameters: Sequence[str] = ()) -> Module:
+    """The module with its named weights in place, ready to compile."""
+    return bind_parameters(read_module(path), parameters)
+
+
+def load_target(name: str, tuning: str | None = None) -> Target:
+    if tuning is None:
+        return parse_target(name)
+    from ircomp.targets.tuning import with_tuning
+
+    return with_tuning(parse_target(name), tuning)
+
+
+def signatures_of(module: Module) -> dict[str, Signature]:
+    """What ``Program.signatures`` will be."""
+    return {f.name: signature_of(f) for f in module.functions if f.public}
+
+
+def choose_function(signatures: Mapping[str, Signature], name: str | None) -> Signature:
+    if name is None and len(signatures) == 1:
+        (name,) = signatures
+    wanted = name if name in signatures else (name or "main").removeprefix("@")
+    if wanted not in signatures:
+        known = ", ".join(f"@{known}" for known in signatures)
+        choices = f"choose one of {known}" if known else "there is none at all"
+        raise Error(f"there is no public function @{wanted}: {choices}")
+    return signatures[wanted]
+
+
+def _number(text: str) -> complex | None:
+    if text in ("true", "false"):
+        return text == "true"
+    for kind in (int, float, complex):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return None
+
+
+def _load_input(text: str, port: Port) -> Any:
+    if not Path(text).exists() and (number := _number(text)) is not None:
+        if port.shape:
+            raise Error(f"%{port.name} is {port}: give a .npy file, not the number {text}")
+        scalar = Port(port.name, port.element, port.dtype, (), is_tensor=False)
+        return checked_arguments(Signature("", (scalar,), ()), [number])[0]
+    try:
+        with open(text, "rb") as file:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+    except OSError as error:
+        raise Error(f"cannot read {text}: {error.strerror or error}") from None
+    except Exception as error:  # A damaged header fails in NumPy's tokenizer, in many ways.
+        raise Error(f"{text} is not a sound .npy file ({error})") from None
+    # The format has no name for bf16 and narrower floats, so NumPy saves them as plain bytes.
+    dtype = np.dtype(port.dtype)
+    return array.view(dtype) if array.dtype == f"V{dtype.itemsize}" == _saved_as(dtype) else array
+
+
+def _saved_as(dtype: np.dtype[Any]) -> str:
+    return dtype.str if dtype.isbuiltin == 1 else f"V{dtype.itemsize}"
+
+
+def random_inputs(signature: Signature, seed: int = 0) -> list[Array]:
+    """Integers of 32 bits and more are 0 or 1, since they tend to be indices and masks."""
+    rng = np.random.default_rng(seed)
+
+    def random(port: Port) -> Array:
+        shape = [n if isinstance(n, int) else RANDOM_EXTENT for n in port.shape]
+        dtype = np.dtype(port.dtype)
+        if math.prod(shape) >= 1 << 40:
+            raise MemoryError
+        if dtype.kind not in "ib":
+            return rng.standard_normal(shape, np.float32).astype(dtype)
+        if dtype.kind == "b" or dtype.itemsize >= 4:
+            return rng.integers(0, 2, shape, dtype)
+        half = 1 << int(port.element[1:]) - 1
+        return rng.integers(-half, half, shape, dtype)
+
+    return list(map(random, signature.arguments))
+
+
+def load_inputs(signature: Signature, given: Sequence[str]) -> list[Array]:
+    """Checked arguments from .npy files and numbers, or random ones if none are given."""
+    if not given:
+        return random_inputs(signature)
+    if len(given) != len(signature.arguments):
+        raise Error(f"{signature} takes {len(signature.arguments)} inputs, not {len(given)}")
+    return checked_arguments(signature, list(map(_load_input, given, signature.arguments)))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to. Only if the block succeeds does that file take the place of ``path``."""
+    try:
+        if path.is_dir():
+            raise Error(f"cannot write {path}: it is a folder")
+        if path.exists() and not path.is_file():
+            yield path  # A device or a pipe must stay what it is.
+            return
+        real = path.resolve()
+        with tempfile.TemporaryDirectory(prefix=".ircomp-", dir=real.parent) as folder:
+            yield Path(folder, real.name)
+            Path(folder, real.name).replace(real)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace")
+
+
+def refuse_overwriting(source: str, *outputs: Path) -> None:
+    for output in outputs:
+        if output.is_file() and Path(source).is_file() and output.samefile(source):
+            raise Error(f"cannot write {output}: it is the input")

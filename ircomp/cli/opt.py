@@ -1,0 +1,41 @@
+"""``ircomp opt``: run passes and print the IR or the generated code."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+
+from ircomp import pipeline
+from ircomp.cli import files
+from ircomp.cli.build import code_text
+from ircomp.cli.terminal import progress, table
+
+
+def _passes(args: Namespace) -> list[pipeline.Pass]:
+    if args.passes is not None:
+        return [pipeline.find_pass(name) for name in args.passes.replace(",", " ").split()]
+    return pipeline.PASSES if args.until is None else pipeline.passes_until(args.until)
+
+
+def run(args: Namespace) -> int:
+    if args.list_passes:
+        rows = [(p.name, p.summary) for p in pipeline.PASSES]
+        rows += [(p.name, f"{p.summary} (only when named)") for p in pipeline.OTHER_PASSES]
+        print("\n".join(table(rows, "<<")))
+        return 0
+    if args.file is None and sys.stdin.isatty():
+        args.usage_error("name a FILE, or pipe the IR in")
+    target, passes, path = files.load_target(args.target), _passes(args), args.file or "-"
+    # Named weights may stay names, unless code is wanted.
+    bound = args.parameters or args.emit
+    module = files.load_module(path, args.parameters) if bound else files.read_module(path)
+    if args.print_after_all:
+        for entry, after in pipeline.stages(module, passes, target):
+            print(f"// ----- IR after {entry.name} -----\n{after.printer(after, args.elide)}")
+    elif not args.emit:
+        with progress(len(passes)) as step:
+            module = pipeline.run_passes(module, passes, target, step)
+        sys.stdout.write(module.printer(module, args.elide))
+    if args.emit:
+        sys.stdout.write(code_text(module, target, args.emit))
+    return 0

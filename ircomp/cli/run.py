@@ -1,0 +1,104 @@
+"""``ircomp run``: call one function of a module or of a library."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import ircomp
+from ircomp.cli import files
+from ircomp.errors import Error
+from ircomp.ir import Array
+from ircomp.runtime.signature import NARROW_INTEGERS, Signature
+
+
+def results_of(signature: Signature, returned: Any) -> list[Array]:
+    """What a call returned, as a list. Narrow integers become bytes, which .npy files can hold."""
+    arrays = [returned] if len(signature.results) == 1 else returned or ()
+    return [
+        array.astype(np.int8) if port.element in NARROW_INTEGERS else array
+        for port, array in zip(signature.results, arrays)
+    ]
+
+
+def results_text(signature: Signature, results: Sequence[Array]) -> str:
+    lines = []
+    for number, (port, array) in enumerate(zip(signature.results, results)):
+        sizes = "".join(f"{extent}x" for extent in array.shape)
+        lines.append(f"result {number}: {sizes}{port.element}")
+        lines.append(np.array2string(array, max_line_width=100, precision=5, threshold=200))
+    return "\n".join(lines or ["no results"])
+
+
+def _save(results: Sequence[Array], paths: Sequence[Path]) -> None:
+    with ExitStack() as all_or_none:
+        for array, path in zip(results, paths):
+            with all_or_none.enter_context(files.replacing(path)).open("wb") as file:
+                header = np.lib.format.header_data_from_array_1_0(array)
+                if array.dtype.isbuiltin != 1:
+                    header["descr"] = f"|V{array.itemsize}"
+                np.lib.format.write_array_header_1_0(file, header)
+                file.write(array.reshape(-1).view(np.uint8).data)
+
+
+def _arguments(args: Namespace, signature: Signature) -> list[Array]:
+    if args.output and len(args.output) != len(signature.results):
+        counts = f"{len(signature.results)} results, but {len(args.output)} outputs are named"
+        raise Error(f"@{signature.name} has {counts}")
+    if signature.arguments and not args.input:
+        print(f"note: no --input was given, so {signature} gets random ones", file=sys.stderr)
+    return files.load_inputs(signature, args.input)
+
+
+def _call_library(args: Namespace) -> tuple[Signature, Any]:
+    if args.interpret or args.profile or args.parameters or args.tuning or args.target != "host":
+        options = "--interpret, --profile, --parameters, --tuning and --target"
+        raise Error(f"{args.file} is compiled already: {options} need the MLIR text")
+    program = ircomp.load(args.file, args.threads)
+    signature = files.choose_function(program.signatures, args.function)
+    return signature, program[signature.name](*_arguments(args, signature))
+
+
+def _call_text(args: Namespace) -> tuple[Signature, Any]:
+    from ircomp.cli.build import compiling
+    from ircomp.codegen.generated import Options
+    from ircomp.codegen.library import jit
+    from ircomp.interp import Interpreted
+    from ircomp.pipeline import generate
+
+    target = files.load_target(args.target, args.tuning)
+    module = files.load_module(args.file, args.parameters)
+    signature = files.choose_function(files.signatures_of(module), args.function)
+    inputs = _arguments(args, signature)
+    if args.interpret:
+        return signature, Interpreted(module, target)[signature.name](*inputs)
+    with compiling() as step:
+        generated, functions = generate(module, [target], Options(profile=args.profile), step)
+        del module
+        step("machine-code")
+        program = jit(generated, args.threads)
+    returned = program[signature.name](*inputs)
+    if args.profile:
+        from ircomp.cli.profile import profile_text
+
+        (compiled,) = (f for f in functions if f.function.name == signature.name)
+        print(profile_text(program, compiled, inputs, target, args.threads))
+    return signature, returned
+
+
+def run(args: Namespace) -> int:
+    files.refuse_overwriting(args.file, *args.output)
+    is_library = files.is_library(args.file) or args.file.endswith(".so")
+    signature, returned = (_call_library if is_library else _call_text)(args)
+    results = results_of(signature, returned)
+    if args.output:
+        _save(results, args.output)
+    elif not args.profile:
+        print(results_text(signature, results))
+    return 0
