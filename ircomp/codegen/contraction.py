@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ircomp.analysis import access
 from ircomp.analysis.bodies import as_contraction
@@ -41,6 +42,7 @@ class MatrixForm:
     initial: Node
     #: Whether the left bytes have 128 added or taken away, to have the sign that is wanted.
     shifted: bool
+    divisor: Node | None
 
 
 def matrix_form(stage: Stage, elements: Elements, unit: Unit) -> MatrixForm | None:
@@ -91,9 +93,20 @@ def matrix_form(stage: Stage, elements: Elements, unit: Unit) -> MatrixForm | No
     )
     if shifted:
         left = nodes.apply("arith.xori", left, nodes.number(I8, -128))
-    initial = elements.at(op.operands[2], maps[2](point))
+    divisor = None
+    if isinstance(left, nodes.Apply) and left.kind.op == "arith.divf":
+        # A softmax's division is done once for each sum, so that its numerators are read in place.
+        top, bottom = left.operands
+        if (
+            isinstance(top, Load)
+            and not top.buffer.value
+            and nodes.dependencies(bottom).isdisjoint(summed)
+        ):
+            counts = [(leaf.extent or 0) - 1 for leaf in summed]
+            left, divisor = top, nodes.guarded(counts, bottom, nodes.number(operand, 1))
+    initial, right = elements.at(op.operands[2], maps[2](point)), partial(factor, 1)
     return MatrixForm(
-        instruction, vectors, column, tuple(summed), left, lambda r: factor(1, r), initial, shifted
+        instruction, vectors, column, tuple(summed), left, right, initial, shifted, divisor
     )
 
 
@@ -115,20 +128,20 @@ class MatrixLoops:
         # A loop that the right factor ignores is more rows, even if the op calls it a batch.
         others = [axis for axis in axes if axis.leaf is not column]
         free = [axis for axis in others if axis.leaf not in nodes.dependencies(self.right)]
-        partial = [axis for axis in free if not axis.is_whole]
-        self.m = partial[0] if partial else loops.flattened([axis.leaf for axis in free])
-        self.batch = [axis for axis in others if axis not in (partial or free)]
+        tiled = [axis for axis in free if not axis.is_whole]
+        self.m = tiled[0] if tiled else loops.flattened([axis.leaf for axis in free])
+        self.batch = [axis for axis in others if axis not in (tiled or free)]
         self.k = loops.flattened(form.summed)
         segmented = self.rows and self.rows.segments
         self.problem = MatrixProblem(
             index.product(axis.high - axis.low for axis in self.batch),
-            scratch.rows if partial else self.m.high, column.extent or 0, self.k.high,
+            scratch.rows if tiled else self.m.high, column.extent or 0, self.k.high,
             self.height, self.width, instruction.lanes(unit.target), instruction.operand.bytes,
             self.rows.run if self.rows and segmented else 8,
             not self.rows, not self.tiles, parallel,
         )  # fmt: skip
         self.blocks = choose_blocks(self.problem, unit.target)
-        if partial:
+        if tiled:
             self.blocks = replace(self.blocks, rows=scratch.rows, strip=scratch.rows)
 
     @property
@@ -276,7 +289,7 @@ class _Block:
             return [], Address(found.load.buffer, here + depth.low * width), after - here
         instruction, column = self.form.instruction, self.columns.leaf.expr
         k, word = instruction.k, operands.word_type(instruction)
-        size = self.blocks.depth // k * width
+        size = (self.blocks.depth // k + 1) * width  # The extra step staggers the cache sets.
         first = tile if per_tile else self.columns.low // width
         panel = self.scratch.take(word, size * (1 if per_tile else self.blocks.columns // width))
         step = Leaf("step", self.owner.k.high // k)
@@ -352,8 +365,11 @@ class _Block:
         sums = self.scratch.take(type, (held + form.shifted) * pitch, self.pins, reserve=False)
         column = columns.leaf.expr - columns.low
         total: Node = Load(type, sums, (rows.leaf.expr - origin) * pitch + column)
+        raw = total
         if form.shifted:
             total = nodes.apply("arith.subi", total, Load(type, sums, held * pitch + column))
+        if form.divisor:
+            total = nodes.apply("arith.divf", total, form.divisor)
         zero = isinstance(form.initial, nodes.Const) and form.initial.is_zero
         add = "arith.addf" if type.kind == "float" else "arith.addi"
         after = finish(
@@ -361,7 +377,7 @@ class _Block:
         )
         place = tile * self.width - columns.low
         c = Address(sums, (top - origin) * pitch + place)
-        if direct := self._direct(after, total):
+        if direct := self._direct(after, raw):
             (store, pitch), after = direct, []
             c = Address(
                 store.buffer,

@@ -6,11 +6,11 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from ircomp.codegen.lanes import Lanes
 from ircomp.codegen.llvm import register_type
+from ircomp.dtypes import float_info
 from ircomp.ir import BF16, F16, SCALAR_TYPES, ScalarType
 
 #: A bare exponent: it has no sign, no zero and no mantissa.
@@ -32,7 +32,7 @@ class _Format(NamedTuple):
 
 @cache
 def _format(type: ScalarType) -> _Format:
-    info = ml_dtypes.finfo(type.dtype)  # type: ignore[no-untyped-call]
+    info = float_info(type.dtype)
     with np.errstate(all="ignore"):
         samples = np.array([info.max, np.inf, np.nan, -0.0], np.float32).astype(type.dtype)
     codes = samples.view(f"u{type.bytes}").tolist()

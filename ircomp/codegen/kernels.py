@@ -7,6 +7,7 @@ So it reads plain matrices, panels, and the windows of a convolution alike, with
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -71,6 +72,7 @@ class _Tile:
         self.sums = [
             [code.local(self.sum, self.lanes) for _ in range(width)] for _ in range(groups)
         ]
+        self.next = code.local("ptr")
         self.step = shape.vectors * self.lanes * instruction.k
 
     def rows_of(self, group: int) -> list[int]:
@@ -83,7 +85,7 @@ class _Tile:
         return self.code.offset(start, self.sum, vector * self.lanes)
 
     def transposed(self, parts: list[Operand]) -> list[Operand]:
-        """Between two rows and two two-row tiles; the exchange is its own inverse."""
+        """Two rows, from the two tiles of two rows each that cover them."""
         if len(parts) == 1:
             return parts
         half = self.lanes // 2
@@ -93,26 +95,38 @@ class _Tile:
         return [self.code.shuffle(parts[0], parts[1], order) for order in orders]
 
     def start(self) -> None:
-        code, m = self.code, self.instruction.m
+        """Earlier sums are fetched now and added at the end, so that nothing waits for them."""
+        code = self.code
         for slot in (slot for slots in self.sums for slot in slots):
             code.store(Operand(self.sum, "zeroinitializer", self.lanes), slot)
-        with code.when(code.binary("icmp ne", _KEEP, 0)):
-            for group, slots in enumerate(self.sums):
-                for vector in range(self.shape.vectors):
-                    rows = [
-                        code.load(self.sum, self.lanes, self.c_pointer(r, vector))
-                        for r in self.rows_of(group)
-                    ]
-                    for tile, slot in zip(self.transposed(rows), slots[vector * m :]):
-                        code.store(tile, slot)
+        vectors = range(0, self.shape.vectors, max(1, _LINE // code.target.vector_bytes))
+        for row, vector in itertools.product(range(self.height), vectors):
+            self.prefetch(self.c_pointer(row, vector), level=1)
+
+    def prefetch(self, pointer: Operand, level: int) -> None:
+        hints = (literal("i32", number) for number in (0, 4 - level, 1))
+        self.code.call("void", 1, "llvm.prefetch.p0", pointer, *hints)
 
     def finish(self) -> None:
         code, m = self.code, self.instruction.m
+        results: dict[tuple[int, int], Operand] = {}
         for group, slots in enumerate(self.sums):
             for vector in range(self.shape.vectors):
                 tiles = [code.load(self.sum, self.lanes, slot) for slot in slots[vector * m :][:m]]
-                for row, values in dict(zip(self.rows_of(group), self.transposed(tiles))).items():
-                    code.store(values, self.c_pointer(row, vector))
+                rows = zip(self.rows_of(group), self.transposed(tiles))
+                results |= {(row, vector): values for row, values in rows}
+        pointers = [self.c_pointer(*place) for place in results]
+        add = "fadd" if self.instruction.accumulator.kind == "float" else "add"
+        reached = code.load("ptr", 1, self.next)
+        with code.when(code.binary("icmp ne", _KEEP, 0)):
+            for pointer, values in zip(pointers, results.values()):
+                code.store(
+                    code.binary(add, values, code.load(self.sum, self.lanes, pointer)), pointer
+                )
+            code.line(f"ret {reached}\nnever:")
+        for pointer, values in zip(pointers, results.values()):
+            code.store(values, pointer)
+        code.line(f"ret {reached}")
 
     def right(self, pointer: Operand, count: int) -> Operand:
         code, shape = self.code, self.shape
@@ -151,9 +165,9 @@ class _Tile:
 
     def emit(self) -> None:
         code, k, stored = self.code, self.instruction.k, memory_type(self.shape.stored)
-        b_slot, next_slot = code.local("ptr"), code.local("ptr")
+        b_slot = code.local("ptr")
         code.store(_B, b_slot)
-        code.store(_NEXT, next_slot)
+        code.store(_NEXT, self.next)
         self.start()
         whole = code.binary("and", _RUN, -_UNROLL * k)
         with code.loop(i64(0), _SEGMENTS) as segment:
@@ -168,12 +182,10 @@ class _Tile:
                         self.multiply(rows, b, position, step)
                     code.store(code.offset(b, stored, unroll * self.step), b_slot)
                     if unroll > 1:
-                        ahead = code.load("ptr", 1, next_slot)
-                        hints = (literal("i32", n) for n in (0, 2, 1))  # Read, into L2, data.
-                        code.call("void", 1, "llvm.prefetch.p0", ahead, *hints)
-                        code.store(code.offset(ahead, "i8", Operand("i64", "%pace")), next_slot)
+                        ahead = code.load("ptr", 1, self.next)
+                        self.prefetch(ahead, level=2)
+                        code.store(code.offset(ahead, "i8", Operand("i64", "%pace")), self.next)
         self.finish()
-        code.line(f"ret {code.load('ptr', 1, next_slot)}")
 
 
 def emit_tile(code: Code, shape: KernelShape, height: int) -> None:

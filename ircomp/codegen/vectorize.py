@@ -46,6 +46,9 @@ class Vectorizer(IndexEmitter):
         self.lanes = 1
         #: Which lanes are active, in the last step of a vector loop.
         self.mask: Placed | None = None
+        #: Bounds that an enclosing branch has tested, and its depth, which loads must stay below.
+        self.assumed: set[Size] = set()
+        self.guarded_depth = 0
         self.slots: dict[nodes.Variable, tuple[Operand, int]] = {}
 
     # Expressions
@@ -91,7 +94,7 @@ class Vectorizer(IndexEmitter):
         return self.combine("select", self.code.select, condition, *map(self.node, node.children))
 
     def _condition(self, bounds: Bounds) -> Placed | None:
-        resolved = [self.resolve(bound) for bound in bounds]
+        resolved = [self.resolve(bound) for bound in bounds if bound not in self.assumed]
         # A bound that falls between vectors is the same for all lanes.
         coarse = [bound // self.lanes for bound in resolved]
         return self.all_hold(
@@ -203,7 +206,7 @@ class Vectorizer(IndexEmitter):
             return self.combine("vector", lambda *xs: code.vector(xs), *parts)
         pointer = self._pointer(buffer, scalar, self._in_lane(offset, 0) if stride == 1 else offset)
         pins = [found.depth for leaf in buffer.rewritten_in if (found := self.find(("in", leaf)))]
-        depth = max(pointer.depth, active.depth if active else 0, *pins)
+        depth = max(pointer.depth, active.depth if active else 0, self.guarded_depth, *pins)
 
         def read() -> Operand:
             address = pointer.operand
@@ -340,9 +343,40 @@ class Vectorizer(IndexEmitter):
                         leaf: self.resolve(size) for leaf, size in loop.aliases.items()
                     }
                     self.bind(("in", loop.leaf), count)
-                    self.run(loop.body)
+                    if lanes > 1 and end is None:
+                        self._interior_first(loop.body)
+                    else:
+                        self.run(loop.body)
             if lanes > 1:
                 self.lane, self.lanes, self.mask = None, 1, None
+
+    def _interior_first(self, body: Sequence[Statement]) -> None:
+        """Where guards differ between lanes, vectors that lie wholly inside skip them."""
+        stores = [statement for statement in body if isinstance(statement, Store)]
+        bounds = [bound for store in stores for bound in store.guard]
+        for node in nodes.walk(*(store.value for store in stores)):
+            bounds += (
+                node.guard
+                if isinstance(node, Load)
+                else node.bounds
+                if isinstance(node, nodes.Guarded)
+                else ()
+            )
+        strides = {bound: self._stride(self.resolve(bound)) for bound in bounds}
+        uniform = {bound: stride for bound, stride in strides.items() if isinstance(stride, int)}
+        anywhere = self._condition(tuple(uniform))
+        if len(stores) < len(body) or not anywhere or anywhere.operand.lanes == 1:
+            return self.run(body)
+        ends = [
+            self._in_lane(self.resolve(b), 0 if s > 0 else self.lanes - 1)
+            for b, s in uniform.items()
+        ]
+        inside = self.all_hold(ends) or Placed(literal("i1", 1), 0)
+        outside = self.code.binary("xor", inside.operand, 1)
+        for condition, self.assumed in ((inside.operand, set(uniform)), (outside, set())):
+            with self.inner_lines(), self.code.when(condition), self.scope():
+                self.guarded_depth = self.depth if self.assumed else 0
+                self.run(body)
 
     def _below(self, lane: Operand, count: Operand) -> Operand:
         lane, count = (self.code.cast("trunc", x, "i32") for x in (lane, count))

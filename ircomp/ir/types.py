@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
+from ircomp.dtypes import named_dtype
 from ircomp.ir.affine import AffineMap
 from ircomp.ir.index import Size
 
@@ -25,7 +25,11 @@ class ScalarType:
     name: str
     kind: Literal["int", "float", "complex"]
     bits: int
-    dtype: np.dtype[Any]
+    dtype_name: str
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return named_dtype(self.dtype_name)
 
     @property
     def shape(self) -> tuple[Size, ...]:
@@ -37,38 +41,24 @@ class ScalarType:
 
     @property
     def bytes(self) -> int:
-        return self.dtype.itemsize
+        return max(1, self.bits // 8)
 
     def __repr__(self) -> str:
         return self.name
 
 
 def _scalar_types() -> list[ScalarType]:
-    floats = {
-        "f16": np.float16,
-        "f32": np.float32,
-        "f64": np.float64,
-        "bf16": ml_dtypes.bfloat16,
-        "f8E5M2": ml_dtypes.float8_e5m2,
-        "f8E4M3": ml_dtypes.float8_e4m3,
-        "f8E3M4": ml_dtypes.float8_e3m4,
-        "f8E4M3FN": ml_dtypes.float8_e4m3fn,
-        "f8E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
-        "f8E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
-        "f8E4M3B11FNUZ": ml_dtypes.float8_e4m3b11fnuz,
-        "f8E8M0FNU": ml_dtypes.float8_e8m0fnu,
-        "f4E2M1FN": ml_dtypes.float4_e2m1fn,
-    }
+    eight_bit = "E5M2 E4M3 E3M4 E4M3FN E5M2FNUZ E4M3FNUZ E4M3B11FNUZ E8M0FNU".split()
     return [
-        ScalarType("i1", "int", 1, np.dtype(bool)),
-        *(
-            ScalarType(f"i{n}", "int", n, np.dtype(f"int{max(n, 8)}"))
-            for n in (2, 4, 8, 16, 32, 64)
-        ),
-        ScalarType("index", "int", 64, np.dtype(np.int64)),
-        *(ScalarType(n, "float", ml_dtypes.finfo(t).bits, np.dtype(t)) for n, t in floats.items()),
-        ScalarType("complex<f32>", "complex", 64, np.dtype(np.complex64)),
-        ScalarType("complex<f64>", "complex", 128, np.dtype(np.complex128)),
+        ScalarType("i1", "int", 1, "bool"),
+        *(ScalarType(f"i{n}", "int", n, f"int{max(n, 8)}") for n in (2, 4, 8, 16, 32, 64)),
+        ScalarType("index", "int", 64, "int64"),
+        *(ScalarType(f"f{n}", "float", n, f"float{n}") for n in (16, 32, 64)),
+        ScalarType("bf16", "float", 16, "bfloat16"),
+        *(ScalarType(f"f8{form}", "float", 8, f"float8_{form.lower()}") for form in eight_bit),
+        ScalarType("f4E2M1FN", "float", 4, "float4_e2m1fn"),
+        ScalarType("complex<f32>", "complex", 64, "complex64"),
+        ScalarType("complex<f64>", "complex", 128, "complex128"),
     ]
 
 

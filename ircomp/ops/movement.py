@@ -112,7 +112,7 @@ class Reshape(AnyReshape):
     def write(self, op: Op, writer: Writer) -> str:
         source = op.operands[0]
         result = writer.shaped(op.result.type, op.operands[1:])
-        return f"{writer.value(source)} : {writer.type(source.type)} -> {result}"
+        return f"{writer.value(source)} : {writer.measured(source)} -> {result}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
 
-import ml_dtypes
-
+from ircomp.dtypes import float_info
 from ircomp.errors import Error
 from ircomp.ir import F32, F64, I32, I64, INDEX, SCALAR_TYPES, AffineMap, ScalarType, Value
 from ircomp.ops import build, literals
@@ -51,8 +49,7 @@ def _magnitude(x: Term) -> Term:
 
 def _is_tiny(x: Term) -> Term:
     size = _magnitude(x)
-    limits: Any = ml_dtypes.finfo
-    return size < float(limits(x.type.dtype).smallest_normal)
+    return size < float(float_info(x.type.dtype).smallest_normal)
 
 
 def _unless_nan(x: Term, y: Term, extreme: Callable[[Term, Term], Term]) -> Term:

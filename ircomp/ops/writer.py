@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import ChainMap
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from ircomp.ir import (
     Module,
     Op,
     ScalarType,
+    Size,
     Type,
     Value,
 )
@@ -25,7 +27,7 @@ _LISTED_ELEMENTS = 64
 
 def scalar_text(element: ScalarType, number: Array) -> str:
     if element.kind == "complex":
-        part = ScalarType("", "float", element.bits // 2, number.real.dtype)
+        part = ScalarType("", "float", element.bits // 2, number.real.dtype.name)
         return f"({scalar_text(part, number.real)}, {scalar_text(part, number.imag)})"
     if element.kind == "int":
         return str(bool(number)).lower() if element.bits == 1 else str(int(number))
@@ -52,6 +54,8 @@ class Writer:
         self._alias_counts: dict[str, int] = {}
         self._taken: dict[str, int] = {}
         self._depth = 0
+        self._lines: list[str] = []
+        self._dims: ChainMap[tuple[Value, Size], str] = ChainMap()
 
     # Values
 
@@ -127,6 +131,19 @@ class Writer:
         dynamic = self.dynamic(sizes)
         return self.type(type) + (f"{{{dynamic}}}" if dynamic else "")
 
+    def measured(self, tensor: Value) -> str:
+        """Like ``shaped``, for an operand. Where no op gives an extent yet, one is written."""
+        axes = [axis for axis, extent in enumerate(tensor.shape) if not isinstance(extent, int)]
+        type = self.type(tensor.type)
+        for axis in (axis for axis in axes if (tensor, axis) not in self._dims):
+            number, dim = self._unique("axis"), self._unique("dim")
+            self._dims[tensor, axis] = dim
+            self._lines += [
+                self._line(f"{number} = arith.constant {axis} : index"),
+                self._line(f"{dim} = tensor.dim {self.value(tensor)}, {number} : {type}"),
+            ]
+        return type + f"{{{', '.join(self._dims[tensor, axis] for axis in axes)}}}" * bool(axes)
+
     def string(self, text: str) -> str:
         encoded = text.encode(errors="surrogateescape")
         plain = (chr(c) if 32 <= c < 127 and c not in b'"\\' else f"\\{c:02X}" for c in encoded)
@@ -166,6 +183,8 @@ class Writer:
         results = ", ".join(map(self.define, op.results))
         text = op.kind.write(op, self)
         name = op.kind.name
+        if name == "tensor.dim":
+            self._dims[op.operands[0], op.operands[1].size] = results
         if name == "arith.constant" and text.startswith("["):
             name = "complex.constant"
         space = "" if name == "tensor.empty" else " "
@@ -185,7 +204,12 @@ class Writer:
         counts = {hint: self._taken.get(hint) for hint in ("", *self._hints(block))}
         lines = [self._line(f"^bb0({self._arguments(block.args)}):")] if label else []
         self._depth += 1
-        lines += [self._line(self.op(op)) for op in block.ops]
+        around = self._lines, self._dims
+        self._lines, self._dims = lines, self._dims.new_child()
+        for op in block.ops:
+            text = self.op(op)
+            lines.append(self._line(text))
+        self._lines, self._dims = around
         lines.append(self._line(self._terminator(terminator, block.results)))
         self._depth -= 1
         while len(self._taken) > outer:

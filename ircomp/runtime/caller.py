@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ircomp.dtypes import named_dtype
 from ircomp.errors import Error
 from ircomp.runtime.description import MAX_INTERFACE_RANK, Description, Export
 from ircomp.runtime.signature import NARROW_INTEGERS, checked_arguments, returned
@@ -114,14 +115,15 @@ class Function:
         self._query = entry(contexts.image.address(export.shapes))
         arguments, results = self.signature.arguments, self.signature.results
         self._exact = [
-            None if port.element in NARROW_INTEGERS else np.dtype(port.dtype) for port in arguments
+            None if port.element in NARROW_INTEGERS else named_dtype(port.dtype)
+            for port in arguments
         ]
         ranks = [len(port.shape) for port in arguments]
         self._pack = struct.Struct(
             "".join(f"P{rank}q{8 * (MAX_INTERFACE_RANK - rank)}x" for rank in ranks)
         ).pack
         self._new_tensors = c_int64 * (_TENSOR_WORDS * len(results))
-        self._dtypes = [np.dtype(port.dtype) for port in results]
+        self._dtypes = [named_dtype(port.dtype) for port in results]
         self._places = range(0, _TENSOR_WORDS * len(results), _TENSOR_WORDS)
         self._plain = len(results) == 1 and results[0].element not in NARROW_INTEGERS
         #: Result shapes by argument shapes that passed the check; empty if it takes a query.

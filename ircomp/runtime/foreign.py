@@ -5,19 +5,20 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+
+from ircomp.dtypes import named_dtype
 
 _UNSIGNED = 1
 #: DLPack's codes for types that NumPy does not have.
 _DTYPES = {
-    4: ml_dtypes.bfloat16,
-    10: ml_dtypes.float8_e4m3fn,
-    11: ml_dtypes.float8_e4m3fnuz,
-    12: ml_dtypes.float8_e5m2,
-    13: ml_dtypes.float8_e5m2fnuz,
-    14: ml_dtypes.float8_e8m0fnu,
+    4: "bfloat16",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
 }
 #: Where the type's code is in each kind of capsule.
 _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
@@ -41,7 +42,7 @@ class _AsBits:
         name = _capsule_name(capsule)
         code = ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _CODE_OFFSETS[name])
         if code.value in _DTYPES:
-            self.dtype, code.value = _DTYPES[code.value], _UNSIGNED
+            self.dtype, code.value = named_dtype(_DTYPES[code.value]), _UNSIGNED
         return capsule
 
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from ircomp.dtypes import named_dtype
 from ircomp.errors import Error
 from ircomp.runtime.foreign import as_array
 
@@ -48,7 +48,7 @@ class Signature:
 
 
 def _from_python_number(port: Port, number: complex) -> NDArray[Any]:
-    dtype = np.dtype(port.dtype)
+    dtype = named_dtype(port.dtype)
     if dtype.kind in "ib":
         if not isinstance(number, int):
             raise ValueError(type(number).__name__)
@@ -72,7 +72,7 @@ def _in_memory(port: Port, given: Any) -> NDArray[Any]:
     """A ``ValueError`` says what was given instead."""
     if not port.is_tensor and type(given) in (bool, int, float, complex):
         return _from_python_number(port, given)
-    array, dtype = as_array(given), np.dtype(port.dtype)
+    array, dtype = as_array(given), named_dtype(port.dtype)
     if port.element in NARROW_INTEGERS:
         if array.dtype.name.lstrip("u") in ("int8", f"int{port.element[1]}"):
             spare = 8 - int(port.element[1])
@@ -117,7 +117,7 @@ def checked_arguments(signature: Signature, given: Sequence[Any]) -> list[NDArra
 def returned(signature: Signature, arrays: Sequence[NDArray[Any]]) -> Any:
     """One array, a tuple for several, None for none."""
     results = tuple(
-        array.astype(getattr(ml_dtypes, f"int{port.element[1]}"))
+        array.astype(named_dtype(f"int{port.element[1]}"))
         if port.element in NARROW_INTEGERS
         else array
         for port, array in zip(signature.results, arrays)

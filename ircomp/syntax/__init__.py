@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copyreg
 import io
 import os
 from typing import IO
 
-from ircomp.errors import Error
+from ircomp.errors import Error, Location
 from ircomp.ir import Module
 from ircomp.ops import (  # noqa: F401  (each registers its readers)
     read_attention,
@@ -26,7 +27,7 @@ def read_stream(file: IO[bytes], name: str) -> Module:
     try:
         return ModuleReader(source).read(items)
     except RecursionError:
-        raise Error(f"{name} nests its calls and regions too deeply") from None
+        raise Error("calls and regions nest too deeply", Location(name, 1, 1)) from None
 
 
 def parse(text: str, name: str = "<text>") -> Module:
@@ -41,3 +42,6 @@ def read(path: str | os.PathLike[str]) -> Module:
             return read_stream(file, os.fspath(path))
     except OSError as error:
         raise Error(f"cannot read {os.fspath(path)}: {error.strerror}") from None
+
+
+copyreg.pickle(Module, lambda module: (parse, (str(module),)))
