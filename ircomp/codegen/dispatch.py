@@ -46,7 +46,7 @@ class Kernel:
         work = loops.Workload(body, unit.target).instructions
         if not any(axis.lanes > 1 for axis in axes):
             work = max(1, work // (unit.target.vector_bytes // 4))
-        axes, self.tasks = loops.shared_out(axes, work, self.task)
+        axes, self.tasks = loops.shared_out(axes, work, self.task, unit.target)
         self.body = loops.wrap(axes, body)
         return self
 

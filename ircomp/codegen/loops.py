@@ -208,7 +208,9 @@ def nest(axes: Sequence[Axis], body: Sequence[Statement], target: Target) -> lis
     return wrap(arranged(axes, body, target), body)
 
 
-def shared_out(axes: Sequence[Axis], work: Size, task: Leaf) -> tuple[list[Axis], Size]:
+def shared_out(
+    axes: Sequence[Axis], work: Size, task: Leaf, target: Target
+) -> tuple[list[Axis], Size]:
     """Give each task a part of the outer loops, of whose body each step takes ``work``.
     Returns the loops of one task, and the number of tasks."""
     if not axes:
@@ -222,7 +224,7 @@ def shared_out(axes: Sequence[Axis], work: Size, task: Leaf) -> tuple[list[Axis]
     outer = flattened([axis.leaf for axis in axes[:count]]) if count > 1 else axes[0]
     inner = index.product(axis.high for axis in axes[count:])
     chunk = steps_per_task(
-        outer.high, inner * work // max(axis.lanes for axis in axes) + 1, outer.lanes
+        outer.high, inner * work // max(axis.lanes for axis in axes) + 1, outer.lanes, target
     )
     if chunk is None:
         return list(axes), 1

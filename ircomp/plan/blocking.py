@@ -10,8 +10,6 @@ from ircomp.ir.index import ceildiv, maximum, minimum, round_up
 from ircomp.targets import Target
 
 THREADS = Leaf("threads")
-#: Vector instructions below which a task is not worth handing to another thread.
-_SMALLEST_TASK = 12_000
 
 
 class Derived(Leaf):
@@ -40,12 +38,12 @@ def evaluate(size: Size, values: dict[Leaf, Size]) -> Size:
     return index.substitute(size, values | inner)
 
 
-def _worth_sharing(work: Size) -> Size:
+def _worth_sharing(work: Size, target: Target) -> Size:
     """How many threads can be kept busy."""
     return (
         1
-        if isinstance(work, int) and work < 2 * _SMALLEST_TASK
-        else derived(maximum(minimum(THREADS.expr, work // _SMALLEST_TASK), 1))
+        if isinstance(work, int) and work < 2 * target.smallest_task
+        else derived(maximum(minimum(THREADS.expr, work // target.smallest_task), 1))
     )
 
 
@@ -58,9 +56,9 @@ def balanced(extent: Size, limit: Size, multiple: int, parts: Size = 1) -> Size:
     return derived(ceildiv(units, count)) * multiple
 
 
-def steps_per_task(steps: Size, work_per_step: Size, multiple: int = 1) -> Size | None:
+def steps_per_task(steps: Size, work_per_step: Size, multiple: int, target: Target) -> Size | None:
     """How to share a loop among threads, or None if one task should run all of it."""
-    threads = _worth_sharing(steps * work_per_step)
+    threads = _worth_sharing(steps * work_per_step, target)
     return None if threads == 1 else balanced(steps, steps, multiple, threads * 4 - 3)
 
 
@@ -98,7 +96,7 @@ class Blocks:
 
 def choose_blocks(p: MatrixProblem, target: Target) -> Blocks:
     choice, half_l2 = target.choice(p.n, p.k), target.l2_bytes // 2 // p.element_bytes
-    threads = _worth_sharing(p.batch * p.m * p.n * p.k // p.lanes // 2) if p.parallel else 1
+    threads = _worth_sharing(p.batch * p.m * p.n * p.k // p.lanes // 2, target) if p.parallel else 1
     parts = 1 if threads == 1 else derived(ceildiv(threads, maximum(p.batch, 1)))
 
     def depth_within(limit: int) -> Size:

@@ -70,6 +70,8 @@ class Target:
     tune: str = "generic"
     #: Choices by ``tuning_key``; the key ``*`` stands for every contraction.
     tuning: tuple[tuple[str, Choice], ...] = ()
+    #: Vector instructions below which a task is not worth handing to another thread.
+    smallest_task: int = 12_000
 
     def choice(self, columns: object, depth: object) -> Choice:
         choices = dict(self.tuning)
