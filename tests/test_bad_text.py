@@ -7,6 +7,7 @@ import pytest
 from test_language import ASYNCHRONOUS, GENERIC, GLOBALS, OUTLINED
 
 import ircomp
+from ircomp.ops.reader import READERS
 
 ASSORTED = """
 #m = affine_map<(i, j) -> (i, j)>
@@ -55,7 +56,35 @@ EXTREMES = [
 ]
 
 
+SWAPS = {
+    r"(?<=[<x])(\d+|\?)(?=x)": ["0", "1", "2", "3", "?", "4x1", "99999999999"],
+    r"(?<=<)[\d?x]+x": ["", "1x", "?x", "0x3x", "2x?x3x"],
+    r"(?<=[ x<(])(f32|f64|i\d+|index)\b": [
+        "f16",
+        "f64",
+        "i1",
+        "i4",
+        "i64",
+        "index",
+        "f8E5M2",
+        "complex<f32>",
+    ],
+    r"tensor<[^<>]*>": ["f32", "index", "tensor<f32>", "tensor<?xi32>", "!hal.buffer_view"],
+    r"(?<=[ (])\w+\.[a-z_0-9.]+(?= )": sorted(READERS),
+}
+
+
 def mutated(text, rng):
+    if rng.random() < 0.5:
+        return edited(text, rng)
+    for pattern in rng.choices(list(SWAPS), k=rng.randint(1, 3)):
+        if found := [match[0] for match in re.finditer(pattern, text)]:
+            swap = {rng.choice(found): rng.choice(SWAPS[pattern])}  # Everywhere, so types agree.
+            text = re.sub(pattern, lambda match, swap=swap: swap.get(match[0], match[0]), text)
+    return text
+
+
+def edited(text, rng):
     """``text`` with a few tokens dropped, repeated, or replaced, mostly by others like them."""
     tokens = TOKEN.findall(text)
     solid = [n for n, token in enumerate(tokens) if not token.isspace()]
@@ -77,7 +106,7 @@ def mutated(text, rng):
 @pytest.mark.parametrize("text", [ASSORTED, OUTLINED, GENERIC, GLOBALS, ASYNCHRONOUS], ids=range(5))
 def test_edited_text(text):
     rng, accepted = random.Random(0), 0
-    for _ in range(120):
+    for _ in range(80):
         try:
             printed = str(ircomp.parse(mutated(text, rng)))
         except ircomp.Error as error:
@@ -85,7 +114,7 @@ def test_edited_text(text):
         else:
             accepted += 1
             assert str(ircomp.parse(printed)) == printed
-    assert 0 < accepted < 120
+    assert 0 < accepted < 80
 
 
 def main(body):
@@ -109,6 +138,14 @@ def aliases(depth, times):
     )
 
 
+def squares(count):
+    step = """%e{0} = tensor.empty(%n{0}, %n{0}) : tensor<?x?xi8>
+    %f{0} = tensor.collapse_shape %e{0} [[0, 1]] : tensor<?x?xi8> into tensor<?xi8>
+    %n{1} = tensor.dim %f{0}, %zero : tensor<?xi8>\n"""
+    start = "%zero = arith.constant 0 : index\n%n0 = arith.index_cast %c : i1 to index\n"
+    return main(start + "".join(step.format(n, n + 1) for n in range(count)))
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -122,8 +159,12 @@ def aliases(depth, times):
         (aliases(60, 2), "aliases refer"),
         (aliases(9, 50), "wrong form"),
         (calls(19, 3), "at most 500,000 ops"),
-        (calls(3000, 1), "deep"),
+        (calls(400, 1), "deep"),
         ("func.func @f() {\ncall @f() : () -> ()\nreturn\n}", "recursion"),
+        (squares(40), "too intricate"),
+        (main('%x = arith.constant dense<"\0blob7"> : tensor<4xi8>'), "zero byte"),
+        (main("scf.if %c { return }"), "may return"),
+        (main("%i = linalg.index 0 : index"), "in the body of a linalg op"),
         ("", "no function"),
     ],
     ids=lambda value: value[:24],

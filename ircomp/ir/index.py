@@ -12,6 +12,9 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from ircomp.errors import Error
+from ircomp.ir.limits import MAX_SIZE_TERMS
+
 _serials = itertools.count()
 
 
@@ -96,6 +99,8 @@ class Expr:
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):
             return self if other == 1 else polynomial({m: c * other for m, c in self.terms.items()})
+        if math.prod(sum(len(m) + 1 for m in e.terms) for e in (self, other)) > MAX_SIZE_TERMS:
+            raise Error("a size is too intricate a product of others")
         product: dict[Monomial, int] = {}
         for (a, x), (b, y) in itertools.product(self.terms.items(), other.terms.items()):
             monomial = tuple(sorted(a + b))

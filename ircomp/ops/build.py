@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ircomp.ir import (
-    F32, INDEX, AffineMap, Array, Encoding, ScalarType, Size, Symbol, Type, Value, affine,
+    F32, I64, INDEX, AffineMap, Array, Encoding, ScalarType, Size, Symbol, Type, Value, affine,
     index,
 )  # fmt: skip
 from ircomp.ops.builder import Builder
@@ -51,6 +51,8 @@ def convert(b: Builder, value: Value, to: ScalarType, unsigned: bool = False) ->
             return convert(b, convert(b, value, F32), to)
         name = "extf" if to.bits > source.bits else "truncf"
     elif source.kind != to.kind:
+        if INDEX in (source, to):
+            return convert(b, convert(b, value, I64, unsigned), to, unsigned)
         name = f"{sign}tofp" if source.kind == "int" else f"fpto{sign}"
     elif INDEX in (source, to):
         name = "index_castui" if unsigned else "index_cast"

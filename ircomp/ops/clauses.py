@@ -122,8 +122,10 @@ def lowers(*names: str) -> Callable[[Lower], Lower]:
     def register(lower: Lower) -> Lower:
         @reads(*names)
         def read(r: Reader) -> Sequence[Value]:
-            clauses = Clauses(r)
+            clauses, notes = Clauses(r), r.scope.notes
+            outer, notes["has loops"] = notes.get("has loops"), r.name.startswith("linalg.")
             found = lower(clauses)
+            notes["has loops"] = outer
             results = [found] if isinstance(found, Value) else found
             return results if clauses.declared is None else r.results(results, clauses.declared)
 

@@ -69,6 +69,8 @@ def skip_flags(r: Reader) -> None:
         r.take()
         if r.sees("<"):
             r.take()
+    if r.sees("downward", "upward", "toward_zero", "to_nearest_away"):
+        raise r.error(f"unsupported rounding mode {r.items[r.position].text}")
     r.attributes()
 
 
@@ -111,6 +113,7 @@ def _affine_apply(r: Reader) -> Value:
 
 @reads("linalg.index")
 def _index(r: Reader) -> Value:
+    require(r.scope.notes.get("has loops"), "linalg.index must be in the body of a linalg op")
     loop = r.integer()
     r.expect(":", "index")
     return r.b.value(LoopIndex(loop))

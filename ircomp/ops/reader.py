@@ -28,8 +28,9 @@ _RETIRED = {
     f"{dialect}.upper_bound_tile_size": "it is retired, so state round_dims_to in the encoding"
     for dialect in ("iree_linalg_ext", "iree_encoding")
 }
+_RETURNS = ("return", "func.return", "util.return")
 TERMINATORS = {
-    "return", "func.return", "util.return", "linalg.yield", "tensor.yield", "scf.yield",
+    *_RETURNS, "linalg.yield", "tensor.yield", "scf.yield",
     "scf.condition", "flow.return", "iree_linalg_ext.yield", "util.initializer.return",
     "affine.yield",
 }  # fmt: skip
@@ -185,6 +186,9 @@ class Reader(Cursor):
         """A region. Its block's label, if it has one, declares the arguments in place of these."""
         item = self.region_item()
         arguments = self.label_arguments(item) or arguments
+        for last in item.children[-1:]:
+            if last.text.strip('"') in _RETURNS:
+                raise self.error("only a function's own region may return", last)
         names = [name for name, _ in arguments]
         return self.b.block(
             [type for _, type in arguments], lambda *args: self.statements(item, zip(names, args))

@@ -79,7 +79,7 @@ class Writer:
         return ", ".join(map(self.value, values))
 
     def typed(self, values: Sequence[Value]) -> str:
-        return f"{self.values(values)} : {self.types(values)}"
+        return f"{self.values(values)} : {self.types(values)}" if values else ""
 
     def mixed(self, sizes: Sequence[Value]) -> str:
         listed = (str(v.size) if isinstance(v.size, int) else self.value(v) for v in sizes)

@@ -117,6 +117,8 @@ class ModuleReader:
         public = not (r.accept("private") or r.accept("nested"))
         r.accept("public")
         r.symbol()
+        if not any(part.kind in ("region", "{") for part in item.children):
+            raise Error(f"@{name} has no body: external functions are not supported")
         arguments = r.listed("(", Reader.argument)
         declared: list[Type] = []
         if r.accept("->"):

@@ -20,7 +20,7 @@ from ircomp.ops.literals import BLOB_MARK
 
 _CHUNK = 1 << 22
 _BLOB_START = re.compile(rb'"0x[0-9a-fA-F]{128}')
-_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|//[^\n]*')
+_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*"?)|//[^\n]*')
 
 _OTHER_DIALECT = re.compile(
     r'%[\w$.-]{1,99}(:\d+)? ?[=:]\s{0,9}"?(?P<name>(!?torch|stablehlo|[cmv]hlo|tosa)\.[\w.]+)',
@@ -180,6 +180,8 @@ def parse_items(file: IO[bytes], name: str) -> tuple[Source, list[Item]]:
         raw, blobs = _cut_blobs(file)
         if raw.startswith(b"ML\xefR"):
             raise located("this is MLIR bytecode: print it with `iree-opt FILE -o model.ir`", 1, 1)
+        if raw.count(0) != len(blobs):
+            raise located("this is not text: it holds a zero byte", 1, 1)
         text = io.TextIOWrapper(io.BytesIO(raw), "utf-8-sig").read()
         lines = text.replace(BLOB_MARK, "0x…").split("\n")
         text = _STRING_OR_COMMENT.sub(r"\1", text)
