@@ -20,6 +20,8 @@ from ircomp.passes.hoist import fuse_encodings, hoist_encodings
 from ircomp.passes.materialize import materialize_encodings
 from ircomp.passes.narrow import narrow_contractions
 from ircomp.passes.normalize import normalize
+from ircomp.passes.tile_and_fuse import apply_plans
+from ircomp.plan.cost import Machine, choose_plans
 from ircomp.targets import Target
 
 
@@ -84,15 +86,27 @@ TARGET_PASSES = [
     Pass("plan-memory", "give each tensor a buffer, by liveness", _anywhere(assign_buffers)),
 ]
 PASSES = [*PORTABLE_PASSES, *TARGET_PASSES]
+
+
+def tile_and_fuse(tile: Sequence[int] | None = None) -> Pass:
+    """Without ``tile``, the cost model chooses one for each group."""
+    return Pass(
+        "tile-and-fuse",
+        "tile each group's last op with scf.for, and compute its producers in the loops",
+        lambda module, target: apply_plans(module, choose_plans(module, Machine.of(target), tile)),
+    )
+
+
 #: Passes that the default pipeline does not run.
-OTHER_PASSES: list[Pass] = []
+OTHER_PASSES = [tile_and_fuse()]
 
 #: Told the name of each step before it starts.
 Progress = Callable[[str], None]
 
 
-def find_pass(name: str) -> Pass:
-    known = {entry.name: entry for entry in (*PASSES, *OTHER_PASSES)}
+def find_pass(name: str, tile: Sequence[int] | None = None) -> Pass:
+    """``tile`` is for ``tile-and-fuse``."""
+    known = {entry.name: entry for entry in (*PASSES, *OTHER_PASSES, tile_and_fuse(tile))}
     if name not in known:
         raise Error(f"unknown pass '{name}': the passes are {', '.join(known)}")
     return known[name]

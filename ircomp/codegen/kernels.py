@@ -166,25 +166,36 @@ class _Tile:
     def emit(self) -> None:
         code, k, stored = self.code, self.instruction.k, memory_type(self.shape.stored)
         b_slot = code.local("ptr")
-        code.store(_B, b_slot)
         code.store(_NEXT, self.next)
         self.start()
-        whole = code.binary("and", _RUN, -_UNROLL * k)
+        # LLVM reorders the separate multiplies and adds of several steps until they spill.
+        apart = bool(self.instruction.temporaries)
+        whole = _RUN if apart else code.binary("and", _RUN, -_UNROLL * k)
         with code.loop(i64(0), _SEGMENTS) as segment:
+            length = code.binary("mul", _RUN, self.step // k)
+            code.store(code.offset(_B, stored, code.binary("mul", segment, length)), b_slot)
             entries = code.offset(_TABLE, "ptr", code.binary("mul", segment, _STRIDE))
-            rows = [
-                code.load("ptr", 1, code.offset(entries, "ptr", row)) for row in range(self.height)
-            ]
-            for low, high, unroll in ((i64(0), whole, _UNROLL), (whole, _RUN, 1)):
-                with code.loop(low, high, unroll * k) as position:
-                    b = code.load("ptr", 1, b_slot)
-                    for step in range(unroll):
-                        self.multiply(rows, b, position, step)
-                    code.store(code.offset(b, stored, unroll * self.step), b_slot)
-                    if unroll > 1:
-                        ahead = code.load("ptr", 1, self.next)
-                        self.prefetch(ahead, level=2)
-                        code.store(code.offset(ahead, "i8", Operand("i64", "%pace")), self.next)
+            rows = [code.load("ptr", 1, code.offset(entries, "ptr", n)) for n in range(self.height)]
+            done = code.fresh("done")
+            with code.loop(i64(0), whole, _UNROLL * k) as position:
+                ahead = code.load("ptr", 1, self.next)
+                self.prefetch(ahead, level=2)
+                code.store(code.offset(ahead, "i8", Operand("i64", "%pace")), self.next)
+                b = code.load("ptr", 1, b_slot)
+                left = code.binary("sub", _RUN, position)
+                for step in range(_UNROLL):
+                    if apart and step:
+                        more = code.fresh("more")
+                        code.line(
+                            f"br {code.binary('icmp sgt', left, step * k)}, label %{more}, label %{done}\n{more}:"
+                        )
+                    self.multiply(rows, b, position, step)
+                code.store(code.offset(b, stored, _UNROLL * self.step), b_slot)
+            code.start(done)
+            with code.loop(whole, _RUN, k) as position:
+                b = code.load("ptr", 1, b_slot)
+                self.multiply(rows, b, position, 0)
+                code.store(code.offset(b, stored, self.step), b_slot)
         self.finish()
 
 

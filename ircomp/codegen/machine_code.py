@@ -29,16 +29,9 @@ def _optimize(module: Any, machine: Any) -> None:
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
 
 
-@cache
-def _keep_sums_in_order() -> None:
-    """LLVM would regroup a kernel's integer sums to shorten their chains, and spill for it."""
-    llvm.set_option("ircomp", "-x86-machine-combiner=false")
-
-
 def _machine(arch: str) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    _keep_sums_in_order()
     target = llvm.Target.from_triple(f"{arch}-unknown-linux-gnu")
     return target.create_target_machine(BASELINE_CPU[arch], opt=2, reloc="pic", codemodel="small")
 

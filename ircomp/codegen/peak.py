@@ -40,7 +40,9 @@ def measure_peak(target: Target) -> float:
     code.line("ret i32 0")
     parameters = "ptr %context, ptr %arguments, ptr %results"
     name = unit.define("peak", "i32", parameters, code)
-    unit.variant.entries.append(Entry(Signature("peak", (), ()), (), name, name))
+    (nothing := unit.code()).line("ret i32 0")
+    shapes = unit.define("shapes", "i32", parameters, nothing)
+    unit.variant.entries.append(Entry(Signature("peak", (), ()), (), name, shapes))
     spin, best = jit(generated, 1)["peak"], float("inf")
     for _ in range(_TRIALS):
         begin = time.perf_counter()

@@ -13,11 +13,13 @@ from ircomp.codegen import loops, nodes
 from ircomp.codegen.elements import Elements
 from ircomp.codegen.loops import Axis, Workload
 from ircomp.codegen.nodes import Apply, Const, Node, Reduce, Statement, Update, Variable
-from ircomp.ir import F32, Leaf, ScalarType
+from ircomp.ir import F32, Leaf, ScalarType, index
 from ircomp.ops.structured import generic_of
 from ircomp.plan.schedule import Stage
 from ircomp.targets import Target
 
+#: Longer sums are added up in pieces, which keeps their rounding errors small.
+_LONGEST_SUM = 4096
 #: What to do with a stage's finished elements, one for each result.
 Finish = Callable[[Sequence[Node]], list[Statement]]
 
@@ -128,5 +130,18 @@ def lower_reduction(
     if not order or across <= along * count + Workload(after, target).instructions + 8:
         return loops.arranged(axes, body, target), body
     vector = replace(terms.vectorized(order[-1], chains=4), tail_lanes=0)
-    inner = loops.wrap([*order[:-1], vector], [update])
-    return list(axes), [Reduce([total], [identity], inner, vector.lanes, [name]), *after]
+    if name != "arith.addf" or index.at_most(vector.high, _LONGEST_SUM):
+        inner = loops.wrap([*order[:-1], vector], [update])
+        return list(axes), [Reduce([total], [identity], inner, vector.lanes, [name]), *after]
+    piece, part = Leaf("piece", index.ceildiv(vector.high, _LONGEST_SUM)), Variable(total.type)
+    low = piece.expr * _LONGEST_SUM
+    vector = replace(vector, low=low, high=index.minimum(low + _LONGEST_SUM, vector.high))
+    inner = [vector.around([Update([part], [nodes.apply(name, part, term)])])]
+    step = [
+        Reduce([part], [identity], inner, vector.lanes, [name]),
+        Update([total], [nodes.apply(name, total, part)]),
+    ]
+    return list(axes), [
+        Reduce([total], [identity], loops.wrap([*order[:-1], Axis.over(piece)], step)),
+        *after,
+    ]

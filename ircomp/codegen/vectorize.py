@@ -351,7 +351,7 @@ class Vectorizer(IndexEmitter):
                 self.lane, self.lanes, self.mask = None, 1, None
 
     def _interior_first(self, body: Sequence[Statement]) -> None:
-        """Where guards differ between lanes, vectors that lie wholly inside skip them."""
+        """Vectors that lie wholly inside their guards skip them."""
         stores = [statement for statement in body if isinstance(statement, Store)]
         bounds = [bound for store in stores for bound in store.guard]
         for node in nodes.walk(*(store.value for store in stores)):
@@ -364,8 +364,7 @@ class Vectorizer(IndexEmitter):
             )
         strides = {bound: self._stride(self.resolve(bound)) for bound in bounds}
         uniform = {bound: stride for bound, stride in strides.items() if isinstance(stride, int)}
-        anywhere = self._condition(tuple(uniform))
-        if len(stores) < len(body) or not anywhere or anywhere.operand.lanes == 1:
+        if len(stores) < len(body) or all(index.nonnegative(self.resolve(b)) for b in uniform):
             return self.run(body)
         ends = [
             self._in_lane(self.resolve(b), 0 if s > 0 else self.lanes - 1)

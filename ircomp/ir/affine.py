@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 from ircomp.ir.index import Leaf, Size, as_atom, leaves, substitute
@@ -27,6 +27,7 @@ def _symbol_leaf(position: int) -> Leaf:
     return Leaf(f"s{position}", nonnegative=False)
 
 
+@cache
 def dim(position: int) -> Size:
     return _dim_leaf(position).expr
 
@@ -54,8 +55,17 @@ class AffineMap:
     dims: int
     results: tuple[Size, ...]
     symbols: int = 0
+    #: For each result, the dim that it is, or None where it is anything else.
+    positions: tuple[int | None, ...] = field(init=False, compare=False, repr=False)
+    #: The dims that the results use, in order.
+    used: list[int] = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "positions", tuple(map(dim_position, self.results)))
+        object.__setattr__(self, "used", dims_in(*self.results))
 
     @staticmethod
+    @cache
     def identity(rank: int) -> AffineMap:
         return AffineMap.select(rank, range(rank))
 
@@ -65,6 +75,8 @@ class AffineMap:
         return AffineMap(rank, tuple(dim(position) for position in positions))
 
     def __call__(self, index: Sequence[Size], symbols: Sequence[Size] = ()) -> tuple[Size, ...]:
+        if None not in self.positions and len(index) == self.dims:
+            return tuple(index[position or 0] for position in self.positions)
         values = {_dim_leaf(n): value for n, value in enumerate(index)}
         values |= {_symbol_leaf(n): value for n, value in enumerate(symbols)}
         return tuple(substitute(result, values) for result in self.results)
@@ -72,15 +84,6 @@ class AffineMap:
     def after(self, first: AffineMap) -> AffineMap:
         """The map that applies ``first``, then this one."""
         return AffineMap(first.dims, self(first.results))
-
-    @property
-    def positions(self) -> tuple[int | None, ...]:
-        """For each result, the dim that it is, or None where it is anything else."""
-        return tuple(dim_position(result) for result in self.results)
-
-    @property
-    def used(self) -> list[int]:
-        return dims_in(*self.results)
 
     @property
     def is_projection(self) -> bool:

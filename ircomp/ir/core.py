@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from ircomp.errors import Location
+from ircomp.ir.highlight import as_html
 from ircomp.ir.index import Leaf, Size
 from ircomp.ir.types import INDEX, ScalarType, TensorType, Type
 
@@ -191,3 +192,10 @@ class Module:
 
     def __repr__(self) -> str:
         return f"<ircomp.Module {', '.join('@' + function.name for function in self.functions)}>"
+
+    def _repr_html_(self) -> str:
+        """What Jupyter shows: highlighted text without the weights."""
+        return as_html(self.printer(self, elide=True))
+
+    def _repr_pretty_(self, pretty: Any, cycle: bool) -> None:
+        pretty.text(self.printer(self, elide=True))

@@ -156,9 +156,16 @@ def terms_of(size: Size) -> Mapping[Monomial, int]:
 
 def total(sizes: Iterable[Size]) -> Size:
     terms: dict[Monomial, int] = {}
+    number = 0
     for size in sizes:
-        for monomial, scale in terms_of(size).items():
-            terms[monomial] = terms.get(monomial, 0) + scale
+        if isinstance(size, int):
+            number += size
+        else:
+            for monomial, scale in size.terms.items():
+                terms[monomial] = terms.get(monomial, 0) + scale
+    if not terms:
+        return number
+    terms[()] = terms.get((), 0) + number
     return polynomial(terms)
 
 
@@ -222,7 +229,7 @@ def _atom_bound(atom: Atom, upper: bool) -> Size | None:
 
 
 def _bound_atoms(size: Size, upper: bool, wanted: Callable[[Atom], bool]) -> Size | None:
-    parts = []
+    parts: list[Size] = []
     for monomial, scale in terms_of(size).items():
         part: Size = scale
         if len(monomial) > 1 and any(map(wanted, monomial)):
@@ -249,6 +256,8 @@ def bound(size: Size, upper: bool) -> Size | None:
 
 def nonnegative(size: Size) -> bool:
     """Whether ``size >= 0`` can be proved."""
+    if isinstance(size, int):
+        return size >= 0
     low = bound(size, upper=False)
     for _ in range(4):  # Each round opens one level of nested atoms.
         if not isinstance(low, Expr):
@@ -311,6 +320,8 @@ def _common_step(size: Size, divisor: Size) -> tuple[Size, Size, Size] | None:
 
 
 def _floordiv(size: Size, divisor: Size) -> Size:
+    if divisor == 1:
+        return size
     whole, rest = _divide(size, divisor)
     if rest == 0 or (nonnegative(rest) and at_most(rest + 1, divisor)):
         return whole
@@ -329,6 +340,8 @@ def _floordiv(size: Size, divisor: Size) -> Size:
 
 
 def _mod(size: Size, divisor: Size) -> Size:
+    if divisor == 1:
+        return 0
     _, rest = _divide(size, divisor)
     if rest == 0 or (nonnegative(rest) and at_most(rest + 1, divisor)):
         return rest

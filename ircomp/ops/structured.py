@@ -54,12 +54,13 @@ class Generic(Kind):
         found: dict[int, Size] = {}
         for map, shape in zip(reversed(self.maps), reversed(shapes)):
             for position, extent in zip(map.positions, shape):
-                if position is not None and (
-                    position not in found or _intricacy(extent) < _intricacy(found[position])
-                ):
-                    found[position] = extent
-        for loop in range(self.rank):
-            require(loop in found, f"no operand gives the extent of loop d{loop}")
+                if position is not None:
+                    first = found.setdefault(position, extent)
+                    if first is not extent and _intricacy(extent) < _intricacy(first):
+                        found[position] = extent
+        if len(found) < self.rank:
+            loop = min(set(range(self.rank)) - set(found))
+            raise Error(f"no operand gives the extent of loop d{loop}")
         return tuple(found[loop] for loop in range(self.rank))
 
     def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:

@@ -135,11 +135,14 @@ class StructuredNormalizer(Deduplicating):
             len({tuple(kind.output_maps[n].used) for n in g}) > 1 for g in groups
         ):
             return self._as_loops(op, operands, extents, [])
-        built = {tuple(group): self._rebuilt(op, operands, extents, group) for group in groups}
-        return [
-            built[tuple(group)][group.index(n)]
-            for n, group in zip(range(len(outs)), groups * len(outs))
-        ]
+        results, (body,) = list(outs), op.regions
+        for group in dict.fromkeys(map(tuple, groups)):
+            if op.has_effect or any(
+                body.results[n] is not body.args[kind.inputs + n] for n in group
+            ):
+                for n, result in zip(group, self._rebuilt(op, operands, extents, list(group))):
+                    results[n] = result
+        return results
 
     def _rebuilt(
         self, op: Op, operands: Sequence[Value], extents: Sequence[Size], outputs: list[int]

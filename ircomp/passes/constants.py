@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ircomp.analysis.access import volume
+from ircomp.analysis.bodies import combiner
 from ircomp.errors import Error
 from ircomp.interp.machine import Machine
 from ircomp.ir import Module, Op, Value
@@ -25,10 +26,21 @@ def _bytes(values: Sequence[Value]) -> int:
     return sum(volume(value.shape) * value.element.bits for value in values) // 8
 
 
+def _steps(op: Op) -> int:
+    """Roughly the interpreter's work. A reduction that it cannot reorder runs step by step."""
+    if not isinstance(op.kind, Generic):
+        return 0
+    extents = loop_extents(op)
+    in_order = not all(combiner(op, output) for output in range(len(op.results)))
+    return volume(extents) + in_order * 10**5 * (
+        volume([n for n, r in zip(extents, op.kind.reductions) if r]) - 1
+    )
+
+
 def _is_worth_folding(op: Op) -> bool:
     if not isinstance(op.kind, Dispatch):
         return isinstance(op.kind, AnyReshape | Scalar | Extract | FromElements)
-    steps = sum(volume(loop_extents(x)) for x in op.regions[0].ops if isinstance(x.kind, Generic))
+    steps = sum(map(_steps, op.regions[0].ops))
     return _bytes(op.results) <= _GROWTH * _bytes(op.inputs) + _SLACK and steps <= _MOST_STEPS
 
 

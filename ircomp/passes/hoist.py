@@ -106,8 +106,8 @@ class _Fuser(Rewriter):
             value
             for op in _outside_dispatches(function.body)
             if not isinstance(op.kind, Dispatch | SetEncoding)
-            for value in op.operands
-        }
+            for value in (*op.operands, *(v for block in op.regions for v in block.results))
+        } | set(function.body.results)
         for op in _outside_dispatches(function.body):
             if (
                 isinstance(op.kind, SetEncoding)
@@ -127,7 +127,6 @@ class _Fuser(Rewriter):
         if self.inside:
             return super().body(block, args)
         self.bind(block.args, args)
-        self.in_memory.update(block.results)
         self._encode_apart(block.args)
         for op in block.ops:
             if isinstance(op.kind, SetEncoding):

@@ -1,0 +1,206 @@
+"""Ranges of indices whose ends depend on the counters of loops, and their sizes over all steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ircomp.ir import Leaf, Size, index
+from ircomp.ir.index import Compound
+
+#: A span with more quotients and extremes than this becomes the whole axis.
+_MOST_COMPOUNDS = 40
+#: Steps that are gone through one by one, and how often a longer range is cut before sampling it.
+_LISTED_STEPS, _MOST_CUTS = 1 << 14, 200
+_ON_ARRAYS: dict[str, Callable[..., Any]] = {
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+
+
+class Span(NamedTuple):
+    start: Size
+    stop: Size
+
+    @property
+    def size(self) -> Size:
+        return self.stop - self.start
+
+
+Box: TypeAlias = tuple[Span, ...]
+
+
+def whole(shape: Sequence[Size]) -> Box:
+    return tuple(Span(0, extent) for extent in shape)
+
+
+def shape_of(box: Box) -> list[Size]:
+    return [span.size for span in box]
+
+
+def compounds(*sizes: Size) -> Iterator[Compound]:
+    for atom in (a for size in sizes for monomial in index.terms_of(size) for a in monomial):
+        if isinstance(atom, Compound):
+            yield atom
+            yield from compounds(atom.left, atom.right)
+
+
+def ends(size: Size, ranges: Mapping[Leaf, Span]) -> tuple[Size, Size] | None:
+    """The least and the greatest that ``size`` may be while its variables stay in ``ranges``."""
+    low: Size = 0
+    high: Size = 0
+    for monomial, scale in index.terms_of(size).items():
+        moving = [atom for atom in monomial if not atom.leaves.isdisjoint(ranges)]
+        factor = index.product(atom.expr for atom in monomial if atom not in moving) * scale
+        found = _atom_ends(moving[0], ranges) if moving else (1, 1)
+        rising = not moving or index.nonnegative(factor)
+        if found is None or len(moving) > 1 or not (rising or index.nonnegative(-factor)):
+            return None
+        low, high = low + factor * found[not rising], high + factor * found[rising]
+    return low, high
+
+
+def _atom_ends(atom: index.Atom, ranges: Mapping[Leaf, Span]) -> tuple[Size, Size] | None:
+    if isinstance(atom, Leaf):
+        return ranges[atom].start, ranges[atom].stop - 1
+    assert isinstance(atom, Compound)
+    left, right = ends(atom.left, ranges), ends(atom.right, ranges)
+    if not left or not right or (atom.operator in ("floordiv", "mod") and right[0] != right[1]):
+        return None
+    (low, high), divisor, apply = left, right[0], index.OPERATORS[atom.operator]
+    if atom.operator == "mod" and low // divisor != high // divisor:
+        # If the range wraps around, these come to 0 and divisor - 1.
+        return (
+            index.maximum(low - high // divisor * divisor, 0),
+            index.minimum(high - low // divisor * divisor, divisor - 1),
+        )
+    return apply(low, right[0]), apply(high, right[1])
+
+
+def _kept_simple(span: Span, extent: Size) -> Span:
+    return span if sum(1 for _ in compounds(*span)) <= _MOST_COMPOUNDS else Span(0, extent)
+
+
+def reach(size: Size, ranges: Mapping[Leaf, Span], extent: Size) -> Span:
+    """The part of an axis that holds every index ``size`` that falls on the axis."""
+    leaf = index.as_atom(size)
+    if isinstance(leaf, Leaf) and leaf in ranges and leaf.extent == extent:
+        return ranges[leaf]
+    low, high = ends(size, ranges) or (0, extent - 1)
+    start, stop = index.clamp(low, extent), index.clamp(high + 1, extent)
+    in_order = index.at_most(low, high + 1)
+    return _kept_simple(Span(start, stop if in_order else index.maximum(stop, start)), extent)
+
+
+def union(spans: Iterable[Span], extent: Size) -> Span:
+    distinct = dict.fromkeys(spans)
+    if Span(0, extent) in distinct:
+        return Span(0, extent)
+    starts, stops = zip(*distinct)
+    return _kept_simple(Span(reduce(index.minimum, starts), reduce(index.maximum, stops)), extent)
+
+
+# Counting
+
+
+class Tally(NamedTuple):
+    """A box's elements summed over all steps, and in its largest step."""
+
+    total: int
+    largest: int
+    exact: bool = True
+
+
+def number(size: Size | None) -> int:
+    assert isinstance(size, int)
+    return size
+
+
+def tally(shape: Sequence[Size], counters: Sequence[Leaf]) -> Tally:
+    """``shape`` depends on ``counters`` alone. Axes that share no counter are counted apart."""
+    parts: dict[frozenset[Leaf], list[Size]] = {}
+    for size in shape:
+        linked = [used for used in parts if used & index.leaves(size) or used == index.leaves(size)]
+        sizes = [size, *(other for used in linked for other in parts.pop(used))]
+        parts[index.leaves(*sizes)] = sizes
+    found = [_Counter().count(sizes, sorted(used)) for used, sizes in parts.items()]
+    idle = math.prod(number(leaf.extent) for leaf in set(counters) - index.leaves(*shape))
+    return Tally(
+        idle * math.prod(part.total for part in found),
+        math.prod(part.largest for part in found),
+        all(part.exact for part in found),
+    )
+
+
+class _Counter:
+    """Sizes repeat with some period, except near edges. So a long range of steps is cut into
+    periods, and then into halves until the algebra finds that a part's periods are all alike."""
+
+    def __init__(self) -> None:
+        self.cuts = 0
+
+    def count(self, shape: Sequence[Size], counters: Sequence[Leaf]) -> Tally:
+        used = sorted(index.leaves(*shape))
+        steps = math.prod(number(leaf.extent) for leaf in counters)
+        if not used or not steps:
+            volume = math.prod(map(number, shape)) if steps else 0
+            return Tally(steps * volume, volume)
+        distinct = math.prod(number(leaf.extent) for leaf in used)
+        if distinct <= _LISTED_STEPS or self.cuts >= _MOST_CUTS:
+            return _listed(shape, used, steps)
+        self.cuts += 1
+        leaf = max(used, key=lambda leaf: number(leaf.extent))
+        others, extent = [other for other in counters if other is not leaf], number(leaf.extent)
+        period = _period(shape, leaf)
+        if not 1 < period <= extent // 2:
+            period = extent // 2
+            pieces = [(0, 1, period), (period, 1, extent - period)]
+        else:
+            pieces = [(0, extent // period, period), (extent - extent % period, 1, extent % period)]
+        found = []
+        for first, *extents in pieces:
+            coarse, fine = (Leaf("step", n) for n in extents)
+            step = first + fine.expr + (coarse.expr * period if extents[0] > 1 else 0)
+            part = [index.substitute(size, {leaf: step}) for size in shape]
+            found.append(self.count(part, [*others, coarse, fine]))
+        totals, largest, exact = zip(*found)
+        return Tally(sum(totals), max(largest), all(exact))
+
+
+def _period(shape: Sequence[Size], leaf: Leaf) -> int:
+    """After how many steps of ``leaf`` the innermost quotients have all grown by whole numbers."""
+    periods = [
+        atom.right // math.gcd(atom.right, stride)
+        for atom in compounds(*shape)
+        if atom.operator in ("floordiv", "mod") and isinstance(atom.right, int)
+        if isinstance(stride := index.stride_of(atom.left, leaf), int)
+    ]
+    return math.lcm(*periods)
+
+
+def _listed(shape: Sequence[Size], used: Sequence[Leaf], steps: int) -> Tally:
+    extents = [number(leaf.extent) for leaf in used]
+    exact = math.prod(extents) <= _LISTED_STEPS
+    if exact:
+        points = np.indices(extents).reshape(len(used), -1)
+    else:
+        points = np.random.default_rng(0).integers(0, extents, (_LISTED_STEPS, len(used))).T
+    values = dict(zip(used, points))
+
+    def evaluate(size: Size) -> Any:
+        return sum(math.prod(map(factor, m)) * c for m, c in index.terms_of(size).items())
+
+    def factor(atom: index.Atom) -> Any:
+        if isinstance(atom, Leaf):
+            return values[atom]
+        assert isinstance(atom, Compound)
+        return _ON_ARRAYS[atom.operator](evaluate(atom.left), evaluate(atom.right))
+
+    volumes = np.asarray(math.prod(np.asarray(evaluate(size)).astype(object) for size in shape))
+    return Tally(int(volumes.sum()) * steps // volumes.size, int(volumes.max()), exact)
