@@ -163,6 +163,7 @@ def test_checks(op, fails):
         ("!torch.vtensor<[?,4],f32>", "", "1:21: .*!torch.vtensor.*iree-compile --compile-to=input"),
         ("tensor<f32>", "%y = stablehlo.slice %x [0:1] ; ~", "2:6: .*stablehlo.slice.*iree-compile"),
         ("tensor<f32>", '%y = "tosa.abs"(%x) : (tensor<f32>) -> tensor<f32>', "tosa.abs.*iree-compile"),
+        ("tensor<f32>", "linalg.copy index_maps = [] ins(%x : tensor<f32>)", "expected a clause of linalg.copy"),
         ("memref<4xf32>", "", "1:21: .*unsupported type 'memref'"),
         ("!hal.buffer_view", "", "nothing tells what the buffer view in argument 0 holds"),
     ],

@@ -10,6 +10,10 @@ from ircomp.ops.builder import require, tensor_of
 from ircomp.ops.cursor import DialectAttribute
 from ircomp.ops.reader import STRUCTURED, Reader, reads
 
+_KEYWORDS = """indexing_maps kind cast permutation dimensions dimension dimension_map inclusive
+    unique_indices index_base is_sorted is_stable output_tile_size kernel_size
+    image_dimensions"""
+
 
 class Clauses:
     """``name = x``, ``name(x)``, ``{…}`` and ``<…>`` all give fields."""
@@ -46,6 +50,8 @@ class Clauses:
         elif r.accept("attrs", "="):
             r.attributes()
         elif not r.accept(","):
+            if not r.sees(*_KEYWORDS.split()):
+                raise r.unexpected(f"a clause of {self.name}")
             name = r.word()
             if r.sees("("):
                 inner = r.group("(")
@@ -77,6 +83,12 @@ class Clauses:
             else word
             for word in words
         ]
+
+    @property
+    def casts_unsigned(self) -> bool:
+        cast = self.keywords("cast")
+        require(cast in ([], ["cast_signed"], ["cast_unsigned"]), "unknown cast")
+        return cast == ["cast_unsigned"]
 
     def maps(self, count: int) -> tuple[AffineMap, ...]:
         maps: tuple[AffineMap, ...] = self.get("indexing_maps", [AffineMap])

@@ -81,7 +81,7 @@ def _default_maps(name: str) -> list[AffineMap]:
 def _contraction(c: Clauses) -> Value:
     given = c.name.removeprefix("linalg.")
     name = given.removesuffix("_unsigned").partition("_transpose")[0]
-    unsigned = given.endswith("unsigned") or c.keywords("cast") == ["cast_unsigned"]
+    unsigned = given.endswith("unsigned") or c.casts_unsigned
     if name == "contract" or (name in _TAKE_MAPS and "indexing_maps" in c.fields):
         maps = list(c.maps(3))
     else:

@@ -42,7 +42,7 @@ def _without(rank: int, axes: Sequence[int]) -> AffineMap:
 @lowers("linalg.fill", "linalg.copy")
 def _copy(c: Clauses) -> Value:
     c.takes(1)
-    unsigned = c.keywords("cast") == ["cast_unsigned"]
+    unsigned = c.casts_unsigned
     spelling = Spelling(c.name, "{cast = #linalg.type_fn<cast_unsigned>}" * unsigned)
     maps = _pointwise_maps(c)
     return compute(c.b, c.ins, c.outs[0], maps, lambda x, out: x.to(out.type, unsigned), spelling)
@@ -116,7 +116,7 @@ def _elementwise(c: Clauses) -> Value:
     arity, function = _FUNCTIONS[name]
     c.takes(arity)
     maps = list(c.maps(arity + 1)) if "indexing_maps" in c.fields else _pointwise_maps(c)
-    out, unsigned = c.outs[0], c.keywords("cast") == ["cast_unsigned"]
+    out, unsigned = c.outs[0], c.casts_unsigned
     kept = int(name == "select")
 
     def formula(*terms: Term) -> Term:

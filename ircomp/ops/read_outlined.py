@@ -166,7 +166,6 @@ def _store(r: Reader) -> Sequence[Value]:
 @reads(
     "flow.dispatch.tie_shape",
     "hal.tensor.export",
-    "hal.tensor.alias",
     *(f"{dialect}.dispatch.workload.ordinal" for dialect in _DIALECTS),
 )
 def _first_operand(r: Reader) -> Value:
