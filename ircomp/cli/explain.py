@@ -4,20 +4,47 @@ from __future__ import annotations
 
 import json
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, is_dataclass
+from typing import Any
 
 from ircomp.cli import files
+from ircomp.cli.build import build, compiling
+from ircomp.cli.page import page
 from ircomp.cli.report import report
-from ircomp.pipeline import generate
+from ircomp.cli.report_text import report_text
+from ircomp.cli.tiling import Tiling
+from ircomp.errors import Location
+
+
+def _as_json(item: Any) -> object:
+    if isinstance(item, Location):
+        return str(item)
+    if isinstance(item, Tiling):
+        levels = list(map(asdict, item.layout))
+        return {"shape": item.shape, "element": item.element, "packs": levels}
+    assert is_dataclass(item)
+    return vars(item)
 
 
 def run(args: Namespace) -> int:
     target = files.load_target(args.target, args.tuning)
-    module = files.load_module(args.file, args.parameters)
-    inputs = {}
-    if args.input:
-        signature = files.choose_function(files.signatures_of(module), args.function)
-        inputs[signature.name] = files.load_inputs(signature, args.input)
-    reports = [report(f, inputs.get(f.function.name)) for f in generate(module, [target])[1]]
-    print(json.dumps({"target": target.name, "functions": list(map(asdict, reports))}, indent=2))
+    files.refuse_overwriting(args.file, *filter(None, [args.html]))
+    with compiling() as step:
+        module = files.load_module(args.file, args.parameters)
+        signatures, inputs = files.signatures_of(module), {}
+        names = list(signatures)
+        if args.input or args.function:
+            signature = files.choose_function(signatures, args.function)
+            names = [signature.name] if args.function else names
+            if args.input:
+                inputs[signature.name] = files.load_inputs(signature, args.input)
+        built = build(module, target, step)
+        step("report")
+        reports = [report(built, name, inputs.get(name)) for name in names]
+        if args.html:
+            files.write_text(args.html, page(args.file, built, reports))
+    if args.json:
+        print(json.dumps({"target": target.name, "functions": reports}, indent=2, default=_as_json))
+    elif not args.html:
+        print("\n\n".join(report_text(one, target.name) for one in reports))
     return 0

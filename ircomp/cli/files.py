@@ -14,6 +14,7 @@ import numpy as np
 
 from ircomp import syntax
 from ircomp.analysis.signatures import signature_of
+from ircomp.dtypes import named_dtype
 from ircomp.errors import Error
 from ircomp.ir import Array, Module
 from ircomp.runtime.signature import Port, Signature, checked_arguments
@@ -31,8 +32,7 @@ def is_library(path: str) -> bool:
         return file.read(4) == b"\x7fELF"
 
 
-def read_module(path: str) -> Module:
-    """``-`` is standard input."""
+def _read(path: str) -> Module:
     if path == "-":
         return syntax.read_stream(sys.stdin.buffer, "<stdin>")
     if is_library(path):
@@ -42,9 +42,14 @@ def read_module(path: str) -> Module:
     return syntax.read(path)
 
 
+def read_module(path: str, parameters: Sequence[str] = ()) -> Module:
+    """``-`` is standard input. Without ``parameters``, named weights stay names."""
+    return load_module(path, parameters) if parameters else _read(path)
+
+
 def load_module(path: str, parameters: Sequence[str] = ()) -> Module:
     """The module with its named weights in place, ready to compile."""
-    return bind_parameters(read_module(path), parameters)
+    return bind_parameters(_read(path), parameters)
 
 
 def load_target(name: str, tuning: str | None = None) -> Target:
@@ -63,7 +68,7 @@ def signatures_of(module: Module) -> dict[str, Signature]:
 def choose_function(signatures: Mapping[str, Signature], name: str | None) -> Signature:
     if name is None and len(signatures) == 1:
         (name,) = signatures
-    wanted = name if name in signatures else (name or "main").removeprefix("@")
+    wanted = name if name is not None and name in signatures else (name or "main").removeprefix("@")
     if wanted not in signatures:
         known = ", ".join(f"@{known}" for known in signatures)
         choices = f"choose one of {known}" if known else "there is none at all"
@@ -96,7 +101,7 @@ def _load_input(text: str, port: Port) -> Any:
     except Exception as error:  # A damaged header fails in NumPy's tokenizer, in many ways.
         raise Error(f"{text} is not a sound .npy file ({error})") from None
     # The format has no name for bf16 and narrower floats, so NumPy saves them as plain bytes.
-    dtype = np.dtype(port.dtype)
+    dtype = named_dtype(port.dtype)
     return array.view(dtype) if array.dtype == f"V{dtype.itemsize}" == _saved_as(dtype) else array
 
 
@@ -110,7 +115,7 @@ def random_inputs(signature: Signature, seed: int = 0) -> list[Array]:
 
     def random(port: Port) -> Array:
         shape = [n if isinstance(n, int) else RANDOM_EXTENT for n in port.shape]
-        dtype = np.dtype(port.dtype)
+        dtype = named_dtype(port.dtype)
         if math.prod(shape) >= 1 << 40:
             raise MemoryError
         if dtype.kind not in "ib":

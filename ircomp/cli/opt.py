@@ -12,8 +12,11 @@ from ircomp.cli.terminal import progress, table
 
 
 def _passes(args: Namespace) -> list[pipeline.Pass]:
+    names = (args.passes or "").replace(",", " ").split()
+    if args.tile and pipeline.tile_and_fuse().name not in names:
+        args.usage_error("--tile is for --passes tile-and-fuse")
     if args.passes is not None:
-        return [pipeline.find_pass(name) for name in args.passes.replace(",", " ").split()]
+        return [pipeline.find_pass(name, args.tile) for name in names]
     return pipeline.PASSES if args.until is None else pipeline.passes_until(args.until)
 
 
@@ -26,9 +29,7 @@ def run(args: Namespace) -> int:
     if args.file is None and sys.stdin.isatty():
         args.usage_error("name a FILE, or pipe the IR in")
     target, passes, path = files.load_target(args.target), _passes(args), args.file or "-"
-    # Named weights may stay names, unless code is wanted.
-    bound = args.parameters or args.emit
-    module = files.load_module(path, args.parameters) if bound else files.read_module(path)
+    module = files.read_module(path, args.parameters)
     if args.print_after_all:
         for entry, after in pipeline.stages(module, passes, target):
             print(f"// ----- IR after {entry.name} -----\n{after.printer(after, args.elide)}")

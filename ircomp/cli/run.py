@@ -51,8 +51,6 @@ def _arguments(args: Namespace, signature: Signature) -> list[Array]:
     if args.output and len(args.output) != len(signature.results):
         counts = f"{len(signature.results)} results, but {len(args.output)} outputs are named"
         raise Error(f"@{signature.name} has {counts}")
-    if signature.arguments and not args.input:
-        print(f"note: no --input was given, so {signature} gets random ones", file=sys.stderr)
     return files.load_inputs(signature, args.input)
 
 
@@ -66,29 +64,27 @@ def _call_library(args: Namespace) -> tuple[Signature, Any]:
 
 
 def _call_text(args: Namespace) -> tuple[Signature, Any]:
-    from ircomp.cli.build import compiling
+    from ircomp.cli.build import build, compiling
+    from ircomp.cli.profile import profile_text
     from ircomp.codegen.generated import Options
     from ircomp.codegen.library import jit
     from ircomp.interp import Interpreted
-    from ircomp.pipeline import generate
 
     target = files.load_target(args.target, args.tuning)
-    module = files.load_module(args.file, args.parameters)
-    signature = files.choose_function(files.signatures_of(module), args.function)
-    inputs = _arguments(args, signature)
-    if args.interpret:
-        return signature, Interpreted(module, target)[signature.name](*inputs)
+    threads = args.threads or (1 if args.profile else None)
     with compiling() as step:
-        generated, functions = generate(module, [target], Options(profile=args.profile), step)
-        del module
+        module = files.load_module(args.file, args.parameters)
+        signature = files.choose_function(files.signatures_of(module), args.function)
+        inputs = _arguments(args, signature)
+        if args.interpret:
+            step("interpret")
+            return signature, Interpreted(module, target)[signature.name](*inputs)
+        built = build(module, target, step, options=Options(profile=args.profile))
         step("machine-code")
-        program = jit(generated, args.threads)
+        program = jit(built.generated, threads)
     returned = program[signature.name](*inputs)
     if args.profile:
-        from ircomp.cli.profile import profile_text
-
-        (compiled,) = (f for f in functions if f.function.name == signature.name)
-        print(profile_text(program, compiled, inputs, target, args.threads))
+        print(profile_text(program, built, signature.name, inputs, threads or 1))
     return signature, returned
 
 
@@ -97,6 +93,8 @@ def run(args: Namespace) -> int:
     is_library = files.is_library(args.file) or args.file.endswith(".so")
     signature, returned = (_call_library if is_library else _call_text)(args)
     results = results_of(signature, returned)
+    if signature.arguments and not args.input:
+        print("note: the inputs were random, since no --input was given", file=sys.stderr)
     if args.output:
         _save(results, args.output)
     elif not args.profile:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 _QUIET_SECONDS = 0.7
+
+
+def uses_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
 
 
 def printable(text: str) -> str:
@@ -49,7 +54,7 @@ def progress(steps: int) -> Iterator[Callable[[str], None]]:
 
         def start(name: str) -> None:
             bar.set_description_str(name, refresh=False)
-            bar.total = max(bar.total, bar.n + 1)
+            bar.total = max(steps, bar.n + 1)
             bar.update()
 
         def keep_clock_running() -> None:

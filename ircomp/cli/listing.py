@@ -1,0 +1,77 @@
+"""IR for reading: parts of a module without its weights, and what a pass changed."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import textwrap
+
+from ircomp.ir import Block, Module, Op, Value
+from ircomp.ops.control import Dispatch
+from ircomp.ops.writer import Writer
+
+_ALIAS = re.compile(r"#(?:map|encoding)\d*\b")
+_NUMBERED = re.compile(r"%\d+\b|(?<=\w)_\d+\b")
+
+
+class Listing(Writer):
+    """Each function and op, with the names that its values have in the whole module's text."""
+
+    def __init__(self, module: Module) -> None:
+        super().__init__(elide=True)
+        self.module = module
+        self.ops: dict[Op, str] = {}
+        self.functions = {function.name: self.function(function) for function in module.functions}
+        self._definitions = {name: text for text, name in self.aliases.items()}
+
+    def op(self, op: Op) -> str:
+        text = super().op(op)
+        self.ops[op] = textwrap.dedent("  " * self._depth + text)
+        return text
+
+    @property
+    def text(self) -> str:
+        return self.preamble() + "\n".join(self.functions.values())
+
+    def expanded(self, text: str) -> str:
+        return _ALIAS.sub(lambda name: self.expanded(self._definitions.get(name[0], "")), text)
+
+    def with_aliases(self, text: str) -> str:
+        """``text`` after the definitions of the aliases that it uses."""
+        used = set(_ALIAS.findall(text))
+        used.update(_ALIAS.findall(" ".join(self._definitions.get(name, "") for name in used)))
+        return "".join(f"{n} = {d}\n" for n, d in self._definitions.items() if n in used) + text
+
+    def dispatches(self) -> list[Op]:
+        ops = (op for function in self.module.functions for op in function.body.walk())
+        return [op for op in ops if isinstance(op.kind, Dispatch)]
+
+    def named(self, name: str) -> list[Value]:
+        """Regions use names again, so those of the outermost level that has the name are meant."""
+        blocks: list[Block] = [function.body for function in self.module.functions]
+        while blocks:
+            ops = [op for block in blocks for op in block.ops]
+            values = [v for block in blocks for v in block.args] + [
+                v for x in ops for v in x.results
+            ]
+            if found := [value for value in values if self.names.get(value) == name]:
+                return found
+            blocks = [region for op in ops for region in op.regions]
+        return []
+
+    def users(self, value: Value) -> list[Op]:
+        return [op for op in self.ops if value in op.operands]
+
+
+def changes(before: Listing, after: Listing) -> list[tuple[str, str]]:
+    """All lines, marked with a space, ``-`` or ``+``. Indenting and renumbering are no change."""
+    old, new = before.text.splitlines(), after.text.splitlines()
+    old_keys, new_keys = [
+        [_NUMBERED.sub("", listing.expanded(line)).strip() for line in lines]
+        for listing, lines in ((before, old), (after, new))
+    ]
+    marked = []
+    for tag, a, b, c, d in difflib.SequenceMatcher(None, old_keys, new_keys).get_opcodes():
+        marked += [("-", line) for line in old[a:b] if tag != "equal"]
+        marked += [(" " if tag == "equal" else "+", line) for line in new[c:d]]
+    return marked
