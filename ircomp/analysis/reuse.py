@@ -6,21 +6,14 @@ from ircomp.analysis.access import volume
 from ircomp.analysis.bodies import body_cost, is_copy, is_elementwise
 from ircomp.ir import Op, Value
 from ircomp.ops.movement import InsertSlice, Movement
-from ircomp.ops.structured import Generic, generic_of, loop_extents
+from ircomp.ops.structured import generic_of, loop_extents
 from ircomp.ops.tensor import Empty
 
 _CHEAP = 8
 
 
-def reads_per_element(op: Op, number: int, hoisting: bool = False) -> float:
-    """With ``hoisting``, the innermost loops that the operand does not vary in are not counted."""
-    if not isinstance(op.kind, Generic):
-        return 1
-    extents, used = list(loop_extents(op)), op.kind.maps[number].used
-    if hoisting:
-        moving = [loop for loop in used if extents[loop] != 1]
-        extents = extents[: max(moving, default=-1) + 1]
-    return volume(extents) / max(1, volume(op.operands[number].shape))
+def reads_per_element(op: Op, number: int) -> float:
+    return volume(loop_extents(op)) / max(1, volume(op.operands[number].shape))
 
 
 def largest_input(op: Op) -> Value | None:
@@ -29,7 +22,7 @@ def largest_input(op: Op) -> Value | None:
 
 
 def widens(op: Op) -> bool:
-    """Like a dequantization or a broadcast: cheap, and its result takes more memory than its inputs."""
+    """Like a dequantization or a broadcast: cheap, and its result is larger than its inputs."""
     if not is_elementwise(op) or op.has_effect or len(op.results) != 1 or body_cost(op) > _CHEAP:
         return False
     if any(value.is_tensor for value in op.captures):

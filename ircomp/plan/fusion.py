@@ -1,126 +1,93 @@
 """Which ops share a dispatch. The choice is the same for every target.
 
-Every group has one last op, which all its other ops lead to, so it can stand where that op stood.
-Ops that are cheap to repeat belong to no group unless they lie between its ops: they are cloned
-into each consumer afterwards.
+The rules here say what generated code can do. How often an op would be computed comes from
+``tiling``, the scratch memory from ``schedule``, and whether that is worth it from ``cost``.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ircomp.analysis import access
-from ircomp.analysis.bodies import (
-    as_contraction,
-    body_cost,
-    is_elementwise,
-    is_matrix_product,
-    is_reduction,
-)
-from ircomp.analysis.reuse import is_repeatable, largest_input, reads_per_element, widens
-from ircomp.analysis.uses import users_in
+from ircomp.analysis.bodies import body_cost, is_elementwise, is_matrix_product, is_reduction
+from ircomp.analysis.reuse import is_repeatable, largest_input, widens
 from ircomp.ir import Block, Op, Value
 from ircomp.ops.movement import AnyReshape, InsertSlice, Movement, Pad, Piece
-from ircomp.ops.structured import Generic, generic_of, loop_extents
+from ircomp.ops.structured import Generic, generic_of
 from ircomp.ops.tensor import Empty
+from ircomp.plan import cost, tiling
+from ircomp.plan.groups import Group, Grouping
 from ircomp.plan.schedule import schedule, scratch_elements
 
+__all__ = ["Group", "is_tensor_work", "plan_groups"]
+
 #: Bounds on a dispatch, which keep compile time linear in the program.
-_MOST_INSTRUCTIONS, _MOST_OPS, _LONGEST_REPEATED, _MOST_PATHS = 400, 32, 8, 16
-#: Instructions that writing a vector to memory and reading it back are worth.
-_ROUND_TRIP = 4
-#: Elements of scratch memory that fit in a typical L2 cache, and the side of a typical cache block.
-_CACHED, _BLOCK = 1 << 17, 256
-
-
-@dataclass(eq=False)
-class Group:
-    ops: list[Op]
-    contraction: Op | None = None
-    #: Why the producers of some of its inputs were left out.
-    refusals: dict[Value, str] = field(default_factory=dict)
+_MOST_INSTRUCTIONS, _MOST_OPS, _MOST_PATHS = 400, 32, 16
+#: How many ops may be cloned along with one, and how many groups may lie within an attention.
+_MOST_CLONED, _MOST_BETWEEN = 16, 8
 
 
 def is_tensor_work(op: Op) -> bool:
     return isinstance(op.kind, Generic | Movement | Empty)
 
 
-class _Planner:
+def _must_be_stored(op: Op) -> bool:
+    return op.has_effect or isinstance(op.kind, InsertSlice)
+
+
+def _is_convolution(op: Op | None) -> bool:
+    return bool(op and is_matrix_product(op) and generic_of(op).maps[0].has_windows)
+
+
+class _Fusion(Grouping):
     def __init__(self, block: Block, constants: set[Value]) -> None:
-        self.ops, self.users, self.constants = block.ops, users_in(block), constants
-        self.position = {op: n for n, op in enumerate(block.ops)}
-        self.group_of: dict[Op, Group] = {}
-        #: The groups that a repeatable op is needed in; None stands for memory.
-        self.sinks: dict[Op, set[Group | None]] = {}
+        super().__init__(block)
+        self.constants = constants
         #: How often each element of an op's result is computed, and along how many paths.
         self.repeats: dict[Op, tuple[float, int]] = {}
-        self.repeatable: set[Op] = set()
-        depth: dict[Op | None, int] = {}
+        #: The ops that may be cloned, with how many ops each takes along.
+        self.repeatable: dict[Op | None, int] = {}
         for op in filter(is_repeatable, block.ops):
-            chain = 1 + sum(depth.get(value.owner, 0) for value in op.operands)
-            if chain <= 2 * _LONGEST_REPEATED and not self._pads_an_input(op):
-                depth[op] = chain
-                self.repeatable.add(op)
+            chain = 1 + sum(self.repeatable.get(value.owner, 0) for value in op.operands)
+            if chain <= _MOST_CLONED and not self._pads_an_input(op):
+                self.repeatable[op] = chain
 
     def _pads_an_input(self, op: Op) -> bool:
         """An input is copied into a convolution's layout anyway, and may as well be padded then."""
-        readers = self.users[op.result]
-        return (
-            isinstance(op.kind, Pad)
-            and op.operands[0].owner is None
-            and all(
-                user and is_matrix_product(user) and generic_of(user).maps[0].has_windows
-                for user in readers
-            )
-        )
+        pads = isinstance(op.kind, Pad) and op.operands[0].owner is None
+        return pads and all(map(_is_convolution, self.users_of(op)))
 
-    def users_of(self, op: Op) -> list[Op | None]:
-        return [user for result in op.results for user in self.users[result]]
+    def _reads(self, op: Op, hoisted: bool = True) -> Iterator[tuple[Op, float]]:
+        """Each read of ``op``: the reader, and how often it would have each element computed."""
+        for user in filter(None, self.users_of(op)):
+            if any(value.owner is op for value in user.captures):
+                yield user, math.inf
+            if tiling.is_tileable(user):
+                plan = cost.as_compiled(user)
+                reads = tiling.times_read(replace(plan, hoisted=plan.hoisted and hoisted), op)
+                yield from ((user, float(times)) for times in reads)
+            else:
+                yield from ((user, 1) for value in user.operands if value.owner is op)
 
-    def sinks_of(self, op: Op) -> set[Group | None]:
-        found: set[Group | None] = set()
-        for user in self.users_of(op):
-            found |= (
-                {self.group_of[user]}
-                if user in self.group_of and user
-                else self.sinks.get(user, {None})
-                if user
-                else {None}
-            )
-        return found
-
-    def closed(self, ops: Iterable[Op]) -> list[Op]:
-        """With the repeatable ops between them, in order."""
-        found = set(ops)
-        last = max(found, key=self.position.__getitem__)
-        pending = [op for op in found if op is not last]
-        while pending:
-            for user in self.users_of(pending.pop()):
-                if user and user not in found:
-                    found.add(user)
-                    pending.append(user)
-        return sorted(found, key=self.position.__getitem__)
-
-    def assign(self, group: Group, ops: Iterable[Op]) -> None:
-        group.ops = self.closed([*group.ops, *ops])
-        self.group_of.update(dict.fromkeys(group.ops, group))
-
-    # Consumers of contractions
+    # 1. Consumers of contractions
 
     def _feeds_contraction(self, op: Op) -> bool:
         return any(
-            user
-            and (
-                is_matrix_product(user)
-                or (user in self.repeatable and self._feeds_contraction(user))
-            )
-            for user in self.users_of(op)
+            is_matrix_product(user) or (user in self.repeatable and self._feeds_contraction(user))
+            for user in filter(None, self.users_of(op))
         )
 
-    def epilogue(self, root: Op) -> None:
-        """Take consumers for as long as each element of the sums leads to one element of theirs."""
+    def _may_follow(self, op: Op) -> bool:
+        """A widening op is better left to the contraction that reads it."""
+        if op in self.group_of or _must_be_stored(op) or not is_tensor_work(op):
+            return False
+        return not (widens(op) and self._feeds_contraction(op))
+
+    def take_consumers(self, root: Op) -> None:
+        """For as long as each element of the sums leads to one element of theirs."""
         known = {root.result: Piece(root.result, access.variables(root.result.shape))}
         taken, kept, end = [root], 1, len(self.ops)
         waiting: list[int] = []
@@ -131,186 +98,165 @@ class _Planner:
             if not waiting or (position := heapq.heappop(waiting)) == end:
                 break
             op = self.ops[position]
-            stays = op in self.group_of or op.has_effect or isinstance(op.kind, InsertSlice)
-            piece = None if stays or not is_tensor_work(op) else access.follow(op, known)
-            if piece is None or (
-                isinstance(op.kind, Generic) and widens(op) and self._feeds_contraction(op)
-            ):
+            if not self._may_follow(op) or not (piece := access.follow(op, known)):
                 break
             known[op.result] = piece
             taken.append(op)
             kept = kept if waiting else len(taken)
         self.assign(Group([], root), taken[:kept])
 
-    # Producers
+    # 2. Producers of other ops
 
     def _repeats(self, op: Op) -> tuple[float, int]:
-        most, paths = 0.0, 0
-        for user in filter(None, self.users_of(op)):
-            times, ways = (1, 1) if is_reduction(user) else self.repeats.get(user, (1, 1))
-            for number, value in enumerate(user.operands):
-                if value.owner is op:
-                    most = max(most, times * reads_per_element(user, number, hoisting=True))
-                    paths += ways
-            if any(value.owner is op for value in user.captures):
-                most = float("inf")
-        return most, paths
+        """A reduction is computed once, into scratch memory, however often it is read."""
+        if op not in self.repeats:
+            most, paths = 0.0, 0
+            for user, times in self._reads(op):
+                group = self.group_of.get(user)
+                once = (
+                    is_reduction(user)
+                    or not is_tensor_work(user)
+                    or bool(group and group.contraction)
+                )
+                outer, ways = (1, 1) if once else self._repeats(user)
+                most, paths = max(most, outer * times), paths + ways
+            self.repeats[op] = most, paths
+        return self.repeats[op]
 
-    def _refusal(self, op: Op, group: Group) -> str:
+    def _producer_refusal(self, op: Op, group: Group) -> str:
         """Why ``op`` should not join the one group that uses it, or the empty string."""
-        times, paths = self.repeats[op]
-        if op.has_effect or isinstance(op.kind, InsertSlice) or not isinstance(op.kind, Generic):
+        if _must_be_stored(op) or not isinstance(op.kind, Generic):
             return "it has to be written to memory"
         if op.result in self.constants and group.ops[-1].result not in self.constants:
             return "it is computed at compile time"
-        if (
-            len(group.ops) >= _MOST_OPS
-            or paths > _MOST_PATHS
-            or sum(map(body_cost, [op, *group.ops])) > _MOST_INSTRUCTIONS
-        ):
+        times, paths = self._repeats(op)
+        instructions = sum(map(body_cost, [op, *group.ops]))
+        if len(group.ops) >= _MOST_OPS or paths > _MOST_PATHS or instructions > _MOST_INSTRUCTIONS:
             return "the dispatch is large enough"
-        if not is_reduction(op):
-            costly = (times - 1) * max(1, body_cost(op)) > _ROUND_TRIP * min(times, 1.5)
-            return f"each element would be computed {times:.0f} times" * costly
-        ops = self.closed([op, *group.ops])
-        plan = None if isinstance(ops[-1].kind, InsertSlice) else schedule(ops, ops[-1].results)
-        if plan is None or plan.stages and not plan.shared and max(map(self._work, ops)) > _CACHED:
-            return "its loops cannot be shared"
-        if sum(access.estimate(scratch_elements(stage)) for stage in plan.stages) > 8 * _CACHED:
-            return "its results would not stay in cache"
-        return ""
-
-    def _work(self, op: Op) -> int:
-        return access.volume(loop_extents(op)) if is_reduction(op) else 0
+        if is_reduction(op):
+            return _stages_refusal(self.closed([op, *group.ops]))
+        if cost.worth_recomputing([op], times):
+            return ""
+        return f"each element would be computed {_count(times)} times"
 
     def place(self, op: Op) -> None:
-        sinks = self.sinks_of(op)
-        self.repeats[op] = self._repeats(op)
+        """``op``'s users have their places."""
+        sinks, group = self.sinks(op), self.only_sink(op)
         if op in self.repeatable and (None not in sinks or isinstance(op.kind, AnyReshape)):
-            self.sinks[op] = sinks
-            return
-        group = next(iter(sinks)) if len(sinks) == 1 else None
-        if group and not group.contraction and not (refusal := self._refusal(op, group)):
-            self.assign(group, [op])
-            return
+            return self.clone(op)
+        # Whether a contraction takes a producer is decided once that has its own group.
+        reason = "" if group else "it has other users"
+        if group and not group.contraction and not (reason := self._producer_refusal(op, group)):
+            return self.assign(group, [op])
         for sink in filter(None, sinks):
-            reason = "it has other users" if group is None else "" if sink.contraction else refusal
             sink.refusals.update(dict.fromkeys(op.results, reason))
         self.repeats[op] = 1, 1
         self.assign(Group([]), [op])
 
-    # Whole groups
+    # 3. Attention
 
-    def current_sinks(self, op: Op) -> set[Group | None]:
-        found: set[Group | None] = set()
-        for user in self.users_of(op):
-            passes_on = user in self.sinks and user not in self.group_of
-            found |= (
-                self.current_sinks(user)
-                if user and passes_on
-                else {self.group_of.get(user) if user else None}
-            )
-        return found
-
-    def merge_attention(self, first: Group) -> None:
-        """Two contractions with row-wise reductions between them run a few rows at a time, if the
-        other factors are not weights, which would then be streamed again for each few rows."""
+    def _up_to_next_contraction(self, first: Group) -> list[Group]:
+        """The groups from ``first`` to the one contraction that all its results lead to."""
         between, last, pending = {first}, set(), [first]
-        while pending and len(between) < _LONGEST_REPEATED:
-            for sink in self.current_sinks(pending.pop().ops[-1]):
+        while pending and len(between) < _MOST_BETWEEN:
+            for sink in self.sinks(pending.pop().ops[-1]):
                 if sink is None:
-                    return
+                    return []
                 if sink.contraction:
                     last.add(sink)
                 elif sink not in between:
                     between.add(sink)
                     pending.append(sink)
-        ops = [op for group in (*between, *last) for op in group.ops]
-        if (
-            pending
-            or len(last) != 1
-            or sum(map(is_reduction, ops)) < 3
-            or any(op.has_effect for op in ops)
-        ):
-            return
-        (second,) = last
+        return [*between, *last] if len(last) == 1 and not pending else []
+
+    def merge_attention(self, first: Group) -> None:
+        """Two contractions with row-wise reductions between them run a few rows at a time, if the
+        other factors are not weights, which would then be streamed again for each few rows."""
+        groups = self._up_to_next_contraction(first)
+        ops = [op for group in groups for op in group.ops]
         factors = [value for op in filter(is_matrix_product, ops) for value in op.operands[:2]]
-        if (
-            len(factors) != 4
-            or not self.constants.isdisjoint(factors)
-            or any(isinstance(op.kind, InsertSlice) for op in ops)
-        ):
+        if len(factors) != 4 or not self.constants.isdisjoint(factors):
+            return
+        if sum(map(is_reduction, ops)) < 3 or any(map(_must_be_stored, ops)):
             return
         ops = self.closed(ops)
         plan = schedule(ops, ops[-1].results)
-        if plan and plan.shared and plan.root.op is second.contraction:
-            self.assign(second, ops)
+        if plan and plan.shared and plan.root.op is groups[-1].contraction:
+            self.assign(groups[-1], ops)
+
+    # 4. Producers of contractions
+
+    def _repeats_in_panels(self, op: Op, contraction: Op) -> float:
+        """Infinite if ``op`` is read otherwise than by the contraction, through clones."""
+        most = 0.0
+        for user, times in self._reads(op, hoisted=False):
+            if user is not contraction:
+                cloned = user in self.repeatable
+                times *= self._repeats_in_panels(user, contraction) if cloned else math.inf
+            most = max(most, times)
+        return most
+
+    def _factor_refusal(self, ops: Sequence[Op], sink: Group, contraction: Op) -> str:
+        last = ops[-1]
+        source = largest_input(last) if is_elementwise(last) else None
+        if any(is_reduction(op) or _must_be_stored(op) for op in ops):
+            return "it has loops of its own"
+        if last.result in self.constants:
+            return "it is computed at compile time"
+        if source is None or source.element.bits > last.result.element.bits:
+            return "its result is cheaper to read than its input"
+        windows = any(map.has_windows for map in generic_of(contraction).maps)
+        if windows or sum(map(is_reduction, sink.ops)) > 1:
+            return "each element would be computed many times"
+        times = self._repeats_in_panels(last, contraction)
+        if cost.worth_recomputing(ops, times):
+            return ""
+        return f"each element would be computed {_count(times)} times, over the cache blocks"
 
     def merge_factor(self, group: Group) -> None:
-        """An elementwise producer fills a contraction's panels, once for each block of the other side."""
-        last, sinks = group.ops[-1], self.current_sinks(group.ops[-1])
-        sink = next(iter(sinks)) if len(sinks) == 1 else None
-        if (
-            not sink
-            or not sink.contraction
-            or not (contraction := as_contraction(sink.contraction))
-        ):
-            return
-        extents, roles = loop_extents(sink.contraction), contraction.roles
-        blocks = max(
-            -(-access.volume([extents[loop] for loop in side]) // _BLOCK)
-            for side in (roles.m, roles.n)
-        )
-        source = largest_input(last) if is_elementwise(last) else None
-        if any(
-            is_reduction(op) or op.has_effect or isinstance(op.kind, InsertSlice)
-            for op in group.ops
-        ):
-            reason = "it has loops of its own"
-        elif last.result in self.constants:
-            reason = "it is computed at compile time"
-        elif source is None or source.element.bits > last.result.element.bits:
-            reason = "its result is cheaper to read than its input"
-        elif sum(map(is_reduction, sink.ops)) > 1 or any(
-            map.has_windows for map in generic_of(sink.contraction).maps
-        ):
-            reason = "each element would be computed many times"
-        elif (blocks - 1) * sum(map(body_cost, group.ops)) > _ROUND_TRIP or self._overcomputed(
-            last, sink.contraction
-        ):
-            reason = "it would be computed again for each cache block"
-        else:
-            return self.assign(sink, group.ops)
-        sink.refusals[last.result] = reason
+        """An elementwise producer fills a contraction's panels."""
+        sink = self.only_sink(group.ops[-1])
+        if sink and sink.contraction:
+            if reason := self._factor_refusal(group.ops, sink, sink.contraction):
+                sink.refusals[group.ops[-1].result] = reason
+            else:
+                self.assign(sink, group.ops)
 
-    def _overcomputed(self, op: Op, contraction: Op) -> bool:
-        """Whether ``op`` is broadcast, or read otherwise than as a factor."""
-        return any(
-            user is None
-            or (
-                user is not contraction
-                and (user not in self.repeatable or self._overcomputed(user, contraction))
-            )
-            or access.volume(user.result.shape)
-            > access.volume(op.result.shape) * (1 if user is not contraction else float("inf"))
-            for user in self.users_of(op)
-        )
+    def unmerged(self) -> Iterator[Group]:
+        """Each group that has not become part of another by the time its turn comes."""
+        return (group for group in self.groups() if self.group_of[group.ops[-1]] is group)
 
-    def groups(self) -> list[Group]:
-        return list(dict.fromkeys(self.group_of[op] for op in self.ops if op in self.group_of))
+
+def _count(times: float) -> str:
+    return "many" if math.isinf(times) else f"{times:.0f}" if times > 9 else f"{times:.2g}"
+
+
+def _stages_refusal(ops: Sequence[Op]) -> str:
+    """Why reductions should not be computed a few rows at a time within their consumer's loops."""
+    plan = None if isinstance(ops[-1].kind, InsertSlice) else schedule(ops, ops[-1].results)
+    serial = plan and plan.stages and not plan.shared
+    if not plan or (serial and any(map(cost.worth_threads, filter(is_reduction, ops)))):
+        return "its loops cannot be shared"
+    footprint = sum(
+        access.estimate(scratch_elements(stage)) * value.element.bytes
+        for stage in plan.stages
+        for value in stage.op.results
+    )
+    return "" if cost.stays_cached(footprint) else "its results would not stay in cache"
 
 
 def plan_groups(block: Block, constants: set[Value]) -> list[Group]:
     """The dispatches of one block. ``constants`` are the values that are the same in every call."""
-    planner = _Planner(block, constants)
+    fusion = _Fusion(block, constants)
     for op in filter(is_matrix_product, block.ops):
-        planner.epilogue(op)
+        fusion.take_consumers(op)
     for op in reversed(block.ops):
-        if is_tensor_work(op) and op not in planner.group_of:
-            planner.place(op)
-    for merge in (planner.merge_attention, planner.merge_factor):
-        for group in planner.groups():
-            intact = planner.group_of[group.ops[-1]] is group
-            if intact and bool(group.contraction) == (merge == planner.merge_attention):
-                merge(group)
-    return planner.groups()
+        if is_tensor_work(op) and op not in fusion.group_of:
+            fusion.place(op)
+    for group in fusion.unmerged():
+        if group.contraction:
+            fusion.merge_attention(group)
+    for group in fusion.unmerged():
+        if not group.contraction:
+            fusion.merge_factor(group)
+    return fusion.groups()

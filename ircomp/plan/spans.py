@@ -12,7 +12,7 @@ import numpy as np
 from ircomp.ir import Leaf, Size, index
 from ircomp.ir.index import Compound
 
-#: A span with more quotients and extremes than this becomes the whole axis.
+#: A union with more quotients and extremes than this becomes the whole axis.
 _MOST_COMPOUNDS = 40
 #: Steps that are gone through one by one, and how often a longer range is cut before sampling it.
 _LISTED_STEPS, _MOST_CUTS = 1 << 14, 200
@@ -83,19 +83,15 @@ def _atom_ends(atom: index.Atom, ranges: Mapping[Leaf, Span]) -> tuple[Size, Siz
     return apply(low, right[0]), apply(high, right[1])
 
 
-def _kept_simple(span: Span, extent: Size) -> Span:
-    return span if sum(1 for _ in compounds(*span)) <= _MOST_COMPOUNDS else Span(0, extent)
-
-
-def reach(size: Size, ranges: Mapping[Leaf, Span], extent: Size) -> Span:
-    """The part of an axis that holds every index ``size`` that falls on the axis."""
+def reach(size: Size, ranges: Mapping[Leaf, Span], extent: Size, may_miss: bool) -> Span:
+    """The part of an axis that holds every index ``size``, or each that does not miss the axis."""
     leaf = index.as_atom(size)
-    if isinstance(leaf, Leaf) and leaf in ranges and leaf.extent == extent:
+    if isinstance(leaf, Leaf) and leaf in ranges and (leaf.extent == extent or not may_miss):
         return ranges[leaf]
     low, high = ends(size, ranges) or (0, extent - 1)
     start, stop = index.clamp(low, extent), index.clamp(high + 1, extent)
     in_order = index.at_most(low, high + 1)
-    return _kept_simple(Span(start, stop if in_order else index.maximum(stop, start)), extent)
+    return Span(start, stop if in_order else index.maximum(stop, start))
 
 
 def union(spans: Iterable[Span], extent: Size) -> Span:
@@ -103,7 +99,8 @@ def union(spans: Iterable[Span], extent: Size) -> Span:
     if Span(0, extent) in distinct:
         return Span(0, extent)
     starts, stops = zip(*distinct)
-    return _kept_simple(Span(reduce(index.minimum, starts), reduce(index.maximum, stops)), extent)
+    span = Span(reduce(index.minimum, starts), reduce(index.maximum, stops))
+    return span if sum(1 for _ in compounds(*span)) <= _MOST_COMPOUNDS else Span(0, extent)
 
 
 # Counting
@@ -167,10 +164,26 @@ class _Counter:
         for first, *extents in pieces:
             coarse, fine = (Leaf("step", n) for n in extents)
             step = first + fine.expr + (coarse.expr * period if extents[0] > 1 else 0)
-            part = [index.substitute(size, {leaf: step}) for size in shape]
+            part = [_factored(index.substitute(size, {leaf: step})) for size in shape]
             found.append(self.count(part, [*others, coarse, fine]))
         totals, largest, exact = zip(*found)
         return Tally(sum(totals), max(largest), all(exact))
+
+
+def _factored(size: Size) -> Size:
+    """With ``max(x + a, x + b)`` as ``x + max(a, b)``, so that ``x`` may cancel."""
+
+    def factor(atom: index.Atom) -> Size:
+        if not isinstance(atom, Compound):
+            return atom.expr
+        left, right, common = _factored(atom.left), _factored(atom.right), index.total([])
+        if atom.operator in ("min", "max"):
+            common = index.polynomial(
+                dict(index.terms_of(left).items() & index.terms_of(right).items())
+            )
+        return common + index.OPERATORS[atom.operator](left - common, right - common)
+
+    return index.total(index.product(map(factor, m)) * c for m, c in index.terms_of(size).items())
 
 
 def _period(shape: Sequence[Size], leaf: Leaf) -> int:

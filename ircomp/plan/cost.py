@@ -1,0 +1,174 @@
+"""What the planner's figures are worth on a machine, and the search for the best tiling.
+
+Costs are in vector instructions. They rank plans, and do not predict times.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ircomp.analysis import access
+from ircomp.analysis.bodies import as_contraction, body_cost, is_matrix_product
+from ircomp.ir import Module, Op
+from ircomp.ops.movement import AnyReshape
+from ircomp.plan import tiling
+from ircomp.plan.tiling import Figures, Plan, Tile
+from ircomp.targets import Target
+
+#: Bytes that memory, and that the cache, delivers in the time of one instruction.
+_MEMORY_RATE, _CACHE_RATE = 16, 64
+#: Instructions that it takes to start an op on a tile.
+_START = 50
+#: The side of a typical cache block of a matrix kernel.
+_BLOCK = 256
+#: How many ops a search may measure, summed over its candidates.
+_EFFORT = 1500
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    vector_bytes: int
+    cache_bytes: int
+    threads: int = 1
+
+    @staticmethod
+    def of(target: Target, threads: int | None = None) -> Machine:
+        """By default there is a thread for each core that this process may use."""
+        threads = threads or len(os.sched_getaffinity(0))
+        return Machine(target.vector_bytes, target.l2_bytes, threads)
+
+    def computing(self, op: Op, iterations: float) -> float:
+        if isinstance(op.kind, AnyReshape):
+            return 0
+        instructions = 1 if as_contraction(op) else max(1, body_cost(op))
+        widest = max(value.element.bytes for value in op.results)
+        return iterations * instructions * widest / self.vector_bytes
+
+    def moving(self, bytes: float) -> float:
+        return bytes / _MEMORY_RATE
+
+
+#: Fusion groups are the same for every target, so they are chosen for this machine.
+NOMINAL = Machine(vector_bytes=32, cache_bytes=512 << 10)
+
+
+# Groups
+
+
+def worth_recomputing(ops: Sequence[Op], times: float) -> bool:
+    """Whether computing ``ops`` that often is no dearer than storing and loading their result."""
+    last = ops[-1]
+    extra = (times - 1) * sum(NOMINAL.computing(op, 1) for op in ops)
+    return extra <= NOMINAL.moving(2 * sum(value.element.bytes for value in last.results))
+
+
+def stays_cached(scratch_bytes: int) -> bool:
+    """Scratch memory is used again at once, so the shared cache is near enough for it."""
+    return scratch_bytes <= 8 * NOMINAL.cache_bytes
+
+
+def worth_threads(op: Op) -> bool:
+    """Whether a reduction reads so much that it should not be left to one thread."""
+    return 4 * access.volume(tiling.extents_of(op)) > NOMINAL.cache_bytes
+
+
+def in_blocks(ops: Sequence[Op], product: Op, rows: int, columns: int, depth: int = 0) -> Tile:
+    """The tiling that comes nearest to giving the group's contraction blocks of that size."""
+    contraction, extents = as_contraction(product), tiling.extents_of(ops[-1])
+    assert contraction
+    roles, tile = contraction.roles, [0] * len(extents)
+    # Only where the contraction is the last op can its sum be tiled.
+    moves: list[set[int]] = [{loop} for loop in range(len(extents))]
+    if product is not ops[-1]:
+        nest = tiling.Nest(Plan(tuple(ops), tiling.unit_tile(ops[-1])))
+        box = next((place.box for place in nest.places if place.op is product), ())
+        moves = [{loop.position for loop in nest.loops_of((span,))} for span in box]
+    for role, size in ((roles.batch, 1), (roles.m, rows), (roles.n, columns), (roles.k, depth)):
+        loops = sorted({moved for loop in role if moves for moved in moves[loop]})
+        for loop in reversed(loops) if size else ():
+            extent = max(1, access.estimate(extents[loop]))
+            tile[loop], size = size if size < extent else 0, -(-size // extent)
+    return tuple(tile)
+
+
+def as_compiled(op: Op) -> Plan:
+    """How an op reads what is fused into it. A matrix kernel fills its panels once for each cache
+    block. Other loops compute each element where they need it, outside the loops it ignores."""
+    if is_matrix_product(op):
+        return Plan((op,), in_blocks([op], op, _BLOCK, _BLOCK))
+    return Plan((op,), tiling.unit_tile(op), hoisted=True)
+
+
+# Tiles
+
+
+class Cost(NamedTuple):
+    """``spills`` is for what does not fit in cache, and ``waiting`` for threads without a task."""
+
+    arithmetic: float
+    traffic: float
+    spills: float
+    steps: float
+    waiting: float
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+class Candidate(NamedTuple):
+    figures: Figures
+    cost: Cost
+
+
+def evaluate(plan: Plan, machine: Machine) -> Candidate:
+    """The cost is that of one thread."""
+    figures = tiling.measure(plan)
+    arithmetic = sum(machine.computing(op, of.iterations) for op, of in figures.ops.items())
+    # A register tile loads about a byte for each term of a sum.
+    terms = sum(of.iterations for op, of in figures.ops.items() if tiling.summed_loops(op))
+    missed = max(0, 1 - machine.cache_bytes / max(figures.footprint, 1))
+    spills = machine.moving(missed * (2 * figures.handed_on + terms))
+    # Each step starts each op, and fetches its tiles from the cache.
+    starts = figures.steps * (_START * len(figures.ops) + figures.footprint / _CACHE_RATE)
+    parts = [arithmetic, machine.moving(figures.traffic), spills, starts]
+    tasks = max(figures.tasks, 1)
+    idle = math.ceil(tasks / machine.threads) * machine.threads / tasks - 1
+    shares = (part / machine.threads for part in (*parts, idle * sum(parts)))
+    return Candidate(figures, Cost(*shares))
+
+
+def _neighbours(op: Op, tile: Tile) -> Iterator[Tile]:
+    """Tilings that differ in one loop."""
+    for loop, extent in enumerate(map(access.estimate, tiling.extents_of(op))):
+        now = tile[loop] or extent
+        for size in (1, -(-now // 2), -(-now // 16), math.isqrt(now), now * 2):
+            other = (*tile[:loop], size if 0 < size < extent else 0, *tile[loop + 1 :])
+            if tiling.keeps_order(op, other):
+                yield other
+
+
+def search(ops: Sequence[Op], machine: Machine, seeds: Sequence[Tile] = ()) -> list[Candidate]:
+    """The plans that were tried, best first. From no tiling and from ``seeds``, the search moves
+    to the best neighbour until none is better. A large group gets fewer tries."""
+    tried: dict[Tile, Candidate] = {}
+    pending, best = [(0,) * len(tiling.extents_of(ops[-1])), *seeds], None
+    while pending:
+        for tile in pending:
+            if tile not in tried and len(tried) < max(4, _EFFORT // len(ops)):
+                tried[tile] = evaluate(Plan(tuple(ops), tile, hoisted=True), machine)
+        before, best = best, min(tried, key=lambda tile: tried[tile].cost.total)
+        pending = [] if best == before else list(_neighbours(ops[-1], best))
+    return sorted(tried.values(), key=lambda candidate: candidate.cost.total)
+
+
+def choose_plans(module: Module, machine: Machine, tile: Sequence[int] | None = None) -> list[Plan]:
+    """For each largest group, the given tiling or else the best."""
+    groups = [group for function in module.functions for group in tiling.groups_in(function)]
+    if tile is not None:
+        return tiling.plans_with(groups, tile)
+    return [search(group, machine)[0].figures.plan for group in groups]
