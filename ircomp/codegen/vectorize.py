@@ -7,7 +7,8 @@ then shows, for each access, whether it is the same in all lanes, contiguous, or
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from contextlib import nullcontext
+from typing import NamedTuple, Protocol
 
 from ircomp.codegen import nodes
 from ircomp.codegen.addresses import IndexEmitter, Placed
@@ -36,6 +37,14 @@ class Surroundings(Protocol):
     def status(self, error: Error) -> int: ...
 
 
+class _Active(NamedTuple):
+    """Where memory may be touched. The two parts are never joined, since for AVX2 LLVM 22 enables
+    the wrong lanes of an access whose mask is a broadcast bit and a constant."""
+
+    uniform: Placed | None
+    mask: Placed | None
+
+
 class Vectorizer(IndexEmitter):
     def __init__(self, code: Code, surroundings: Surroundings) -> None:
         super().__init__(code, surroundings.symbol)
@@ -49,7 +58,7 @@ class Vectorizer(IndexEmitter):
         #: Bounds that an enclosing branch has tested, and its depth, which loads must stay below.
         self.assumed: set[Size] = set()
         self.guarded_depth = 0
-        self.slots: dict[nodes.Variable, tuple[Operand, int]] = {}
+        self.slots: dict[nodes.Variable, Operand] = {}
 
     # Expressions
 
@@ -101,6 +110,15 @@ class Vectorizer(IndexEmitter):
             [b if self.lane in index.leaves(c) else c for b, c in zip(resolved, coarse)]
         )
 
+    def _active(self, bounds: Bounds, mask: Placed | None) -> _Active | None:
+        tests = [test for bound in bounds if (test := self._condition((bound,)))]
+        tests.sort(key=lambda test: test.depth)
+        active = _Active(
+            self.both(*(test for test in tests if test.operand.lanes == 1)),
+            self.both(*(test for test in tests if test.operand.lanes > 1), mask),
+        )
+        return active if any(active) else None
+
     # Memory
 
     def _base(self, buffer: Buffer) -> Placed:
@@ -141,9 +159,9 @@ class Vectorizer(IndexEmitter):
         buffer, offset = load.buffer, self.resolve(load.offset)
         stride, active = self._stride(offset), None
         if not (index.nonnegative(offset) and index.at_most(offset + 1, buffer.size)):
-            guard = self._condition(load.guard)
-            varies = stride != 0 or (guard is not None and guard.operand.lanes > 1)
-            active = self.both(guard, self.mask if varies else None)
+            active = self._active(load.guard, None)
+            if stride != 0 or (active and active.mask):
+                active = self._active(load.guard, self.mask)
         bits = buffer.bits or 8 * buffer.element.bytes
         word = bits * stride if isinstance(stride, int) else 0
         code, wanted = self.code, register_type(load.type)
@@ -196,9 +214,10 @@ class Vectorizer(IndexEmitter):
             "spread", lambda *w: code.vector([w[n // per_word] for n in lanes]), *words
         )
 
-    def _read(self, buffer: Buffer, scalar: str, offset: Size, active: Placed | None) -> Placed:
+    def _read(self, buffer: Buffer, scalar: str, offset: Size, active: _Active | None) -> Placed:
         code, stride = self.code, self._stride(offset)
-        lanes = 1 if stride == 0 and (not active or active.operand.lanes == 1) else self.lanes
+        uniform, mask = active or (None, None)
+        lanes = 1 if stride == 0 and not mask else self.lanes
         if stride != 1 and lanes > 1 and not active and not self._is_gather(offset):
             parts = [
                 self._read(buffer, scalar, self._in_lane(offset, n), None) for n in range(lanes)
@@ -206,19 +225,21 @@ class Vectorizer(IndexEmitter):
             return self.combine("vector", lambda *xs: code.vector(xs), *parts)
         pointer = self._pointer(buffer, scalar, self._in_lane(offset, 0) if stride == 1 else offset)
         pins = [found.depth for leaf in buffer.rewritten_in if (found := self.find(("in", leaf)))]
-        depth = max(pointer.depth, active.depth if active else 0, self.guarded_depth, *pins)
+        pins += [part.depth for part in (uniform, mask) if part]
+        depth = max(pointer.depth, self.guarded_depth, *pins)
 
         def read() -> Operand:
             address = pointer.operand
-            if active and active.operand.lanes == 1 and stride in (0, 1):
-                address = code.select(active.operand, address, self._nowhere())
-            elif lanes > 1 and (active or stride != 1):
-                mask = code.splat(active.operand if active else literal("i1", 1), lanes)
+            if uniform:
+                sides = (code.splat(x, address.lanes) for x in (uniform.operand, self._nowhere()))
+                address = code.select(next(sides), address, next(sides))
+            if lanes > 1 and (mask or stride != 1):
+                enabled = mask.operand if mask else literal("i1", 1, lanes)
                 zeros = literal(scalar, 0, lanes)
                 address = address if stride == 1 else code.splat(address, lanes)
                 name = f"llvm.masked.{'load' if stride == 1 else 'gather'}.{mangled(scalar, lanes)}"
                 return code.call(
-                    scalar, lanes, f"{name}.{mangled('ptr', address.lanes)}", address, mask, zeros
+                    scalar, lanes, f"{name}.{mangled('ptr', address.lanes)}", address, enabled, zeros
                 )
             return code.load(scalar, lanes, address)
 
@@ -239,27 +260,21 @@ class Vectorizer(IndexEmitter):
         scalar, stride = memory_type(buffer.element), self._stride(offset)
         value = self.widened(self.node(store.value), self.lanes).operand
         value = code.cast("zext" if value.scalar == "i1" else "sext", value, scalar)
-        active = self.both(self._condition(store.guard), self.mask)
-        if active and self.lanes == 1:
-            pointer = self._pointer(buffer, scalar, offset).operand
-            with code.when(active.operand):
-                code.store(value, pointer)
-        elif active:
-            address = self._pointer(
-                buffer, scalar, self._in_lane(offset, 0) if stride == 1 else offset
-            )
-            pointer = address.operand if stride == 1 else code.splat(address.operand, self.lanes)
-            name = (
-                f"llvm.masked.{'store' if stride == 1 else 'scatter'}.{mangled(scalar, self.lanes)}"
-            )
-            mask = code.splat(active.operand, self.lanes)
-            code.call("void", 1, f"{name}.{mangled('ptr', pointer.lanes)}", value, pointer, mask)
-        elif stride == 1:
-            code.store(value, self._pointer(buffer, scalar, self._in_lane(offset, 0)).operand)
+        uniform, mask = self._active(store.guard, self.mask) or (None, None)
+        if stride != 1 and not mask:
+            places = [self._in_lane(offset, lane) for lane in range(self.lanes)]
         else:
-            for lane in range(self.lanes):
-                pointer = self._pointer(buffer, scalar, self._in_lane(offset, lane)).operand
-                code.store(code.lane(value, lane), pointer)
+            places = [self._in_lane(offset, 0) if stride == 1 else offset]
+        pointers = [self._pointer(buffer, scalar, place).operand for place in places]
+        with code.when(uniform.operand) if uniform else nullcontext():
+            if mask:
+                pointer = pointers[0] if stride == 1 else code.splat(pointers[0], self.lanes)
+                name = f"{'store' if stride == 1 else 'scatter'}.{mangled(scalar, self.lanes)}"
+                name = f"llvm.masked.{name}.{mangled('ptr', pointer.lanes)}"
+                code.call("void", 1, name, value, pointer, mask.operand)
+            else:
+                for lane, pointer in enumerate(pointers):
+                    code.store(value if stride == 1 else code.lane(value, lane), pointer)
 
     # Statements
 
@@ -402,10 +417,10 @@ class Vectorizer(IndexEmitter):
         for variable, initial in zip(reduce.variables, reduce.initial):
             slot = code.local(register_type(variable.type), lanes)
             code.store(self.widened(self.node(initial), lanes).operand, slot)
-            self.slots[variable] = slot, lanes
+            self.slots[variable] = slot
         self.run(reduce.body)
         for number, variable in enumerate(reduce.variables):
-            total = self._current(variable)
+            total = self._current(variable, lanes)
             while total.lanes > self.lanes:
                 half = total.lanes // 2
                 halves = [
@@ -419,17 +434,16 @@ class Vectorizer(IndexEmitter):
                 )
             self.bind(variable, total)
 
-    def _current(self, variable: nodes.Variable) -> Operand:
-        slot, lanes = self.slots[variable]
-        return self.code.load(register_type(variable.type), lanes, slot)
+    def _current(self, variable: nodes.Variable, lanes: int) -> Operand:
+        return self.code.load(register_type(variable.type), lanes, self.slots[variable])
 
     def _update(self, update: nodes.Update) -> None:
+        """The narrower steps at the end of a loop update the first lanes of the accumulators."""
         with self.scope():
             for variable in update.variables:
-                self.bind(variable, self._current(variable))
+                self.bind(variable, self._current(variable, self.lanes))
             for variable, node in zip(update.variables, update.values):
-                slot, lanes = self.slots[variable]
-                value = self.widened(self.node(node), lanes).operand
+                value = self.widened(self.node(node), self.lanes).operand
                 if self.mask:
                     value = self.code.select(self.mask.operand, value, self.node(variable).operand)
-                self.code.store(value, slot)
+                self.code.store(value, self.slots[variable])

@@ -187,7 +187,7 @@ class _Narrower(Rewriter):
             ),)  # fmt: skip
         return self.available[key][0]
 
-    def _bytes(self, factor: _Factor) -> Value:
+    def _bytes(self, factor: _Factor, unsigned: bool) -> Value:
         tensor = self[factor.tensor]
         if factor.main:
             return self._part(factor, factor.main, factor.type)
@@ -197,7 +197,7 @@ class _Narrower(Rewriter):
             self,
             [tensor],
             factor.type,
-            lambda x: build.convert(self, x, factor.type, factor.unsigned),
+            lambda x: build.convert(self, x, factor.type, unsigned),
         )
 
     def _sums(
@@ -232,8 +232,10 @@ class _Narrower(Rewriter):
         self, op: Op, factors: Sequence[_Factor], extents: Sequence[Size], count: Size
     ) -> Value:
         maps, initial = generic_of(op).maps, self[op.operands[2]]
+        contraction = as_contraction(op)
+        assert contraction
         tensors, whole = (
-            [self._bytes(factor) for factor in factors],
+            list(map(self._bytes, factors, contraction.unsigned)),
             AffineMap.identity(len(initial.shape)),
         )
 

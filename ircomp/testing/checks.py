@@ -1,0 +1,133 @@
+"""The properties: passes keep the meaning, and compiled code has it. Each raises AssertionError."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import mmap
+import multiprocessing
+import signal
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ircomp import pipeline, syntax
+from ircomp.codegen.generated import Options
+from ircomp.codegen.library import jit
+from ircomp.interp import Interpreted
+from ircomp.ir import Array, Module
+from ircomp.targets import Target, host_target
+from ircomp.testing.draft import Case
+from ircomp.testing.tolerance import expected_results, wrong_elements
+
+_PATIENCE_SECONDS = 120
+
+
+class _Reference:
+    def __init__(self, case: Case, through_text: bool = True) -> None:
+        self.case, self.expected = case, expected_results(case.module, case.arguments)
+        self.through_text = through_text
+        self._checked: set[str] = set()
+
+    def compare(self, returned: Any, when: str) -> None:
+        results = returned if isinstance(returned, tuple) else (returned,)
+        if len(results) != len(self.expected):
+            raise AssertionError(f"{when}, there are {len(results)} results")
+        for number, (found, (expected, bound)) in enumerate(zip(results, self.expected)):
+            what = f"{when}, result {number}"
+            if found.dtype.name in ("int2", "int4"):
+                found = found.astype(np.int8)
+            if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+                raise AssertionError(f"{what} is {found.dtype}{list(found.shape)}")
+            if len(wrong := np.argwhere(wrong_elements(found, expected, bound))):
+                at = tuple(wrong[0].tolist())
+                raise AssertionError(
+                    f"{what} is wrong in {len(wrong)} of {found.size} places: "
+                    f"{list(at)} is {found[at]}, not {expected[at]} ± {bound[at]:.2g}"
+                )
+
+    def check(self, module: Module, when: str) -> None:
+        text = str(module)
+        if text not in self._checked:
+            self._checked.add(text)
+            parsed = syntax.parse(text, f"<{when}>") if self.through_text else module
+            if self.through_text and str(parsed) != text:
+                raise AssertionError(f"{when}, the text changes when it is parsed and printed")
+            self.compare(Interpreted(parsed)["main"](*self.case.arguments), when)
+
+    def check_passes(self, module: Module, passes: Sequence[pipeline.Pass], on: Target) -> Module:
+        for entry in passes:
+            module = entry.run(module, on)
+            self.check(module, f"after {entry.name} for {on.name}")
+        return module
+
+
+def check_pass(run: Callable[[Module], Module], case: Case, after: str | None = None) -> None:
+    """Check that what ``run`` returns verifies, parses back and means the same.
+
+    With ``after``, it is given the module as that pass of the default pipeline leaves it.
+    """
+    earlier = pipeline.passes_until(after) if after else []
+    module = pipeline.run_passes(case.module, earlier, host_target())
+    _Reference(case).check(run(module), "after the pass")
+
+
+def _guarded(array: Array, at_end: bool) -> Array:
+    """A read-only copy that begins or ends at a page that may not be touched."""
+    page = mmap.PAGESIZE
+    room = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    start = page + (room - array.nbytes) * at_end
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    protect = ctypes.CDLL(None).mprotect
+    for offset, size, rights in ((0, room + 2 * page, 0), (page, room, mmap.PROT_READ)):
+        protect(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(size), rights)
+    return copy
+
+
+def check_compiler(case: Case, target: Target, threads: int, foreign: Target | None) -> None:
+    """Check every pass, and the code for ``target``.
+
+    With ``foreign``, its passes are checked too, and all IR goes through text, which is slow.
+    """
+    reference = _Reference(case, through_text=foreign is not None)
+    encoded = reference.check_passes(case.module, pipeline.PORTABLE_PASSES, target)
+    if foreign:
+        reference.check_passes(encoded, pipeline.TARGET_PASSES, foreign)
+    lowered = reference.check_passes(encoded, pipeline.TARGET_PASSES, target)
+    options = Options(poison_padding=True, guard_pages=True)
+    done = [entry.name for entry in pipeline.PASSES]
+    main = jit(pipeline.generate(lowered, [target], options, skip=done)[0], threads)["main"]
+    for at_end in (True, False):  # The second call also finds the first one's workspace.
+        reference.compare(main(*(_guarded(x, at_end) for x in case.arguments)), "compiled")
+
+
+def isolated(check: Callable[[], None]) -> str:
+    """Run ``check`` in a child process, and report how it failed, crashed or hung, if it did."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+
+    def child() -> None:
+        gc.disable()  # Collecting would copy the parent's pages.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_PATIENCE_SECONDS)
+        try:
+            check()
+            sender.send("")
+        except Exception:
+            sender.send(traceback.format_exc())
+
+    process = context.Process(target=child)
+    process.start()
+    sender.close()
+    try:
+        report = receiver.recv()
+    except EOFError:
+        report = ""
+    process.join()
+    if code := process.exitcode:
+        return f"the process died of {signal.Signals(-code).name if code < 0 else code}"
+    return str(report)

@@ -1,0 +1,141 @@
+"""Steps of random programs that move data. Each takes a tensor of any type, and returns another."""
+
+from __future__ import annotations
+
+import math
+from itertools import pairwise
+
+import numpy as np
+
+from ircomp.ir import INDEX, AffineMap, Size, Value, affine, index
+from ircomp.ops import build
+from ircomp.ops.movement import CollapseShape, Concat, ExtractSlice, InsertSlice
+from ircomp.testing.draft import MOST_ELEMENTS, Draft
+
+
+def _room(d: Draft, x: Value) -> float:
+    """By what factor ``x`` may grow."""
+    return MOST_ELEMENTS / math.prod(max(n, 1) for n in d.shape(x))
+
+
+def transpose(d: Draft, x: Value) -> Value:
+    """At times it also broadcasts, or reverses an axis."""
+    rank, shape = len(x.shape), list(x.shape)
+    shape += d.extents(int(rank < 5 and d.chance(30)), min(_room(d, x), 17))
+    order = d.shuffled(range(len(shape)))
+    reads = [affine.dim(order.index(axis)) for axis in range(rank)]
+    if rank and d.chance(10) and isinstance(shape[-1], int) and len(shape) == rank:
+        reads[-1] = shape[-1] - 1 - reads[-1]
+    map = AffineMap(len(shape), tuple(reads))
+    return build.elementwise(d, [x], x.element, lambda v: v, [shape[a] for a in order], [map])
+
+
+def reshape(d: Draft, x: Value) -> Value:
+    """Join some axes, split one, or both."""
+    rank = len(x.shape)
+    joins = rank > 1 and d.chance(60)
+    if joins:
+        cuts = [0, *(axis for axis in range(1, rank) if d.chance(40)), rank]
+        x = d.value(CollapseShape(tuple(tuple(range(a, b)) for a, b in pairwise(cuts))), x)
+    if not x.shape:
+        return build.reshape(d, x, [1])
+    if len(x.shape) > 4 or (joins and d.chance(50)):
+        return x
+    axis = d.below(len(x.shape))
+    part = d.pick([n for n in (*range(2, 33), 1) if d.shape(x)[axis] % n == 0])
+    parts = d.shuffled([x.shape[axis] // part, part])
+    return build.reshape(d, x, [*x.shape[:axis], *parts, *x.shape[axis + 1 :]])
+
+
+def _window(d: Draft, x: Value) -> tuple[list[Value], tuple[int, ...]]:
+    """Offsets, sizes and strides within ``x``, and unit axes to drop."""
+    offsets: list[Value] = []
+    sizes: list[Size] = []
+    strides: list[Size] = []
+    for symbolic, extent in zip(x.shape, d.shape(x)):
+        cut = extent > 0 and d.chance(55)
+        stride = d.pick([1, 1, 1, 2, 3]) if cut else 1
+        offset = d.below(min(extent, 18)) if cut else 0
+        if cut and d.chance(60):
+            size = 1 + d.below((extent - offset - 1) // stride + 1)
+            sizes.append(d.size(size) if d.chance(10) else size)
+        else:
+            sizes.append(index.ceildiv(symbolic - offset, stride))
+        strides.append(stride)
+        if cut and d.chance(15):
+            wild = np.asarray(d.pick([offset, -1, extent, 2**40, -(2**40)]), np.int64)
+            offsets.append(d.argument(wild, INDEX, scalar=True))
+        else:
+            offsets.append(Value.literal(offset))
+    dropped = tuple(axis for axis, size in enumerate(sizes) if size == 1 and d.chance(30))
+    return [*offsets, *build.sizes(d, [*sizes, *strides])], dropped
+
+
+def extract_slice(d: Draft, x: Value) -> Value:
+    window, dropped = _window(d, x)
+    return d.value(ExtractSlice(dropped), x, *window)
+
+
+def insert_slice(d: Draft, x: Value) -> Value:
+    """Into ``x``, or of ``x`` into something larger."""
+    if d.chance(50) and _room(d, x) > 1:
+        margins = [d.below(3) for _ in x.shape]
+        large = d.operand([n + more for n, more in zip(d.shape(x), margins)], x.element)
+        return build.insert_slice(d, x, large, [d.below(more + 1) for more in margins])
+    window, dropped = _window(d, x)
+    old = d.value(ExtractSlice(dropped), x, *window)
+    if d.chance(50):
+        name = "arith.addf" if x.element.kind == "float" else "arith.addi"
+        other = d.value(
+            ExtractSlice(dropped), x, *[Value.literal(0)] * len(x.shape), *window[len(x.shape) :]
+        )
+        ins = [d.pick([old, other]), d.operand(d.shape(old), x.element)]
+        new = build.elementwise(d, ins, x.element, lambda a, b: build.scalar(d, name, a, b))
+    else:
+        new = d.operand(d.shape(old), x.element)
+    return d.value(InsertSlice(dropped), new, x, *window)
+
+
+def pad(d: Draft, x: Value) -> Value:
+    amounts = [0, 0, 1, 2, 7] if len(x.shape) < 3 else [0, 0, 0, 1]
+    sides: list[list[Size]] = [[d.pick(amounts) for _ in x.shape] for _ in range(2)]
+    if x.shape and d.chance(15):
+        d.pick(sides)[-1] = d.size(d.below(10))
+    return build.pad(d, x, d.number(x.element), *sides) if _room(d, x) > 1 else x
+
+
+def concat(d: Draft, x: Value) -> Value:
+    if not x.shape or _room(d, x) < 2:
+        return x
+    axis, shape, pieces = d.below(len(x.shape)), d.shape(x), [x]
+    count = d.pick([1, 1, 2, 4])
+    most = shape[axis] * _room(d, x) / (count + 1)
+    for _ in range(count):
+        shape[axis] = shape[axis] if d.chance(40) else d.extent(min(most, 33))
+        pieces.append(d.operand(shape, x.element))
+    return d.value(Concat(axis), *d.shuffled(pieces))
+
+
+def _tiling(d: Draft, rank: int) -> tuple[dict[int, Size], list[int]]:
+    axes = d.shuffled(range(rank))[: d.pick([1, 2])]
+    return {axis: d.pick([2, 1, 3, 4, 8, 16]) for axis in axes}, d.shuffled(range(rank), 40)
+
+
+def pack(d: Draft, x: Value) -> Value:
+    if not 0 < len(x.shape) < 4 or _room(d, x) < 4:
+        return x
+    tiles, outer = _tiling(d, len(x.shape))
+    packed = build.pack(d, x, tiles, outer, d.number(x.element))
+    return build.unpack(d, packed, tiles, outer, x.shape) if d.chance(20) else packed
+
+
+def unpack(d: Draft, x: Value) -> Value:
+    """The last axes of ``x`` are taken as tiles."""
+    count = min(len(x.shape) // 2, d.pick([1, 2]))
+    rank = len(x.shape) - count
+    if not count or not all(isinstance(n, int) and n for n in x.shape[rank:]) or 0 in d.shape(x):
+        return x
+    tiles, outer = dict(zip(d.shuffled(range(rank)), x.shape[rank:])), d.shuffled(range(rank), 40)
+    sizes = [int(str(tiles.get(axis, 1))) for axis in range(rank)]
+    shape = [x.shape[outer.index(axis)] * n - d.below(n) for axis, n in enumerate(sizes)]
+    return build.unpack(d, x, tiles, outer, shape)

@@ -1,0 +1,59 @@
+"""Programs on which the fuzzer once found the compiler wrong. NumPy gives the expected values."""
+
+import numpy as np
+import pytest
+from both_ways import check, random
+
+PARALLEL = '"parallel", "parallel"'
+
+
+def test_tensor_that_a_branch_both_yields_and_multiplies():
+    text = """
+    func.func @main(%a: tensor<9x7xf32>, %b: tensor<7x24xf32>, %c: tensor<24x24xf32>, %z: tensor<9x24xf32>, %if: i1) -> tensor<9x24xf32> {
+      %p = linalg.matmul ins(%a, %b : tensor<9x7xf32>, tensor<7x24xf32>) outs(%z : tensor<9x24xf32>) -> tensor<9x24xf32>
+      %r = scf.if %if -> (tensor<9x24xf32>) {
+        scf.yield %p : tensor<9x24xf32>
+      } else {
+        %q = linalg.matmul ins(%z, %c : tensor<9x24xf32>, tensor<24x24xf32>) outs(%z : tensor<9x24xf32>) -> tensor<9x24xf32>
+        %t = linalg.matmul_transpose_a ins(%p, %q : tensor<9x24xf32>, tensor<9x24xf32>) outs(%c : tensor<24x24xf32>) -> tensor<24x24xf32>
+        %s = tensor.extract_slice %t[0, 0] [9, 24] [1, 1] : tensor<24x24xf32> to tensor<9x24xf32>
+        scf.yield %s : tensor<9x24xf32>
+      }
+      return %r : tensor<9x24xf32>
+    }"""
+    a, b, c, z = random(9, 7), random(7, 24), random(24, 24), random(9, 24)
+    p = a @ b + z
+    check(text, [a, b, c, z, True], [p])
+    check(text, [a, b, c, z, False], [(p.T @ (z @ c + z) + c)[:9]])
+
+
+def test_unsigned_factor_narrower_than_a_byte():
+    text = """
+    func.func @main(%a: tensor<3x8xi4>, %b: tensor<8x5xi4>, %c: tensor<3x5xi64>) -> tensor<3x5xi64> {
+      %r = linalg.matmul {cast = #linalg.type_fn<cast_unsigned>} ins(%a, %b : tensor<3x8xi4>, tensor<8x5xi4>) outs(%c : tensor<3x5xi64>) -> tensor<3x5xi64>
+      return %r : tensor<3x5xi64>
+    }"""
+    a, b, c = (random(*shape, dtype=np.int64) % 16 for shape in ((3, 8), (8, 5), (3, 5)))
+    check(text, [a.astype(np.uint8), b.astype(np.uint8), c], [a @ b + c])
+
+
+@pytest.mark.parametrize(("given", "padded"), [(2, 16), (18, 32), (2, 33)])
+def test_padding_that_fills_half_of_a_wide_vector(given, padded):
+    text = f"""
+    func.func @main(%a: tensor<1x{given}xf32>, %b: tensor<2x{padded}xf32>) -> tensor<2x{padded}xf32> {{
+      %fill = arith.constant -0.5 : f32
+      %p = tensor.pad %a low[0, 0] high[1, {padded - given}] {{
+      ^bb0(%i: index, %j: index):
+        tensor.yield %fill : f32
+      }} : tensor<1x{given}xf32> to tensor<2x{padded}xf32>
+      %window = tensor.empty() : tensor<1xf32>
+      %r = linalg.generic {{indexing_maps = [affine_map<(i, j, k) -> (i + k, j)>, affine_map<(i, j, k) -> (k)>, affine_map<(i, j, k) -> (i, j)>], iterator_types = [{PARALLEL}, "reduction"]}}
+          ins(%p, %window : tensor<2x{padded}xf32>, tensor<1xf32>) outs(%b : tensor<2x{padded}xf32>) {{
+      ^bb0(%x: f32, %unused: f32, %y: f32):
+        %m = arith.maximumf %x, %y : f32
+        linalg.yield %m : f32
+      }} -> tensor<2x{padded}xf32>
+      return %r : tensor<2x{padded}xf32>
+    }}"""
+    a, b = random(1, given), np.full((2, padded), -9, np.float32)
+    check(text, [a, b], [np.pad(a, ((0, 1), (0, padded - given)), constant_values=-0.5)])
