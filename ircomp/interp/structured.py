@@ -52,7 +52,7 @@ def _grid(extents: Sequence[int]) -> list[Array]:
 def _over_loops(array: Array, map: AffineMap, extents: Sequence[int]) -> Array:
     """``array`` with an axis for each loop, of length 1 where it does not vary."""
     offset = index.total(r * stride for r, stride in zip(map.results, array.strides))
-    strides = [index.stride_of(offset, leaf) for leaf in affine.dim_leaves(map.dims)]
+    strides: list[Any] = [index.stride_of(offset, leaf) for leaf in affine.dim_leaves(map.dims)]
     used = map.used
     shape = [extent if loop in used else 1 for loop, extent in enumerate(extents)]
     if all(isinstance(s, int) for s in strides) and not any(
