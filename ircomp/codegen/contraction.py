@@ -78,6 +78,7 @@ def matrix_form(stage: Stage, elements: Elements, unit: Unit) -> MatrixForm | No
     vectors, rest = divmod(width, instruction.lanes(unit.target))
     if rest or not 1 <= vectors * instruction.m <= _WIDEST_TILE + 2:
         vectors = 1 if rest else max(1, 2 // instruction.m)
+    vectors = 1 if unit.few_columns else vectors
     operand = instruction.operand
 
     def factor(position: int, replaced: dict[Leaf, Size]) -> Node:
@@ -138,7 +139,7 @@ class MatrixLoops:
             scratch.rows if tiled else self.m.high, column.extent or 0, self.k.high,
             self.height, self.width, instruction.lanes(unit.target), instruction.operand.bytes,
             self.rows.run if self.rows and segmented else 8,
-            not self.rows, not self.tiles, parallel,
+            not self.rows, not self.tiles, not operands.lies_in_rows(self.right, column, form.summed), parallel,
         )  # fmt: skip
         self.blocks = choose_blocks(self.problem, unit.target)
         if tiled:
@@ -149,7 +150,7 @@ class MatrixLoops:
         """With one row, a computed right factor is used once, and so belongs in registers."""
         return bool(self.tiles) or self.problem.m != 1
 
-    def _strip(self) -> str:
+    def strip_function(self) -> str:
         tiles, blocks, m = self.tiles, self.blocks, self.problem.m
         stored = tiles.load.type if tiles else self.form.instruction.operand
         shape = KernelShape(
@@ -209,6 +210,7 @@ class _Block:
         self.strip = Leaf("strip", derived(ceildiv(self.blocks.rows, self.blocks.strip)))
         self.pins = (block, self.round, self.strip)
         self.stride = self.blocks.rows + self.form.shifted
+        self.pitch, self.function = self.blocks.columns + 16, owner.strip_function()
         self.tile = Leaf("tile", ceildiv(owner.problem.n, self.width))
 
     def _left(self) -> tuple[list[Statement], Buffer, Size, Size]:
@@ -225,7 +227,7 @@ class _Block:
             pitch = round_up(self.blocks.depth, 16) + 16
             panel, table = (
                 self.scratch.take(operand, self.stride * pitch),
-                self.scratch.take(I64, self.stride),
+                self._table(self.stride),
             )
             place = depth.leaf.expr - depth.low
             fill = loops.nest(
@@ -253,9 +255,7 @@ class _Block:
                 low=depth.low // run,
                 high=derived(depth.high // run) if self.rounds == 1 else depth.high // run,
             )
-        table = self.scratch.take(
-            I64, self.stride * (self.blocks.depth // run if found.segments else 1)
-        )
+        table = self._table(self.stride * (self.blocks.depth // run if found.segments else 1))
         zeros = (
             self.scratch.take(operand, found.run if found.segments else self.blocks.depth)
             if load.guard
@@ -273,6 +273,10 @@ class _Block:
             segments.high - segments.low,
             run,
         )
+
+    def _table(self, entries: Size) -> Buffer:
+        """The kernel looks one tile of rows past the end, for something to prefetch."""
+        return self.scratch.take(I64, entries + self.owner.height)
 
     def _filled(self, buffer: Buffer, start: Size, count: Size, value: int) -> list[Statement]:
         place = Leaf("place", buffer.size)
@@ -317,110 +321,125 @@ class _Block:
             and (step.extent or 0) % 8 == 0
         ):
             steps = replace(steps, unroll=8, high=steps.high // 8 * 8)
-        along_rows = any(
-            index.stride_of(load.offset, columns.leaf) == 1 and step in index.leaves(load.offset)
-            for load in loads
-        )
-        fill = loops.wrap([steps, columns] if along_rows else [columns, steps], [store])
+        along_rows = not self.owner.problem.rhs_is_packed
+        early = nodes.prefetches(value, columns.leaf, {step: step.expr + 2}) if along_rows else []
+        fill = loops.wrap([steps, columns] if along_rows else [columns, steps], [*early, store])
         n = self.owner.problem.n
         if n % width != 0:  # Stale bytes beyond the last column could be slow denormals.
             clear = self._filled(
                 panel, (n // width - first) * size, (steps.high - steps.low) * width, 0
             )
             fill.insert(0, When((columns.high - n, n % width - 1), clear))
-        return fill, Address(panel, (tile - first) * size), 0
+        return fill, Address(panel, (tile - first) * size), 0 if per_tile else size * k
 
-    def _direct(self, after: Sequence[Statement], total: Node) -> tuple[Store, Size] | None:
-        """The one store that all that follows amounts to, and the distance of its rows."""
+    def _sums(self, top: Size) -> tuple[Buffer, Size, Size]:
+        """Scratch memory for the sums; the row that it starts at; and how many rows it holds."""
+        blocks = self.blocks
+        origin, held = (top, blocks.strip) if self.rounds == 1 else (self.rows.low, blocks.rows)
+        count = (held + self.form.shifted) * self.pitch
+        return (
+            self.scratch.take(self.form.instruction.accumulator, count, self.pins, False),
+            origin,
+            held,
+        )
+
+    def _finished(self, total: Node, sums: Buffer, shift_row: Size) -> Node:
+        form = self.form
+        if form.shifted:
+            place = shift_row * self.pitch + self.columns.leaf.expr - self.columns.low
+            total = nodes.apply("arith.subi", total, Load(total.type, sums, place))
+        if form.divisor:
+            total = nodes.apply("arith.divf", total, form.divisor)
+        if isinstance(form.initial, nodes.Const) and form.initial.is_zero:
+            return converted(total, form.initial.type)
+        return added_to(
+            form.initial, total, "arith.addf" if total.type.kind == "float" else "arith.addi"
+        )
+
+    def _plain_store(self, after: Sequence[Statement], total: Node) -> tuple[Store, Size] | None:
+        """If the sums are only stored, in rows: that store, and the distance of its rows."""
         store = after[0] if len(after) == 1 else None
         if not isinstance(store, Store) or store.value is not total or store.guard:
             return None
         offset = index.substitute(store.offset, self.rows.aliases)
         pitch = index.stride_of(offset, self.rows.leaf)
-        padded = round_up(self.owner.problem.n, self.width)
-        has_room = (
-            padded == self.owner.problem.n or self.scratch.pitches.get(store.buffer) == padded
-        )
-        if pitch is None or not has_room or index.stride_of(offset, self.columns.leaf) != 1:
+        if (
+            pitch is None
+            or access.loop_variables(pitch)
+            or index.stride_of(offset, self.columns.leaf) != 1
+        ):
             return None
-        return None if access.loop_variables(pitch) else (replace(store, offset=offset), pitch)
+        return replace(store, offset=offset), pitch
+
+    def _multiply(self, rows: Axis, tiles: Axis, c: Address, pitch: Size) -> list[Statement]:
+        """Some tiles of some rows. ``c`` is where the current tile goes."""
+        table = Address(self.table, rows.low - self.rows.low)
+        streams = self.blocks.strip == self.blocks.rows
+        ahead = Address(self.b.buffer, self.b.offset + self.b_step * streams)
+        arguments = [
+            table,
+            self.stride,
+            self.segments,
+            self.run,
+            self.b,
+            c,
+            pitch,
+            self.round.expr,
+            ahead,
+        ]
+        count = 1 if streams else tiles.high - tiles.low
+        call = nodes.Invoke(self.function, [*arguments, rows.high - rows.low, count, self.b_step])
+        if streams:
+            return [tiles.around([*self.fill_tile, call])]
+        return [When((count - 1,), [replace(tiles, high=tiles.low + 1).around([call])])]
 
     def statements(self, finish: Finish) -> list[Statement]:
-        blocks, rows, columns, form, tile = (
-            self.blocks,
-            self.rows,
-            self.columns,
-            self.form,
-            self.tile.expr,
-        )
-        one_strip = blocks.strip == blocks.rows
+        blocks, rows, columns, width = self.blocks, self.rows, self.columns, self.width
+        one_strip, n = blocks.strip == blocks.rows, self.owner.problem.n
+        per_tile = one_strip and not self.form.shifted
+        body, self.table, self.segments, self.run = self._left()
+        fill_right, self.b, self.b_step = self._right(per_tile)
+        self.fill_tile = fill_right if per_tile else []
+        body += [] if per_tile else fill_right
         top = rows.low if one_strip else rows.low + self.strip.expr * blocks.strip
         strip = (
             rows
             if one_strip
             else replace(rows, low=top, high=minimum(top + blocks.strip, rows.high))
         )
-        origin, held = (top, blocks.strip) if self.rounds == 1 else (rows.low, blocks.rows)
-        type, pitch = form.instruction.accumulator, blocks.columns + 16
-        sums = self.scratch.take(type, (held + form.shifted) * pitch, self.pins, reserve=False)
-        column = columns.leaf.expr - columns.low
-        total: Node = Load(type, sums, (rows.leaf.expr - origin) * pitch + column)
-        raw = total
-        if form.shifted:
-            total = nodes.apply("arith.subi", total, Load(type, sums, held * pitch + column))
-        if form.divisor:
-            total = nodes.apply("arith.divf", total, form.divisor)
-        zero = isinstance(form.initial, nodes.Const) and form.initial.is_zero
-        add = "arith.addf" if type.kind == "float" else "arith.addi"
-        after = finish(
-            [converted(total, form.initial.type) if zero else added_to(form.initial, total, add)]
-        )
-        place = tile * self.width - columns.low
-        c = Address(sums, (top - origin) * pitch + place)
-        if direct := self._direct(after, raw):
-            (store, pitch), after = direct, []
-            c = Address(
-                store.buffer,
-                index.substitute(store.offset, {rows.leaf: top, columns.leaf: tile * self.width}),
+        tiles = Axis(self.tile, columns.low // width, ceildiv(columns.high, width))
+
+        sums, origin, held = self._sums(top)
+        place = (rows.leaf.expr - origin) * self.pitch + columns.leaf.expr - columns.low
+        total = Load(sums.element, sums, place)
+        after = finish([self._finished(total, sums, held)])
+        corner = {rows.leaf: top, columns.leaf: self.tile.expr * width}
+        work: list[Statement] = []
+        if plain := self._plain_store(after, total):
+            # Whole tiles go straight to where they belong.
+            store, pitch = plain
+            has_room = n % width == 0 or self.scratch.pitches.get(store.buffer) == round_up(
+                n, width
             )
-        else:
+            whole = tiles if has_room else replace(tiles, high=columns.high // width)
+            c = Address(store.buffer, index.substitute(store.offset, corner))
+            work = self._multiply(strip, whole, c, pitch)
+            tiles, columns = (
+                replace(tiles, low=whole.high),
+                replace(columns, low=whole.high * width),
+            )
+        if tiles.low != tiles.high:
             self.scratch.reserve(sums)
-
-        per_tile = one_strip and not form.shifted
-        fill_left, table, segments, run = self._left()
-        fill_right, b, ahead = self._right(per_tile)
-        function = self.owner._strip()
-        tiles = Axis(self.tile, columns.low // self.width, ceildiv(columns.high, self.width))
-
-        def multiply(entry: Size, c: Address, count: Size) -> nodes.Invoke:
-            following = Address(b.buffer, b.offset + (ahead if one_strip else 0))
-            arguments = [
-                Address(table, entry),
-                self.stride,
-                segments,
-                run,
-                b,
-                c,
-                pitch,
-                self.round.expr,
-                following,
-                count,
-            ]
-            return nodes.Invoke(function, arguments)
-
-        step = [*(fill_right if per_tile else []), multiply(top - rows.low, c, strip.high - top)]
-        work: list[Statement] = [tiles.around(step)]
-        if after:
-            work.append(
-                When(
-                    (self.round.expr + 1 - self.rounds,),
-                    loops.nest([strip, columns], after, self.target),
-                )
+            work += self._multiply(
+                strip, tiles, Address(sums, index.substitute(place, corner)), self.pitch
             )
-        body = [*fill_left, *([] if per_tile else fill_right)]
-        if form.shifted:  # One more row holds the shift alone, and gives what it adds to each sum.
-            body.append(
-                tiles.around([multiply(blocks.rows, Address(sums, held * pitch + place), 1)])
-            )
+            last = (self.round.expr + 1 - self.rounds, columns.high - columns.low - 1)
+            work.append(When(last, loops.nest([strip, columns], after, self.target)))
+        if (
+            self.form.shifted
+        ):  # One more row holds the shift alone, and gives what it adds to each sum.
+            extra = replace(rows, low=rows.low + blocks.rows, high=rows.low + blocks.rows + 1)
+            c = Address(sums, index.substitute(place, corner | {rows.leaf: origin + held}))
+            body += self._multiply(extra, tiles, c, self.pitch)
         count = 1 if one_strip else ceildiv(rows.high - rows.low, blocks.strip)
         return [Axis.over(self.round).around([*body, Loop(self.strip, 0, count, work)])]

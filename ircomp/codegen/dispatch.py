@@ -63,6 +63,8 @@ class _Lowering:
 
     def _stores(self, results: Sequence[Node]) -> list[Statement]:
         """What follows the root, given its elements."""
+        for value in self.plan.reached:  # This may be asked again, with other elements.
+            self.elements.provided.pop(value, None)
         for value, node in zip(self.plan.root.op.results, results):
             self.elements.provide_node(value, node)
         stores: list[Statement] = []
@@ -100,7 +102,7 @@ class _Lowering:
     ) -> tuple[list[Axis], list[Statement]]:
         op = stage.op
         if is_reduction(op):
-            return lower_reduction(stage, axes, self.elements, finish, self.target)
+            return lower_reduction(stage, axes, self.elements, finish, self.scratch, self.target)
         if isinstance(op.kind, InsertSlice):
             body = finish([self.elements.at(op.operands[0], stage.at)])
         else:

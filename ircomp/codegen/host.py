@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ircomp.analysis.signatures import signature_of
+from ircomp.codegen.addresses import Placed
 from ircomp.codegen.control_flow import ControlFlow
 from ircomp.codegen.dispatch import Kernel
 from ircomp.codegen.generated import OUT_OF_MEMORY, Entry
 from ircomp.codegen.host_values import CONTEXT, PARAMETERS, RESULTS, HostValues, symbol_of
 from ircomp.codegen.launch import SLOT, Launch, Launcher
 from ircomp.codegen.llvm import Operand, literal, memory_type
+from ircomp.codegen.nodes import Bounds
 from ircomp.codegen.unit import Unit
 from ircomp.errors import Error
 from ircomp.ir import Block, Function, Leaf, Op, Symbol, Value, index
@@ -156,12 +158,11 @@ class Host(HostValues):
             else:
                 data = self.reserve(plan.buffer_of[result], result)
             self.define(result, data)
-        launches = self.launcher.launches(op, op in plan.in_place)
-        kernels = [launch.kernel for launch in launches]
+        general = self.launcher.launches(op, op in plan.in_place)
+        kernels = [launch.kernel for launch in general]
         self.report.dispatches.append(CompiledDispatch(op, kernels, generated.counters))
         start = code.call("i64", 1, "rt.clock") if generated.options.profile else None
-        for launch in launches:
-            self.launch(launch)
+        self.launch_one_of(self.launcher.narrow_versions(op, general), general)
         if start:
             counter = code.offset(
                 code.call("ptr", 1, "rt.counters", CONTEXT), "i64", generated.counters
@@ -169,6 +170,23 @@ class Host(HostValues):
             elapsed = code.binary("sub", code.call("i64", 1, "rt.clock"), start)
             code.store(code.binary("add", code.load("i64", 1, counter), elapsed), counter)
             generated.counters += 1
+
+    def launch_one_of(
+        self, special: Sequence[tuple[Bounds, list[Launch]]], general: list[Launch]
+    ) -> None:
+        """The first special version whose bounds hold, or else the general one."""
+        if not special:
+            for launch in general:
+                self.launch(launch)
+            return
+        (bounds, launches), *others = special
+        holds = (self.all_hold(bounds) or Placed(literal("i1", 1), 0)).operand
+        for taken, rest, fallback in (
+            (holds, [], launches),
+            (self.code.binary("xor", holds, 1), others, general),
+        ):
+            with self.inner_lines(), self.code.when(taken), self.scope():
+                self.launch_one_of(rest, fallback)
 
     def launch(self, launch: Launch) -> None:
         code, kernel, name = self.code, launch.kernel, launch.function

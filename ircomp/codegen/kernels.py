@@ -11,6 +11,7 @@ import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from ircomp.codegen.llvm import Code, Operand, i64, literal, memory_type
 from ircomp.codegen.scalars import emit_scalar
@@ -22,14 +23,16 @@ _UNROLL = 4
 _LINE = 64
 #: ``table`` has ``stride`` entries for each segment, and a segment has ``run`` elements. Rows of
 #: ``c`` are ``ldc`` apart, and are added to if ``keep`` is not zero. ``next`` is prefetched.
-STRIP_PARAMETERS = (
-    "ptr %table, i64 %stride, i64 %segments, i64 %run, ptr %b, ptr %c, i64 %ldc, i64 %keep, "
-    "ptr %next, i64 %rows"
-)
-TILE_PARAMETERS = STRIP_PARAMETERS.replace("%rows", "%pace")
-_TABLE, _STRIDE, _SEGMENTS, _RUN, _B, _C, _LDC, _KEEP, _NEXT, _ROWS = (
-    Operand(*parameter.split())
-    for parameter in STRIP_PARAMETERS.split(", ")  # type: ignore[arg-type]
+_SHARED = "ptr %table, i64 %stride, i64 %segments, i64 %run, ptr %b, ptr %c, i64 %ldc, i64 %keep, ptr %next"
+#: A strip is ``rows`` high and ``tiles`` wide; tiles of ``b`` are ``b_step`` apart.
+STRIP_PARAMETERS = f"{_SHARED}, i64 %rows, i64 %tiles, i64 %b_step"
+#: A tile function does ``tiles`` tiles, moving on by the steps, and prefetches ``pace`` bytes a round.
+TILE_PARAMETERS = f"{_SHARED}, i64 %pace, i64 %tiles, i64 %b_step, i64 %c_step, i64 %table_step"
+_P = SimpleNamespace(
+    **{
+        ref[1:]: Operand(type, ref)
+        for type, ref in map(str.split, f"{STRIP_PARAMETERS}, {TILE_PARAMETERS}".split(", "))
+    }
 )
 
 
@@ -72,7 +75,7 @@ class _Tile:
         self.sums = [
             [code.local(self.sum, self.lanes) for _ in range(width)] for _ in range(groups)
         ]
-        self.next = code.local("ptr")
+        self.next, self.c = code.local("ptr"), _P.c
         self.step = shape.vectors * self.lanes * instruction.k
 
     def rows_of(self, group: int) -> list[int]:
@@ -81,7 +84,7 @@ class _Tile:
         return [min(group * m + row, self.height - 1) for row in range(m)]
 
     def c_pointer(self, row: int, vector: int) -> Operand:
-        start = self.code.offset(_C, self.sum, self.code.binary("mul", _LDC, row))
+        start = self.code.offset(self.c, self.sum, self.code.binary("mul", _P.ldc, row))
         return self.code.offset(start, self.sum, vector * self.lanes)
 
     def transposed(self, parts: list[Operand]) -> list[Operand]:
@@ -101,11 +104,7 @@ class _Tile:
             code.store(Operand(self.sum, "zeroinitializer", self.lanes), slot)
         vectors = range(0, self.shape.vectors, max(1, _LINE // code.target.vector_bytes))
         for row, vector in itertools.product(range(self.height), vectors):
-            self.prefetch(self.c_pointer(row, vector), level=1)
-
-    def prefetch(self, pointer: Operand, level: int) -> None:
-        hints = (literal("i32", number) for number in (0, 4 - level, 1))
-        self.code.call("void", 1, "llvm.prefetch.p0", pointer, *hints)
+            code.prefetch(self.c_pointer(row, vector), level=1)
 
     def finish(self) -> None:
         code, m = self.code, self.instruction.m
@@ -117,16 +116,15 @@ class _Tile:
                 results |= {(row, vector): values for row, values in rows}
         pointers = [self.c_pointer(*place) for place in results]
         add = "fadd" if self.instruction.accumulator.kind == "float" else "add"
-        reached = code.load("ptr", 1, self.next)
-        with code.when(code.binary("icmp ne", _KEEP, 0)):
+        done = code.fresh("done")
+        with code.when(code.binary("icmp ne", _P.keep, 0)):
             for pointer, values in zip(pointers, results.values()):
-                code.store(
-                    code.binary(add, values, code.load(self.sum, self.lanes, pointer)), pointer
-                )
-            code.line(f"ret {reached}\nnever:")
+                earlier = code.load(self.sum, self.lanes, pointer)
+                code.store(code.binary(add, values, earlier), pointer)
+            code.line(f"br label %{done}\nnever:")
         for pointer, values in zip(pointers, results.values()):
             code.store(values, pointer)
-        code.line(f"ret {reached}")
+        code.start(done)
 
     def right(self, pointer: Operand, count: int) -> Operand:
         code, shape = self.code, self.shape
@@ -163,40 +161,53 @@ class _Tile:
                 )
                 code.store(total, slot)
 
-    def emit(self) -> None:
+    def accumulate(self, rows: list[Operand], b_slot: Operand) -> None:
+        """One segment of K."""
         code, k, stored = self.code, self.instruction.k, memory_type(self.shape.stored)
-        b_slot = code.local("ptr")
-        code.store(_NEXT, self.next)
-        self.start()
-        # LLVM reorders the separate multiplies and adds of several steps until they spill.
-        apart = bool(self.instruction.temporaries)
-        whole = _RUN if apart else code.binary("and", _RUN, -_UNROLL * k)
-        with code.loop(i64(0), _SEGMENTS) as segment:
-            length = code.binary("mul", _RUN, self.step // k)
-            code.store(code.offset(_B, stored, code.binary("mul", segment, length)), b_slot)
-            entries = code.offset(_TABLE, "ptr", code.binary("mul", segment, _STRIDE))
-            rows = [code.load("ptr", 1, code.offset(entries, "ptr", n)) for n in range(self.height)]
-            done = code.fresh("done")
-            with code.loop(i64(0), whole, _UNROLL * k) as position:
-                ahead = code.load("ptr", 1, self.next)
-                self.prefetch(ahead, level=2)
-                code.store(code.offset(ahead, "i8", Operand("i64", "%pace")), self.next)
-                b = code.load("ptr", 1, b_slot)
-                left = code.binary("sub", _RUN, position)
-                for step in range(_UNROLL):
-                    if apart and step:
-                        more = code.fresh("more")
-                        code.line(
-                            f"br {code.binary('icmp sgt', left, step * k)}, label %{more}, label %{done}\n{more}:"
-                        )
-                    self.multiply(rows, b, position, step)
-                code.store(code.offset(b, stored, _UNROLL * self.step), b_slot)
-            code.start(done)
-            with code.loop(whole, _RUN, k) as position:
-                b = code.load("ptr", 1, b_slot)
-                self.multiply(rows, b, position, 0)
-                code.store(code.offset(b, stored, self.step), b_slot)
-        self.finish()
+        # LLVM reorders the separate multiplies and adds of several steps until they spill, so
+        # those steps are kept apart by exits.
+        apart, done = bool(self.instruction.temporaries), code.fresh("done")
+        whole = _P.run if apart else code.binary("and", _P.run, -_UNROLL * k)
+        with code.loop(i64(0), whole, _UNROLL * k) as position:
+            ahead, b = code.load("ptr", 1, self.next), code.load("ptr", 1, b_slot)
+            code.prefetch(ahead, level=2)
+            code.store(code.offset(ahead, "i8", _P.pace), self.next)
+            left = code.binary("sub", _P.run, position)
+            for step in range(_UNROLL):
+                if apart and step:
+                    more, label = code.binary("icmp sgt", left, step * k), code.fresh("more")
+                    code.line(f"br {more}, label %{label}, label %{done}\n{label}:")
+                self.multiply(rows, b, position, step)
+            code.store(code.offset(b, stored, _UNROLL * self.step), b_slot)
+        code.start(done)
+        with code.loop(whole, _P.run, k) as position:
+            b = code.load("ptr", 1, b_slot)
+            self.multiply(rows, b, position, 0)
+            code.store(code.offset(b, stored, self.step), b_slot)
+
+    def emit(self) -> None:
+        code, stored, b_slot = self.code, memory_type(self.shape.stored), self.code.local("ptr")
+        code.store(_P.next, self.next)
+        with code.loop(i64(0), _P.tiles) as tile:
+            table = code.offset(_P.table, "ptr", code.binary("mul", tile, _P.table_step))
+            b = code.offset(_P.b, stored, code.binary("mul", tile, _P.b_step))
+            self.c = code.offset(_P.c, self.sum, code.binary("mul", tile, _P.c_step))
+            # Going across, each of the first tiles fetches one of the rows that come next.
+            entry = code.binary(
+                "add", code.intrinsic("umin", tile, i64(self.height - 1)), self.height
+            )
+            across = code.binary("icmp eq", _P.table_step, 0)
+            with code.when(across):
+                code.store(code.load("ptr", 1, code.offset(table, "ptr", entry)), self.next)
+            self.start()
+            with code.loop(i64(0), _P.segments) as segment:
+                length = code.binary("mul", _P.run, self.step // self.instruction.k)
+                code.store(code.offset(b, stored, code.binary("mul", segment, length)), b_slot)
+                entries = code.offset(table, "ptr", code.binary("mul", segment, _P.stride))
+                rows = [code.offset(entries, "ptr", row) for row in range(self.height)]
+                self.accumulate([code.load("ptr", 1, row) for row in rows], b_slot)
+            self.finish()
+        code.line(f"ret {code.load('ptr', 1, self.next)}")
 
 
 def emit_tile(code: Code, shape: KernelShape, height: int) -> None:
@@ -218,23 +229,42 @@ def emit_strip(code: Code, shape: KernelShape, tiles: dict[int, str], tallest: i
     consumed = _UNROLL * shape.vectors * code.target.vector_bytes // instruction.accumulator.bytes
     consumed *= instruction.k * shape.stored.bytes
     # The prefetches for the next tile of columns are spread over all of these rows.
-    rows = code.cast("trunc", code.intrinsic("smax", _ROWS, i64(1)), "i32")
+    rows = code.cast("trunc", code.intrinsic("smax", _P.rows, i64(1)), "i32")
     pace = code.binary("udiv", literal("i32", consumed * tallest), rows)
     pace = code.intrinsic("umin", code.binary("add", code.cast("zext", pace, "i64"), 1), i64(_LINE))
     done, ahead = code.local("i64"), code.local("ptr")
     code.store(i64(0), done)
-    code.store(_NEXT, ahead)
+    code.store(_P.next, ahead)
     code.start("more")
     row = code.load("i64", 1, done)
-    left = code.binary("sub", _ROWS, row)
+    left = code.binary("sub", _P.rows, row)
     shared = code.intrinsic(
         "smin", code.binary("lshr", code.binary("add", left, 1), 1), i64(tallest)
     )
     height = code.select(code.binary("icmp sle", left, tallest), left, shared)
-    code.store(code.binary("add", row, height), done)
-    c = code.offset(_C, _native(instruction.accumulator), code.binary("mul", row, _LDC))
-    arguments = [code.offset(_TABLE, "ptr", row), _STRIDE, _SEGMENTS, _RUN, _B, c, _LDC, _KEEP]
-    listed = ", ".join(map(str, [*arguments, code.load("ptr", 1, ahead), pace]))
+    # A strip that is one tile wide repeats downwards, all but its last two tiles in one call.
+    downwards = code.binary("icmp eq", _P.tiles, 1)
+    tall = code.binary("sub", code.binary("udiv", left, tallest), 1)
+    repeats = code.select(downwards, code.intrinsic("smax", tall, i64(1)), i64(1))
+    code.store(code.binary("add", row, code.binary("mul", height, repeats)), done)
+    c = code.offset(_P.c, _native(instruction.accumulator), code.binary("mul", row, _P.ldc))
+    down = repeats, i64(0), code.binary("mul", _P.ldc, tallest), i64(tallest)
+    across = _P.tiles, _P.b_step, i64(shape.vectors * instruction.lanes(code.target)), i64(0)
+    arguments = [
+        code.offset(_P.table, "ptr", row),
+        _P.stride,
+        _P.segments,
+        _P.run,
+        _P.b,
+        c,
+        _P.ldc,
+        _P.keep,
+    ]
+    row_pace = i64(_UNROLL * instruction.k * instruction.operand.bytes)
+    arguments += [code.load("ptr", 1, ahead), code.select(downwards, pace, row_pace)]
+    listed = ", ".join(
+        map(str, arguments + [code.select(downwards, *x) for x in zip(down, across)])
+    )
     cases = " ".join(f"i64 {n}, label %rows{n}" for n in tiles)
     code.line(f"switch {height}, label %done [{cases}]")
     for n, function in tiles.items():

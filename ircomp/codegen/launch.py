@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from ircomp.analysis.uses import fingerprint
+from ircomp.codegen import nodes
 from ircomp.codegen.dispatch import Kernel, lower_dispatch
 from ircomp.codegen.llvm import Code, Operand, register_type
 from ircomp.codegen.unit import Unit
 from ircomp.codegen.vectorize import Vectorizer
-from ircomp.ir import Leaf, Op, Value
+from ircomp.ir import Block, Leaf, Op, Symbol, Value, index
+from ircomp.ops import build
+from ircomp.ops.builder import Builder
 from ircomp.ops.control import Dispatch
+from ircomp.ops.scalar import is_wide_integer
 
 #: The bytes of an entry in a closure, and of a buffer's record.
 SLOT = 16
@@ -36,10 +40,29 @@ class Closure:
         return self._entry(value, "ptr" if value.is_tensor else register_type(value.element))
 
 
+def _with_unit_extent(op: Op, symbol: Leaf) -> tuple[Op, dict[Leaf | Value, Leaf | Value]]:
+    """A dispatch as it is where ``symbol`` is 1, and what each of its outer values stands for."""
+    b, one = Builder(), {symbol: 1}
+
+    def fixed(value: Value) -> Value:
+        if value.is_tensor:
+            return Value(value.tensor.resized([index.substitute(n, one) for n in value.shape]))
+        depends = is_wide_integer(value.type) and symbol in index.leaves(value.size)
+        return Value(value.type, size=index.substitute(value.size, one)) if depends else value
+
+    captures, (body,) = list(map(fixed, op.captures)), op.regions
+    closed = Block(op.captures, body.ops, body.results)
+    results = build.dispatch(b, lambda: b.inline(closed, captures))
+    return b.ops[-1], dict(zip((*captures, *results), (*op.captures, *op.results)))
+
+
 class Launch(NamedTuple):
     kernel: Kernel
     function: str
     needs: list[Leaf | Value]
+
+    def renamed(self, names: dict[Leaf | Value, Leaf | Value]) -> Launch:
+        return self._replace(needs=[names.get(item, item) for item in self.needs])
 
 
 class Launcher:
@@ -59,17 +82,37 @@ class Launcher:
         name = self.unit.define("dispatch", "i32", "ptr %closure, i64 %task, ptr %scratch", code)
         return Launch(kernel, name, needs.items)
 
+    def narrow_versions(
+        self, op: Op, general: Sequence[Launch]
+    ) -> list[tuple[nodes.Bounds, list[Launch]]]:
+        """Versions for where a dynamic M or N turns out so small that the usual tiles or panels
+        would cost more than the arithmetic. Each is for when its bounds are at least zero."""
+        matrices = [matrix for launch in general for matrix in launch.kernel.matrices]
+        if len(matrices) != 1 or not matrices[0].problem.parallel or op.has_effect:
+            return []
+        problem, versions = matrices[0].problem, []
+        for extent in dict.fromkeys([problem.n, problem.m] if problem.fills_rhs else [problem.n]):
+            if isinstance(symbol := index.as_atom(extent), Symbol):
+                special, originals = _with_unit_extent(op, symbol)
+                launches = [launch.renamed(originals) for launch in self.launches(special, False)]
+                versions.append(((extent - 1, 1 - extent), launches))
+        if problem.fills_rhs and not isinstance(problem.n, int) and problem.nr > problem.lanes:
+            self.unit.few_columns = True
+            versions.append(((problem.lanes - problem.n,), self.launches(op, False)))
+            self.unit.few_columns = False
+        return list(versions)
+
     def launches(self, op: Op, in_place: bool) -> list[Launch]:
         tensors = [value for value in (*op.captures, *op.results) if value.is_tensor]
         key = (
             fingerprint(Dispatch(), (), op.regions, {value: n for n, value in enumerate(tensors)}),
             tuple((value.type, self.unit.stored_bits(value)) for value in tensors),
             in_place,
+            self.unit.few_columns,
             op if op.has_effect else None,  # Each assertion reports its own location.
         )
         if key not in self._lowered:
             kernels = lower_dispatch(op, in_place, self.unit)
             self._lowered[key] = tensors, [self._emit(kernel) for kernel in kernels]
         first, launches = self._lowered[key]
-        own: dict[Leaf | Value, Leaf | Value] = dict(zip(first, tensors))
-        return [x._replace(needs=[own.get(item, item) for item in x.needs]) for x in launches]
+        return [launch.renamed(dict(zip(first, tensors))) for launch in launches]

@@ -170,6 +170,10 @@ class Code:
     def store(self, value: Operand, pointer: Operand) -> None:
         self.line(f"store {value}, {pointer}, align 1")
 
+    def prefetch(self, pointer: Operand, level: int) -> None:
+        hints = (literal("i32", number) for number in (0, 4 - level, 1))
+        self.call("void", 1, "llvm.prefetch.p0", pointer, *hints)
+
     def local(self, scalar: str, lanes: int = 1, count: int = 1) -> Operand:
         """Stack memory, which LLVM turns into registers where it can."""
         ref = f"%{self.fresh()}"

@@ -251,6 +251,25 @@ class StoreAddress:
 
 
 @dataclass(frozen=True, slots=True)
+class Prefetch:
+    """Ask for the memory of one step of a vector loop. It need not exist."""
+
+    address: Address
+
+
+def prefetches(value: Node, along: Leaf, ahead: dict[Leaf, Size]) -> list[Prefetch]:
+    """For the rows that ``value`` reads along a variable: the same places, further ``ahead``."""
+    loads = [node for node in walk(value) if isinstance(node, Load) and not node.buffer.bits]
+    return [
+        Prefetch(Address(load.buffer, index.substitute(load.offset, ahead)))
+        for load in loads
+        if load.buffer.value
+        and index.stride_of(load.offset, along) == 1
+        and not any(isinstance(leaf, Computed) for leaf in index.leaves(load.offset))
+    ]
+
+
+@dataclass(frozen=True, slots=True)
 class Invoke:
     """Call a matrix kernel."""
 
@@ -258,4 +277,6 @@ class Invoke:
     arguments: Sequence[Address | Size]
 
 
-Statement: TypeAlias = Store | Check | Loop | When | Reduce | Update | StoreAddress | Invoke
+Statement: TypeAlias = (
+    Store | Check | Loop | When | Reduce | Update | StoreAddress | Prefetch | Invoke
+)

@@ -92,6 +92,15 @@ def tiles_in_memory(
     return Tiles(Load(node.type, node.buffer, start), tile, extension)
 
 
+def lies_in_rows(node: Node, column: Leaf, summed: Sequence[Leaf]) -> bool:
+    """Whether a right factor is made from plain rows, which are best read from end to end."""
+    offsets = [load.offset for load in nodes.walk(node) if isinstance(load, Load)]
+    return any(
+        index.stride_of(offset, column) == 1 and not index.leaves(offset).isdisjoint(summed[-1:])
+        for offset in offsets
+    )
+
+
 def word_type(instruction: Instruction) -> ScalarType:
     """Holds the elements along K that the instruction takes from one column."""
     operand = instruction.operand

@@ -12,14 +12,27 @@ from ircomp.analysis.bodies import combiner
 from ircomp.codegen import loops, nodes
 from ircomp.codegen.elements import Elements
 from ircomp.codegen.loops import Axis, Workload
-from ircomp.codegen.nodes import Apply, Const, Node, Reduce, Statement, Update, Variable
+from ircomp.codegen.nodes import (
+    Apply,
+    Const,
+    Load,
+    Node,
+    Reduce,
+    Statement,
+    Store,
+    Update,
+    Variable,
+)
+from ircomp.codegen.scratch import Scratch
 from ircomp.ir import F32, Leaf, ScalarType, index
 from ircomp.ops.structured import generic_of
+from ircomp.plan.blocking import THREADS, balanced, derived
 from ircomp.plan.schedule import Stage
 from ircomp.targets import Target
 
 #: Longer sums are added up in pieces, which keeps their rounding errors small.
 _LONGEST_SUM = 4096
+_ROWS_AT_ONCE = 8
 #: What to do with a stage's finished elements, one for each result.
 Finish = Callable[[Sequence[Node]], list[Statement]]
 
@@ -91,8 +104,65 @@ def _in_order(leaves: Sequence[Leaf], name: str, term: Node, total: Variable) ->
     return loops.wrap(_unrolled(leaves), [Update([total], [nodes.apply(name, total, term)])])
 
 
+def _strides_far(term: Node, row: Leaf, columns: Axis) -> bool:
+    """Whether going down a vector's columns would touch a page, or worse, for every cache line."""
+    if any(index.at_most(n, 4 * _ROWS_AT_ONCE) for n in (row.extent or 0, columns.high)):
+        return False
+    offsets = [
+        index.substitute(n.offset, columns.aliases) for n in nodes.walk(term) if isinstance(n, Load)
+    ]
+    return columns.is_whole and any(
+        index.stride_of(offset, columns.leaf) == 1
+        and not index.at_most(index.stride_of(offset, row) or 0, 2 * columns.lanes)
+        for offset in offsets
+    )
+
+
+def _row_by_row(
+    axes: Sequence[Axis],
+    row: Leaf,
+    name: str,
+    term: Node,
+    finish: Callable[[Node], list[Statement]],
+    scratch: Scratch,
+    target: Target,
+) -> tuple[list[Axis], list[Statement]]:
+    """Stream a few rows at a time past a strip of totals in scratch memory."""
+    *outer, columns = axes
+    width = balanced(
+        columns.high, target.l1_bytes // 2 // term.type.bytes, columns.lanes, THREADS.expr
+    )
+    strip = Leaf("strip", derived(index.ceildiv(columns.high, width)))
+    group = Leaf("group", index.ceildiv(row.extent or 0, _ROWS_AT_ONCE))
+    left, top = strip.expr * width, group.expr * _ROWS_AT_ONCE
+    columns = replace(columns, low=left, high=index.minimum(left + width, columns.high))
+    rows = Axis(row, top, index.minimum(top + _ROWS_AT_ONCE, row.extent or 0))
+    totals, place = scratch.take(term.type, width, [columns.leaf]), columns.leaf.expr - left
+    part, identity, held = (
+        Variable(term.type),
+        _identity(name, term.type),
+        Load(term.type, totals, place),
+    )
+    step = [
+        Reduce(
+            [part], [identity], [rows.around([Update([part], [nodes.apply(name, part, term)])])]
+        ),
+        Store(totals, place, nodes.apply(name, held, part)),
+    ]
+    return [*outer, Axis.over(strip)], [
+        columns.around([Store(totals, place, identity)]),
+        Axis.over(group).around([columns.around(step)]),
+        columns.around(finish(Load(term.type, totals, place))),
+    ]
+
+
 def lower_reduction(
-    stage: Stage, axes: Sequence[Axis], elements: Elements, finish: Finish, target: Target
+    stage: Stage,
+    axes: Sequence[Axis],
+    elements: Elements,
+    finish: Finish,
+    scratch: Scratch,
+    target: Target,
 ) -> tuple[list[Axis], list[Statement]]:
     """The parallel loops, arranged, and their body."""
     op, kind = stage.op, generic_of(stage.op)
@@ -116,7 +186,11 @@ def lower_reduction(
 
     name, total = found[0], Variable(accumulator_type(op.result.element))
     term = converted(elements.body(op, point, [found[1]])[0], total.type)
-    identity, after = _identity(name, total.type), finish([added_to(initial[0], total, name)])
+
+    def done(combined: Node) -> list[Statement]:
+        return finish([added_to(initial[0], combined, name)])
+
+    identity, after = _identity(name, total.type), done(total)
     body = [Reduce([total], [identity], _in_order(summed, name, term, total)), *after]
 
     # Either each lane has a result of its own, or the lanes share out one result's terms.
@@ -128,15 +202,28 @@ def lower_reduction(
     along, order = terms.best([Axis.over(leaf) for leaf in summed])
     across, _ = Workload(body, target).best(axes)
     if not order or across <= along * count + Workload(after, target).instructions + 8:
-        return loops.arranged(axes, body, target), body
-    vector = replace(terms.vectorized(order[-1], chains=4), tail_lanes=0)
+        arranged = loops.arranged(axes, body, target)
+        if arranged and len(summed) == 1 and _strides_far(term, summed[0], arranged[-1]):
+            return _row_by_row(arranged, summed[0], name, term, done, scratch, target)
+        return arranged, body
+    vector = terms.vectorized(order[-1], chains=4)
+    vector = (
+        replace(vector, tail_lanes=0) if total.type.bits < 8 else vector
+    )  # Bits have no address.
+    streams = (
+        not index.at_most(access.volume([a.high for a in axes]) * count, target.l2_bytes // 4)
+        and not index.at_most(vector.high, 256)
+        or not isinstance(vector.high, int)
+    )
+    ahead = {vector.leaf: vector.leaf.expr + 2048 // total.type.bytes}
+    early = nodes.prefetches(term, vector.leaf, ahead) if streams and axes else []
     if name != "arith.addf" or index.at_most(vector.high, _LONGEST_SUM):
-        inner = loops.wrap([*order[:-1], vector], [update])
+        inner = loops.wrap([*order[:-1], vector], [*early, update])
         return list(axes), [Reduce([total], [identity], inner, vector.lanes, [name]), *after]
     piece, part = Leaf("piece", index.ceildiv(vector.high, _LONGEST_SUM)), Variable(total.type)
     low = piece.expr * _LONGEST_SUM
     vector = replace(vector, low=low, high=index.minimum(low + _LONGEST_SUM, vector.high))
-    inner = [vector.around([Update([part], [nodes.apply(name, part, term)])])]
+    inner = [vector.around([*early, Update([part], [nodes.apply(name, part, term)])])]
     step = [
         Reduce([part], [identity], inner, vector.lanes, [name]),
         Update([total], [nodes.apply(name, total, part)]),

@@ -239,7 +239,12 @@ class Vectorizer(IndexEmitter):
                 address = address if stride == 1 else code.splat(address, lanes)
                 name = f"llvm.masked.{'load' if stride == 1 else 'gather'}.{mangled(scalar, lanes)}"
                 return code.call(
-                    scalar, lanes, f"{name}.{mangled('ptr', address.lanes)}", address, enabled, zeros
+                    scalar,
+                    lanes,
+                    f"{name}.{mangled('ptr', address.lanes)}",
+                    address,
+                    enabled,
+                    zeros,
                 )
             return code.load(scalar, lanes, address)
 
@@ -315,6 +320,10 @@ class Vectorizer(IndexEmitter):
                         valid.operand, address, self._address(statement.otherwise)
                     )
                 code.store(address, self._address(statement.entry))
+            case nodes.Prefetch(Address(buffer, offset)):
+                start, scalar = self._in_lane(self.resolve(offset), 0), memory_type(buffer.element)
+                for line in range(0, self.lanes, 64 // buffer.element.bytes):
+                    code.prefetch(self._pointer(buffer, scalar, start + line).operand, level=1)
             case nodes.Invoke():
                 arguments = [
                     self._address(x) if isinstance(x, Address) else self.size(x).operand
@@ -379,7 +388,9 @@ class Vectorizer(IndexEmitter):
             )
         strides = {bound: self._stride(self.resolve(bound)) for bound in bounds}
         uniform = {bound: stride for bound, stride in strides.items() if isinstance(stride, int)}
-        if len(stores) < len(body) or all(index.nonnegative(self.resolve(b)) for b in uniform):
+        if not all(isinstance(s, Store | nodes.Prefetch) for s in body) or all(
+            index.nonnegative(self.resolve(b)) for b in uniform
+        ):
             return self.run(body)
         ends = [
             self._in_lane(self.resolve(b), 0 if s > 0 else self.lanes - 1)

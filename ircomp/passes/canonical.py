@@ -123,6 +123,10 @@ class StructuredNormalizer(Deduplicating):
                     Assert(f"{kind.name}: {message}"),
                     [build.compare(self, "eq" if exact else "sge", *sides)],
                 )
+        # A static extent of a result must not depend on an input, which fusion may take away.
+        types = kind.infer(operands, op.regions)
+        outs = [build.cast(self, out, type) for out, type in zip(outs, types)]
+        operands[kind.inputs :] = outs
         if 0 in extents:
             return outs
         groups, straight = _result_groups(op), _is_straight(op.regions[0])

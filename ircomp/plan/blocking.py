@@ -79,6 +79,8 @@ class MatrixProblem:
     #: Whether each side is computed into a panel, rather than read where it lies.
     fills_lhs: bool
     fills_rhs: bool
+    #: Whether what the right side is made from lies in tiles already.
+    rhs_is_packed: bool
     #: Whether the blocks are shared among threads.
     parallel: bool
 
@@ -99,28 +101,29 @@ def choose_blocks(p: MatrixProblem, target: Target) -> Blocks:
     threads = _worth_sharing(p.batch * p.m * p.n * p.k // p.lanes // 2, target) if p.parallel else 1
     parts = 1 if threads == 1 else derived(ceildiv(threads, maximum(p.batch, 1)))
 
-    def depth_within(limit: int) -> Size:
-        units = ceildiv(p.k, p.depth_unit)
-        whole = index.at_most(p.k, choice.depth or limit)
-        return (
-            p.k
-            if whole
-            else balanced(units, (choice.depth or limit) // p.depth_unit, 1) * p.depth_unit
-        )
+    def depth_within(limit: Size) -> Size:
+        limit = choice.depth or limit
+        if index.at_most(p.k, limit):
+            return p.k
+        return balanced(ceildiv(p.k, p.depth_unit), limit // p.depth_unit, 1) * p.depth_unit
 
-    resident = not p.fills_rhs and index.at_most(p.k * round_up(p.n, p.nr), half_l2)
-    if resident or (p.fills_rhs and not index.at_most(p.m, 64)):
+    if not p.fills_rhs and index.at_most(p.k * round_up(p.n, p.nr), half_l2):
         # The right side stays in L2, and a few rows of the left in L1 while they meet all of it.
-        depth = depth_within(half_l2 // p.nr if resident else 256)
-        limit = choice.columns or (half_l2 if resident else half_l2 // 256)
-        columns = balanced(p.n, limit, p.nr, 1 if resident else parts)
-        most = 96 if resident else 1024
-        rows = balanced(p.m, choice.rows or most, p.mr, parts * 2 - 1 if resident else 1)
-        return Blocks(rows, columns, depth, p.mr)
+        rows = balanced(p.m, choice.rows or 96, p.mr, parts * 2 - 1)
+        return Blocks(rows, balanced(p.n, choice.columns or p.n, p.nr), depth_within(p.k), p.mr)
+    if p.fills_rhs and not (index.at_most(p.m, 64) and p.rhs_is_packed):
+        # The same, for a panel. With few rows, filling it is most of the work, and goes fastest
+        # if it is shallow, so that long runs are read.
+        depth = depth_within(derived(minimum(p.m * 2 + 16, 384)))
+        fitting = derived(minimum(half_l2, p.m * 2048 + 8192) // depth)
+        columns = balanced(p.n, choice.columns or fitting, p.nr, parts)
+        return Blocks(balanced(p.m, choice.rows or 1024, p.mr), columns, depth, p.mr)
     # The right side streams past once, each tile of it meeting all the rows while it is in cache.
-    depth = depth_within(256 if p.fills_rhs else half_l2 // 2 // p.nr)
+    depth = depth_within(384 if p.fills_rhs else half_l2 // 2 // p.nr)
     rows = balanced(p.m, choice.rows or 256, 1)
-    columns = balanced(p.n, choice.columns or (256 if p.fills_lhs else 64), p.nr, parts)
+    columns = balanced(
+        p.n, choice.columns or (256 if p.fills_lhs or p.fills_rhs else 64), p.nr, parts
+    )
     return Blocks(rows, columns, depth, rows)
 
 
