@@ -57,3 +57,27 @@ def test_padding_that_fills_half_of_a_wide_vector(given, padded):
     }}"""
     a, b = random(1, given), np.full((2, padded), -9, np.float32)
     check(text, [a, b], [np.pad(a, ((0, 1), (0, padded - given)), constant_values=-0.5)])
+
+
+def test_static_extent_that_only_a_broadcast_gives():
+    text = """
+    func.func @main(%a: tensor<3xf32>, %b: tensor<?xf32>) -> tensor<5xf32> {
+      %empty = tensor.empty() : tensor<5x3xf32>
+      %wide = linalg.broadcast ins(%a : tensor<3xf32>) outs(%empty : tensor<5x3xf32>) dimensions = [0]
+      %sums = linalg.generic {indexing_maps = [affine_map<(i, k) -> (i, k)>, affine_map<(i, k) -> (i)>], iterator_types = ["parallel", "reduction"]}
+          ins(%wide : tensor<5x3xf32>) outs(%b : tensor<?xf32>) {
+      ^bb0(%x: f32, %sum: f32):
+        %new = arith.addf %x, %sum : f32
+        linalg.yield %new : f32
+      } -> tensor<?xf32>
+      %start = tensor.cast %sums : tensor<?xf32> to tensor<5xf32>
+      %c1 = arith.constant 1 : index
+      %c3 = arith.constant 3 : index
+      %r = scf.for %i = %c1 to %c3 step %c1 iter_args(%x = %start) -> (tensor<5xf32>) {
+        %twice = arith.addf %x, %x : tensor<5xf32>
+        scf.yield %twice : tensor<5xf32>
+      }
+      return %r : tensor<5xf32>
+    }"""
+    a, b = random(3), random(5)
+    check(text, [a, b], [(a.sum() + b) * 4])

@@ -313,7 +313,7 @@ def window(d: Draft, x: Value) -> Value:
     y = _factor(d, [extents[loop] for loop in weights], x.element, weights.index(channel))
     maps = [read, *(select(len(order), axes).after(loops) for axes in (weights, out))]
     result = _sum_of_products(d, [x, y], maps, shape)
-    joined = [*shape[:channel], math.prod(shape[channel : channel + 2]), *shape[channel + 2 :]]  # type: ignore[type-var]
+    joined = [*shape[:channel], math.prod(shape[channel : channel + 2]), *shape[channel + 2 :]]
     return build.reshape(d, result, joined) if style == "grouped" else result
 
 
@@ -439,7 +439,7 @@ def attention(d: Draft, x: Value) -> Value:
 
 
 def scatter(d: Draft, x: Value) -> Value:
-    """A sum into overlapping windows, or a running sum: loops whose order is part of the meaning."""
+    """Updates that land on the same element, in an order that is part of the meaning."""
     if len(x.shape) != 2 or x.element.kind != "int" or math.prod(d.shape(x)) > 300:
         return x
     i, j = affine.dim(0), affine.dim(1)

@@ -71,7 +71,8 @@ def _cut(case: Case, results: Sequence[Value], given: dict[Value, Array]) -> Cas
 
 def _parts(case: Case) -> Iterator[Case]:
     """The program with a single result, or with an argument in place of an op."""
-    body, arrays = case.module.functions[0].body, {}
+    body = case.module.functions[0].body
+    arrays: dict[Value, Array] = {}
 
     def observe(op: Op, operands: Sequence[Array], results: Sequence[Array]) -> None:
         arrays.update(zip(op.results, results))

@@ -58,7 +58,7 @@ _EXTENTS = (
     257,
 )
 #: Each program prefers one set of these, so that rare extents meet each other.
-_FAVOURITES = (
+_FAVOURITES: Sequence[list[int]] = (
     [],
     [],
     [1],

@@ -21,7 +21,8 @@ def _reshaped_like(d: Draft, x: Value, like: Value) -> Value:
         return build.reshape(d, x, like.shape)
 
     def body(*at: Value) -> Value:
-        return build.extract(d, x, [*[0] * len(x.shape), *at][len(at) :])
+        zeros = [build.index_value(d, 0)] * len(x.shape)
+        return build.extract(d, x, [*zeros, *at][len(at) :])
 
     return build.generate(d, like.shape, like.element, body)
 

@@ -36,7 +36,7 @@ _SUMS, _EXTREMES = ("arith.addf",), ("maximumf", "minimumf", "maxnumf", "minnumf
 
 def _rounding(size: Array, type: ScalarType, ulps: float) -> Array:
     """The error of rounding numbers up to ``size``, which is unbounded if they may overflow."""
-    limits = ml_dtypes.finfo(type.dtype)
+    limits = ml_dtypes.finfo(type.dtype)  # type: ignore[no-untyped-call]
     ulps = ulps if type.bits >= 32 else 1
     error = ulps * float(limits.eps) * np.maximum(size, float(limits.tiny))
     return np.where(np.isfinite(size), np.where(size + error < float(limits.max), error, np.inf), 0)
