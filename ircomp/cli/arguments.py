@@ -82,8 +82,8 @@ def parser() -> argparse.ArgumentParser:
     def output(sub: argparse.ArgumentParser, metavar: str, help: str) -> None:
         sub.add_argument("-o", "--output", type=Path, required=True, metavar=metavar, help=help)
 
-    sub = command("import", "turn an ONNX model into MLIR text", "", module="import_onnx")
-    sub.add_argument("file", metavar="FILE", help="an .onnx file")
+    sub = command("import", "turn an exported model into linalg text", "", module="import_model")
+    sub.add_argument("file", metavar="FILE", help="ONNX, or .mlir of torch or StableHLO ops")
     output(sub, "OUT.ir", "where to write the text")
     sub.add_argument("--dim", **_repeated("NAME=SIZE", "fix a dynamic dim", type=dim))
 

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -91,8 +92,7 @@ def _load_input(text: str, port: Port) -> Any:
     if not Path(text).exists() and (number := _number(text)) is not None:
         if port.shape:
             raise Error(f"%{port.name} is {port}: give a .npy file, not the number {text}")
-        scalar = Port(port.name, port.element, port.dtype, (), is_tensor=False)
-        return checked_arguments(Signature("", (scalar,), ()), [number])[0]
+        return number
     try:
         with open(text, "rb") as file:
             array = np.lib.format.read_array(file, allow_pickle=False)
@@ -134,7 +134,10 @@ def load_inputs(signature: Signature, given: Sequence[str]) -> list[Array]:
         return random_inputs(signature)
     if len(given) != len(signature.arguments):
         raise Error(f"{signature} takes {len(signature.arguments)} inputs, not {len(given)}")
-    return checked_arguments(signature, list(map(_load_input, given, signature.arguments)))
+    # A number will do for a tensor of rank 0 too.
+    ports = tuple(replace(port, is_tensor=bool(port.shape)) for port in signature.arguments)
+    loaded = list(map(_load_input, given, ports))
+    return checked_arguments(replace(signature, arguments=ports), loaded)
 
 
 @contextmanager

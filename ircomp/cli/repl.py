@@ -10,14 +10,12 @@ import traceback
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 
 import ircomp
 from ircomp import syntax
 from ircomp.cli import files, session
-from ircomp.cli.build import compiling
 from ircomp.cli.session import Session, State
 from ircomp.cli.terminal import table
 from ircomp.errors import Error
@@ -167,9 +165,7 @@ def run(args: Namespace) -> int:
     if args.file == "-":
         args.usage_error("standard input is for commands, among which IR may be pasted")
     if args.file:
-        with compiling():
-            module = files.read_module(args.file, args.parameters)
-        repl.session.start(Path(args.file).name, module)
+        repl.session.do_load(args.file, *args.parameters)
     try:
         if sys.stdin.isatty():
             from ircomp.cli.prompt import line_reader

@@ -68,10 +68,14 @@ class Session:
         self.history: list[State] = []
 
     @property
-    def state(self) -> State:
+    def original(self) -> State:
         if not self.history:
             raise Error("no program is loaded: type `load FILE`, or paste IR")
-        return self.history[-1]
+        return self.history[0]
+
+    @property
+    def state(self) -> State:
+        return self.history[-1] if self.history else self.original
 
     def start(self, name: str, module: Module) -> None:
         self.history = [State(name, module)]
@@ -100,7 +104,8 @@ class Session:
         paths = [str(Path(path).expanduser()) for path in (file, *parameters)]
         if file == "-":
             raise Error("paste the IR instead")
-        with compiling():
+        with progress(1) as step:
+            step("read")
             module = files.read_module(paths[0], paths[1:])
         self.start(Path(file).name, module)
 
@@ -166,13 +171,13 @@ class Session:
 
     def do_undo(self) -> None:
         """undo: take back the last pass"""
-        if self.state is self.history[0]:
+        if self.state is self.original:
             raise Error("there is nothing to undo")
         print(f"undid {self.history.pop().label}")
 
     def do_diff(self) -> None:
         """diff: show what the last pass changed"""
-        if self.state is self.history[0]:
+        if self.state is self.original:
             raise Error("no pass has run yet: try `step`")
         marked = changes(self.history[-2].listing, self.state.listing)
         reach = range(-_CONTEXT_LINES, _CONTEXT_LINES + 1)
@@ -228,7 +233,7 @@ class Session:
 
     def do_explain(self) -> None:
         """explain: list the dispatches that the loaded program compiles to"""
-        module = self.history[0].module if self.history else self.state.module
+        module = self.original.module
         with compiling() as step:
             built = build(module, self.machine, step)
         for name in files.signatures_of(module):
@@ -236,7 +241,7 @@ class Session:
 
     def do_run(self, *given: str) -> None:
         """run [@F] [X.npy]...: run on given or random inputs, and compare with the original"""
-        state, original = self.state, self.history[0]
+        state, original = self.state, self.original
         name, *paths = given if given and given[0].startswith("@") else (None, *given)
         signature = files.choose_function(files.signatures_of(state.module), name)
         inputs = files.load_inputs(signature, [str(Path(str(x)).expanduser()) for x in paths])

@@ -115,6 +115,8 @@ class Tiling:
         down, across = grid.axes
         legend = f"dim {down} runs down and " * (down is not None) + f"dim {across} runs across"
         legend += "; # is data, . is padding, and a number is a tile's place in memory"
+        if len(self.layout) > 1:
+            legend += "\nfurther packs reorder the elements within each tile"
         if None in self.shape:
             legend += f"\na dynamic extent is drawn as about {_DYNAMIC_TILES}.5 tiles"
         return f"{_boxes(grid)}\n{legend}"

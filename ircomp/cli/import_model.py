@@ -1,4 +1,4 @@
-"""``ircomp import``: an ONNX model to linalg text, through IREE's importer."""
+"""``ircomp import``: an exported model to linalg text, through IREE's importers."""
 
 from __future__ import annotations
 
@@ -17,6 +17,11 @@ from ircomp.errors import Error
 
 #: IREE cannot lower some ops of older sets, so those are converted first.
 _OLDEST_OPSET = 17
+_TO_LINALG = (
+    "--compile-to=input",
+    "--iree-torch-emit-async-entry-points=false",
+    "--mlir-disable-threading",
+)
 _SHOWN_LINES, _SHOWN_WIDTH = 6, 240
 
 
@@ -68,33 +73,40 @@ def _run_tool(what: str, module: str, *arguments: object) -> None:
         raise Error(f"IREE cannot {what}:{shown}")
 
 
+def _import_onnx(path: str, sizes: Mapping[str, int], imported: Path) -> list[str]:
+    """Write the model in the torch dialect, and return the dims that stay dynamic."""
+    model, fixed = _load(path), imported.with_suffix(".onnx")
+    model.graph.name = "main"  # It becomes the function's name.
+    dynamic = _fix_dims(model.graph, sizes)
+    fixed.write_bytes(model.SerializeToString())
+    del model
+    flags = f"--data-dir={Path(path).absolute().parent}", f"--opset-version={_OLDEST_OPSET}"
+    _run_tool(f"import {path}", "import_onnx", fixed, *flags, "-o", imported)
+    return dynamic
+
+
 def run(args: Namespace) -> int:
+    source, dynamic = Path(args.file).absolute(), []
+    is_mlir = source.suffix in (".mlir", ".mlirbc")
+    if is_mlir and args.dim:
+        args.usage_error("--dim is for ONNX models")
+    if not source.is_file():
+        raise Error(f"cannot read {args.file}: there is no such file")
     if not all(map(importlib.util.find_spec, ("onnx", "iree"))):
         raise Error("`ircomp import` needs IREE's importer: pip install 'ircomp[onnx]'")
     files.refuse_overwriting(args.file, args.output)
     with (
         files.replacing(args.output) as output,
         tempfile.TemporaryDirectory(prefix="ircomp-") as folder,
-        progress(3) as step,
+        progress(2) as step,
     ):
-        step("read")
-        model = _load(args.file)
-        model.graph.name = "main"  # It becomes the function's name.
-        dynamic = _fix_dims(model.graph, dict(args.dim))
-        fixed, imported = Path(folder, "model.onnx"), Path(folder, "torch.mlir")
-        fixed.write_bytes(model.SerializeToString())
-        del model
         step("import")
-        _run_tool(
-            f"import {args.file}", "import_onnx", fixed, "-o", imported,
-            f"--data-dir={Path(args.file).absolute().parent}", f"--opset-version={_OLDEST_OPSET}",
-        )  # fmt: skip
+        if not is_mlir:
+            source = Path(folder, "torch.mlir")
+            dynamic = _import_onnx(args.file, dict(args.dim), source)
         step("lower to linalg")
-        _run_tool(
-            f"lower {args.file} to linalg", "scripts.iree_compile", imported, "--compile-to=input",
-            "--iree-torch-emit-async-entry-points=false", "--mlir-disable-threading",
-            "-o", output.absolute(),
-        )  # fmt: skip
+        what = f"lower {args.file} to linalg"
+        _run_tool(what, "scripts.iree_compile", source, *_TO_LINALG, "-o", output.absolute())
     if dynamic:
         names = ", ".join(dynamic)
         print(f"note: these dims stay dynamic, unless --dim fixes them: {names}", file=sys.stderr)

@@ -1,0 +1,55 @@
+"""The manual's commands and code are run, page by page, in a folder with the examples.
+
+A comment before a block says that it `needs` packages, or that it is `not run`. Text blocks must be
+part of what the block before them printed.
+"""
+
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from commands import EXAMPLES, ROOT, output
+
+BLOCK = re.compile(r"(?:<!-- (.*) -->\n)?```(sh|python|text)\n((?s:.*?))```")
+
+
+def is_installed(name):
+    return all(map(importlib.util.find_spec, (name.partition(".")[0], name)))
+
+
+def run_line(line):
+    """A plain ircomp command runs in this process, which saves starting Python."""
+    line, _, source = line.partition(" < ") if line.startswith("ircomp") else (line, "", "")
+    if line.startswith("ircomp"):
+        return output(*shlex.split(line)[1:], stdin=Path(source).read_text() if source else "")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    script = f'set -o pipefail; ircomp() {{ python -m ircomp "$@"; }}; {line}'
+    done = subprocess.run(["bash", "-c", script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, f"{line}\n{done.stderr}"
+    return done.stdout
+
+
+@pytest.mark.parametrize("page", ["getting-started", "commands", "python", "repl"])
+def test_page(page, tmp_path, monkeypatch):
+    if page == "getting-started" and not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
+    shutil.copytree(EXAMPLES, tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    names, printed = {}, ""
+    blocks = BLOCK.findall((ROOT / "docs" / f"{page}.md").read_text())
+    assert blocks
+    for note, language, text in blocks:
+        if note == "not run" or not all(map(is_installed, note.split()[1:])):
+            continue
+        if language == "python":
+            exec(text, names)
+        elif language == "sh":
+            printed = "".join(map(run_line, text.splitlines()))
+        else:
+            assert text in printed
