@@ -18,7 +18,7 @@ from ircomp.cli import files
 from ircomp.cli.terminal import printable, quantity, table
 from ircomp.codegen.contraction import MatrixLoops
 from ircomp.errors import Error, Location
-from ircomp.ir import Function, Module, Op, index
+from ircomp.ir import Function, Module, Op, Size, index
 from ircomp.plan import blocking, cost, tiling
 from ircomp.plan.cost import Candidate, Machine
 from ircomp.plan.tiling import Figures, Tile
@@ -29,7 +29,7 @@ _SAVINGS = {
     "arithmetic": "computes less",
     "traffic": "moves fewer bytes",
     "spills": "fits the cache better",
-    "steps": "spends less on starting steps",
+    "steps": "loses less between steps",
     "waiting": "keeps the threads busier",
 }
 
@@ -82,15 +82,18 @@ class _Planner:
         products = list(filter(is_matrix_product, ops))
         if len(products) != 1 or not (kernel := self.kernels.get(products[0].location)):
             return None, {}
-        sizes = kernel.blocks.rows, kernel.blocks.columns, kernel.blocks.depth, kernel.problem.n
-        rows, columns, depth, width = (
-            access.estimate(blocking.evaluate(size, {blocking.THREADS: self.machine.threads}))
-            for size in sizes
-        )
+
+        def number(size: Size) -> int:
+            threads = self.machine.threads
+            return access.estimate(blocking.evaluate(size, {blocking.THREADS: threads}))
+
+        block, problem = kernel.blocks, kernel.problem
+        sides = (block.rows, problem.m), (block.columns, problem.n), (block.depth, problem.k)
+        rows, columns, depth = (min(map(number, side)) for side in sides)
         contraction, extents = as_contraction(products[0]), tiling.extents_of(products[0])
         assert contraction
         # The kernel's columns may be the contraction's rows.
-        upright = width in (access.estimate(extents[loop]) for loop in contraction.roles.n)
+        upright = number(problem.n) in (number(extents[loop]) for loop in contraction.roles.n)
         m, n = (rows, columns) if upright else (columns, rows)
         blocks = {"rows": rows, "columns": columns, "depth": depth}
         return cost.in_blocks(ops, products[0], m, n, depth), blocks

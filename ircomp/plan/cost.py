@@ -60,10 +60,11 @@ NOMINAL = Machine(vector_bytes=32, cache_bytes=512 << 10)
 
 
 def worth_recomputing(ops: Sequence[Op], times: float) -> bool:
-    """Whether computing ``ops`` that often is no dearer than storing and loading their result."""
-    last = ops[-1]
+    """Whether computing ``ops`` that often is no dearer than storing their result and loading it
+    again. After the second load, it is taken to be in the nearest cache."""
     extra = (times - 1) * sum(NOMINAL.computing(op, 1) for op in ops)
-    return extra <= NOMINAL.moving(2 * sum(value.element.bytes for value in last.results))
+    stored = sum(value.element.bytes for value in ops[-1].results)
+    return extra <= NOMINAL.moving((1 + min(times, 2)) * stored)
 
 
 def stays_cached(scratch_bytes: int) -> bool:
@@ -128,17 +129,20 @@ class Candidate(NamedTuple):
 def evaluate(plan: Plan, machine: Machine) -> Candidate:
     """The cost is that of one thread."""
     figures = tiling.measure(plan)
-    arithmetic = sum(machine.computing(op, of.iterations) for op, of in figures.ops.items())
+    work = {op: machine.computing(op, of.iterations) for op, of in figures.ops.items()}
     # A register tile loads about a byte for each term of a sum.
     terms = sum(of.iterations for op, of in figures.ops.items() if tiling.summed_loops(op))
     missed = max(0, 1 - machine.cache_bytes / max(figures.footprint, 1))
     spills = machine.moving(missed * (2 * figures.handed_on + terms))
     # Each step starts each op, and fetches its tiles from the cache.
     starts = figures.steps * (_START * len(figures.ops) + figures.footprint / _CACHE_RATE)
-    parts = [arithmetic, machine.moving(figures.traffic), spills, starts]
+    parts = [sum(work.values()), machine.moving(figures.traffic), spills, starts]
     tasks = max(figures.tasks, 1)
     idle = math.ceil(tasks / machine.threads) * machine.threads / tasks - 1
-    shares = (part / machine.threads for part in (*parts, idle * sum(parts)))
+    # What is hoisted out of every loop runs on one thread.
+    alone = sum(work[op] for op, of in figures.ops.items() if plan.hoisted and not of.depth)
+    waiting = idle * (sum(parts) - alone) + (machine.threads - 1) * alone
+    shares = (part / machine.threads for part in (*parts, waiting))
     return Candidate(figures, Cost(*shares))
 
 

@@ -191,8 +191,9 @@ class _Fusion(Grouping):
         most = 0.0
         for user, times in self._reads(op, hoisted=False):
             if user is not contraction:
-                cloned = user in self.repeatable
-                times *= self._repeats_in_panels(user, contraction) if cloned else math.inf
+                if user not in self.repeatable:
+                    return math.inf
+                times *= self._repeats_in_panels(user, contraction)
             most = max(most, times)
         return most
 
