@@ -388,7 +388,9 @@ class _Block:
             ahead,
         ]
         count = 1 if streams else tiles.high - tiles.low
-        call = nodes.Invoke(self.function, [*arguments, rows.high - rows.low, count, self.b_step])
+        call = nodes.Invoke(
+            self.function, [*arguments, rows.high - rows.low, count, self.b_step * (not streams)]
+        )
         if streams:
             return [tiles.around([*self.fill_tile, call])]
         return [When((count - 1,), [replace(tiles, high=tiles.low + 1).around([call])])]

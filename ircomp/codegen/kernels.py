@@ -242,8 +242,8 @@ def emit_strip(code: Code, shape: KernelShape, tiles: dict[int, str], tallest: i
         "smin", code.binary("lshr", code.binary("add", left, 1), 1), i64(tallest)
     )
     height = code.select(code.binary("icmp sle", left, tallest), left, shared)
-    # A strip that is one tile wide repeats downwards, all but its last two tiles in one call.
-    downwards = code.binary("icmp eq", _P.tiles, 1)
+    # With no step for ``b``, a strip repeats downwards, all but its last two tiles in one call.
+    downwards = code.binary("icmp eq", _P.b_step, 0)
     tall = code.binary("sub", code.binary("udiv", left, tallest), 1)
     repeats = code.select(downwards, code.intrinsic("smax", tall, i64(1)), i64(1))
     code.store(code.binary("add", row, code.binary("mul", height, repeats)), done)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +24,8 @@ from ircomp.codegen.nodes import (
     Variable,
 )
 from ircomp.codegen.scratch import Scratch
-from ircomp.ir import F32, Leaf, ScalarType, index
+from ircomp.ir import F32, Leaf, Op, ScalarType, Size, index
+from ircomp.ops.movement import Index
 from ircomp.ops.structured import generic_of
 from ircomp.plan.blocking import THREADS, balanced, derived
 from ircomp.plan.schedule import Stage
@@ -32,7 +33,7 @@ from ircomp.targets import Target
 
 #: Longer sums are added up in pieces, which keeps their rounding errors small.
 _LONGEST_SUM = 4096
-_ROWS_AT_ONCE = 8
+_ROWS_AT_ONCE, _ROWS_TOGETHER = 8, 4
 #: What to do with a stage's finished elements, one for each result.
 Finish = Callable[[Sequence[Node]], list[Statement]]
 
@@ -156,6 +157,53 @@ def _row_by_row(
     ]
 
 
+def _in_lanes(
+    name: str, terms: dict[Variable, Node], order: Sequence[Axis], target: Target
+) -> Reduce:
+    """Each lane combines its share of the terms, and then the lanes are combined."""
+    totals = list(terms)
+    identities = [_identity(name, total.type) for total in totals]
+
+    def update(variables: Sequence[Variable], values: Iterable[Node]) -> Update:
+        return Update(variables, [nodes.apply(name, *pair) for pair in zip(variables, values)])
+
+    def across_lanes(variables: Sequence[Variable], axes: Sequence[Axis]) -> Reduce:
+        inner = loops.wrap(axes, [update(variables, terms.values())])
+        return Reduce(variables, identities, inner, axes[-1].lanes, [name] * len(variables))
+
+    work = Workload([update(totals, terms.values())], target)
+    vector = work.vectorized(order[-1], chains=4 if len(totals) == 1 else 2)
+    if totals[0].type.bits < 8:  # The first lanes of such a vector have no address of their own.
+        vector = replace(vector, tail_lanes=0)
+    if name != "arith.addf" or index.at_most(vector.high, _LONGEST_SUM):
+        return across_lanes(totals, [*order[:-1], vector])
+    piece, parts = (
+        Leaf("piece", index.ceildiv(vector.high, _LONGEST_SUM)),
+        [Variable(t.type) for t in totals],
+    )
+    low = piece.expr * _LONGEST_SUM
+    vector = replace(vector, low=low, high=index.minimum(low + _LONGEST_SUM, vector.high))
+    step = [across_lanes(parts, [vector]), update(totals, parts)]
+    return Reduce(totals, identities, loops.wrap([*order[:-1], Axis.over(piece)], step))
+
+
+def _shares_a_load(term: Node, row: Axis, summed: Leaf) -> bool:
+    """Whether all rows read one vector, as in a matrix-vector product."""
+    loads = [nodes.dependencies(node) for node in nodes.walk(term) if isinstance(node, Load)]
+    shared = any(summed in used and row.leaf not in used for used in loads)
+    return shared and row.is_whole and not index.at_most(row.high, 4 * _ROWS_TOGETHER)
+
+
+def _step_by_step(
+    op: Op, point: Index, summed: Sequence[Leaf], initial: Sequence[Node], elements: Elements
+) -> Reduce:
+    """For a body that is not known to allow another order."""
+    variables = [Variable(value.element) for value in op.results]
+    values = elements.body(op, point, op.regions[0].results, (), variables)
+    step = [*elements.checks(op, point, variables), Update(variables, values)]
+    return Reduce(variables, initial, loops.wrap(list(map(Axis.over, summed)), step))
+
+
 def lower_reduction(
     stage: Stage,
     axes: Sequence[Axis],
@@ -168,67 +216,46 @@ def lower_reduction(
     op, kind = stage.op, generic_of(stage.op)
     point = access.loops_at(op, op.result, stage.element(op.result).at)
     summed = access.leaves_of([at for at, reduces in zip(point, kind.reductions) if reduces])
-    initial = [
-        elements.at(out, map(point))
-        for out, map in zip(op.operands[kind.inputs :], kind.output_maps)
-    ]
+    outs = zip(op.operands[kind.inputs :], kind.output_maps)
+    initial = [elements.at(out, map(point)) for out, map in outs]
     found = combiner(op) if len(op.results) == 1 and not op.has_effect else None
-    body: list[Statement]
     if found is None:
-        variables = [Variable(value.element) for value in op.results]
-        values = elements.body(op, point, op.regions[0].results, (), variables)
-        step = [*elements.checks(op, point, variables), Update(variables, values)]
-        body = [
-            Reduce(variables, initial, loops.wrap(list(map(Axis.over, summed)), step)),
-            *finish(variables),
-        ]
+        reduce = _step_by_step(op, point, summed, initial, elements)
+        body = [reduce, *finish(reduce.variables)]
         return loops.arranged(axes, body, target), body
-
     name, total = found[0], Variable(accumulator_type(op.result.element))
-    term = converted(elements.body(op, point, [found[1]])[0], total.type)
+
+    def term_at(replaced: dict[Leaf, Size]) -> Node:
+        moved = tuple(index.substitute(at, replaced) for at in point)
+        return converted(elements.body(op, moved, [found[1]])[0], total.type)
 
     def done(combined: Node) -> list[Statement]:
         return finish([added_to(initial[0], combined, name)])
 
-    identity, after = _identity(name, total.type), done(total)
-    body = [Reduce([total], [identity], _in_order(summed, name, term, total)), *after]
-
     # Either each lane has a result of its own, or the lanes share out one result's terms.
-    update = Update([total], [nodes.apply(name, total, term)])
-    terms, count = (
-        Workload([update], target),
-        max(1, access.volume([x.extent or 0 for x in summed])),
-    )
-    along, order = terms.best([Axis.over(leaf) for leaf in summed])
+    term, after = term_at({}), done(total)
+    body = [
+        Reduce([total], [_identity(name, total.type)], _in_order(summed, name, term, total)),
+        *after,
+    ]
     across, _ = Workload(body, target).best(axes)
+    along, order = Workload([Update([total], [nodes.apply(name, total, term)])], target).best(
+        list(map(Axis.over, summed))
+    )
+    count = max(1, access.volume([leaf.extent or 0 for leaf in summed]))
     if not order or across <= along * count + Workload(after, target).instructions + 8:
         arranged = loops.arranged(axes, body, target)
         if arranged and len(summed) == 1 and _strides_far(term, summed[0], arranged[-1]):
             return _row_by_row(arranged, summed[0], name, term, done, scratch, target)
         return arranged, body
-    vector = terms.vectorized(order[-1], chains=4)
-    vector = (
-        replace(vector, tail_lanes=0) if total.type.bits < 8 else vector
-    )  # Bits have no address.
-    streams = (
-        not index.at_most(access.volume([a.high for a in axes]) * count, target.l2_bytes // 4)
-        and not index.at_most(vector.high, 256)
-        or not isinstance(vector.high, int)
-    )
-    ahead = {vector.leaf: vector.leaf.expr + 2048 // total.type.bytes}
-    early = nodes.prefetches(term, vector.leaf, ahead) if streams and axes else []
-    if name != "arith.addf" or index.at_most(vector.high, _LONGEST_SUM):
-        inner = loops.wrap([*order[:-1], vector], [*early, update])
-        return list(axes), [Reduce([total], [identity], inner, vector.lanes, [name]), *after]
-    piece, part = Leaf("piece", index.ceildiv(vector.high, _LONGEST_SUM)), Variable(total.type)
-    low = piece.expr * _LONGEST_SUM
-    vector = replace(vector, low=low, high=index.minimum(low + _LONGEST_SUM, vector.high))
-    inner = [vector.around([*early, Update([part], [nodes.apply(name, part, term)])])]
-    step = [
-        Reduce([part], [identity], inner, vector.lanes, [name]),
-        Update([total], [nodes.apply(name, total, part)]),
+    if not axes or not _shares_a_load(term, axes[-1], summed[-1]):
+        return list(axes), [_in_lanes(name, {total: term}, order, target), *after]
+    # The last group of rows repeats the last row.
+    *outer, row = axes
+    group = Leaf("group", index.ceildiv(row.high, _ROWS_TOGETHER))
+    rows = [
+        index.minimum(group.expr * _ROWS_TOGETHER + n, row.high - 1) for n in range(_ROWS_TOGETHER)
     ]
-    return list(axes), [
-        Reduce([total], [identity], loops.wrap([*order[:-1], Axis.over(piece)], step)),
-        *after,
-    ]
+    terms = {Variable(total.type): term_at({row.leaf: at}) for at in rows}
+    ends = [Axis(row.leaf, at, at + 1).around(done(variable)) for at, variable in zip(rows, terms)]
+    return [*outer, Axis.over(group)], [_in_lanes(name, terms, order, target), *ends]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ircomp.ir import Leaf, Size, index
 from ircomp.ir.index import ceildiv, maximum, minimum, round_up
-from ircomp.targets import Target
+from ircomp.targets import Choice, Target
 
 THREADS = Leaf("threads")
 
@@ -114,8 +114,8 @@ def choose_blocks(p: MatrixProblem, target: Target) -> Blocks:
     if p.fills_rhs and not (index.at_most(p.m, 64) and p.rhs_is_packed):
         # The same, for a panel. With few rows, filling it is most of the work, and goes fastest
         # if it is shallow, so that long runs are read.
-        depth = depth_within(derived(minimum(p.m * 2 + 16, 384)))
-        fitting = derived(minimum(half_l2, p.m * 2048 + 8192) // depth)
+        depth = depth_within(derived(minimum(maximum(p.m * 2, 8), 384)))
+        fitting = derived(minimum(half_l2, p.m * 2048 + 24576) // depth)
         columns = balanced(p.n, choice.columns or fitting, p.nr, parts)
         return Blocks(balanced(p.m, choice.rows or 1024, p.mr), columns, depth, p.mr)
     # The right side streams past once, each tile of it meeting all the rows while it is in cache.
@@ -125,6 +125,19 @@ def choose_blocks(p: MatrixProblem, target: Target) -> Blocks:
         p.n, choice.columns or (256 if p.fills_lhs or p.fills_rhs else 64), p.nr, parts
     )
     return Blocks(rows, columns, depth, rows)
+
+
+def candidate_choices(blocks: Choice) -> list[Choice]:
+    """Neighbours of the given blocks that are worth measuring."""
+    rows, columns, depth = blocks.rows, blocks.columns, blocks.depth
+    return [
+        *(Choice(vectors=vectors) for vectors in (1, 2, 3, 4)),
+        *(Choice(rows=max(1, n)) for n in (rows // 2, rows * 4)),
+        *(Choice(columns=max(1, n)) for n in (columns // 2, columns * 4)),
+        Choice(depth=depth * 2, columns=max(1, columns // 2)),
+        Choice(depth=max(8, depth // 2), columns=columns * 2),
+        Choice(depth=max(8, depth // 4), columns=columns * 8),
+    ]
 
 
 def rows_per_step(rows: Size, outer: Size, row_bytes: Size, target: Target) -> Size:

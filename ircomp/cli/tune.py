@@ -1,0 +1,98 @@
+"""``ircomp tune``: measure other tiles for each contraction, and keep those that are faster."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from tqdm import tqdm
+
+from ircomp.analysis.access import estimate
+from ircomp.cli import files
+from ircomp.codegen.generated import Options
+from ircomp.codegen.library import jit
+from ircomp.ir import Array, Module
+from ircomp.pipeline import generate
+from ircomp.plan import blocking
+from ircomp.targets import Choice, Target
+from ircomp.targets.target import tuning_key
+from ircomp.targets.tuning import tuning_text
+
+#: A choice has to beat the cost model's by this factor, so that noise is not stored.
+_MARGIN = 0.98
+_SECONDS, _LEAST_RUNS = 0.3, 5
+
+
+class _Build:
+    """One compilation, whose dispatches are timed."""
+
+    def __init__(
+        self, module: Module, target: Target, choices: Mapping[str, Choice], threads: int | None
+    ) -> None:
+        target = replace(target, tuning=tuple(choices.items()))
+        generated, reports = generate(module, [target], Options(profile=True))
+        self.program = jit(generated, threads)
+        self.key_of: dict[int, str] = {}
+        self.blocks: dict[str, Choice] = {}
+        for dispatch in reports[0].dispatches:
+            for matrix in (
+                m for kernel in dispatch.kernels for m in kernel.matrices if m.problem.parallel
+            ):
+                key = self.key_of[dispatch.counter] = tuning_key(matrix.problem.n, matrix.problem.k)
+                sizes = matrix.blocks.rows, matrix.blocks.columns, matrix.blocks.depth
+                numbers = (
+                    estimate(blocking.evaluate(size, {blocking.THREADS: 1})) for size in sizes
+                )
+                self.blocks[key] = Choice(0, *(min(number, 4096) for number in numbers))
+
+
+def _compare(builds: Sequence[_Build], name: str, inputs: Sequence[Array]) -> list[Counter[str]]:
+    """The best nanoseconds for each key in each build. They take turns, to see the same machine."""
+    runs: list[list[list[int]]] = [[] for _ in builds]
+    until = time.perf_counter() + _SECONDS
+    while time.perf_counter() < until or len(runs[0]) < _LEAST_RUNS:
+        for build, counters in zip(builds, runs):
+            build.program[name](*inputs)
+            counters.append(build.program.counters())
+    times: list[Counter[str]] = [Counter() for _ in builds]
+    for build, counters, total in zip(builds, runs, times):
+        for counter, key in build.key_of.items():
+            total[key] += int(np.min(counters, axis=0)[counter])
+    return times
+
+
+def run(args: argparse.Namespace) -> int:
+    files.refuse_overwriting(args.file, args.output)
+    module, target = files.load_module(args.file, args.parameters), files.load_target(args.target)
+    signature = files.choose_function(files.signatures_of(module), args.function)
+    module = module.with_functions(
+        [replace(f, public=f.name == signature.name) for f in module.functions]
+    )
+    inputs, usual = (
+        files.load_inputs(signature, args.input),
+        _Build(module, target, {}, args.threads),
+    )
+    # Each round tries one candidate for every contraction at once.
+    rounds = list(zip(*(blocking.candidate_choices(blocks) for blocks in usual.blocks.values())))
+    best: dict[str, tuple[float, Choice]] = {}
+    for candidates in tqdm(rounds, "tuning", unit="candidate", disable=None, leave=False):
+        choices = dict(zip(usual.blocks, candidates))
+        before, after = _compare(
+            [usual, _Build(module, target, choices, args.threads)], signature.name, inputs
+        )
+        for key, choice in choices.items():
+            if 0 < after[key] < before[key] * best.get(key, (_MARGIN,))[0]:
+                best[key] = after[key] / before[key], choice
+    files.write_text(
+        args.output, tuning_text(target, {key: choice for key, (_, choice) in best.items()})
+    )
+    for key in usual.blocks:
+        outcome = (
+            f"{1 - best[key][0]:.0%} faster" if key in best else "the cost model's tiles are best"
+        )
+        print(f"N×K = {key.replace('x', '×')}: {outcome}")
+    return 0
