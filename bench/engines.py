@@ -1,0 +1,173 @@
+"""How each engine is built for a case folder.
+
+IREE runs under four sets of flags, since none is best, or compiles, everywhere; its modules are
+cached beside the case. `ort` is ONNX Runtime on the case's model.onnx. `library` is the call that a
+user of PyTorch or ONNX Runtime would write for a kernel case, on weights of the same shape. `numpy`
+is OpenBLAS.
+"""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+IREE_HOST = [
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-target-cpu=host",
+    "--iree-llvmcpu-stack-allocation-limit=1048576",
+    "--iree-input-demote-f64-to-f32=false",
+]
+IREE_FLAGS = {
+    "iree-o0-dt": ["--iree-opt-data-tiling"],
+    "iree": ["--iree-opt-level=O3"],
+    "iree-dt": ["--iree-opt-level=O3", "--iree-opt-data-tiling"],
+    "iree-dt-uk": [
+        "--iree-opt-level=O3",
+        "--iree-global-opt-data-tiling",
+        "--iree-llvmcpu-enable-ukernels=all",
+        "--iree-global-opt-use-im2col-for-convs",
+    ],
+}
+
+
+@dataclass
+class Job:
+    engine: str
+    folder: Path
+    function: str
+    inputs: list[np.ndarray]
+    threads: int
+    target: str
+    fresh: bool
+
+
+Built = tuple[Callable[[], Any], float] | None  # The call and its compile seconds, if it applies.
+
+
+def timed_tool(name: str, *arguments: str | Path) -> float:
+    start = time.perf_counter()
+    subprocess.run(
+        [Path(sys.executable).with_name(name), *arguments], check=True, capture_output=True
+    )
+    return time.perf_counter() - start
+
+
+def build_ircomp(job: Job) -> Built:
+    import ircomp
+
+    library = job.folder / "ircomp.so"
+    seconds = timed_tool(
+        "ircomp", "compile", job.folder / "model.mlir", "-o", library, "--target", job.target
+    )
+    function = ircomp.load(library, threads=job.threads)[job.function]
+    return lambda: function(*job.inputs), seconds
+
+
+def build_iree(job: Job) -> Built:
+    import iree.runtime as rt
+
+    vmfb, took = job.folder / f"{job.engine}.vmfb", job.folder / f"{job.engine}.seconds"
+    if job.fresh or not took.exists():
+        flags = [*IREE_HOST, *IREE_FLAGS[job.engine], "-o", vmfb]
+        took.write_text(str(timed_tool("iree-compile", job.folder / "model.mlir", *flags)))
+    config = rt.Config("local-sync" if job.threads == 1 else "local-task")
+    module = rt.load_vm_module(rt.VmModule.mmap(config.vm_instance, str(vmfb)), config)
+    signed = [x.view(x.dtype.str.replace("u", "i")) for x in job.inputs]
+    arrays = [rt.asdevicearray(config.device, x) for x in signed]
+    return lambda: module[job.function](*arrays), float(took.read_text())
+
+
+def onnx_call(model: str | bytes, job: Job, inputs: list[np.ndarray]) -> Built:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = job.threads
+    options.log_severity_level = 3
+    start = time.perf_counter()
+    runner = ort.InferenceSession(model, options)
+    feed = {arg.name: x for arg, x in zip(runner.get_inputs(), inputs, strict=True)}
+    return lambda: runner.run(None, feed), time.perf_counter() - start
+
+
+def build_ort(job: Job) -> Built:
+    model = job.folder / "model.onnx"
+    return onnx_call(str(model), job, job.inputs) if model.exists() else None
+
+
+def build_i4_library(job: Job) -> Built:
+    """ONNX Runtime's MatMulNBits in f32 arithmetic, 4096 columns."""
+    from onnx import TensorProto, helper, numpy_helper
+
+    _, rows, groups, size = job.inputs[0].shape
+    rng, n, k = np.random.default_rng(0), 4096, groups * size
+    weights = {
+        "q": rng.integers(0, 256, (n, groups, size // 2), dtype=np.uint8),
+        "scale": rng.random(n * groups, dtype=np.float32),
+        "point": rng.integers(0, 256, n * groups // 2, dtype=np.uint8),
+    }
+    node = helper.make_node(
+        "MatMulNBits",
+        ["x", *weights],
+        ["y"],
+        domain="com.microsoft",
+        K=k,
+        N=n,
+        bits=4,
+        block_size=size,
+    )
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in "xy")
+    constants = [numpy_helper.from_array(value, name) for name, value in weights.items()]
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    graph = helper.make_graph([node], "i4", [x], [y], constants)
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
+    return onnx_call(model.SerializeToString(), job, [job.inputs[0].reshape(rows, k)])
+
+
+def build_library(job: Job) -> Built:
+    if job.folder.name.startswith("i4_"):
+        return build_i4_library(job)
+    import torch
+    from torch.nn import functional
+
+    torch.set_num_threads(job.threads)
+    x, *rest = map(torch.from_numpy, job.inputs)
+    up, down, square = torch.randn(384, 1536), torch.randn(1536, 384), torch.randn(384, 384)
+    bias, filters = torch.randn(1536), torch.randn(128, 128, 3, 3)
+    calls = {
+        "matmul_f32": lambda: x @ rest[0],
+        "matmul_i8": lambda: torch._int_mm(x, rest[0]),
+        "mlp": lambda: torch.addmm(bias, x, up).relu_() @ down,
+        "split_heads": lambda: (
+            torch.addmm(bias[:384], x, square).view(-1, 12, 32).transpose(0, 1).contiguous()
+        ),
+        "unary_producers": lambda: x.exp() @ rest[0].exp(),
+        "attention": lambda: functional.scaled_dot_product_attention(
+            *(t[None] for t in (x, *rest)), scale=1.0
+        ),
+        "convolution": lambda: functional.conv2d(x, filters, padding=1),
+    }
+    return (calls[job.folder.name], 0.0) if job.folder.name in calls else None
+
+
+def build_numpy(job: Job) -> Built:
+    if job.folder.name != "matmul_f32":
+        return None
+    from threadpoolctl import threadpool_limits
+
+    threadpool_limits(job.threads, "blas")
+    return lambda: job.inputs[0] @ job.inputs[1], 0.0
+
+
+ENGINES: dict[str, Callable[[Job], Built]] = {
+    "ircomp": build_ircomp,
+    **dict.fromkeys(IREE_FLAGS, build_iree),
+    "ort": build_ort,
+    "library": build_library,
+    "numpy": build_numpy,
+}

@@ -1,0 +1,88 @@
+"""Matmul shapes from 1 to 4096 through one dynamically shaped program, against OpenBLAS.
+
+python bench/sweep.py [--shapes 200] [--seed 0] [--verbose]
+"""
+
+import argparse
+import math
+import random
+from collections.abc import Iterator
+
+from common import best_times
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+import ircomp
+
+MATMUL = """
+func.func @main(%a: tensor<?x?xf32>, %b: tensor<?x?xf32>) -> tensor<?x?xf32> {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %m = tensor.dim %a, %c0 : tensor<?x?xf32>
+  %n = tensor.dim %b, %c1 : tensor<?x?xf32>
+  %zero = arith.constant 0.0 : f32
+  %empty = tensor.empty(%m, %n) : tensor<?x?xf32>
+  %init = linalg.fill ins(%zero : f32) outs(%empty : tensor<?x?xf32>) -> tensor<?x?xf32>
+  %c = linalg.matmul ins(%a, %b : tensor<?x?xf32>, tensor<?x?xf32>) outs(%init : tensor<?x?xf32>)
+    -> tensor<?x?xf32>
+  return %c : tensor<?x?xf32>
+}
+"""
+NARROW = (1, 1, 2, 3, 4, 5, 8)
+PRIMES = (7, 13, 31, 61, 127, 251, 509, 1021, 2039, 4093)
+#: Shorter calls mostly measure Python.
+SHORTEST = 50e-6
+
+
+def shapes(count: int, seed: int) -> Iterator[tuple[int, int, int]]:
+    rng = random.Random(seed)
+
+    def extent() -> int:
+        kinds = (rng.choice(NARROW), rng.choice(PRIMES), 2 ** rng.randint(4, 12))
+        return rng.choice((*kinds, round(2 ** rng.uniform(0, 12)), rng.randint(1, 4096)))
+
+    for _ in range(count):
+        yield extent(), extent(), extent()
+
+
+def sweep(count: int, seed: int) -> dict[tuple[int, int, int], tuple[float, float]]:
+    """For each (M, N, K): our time, and OpenBLAS's over it."""
+    threadpool_limits(1, "blas")
+    matmul, rng = ircomp.compile(ircomp.parse(MATMUL), threads=1)["main"], np.random.default_rng(0)
+    results = {}
+    for m, n, k in shapes(count, seed):
+        a, b = (rng.standard_normal(shape, dtype=np.float32) for shape in ((m, k), (k, n)))
+        np.testing.assert_allclose(matmul(a, b), a @ b, rtol=1e-3, atol=1e-4 * math.sqrt(k))
+        calls = {"ircomp": lambda a=a, b=b: matmul(a, b), "blas": lambda a=a, b=b: a @ b}
+        times = best_times(calls, rounds=2 if m * n * k > 4e9 else 5, seconds=0.01)
+        results[m, n, k] = times["ircomp"], times["blas"] / times["ircomp"]
+    return results
+
+
+def summary(results: dict[tuple[int, int, int], tuple[float, float]]) -> str:
+    timed = {shape: ratio for shape, (seconds, ratio) in results.items() if seconds > SHORTEST}
+    worst = min(timed, key=timed.__getitem__)
+    return (
+        f"Of {len(results)} shapes, {len(timed)} take over 50 µs. On those, the speed against "
+        f"OpenBLAS has a geometric mean of {math.prod(timed.values()) ** (1 / len(timed)):.2f}; "
+        f"{sum(ratio < 0.8 for ratio in timed.values())} are below 0.8, and the lowest is "
+        f"{timed[worst]:.2f}, for M×N×K = {'×'.join(map(str, worst))}."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--verbose", action="store_true", help="print every shape, slowest first")
+    args = parser.parse_args()
+    results = sweep(args.shapes, args.seed)
+    for shape, (seconds, ratio) in sorted(results.items(), key=lambda item: item[1][1]):
+        if args.verbose and seconds > SHORTEST:
+            print(f"{shape!s:20} {seconds * 1e3:9.3f} ms {ratio:5.2f}")
+    print(summary(results))
+
+
+if __name__ == "__main__":
+    main()
