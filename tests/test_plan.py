@@ -337,3 +337,21 @@ def test_the_search_follows_the_cache_and_the_threads():
     assert best(1 << 30, 8).tasks == 8
     assert best(4 << 20, 1).footprint <= 4 << 20
     assert set(by_name(best(4 << 20, 1), "recompute").values()) == {1}
+
+
+def test_sizes_with_many_terms_still_parse_back():
+    sums = "\n".join(f"%s{n} = arith.addi %n{n}, %one : index" for n in range(6))
+    module = ircomp.parse(f"""
+    func.func @main(%x: tensor<8xf32>, {", ".join(f"%n{n}: index" for n in range(6))}) -> tensor<?x?x?xf32> {{
+      %one = arith.constant 1 : index
+      {sums}
+      %a = arith.muli %s0, %s1 : index
+      %b = arith.muli %s2, %s3 : index
+      %c = arith.muli %s4, %s5 : index
+      %r = tensor.expand_shape %x [[0, 1, 2]] output_shape [%a, %b, %c] : tensor<8xf32> into tensor<?x?x?xf32>
+      return %r : tensor<?x?x?xf32>
+    }}""")
+    tiled = ircomp.parse(str(apply_plans(module, [Plan(only_group(module), (1, 1))])))
+    x = np.arange(8, dtype=np.float32)
+    result = ircomp.interpret(tiled)["main"](x, 1, 0, 0, 1, 1, 0)
+    np.testing.assert_array_equal(result, x.reshape(2, 2, 2))

@@ -16,6 +16,8 @@ from ircomp.plan import spans
 from ircomp.plan.spans import Box, Span
 from ircomp.plan.tiling import Nest, Place, Plan, Read
 
+_LONGEST_TEXT = 200
+
 
 class _Tiler(Rewriter):
     """Every op is copied, and those that only a nest needed then die."""
@@ -64,7 +66,35 @@ class _Tiler(Rewriter):
         return index.total(terms)
 
     def sizes(self, old: Iterable[Size]) -> list[Size]:
-        return [self.size(size) for size in old]
+        return [self._short(self.size(size)) for size in old]
+
+    def _index(self, size: Size) -> Value:
+        return build.index_value(self, self._short(size))
+
+    def _short(self, size: Size) -> Size:
+        """The parser limits an expression's length, so a long one is computed here in parts."""
+        if len(str(size)) <= _LONGEST_TEXT or isinstance(index.as_atom(size), Leaf):
+            return size
+        if ("short", size) not in self.available:
+            (monomial, scale), *others = terms = sorted(index.terms_of(size).items())
+            atom = index.as_atom(size)
+            if others:
+                half = index.polynomial(dict(terms[: len(terms) // 2]))
+                name, left, right = "addi", half, size - half
+            elif not isinstance(atom, index.Compound):
+                name, left, right = (
+                    "muli",
+                    monomial[0].expr,
+                    index.polynomial({monomial[1:]: scale}),
+                )
+            elif atom.operator == "mod":
+                quotient = self._short(self._short(atom.left) // self._short(atom.right))
+                name, left, right = "subi", atom.left, quotient * self._short(atom.right)
+            else:
+                name, left, right = f"{atom.operator}si", atom.left, atom.right
+            value = build.scalar(self, f"arith.{name}", self._index(left), self._index(right))
+            self.available["short", size] = (value,)
+        return Symbol(self.available["short", size][0]).expr
 
     # Loops
 
@@ -85,7 +115,7 @@ class _Tiler(Rewriter):
         self.location = op.location
         for slack, exact, message in op.kind.requirements(op):
             if slack != 0 and (exact or not index.nonnegative(slack)):
-                sides = (build.index_value(self, size) for size in (self.size(slack), 0))
+                sides = self._index(self.size(slack)), self._index(0)
                 holds = build.compare(self, "eq" if exact else "sge", *sides)
                 self.add(Assert(f"{op.kind.name}: {message}"), [holds])
 
@@ -101,7 +131,7 @@ class _Tiler(Rewriter):
             return self._loop(nest, depth + 1, carried)
 
         self.location = root.op.location
-        extent = self.size(list(root.ranges)[position].extent or 0)
+        (extent,) = self.sizes([list(root.ranges)[position].extent or 0])
         return build.loop(self, extent, carried, body, step)
 
     def _producers(self, nest: Nest, depth: int) -> None:
@@ -157,7 +187,7 @@ class _Tiler(Rewriter):
             }
 
             def number(size: Size) -> Value:
-                return build.index_value(self, index.substitute(self.size(size), point))
+                return self._index(index.substitute(self.size(size), point))
 
             found = None
             for value, at, bounds in reversed(pieces):
