@@ -11,6 +11,7 @@ from commands import COMMAND, EXAMPLES, ROOT, command
 
 import ircomp
 from ircomp.cli.compare import verdict
+from ircomp.cli.listing import Listing, changes
 from ircomp.cli.repl import COMMANDS
 
 DENSE = EXAMPLES / "dense.ir"
@@ -47,6 +48,23 @@ def test_going_forward_and_back():
     diff = session("until set-encoding", "diff")
     assert re.search(r"(?m)^\+ .*set_encoding", diff) and re.search(r"(?m)^- .*linalg.matmul", diff)
     assert not re.search(r"(?m)^[+-] .*arith.addf", diff)
+
+
+def test_a_diff_of_repeated_layers_is_minimal():
+    def chain(names):
+        ops = "".join(
+            f"%{n + 1} = math.{name} %{n} : f32\n" for n, name in enumerate(names.split())
+        )
+        return Listing(ircomp.parse(f"func.func @f(%0: f32) {{ {ops} return }}"))
+
+    marked = changes(
+        chain("exp sin cos tan " * 2 + "exp sin cos"),
+        chain("exp sin log cos tan " + "exp sin cos tan exp sin"),
+    )
+    assert [(mark, line.split()[2]) for mark, line in marked if mark != " "] == [
+        ("+", "math.log"),
+        ("-", "math.cos"),
+    ]
 
 
 def test_printing_parts():

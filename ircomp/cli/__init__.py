@@ -4,6 +4,7 @@ when it is asked for, so that ``--help`` answers at once."""
 from __future__ import annotations
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ from ircomp.errors import Error
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status: 0, 1 for a fault of the input, or 2 for bad usage."""
+    _prepare_streams()
     args = parser().parse_args(argv)
     try:
         status: int = importlib.import_module(f"ircomp.cli.{args.module}").run(args)
@@ -34,6 +36,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         failure = error
     print(failure, file=sys.stderr)
     return 1
+
+
+def _prepare_streams() -> None:
+    """A closed stream acts as an empty one, and any text can be printed in any locale."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
 
 
 def _discard_output() -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 import textwrap
+from collections import defaultdict
+from collections.abc import Sequence
 
 from ircomp.ir import Block, Module, Op, Value
 from ircomp.ops.control import Dispatch
@@ -63,6 +64,25 @@ class Listing(Writer):
         return [op for op in self.ops if value in op.operands]
 
 
+def _shortest_edit(old: Sequence[str], new: Sequence[str]) -> list[str]:
+    """Marks along a longest common subsequence. difflib would pair one layer of a model with
+    another that looks the same, and show all that lies between as changed."""
+    places: dict[str, int] = defaultdict(int)
+    for position, line in enumerate(new):
+        places[line] |= 1 << position
+    # The usual table, a row to an integer: bit j of row i says that new[j] adds nothing to old[:i].
+    rows = [(1 << len(new)) - 1]
+    for line in old:
+        matched = rows[-1] & places[line]
+        rows.append((rows[-1] + matched | rows[-1] - matched) & rows[0])
+    marks, i, j = [], len(old), len(new)
+    while i or j:
+        same = i and j and old[i - 1] == new[j - 1]
+        marks.append(" " if same else "+" if j and rows[i] >> j - 1 & 1 else "-")
+        i, j = i - (marks[-1] != "+"), j - (marks[-1] != "-")
+    return marks[::-1]
+
+
 def changes(before: Listing, after: Listing) -> list[tuple[str, str]]:
     """All lines, marked with a space, ``-`` or ``+``. Indenting and renumbering are no change."""
     old, new = before.text.splitlines(), after.text.splitlines()
@@ -70,8 +90,10 @@ def changes(before: Listing, after: Listing) -> list[tuple[str, str]]:
         [_NUMBERED.sub("", listing.expanded(line)).strip() for line in lines]
         for listing, lines in ((before, old), (after, new))
     ]
+    lines = {"-": iter(old), "+": iter(new)}
     marked = []
-    for tag, a, b, c, d in difflib.SequenceMatcher(None, old_keys, new_keys).get_opcodes():
-        marked += [("-", line) for line in old[a:b] if tag != "equal"]
-        marked += [(" " if tag == "equal" else "+", line) for line in new[c:d]]
+    for mark in _shortest_edit(old_keys, new_keys):
+        if mark == " ":
+            next(lines["-"])
+        marked.append((mark, next(lines.get(mark, lines["+"]))))
     return marked

@@ -19,7 +19,7 @@ from ircomp.runtime.library import Compiled
 
 _SECONDS, _FEWEST_CALLS = 0.5, 5
 #: Copies are measured up to 2 to this power in bytes, which is beyond the caches.
-_LARGEST_COPY = 28
+_LARGEST_COPY = 27
 
 
 @cache
@@ -66,11 +66,11 @@ def profile_text(
     counted, whole, calls = _fastest(program, lambda: program[name](*inputs))
     times = [float(counted[dispatch.counter]) for dispatch in compiled.dispatches]
     peak, lanes = measure_peak(built.target), built.target.vector_bytes // 4
-    rows = [["#", "source", "kind", "result", "time", "of call", "rate", "of limit"]]
+    rows = [["#", "source", "kind", "result", "time", "share", "rate", "of limit"]]
     for n, (dispatch, seconds) in enumerate(zip(report(built, name, inputs).dispatches, times)):
         place = dispatch.location
         source = f"{Path(place.file).name}:{place.line}" if place else ""
-        spent = [f"{seconds * 1e6:,.1f} µs", f"{seconds / whole:.1%}"]
+        spent = [f"{seconds * 1e6:,.1f} µs", f"{seconds / (sum(times) or 1):.1%}"]
         speed = _speed(dispatch, seconds, peak * 1e9 / lanes, lanes, threads)
         rows.append([f"#{n}", source, dispatch.kind, ", ".join(dispatch.results), *spent, *speed])
     return "\n".join(

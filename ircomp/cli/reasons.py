@@ -65,7 +65,7 @@ def unfused(function: Function) -> Iterator[tuple[Group, list[str]]]:
 
 
 def untiled(op: Op, target: Target) -> str:
-    """Why a contraction, with its encodings set, does not run on the matrix kernel."""
+    """Why a contraction, with its encodings set, is not tiled, or else the empty string."""
     contraction = as_contraction(op)
     assert contraction
     if not is_matrix_product(op):
@@ -76,4 +76,4 @@ def untiled(op: Op, target: Target) -> str:
     encoding = op.result.tensor.encoding
     if encoding is None or not loop_tiles(encoding, target):
         return "no dim of its result is both wider than one element and free of windows"
-    return "its factors' elements are each used for one row only, so it runs as vector loops"
+    return ""

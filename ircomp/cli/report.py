@@ -179,7 +179,9 @@ class _Reporter:
                 layout = resolve(value.tensor, self.target)
                 report.layouts.append((role, Tiling(shape, value.element.name, layout)))
         if not report.matrices:
-            report.not_tiled = [reasons.untiled(op, self.target) for op in contractions]
+            report.not_tiled = [
+                why for op in contractions if (why := reasons.untiled(op, self.target))
+            ]
 
     def dispatch(self, compiled: CompiledDispatch) -> DispatchReport:
         op, work = compiled.op, _work(compiled.op)

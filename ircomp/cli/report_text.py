@@ -38,6 +38,7 @@ def summary(report: FunctionReport) -> str:
 
 def facts(dispatch: DispatchReport) -> list[tuple[str, str]]:
     """Labelled lines, which say what a row of the table has no room for."""
+    is_tiled = bool(dispatch.layouts) and not dispatch.not_tiled
     listed = [
         ("ops", ", ".join(dispatch.ops)),
         ("lines", _ranges(dispatch.lines)),
@@ -45,6 +46,7 @@ def facts(dispatch: DispatchReport) -> list[tuple[str, str]]:
         ("runs", "in a loop or branch; the figures are for one time" * dispatch.conditional),
         *((role, str(tiling)) for role, tiling in dispatch.layouts),
         *(("kernel", _kernel(matrix)) for matrix in dispatch.matrices),
+        ("kernel", "vector loops on the tiles" * (is_tiled and not dispatch.matrices)),
         *(("not fused", note) for note in dispatch.not_fused),
         *(("not tiled", note) for note in dispatch.not_tiled),
     ]
