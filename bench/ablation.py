@@ -2,8 +2,8 @@
 
     python bench/ablation.py CASE...
 
-Each case is compiled with the whole pipeline, and with those passes left out. Without propagation
-an operand is packed after it has been widened; without fusion, where it is used.
+Each case is compiled with the whole pipeline, and with those passes left out. Without them,
+packing stays inside the contraction's dispatch, and is done again in every call.
 """
 
 import argparse

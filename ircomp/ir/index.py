@@ -217,7 +217,7 @@ def _atom_bound(atom: Atom, upper: bool) -> Size | None:
         return atom.right - 1 if upper else 0
     left = bound(atom.left, upper)
     if atom.operator == "floordiv":
-        if not upper and isinstance(atom.right, Expr):
+        if not upper and (isinstance(atom.right, Expr) or not _varies(atom)):
             return 0 if nonnegative(atom.left) else None
         return None if left is None else left // atom.right
     right = bound(atom.right, upper)
