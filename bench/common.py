@@ -15,7 +15,7 @@ for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # Either would handicap
 def best_times(
     calls: Mapping[str, Callable[[], object]], rounds: int, seconds: float, pause: float = 0.0
 ) -> dict[str, float]:
-    """The shortest time of each call, in seconds. They take turns, so that all see the same machine.
+    """The shortest time of each call, in seconds. They take turns, to see the same machine.
 
     ``pause`` lets one engine's workers stop spinning before the next engine starts.
     """

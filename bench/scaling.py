@@ -31,7 +31,8 @@ def chain(steps: list[str], count: int) -> str:
     lines = (
         f"  %x{n + 1} = {steps[n % len(steps)].format(x=f'%x{n}', t=TYPE)}\n" for n in range(count)
     )
-    return f"func.func @main(%x0: {TYPE}, %w: {TYPE}) -> {TYPE} {{\n{''.join(lines)}  return %x{count} : {TYPE}\n}}"
+    head = f"func.func @main(%x0: {TYPE}, %w: {TYPE}) -> {TYPE}"
+    return f"{head} {{\n{''.join(lines)}  return %x{count} : {TYPE}\n}}"
 
 
 def compile_chain(kind: str, count: int) -> tuple[float, float]:

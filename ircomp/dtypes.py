@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 
 
+def _home(name: str) -> Any:
+    return np if hasattr(np, name) else importlib.import_module("ml_dtypes")
+
+
 @cache
 def named_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(
-        getattr(np if hasattr(np, name) else importlib.import_module("ml_dtypes"), name)
-    )
+    dtype: np.dtype[Any] = np.dtype(getattr(_home(name), name))
+    return dtype
 
 
 def float_info(dtype: np.dtype[Any]) -> Any:
-    return (np if hasattr(np, dtype.name) else importlib.import_module("ml_dtypes")).finfo(dtype)
+    return _home(dtype.name).finfo(dtype)

@@ -1,4 +1,4 @@
-"""Emitting index arithmetic. Each value is computed once, in the outermost loop that can hold it."""
+"""Emitting index arithmetic. Each value is computed once, in the outermost loop possible."""
 
 from __future__ import annotations
 
@@ -48,7 +48,8 @@ class IndexEmitter:
     def inner_lines(self) -> Iterator[None]:
         """Until the end, keep the present scope's lines open at this point."""
         outer = self.code.lines
-        self.code.lines = inner = []
+        inner: list[object] = []
+        self.code.lines = inner
         yield
         outer.append(inner)
         self.code.lines = outer

@@ -3,116 +3,26 @@ consumers, which run on a block of sums while it is still in cache."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 
 from ircomp.analysis import access
-from ircomp.analysis.bodies import as_contraction
 from ircomp.codegen import kernels, loops, nodes, operands
-from ircomp.codegen.elements import Elements
 from ircomp.codegen.kernels import KernelShape
 from ircomp.codegen.loops import Axis
+from ircomp.codegen.matrix_form import MatrixForm
 from ircomp.codegen.nodes import Address, Buffer, Load, Loop, Node, Statement, Store, When
+from ircomp.codegen.panels import Panels
 from ircomp.codegen.reduction import Finish, added_to, converted
 from ircomp.codegen.scratch import Scratch
 from ircomp.codegen.unit import Unit
-from ircomp.ir import I8, I64, Leaf, Size, index
+from ircomp.ir import Leaf, Size, index
 from ircomp.ir.index import ceildiv, minimum, round_up
-from ircomp.ops.movement import Unpack
-from ircomp.ops.structured import generic_of
-from ircomp.plan.blocking import Blocks, MatrixProblem, choose_blocks, derived
-from ircomp.plan.schedule import Stage
-from ircomp.targets.instructions import Instruction, select_instruction
-
-_WIDEST_TILE = 6
-
-
-@dataclass(frozen=True, slots=True)
-class MatrixForm:
-    """A contraction as the kernel sees it. ``right`` is the factor that varies along ``column``."""
-
-    instruction: Instruction
-    vectors: int
-    column: Leaf
-    summed: tuple[Leaf, ...]
-    left: Node
-    #: The right factor, with some of the summed variables replaced.
-    right: Callable[[dict[Leaf, Size]], Node]
-    initial: Node
-    #: Whether the left bytes have 128 added or taken away, to have the sign that is wanted.
-    shifted: bool
-    divisor: Node | None
-
-
-def matrix_form(stage: Stage, elements: Elements, unit: Unit) -> MatrixForm | None:
-    """None unless the stage is a data-tiled contraction."""
-    op, unpack, contraction = stage.op, stage.unpack, as_contraction(stage.op)
-    if not contraction or not unpack or not isinstance(unpack.kind, Unpack):
-        return None
-    tiles = [
-        (size, axis)
-        for axis, size in unpack.kind.tiles(unpack.operands).items()
-        if isinstance(size, int)
-    ]
-    width, axis = max(tiles, default=(0, -1))
-    if axis not in stage.free:
-        return None
-    column, maps = stage.free[axis], generic_of(op).maps
-    point = access.loops_at(op, op.result, stage.element(op.result).at)
-    sides = sorted((0, 1), key=lambda side: column in index.leaves(*maps[side](point)))
-    summed = access.leaves_of([point[loop] for loop in contraction.roles.k])
-    types = [*(contraction.types[side] for side in sides), contraction.types[2]]
-    unsigned = [contraction.unsigned[side] for side in sides]
-    instruction = select_instruction(unit.target, types, unsigned)
-    if (
-        instruction
-        and instruction.k > 1
-        and (not summed or (summed[-1].extent or 0) % instruction.k != 0)
-    ):
-        instruction = (
-            select_instruction(unit.target, [types[2]] * 3) if types[2].bits >= 32 else None
-        )
-    if not instruction or column in index.leaves(*maps[sides[0]](point)):
-        return None
-    vectors, rest = divmod(width, instruction.lanes(unit.target))
-    if rest or not 1 <= vectors * instruction.m <= _WIDEST_TILE + 2:
-        vectors = 1 if rest else max(1, 2 // instruction.m)
-    vectors = 1 if unit.few_columns else vectors
-    operand = instruction.operand
-
-    def factor(position: int, replaced: dict[Leaf, Size]) -> Node:
-        side = sides[position]
-        at = tuple(index.substitute(size, replaced) for size in maps[side](point))
-        return converted(elements.at(op.operands[side], at), operand, unsigned[position])
-
-    left = factor(0, {})
-    shifted = (
-        operand is I8
-        and unsigned[0] != instruction.unsigned[0]
-        and not (unsigned[0] and types[0].bits < 8)
-    )
-    if shifted:
-        left = nodes.apply("arith.xori", left, nodes.number(I8, -128))
-    divisor = None
-    if isinstance(left, nodes.Apply) and left.kind.op == "arith.divf":
-        # A softmax's division is done once for each sum, so that its numerators are read in place.
-        top, bottom = left.operands
-        if (
-            isinstance(top, Load)
-            and not top.buffer.value
-            and nodes.dependencies(bottom).isdisjoint(summed)
-        ):
-            counts = [(leaf.extent or 0) - 1 for leaf in summed]
-            left, divisor = top, nodes.guarded(counts, bottom, nodes.number(operand, 1))
-    initial, right = elements.at(op.operands[2], maps[2](point)), partial(factor, 1)
-    return MatrixForm(
-        instruction, vectors, column, tuple(summed), left, right, initial, shifted, divisor
-    )
+from ircomp.plan.blocking import MatrixProblem, choose_blocks, derived
 
 
 class MatrixLoops:
-    """``axes`` are the stage's parallel loops. At most one of them covers only part of its range."""
+    """``axes`` are the stage's parallel loops. At most one covers only part of its range."""
 
     def __init__(
         self, form: MatrixForm, axes: Sequence[Axis], unit: Unit, scratch: Scratch, parallel: bool
@@ -135,12 +45,20 @@ class MatrixLoops:
         self.k = loops.flattened(form.summed)
         segmented = self.rows and self.rows.segments
         self.problem = MatrixProblem(
-            index.product(axis.high - axis.low for axis in self.batch),
-            scratch.rows if tiled else self.m.high, column.extent or 0, self.k.high,
-            self.height, self.width, instruction.lanes(unit.target), instruction.operand.bytes,
-            self.rows.run if self.rows and segmented else 8,
-            not self.rows, not self.tiles, not operands.lies_in_rows(self.right, column, form.summed), parallel,
-        )  # fmt: skip
+            batch=index.product(axis.high - axis.low for axis in self.batch),
+            m=scratch.rows if tiled else self.m.high,
+            n=column.extent or 0,
+            k=self.k.high,
+            mr=self.height,
+            nr=self.width,
+            lanes=instruction.lanes(unit.target),
+            element_bytes=instruction.operand.bytes,
+            depth_unit=self.rows.run if self.rows and segmented else 8,
+            fills_lhs=not self.rows,
+            fills_rhs=not self.tiles,
+            rhs_is_packed=not operands.lies_in_rows(self.right, column, form.summed),
+            parallel=parallel,
+        )
         self.blocks = choose_blocks(self.problem, unit.target)
         if tiled:
             self.blocks = replace(self.blocks, rows=scratch.rows, strip=scratch.rows)
@@ -193,144 +111,16 @@ class MatrixLoops:
         return Loop(block, 0, block.extent or 0, body, aliases)
 
 
-class _Block:
+class _Block(Panels):
     """The statements for some rows and columns of the result."""
 
     def __init__(self, owner: MatrixLoops, rows: Axis, columns: Axis, block: Leaf) -> None:
-        self.owner, self.rows, self.columns, self.form = owner, rows, columns, owner.form
-        self.blocks: Blocks = owner.blocks
-        self.target, self.scratch, self.width = owner.target, owner.scratch, owner.width
-        k, depth = owner.k.high, self.blocks.depth
-        self.rounds = 1 if depth == k else derived(index.maximum(ceildiv(k, depth), 1))
-        self.round = Leaf("round", self.rounds)
-        first = 0 if self.rounds == 1 else self.round.expr * depth
-        self.depth = replace(
-            owner.k, low=first, high=k if self.rounds == 1 else minimum(first + depth, k)
-        )
+        super().__init__(owner, rows, columns)
         self.strip = Leaf("strip", derived(ceildiv(self.blocks.rows, self.blocks.strip)))
         self.pins = (block, self.round, self.strip)
-        self.stride = self.blocks.rows + self.form.shifted
         self.pitch, self.function = self.blocks.columns + 16, owner.strip_function()
-        self.tile = Leaf("tile", ceildiv(owner.problem.n, self.width))
-
-    def _left(self) -> tuple[list[Statement], Buffer, Size, Size]:
-        """Statements that fill the table of rows; the table; its segments and their length."""
-        found, rows, depth, operand = (
-            self.owner.rows,
-            self.rows,
-            self.depth,
-            self.form.instruction.operand,
-        )
-        row, count = rows.leaf.expr - rows.low, depth.high - depth.low
-        if found is None:
-            # Rows that are a power of two apart would compete for one cache set.
-            pitch = round_up(self.blocks.depth, 16) + 16
-            panel, table = (
-                self.scratch.take(operand, self.stride * pitch),
-                self._table(self.stride),
-            )
-            place = depth.leaf.expr - depth.low
-            fill = loops.nest(
-                [rows, depth], [Store(panel, row * pitch + place, self.form.left)], self.target
-            )
-            entry = Leaf("entry", self.stride)
-            fill.append(
-                Axis.over(entry).around(
-                    [
-                        nodes.StoreAddress(
-                            Address(table, entry.expr), Address(panel, entry.expr * pitch)
-                        )
-                    ]
-                )
-            )
-            if self.form.shifted:
-                fill += self._filled(panel, self.blocks.rows * pitch, count, -128)
-            return fill, table, 1, count
-        load, fill, segments, run = found.load, [], loops.flattened(found.segments), count
-        start = load.offset + depth.low
-        if found.segments:
-            run, start = found.run, load.offset
-            segments = replace(
-                segments,
-                low=depth.low // run,
-                high=derived(depth.high // run) if self.rounds == 1 else depth.high // run,
-            )
-        table = self._table(self.stride * (self.blocks.depth // run if found.segments else 1))
-        zeros = (
-            self.scratch.take(operand, found.run if found.segments else self.blocks.depth)
-            if load.guard
-            else None
-        )
-        if zeros:
-            fill += self._filled(zeros, 0, run, 0)
-        entry = Address(table, (segments.leaf.expr - segments.low) * self.stride + row)
-        point = nodes.StoreAddress(
-            entry, Address(load.buffer, start), load.guard, zeros and Address(zeros, 0)
-        )
-        return (
-            [*fill, *loops.wrap([rows, segments], [point])],
-            table,
-            segments.high - segments.low,
-            run,
-        )
-
-    def _table(self, entries: Size) -> Buffer:
-        """The kernel looks one tile of rows past the end, for something to prefetch."""
-        return self.scratch.take(I64, entries + self.owner.height)
-
-    def _filled(self, buffer: Buffer, start: Size, count: Size, value: int) -> list[Statement]:
-        place = Leaf("place", buffer.size)
-        store = Store(buffer, start + place.expr, nodes.number(buffer.element, value))
-        return loops.nest([Axis(place, 0, count)], [store], self.target)
-
-    def _right(self, per_tile: bool) -> tuple[list[Statement], Address, Size]:
-        """Statements that fill the panel, where the current tile is, and how far on the next is."""
-        found, depth, width, tile = self.owner.tiles, self.depth, self.width, self.tile.expr
-        if found:
-            here, after = (
-                index.substitute(found.load.offset, {found.tile: t}) for t in (tile, tile + 1)
-            )
-            return [], Address(found.load.buffer, here + depth.low * width), after - here
-        instruction, column = self.form.instruction, self.columns.leaf.expr
-        k, word = instruction.k, operands.word_type(instruction)
-        size = (self.blocks.depth // k + 1) * width  # The extra step staggers the cache sets.
-        first = tile if per_tile else self.columns.low // width
-        panel = self.scratch.take(word, size * (1 if per_tile else self.blocks.columns // width))
-        step = Leaf("step", self.owner.k.high // k)
-        steps = Axis(step, depth.low // k, depth.high // k)
-
-        def element(offset: int) -> Node:
-            position = {depth.leaf: step.expr * k + offset}
-            return self.form.right(
-                position | {x: index.substitute(e, position) for x, e in depth.aliases.items()}
-            )
-
-        value = operands.joined([element(offset) for offset in range(k)], word)
-        place = (column // width - first) * size + (step.expr - steps.low) * width + column % width
-        store, lanes = Store(panel, place, value), instruction.lanes(self.target)
-        columns = (
-            Axis(self.columns.leaf, tile * width, minimum(tile * width + width, self.columns.high))
-            if per_tile
-            else self.columns
-        )
-        columns = replace(columns, lanes=width & -width, tail_lanes=lanes)
-        loads = [node for node in nodes.walk(value) if isinstance(node, Load)]
-        if (
-            any(load.buffer.bits for load in loads)
-            and steps.low % 8 == 0
-            and (step.extent or 0) % 8 == 0
-        ):
-            steps = replace(steps, unroll=8, high=steps.high // 8 * 8)
-        along_rows = not self.owner.problem.rhs_is_packed
-        early = nodes.prefetches(value, columns.leaf, {step: step.expr + 2}) if along_rows else []
-        fill = loops.wrap([steps, columns] if along_rows else [columns, steps], [*early, store])
-        n = self.owner.problem.n
-        if n % width != 0:  # Stale bytes beyond the last column could be slow denormals.
-            clear = self._filled(
-                panel, (n // width - first) * size, (steps.high - steps.low) * width, 0
-            )
-            fill.insert(0, When((columns.high - n, n % width - 1), clear))
-        return fill, Address(panel, (tile - first) * size), 0 if per_tile else size * k
+        self.left = self.left_table()
+        self.right = self.right_tiles(per_tile=self.one_strip and not self.form.shifted)
 
     def _sums(self, top: Size) -> tuple[Buffer, Size, Size]:
         """Scratch memory for the sums; the row that it starts at; and how many rows it holds."""
@@ -373,36 +163,22 @@ class _Block:
 
     def _multiply(self, rows: Axis, tiles: Axis, c: Address, pitch: Size) -> list[Statement]:
         """Some tiles of some rows. ``c`` is where the current tile goes."""
-        table = Address(self.table, rows.low - self.rows.low)
-        streams = self.blocks.strip == self.blocks.rows
-        ahead = Address(self.b.buffer, self.b.offset + self.b_step * streams)
-        arguments = [
-            table,
-            self.stride,
-            self.segments,
-            self.run,
-            self.b,
-            c,
-            pitch,
-            self.round.expr,
-            ahead,
-        ]
-        count = 1 if streams else tiles.high - tiles.low
-        call = nodes.Invoke(
-            self.function, [*arguments, rows.high - rows.low, count, self.b_step * (not streams)]
-        )
-        if streams:
-            return [tiles.around([*self.fill_tile, call])]
+        left, right, height = self.left, self.right, rows.high - rows.low
+        table = Address(left.table, rows.low - self.rows.low)
+        shared: list[Address | Size] = [table, self.stride, left.segments, left.run]
+        shared += [right.tile, c, pitch, self.round.expr]
+        if self.one_strip:
+            following = Address(right.tile.buffer, right.tile.offset + right.step)
+            call = nodes.Invoke(self.function, [*shared, following, height, 1, 0])
+            return [tiles.around([*right.fill_tile, call])]
+        count = tiles.high - tiles.low
+        call = nodes.Invoke(self.function, [*shared, right.tile, height, count, right.step])
         return [When((count - 1,), [replace(tiles, high=tiles.low + 1).around([call])])]
 
     def statements(self, finish: Finish) -> list[Statement]:
         blocks, rows, columns, width = self.blocks, self.rows, self.columns, self.width
-        one_strip, n = blocks.strip == blocks.rows, self.owner.problem.n
-        per_tile = one_strip and not self.form.shifted
-        body, self.table, self.segments, self.run = self._left()
-        fill_right, self.b, self.b_step = self._right(per_tile)
-        self.fill_tile = fill_right if per_tile else []
-        body += [] if per_tile else fill_right
+        one_strip, n = self.one_strip, self.owner.problem.n
+        body = [*self.left.fill, *self.right.fill_block]
         top = rows.low if one_strip else rows.low + self.strip.expr * blocks.strip
         strip = (
             rows

@@ -9,9 +9,10 @@ from functools import partial
 from ircomp.analysis import access
 from ircomp.analysis.bodies import is_reduction
 from ircomp.codegen import loops, nodes
-from ircomp.codegen.contraction import MatrixForm, MatrixLoops, matrix_form
+from ircomp.codegen.contraction import MatrixLoops
 from ircomp.codegen.elements import Elements
 from ircomp.codegen.loops import Axis
+from ircomp.codegen.matrix_form import MatrixForm, matrix_form
 from ircomp.codegen.nodes import Bounds, Buffer, Load, Loop, Node, Statement, Store
 from ircomp.codegen.reduction import Finish, lower_reduction
 from ircomp.codegen.scratch import Scratch
@@ -72,10 +73,10 @@ class _Lowering:
             piece, source = self.plan.reached[inner], inner
             while source.owner and source not in self.elements.provided and has_border(source):
                 source = source.owner.operands[0]
-            value = self._followed(source)
+            node = self._followed(source)
             offset = index.linearize(piece.at, inner.shape)
             stores.append(
-                Store(self.elements.buffer(outer), offset, value, nodes.open_bounds(piece.bounds))
+                Store(self.elements.buffer(outer), offset, node, nodes.open_bounds(piece.bounds))
             )
         return stores
 

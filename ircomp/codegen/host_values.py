@@ -98,7 +98,8 @@ class HostValues(Vectorizer):
                 stored = code.load(memory_type(arg.element), 1, data)
                 self.define(arg, code.cast("trunc", stored, register_type(arg.element)))
             for axis, (extent, given) in enumerate(zip(arg.shape, extents)):
-                message = f"dimension {axis} of argument {number} (%{arg.name}) must be {_described(extent)}"
+                what = f"dimension {axis} of argument {number} (%{arg.name})"
+                message = f"{what} must be {_described(extent)}"
                 self.fail_if(code.binary("icmp ne", given, self.number(extent)), message, location)
             self.require_sane(arg.shape, location)
 

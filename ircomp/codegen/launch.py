@@ -66,7 +66,7 @@ class Launch(NamedTuple):
 
 
 class Launcher:
-    """A model repeats its layers, so a dispatch that differs only in its tensors is lowered once."""
+    """Models repeat their layers, so dispatches that differ only in tensors are lowered once."""
 
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
@@ -90,7 +90,8 @@ class Launcher:
         matrices = [matrix for launch in general for matrix in launch.kernel.matrices]
         if len(matrices) != 1 or not matrices[0].problem.parallel or op.has_effect:
             return []
-        problem, versions = matrices[0].problem, []
+        problem = matrices[0].problem
+        versions: list[tuple[nodes.Bounds, list[Launch]]] = []
         for extent in dict.fromkeys([problem.n, problem.m] if problem.fills_rhs else [problem.n]):
             if isinstance(symbol := index.as_atom(extent), Symbol):
                 special, originals = _with_unit_extent(op, symbol)
@@ -100,7 +101,7 @@ class Launcher:
             self.unit.few_columns = True
             versions.append(((problem.lanes - problem.n,), self.launches(op, False)))
             self.unit.few_columns = False
-        return list(versions)
+        return versions
 
     def launches(self, op: Op, in_place: bool) -> list[Launch]:
         tensors = [value for value in (*op.captures, *op.results) if value.is_tensor]

@@ -1,4 +1,4 @@
-"""Arranging loops around a body: their order, which one is the vector, and their split into tasks."""
+"""Arranging loops around a body: their order, the vector loop, and the split into tasks."""
 
 from __future__ import annotations
 
@@ -105,7 +105,7 @@ class Workload:
         return max(1, self.arithmetic + sum(count for _, count in self.accesses))
 
     def access_cost(self, axis: Axis, lanes: int) -> float:
-        """Instructions for the accesses of one hardware vector, with ``axis`` as the vector loop."""
+        """Instructions for the accesses of one hardware vector along ``axis``."""
         lane, extent = Leaf("lane", lanes), axis.leaf.extent
         block = Leaf("block", None if extent is None else index.ceildiv(extent, lanes))
         origin = 0 if axis.low % lanes == 0 else Leaf("origin").expr
@@ -138,14 +138,7 @@ class Workload:
         """``axis`` as the vector loop, up to ``chains`` hardware vectors wide to hide latency."""
         extent, lanes = axis.leaf.extent, self.lanes
         if isinstance(extent, int) and extent < lanes:
-            return replace(
-                axis,
-                lanes=1 << (extent.bit_length() - 1)
-                if extent > 3 and extent & (extent - 1) == 0
-                else 1
-                if extent <= 3
-                else lanes,
-            )
+            return replace(axis, lanes=1 if extent < 4 else 1 << (extent - 1).bit_length())
         base, span = self.access_cost(axis, lanes), axis.high - axis.low
         gathers = base > 3 * sum(count for _, count in self.accesses)
         for width in (lanes * chains, lanes * chains // 2):

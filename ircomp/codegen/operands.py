@@ -1,4 +1,4 @@
-"""How a contraction's two factors reach the matrix kernel: from where they lie, or through a panel."""
+"""Whether the matrix kernel can read a contraction's factors where they lie."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _through_data(offset: Size) -> frozenset[Leaf]:
 def rows_in_memory(node: Node, summed: Sequence[Leaf], instruction: Instruction) -> Rows | None:
     bounds: nodes.Bounds = ()
     if isinstance(node, Guarded) and isinstance(node.outside, Const) and node.outside.is_zero:
-        node, bounds = node.inside, node.bounds
+        bounds, node = node.bounds, node.inside
     if not isinstance(node, Load) or node.type is not instruction.operand or node.buffer.bits:
         return None
     guard = tuple(dict.fromkeys((*bounds, *node.guard)))
@@ -56,7 +56,7 @@ def rows_in_memory(node: Node, summed: Sequence[Leaf], instruction: Instruction)
 
 @dataclass(frozen=True, slots=True)
 class Tiles:
-    """A right factor that is stored as the kernel reads it. ``load`` is the start of tile ``tile``."""
+    """A right factor that is stored as the kernel reads it. ``load`` is where ``tile`` starts."""
 
     load: Load
     tile: Leaf

@@ -54,7 +54,8 @@ def _identity(name: str, type: ScalarType) -> Const:
     top = 2 ** (type.bits - 1)
     known = {
         "addf": -0.0, "mulf": 1, "muli": 1, "maximumf": -np.inf, "minimumf": np.inf,
-        "maxnumf": np.nan, "minnumf": np.nan, "maxsi": -top, "minsi": top - 1, "minui": -1, "andi": -1,
+        "maxnumf": np.nan, "minnumf": np.nan, "maxsi": -top, "minsi": top - 1,
+        "minui": -1, "andi": -1,
     }  # fmt: skip
     return nodes.number(type, known.get(name.partition(".")[2], 0))
 
@@ -81,7 +82,7 @@ def _product(factors: Sequence[Node]) -> Node:
 
 
 def _unrolled(leaves: Sequence[Leaf]) -> list[Axis]:
-    """Writing out a short innermost loop turns the shifts that unpack narrow data into constants."""
+    """Writing out a short innermost loop makes the shifts that unpack narrow data constant."""
     axes = [Axis.over(leaf) for leaf in leaves]
     if axes and isinstance(extent := axes[-1].high, int) and 0 < extent <= 16:
         axes[-1] = replace(axes[-1], unroll=extent if extent in (2, 3, 4, 8, 16) else 1)
@@ -144,7 +145,7 @@ def _row_by_row(
         _identity(name, term.type),
         Load(term.type, totals, place),
     )
-    step = [
+    step: list[Statement] = [
         Reduce(
             [part], [identity], [rows.around([Update([part], [nodes.apply(name, part, term)])])]
         ),
@@ -183,7 +184,7 @@ def _in_lanes(
     )
     low = piece.expr * _LONGEST_SUM
     vector = replace(vector, low=low, high=index.minimum(low + _LONGEST_SUM, vector.high))
-    step = [across_lanes(parts, [vector]), update(totals, parts)]
+    step: list[Statement] = [across_lanes(parts, [vector]), update(totals, parts)]
     return Reduce(totals, identities, loops.wrap([*order[:-1], Axis.over(piece)], step))
 
 
@@ -200,7 +201,7 @@ def _step_by_step(
     """For a body that is not known to allow another order."""
     variables = [Variable(value.element) for value in op.results]
     values = elements.body(op, point, op.regions[0].results, (), variables)
-    step = [*elements.checks(op, point, variables), Update(variables, values)]
+    step: list[Statement] = [*elements.checks(op, point, variables), Update(variables, values)]
     return Reduce(variables, initial, loops.wrap(list(map(Axis.over, summed)), step))
 
 

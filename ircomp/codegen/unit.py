@@ -40,9 +40,8 @@ class Unit:
             name = self._names[parameters, body] = (
                 f"{stem}.{self.number}.{len(self.variant.definitions)}"
             )
-            self.variant.definitions.append(
-                f"define internal {result} @{name}({parameters}) noinline #{self.number} {{\n{body}\n}}\n"
-            )
+            head = f"define internal {result} @{name}({parameters}) noinline #{self.number}"
+            self.variant.definitions.append(f"{head} {{\n{body}\n}}\n")
         return self._names[parameters, body]
 
     def _once(

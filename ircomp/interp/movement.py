@@ -9,8 +9,16 @@ import numpy as np
 from ircomp.ir import Array, Op
 from ircomp.ops.encoding import AnyEncodingChange
 from ircomp.ops.movement import (
-    AnyPack, AnyReshape, AnySlice, Concat, ExtractSlice, InsertSlice, Pack, Pad, Unpack,
-)  # fmt: skip
+    AnyPack,
+    AnyReshape,
+    AnySlice,
+    Concat,
+    ExtractSlice,
+    InsertSlice,
+    Pack,
+    Pad,
+    Unpack,
+)
 
 
 def _window(shape: Sequence[int], numbers: Sequence[Array]) -> tuple[Array, ...]:

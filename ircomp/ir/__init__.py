@@ -25,6 +25,7 @@ from ircomp.ir.types import (
 
 __all__ = [
     "BF16", "F16", "F32", "F64", "I1", "I8", "I16", "I32", "I64", "INDEX", "SCALAR_TYPES",
-    "AffineMap", "Array", "Block", "Encoding", "Expr", "Function", "Kind", "Leaf", "LoopRoles", "Module", "Op",
-    "Requirement", "ScalarType", "Size", "Symbol", "TensorType", "Type", "Value", "compatible",
+    "AffineMap", "Array", "Block", "Encoding", "Expr", "Function", "Kind", "Leaf", "LoopRoles",
+    "Module", "Op", "Requirement", "ScalarType", "Size", "Symbol", "TensorType",
+    "Type", "Value", "compatible",
 ]  # fmt: skip

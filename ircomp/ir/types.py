@@ -115,7 +115,7 @@ Type: TypeAlias = ScalarType | TensorType
 
 
 def compatible(a: Type, b: Type) -> bool:
-    """Whether one value could have both types. Encodings never change values, so they are ignored."""
+    """Whether one value could have both types. Encodings never change values, and are ignored."""
     return (
         type(a) is type(b)
         and a.element is b.element

@@ -7,9 +7,20 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ircomp.ir import (
-    F32, I64, INDEX, AffineMap, Array, Encoding, ScalarType, Size, Symbol, Type, Value, affine,
+    F32,
+    I64,
+    INDEX,
+    AffineMap,
+    Array,
+    Encoding,
+    ScalarType,
+    Size,
+    Symbol,
+    Type,
+    Value,
+    affine,
     index,
-)  # fmt: skip
+)
 from ircomp.ops.builder import Builder
 from ircomp.ops.control import Assert, Dispatch, For
 from ircomp.ops.movement import ExtractSlice, InsertSlice, Pack, Pad, Reshape, Unpack

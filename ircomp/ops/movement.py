@@ -209,7 +209,7 @@ class AnySlice(Movement):
         ]
 
     def requirements(self, op: Op) -> Iterator[Requirement]:
-        offsets, sizes, strides = map(sizes_of, self.lists(op.operands))
+        _, sizes, strides = map(sizes_of, self.lists(op.operands))
         yield from _not_negative(sizes)
         for axis, extent in enumerate(self.large(op.operands).shape):
             _, room = self.room(extent, sizes[axis], strides[axis])

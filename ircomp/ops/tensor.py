@@ -8,8 +8,18 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ircomp.ir import (
-    INDEX, Block, Encoding, Kind, Op, Requirement, ScalarType, Size, TensorType, Type, Value,
-)  # fmt: skip
+    INDEX,
+    Block,
+    Encoding,
+    Kind,
+    Op,
+    Requirement,
+    ScalarType,
+    Size,
+    TensorType,
+    Type,
+    Value,
+)
 from ircomp.ops.builder import require, sizes_of, tensor_of
 
 if TYPE_CHECKING:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from ircomp.analysis.bodies import is_matrix_product, is_reduction
 from ircomp.analysis.reuse import is_repeatable
@@ -38,10 +39,7 @@ class _Former(Rewriter):
             elif op is groups[op].ops[-1]:
                 self.location = (groups[op].contraction or op).location
                 region = Block((), tuple(groups[op].ops), op.results)
-                self.bind(
-                    op.results,
-                    build.dispatch(self, lambda region=region: Rewriter.body(self, region, [])),
-                )  # type: ignore[misc]
+                self.bind(op.results, build.dispatch(self, partial(super().body, region, [])))
         return self.mapped(block.results)
 
 

@@ -179,7 +179,7 @@ class _Normalizer(StructuredNormalizer):
         return joined
 
     def _element(self, tensor: Value, at: Sequence[Size], depth: int) -> Value | None:
-        """An element at a fixed position as a scalar, so that sizes are followed through tensors."""
+        """A fixed element as a scalar, so that sizes are followed through tensors."""
         op, key = tensor.owner, ("element", tensor, tuple(at))
         place = [index.clamp(i, n - 1) for i, n in zip(at, tensor.shape)]
         flat, count = index.linearize(place, tensor.shape), index.product(tensor.shape)

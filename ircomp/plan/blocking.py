@@ -48,7 +48,7 @@ def _worth_sharing(work: Size, target: Target) -> Size:
 
 
 def balanced(extent: Size, limit: Size, multiple: int, parts: Size = 1) -> Size:
-    """A block size up to about ``limit`` that cuts ``extent`` evenly, into a multiple of ``parts``."""
+    """A size up to about ``limit`` that cuts ``extent`` evenly, into a multiple of ``parts``."""
     units = derived(maximum(ceildiv(extent, multiple), 1))
     count = derived(
         round_up(derived(ceildiv(units, derived(maximum(limit // multiple, 1)))), parts)
@@ -64,7 +64,7 @@ def steps_per_task(steps: Size, work_per_step: Size, multiple: int, target: Targ
 
 @dataclass(frozen=True, slots=True)
 class MatrixProblem:
-    """``batch`` products of ``m`` by ``k`` with ``k`` by ``n``, on a register tile of ``mr`` by ``nr``."""
+    """``batch`` products of M×K with K×N, on a register tile of ``mr`` by ``nr``."""
 
     batch: Size
     m: Size

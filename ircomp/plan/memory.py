@@ -82,7 +82,7 @@ def shape_ops(function: Function) -> tuple[list[Op], list[bool]]:
 
 
 def inserted_into(op: Op) -> Value | None:
-    """The tensor from outside that a dispatch changes a slice of, if it reads it for nothing else."""
+    """The outer tensor that a dispatch changes a slice of, if it reads it for nothing else."""
     (body,) = op.regions
     last = body.results[0].owner if len(body.results) == 1 else None
     if last is None or not isinstance(last.kind, InsertSlice):

@@ -3,7 +3,7 @@
 The loops of one op, the *root*, drive the dispatch. What follows the root is applied to each of
 its elements on the way to memory. What precedes it is computed where it is read, except for
 *stages*: reductions and costly shared values, which are computed into scratch memory for one
-step of the *shared* outer loops at a time. That is how the scores of an attention never exist whole.
+step of the *shared* outer loops at a time. So the scores of an attention never exist whole.
 """
 
 from __future__ import annotations
@@ -153,11 +153,10 @@ def _stages(
     stages = []
     for op in reversed(ops):
         pieces = [piece for result in op.results for piece in reads[result]]
-        if op is root.op or op.results[:1] and op.result in reached:
+        if op is root.op or op.result in reached:
             pieces = [reached[op.result]] if op.result in reached else []
             if isinstance(op.kind, InsertSlice):
-                source = op.operands[0]
-                reads[source].add(reached[source]._replace(bounds=()))
+                reads[op.operands[0]].add(reached[op.operands[0]]._replace(bounds=()))
                 continue
         elif pieces and (is_reduction(op) or _is_costly(op, pieces)):
             users = [later for later in ops if op.result in later.inputs]
