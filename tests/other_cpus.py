@@ -29,18 +29,19 @@ typedef struct { void *data; int64_t sizes[16]; } tensor;
 typedef int function(void *, const tensor *, tensor *);
 
 static void *library;
+static size_t slack;
 
 static void fail(const char *why) { fprintf(stderr, "%s\n", why); exit(1); }
 static void take(void *to, size_t bytes) { if (fread(to, 1, bytes, stdin) != bytes) fail("short input"); }
 static int64_t number(void) { int64_t n; take(&n, sizeof n); return n; }
 static void *symbol(const char *name) { void *found = dlsym(library, name); if (!found) fail(name); return found; }
 
-/* Memory that ends at a page that may not be touched. */
+/* Memory that ends `slack` bytes before a page that may not be touched. */
 static void *guarded(size_t bytes) {
-    size_t page = 1 << 16, whole = (bytes + page - 1) / page * page;
+    size_t page = 1 << 16, whole = (bytes + slack + page - 1) / page * page;
     char *start = mmap(0, whole + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED || mprotect(start + whole, page, PROT_NONE)) fail("out of memory");
-    return start + whole - bytes;
+    return start + whole - slack - bytes;
 }
 static void *blob(void) { size_t bytes = number(); void *data = guarded(bytes); take(data, bytes); return data; }
 static size_t bytes_of(const tensor *t, const int64_t *form) {
@@ -54,6 +55,7 @@ int main(int count, char **words) {
     const char *(*error)(void *) = symbol("out_context_error");
     void *context = ((void *(*)(int))symbol("out_context_create"))(2);
     if (!context) fail(error(0));
+    slack = number();
     for (int64_t calls = number(); calls--;) {
         function *shapes = symbol(blob()), *call = symbol(blob());
         int64_t inputs = number(), outputs = number();
@@ -138,11 +140,12 @@ def call_from_c(generated, calls, cpu=None):
     emulator = [_tool(f"qemu-{arch}"), *root, "-cpu", cpu] if cpu else []
     entries = {entry.signature.name: entry for entry in generated.variants[0].entries}
     requests = [part for name, given in calls for part in _request(entries[name], given)]
+    slack = 32 if cpu and arch == "x86_64" else 0  # qemu's vmaskmov reads the masked lanes too.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "caller").write_bytes(_caller(arch))
         Path(folder, "caller").chmod(0o700)
         write_library(generated, Path(folder, "out.so"))
-        command, given = [*emulator, "./caller", "./out.so"], [_words(len(calls)), *requests]
+        command, given = [*emulator, "./caller", "./out.so"], [_words(slack, len(calls)), *requests]
         done = subprocess.run(command, input=b"".join(given), capture_output=True, cwd=folder)
     if done.returncode:
         raise RuntimeError(f"status {done.returncode}: {done.stderr.decode()[-300:]}")
@@ -229,12 +232,15 @@ _EMULATIONS = {
     ]
 }
 _INTRINSIC = re.compile(r"@llvm\.x86\.avx512\w*\.")
+#: The kernels' empty assembly statements, which name registers.
+_PIN = re.compile(r'call (<.*>) asm sideeffect "", ".*"\(<.*> (\S+)\)')
 
 
 def rewritten_for_avx2(generated):
     """The same functions with the same vectors, which LLVM splits. Only the intrinsics differ."""
     (variant,) = generated.variants
-    definitions = [_INTRINSIC.sub("@emulated.", text) for text in variant.definitions]
+    plain = (_PIN.sub(r"bitcast \1 \2 to \1", text) for text in variant.definitions)
+    definitions = [_INTRINSIC.sub("@emulated.", text) for text in plain]
     for declaration in filter(_INTRINSIC.search, generated.declarations.values()):
         found = re.fullmatch(rf"declare (.*) {_INTRINSIC.pattern}(.*)\((.*)\)", declaration)
         result, name, types = found.groups()

@@ -187,9 +187,13 @@ def _exported(symbol: str, variants: list[str], allocated: list[int]) -> Iterato
 
 
 def _attributes(number: int, target: Target) -> str:
+    # Without this hint LLVM splits vpdpwssd in two, to shorten a chain that nothing waits on.
+    hints = ["fast-dpwssd"] * (target.arch == "x86_64")
     attributes = {
         "target-cpu": BASELINE_CPU[target.arch],
-        "target-features": ",".join(f"+{feature}" for feature in sorted(target.features)),
+        "target-features": ",".join(
+            f"+{feature}" for feature in [*sorted(target.features), *hints]
+        ),
         "tune-cpu": target.tune,
         # Some CPUs' tuning would split vectors of 512 bits in two.
         "prefer-vector-width": 8 * target.vector_bytes,

@@ -21,6 +21,7 @@ from ircomp.targets.instructions import Instruction
 
 _UNROLL = 4
 _LINE = 64
+_X86_NAMES = {16: "xmm", 32: "ymm", 64: "zmm"}
 #: ``table`` has ``stride`` entries for each segment, and a segment has ``run`` elements. Rows of
 #: ``c`` are ``ldc`` apart, and are added to if ``keep`` is not zero. ``next`` is prefetched.
 _SHARED = "ptr %table, i64 %stride, i64 %segments, i64 %run, ptr %b, ptr %c, i64 %ldc, i64 %keep, ptr %next"
@@ -63,6 +64,18 @@ def apply_instruction(
         )
     code.line(text)
     return result
+
+
+def _pinned(code: Code, value: Operand, number: int | None = None) -> Operand:
+    """The same vector, in register ``number`` or any, at an empty assembly statement that LLVM
+    moves nothing across. Left alone, it reorders a tile's loads and multiplies until they spill."""
+    target = code.target
+    if target.vector_bytes == 64 and "avx512f" not in target.features:
+        return value  # Tests split such vectors over several registers.
+    kind, name = ("w", "v") if target.arch == "aarch64" else ("v", _X86_NAMES[target.vector_bytes])
+    register = kind if number is None or number < 0 else f"{{{name}{number}}}"
+    statement = f'call {value.type} asm sideeffect "", "={register},0"({value})'
+    return code.emit(value.scalar, value.lanes, statement)
 
 
 class _Tile:
@@ -140,7 +153,14 @@ class _Tile:
         code, k = self.code, self.instruction.k
         word = self.operand if k == 1 else f"i{k * self.instruction.operand.bits}"
         words = [code.load(word, 1, pointer) for pointer in pointers]
-        repeated = code.splat(words[0], count // k) if len(words) == 1 else code.vector(words)
+        if len(words) > 1:
+            repeated = code.vector(words)
+        elif code.target.arch == "aarch64":
+            # NEON multiplies by one lane of a register, which is cheaper than a broadcasting load.
+            first = code.vector([words[0], *[Operand(word, "poison")] * (count // k - 1)])
+            repeated = code.shuffle(_pinned(code, first), None, [0] * first.lanes)
+        else:
+            repeated = code.splat(words[0], count // k)
         return code.cast("bitcast", repeated, self.operand, count)
 
     def multiply(self, rows: list[Operand], b: Operand, position: Operand, step: int) -> None:
@@ -150,36 +170,31 @@ class _Tile:
             self.right(code.offset(b, stored, step * self.step + n * count), count)
             for n in range(len(self.sums[0]))
         ]
+        registers = itertools.count(code.target.registers - 1, -1)
         for group, slots in enumerate(self.sums):
             starts = [code.offset(rows[row], self.operand, position) for row in self.rows_of(group)]
             left = self.left(
                 [code.offset(p, self.operand, step * instruction.k) for p in starts], count
             )
             for slot, right in zip(slots, rights):
+                if instruction.temporaries:  # One product at a time.
+                    left = _pinned(code, left)
                 total = apply_instruction(
                     code, instruction, code.load(self.sum, self.lanes, slot), left, right
                 )
-                code.store(total, slot)
+                code.store(_pinned(code, total, next(registers)), slot)
 
     def accumulate(self, rows: list[Operand], b_slot: Operand) -> None:
         """One segment of K."""
         code, k, stored = self.code, self.instruction.k, memory_type(self.shape.stored)
-        # LLVM reorders the separate multiplies and adds of several steps until they spill, so
-        # those steps are kept apart by exits.
-        apart, done = bool(self.instruction.temporaries), code.fresh("done")
-        whole = _P.run if apart else code.binary("and", _P.run, -_UNROLL * k)
+        whole = code.binary("and", _P.run, -_UNROLL * k)
         with code.loop(i64(0), whole, _UNROLL * k) as position:
             ahead, b = code.load("ptr", 1, self.next), code.load("ptr", 1, b_slot)
             code.prefetch(ahead, level=2)
             code.store(code.offset(ahead, "i8", _P.pace), self.next)
-            left = code.binary("sub", _P.run, position)
             for step in range(_UNROLL):
-                if apart and step:
-                    more, label = code.binary("icmp sgt", left, step * k), code.fresh("more")
-                    code.line(f"br {more}, label %{label}, label %{done}\n{label}:")
                 self.multiply(rows, b, position, step)
             code.store(code.offset(b, stored, _UNROLL * self.step), b_slot)
-        code.start(done)
         with code.loop(whole, _P.run, k) as position:
             b = code.load("ptr", 1, b_slot)
             self.multiply(rows, b, position, 0)

@@ -47,7 +47,7 @@ class Instruction:
         """What the instruction means, for ``c[m, n]``, ``a[m, k]`` and ``b[n, k]``."""
         a, b = (x.view(f"u{x.itemsize}") if u else x for x, u in zip((a, b), self.unsigned))
         result = c.copy()
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             for i, j, k in np.ndindex(len(a), len(b), a.shape[1]):
                 result[i, j] += a[i, k].astype(c.dtype) * b[j, k].astype(c.dtype)
         return result
@@ -57,11 +57,13 @@ def _fused(suffix: str) -> str:
     return f"{{r}} = call {{C}} @llvm.fmuladd.v{{n}}{suffix}({{B}} {{a}}, {{B}} {{b}}, {{C}} {{c}})"
 
 
-def _call(intrinsic: str, operands: str = "{B} {a}, {B} {b}") -> str:
+_IN_ORDER, _SWAPPED = "{B} {a}, {B} {b}", "{B} {b}, {B} {a}"
+
+
+def _call(intrinsic: str, operands: str = _IN_ORDER) -> str:
     return f"{{r}} = call {{C}} @llvm.{intrinsic}({{C}} {{c}}, {operands})"
 
 
-_SWAPPED = "{B} {b}, {B} {a}"
 _ADD = "\n{r} = add {C} {c}, {r}.p"
 _MULTIPLY_ADD = "{r}.p = mul {C} {a}, {b}" + _ADD
 _WIDENING = (
@@ -87,9 +89,10 @@ def _vnni(feature: str) -> list[Instruction]:
 
 
 def _neon_bytes(name: str, feature: str, k: int, m: int) -> list[Instruction]:
+    order = _IN_ORDER if m > 1 else _SWAPPED  # Only the last operand can be one lane.
     return [
         Instruction(
-            sign + name, feature, I8, I32, _call(f"aarch64.neon.{sign}{name}.{_NEON_I8}"), k, m,
+            sign + name, feature, I8, I32, _call(f"aarch64.neon.{sign}{name}.{_NEON_I8}", order), k, m,
             unsigned=(sign == "u", sign == "u"),
         )
         for sign in "su"
