@@ -27,7 +27,7 @@ FAULTS = [
     ("the last vector of a load is not masked", "codegen/vectorize.py",
      "self._active(load.guard, self.mask)", "self._active(load.guard, None)"),
     ("the kernel forgets earlier blocks of K", "codegen/kernels.py",
-     '"icmp ne", _KEEP, 0', '"icmp sgt", _KEEP, 1'),
+     '"icmp ne", _P.keep, 0', '"icmp sgt", _P.keep, 1'),
     ("the last task is dropped", "codegen/loops.py",
      "derived(index.ceildiv(outer.high, chunk))", "derived(index.maximum(outer.high // chunk, 1))"),
     ("a buffer is freed before its last use", "plan/memory.py",

@@ -14,8 +14,10 @@ from typing import Any
 import numpy as np
 
 from ircomp import pipeline, syntax
-from ircomp.codegen.generated import Options
+from ircomp.codegen.assemble import assemble, describe
+from ircomp.codegen.generated import Generated, Options
 from ircomp.codegen.library import jit
+from ircomp.codegen.machine_code import object_code
 from ircomp.interp import Interpreted
 from ircomp.ir import Array, Module
 from ircomp.targets import Target, host_target
@@ -91,16 +93,23 @@ def _guarded(array: Array, at_end: bool) -> Array:
 def check_compiler(case: Case, target: Target, threads: int, foreign: Target | None) -> None:
     """Check every pass, and the code for ``target``.
 
-    With ``foreign``, its passes are checked too, and all IR goes through text, which is slow.
+    With ``foreign``, all IR also goes through text, and is lowered and compiled for that target.
     """
     reference = _Reference(case, through_text=foreign is not None)
     encoded = reference.check_passes(case.module, pipeline.PORTABLE_PASSES, target)
+
+    def generated(machine: Target, lowered: Module) -> Generated:
+        options = Options(poison_padding=True, guard_pages=True)
+        done = [entry.name for entry in pipeline.PASSES]
+        return pipeline.generate(lowered, [machine], options, skip=done)[0]
+
     if foreign:
-        reference.check_passes(encoded, pipeline.TARGET_PASSES, foreign)
+        lowered = reference.check_passes(encoded, pipeline.TARGET_PASSES, foreign)
+        if foreign.arch != "gpu":
+            code = generated(foreign, lowered)
+            object_code(assemble(code, describe(code, "ircomp"), whole=False), foreign.arch)
     lowered = reference.check_passes(encoded, pipeline.TARGET_PASSES, target)
-    options = Options(poison_padding=True, guard_pages=True)
-    done = [entry.name for entry in pipeline.PASSES]
-    main = jit(pipeline.generate(lowered, [target], options, skip=done)[0], threads)["main"]
+    main = jit(generated(target, lowered), threads)["main"]
     for at_end in (True, False):  # The second call also finds the first one's workspace.
         reference.compare(main(*(_guarded(x, at_end) for x in case.arguments)), "compiled")
 
