@@ -72,15 +72,15 @@ def build_ircomp(job: Job) -> Built:
 def build_iree(job: Job) -> Built:
     import iree.runtime as rt
 
-    vmfb, took = job.folder / f"{job.engine}.vmfb", job.folder / f"{job.engine}.seconds"
-    if job.fresh or not took.exists():
+    vmfb, seconds = job.folder / f"{job.engine}.vmfb", 0.0  # A cached module has no compile time.
+    if job.fresh or not vmfb.exists():
         flags = [*IREE_HOST, *IREE_FLAGS[job.engine], "-o", vmfb]
-        took.write_text(str(timed_tool("iree-compile", job.folder / "model.mlir", *flags)))
+        seconds = timed_tool("iree-compile", job.folder / "model.mlir", *flags)
     config = rt.Config("local-sync" if job.threads == 1 else "local-task")
     module = rt.load_vm_module(rt.VmModule.mmap(config.vm_instance, str(vmfb)), config)
     signed = [x.view(x.dtype.str.replace("u", "i")) for x in job.inputs]
     arrays = [rt.asdevicearray(config.device, x) for x in signed]
-    return lambda: module[job.function](*arrays), float(took.read_text())
+    return lambda: module[job.function](*arrays), seconds
 
 
 def onnx_call(model: str | bytes, job: Job, inputs: list[np.ndarray]) -> Built:

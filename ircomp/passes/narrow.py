@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ircomp.analysis.bodies import (
+    EXTENSIONS,
     Contraction,
     as_contraction,
     is_elementwise,
@@ -157,34 +158,27 @@ class _Narrower(Rewriter):
     def _part(
         self, factor: _Factor, part: Value, type: ScalarType, dropped: Sequence[int] = ()
     ) -> Value:
-        """A tensor of a value in the body of a factor's op, less the axes that it does not vary in."""
+        """A tensor of one value of a factor's body, less some axes that it does not vary in."""
         op = factor.tensor.owner
         assert op
+        name, operands = scalar_of(part)
+        if name in EXTENSIONS and operands[0].element is type:
+            return self._part(factor, operands[0], type, dropped)
+        kind, numbers = generic_of(op), inputs_of(op, part)
+        shape = [1 if axis in dropped else n for axis, n in enumerate(self[factor.tensor].shape)]
+        ins = self.mapped(op.operands[number] for number in numbers)
+        maps = [kind.maps[number].after(kind.maps[-1].inverse()) for number in numbers]
+        args = [op.regions[0].args[number] for number in numbers]
+        as_given = part in args and part.element is type and not dropped
+        if as_given and maps[0] == AffineMap.identity(len(shape)):
+            return ins[0]
+
+        def compute(*given: Value) -> Value:
+            return build.convert(self, part_of_body(self, op, part, dict(zip(args, given))), type)
+
         key = ("part", part, type, tuple(dropped))
         if key not in self.available:
-            kind, numbers = generic_of(op), inputs_of(op, part)
-            shape = [
-                1 if axis in dropped else n for axis, n in enumerate(self[factor.tensor].shape)
-            ]
-            ins = self.mapped(op.operands[number] for number in numbers)
-            maps = [kind.maps[number].after(kind.maps[-1].inverse()) for number in numbers]
-            args = [op.regions[0].args[number] for number in numbers]
-            while (step := scalar_of(part))[0] in ("arith.extsi", "arith.extui") and step[1][
-                0
-            ].element is type:
-                (part,) = step[1]
-            if (
-                part in args
-                and part.element is type
-                and maps[0] == AffineMap.identity(len(shape))
-                and not dropped
-            ):
-                return ins[0]
-            self.available[key] = (build.elementwise(
-                self, ins, type,
-                lambda *given: build.convert(self, part_of_body(self, op, part, dict(zip(args, given))), type),
-                shape, maps,
-            ),)  # fmt: skip
+            self.available[key] = (build.elementwise(self, ins, type, compute, shape, maps),)
         return self.available[key][0]
 
     def _bytes(self, factor: _Factor, unsigned: bool) -> Value:
