@@ -29,11 +29,11 @@ def _is_straight(block: Block) -> bool:
 
 
 def _result_groups(op: Op) -> list[list[int]]:
-    """Results that can be computed apart: those in different groups ignore each other's values."""
+    """For each result, the results that have to be computed along with it."""
     (body,) = op.regions
     accumulators = body.args[generic_of(op).inputs :]
     if op.has_effect:
-        return [list(range(len(op.results)))]
+        return [list(range(len(op.results)))] * len(op.results)
     groups = []
     for output in range(len(op.results)):
         group: list[int] = []
@@ -139,13 +139,14 @@ class StructuredNormalizer(Deduplicating):
             len({tuple(kind.output_maps[n].used) for n in g}) > 1 for g in groups
         ):
             return self._as_loops(op, operands, extents, [])
-        results, (body,) = list(outs), op.regions
-        for group in dict.fromkeys(map(tuple, groups)):
-            if op.has_effect or any(
-                body.results[n] is not body.args[kind.inputs + n] for n in group
-            ):
-                for n, result in zip(group, self._rebuilt(op, operands, extents, list(group))):
-                    results[n] = result
+        (body,), built, results = op.regions, {}, []
+        for n, group in enumerate(map(tuple, groups)):
+            if not op.has_effect and body.results[n] is body.args[kind.inputs + n]:
+                results.append(outs[n])
+                continue
+            if group not in built:
+                built[group] = self._rebuilt(op, operands, extents, list(group))
+            results.append(built[group][group.index(n)])
         return results
 
     def _rebuilt(
