@@ -1,8 +1,10 @@
-"""What the padding of a packed tensor holds after an elementwise op."""
+"""What the padding of a packed tensor holds after an elementwise op, and whether that matters."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from ircomp.ir import Array, Op, ScalarType, Value
 from ircomp.ops.scalar import Scalar, constant_of
@@ -12,6 +14,15 @@ Evaluate = Callable[[Scalar, Sequence[ScalarType], Sequence[Array]], Array]
 
 def is_zero(padding: Array | None) -> bool:
     return padding is not None and bool(padding == 0)
+
+
+def needs_mask(padding: Array | None, other: Array | None, element: ScalarType) -> bool:
+    """Whether a factor's padding may spoil a sum, given the other factor's.
+
+    One zero makes an integer product zero, but zero times infinity or NaN is not.
+    """
+    finite = element.kind == "int" or (padding is not None and bool(np.isfinite(padding)))
+    return not (is_zero(padding) or (finite and is_zero(other)))
 
 
 def padding_after(op: Op, paddings: Sequence[Array | None], evaluate: Evaluate) -> Array | None:

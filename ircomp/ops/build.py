@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ircomp.ir import (
     AffineMap,
     Array,
     Encoding,
+    Op,
     ScalarType,
     Size,
     Symbol,
@@ -252,6 +253,12 @@ def loop(
         lambda counter, *args: keep_shapes(body(counter, *keep_shapes(args))),
     )
     return tuple(keep_shapes(b.add(For(), [*bounds, *carried], [block])))
+
+
+def sized_by(value: Value, ops: Container[Op]) -> bool:
+    """Whether an extent of ``value`` is known only once one of ``ops`` has run."""
+    symbols = (leaf for leaf in index.leaves(*value.shape) if isinstance(leaf, Symbol))
+    return any(symbol.source.owner in ops for symbol in symbols)
 
 
 def dispatch(b: Builder, body: Callable[[], Sequence[Value]]) -> tuple[Value, ...]:

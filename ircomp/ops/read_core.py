@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ircomp.ir import I1, INDEX, AffineMap, Block, Size, TensorType, Type, Value, index
 from ircomp.ops import build
-from ircomp.ops.builder import Builder, require, tensor_of
+from ircomp.ops.builder import Builder, require, sizes_of, tensor_of
 from ircomp.ops.control import Assert, Call, Dispatch, For, If, While
 from ircomp.ops.cursor import Cursor, DialectAttribute, Rounding
 from ircomp.ops.encoding import SetEncoding, SizeOf, UnsetEncoding
@@ -418,4 +418,14 @@ def _dispatch(r: Reader) -> Sequence[Value]:
     if r.accept("count"):
         r.skip_rest()  # How many workgroups to launch is decided afresh.
     r.check_all(body.results, [type for type, _ in results])
+
+    def as_declared() -> list[Value]:
+        """Extents that are computed inside mean nothing outside."""
+        return [
+            build.reshape(r.b, v, sizes_of(sizes)) if build.sized_by(v, body.ops) else v
+            for v, (_, sizes) in zip(body.results, results)
+        ]
+
+    tail = r.b.block([], as_declared)
+    body = Block(body.args, body.ops + tail.ops, tail.results)
     return r.b.add(Dispatch(buffers), [size for _, sizes in results for size in sizes], [body])

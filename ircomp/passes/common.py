@@ -39,10 +39,11 @@ class InsideDispatches(Rewriter):
         return build.dispatch(self, self._inside)
 
     def _inside(self) -> list[Value]:
-        for op in self.dispatch.ops:
+        body = self.dispatch  # A dispatch within this one changes the attribute.
+        for op in body.ops:
             self.location = op.location
             self.bind(op.results, self.visit_inside(op))
-        return self.mapped(self.dispatch.results)
+        return self.mapped(body.results)
 
     def enter(self, op: Op) -> None:
         """Add what must come before a dispatch."""

@@ -8,13 +8,14 @@ from dataclasses import replace
 from ircomp.analysis.bodies import is_elementwise, is_matrix_product, is_reduction, uses_position
 from ircomp.analysis.reuse import is_repeatable, largest_input, widens
 from ircomp.analysis.uses import users_in
-from ircomp.ir import AffineMap, Encoding, Module, Op, ScalarType, Value, affine, index
+from ircomp.ir import AffineMap, Block, Encoding, Module, Op, ScalarType, Value, affine, index
 from ircomp.ops import build
-from ircomp.ops.encoding import SetEncoding, UnsetEncoding
+from ircomp.ops.encoding import AnyEncodingChange, SetEncoding, UnsetEncoding
 from ircomp.ops.movement import AnyReshape, Movement, Pad, reindex
+from ircomp.ops.rewrite import Rewriter
 from ircomp.ops.structured import Generic, generic_of, loop_extents
 from ircomp.ops.tensor import Empty
-from ircomp.passes.common import InsideDispatches
+from ircomp.targets.layouts import fits
 
 
 def _stored_type(value: Value) -> ScalarType:
@@ -29,8 +30,8 @@ def _stored_type(value: Value) -> ScalarType:
     return value.element
 
 
-class _Marker(InsideDispatches):
-    def visit_inside(self, op: Op) -> Sequence[Value]:
+class _Marker(Rewriter):
+    def visit(self, op: Op) -> Sequence[Value]:
         if not is_matrix_product(op) or any(value.tensor.encoding for value in op.operands):
             return self.copy(op)
         types = (*map(_stored_type, op.operands[:2]), op.result.element)
@@ -63,23 +64,49 @@ def _takes_encodings(op: Op) -> bool:
     return all(map.is_projection for map in generic_of(op).maps)
 
 
-class _Propagator(InsideDispatches):
-    def enter(self, op: Op) -> None:
-        self.users, self.local = users_in(self.dispatch), set(self.dispatch.ops)
-        reductions = [n for n, inner in enumerate(self.dispatch.ops) if is_reduction(inner)]
-        self.epilogue = set(self.dispatch.ops[reductions[-1] :]) if reductions else set()
+def _under_unset(value: Value) -> Value | None:
+    """The encoded tensor that ``value`` is the plain form of."""
+    op = value.owner
+    return op.operands[0] if op and isinstance(op.kind, UnsetEncoding) else None
 
-    def visit_inside(self, op: Op) -> Sequence[Value]:
-        if isinstance(op.kind, SetEncoding):
+
+class _Propagator(Rewriter):
+    """Encodings move within their block, so they stop at the edge of a dispatch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.users: dict[Value, list[Op | None]] = {}
+        self.local: set[Op] = set()
+        #: The block's last reduction and what follows it.
+        self.epilogue: set[Op] = set()
+
+    def body(self, block: Block, args: Sequence[Value]) -> list[Value]:
+        if not any(isinstance(op.kind, AnyEncodingChange) for op in block.ops):
+            return super().body(block, args)
+        outer = self.users, self.local, self.epilogue
+        reductions = [n for n, op in enumerate(block.ops) if is_reduction(op)]
+        self.users, self.local = users_in(block), set(block.ops)
+        self.epilogue = set(block.ops[reductions[-1] :] if reductions else ())
+        results = super().body(block, args)
+        self.users, self.local, self.epilogue = outer
+        return results
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if isinstance(op.kind, SetEncoding) and fits(op.kind.encoding, op.result.shape):
             return [self._encoded(op.operands[0], op.kind.encoding)]
-        if op in self.epilogue and _takes_encodings(op):
-            maps = generic_of(op).maps
-            for value, map in zip(self.mapped(op.operands[:-1]), maps):
-                if isinstance(value.kind, UnsetEncoding) and value.owner and map == maps[-1]:
-                    encoding = value.owner.operands[0].tensor.encoding
-                    if encoding and encoding.operand == 2:
-                        return [self.value(UnsetEncoding(), self._on_encoded(op, encoding))]
+        if op in self.epilogue and _takes_encodings(op) and (encoding := self._of_sums(op)):
+            return [self.value(UnsetEncoding(), self._on_encoded(op, encoding))]
         return self.copy(op)
+
+    def _of_sums(self, op: Op) -> Encoding | None:
+        """The encoding of a contraction's result that ``op`` reads in the order that it writes."""
+        maps = generic_of(op).maps
+        for value, map in zip(self.mapped(op.operands[:-1]), maps):
+            source = _under_unset(value) if map == maps[-1] else None
+            encoding = source.tensor.encoding if source else None
+            if encoding and encoding.operand == 2 and fits(encoding, value.shape):
+                return encoding
+        return None
 
     def _on_encoded(self, op: Op, encoding: Encoding) -> Value:
         loops = generic_of(op).maps[-1].inverse()
@@ -101,12 +128,8 @@ class _Propagator(InsideDispatches):
 
     def _upstream(self, old: Value, encoding: Encoding) -> Value:
         op, new = old.owner, self[old]
-        if (
-            isinstance(new.kind, UnsetEncoding)
-            and new.owner
-            and new.owner.operands[0].tensor.encoding == encoding
-        ):
-            return new.owner.operands[0]
+        if (source := _under_unset(new)) and source.tensor.encoding == encoding:
+            return source
         if op and op in self.local and (is_repeatable(op) or len(self.users[old]) == 1):
             if isinstance(op.kind, Empty):
                 return build.empty(self, new.shape, new.element, encoding)
@@ -115,9 +138,8 @@ class _Propagator(InsideDispatches):
             if step := self._step(op):
                 source = self._encoded(op.operands[0], _composed(encoding, step))
                 if source.tensor.encoding:
-                    (new,) = self.copy(
-                        op, [self.value(UnsetEncoding(), source), *self.mapped(op.operands[1:])]
-                    )
+                    plain = self.value(UnsetEncoding(), source)
+                    (new,) = self.copy(op, [plain, *self.mapped(op.operands[1:])])
         return self.value(SetEncoding(encoding), new)
 
     @staticmethod

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from ircomp.analysis.access import volume
 from ircomp.analysis.bodies import is_copy
@@ -20,11 +21,13 @@ from ircomp.ops.scalar import Constant
 from ircomp.ops.structured import Generic
 from ircomp.passes.common import InsideDispatches
 from ircomp.passes.dispatches import clone_producers
+from ircomp.targets.layouts import fits
 
 
 class _Hoister(InsideDispatches):
     def function(self, function: Function) -> Function:
         self.constants = constant_values(function.body)
+        self.hoisted: dict[Op, Value] = {}
         return super().function(function)
 
     def _feeding(self, value: Value, local: set[Op]) -> list[Op] | None:
@@ -38,30 +41,31 @@ class _Hoister(InsideDispatches):
         found = [self._feeding(operand, local) for operand in op.inputs]
         return None if None in found else [*(inner for part in found for inner in part or ()), op]
 
+    def _moving_along(self, mark: Op, encoding: Encoding, local: set[Op]) -> list[Op] | None:
+        """The ops that leave the dispatch with a ``set_encoding``, or None if that stays."""
+        source = mark.operands[0]
+        if encoding.operand == 2 and source not in self.constants:
+            return None  # What is added to the sums is read once, where it lies.
+        feeding = self._feeding(source, local)
+        if not feeding:
+            return feeding
+        # The left operand is read in place through any view, and a broadcast is not stored.
+        read = [v for op in feeding for v in op.inputs if v.is_tensor and v.owner not in local]
+        grows = sum(volume(value.shape) for value in read) < volume(source.shape)
+        return None if encoding.operand != 1 or grows else feeding
+
     def enter(self, op: Op) -> None:
         local = set(self.dispatch.ops)
-        self.hoisted: dict[Op, Value] = {}
-        for inner in self.dispatch.ops:
-            if not isinstance(inner.kind, SetEncoding):
+        for mark in self.dispatch.ops:
+            if not isinstance(mark.kind, SetEncoding):
                 continue
-            source, operand = inner.operands[0], inner.kind.encoding.operand
-            feeding = self._feeding(source, local)
-            if feeding is None or (operand == 2 and source not in self.constants):
-                continue  # What is added to the sums is read once, where it lies.
-            read = sum(
-                volume(v.shape)
-                for part in feeding
-                for v in part.inputs
-                if v.is_tensor and v.owner not in local
-            )
-            if feeding and (operand != 1 or read < volume(source.shape)):
-                continue
-            for part in dict.fromkeys(feeding):
-                self.emit(part)
-            key = (self[source], inner.kind)
-            if key not in self.available:
-                self.available[key] = tuple(self.copy(inner))
-            (self.hoisted[inner],) = self.available[key]
+            if (moving := self._moving_along(mark, mark.kind.encoding, local)) is not None:
+                for part in dict.fromkeys(moving):
+                    self.emit(part)
+                key = (self[mark.operands[0]], mark.kind)
+                if key not in self.available:
+                    self.available[key] = tuple(self.copy(mark))
+                (self.hoisted[mark],) = self.available[key]
 
     def visit_inside(self, op: Op) -> Sequence[Value]:
         return [self.hoisted[op]] if op in self.hoisted else self.copy(op)
@@ -85,15 +89,11 @@ def _outside_dispatches(block: Block) -> list[Op]:
 def _convolution_input(body: Block, value: Value) -> Encoding | None:
     """The encoding that a further convolution would want of this dispatch's result."""
     for op in body.ops:
-        if isinstance(op.kind, Generic) and op.operands and op.operands[0].is_tensor:
-            encoding = op.operands[0].tensor.encoding
-            if encoding and encoding.maps[0].has_windows and op.result.shape == value.shape:
-                fits = len(encoding.maps[0].results) == len(value.shape) and encoding.operand == 0
-                return (
-                    replace(encoding, bcast_map=None, element_types=(value.element,) * 3)
-                    if fits
-                    else None
-                )
+        if isinstance(op.kind, Generic) and op.results and op.result.shape == value.shape:
+            encoding = op.operands[0].tensor.encoding if op.operands[0].is_tensor else None
+            if encoding and encoding.operand == 0 and encoding.maps[0].has_windows:
+                wanted = replace(encoding, bcast_map=None, element_types=(value.element,) * 3)
+                return wanted if fits(wanted, value.shape) else None
     return None
 
 
@@ -101,19 +101,19 @@ class _Fuser(Rewriter):
     """A tensor is encoded where it is defined, so also outside any loop that uses it."""
 
     def function(self, function: Function) -> Function:
+        outside = _outside_dispatches(function.body)
         self.wanted: dict[Value, list[Encoding]] = defaultdict(list)
+        for op in outside:
+            if isinstance(op.kind, SetEncoding):
+                wanted = self.wanted[op.operands[0]]
+                wanted += [] if op.kind.encoding in wanted else [op.kind.encoding]
+        #: What is needed plain by something other than a dispatch.
         self.in_memory = {
             value
-            for op in _outside_dispatches(function.body)
+            for op in outside
             if not isinstance(op.kind, Dispatch | SetEncoding)
             for value in (*op.operands, *(v for block in op.regions for v in block.results))
         } | set(function.body.results)
-        for op in _outside_dispatches(function.body):
-            if (
-                isinstance(op.kind, SetEncoding)
-                and op.kind.encoding not in self.wanted[op.operands[0]]
-            ):
-                self.wanted[op.operands[0]].append(op.kind.encoding)
         self.captured = {
             v for op in function.body.walk() if isinstance(op.kind, Dispatch) for v in op.captures
         }
@@ -137,62 +137,59 @@ class _Fuser(Rewriter):
         return self.mapped(block.results)
 
     def _encode_apart(self, values: Sequence[Value]) -> None:
+        """Each encoding that no producer has taken gets a dispatch of its own."""
         for value in values:
             for encoding in self.wanted[value]:
                 if (value, encoding) not in self.encoded:
-                    (self.encoded[value, encoding],) = build.dispatch(
-                        self, lambda v=value, e=encoding: self.add(SetEncoding(e), [self[v]])
-                    )  # type: ignore[misc]
+                    encode = partial(self.add, SetEncoding(encoding), [self[value]])
+                    (self.encoded[value, encoding],) = build.dispatch(self, encode)
                     if isinstance(value.kind, Constant):
                         self.stand_in.setdefault(value, self.encoded[value, encoding])
+
+    def _forms(self, body: Block, outer: Value, inner: Value) -> list[Encoding | None]:
+        """The encodings in which a dispatch stores a result. None is the plain form."""
+        if not inner.is_tensor or inner.tensor.encoding or isinstance(inner.kind, InsertSlice):
+            return [None]
+        wanted = self.wanted[outer]
+        if outer in self.in_memory:
+            return [None, *wanted]
+        if not wanted:
+            return [_convolution_input(body, inner)]
+        # Other dispatches read a left operand's layout as easily as the plain one.
+        if outer in self.captured and all(encoding.operand != 0 for encoding in wanted):
+            return [None, *wanted]
+        return [*wanted]
 
     def visit(self, op: Op) -> Sequence[Value]:
         if self.inside or not isinstance(op.kind, Dispatch):
             return self.copy(op)
         (body,) = op.regions
-        outputs: list[tuple[Value, Value, Encoding | None]] = []
-        for outer, inner in zip(op.results, body.results):
-            wanted = (
-                []
-                if isinstance(inner.kind, InsertSlice) or inner.tensor.encoding
-                else self.wanted[outer]
-            )
-            if (
-                not wanted
-                and outer not in self.in_memory
-                and (kept := _convolution_input(body, inner))
-            ):
-                wanted = [kept]
-            # Other dispatches read a left operand's layout as easily as the plain one.
-            readable = outer not in self.captured or any(
-                encoding.operand == 0 for encoding in wanted
-            )
-            plain = outer in self.in_memory or not wanted or not readable
-            outputs += [(outer, inner, encoding) for encoding in [*[None] * plain, *wanted]]
+        outputs = [
+            (outer, inner, form)
+            for outer, inner in zip(op.results, body.results)
+            for form in self._forms(body, outer, inner)
+        ]
 
         def inside() -> list[Value]:
-            self.inside = True
             borrowed = {value: self[value] for value in op.captures if value in self.stand_in}
-            self.mapping.update(
-                {v: self.value(UnsetEncoding(), self.stand_in[v]) for v in borrowed}
-            )
+            for value in borrowed:
+                self.mapping[value] = self.value(UnsetEncoding(), self.stand_in[value])
+            self.inside = True
             self.body(body, [])
-            self.mapping.update(borrowed)
             self.inside = False
-            return [
-                self.value(SetEncoding(e), self[inner]) if e else self[inner]
-                for _, inner, e in outputs
-            ]
+            results = [self.value(SetEncoding(e), self[v]) if e else self[v] for _, v, e in outputs]
+            self.mapping.update(borrowed)
+            return results
 
-        results = dict(zip(((outer, e) for outer, _, e in outputs), build.dispatch(self, inside)))
-        for (outer, encoding), result in results.items():
-            if encoding:
-                self.encoded[outer, encoding] = result
-                if (outer, None) not in results and (
-                    encoding.operand == 0 or outer not in self.stand_in
-                ):
-                    self.stand_in[outer] = result
-        return [results.get((outer, None)) or self.stand_in[outer] for outer in op.results]
+        plain = {}
+        for (outer, _, encoding), result in zip(outputs, build.dispatch(self, inside)):
+            if encoding is None:
+                plain[outer] = result
+                continue
+            self.encoded[outer, encoding] = result
+            if outer not in plain and (encoding.operand == 0 or outer not in self.stand_in):
+                self.stand_in[outer] = result
+        return [plain.get(outer) or self.stand_in[outer] for outer in op.results]
 
 
 def fuse_encodings(module: Module) -> Module:

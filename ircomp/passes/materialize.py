@@ -6,14 +6,14 @@ anything, so it is masked unless an analysis shows it to be zero still. Other pa
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ircomp.analysis import access
 from ircomp.analysis.bodies import as_contraction, is_elementwise, uses_position
-from ircomp.analysis.padding import is_zero, padding_after
+from ircomp.analysis.padding import needs_mask, padding_after
 from ircomp.interp import scalars
 from ircomp.ir import (
     AffineMap,
@@ -25,15 +25,16 @@ from ircomp.ir import (
     Op,
     Size,
     TensorType,
+    Type,
     Value,
     affine,
     index,
 )
 from ircomp.ops import build
-from ircomp.ops.control import Dispatch
+from ircomp.ops.control import Call, Dispatch
 from ircomp.ops.encoding import SetEncoding, SizeOf, UnsetEncoding
 from ircomp.ops.movement import AnyReshape, Pack
-from ircomp.ops.scalar import Constant, Poison
+from ircomp.ops.scalar import Constant, Poison, constant_of
 from ircomp.ops.structured import Generic, LoopIndex, Spelling, generic_of
 from ircomp.ops.tensor import Dim, Empty, FromElements, Parameter
 from ircomp.passes.common import Deduplicating
@@ -43,12 +44,23 @@ from ircomp.targets.layouts import Layout, Level, packed_shape, resolve, storage
 
 @dataclass(frozen=True, slots=True)
 class _Stored:
-    """``value`` holds a tensor of ``shape``. ``padding`` is what its padding along K holds, if known."""
+    """``value`` holds a tensor of ``shape`` in ``layout``."""
 
     value: Value
     layout: Layout
     shape: tuple[Size, ...]
-    padding: Array | None = None
+    #: For each axis where that is known, what lies beyond the tensor's extent.
+    padding: Mapping[int, Array] = field(default_factory=dict)
+
+    def padding_along(self, loop: int | None, map: AffineMap) -> Array | None:
+        """What an op that reads through ``map`` finds beyond the end of one of its loops."""
+        if not self.value.is_tensor:
+            return constant_of(self.value)
+        return self.padding.get(map.positions.index(loop)) if loop in map.positions else None
+
+
+def _unencoded(type: Type) -> Type:
+    return type.encoded(None) if isinstance(type, TensorType) else type
 
 
 def _keeps_order(level: Level, shape: Sequence[Size]) -> bool:
@@ -75,6 +87,40 @@ def _summed_axes(encoding: Encoding) -> set[int]:
     return {a for a, r in enumerate(encoding.tensor_map.results) if summed & set(affine.dims_in(r))}
 
 
+def _tiled_maps(
+    maps: Sequence[AffineMap], levels: Sequence[Level], order: Sequence[int]
+) -> tuple[AffineMap, ...] | None:
+    """The maps of an op whose loops run over tiles in ``order``, and then within them. None if
+    the operands disagree on the tiles."""
+    tiles = {map.positions[a]: size for map, level in zip(maps, levels) for a, size in level.tiles}
+    inner: list[int | None] = [loop for loop in order if loop in tiles]
+    counts = [affine.dim(order.index(loop)) for loop in range(len(order))]
+    tiled = []
+    for map, level in zip(maps, levels):
+        expected = {
+            (axis, tiles[loop])
+            for axis, result in enumerate(map.results)
+            for loop in affine.dims_in(result)
+            if loop in tiles
+        }
+        if None in tiles or expected != set(level.tiles):
+            return None
+        outer = [map(counts)[axis] for axis in level.outer]
+        within = [affine.dim(len(order) + inner.index(map.positions[a])) for a, _ in level.tiles]
+        tiled.append(AffineMap(len(order) + len(inner), (*outer, *within)))
+    return tuple(tiled)
+
+
+def _padding_of_result(op: Op, operands: Sequence[_Stored]) -> dict[int, Array]:
+    """Of an elementwise op that runs on tiles."""
+    maps, out, found = generic_of(op).maps, operands[-1], {}
+    for axis in out.layout[0].padded_axes(out.shape) if out.layout else ():
+        given = [s.padding_along(maps[-1].positions[axis], m) for s, m in zip(operands, maps)]
+        if (padding := padding_after(op, given, scalars.evaluate)) is not None:
+            found[axis] = padding
+    return found
+
+
 class _Materializer(Deduplicating):
     def __init__(self, target: Target) -> None:
         super().__init__()
@@ -86,11 +132,11 @@ class _Materializer(Deduplicating):
     def arguments(self, old: Sequence[Value]) -> list[Value]:
         new = super().arguments(old)
         for arg in new:
-            arg.type = arg.tensor.encoded(None) if arg.is_tensor else arg.type
+            arg.type = _unencoded(arg.type)
         return new
 
     def region(self, block: Block) -> Block:
-        types = [arg.tensor.encoded(None) if arg.is_tensor else arg.type for arg in block.args]
+        types = [_unencoded(arg.type) for arg in block.args]
         return self.block(types, lambda *args: self.body(block, args))
 
     def body(self, block: Block, args: Sequence[Value]) -> list[Value]:
@@ -116,12 +162,12 @@ class _Materializer(Deduplicating):
         for stored in (self.get(old), self.origin.get(self[old])):
             if stored and stored.layout == layout:
                 return stored
-        value, shape, padding = self.plain(old), self.get(old).shape, None
-        for level in layout:
+        value, shape, padding = self.plain(old), self.get(old).shape, {}
+        for number, level in enumerate(layout):
             padded, fill = level.padded_axes(value.shape), None
-            if padded and encoding and _summed_axes(encoding).intersection(padded):
-                padding = np.zeros((), value.element.dtype)
-                fill = build.constant(self, value.element, padding)
+            if number == 0 and encoding and _summed_axes(encoding).intersection(padded):
+                fill = build.constant(self, value.element, 0)
+                padding = dict.fromkeys(padded, np.zeros((), value.element.dtype))
             elif padded:
                 fill = self.value(Poison(value.element))
             out_shape = level.packed_shape(value.shape)
@@ -157,17 +203,22 @@ class _Materializer(Deduplicating):
                 size = storage_bytes(kind.measured(self.mapped(op.operands)), self.target)
                 return [build.index_value(self, size)]
             case Dim():
-                return [
-                    build.index_value(
-                        self, self.get(op.operands[0]).shape[int(str(op.operands[1].size))]
-                    )
-                ]
+                axis = op.operands[1].size
+                assert isinstance(axis, int)
+                return [build.index_value(self, self.get(op.operands[0]).shape[axis])]
             case Constant(type=TensorType() as type) | FromElements(type) | Parameter(type=type):
                 return self.add(replace(kind, type=type.encoded(None)), self.mapped(op.operands))
+            case Call():
+                types = (tuple(map(_unencoded, part)) for part in (kind.arguments, kind.results))
+                return self.add(Call(kind.callee, *types), list(map(self.plain, op.operands)))
             case Dispatch():
                 return self._dispatch(op)
             case Generic() if len(op.results) == 1 and (tiled := self._on_tiles(op)):
                 return [self.keep(op.result, tiled)]
+        return self._on_plain(op)
+
+    def _on_plain(self, op: Op) -> Sequence[Value]:
+        """The op as it is, with its inputs unpacked for it alone."""
         packed = {value: self.stored[value] for value in op.inputs if value in self.stored}
         plain = {value: self.plain(value) for value in packed}
         self.mapping.update(plain)
@@ -188,6 +239,8 @@ class _Materializer(Deduplicating):
             local = set(self.ops)
             for value in self.mapped(body.results):
                 while value.owner and value.owner in local and isinstance(value.kind, AnyReshape):
+                    if build.sized_by(value.owner.operands[0], local):
+                        break
                     value = value.owner.operands[0]
                 sources.append(value)
             returned.extend(dict.fromkeys(value for value in sources if value.owner in local))
@@ -217,58 +270,25 @@ class _Materializer(Deduplicating):
     def _on_tiles(self, op: Op) -> _Stored | None:
         """The op with each tiled loop split in two, if all operands agree on the tiles."""
         kind, contraction, levels = generic_of(op), as_contraction(op), self._levels(op)
-        if (
-            not levels
-            or op.has_effect
-            or uses_position(op)
-            or not (contraction or is_elementwise(op))
-        ):
+        if not levels or op.has_effect or uses_position(op):
             return None
-        tiles = {
-            kind.maps[number].positions[axis]: size
-            for number, level in enumerate(levels)
-            for axis, size in level.tiles
-        }
-        order = list(range(kind.rank))
         if contraction:
             roles = contraction.roles
-            order = [*roles.batch, *roles.m, *roles.n, *roles.k]
-        inner = [loop for loop in order if loop in tiles]
-        maps = []
-        for map, level in zip(kind.maps, levels):
-            expected = {
-                (a, tiles[loop])
-                for a, r in enumerate(map.results)
-                for loop in affine.dims_in(r)
-                if loop in tiles
-            }
-            if None in tiles or expected != set(level.tiles):
-                return None
-            outer = map([affine.dim(order.index(loop)) for loop in range(kind.rank)])
-            within = [
-                affine.dim(kind.rank + inner.index(map.positions[a] or 0)) for a, _ in level.tiles
-            ]
-            maps.append(
-                AffineMap(kind.rank + len(inner), (*(outer[a] for a in level.outer), *within))
-            )
-
+            maps = _tiled_maps(kind.maps, levels, [*roles.batch, *roles.m, *roles.n, *roles.k])
+        else:
+            maps = _tiled_maps(kind.maps, levels, range(kind.rank)) if is_elementwise(op) else None
+        if maps is None:
+            return None
         stored = [
             self.packed(v, (level,), v.tensor.encoding) if v.is_tensor else self.get(v)
             for v, level in zip(op.operands, levels)
         ]
-        padding = None
         if contraction:
             stored[:2] = self._neutral(op, stored[:2])
-        elif encoding := op.result.tensor.encoding:
-            padded = _summed_axes(encoding).intersection(levels[-1].padded_axes(stored[-1].shape))
-            loops = {kind.maps[-1].positions[axis] for axis in padded}
-            given = [
-                s.padding if loops <= set(m.positions) else None for s, m in zip(stored, kind.maps)
-            ]
-            padding = padding_after(op, given, scalars.evaluate)
-        spelling = kind.spelling if kind.name == "linalg.fill" else None
-        if contraction and not any(contraction.unsigned):
-            spelling = _MMT4D.get(tuple(maps))
+            padding, spelling = {}, None if any(contraction.unsigned) else _MMT4D.get(maps)
+        else:
+            padding = _padding_of_result(op, stored)
+            spelling = kind.spelling if kind.name == "linalg.fill" else None
         ins, out = [s.value for s in stored[:-1]], stored[-1]
         (result,) = build.generic(
             self, ins, [out.value], maps, lambda *args: self.body(op.regions[0], args), spelling
@@ -279,12 +299,14 @@ class _Materializer(Deduplicating):
         """The factors, masked so that padding adds nothing to the sums."""
         kind, result = generic_of(op), list(factors)
         for number, (stored, map) in enumerate(zip(factors, kind.maps)):
-            (level,) = stored.layout
-            loops = map.positions
-            axes = [a for a in level.padded_axes(stored.shape) if kind.reductions[loops[a] or 0]]
-            # One zero makes an integer product zero, but zero times NaN is not.
-            others = result if op.result.element.kind == "int" else [stored]
-            if axes and not any(is_zero(other.padding) for other in others):
+            axes = []
+            for axis in stored.layout[0].padded_axes(stored.shape):
+                loop = map.positions[axis] or 0
+                own = stored.padding.get(axis)
+                other = result[1 - number].padding_along(loop, kind.maps[1 - number])
+                if kind.reductions[loop] and needs_mask(own, other, stored.value.element):
+                    axes.append(axis)
+            if axes:
                 result[number] = self._masked(stored, axes)
         return result
 
@@ -305,7 +327,8 @@ class _Materializer(Deduplicating):
 
         limits = {axis: build.index_value(self, stored.shape[axis]) for axis in axes}
         masked = build.elementwise(self, [stored.value], element, body)
-        return replace(stored, value=masked, padding=np.zeros((), element.dtype))
+        zeros = dict.fromkeys(axes, np.zeros((), element.dtype))
+        return replace(stored, value=masked, padding=zeros)
 
 
 def materialize_encodings(module: Module, target: Target) -> Module:

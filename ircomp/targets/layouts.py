@@ -82,7 +82,7 @@ def _cpu_tiles(encoding: Encoding, roles: LoopRoles, target: Target) -> dict[int
     swap = rhs.has_windows or (narrow_n and not lhs.has_windows)
     rows, columns = (roles.n, roles.m) if swap else (roles.m, roles.n)
     types = list(encoding.element_types)
-    if not columns or len(types) != 3 or not roles.k or lhs.has_windows and rhs.has_windows:
+    if not columns or len(types) != 3 or not roles.k or (lhs.has_windows and rhs.has_windows):
         return {} if lhs.has_windows or rhs.has_windows else None
     types[:2] = types[1::-1] if swap else types[:2]
     instruction = select_instruction(target, types)
@@ -148,7 +148,7 @@ def _loop_order(encoding: Encoding) -> tuple[int, ...]:
 
 
 def tile_level(encoding: Encoding, target: Target) -> Level | None:
-    """The first level of a tensor's layout: its dims in the order of their loops, then its tiles."""
+    """A layout's first level: the tensor's dims in the order of their loops, then its tiles."""
     tiles = loop_tiles(encoding, target)
     if tiles is None:
         return None
@@ -181,6 +181,9 @@ class _Digit(NamedTuple):
     weight: int
     radix: int | None
 
+    def in_tiles(self, size: int) -> _Digit:
+        return _Digit(self.axis, self.weight * size, self.radix and self.radix // size)
+
 
 def coalesce(layout: Layout) -> Layout:
     """One pack that places every element as ``layout`` does, if there is one."""
@@ -188,12 +191,10 @@ def coalesce(layout: Layout) -> Layout:
         return layout
     digits = [_Digit(axis, 1, None) for axis in range(len(layout[0].outer))]
     for level in layout:
+        if level.multiples or any((digits[axis].radix or 0) % size for axis, size in level.tiles):
+            return layout  # It pads within a tile.
         tiles = dict(level.tiles)
-        counts = [
-            _Digit(d.axis, d.weight * tiles.get(a, 1), d.radix and d.radix // tiles.get(a, 1))
-            for a in level.outer
-            for d in [digits[a]]
-        ]
+        counts = [digits[axis].in_tiles(tiles.get(axis, 1)) for axis in level.outer]
         digits = counts + [digits[axis]._replace(radix=size) for axis, size in level.tiles]
     merged: list[_Digit] = []
     for digit in (digit for digit in digits if digit.radix != 1):
@@ -207,8 +208,14 @@ def coalesce(layout: Layout) -> Layout:
     if any(d.radix for d in outer) or any(d.weight != 1 for d in inner):
         return layout
     sizes = tuple((d.axis, d.radix or 0) for d in inner)
-    multiples = tuple(tile for tile in layout[0].tiles if tile not in sizes)
+    steps = [(d.axis, d.weight) for d in digits if d.radix is None and d.weight > 1]
+    multiples = tuple(step for step in steps if step not in sizes)
     return (Level(tuple(d.axis for d in outer), sizes, multiples),)
+
+
+def fits(encoding: Encoding, shape: Sequence[Size]) -> bool:
+    """Whether the encoding speaks of a tensor of this rank. A stale one may not."""
+    return len(encoding.tensor_map.results) == len(shape)
 
 
 def resolve(type: TensorType, target: Target) -> Layout:
@@ -216,10 +223,9 @@ def resolve(type: TensorType, target: Target) -> Layout:
     encoding = type.encoding
     if encoding is None:
         return ()
-    if len(encoding.tensor_map.results) != len(type.shape):
-        return resolve(
-            type.encoded(encoding.bcast_map and replace(encoding, bcast_map=None)), target
-        )
+    if not fits(encoding, type.shape):
+        without_map = replace(encoding, bcast_map=None) if encoding.bcast_map else None
+        return resolve(type.encoded(without_map), target)
     first = tile_level(encoding, target)
     if first is None:
         return ()
@@ -234,9 +240,9 @@ def resolve(type: TensorType, target: Target) -> Layout:
 def storage_bytes(type: TensorType, target: Target) -> Size:
     """What ``stream.tensor.sizeof`` gives. Only dims that the broadcast map keeps are counted."""
     encoding = type.encoding
-    if encoding and encoding.bcast_map and encoding.bcast_map.dims == len(type.shape):
-        kept = encoding.bcast_map.positions
-        type = type.resized([1 if axis is None else type.shape[axis] for axis in kept])
+    bcast = encoding.bcast_map if encoding and not fits(encoding, type.shape) else None
+    if bcast and bcast.dims == len(type.shape):  # The type is that of the broadcast's result.
+        type = type.resized([1 if axis is None else type.shape[axis] for axis in bcast.positions])
     shape = packed_shape(resolve(type, target), type.shape)
     if encoding and encoding.round_dims_to:
         roles = LoopRoles.of(encoding.maps)
