@@ -15,10 +15,10 @@ from ircomp.targets.target import Target
 class Instruction:
     """Updates one vector of accumulators, an ``m`` by ``n`` tile, with ``k`` products each.
 
-    ``llvm`` computes ``{r}`` from the accumulators ``{c}``, the ``n`` by ``k`` right operand ``{b}``
-    and the ``m`` by ``k`` left operand ``{a}``, which is repeated to the same length. ``{C}`` and
-    ``{B}`` are their types, ``{n}`` counts the lanes of ``{c}``, ``{v}`` those of ``{b}``, and
-    ``{w}`` is the vector's width in bits.
+    ``llvm`` computes ``{r}`` from the accumulators ``{c}``, the ``n`` by ``k`` right operand
+    ``{b}`` and the ``m`` by ``k`` left operand ``{a}``, which is repeated to the same length.
+    ``{C}`` and ``{B}`` are their types, ``{n}`` counts the lanes of ``{c}``, and ``{w}`` is the
+    vector's width in bits.
     """
 
     mnemonic: str
@@ -69,7 +69,6 @@ _MULTIPLY_ADD = "{r}.p = mul {C} {a}, {b}" + _ADD
 _WIDENING = (
     "{r}.a = sext {B} {a} to {C}\n{r}.b = sext {B} {b} to {C}\n{r}.p = mul {C} {r}.a, {r}.b" + _ADD
 )
-_NEON_I8 = "v4i32.v16i8"
 
 
 def _pairs(feature: str, intrinsic: str) -> Instruction:
@@ -90,13 +89,11 @@ def _vnni(feature: str) -> list[Instruction]:
 
 def _neon_bytes(name: str, feature: str, k: int, m: int) -> list[Instruction]:
     order = _IN_ORDER if m > 1 else _SWAPPED  # Only the last operand can be one lane.
+    signs = {f"s{name}": (False, False), f"u{name}": (True, True)}
     return [
-        Instruction(
-            sign + name, feature, I8, I32, _call(f"aarch64.neon.{sign}{name}.{_NEON_I8}", order), k, m,
-            unsigned=(sign == "u", sign == "u"),
-        )
-        for sign in "su"
-    ]  # fmt: skip
+        Instruction(op, feature, I8, I32, _call(f"aarch64.neon.{op}.v4i32.v16i8", order), k, m, u)
+        for op, u in signs.items()
+    ]
 
 
 #: Best first.
