@@ -193,7 +193,7 @@ def arranged(axes: Sequence[Axis], body: Sequence[Statement], target: Target) ->
     work = Workload(body, target)
     _, order = work.best(work.order(axes))
     reduces = any(isinstance(statement, nodes.Reduce) for statement in body)
-    chains = 4 if reduces or 12 < work.arithmetic < 40 else 2 if work.arithmetic < 80 else 1
+    chains = 4 if reduces else 2 if work.arithmetic < 80 else 1
     return [*order[:-1], *(work.vectorized(axis, chains) for axis in order[-1:])]
 
 
