@@ -115,7 +115,7 @@ def elementwise(d: Draft, x: Value) -> Value:
     """With operands that are broadcast or transposed, and at times two results or an assertion."""
     rank, type = len(x.shape), x.element
     others = [_along(d, x, type, d.pick([100, 50])) for _ in range(d.pick([1, 0, 1, 2]))]
-    orders = [d.shuffled(range(rank), 15) for _ in range(1 + d.chance(10))]
+    orders = [d.shuffled(range(rank), 40) for _ in range(1 + d.chance(10))]
     outs = [build.empty(d, [x.shape[axis] for axis in order], type) for order in orders]
     reads_out = d.chance(8)
     if reads_out:
@@ -210,6 +210,11 @@ def _factor(d: Draft, shape: Sequence[int], like: ScalarType, axis: int) -> Valu
     return d.operand(shape, like)
 
 
+def _shifted(d: Draft, x: Value) -> Value:
+    number = build.constant(d, x.element, d.pick([1, -3]))
+    return _apply(d, x, [], lambda v: _arith(d, f"add{x.element.kind[0]}", v, number))
+
+
 def _sum_of_products(
     d: Draft, ins: Sequence[Value], maps: Sequence[AffineMap], shape: Sequence[Size]
 ) -> Value:
@@ -255,7 +260,12 @@ def contraction(d: Draft, x: Value) -> Value:
     if len(right) > 1 and d.chance(8):  # It is then broadcast along a dimension of any role.
         right.remove(d.pick([axis for axis in right if axis != last]))
     out = d.shuffled([*batch, *m, *n], 20)
-    y = _factor(d, [extents[a] for a in right], x.element, right.index(last))
+    weights = [extents[a] for a in right], x.element, right.index(last)
+    if d.chance(25):  # Neither factor's padding stays zero, so it has to be masked.
+        y = (dequantized if x.element.kind == "float" else _factor)(d, *weights)
+        x, y = _shifted(d, x), _shifted(d, y)
+    else:
+        y = _factor(d, *weights)
     order = d.shuffled([*batch, *m, *n, *k], 15)
     maps = [select(len(order), map(order.index, axes)) for axes in (range(rank), right, out)]
     shape = [

@@ -26,8 +26,10 @@ def transpose(d: Draft, x: Value) -> Value:
     reads = [affine.dim(order.index(axis)) for axis in range(rank)]
     if rank and d.chance(10) and isinstance(shape[-1], int) and len(shape) == rank:
         reads[-1] = shape[-1] - 1 - reads[-1]
-    map = AffineMap(len(shape), tuple(reads))
-    return build.elementwise(d, [x], x.element, lambda v: v, [shape[a] for a in order], [map])
+    loops = AffineMap.select(len(shape), d.shuffled(range(len(shape)), 60))
+    maps = [AffineMap(len(shape), tuple(reads)).after(loops), loops]
+    out = build.empty(d, [shape[axis] for axis in order], x.element)
+    return build.generic(d, [x], [out], maps, lambda v, _: [v])[0]
 
 
 def reshape(d: Draft, x: Value) -> Value:
