@@ -13,28 +13,28 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
-#: What goes wrong, the file, the right text and the wrong one.
+#: What goes wrong, the right text and the wrong one.
 FAULTS = [
-    ("padding along K is not masked", "passes/materialize.py",
+    ("padding along K is not masked",
      "result[number] = self._masked(stored, axes)", "pass"),
-    ("a fused producer's permutation is not inverted", "passes/fuse_elementwise.py",
+    ("a fused producer's permutation is not inverted",
      "generic_of(value.owner).maps[-1].inverse().after(map)",
      "generic_of(value.owner).maps[-1].after(map)"),
-    ("a pad reads one element too far", "ops/movement.py",
+    ("a pad reads one element too far",
      "bounds += [n - 1 - i for", "bounds += [n - i for"),
-    ("the last vector of a sum is not masked", "codegen/vectorize.py",
+    ("the last vector of a sum is not masked",
      "value = self.code.select(self.mask.operand, value, self.node(variable).operand)", "pass"),
-    ("the last vector of a load is not masked", "codegen/vectorize.py",
+    ("the last vector of a load is not masked",
      "self._active(load.guard, self.mask)", "self._active(load.guard, None)"),
-    ("the kernel forgets earlier blocks of K", "codegen/kernels.py",
+    ("the kernel forgets earlier blocks of K",
      '"icmp ne", _P.keep, 0', '"icmp sgt", _P.keep, 1'),
-    ("the last task is dropped", "codegen/loops.py",
+    ("the last task is dropped",
      "derived(index.ceildiv(outer.high, chunk))", "derived(index.maximum(outer.high // chunk, 1))"),
-    ("a buffer is freed before its last use", "plan/memory.py",
+    ("a buffer is freed before its last use",
      "last_use[root] == position", "last_use[root] <= position + 1"),
-    ("an unsigned factor is sign-extended", "analysis/bodies.py",
+    ("an unsigned factor is sign-extended",
      'scalar_name(factor) == "arith.extui"', "False"),
-    ("a gather's index is clamped one too high", "codegen/elements.py",
+    ("a gather's index is clamped one too high",
      "node, Position(node.type, extent - 1)", "node, Position(node.type, extent)"),
 ]  # fmt: skip
 
@@ -49,15 +49,15 @@ for seed in itertools.count(int(sys.argv[1])):
 """
 
 
-def search(file: str, right: str, wrong: str, seed: int, minutes: float) -> str:
+def search(right: str, wrong: str, seed: int, minutes: float) -> str:
     """The first seed that fails and its symptom, or the empty string."""
     with tempfile.TemporaryDirectory() as folder:
         package = Path(shutil.copytree(ROOT / "ircomp", Path(folder, "ircomp")))
         shutil.copytree(ROOT / "grammar", package / "grammar")
-        source = (package / file).read_text()
-        if source.count(right) != 1:
-            sys.exit(f"{file} no longer holds this text exactly once: {right}")
-        (package / file).write_text(source.replace(right, wrong))
+        files = [file for file in package.rglob("*.py") if right in file.read_text()]
+        if len(files) != 1:
+            sys.exit(f"the package no longer has this text in exactly one file: {right}")
+        files[0].write_text(files[0].read_text().replace(right, wrong))
         command = [sys.executable, "-c", SEARCH, str(seed)]
         try:
             return subprocess.check_output(command, cwd=folder, text=True, timeout=60 * minutes)
