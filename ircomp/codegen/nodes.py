@@ -258,13 +258,13 @@ class Prefetch:
 
 
 def prefetches(value: Node, along: Leaf, ahead: dict[Leaf, Size]) -> list[Prefetch]:
-    """For the rows that ``value`` reads along a variable: the same places, further ``ahead``."""
-    loads = [node for node in walk(value) if isinstance(node, Load) and not node.buffer.bits]
+    """For what ``value`` reads from outside along a variable: the same places, further ``ahead``."""
     return [
         Prefetch(Address(load.buffer, index.substitute(load.offset, ahead)))
-        for load in loads
-        if load.buffer.value
-        and index.stride_of(load.offset, along) == 1
+        for load in walk(value)
+        if isinstance(load, Load)
+        and load.buffer.value
+        and along in index.leaves(load.offset)
         and not any(isinstance(leaf, Computed) for leaf in index.leaves(load.offset))
     ]
 

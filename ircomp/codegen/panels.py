@@ -143,9 +143,10 @@ class Panels:
         place = (column // width - first) * size + (step.expr - steps.low) * width + column % width
         store = Store(panel, place, word)
         if self.owner.problem.rhs_is_packed:
-            fill = loops.wrap([columns, steps], [store])
+            early = nodes.prefetches(word, columns.leaf, {columns.leaf: column + width})
+            fill = loops.wrap([columns, steps], [*early, store])
         else:
-            early = nodes.prefetches(word, columns.leaf, {step: step.expr + 2})
+            early = nodes.prefetches(word, step, {step: step.expr + 2})
             fill = loops.wrap([steps, columns], [*early, store])
         if n % width != 0:  # Stale bytes beyond the last column could be slow denormals.
             clear = self._filled(

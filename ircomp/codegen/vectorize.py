@@ -10,7 +10,6 @@ from ircomp.codegen.llvm import (
     Operand,
     i64,
     literal,
-    memory_type,
     register_type,
 )
 from ircomp.codegen.nodes import Address, Load, Loop, Statement, Store
@@ -58,10 +57,8 @@ class Vectorizer(VectorEmitter):
                         valid.operand, address, self._address(statement.otherwise)
                     )
                 code.store(address, self._address(statement.entry))
-            case nodes.Prefetch(Address(buffer, offset)):
-                start, scalar = self._in_lane(self.resolve(offset), 0), memory_type(buffer.element)
-                for line in range(0, self.lanes, 64 // buffer.element.bytes):
-                    code.prefetch(self._pointer(buffer, scalar, start + line).operand, level=1)
+            case nodes.Prefetch():
+                self.prefetch(statement.address)
             case nodes.Invoke():
                 arguments = [
                     self._address(x) if isinstance(x, Address) else self.size(x).operand

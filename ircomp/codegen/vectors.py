@@ -7,6 +7,7 @@ for each access, whether it is the same in all lanes, contiguous, or scattered.
 from __future__ import annotations
 
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from ircomp.codegen import nodes
@@ -251,6 +252,25 @@ class VectorEmitter(IndexEmitter):
             "@nowhere = internal constant [1024 x i8] zeroinitializer"
         )
         return Operand("ptr", "@nowhere")
+
+    def prefetch(self, address: Address) -> None:
+        """The cache lines of a vector, if its lanes lie close together."""
+        offset, buffer = self.resolve(address.offset), address.buffer
+        bits, stride = buffer.bits or 8 * buffer.element.bytes, self._stride(offset)
+        if not isinstance(stride, int) or not 0 < stride * bits <= 64:
+            return
+        start = self._in_lane(offset, 0) * bits // 32 * 4
+        for line in range(0, self.lanes * stride * bits // 8, 64):
+            pointer = self._pointer(buffer, "i8", start + line)
+            self.place(
+                ("prefetch", pointer.operand),
+                pointer.depth,
+                partial(self._ask_for, pointer.operand),
+            )
+
+    def _ask_for(self, pointer: Operand) -> Operand:
+        self.code.prefetch(pointer, level=1)
+        return pointer
 
     def _store(self, store: Store) -> None:
         code, buffer, offset = self.code, store.buffer, self.resolve(store.offset)

@@ -119,7 +119,7 @@ def choose_blocks(p: MatrixProblem, target: Target) -> Blocks:
         columns = balanced(p.n, choice.columns or fitting, p.nr, parts)
         return Blocks(balanced(p.m, choice.rows or 1024, p.mr), columns, depth, p.mr)
     # The right side streams past once, each tile of it meeting all the rows while it is in cache.
-    depth = depth_within(384 if p.fills_rhs else half_l2 // 2 // p.nr)
+    depth = depth_within(768 if p.fills_rhs else half_l2 // 2 // p.nr)
     rows = balanced(p.m, choice.rows or 256, 1)
     columns = balanced(
         p.n, choice.columns or (256 if p.fills_lhs or p.fills_rhs else 64), p.nr, parts
