@@ -1,5 +1,9 @@
 """How encodings move, what is packed and stored, and that padding never reaches a sum."""
 
+import re
+from pathlib import Path
+
+import ml_dtypes
 import numpy as np
 import pytest
 from sketch import TARGETS, Sketch, contractions, dispatches, ops, outside
@@ -244,3 +248,24 @@ def test_the_retired_upper_bound_op_is_refused_by_name():
     }"""
     with pytest.raises(ircomp.Error, match=r"2:.*upper_bound_tile_size"):
         ircomp.parse(text)
+
+
+def test_the_manual_s_listings_are_what_the_passes_give():
+    page = (Path(__file__).parents[1] / "docs" / "encodings.md").read_text()
+    module = ircomp.parse(re.search(r"```mlir\n(.*?)```", page, re.S)[1])
+    listings = dict(re.findall(r"### (\S+)\n.*?```mlir\n(.*?)```", page, re.S))
+    s = Sketch()
+    x, scales, values = s.input(50, 2, 30).data, s.input(12, 2).data, np.arange(720) % 16
+    values, points = values.reshape(12, 2, 30), weights(module)[0].kind.data
+    expected = np.einsum("mgk,ngk->mn", x, (values - points[..., None]) * scales[..., None])
+    for entry, after in pipeline.stages(module, pipeline.PASSES, parse_target("x86-64-v3")):
+        text = " ".join(str(after).split())
+        if entry.name not in listings:
+            assert f"`{entry.name}`" in page
+        for piece in listings.pop(entry.name, "").split("..."):
+            piece = " ".join(piece.split())
+            assert piece in text, entry.name
+            text = text[text.index(piece) + len(piece) :]
+        result = ircomp.interpret(after)["main"](x, values.astype(ml_dtypes.uint4), scales)
+        np.testing.assert_array_equal(result, expected)
+    assert not listings

@@ -304,7 +304,8 @@ def test_any_pass_runs_on_any_input(name):
         text = str(entry.run(module, target))
         if text not in seen:
             seen.add(text)
-            assert str(parsed := ircomp.parse(text)) == text, entry.name
+            parsed = ircomp.parse(text)
+            assert str(parsed) == text, entry.name
             s.assert_computed_by(ircomp.interpret(parsed))
         assert entry.name != "materialize-encodings" or "encoding" not in text
     s.assert_computed_by(ircomp.interpret(pipeline.run_passes(module, pipeline.PASSES, target)))
