@@ -143,7 +143,7 @@ def test_a_tied_embedding_is_gathered_from_its_packed_form():
     assert s.run_compiled().weights.size < 1.5 * table.data.nbytes
 
 
-@pytest.mark.parametrize(("group", "reshaped"), [(7, False), (32, False), (15, True)])
+@pytest.mark.parametrize(("group", "reshaped"), [(2, False), (9, False), (30, False), (15, True)])
 def test_nibbles_are_stored_two_to_a_byte_and_never_widened_in_memory(group, reshaped):
     s = Sketch()
     w = quantized(s, "ngk,ng", (63, 3, group))
@@ -153,7 +153,7 @@ def test_nibbles_are_stored_two_to_a_byte_and_never_widened_in_memory(group, res
         s.returns(s.matmul(s.input(5, 3, group), w, "mgk,ngk->mn"))
     module = s.after(until="plan-memory")
     assert [w.element.name for w in weights(module)].count("i4") == len(dispatches(module)) == 1
-    nibbles, scales = 64 * 3 * (group + -group % 8), 2 * 64 * 3 * 4
+    nibbles, scales = 64 * 3 * (group + group // 8), 2 * 64 * 3 * 4
     assert s.run_compiled().weights.size <= nibbles // 2 + scales + 128
 
 
@@ -169,29 +169,29 @@ def test_a_broadcast_of_dynamic_size_stays_in_the_dispatch():
     s.run_compiled()
 
 
-# Padding. K is 13, and nibbles are tiled by 8 along it.
+# Padding. K is 15, and nibbles are tiled by 8 along it.
 
 
 def with_zero_points(s):
-    return s.input(5, 13), quantized(s, "kn,n", (13, 20), s.constant)
+    return s.input(5, 15), quantized(s, "kn,n", (15, 20), s.constant)
 
 
 def with_infinite_padding(s):
-    x = s.input(data=np.full((5, 13), 2, np.float32))
-    return s.unary("math.log2", x, np.log2), s.widen(s.constant(13, 20, element="i4"))
+    x = s.input(data=np.full((5, 15), 2, np.float32))
+    return s.unary("math.log2", x, np.log2), s.widen(s.constant(15, 20, element="i4"))
 
 
 def broadcast_along_k(s):
-    x = s.widen(s.input(5, element="i8"), "m->mk", (5, 13))
-    return x, quantized(s, "kn,n", (13, 20), s.constant)
+    x = s.widen(s.input(5, element="i8"), "m->mk", (5, 15))
+    return x, quantized(s, "kn,n", (15, 20), s.constant)
 
 
 def only_widened(s):
-    return s.input(5, 13), s.widen(s.constant(13, 20, element="i4"))
+    return s.input(5, 15), s.widen(s.constant(15, 20, element="i4"))
 
 
 def with_finite_padding(s):
-    return s.unary("math.cos", s.input(5, 13), np.cos), s.widen(s.constant(13, 20, element="i4"))
+    return s.unary("math.cos", s.input(5, 15), np.cos), s.widen(s.constant(15, 20, element="i4"))
 
 
 def without_padding(s):
@@ -200,8 +200,8 @@ def without_padding(s):
 
 def integers_with_one_zero(s):
     shift = "%w = arith.extsi %a : i4 to i32; %r = arith.subi %w, %b : i32"
-    ins = [s.constant(13, 20, element="i4"), s.input(20, element="i32")]
-    return s.input(5, 13, element="i32"), s.map("kn,n->kn", ins, shift, np.subtract, "i32")
+    ins = [s.constant(15, 20, element="i4"), s.input(20, element="i32")]
+    return s.input(5, 15, element="i32"), s.map("kn,n->kn", ins, shift, np.subtract, "i32")
 
 
 @pytest.mark.parametrize(

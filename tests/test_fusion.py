@@ -118,16 +118,18 @@ def attention(s, q, k, v, mask, as_one_op):
 
 
 @pytest.mark.parametrize("as_one_op", [False, True])
-def test_attention_is_one_dispatch_even_for_extreme_scores(as_one_op):
+def test_attention_is_fused_and_right_even_for_extreme_scores(as_one_op):
     s = Sketch()
     q, k, v, mask = s.input(2, 19, 8), s.input(2, 23, 8), s.input(2, 23, 10), s.input(2, 19, 23)
     s.returns(attention(s, q, k, v, mask, as_one_op))
-    assert [kind for kind in kinds(s) if kind != "relayout"] == ["contraction"]
+    assert len(contractions(dispatches(s.after(until="plan-memory"))[-1])) == 2
+    module, arguments = ircomp.parse(s.text), [x.data for x in s.inputs]
+    program = ircomp.compile(module)
+    s.assert_computed_by(program)
 
     q.data[0, 0] *= 2.0**100
     mask.data[0, 1], mask.data[0, 2], mask.data[0, 3, :-1] = -np.inf, -3e38, -np.inf
-    module, arguments = ircomp.parse(s.text), [x.data for x in s.inputs]
-    compiled = ircomp.compile(module)["main"](*arguments)
+    compiled = program["main"](*arguments)
     np.testing.assert_allclose(compiled, ircomp.interpret(module)["main"](*arguments), 1e-5, 1e-5)
     assert np.isfinite(compiled[0, 0]).all()
     np.testing.assert_allclose(compiled[0, 2], v.data[0].mean(0), 1e-5, 1e-5)

@@ -73,6 +73,15 @@ def register_vectors(
     return min(widths, key=cycles)
 
 
+def _word_depth(bits: int, extent: int | None) -> int:
+    """Weights narrower than a byte fill one 32-bit word per column, so that a shift unpacks them,
+    unless that pads a short group by more than an eighth."""
+    depth = 32 // bits if bits in (2, 4) else 1
+    while extent and 8 * (-extent % depth) > extent:
+        depth //= 2
+    return depth
+
+
 def _cpu_tiles(encoding: Encoding, roles: LoopRoles, target: Target) -> dict[int, int] | None:
     """One side of the contraction is tiled to the register tile's width. The other is read one
     number at a time, and the kernel reads its rows where they lie, so its tile is one row high."""
@@ -92,8 +101,7 @@ def _cpu_tiles(encoding: Encoding, roles: LoopRoles, target: Target) -> dict[int
     vectors = target.choice(width, _extent(encoding, roles.k)).vectors or register_vectors(
         instruction, _extent(encoding, rows), width, target
     )
-    # Weights narrower than a byte fill one 32-bit word per column, so a shift unpacks them.
-    depth = max(instruction.k, 32 // types[1].bits if types[1].bits in (2, 4) else 1)
+    depth = max(instruction.k, _word_depth(types[1].bits, _extent(encoding, roles.k[-1:])))
     tiles = {**dict.fromkeys(rows[-1:], 1), columns[-1]: vectors * instruction.lanes(target)}
     tiles[roles.k[-1]] = depth
     if lhs.has_windows or rhs.has_windows:
