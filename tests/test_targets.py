@@ -110,7 +110,9 @@ def compiled(targets, products):
     """Generated code, calls, and what they should give."""
     cases = [case(f"f{n}", product, FORMS[form]) for n, (product, form) in enumerate(products)]
     module = ircomp.parse("\n".join(text for text, _, _ in cases))
-    options = Options(poison_padding=True, guard_pages=len(targets) == 1)
+    # Guard pages are no use under qemu-x86_64, whose vmaskmov reads the masked lanes too.
+    guarded = "arm" in targets[0] or (len(targets) == 1 and "avx2" in host_target().features)
+    options = Options(poison_padding=True, guard_pages=guarded)
     generated, _ = generate(module, [parse_target(name) for name in targets], options)
     calls = [(f"f{n}", arguments) for n, (_, arguments, _) in enumerate(cases)]
     return generated, calls, [expected for _, _, expected in cases]
