@@ -24,10 +24,13 @@ _LINE = 64
 _X86_NAMES = {16: "xmm", 32: "ymm", 64: "zmm"}
 #: ``table`` has ``stride`` entries for each segment, and a segment has ``run`` elements. Rows of
 #: ``c`` are ``ldc`` apart, and are added to if ``keep`` is not zero. ``next`` is prefetched.
-_SHARED = "ptr %table, i64 %stride, i64 %segments, i64 %run, ptr %b, ptr %c, i64 %ldc, i64 %keep, ptr %next"
+_SHARED = (
+    "ptr %table, i64 %stride, i64 %segments, i64 %run, ptr %b, "
+    "ptr %c, i64 %ldc, i64 %keep, ptr %next"
+)
 #: A strip is ``rows`` high and ``tiles`` wide; tiles of ``b`` are ``b_step`` apart.
 STRIP_PARAMETERS = f"{_SHARED}, i64 %rows, i64 %tiles, i64 %b_step"
-#: A tile function does ``tiles`` tiles, moving on by the steps, and prefetches ``pace`` bytes a round.
+#: A tile function does ``tiles`` tiles, a step apart, and prefetches ``pace`` bytes a round.
 TILE_PARAMETERS = f"{_SHARED}, i64 %pace, i64 %tiles, i64 %b_step, i64 %c_step, i64 %table_step"
 _P = SimpleNamespace(
     **{
@@ -226,7 +229,7 @@ class _Tile:
 
 
 def emit_tile(code: Code, shape: KernelShape, height: int) -> None:
-    """The body of a function that holds a whole tile in registers. It returns where prefetching got to."""
+    """The body of a function that holds a tile in registers. It returns how far it prefetched."""
     _Tile(code, shape, height).emit()
 
 

@@ -258,7 +258,7 @@ class Prefetch:
 
 
 def prefetches(value: Node, along: Leaf, ahead: dict[Leaf, Size]) -> list[Prefetch]:
-    """For what ``value`` reads from outside along a variable: the same places, further ``ahead``."""
+    """For what ``value`` reads from outside along a variable: the places further ``ahead``."""
     return [
         Prefetch(Address(load.buffer, index.substitute(load.offset, ahead)))
         for load in walk(value)

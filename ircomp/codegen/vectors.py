@@ -1,7 +1,7 @@
 """Emitting the loop IR's expressions, loads and stores, for one lane or for a vector.
 
-Inside a vector loop, its variable stands for ``block * lanes + lane``. The index algebra then shows,
-for each access, whether it is the same in all lanes, contiguous, or scattered.
+Inside a vector loop, its variable stands for ``block * lanes + lane``. The index algebra then
+shows, for each access, whether it is the same in all lanes, contiguous, or scattered.
 """
 
 from __future__ import annotations
