@@ -105,6 +105,14 @@ def _twice(d: Draft, x: Value) -> Value:
     return second
 
 
+def _fork(d: Draft, x: Value) -> Value:
+    """Two dispatches read one intermediate tensor, which has to outlive the first."""
+    steps = [arithmetic.contraction, arithmetic.contraction, arithmetic.window]
+    shared = d.pick(steps)(d, x)
+    d.pool.append(d.pick(steps)(d, shared))
+    return d.pick(steps)(d, d.pick(steps)(d, shared))
+
+
 _STRAIGHT_STEPS: list[Callable[[Draft, Value], Value]] = [
     *[arithmetic.elementwise] * 6,
     *[arithmetic.contraction] * 9,
@@ -125,7 +133,7 @@ _STRAIGHT_STEPS: list[Callable[[Draft, Value], Value]] = [
     movement.pack,
     movement.unpack,
 ]
-_STEPS = [*_STRAIGHT_STEPS, _for, _if, _while, *[_twice] * 3]
+_STEPS = [*_STRAIGHT_STEPS, _for, _if, _while, *[_twice, _fork] * 3]
 
 
 def random_case(choose: Choose) -> Case:
