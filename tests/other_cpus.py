@@ -140,7 +140,8 @@ def call_from_c(generated, calls, cpu=None):
     emulator = [_tool(f"qemu-{arch}"), *root, "-cpu", cpu] if cpu else []
     entries = {entry.signature.name: entry for entry in generated.variants[0].entries}
     requests = [part for name, given in calls for part in _request(entries[name], given)]
-    slack = 32 if cpu and arch == "x86_64" else 0  # qemu's vmaskmov reads the masked lanes too.
+    # qemu's vmaskmov reads the masked lanes too, even of vectors that are wholly past the end.
+    slack = 4096 if cpu and arch == "x86_64" else 0
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "caller").write_bytes(_caller(arch))
         Path(folder, "caller").chmod(0o700)
