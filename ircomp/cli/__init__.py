@@ -3,6 +3,7 @@ when it is asked for, so that ``--help`` answers at once."""
 
 from __future__ import annotations
 
+import gc
 import importlib
 import io
 import os
@@ -18,6 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """The exit status: 0, 1 for a fault of the input, or 2 for bad usage."""
     _prepare_streams()
     args = parser().parse_args(argv)
+    gc.set_threshold(100_000)  # Passes make many small objects, and few of them are garbage.
     try:
         status: int = importlib.import_module(f"ircomp.cli.{args.module}").run(args)
         sys.stdout.flush()
