@@ -17,7 +17,12 @@ from ircomp.codegen.unit import Unit
 from ircomp.ir import SCALAR_TYPES
 from ircomp.runtime.signature import Port, Signature
 from ircomp.targets import parse_target
-from ircomp.targets.instructions import INSTRUCTIONS, available_instructions, select_instruction
+from ircomp.targets.instructions import (
+    INSTRUCTIONS,
+    SMALL,
+    available_instructions,
+    select_instruction,
+)
 from ircomp.targets.layouts import register_vectors
 
 TARGETS = [
@@ -102,6 +107,8 @@ def samples(instruction, target):
     dtypes = [instruction.accumulator.dtype, *[instruction.operand.dtype] * 2]
     if instruction.operand.kind == "int":
         ends = [np.array([np.iinfo(d).min, np.iinfo(d).max, -1, 0, 1], d) for d in dtypes]
+        if instruction.saturates:
+            ends[2] = ends[2].clip(-SMALL, SMALL)
         yield [rng.choice(*given) for given in zip(ends, shapes)]
         for end in range(3):
             yield [np.full(shape, values[end]) for values, shape in zip(ends, shapes)]

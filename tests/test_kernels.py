@@ -9,7 +9,7 @@ from ircomp.codegen.generated import Options
 from ircomp.codegen.library import jit
 from ircomp.passes.normalize import normalize
 from ircomp.pipeline import generate
-from ircomp.targets import host_target
+from ircomp.targets import host_target, parse_target
 
 DYNAMIC = """
 func.func @main(%a: tensor<?x?xf32>, %b: tensor<?x?xf32>) -> tensor<?x?xf32> {
@@ -83,3 +83,32 @@ def test_attention_reads_both_factors_of_both_products_in_place():
     _, (compiled,) = generate(ircomp.read(EXAMPLES / "attention.ir"), [host_target()])
     matrices = [m for d in compiled.dispatches for kernel in d.kernels for m in kernel.matrices]
     assert [(m.problem.fills_lhs, m.problem.fills_rhs) for m in matrices] == [(False, False)] * 2
+
+
+def test_only_small_weights_take_the_saturating_instruction():
+    """The two products differ in nothing but the range of their weights."""
+    ops, weights = [], [np.full((8, 16), limit, np.int8) for limit in (64, -65)]
+    for n, w in enumerate(weights):
+        w[:, ::2] *= -1
+        ops.append(f"""
+  %w{n} = arith.constant dense<{w.tolist()}> : tensor<8x16xi8>
+  %r{n} = linalg.generic {{indexing_maps = [affine_map<(m, n, k) -> (m, k)>, affine_map<(m, n, k) -> (k, n)>, affine_map<(m, n, k) -> (m, n)>],
+      iterator_types = ["parallel", "parallel", "reduction"]}} ins(%x, %w{n} : tensor<64x8xi8>, tensor<8x16xi8>) outs(%c : tensor<64x16xi32>) {{
+  ^bb0(%a: i8, %b: i8, %s: i32):
+    %u = arith.extui %a : i8 to i32
+    %v = arith.extsi %b : i8 to i32
+    %p = arith.muli %u, %v : i32
+    %t = arith.addi %s, %p : i32
+    linalg.yield %t : i32
+  }} -> tensor<64x16xi32>""")
+    results = "tensor<64x16xi32>, tensor<64x16xi32>"
+    module = ircomp.parse(
+        f"func.func @main(%x: tensor<64x8xi8>, %c: tensor<64x16xi32>) -> ({results}) {{"
+        f"{''.join(ops)}\n  return %r0, %r1 : {results}\n}}"
+    )
+    _, (compiled,) = generate(module, [parse_target("x86-64-v3")])
+    matrices = [m for d in compiled.dispatches for kernel in d.kernels for m in kernel.matrices]
+    assert [m.form.instruction.mnemonic for m in matrices] == ["vpmaddubsw", "pmaddwd"]
+    x = np.full((64, 8), 255, np.uint8)
+    for got, w in zip(ircomp.compile(module)["main"](x, np.zeros((64, 16), np.int32)), weights):
+        np.testing.assert_array_equal(got, x.astype(np.int32) @ w)

@@ -51,7 +51,8 @@ def laid_out(array, layout):
     [
         ("x86-64-v3", "f32 f32 f32", 2 * 8, 1),
         ("x86-64-v3", "f64 f64 f64", 2 * 4, 1),
-        ("x86-64-v3", "i8 i8 i32", 2 * 8, 2),
+        ("x86-64-v3", "i8 i8 i32", 2 * 8, 4),
+        ("x86-64-v3", "i16 i16 i32", 2 * 8, 2),
         ("x86-64-v3", "f32 i4 f32", 2 * 8, 8),
         ("x86-64-v4+avx512vnni", "i8 i8 i32", 4 * 16, 4),
         ("x86-64-v4+avx512bf16", "bf16 bf16 f32", 4 * 16, 2),
@@ -65,6 +66,10 @@ def test_tiles_are_whole_vectors_wide_and_one_instruction_deep(target, types, co
 
 def test_few_rows_get_a_wider_tile():
     assert tiles((1, 1024, 1024))[1] == [32, 1]
+
+
+def test_few_rows_of_bytes_get_the_depth_that_is_exact_for_any_weights():
+    assert tiles((32, 1024, 1024), "i8 i8 i32")[1] == [16, 2]
 
 
 def test_few_columns_swap_the_factors_roles():

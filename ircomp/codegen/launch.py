@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from ircomp.analysis.bodies import as_contraction
 from ircomp.analysis.uses import fingerprint
 from ircomp.codegen import nodes
 from ircomp.codegen.dispatch import Kernel, lower_dispatch
 from ircomp.codegen.llvm import Code, Operand, register_type
+from ircomp.codegen.matrix_form import is_small
 from ircomp.codegen.unit import Unit
 from ircomp.codegen.vectorize import Vectorizer
 from ircomp.ir import Block, Leaf, Op, Symbol, Value, index
@@ -108,6 +110,9 @@ class Launcher:
         key = (
             fingerprint(Dispatch(), (), op.regions, {value: n for n, value in enumerate(tensors)}),
             tuple((value.type, self.unit.stored_bits(value)) for value in tensors),
+            tuple(
+                is_small(v) for x in op.regions[0].ops if as_contraction(x) for v in x.operands[:2]
+            ),
             in_place,
             self.unit.few_columns,
             op if op.has_effect else None,  # Each assertion reports its own location.

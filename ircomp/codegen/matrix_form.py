@@ -8,16 +8,17 @@ from functools import partial
 
 from ircomp.analysis import access
 from ircomp.analysis.bodies import as_contraction
+from ircomp.analysis.ranges import Range, Ranges
 from ircomp.codegen import nodes
 from ircomp.codegen.elements import Elements
 from ircomp.codegen.nodes import Load, Node
 from ircomp.codegen.reduction import converted
 from ircomp.codegen.unit import Unit
-from ircomp.ir import I8, Leaf, Size, index
+from ircomp.ir import I8, Leaf, Size, Value, index
 from ircomp.ops.movement import Unpack
 from ircomp.ops.structured import generic_of
 from ircomp.plan.schedule import Stage
-from ircomp.targets.instructions import Instruction, select_instruction
+from ircomp.targets.instructions import SMALL, Instruction, select_instruction
 
 _WIDEST_TILE = 6
 
@@ -39,6 +40,10 @@ class MatrixForm:
     divisor: Node | None
 
 
+def is_small(factor: Value) -> bool:
+    return factor.element.kind == "int" and Ranges().of(factor).within(Range(-SMALL, SMALL))
+
+
 def matrix_form(stage: Stage, elements: Elements, unit: Unit) -> MatrixForm | None:
     """None unless the stage is a data-tiled contraction."""
     op, unpack, contraction = stage.op, stage.unpack, as_contraction(stage.op)
@@ -58,7 +63,8 @@ def matrix_form(stage: Stage, elements: Elements, unit: Unit) -> MatrixForm | No
     summed = access.leaves_of([point[loop] for loop in contraction.roles.k])
     types = [*(contraction.types[side] for side in sides), contraction.types[2]]
     unsigned = [contraction.unsigned[side] for side in sides]
-    instruction = select_instruction(unit.target, types, unsigned)
+    small = bool(summed) and summed[-1].extent in (4, 8, 16) and is_small(op.operands[sides[1]])
+    instruction = select_instruction(unit.target, types, unsigned, small)
     if (
         instruction
         and instruction.k > 1

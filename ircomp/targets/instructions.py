@@ -10,6 +10,9 @@ import numpy as np
 from ircomp.ir import BF16, F16, F32, F64, I8, I16, I32, I64, Array, ScalarType
 from ircomp.targets.target import Target
 
+#: Two products of this with an unsigned byte add up within 16 signed bits.
+SMALL = 64
+
 
 @dataclass(frozen=True, slots=True)
 class Instruction:
@@ -32,6 +35,8 @@ class Instruction:
     unsigned: tuple[bool, bool] = (False, False)
     #: Registers that it needs for intermediate values.
     temporaries: int = 0
+    #: It is exact only if the right operand is at most ``SMALL`` in magnitude.
+    saturates: bool = False
 
     def lanes(self, target: Target) -> int:
         return target.vector_bytes // self.accumulator.bytes
@@ -71,6 +76,12 @@ _WIDENING = (
 )
 
 
+_SMALL_QUADS = (
+    "{r}.h = call <16 x i16> @llvm.x86.avx2.pmadd.ub.sw({B} {a}, {B} {b})\n"
+    "{r}.p = call {C} @llvm.x86.avx2.pmadd.wd(<16 x i16> {r}.h, <16 x i16> splat (i16 1))" + _ADD
+)
+
+
 def _pairs(feature: str, intrinsic: str) -> Instruction:
     llvm = f"{{r}}.p = call {{C}} @llvm.x86.{intrinsic}({{B}} {{a}}, {{B}} {{b}})" + _ADD
     return Instruction("pmaddwd", feature, I16, I32, llvm, k=2, temporaries=1)
@@ -102,6 +113,7 @@ INSTRUCTIONS = [
     Instruction("vdpbf16ps", "avx512bf16", BF16, F32, _call("x86.avx512bf16.dpbf16ps.{w}"), k=2),
     _pairs("avx512bw", "avx512.pmaddw.d.512"),
     *_vnni("avxvnni"),
+    Instruction("vpmaddubsw", "avx2", I8, I32, _SMALL_QUADS, 4, 1, (True, False), 2, True),
     _pairs("avx2", "avx2.pmadd.wd"),
     _pairs("sse2", "sse2.pmadd.wd"),
     *_neon_bytes("mmla", "i8mm", k=8, m=2),
@@ -153,7 +165,12 @@ def available_instructions(target: Target) -> list[Instruction]:
 
 
 def select_instruction(
-    target: Target, types: Sequence[ScalarType], unsigned: Sequence[bool] = (False, False)
+    target: Target,
+    types: Sequence[ScalarType],
+    unsigned: Sequence[bool] = (False, False),
+    small: bool = False,
 ) -> Instruction | None:
-    """The best instruction for factors and a result of these types."""
-    return next((i for i in available_instructions(target) if _computes(i, types, unsigned)), None)
+    """The best instruction for factors and a result of these types. ``small`` says that no element
+    of the right factor exceeds ``SMALL`` in magnitude."""
+    usable = (i for i in available_instructions(target) if small or not i.saturates)
+    return next((i for i in usable if _computes(i, types, unsigned)), None)

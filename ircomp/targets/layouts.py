@@ -94,7 +94,9 @@ def _cpu_tiles(encoding: Encoding, roles: LoopRoles, target: Target) -> dict[int
     if not columns or len(types) != 3 or not roles.k or (lhs.has_windows and rhs.has_windows):
         return {} if lhs.has_windows or rhs.has_windows else None
     types[:2] = types[1::-1] if swap else types[:2]
-    instruction = select_instruction(target, types)
+    # An encoding does not know ranges. With many rows it pays to hope for small weights, since
+    # others are then rearranged into a panel at little cost.
+    instruction = select_instruction(target, types, small=(_extent(encoding, rows) or 64) >= 64)
     width = _extent(encoding, columns[-1:])
     if instruction is None or (width is not None and width <= 1):
         return None
