@@ -144,4 +144,4 @@ def rows_per_step(rows: Size, outer: Size, row_bytes: Size, target: Target) -> S
     """How many rows of a dispatch with several matrix stages are in scratch memory at once."""
     fitting = derived(index.clamp(target.l2_bytes // 4 // maximum(row_bytes, 1), 96))
     parts = derived(ceildiv(THREADS.expr, maximum(outer, 1)))
-    return balanced(rows, target.choice("?", "?").rows or maximum(fitting, 24), 6, parts)
+    return balanced(rows, target.choice("?", "?").rows or maximum(fitting, 48), 6, parts)
