@@ -68,6 +68,27 @@ def test_one_dynamic_program_multiplies_every_shape(matmul, m, n, k):
     np.testing.assert_array_equal(matmul(a, b), a @ b)
 
 
+@pytest.mark.parametrize("element", ["i4", "i2"])
+@pytest.mark.parametrize("weights_first", [False, True])
+def test_versions_for_one_row_or_column_read_weights_that_share_bytes(element, weights_first):
+    rng = np.random.default_rng(0)
+    w, wide = rng.integers(-2, 2, (40, 40)), "tensor<40x40xf32>"
+    free = "tensor<40x?xf32>" if weights_first else "tensor<?x40xf32>"
+    factors = f"%w, %x : {wide}, {free}" if weights_first else f"%x, %w : {free}, {wide}"
+    main = ircomp.compile(
+        ircomp.parse(f"""
+func.func @main(%x: {free}, %c: {free}) -> {free} {{
+  %q = arith.constant dense<{w.tolist()}> : tensor<40x40x{element}>
+  %w = arith.sitofp %q : tensor<40x40x{element}> to {wide}
+  %r = linalg.matmul ins({factors}) outs(%c : {free}) -> {free}
+  return %r : {free}
+}}""")
+    )["main"]
+    for size in (1, 2, 70):
+        x = rng.integers(-8, 9, (40, size) if weights_first else (size, 40)).astype(np.float32)
+        np.testing.assert_array_equal(main(x, x), x + (w @ x if weights_first else x @ w))
+
+
 def test_a_maximum_loses_its_unused_index_and_so_can_be_vectorized():
     text = str(normalize(ircomp.parse(ROW_MAXIMUM)))
     assert "arith.maximumf" in text and "arith.select" not in text

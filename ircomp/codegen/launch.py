@@ -47,8 +47,8 @@ def _with_unit_extent(op: Op, symbol: Leaf) -> tuple[Op, dict[Leaf | Value, Leaf
     b, one = Builder(), {symbol: 1}
 
     def fixed(value: Value) -> Value:
-        if value.is_tensor:
-            return Value(value.tensor.resized([index.substitute(n, one) for n in value.shape]))
+        if value.is_tensor:  # As a view, it keeps its range and the way that it is stored.
+            return build.reshape(b, value, [index.substitute(n, one) for n in value.shape])
         depends = is_wide_integer(value.type) and symbol in index.leaves(value.size)
         return Value(value.type, size=index.substitute(value.size, one)) if depends else value
 
