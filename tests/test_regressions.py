@@ -81,3 +81,16 @@ def test_static_extent_that_only_a_broadcast_gives():
     }"""
     a, b = random(3), random(5)
     check(text, [a, b], [(a.sum() + b) * 4])
+
+
+def test_a_slice_drops_the_unit_size_that_its_type_leaves_out():
+    text = """
+    func.func @main(%a: tensor<5x2x6x3xf32>, %m: index, %n: index) -> (tensor<?x?x1xf32>, tensor<5x2x6x3xf32>) {
+      %s = tensor.extract_slice %a[0, 1, 0, 2] [%m, 1, %n, 1] [1, 1, 1, 1] : tensor<5x2x6x3xf32> to tensor<?x?x1xf32>
+      %r = tensor.insert_slice %s into %a[0, 0, 0, 0] [%m, 1, %n, 1] [1, 1, 1, 1] : tensor<?x?x1xf32> into tensor<5x2x6x3xf32>
+      return %s, %r : tensor<?x?x1xf32>, tensor<5x2x6x3xf32>
+    }"""
+    a = random(5, 2, 6, 3)
+    moved = a.copy()
+    moved[:3, 0, :4, 0] = a[:3, 1, :4, 2]
+    check(text, [a, np.int64(3), np.int64(4)], [a[:3, 1, :4, 2:], moved])

@@ -224,21 +224,24 @@ def _regroup(r: Reader) -> Value:
 
 
 def dropped_axes(sizes: Sequence[Value], small: Type) -> tuple[int, ...]:
-    """Which unit sizes a rank-reducing slice leaves out. Any choice that fits means the same."""
-
-    def fits(size: Size, extent: Size) -> bool:
-        return size == extent or not isinstance(size, int) or not isinstance(extent, int)
-
-    # For each count of extents matched so far, one way to get there.
-    ways: dict[int, tuple[int, ...]] = {0: ()}
+    """Which unit sizes a rank-reducing slice leaves out. As far as possible, literal sizes go with
+    static extents and the others with dynamic ones."""
+    # For each count of extents matched so far, the way there with the fewest unlike pairs.
+    ways: dict[int, tuple[int, tuple[int, ...]]] = {0: (0, ())}
     for axis, size in enumerate(sizes):
-        kept = {
-            n + 1: d for n, d in ways.items() if small.shape[n:] and fits(size.size, small.shape[n])
-        }
-        dropped = {n: (*d, axis) for n, d in ways.items() if size.is_literal and size.size == 1}
-        ways = kept | dropped
+        steps = []
+        for n, (unlike, dropped) in ways.items():
+            if size.is_literal and size.size == 1:
+                steps.append((n, (unlike, (*dropped, axis))))
+            for extent in small.shape[n : n + 1]:
+                static = isinstance(extent, int)
+                if size.size == extent:
+                    steps.append((n + 1, (unlike, dropped)))
+                elif not (static and isinstance(size.size, int)):
+                    steps.append((n + 1, (unlike + (size.is_literal != static), dropped)))
+        ways = dict(sorted(steps, key=lambda step: -step[1][0]))
     require(len(small.shape) in ways, f"the slice's sizes do not give {small}")
-    return ways[len(small.shape)]
+    return ways[len(small.shape)][1]
 
 
 @reads("tensor.extract_slice")
