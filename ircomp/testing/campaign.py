@@ -96,9 +96,10 @@ def _parts(case: Case) -> Iterator[Case]:
 def shrunk(trial: Trial, fault: str, seconds: float) -> tuple[Trial, str]:
     """As short a part of the program as still has the same symptom."""
     deadline, lines = time.monotonic() + seconds, str(trial.case.module).count("\n")
-    for case in _parts(trial.case):
-        if time.monotonic() < deadline and str(case.module).count("\n") < lines:
-            smaller = replace(trial, case=case)
-            if symptom(found := smaller.fault()) == symptom(fault):
-                return shrunk(smaller, found, deadline - time.monotonic())
+    with suppress(Error):  # The fault may be that the interpreter refuses the program.
+        for case in _parts(trial.case):
+            if time.monotonic() < deadline and str(case.module).count("\n") < lines:
+                smaller = replace(trial, case=case)
+                if symptom(found := smaller.fault()) == symptom(fault):
+                    return shrunk(smaller, found, deadline - time.monotonic())
     return trial, fault

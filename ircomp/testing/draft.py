@@ -112,6 +112,8 @@ class Draft(Builder):
         return [rest.pop(self.below(len(rest))) for _ in items] if self.chance(percent) else rest
 
     def extent(self, most: float) -> int:
+        if self.chance(6):  # Kernels have versions of their own for a dynamic extent of one.
+            return 1
         if self._favourites and self.chance(35):
             return min(self.pick(self._favourites), max(int(most), 1))
         return self.pick([n for n in _EXTENTS if n <= max(most, 1)])

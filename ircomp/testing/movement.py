@@ -95,6 +95,8 @@ def insert_slice(d: Draft, x: Value) -> Value:
         new = build.elementwise(d, ins, x.element, lambda a, b: build.scalar(d, name, a, b))
     else:
         new = d.operand(d.shape(old), x.element)
+    if dropped:  # Text tells which axes are dropped only through the source's static extents.
+        new = build.cast(d, new, old.type)
     return d.value(InsertSlice(dropped), new, x, *window)
 
 
