@@ -17,11 +17,14 @@ def best_times(
 ) -> dict[str, float]:
     """The shortest time of each call, in seconds. They take turns, to see the same machine.
 
-    ``pause`` lets one engine's workers stop spinning before the next engine starts.
+    ``pause`` lets one engine's workers stop spinning before the next engine starts. A call that is
+    four times as slow as another gets one round only.
     """
     best = dict.fromkeys(calls, float("inf"))
     for _ in range(rounds):
         for name, call in calls.items():
+            if 4 * min(best.values()) < best[name] < float("inf"):
+                continue
             time.sleep(pause)
             until, runs = time.perf_counter() + seconds, 0
             while (start := time.perf_counter()) < until or runs < 2:
