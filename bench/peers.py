@@ -8,8 +8,9 @@ docs/performance.md. Cases come from kernel_cases.py --size bench and from expor
 """
 
 import argparse
-import os
+import multiprocessing
 import re
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -52,7 +53,10 @@ class Row:
         return min(peers, default=float("nan")) / self.seconds["ircomp"]
 
     def cells(self, peak: float) -> list[str]:
-        times = [f"{1e3 * self.seconds[c]:.3g}" if c in self.seconds else "" for c in COLUMNS]
+        times = [
+            f"{float(f'{1e3 * self.seconds[c]:.3g}'):g}" if c in self.seconds else ""
+            for c in COLUMNS
+        ]
         share = self.flops / self.seconds["ircomp"] / 1e9 / (peak * self.threads)
         built = (self.compile_seconds.get(name) for name in COLUMNS[:2])
         compiling = " / ".join(f"{seconds:.1f}" for seconds in built if seconds)
@@ -109,6 +113,20 @@ def measure(folder: Path, threads: int, args: argparse.Namespace) -> Row:
     return row
 
 
+def measure_apart(folder: Path, threads: int, args: argparse.Namespace) -> Row:
+    """In a child process, since IREE's runtime crashes on some modules. It is then left out."""
+
+    def attempt(only: str) -> Row:
+        chosen = argparse.Namespace(**{**vars(args), "only": only})
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+            return child.submit(measure, folder, threads, chosen).result()
+
+    try:
+        return attempt(args.only)
+    except BrokenProcessPool:
+        return attempt(",".join(x for x in args.only.split(",") if x not in engines.IREE_FLAGS))
+
+
 def table_line(cells: list[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
@@ -162,12 +180,11 @@ def main() -> None:
     for position, threads in enumerate(map(int, args.threads.split(","))):
         for folder in args.cases:
             if not position or (folder / "model.onnx").exists():
-                rows.append(measure(folder, threads, args))
+                rows.append(measure_apart(folder, threads, args))
                 table.append(table_line(rows[-1].cells(peak)))
                 print(table[-1], flush=True)
     if args.write:
         write_page(rows, table, peak)
-    os._exit(0)  # IREE's bindings print leak reports at exit.
 
 
 if __name__ == "__main__":
