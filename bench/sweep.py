@@ -4,6 +4,7 @@ python bench/sweep.py [--shapes 200] [--seed 0] [--verbose]
 """
 
 import argparse
+from pathlib import Path
 import math
 import random
 from collections.abc import Iterator
@@ -15,20 +16,7 @@ from threadpoolctl import threadpool_limits
 
 import ircomp
 
-MATMUL = """
-func.func @main(%a: tensor<?x?xf32>, %b: tensor<?x?xf32>) -> tensor<?x?xf32> {
-  %c0 = arith.constant 0 : index
-  %c1 = arith.constant 1 : index
-  %m = tensor.dim %a, %c0 : tensor<?x?xf32>
-  %n = tensor.dim %b, %c1 : tensor<?x?xf32>
-  %zero = arith.constant 0.0 : f32
-  %empty = tensor.empty(%m, %n) : tensor<?x?xf32>
-  %init = linalg.fill ins(%zero : f32) outs(%empty : tensor<?x?xf32>) -> tensor<?x?xf32>
-  %c = linalg.matmul ins(%a, %b : tensor<?x?xf32>, tensor<?x?xf32>) outs(%init : tensor<?x?xf32>)
-    -> tensor<?x?xf32>
-  return %c : tensor<?x?xf32>
-}
-"""
+MATMUL = Path(__file__).parents[1] / "examples" / "dynamic_matmul.ir"
 NARROW = (1, 1, 2, 3, 4, 5, 8)
 PRIMES = (7, 13, 31, 61, 127, 251, 509, 1021, 2039, 4093)
 #: Shorter calls mostly measure Python.
@@ -49,7 +37,7 @@ def shapes(count: int, seed: int) -> Iterator[tuple[int, int, int]]:
 def sweep(count: int, seed: int) -> dict[tuple[int, int, int], tuple[float, float]]:
     """For each (M, N, K): our time, and OpenBLAS's over it."""
     threadpool_limits(1, "blas")
-    matmul, rng = ircomp.compile(ircomp.parse(MATMUL), threads=1)["main"], np.random.default_rng(0)
+    matmul, rng = ircomp.compile(ircomp.read(MATMUL), threads=1)["main"], np.random.default_rng(0)
     results = {}
     for m, n, k in shapes(count, seed):
         a, b = (rng.standard_normal(shape, dtype=np.float32) for shape in ((m, k), (k, n)))

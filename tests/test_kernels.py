@@ -11,19 +11,6 @@ from ircomp.passes.normalize import normalize
 from ircomp.pipeline import generate
 from ircomp.targets import host_target, parse_target
 
-DYNAMIC = """
-func.func @main(%a: tensor<?x?xf32>, %b: tensor<?x?xf32>) -> tensor<?x?xf32> {
-  %c0 = arith.constant 0 : index
-  %c1 = arith.constant 1 : index
-  %m = tensor.dim %a, %c0 : tensor<?x?xf32>
-  %n = tensor.dim %b, %c1 : tensor<?x?xf32>
-  %zero = arith.constant 0.0 : f32
-  %empty = tensor.empty(%m, %n) : tensor<?x?xf32>
-  %init = linalg.fill ins(%zero : f32) outs(%empty : tensor<?x?xf32>) -> tensor<?x?xf32>
-  %c = linalg.matmul ins(%a, %b : tensor<?x?xf32>, tensor<?x?xf32>) outs(%init : tensor<?x?xf32>) -> tensor<?x?xf32>
-  return %c : tensor<?x?xf32>
-}
-"""
 ROW_MAXIMUM = """
 func.func @main(%x: tensor<4x100xf32>, %v: tensor<4xf32>, %i: tensor<4xindex>) -> tensor<4xf32> {
   %r:2 = linalg.generic {
@@ -51,7 +38,8 @@ func.func @main(%x: tensor<?xf32>, %init: tensor<f32>) -> tensor<f32> {
 @pytest.fixture(scope="module", params=[1, 3], ids="{} threads".format)
 def matmul(request):
     options = Options(poison_padding=True, guard_pages=True)
-    return jit(generate(ircomp.parse(DYNAMIC), [host_target()], options)[0], request.param)["main"]
+    module = ircomp.read(EXAMPLES / "dynamic_matmul.ir")
+    return jit(generate(module, [host_target()], options)[0], request.param)["main"]
 
 
 @pytest.mark.parametrize(
