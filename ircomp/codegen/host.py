@@ -260,7 +260,9 @@ def compile_function(function: Function, unit: Unit) -> CompiledFunction:
     host.run_ops(function.body)
     host.write_results(allocated)
     host.code.line("ret i32 0")
-    host.code.entry.append(f"%closure = alloca [{host.closure_slots} x i128]")
+    # LLVM walks all the uses of an alloca whenever one changes, so it is shown only one.
+    slots = host.code.local("i128", count=host.closure_slots)
+    host.code.entry.append(f'%closure = call ptr asm "", "=r,0"({slots})')
     call = unit.define("call", "i32", PARAMETERS, host.code)
     shapes = _shapes_function(unit, function, ops, allocated)
     unit.variant.entries.append(Entry(signature_of(function), tuple(allocated), call, shapes))
