@@ -101,7 +101,9 @@ class Launcher:
                 versions.append(((extent - 1, 1 - extent), launches))
         if problem.fills_rhs and not isinstance(problem.n, int) and problem.nr > problem.lanes:
             self.unit.few_columns = True
-            versions.append(((problem.lanes - problem.n,), self.launches(op, False)))
+            # Tiles of one vector are slower by a sixth, but pad less.
+            wide, narrow = (index.round_up(problem.n, n) for n in (problem.nr, problem.lanes))
+            versions.append(((5 * wide - 6 * narrow,), self.launches(op, False)))
             self.unit.few_columns = False
         return versions
 

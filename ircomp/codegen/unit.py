@@ -20,7 +20,7 @@ class Unit:
         self.number = len(generated.variants)
         self.variant = Variant(target)
         generated.variants.append(self.variant)
-        #: Set while a version for products that are at most one vector wide is being made.
+        #: Set while a version whose tiles are one vector wide is being made.
         self.few_columns = False
         self.bit_packed: set[Value] = set()
         self._names: dict[object, str] = {}

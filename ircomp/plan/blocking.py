@@ -113,8 +113,9 @@ def choose_blocks(p: MatrixProblem, target: Target) -> Blocks:
         return Blocks(rows, balanced(p.n, choice.columns or p.n, p.nr), depth_within(p.k), p.mr)
     if p.fills_rhs and not (index.at_most(p.m, 64) and p.rhs_is_packed):
         # The same, for a panel. With few rows, filling it is most of the work, and goes fastest
-        # if it is shallow, so that long runs are read.
-        depth = depth_within(derived(minimum(maximum(p.m * 2, 8), 512)))
+        # if it is shallow, so that long runs are read, but still takes a good part of L1.
+        in_l1 = target.l1_bytes // 2 // p.element_bytes // maximum(round_up(p.n, p.nr), 1)
+        depth = depth_within(derived(minimum(maximum(maximum(p.m * 2, in_l1), 8), 512)))
         fitting = derived(minimum(half_l2, p.m * 2048 + 24576) // depth)
         columns = balanced(p.n, choice.columns or fitting, p.nr, parts)
         return Blocks(balanced(p.m, choice.rows or 1024, p.mr), columns, depth, p.mr)
