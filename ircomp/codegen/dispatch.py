@@ -14,7 +14,7 @@ from ircomp.codegen.elements import Elements
 from ircomp.codegen.loops import Axis
 from ircomp.codegen.matrix_form import MatrixForm, matrix_form
 from ircomp.codegen.nodes import Bounds, Buffer, Load, Loop, Node, Statement, Store
-from ircomp.codegen.reduction import Finish, lower_reduction
+from ircomp.codegen.reduction import Finish, contiguous_loop, lower_reduction
 from ircomp.codegen.scratch import Scratch
 from ircomp.codegen.unit import Unit
 from ircomp.errors import Error
@@ -61,6 +61,8 @@ class _Lowering:
         self.plan, self.outputs, self.unit, self.target = plan, outputs, unit, unit.target
         self.elements, self.kernel = Elements(ops, unit), Kernel()
         self.scratch = self.kernel.scratch
+        #: A shared loop that the stages' vectors run along, several steps of it at once.
+        self.across: Leaf | None = None
 
     def _stores(self, results: Sequence[Node]) -> list[Statement]:
         """What follows the root, given its elements."""
@@ -137,14 +139,15 @@ class _Lowering:
                 shape[-1], form.vectors * form.instruction.lanes(self.target)
             )
         # An odd number of cache lines from row to row keeps the rows in different sets.
-        pitch = index.product(shape) + 16 * (bool(shape) and row != 0)
+        pitch = index.product(shape) + 16 * (bool(shape) and row != 0 and not self.across)
         buffers = [
             self.scratch.take(v.element, pitch * self.scratch.rows, pins) for v in stage.op.results
         ]
         self.scratch.pitches |= dict.fromkeys(buffers if shape else [], shape[-1] if shape else 0)
 
         def offset(at: Index) -> Size:
-            return row * pitch + index.linearize([at[axis] for axis in stage.free], shape)
+            place = index.linearize([at[axis] for axis in stage.free], shape)
+            return place * self.scratch.rows + row if self.across else row * pitch + place
 
         def read(value: Value, buffer: Buffer, at: Index, guard: Bounds) -> Node:
             return Load(
@@ -181,9 +184,23 @@ class _Lowering:
             if matrix := self._matrix(form, [*tiled, *axes], parallel=False):
                 body += [*loops.wrap(tiled * bool(per_row), per_row), matrix.lower(finish)]
                 per_row = []
+            elif self.across:
+                body += loops.wrap(*self._plain(stage, [*tiled, *axes], finish))
             else:
                 per_row += loops.wrap(*self._plain(stage, axes, finish))
         return body + loops.wrap(tiled * bool(per_row), per_row)
+
+    def _without_matrices(self) -> Kernel:
+        outer, step, rows = list(self.plan.shared), Leaf("step", 1), None
+        first = next((stage for stage in self.plan.stages if is_reduction(stage.op)), None)
+        if outer and first and (row := contiguous_loop(first, outer, self.elements, self.target)):
+            self.across, count = row, row.extent or 0
+            self.scratch.rows = height = self.target.vector_bytes  # Four vectors of f32.
+            part = Leaf("part", index.ceildiv(count, height))
+            outer[outer.index(row)] = part
+            rows = Axis(row, part.expr * height, index.minimum(part.expr * height + height, count))
+        body = Loop(step, 0, 1, self._stage_by_stage(rows, [step]))
+        return self.kernel.share([loops.flattened(outer)], [body], self.unit)
 
     def lower(self) -> Kernel:
         plan, kernel, task = self.plan, self.kernel, self.kernel.task
@@ -200,11 +217,7 @@ class _Lowering:
                 return kernel
             return kernel.share(*self._plain(plan.root, axes, self._stores), self.unit)
         if not plan.shared or not any(stage.unpack for stage in (*plan.stages, plan.root)):
-            outer = [loops.flattened(plan.shared)]
-            step = Leaf("step", 1)
-            return kernel.share(
-                outer, [Loop(step, 0, 1, self._stage_by_stage(None, [step]))], self.unit
-            )
+            return self._without_matrices()
         *outer_leaves, row = plan.shared
         extents, count = [leaf.extent or 0 for leaf in outer_leaves], row.extent or 0
         row_bytes = index.total(

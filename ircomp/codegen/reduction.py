@@ -205,6 +205,28 @@ def _step_by_step(
     return Reduce(variables, initial, loops.wrap(list(map(Axis.over, summed)), step))
 
 
+def _loops_of(stage: Stage) -> tuple[Index, list[Leaf]]:
+    """A point of the op's loops, and the variables in it that are summed over."""
+    op, reductions = stage.op, generic_of(stage.op).reductions
+    point = access.loops_at(op, op.result, stage.element(op.result).at)
+    return point, access.leaves_of([at for at, reduces in zip(point, reductions) if reduces])
+
+
+def contiguous_loop(
+    stage: Stage, shared: Sequence[Leaf], elements: Elements, target: Target
+) -> Leaf | None:
+    """The shared loop along which a reduction's inputs are much cheaper to read than along its
+    own loops, as for a norm over each channel of a convolution's result."""
+    kind, (point, summed) = generic_of(stage.op), _loops_of(stage)
+    inputs = zip(stage.op.operands[: kind.inputs], kind.maps)
+    terms = [elements.at(value, map(point)) for value, map in inputs]
+    work = Workload([Update([], [n for n in nodes.walk(*terms) if isinstance(n, Load)])], target)
+    own = [leaf for leaf in (*stage.free.values(), *summed) if leaf not in shared]
+    along, _ = work.best(list(map(Axis.over, own)))
+    costs = {leaf: work.cost(Axis.over(leaf)) for leaf in shared}
+    return min((x for x in shared if 2 * costs[x] < along), key=costs.__getitem__, default=None)
+
+
 def lower_reduction(
     stage: Stage,
     axes: Sequence[Axis],
@@ -215,8 +237,7 @@ def lower_reduction(
 ) -> tuple[list[Axis], list[Statement]]:
     """The parallel loops, arranged, and their body."""
     op, kind = stage.op, generic_of(stage.op)
-    point = access.loops_at(op, op.result, stage.element(op.result).at)
-    summed = access.leaves_of([at for at, reduces in zip(point, kind.reductions) if reduces])
+    point, summed = _loops_of(stage)
     outs = zip(op.operands[kind.inputs :], kind.output_maps)
     initial = [elements.at(out, map(point)) for out, map in outs]
     found = combiner(op) if len(op.results) == 1 and not op.has_effect else None
