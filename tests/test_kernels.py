@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from both_ways import ELEMENTS, check_body, random, type_of
 from commands import EXAMPLES
 
 import ircomp
@@ -47,6 +48,7 @@ def matmul(request):
     [
         *[(1, 1, 1), (1, 5003, 67), (1, 7, 300), (301, 1, 4099), (3, 1, 5)],
         *[(203, 2, 97), (50, 8, 801), (2, 4111, 33), (7, 130, 1200), (1031, 301, 3)],
+        *[(5, 7, 4093), (61, 17, 70), (13, 40, 600), (3, 41, 600)],
         *[(130, 515, 777), (0, 9, 9), (9, 0, 9), (9, 20, 0), (1, 9, 0), (9, 1, 0)],
     ],
 )
@@ -121,3 +123,58 @@ def test_only_small_weights_take_the_saturating_instruction():
     x = np.full((64, 8), 255, np.uint8)
     for got, w in zip(ircomp.compile(module)["main"](x, np.zeros((64, 16), np.int32)), weights):
         np.testing.assert_array_equal(got, x.astype(np.int32) @ w)
+
+
+@pytest.mark.parametrize("channels", [8, 70])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_softmax_down_the_columns_of_memory_runs_across_them(channels, dynamic):
+    x = np.random.default_rng(0).standard_normal((3, 45, channels), np.float32)
+    c = "?" if dynamic else channels
+    stored, seen = f"tensor<3x45x{c}xf32>", f"tensor<3x{c}x45xf32>"
+    module = ircomp.parse(f"""
+func.func @main(%x: {stored}, %out: {seen}) -> {seen} {{
+  %t = linalg.transpose ins(%x : {stored}) outs(%out : {seen}) permutation = [0, 2, 1]
+  %r = linalg.softmax dimension(2) ins(%t : {seen}) outs(%out : {seen}) -> {seen}
+  return %r : {seen}
+}}""")
+    generated, (function,) = generate(module, [host_target()], Options(guard_pages=True))
+    assert function.dispatches[0].kernels[0].scratch.rows > 1
+    powers = np.exp(x.transpose(0, 2, 1))
+    expected = powers / powers.sum(2, keepdims=True)
+    np.testing.assert_allclose(jit(generated, 2)["main"](x, expected), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("element", ["int8", "int16", "float32", "float64"])
+def test_the_last_vector_of_a_row_stores_exactly_what_is_left(element):
+    type = f"tensor<?x?x{ELEMENTS[element]}>"
+    module = ircomp.parse(f"""
+func.func @main(%x: {type}, %into: {type}) -> {type} {{
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %m = tensor.dim %x, %c0 : {type}
+  %n = tensor.dim %x, %c1 : {type}
+  %r = tensor.insert_slice %x into %into[0, 0] [%m, %n] [1, 1] : {type} into {type}
+  return %r : {type}
+}}""")
+    main = ircomp.compile(module)["main"]
+    for width in range(40):
+        x, expected = random(3, width, dtype=element), np.full((3, 48), 77, element)
+        found = main(x, expected)
+        expected[:, :width] = x
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("fill", [0.0, 5.0])
+def test_a_depthwise_convolution_is_right_inside_and_at_its_padded_border(fill):
+    x, w = random(1, 9, 7, 44), random(5, 3, 44)
+    padded = np.pad(x, [(0, 0), (2, 2), (1, 1), (0, 0)], constant_values=fill)
+    expected = sum(padded[:, i : i + 9, j : j + 7] * w[i, j] for i in range(5) for j in range(3))
+    body = f"""
+  %fill = arith.constant {fill} : f32
+  %p = tensor.pad %a low[0, 2, 1, 0] high[0, 2, 1, 0] {{
+  ^bb0(%n: index, %h: index, %w: index, %channel: index):
+    tensor.yield %fill : f32
+  }} : $A to {type_of(padded)}
+  %zeros = arith.constant dense<0.0> : $0
+  %r0 = linalg.depthwise_conv_2d_nhwc_hwc ins(%p, %b : {type_of(padded)}, $B) outs(%zeros : $0) -> $0"""
+    check_body(body, [x, w], [expected])

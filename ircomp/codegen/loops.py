@@ -111,7 +111,7 @@ class Workload:
         origin = 0 if axis.low % lanes == 0 else Leaf("origin").expr
         ramp = {axis.leaf: origin + block.expr * lanes + lane.expr}
         ramp |= {leaf: index.substitute(size, ramp) for leaf, size in axis.aliases.items()}
-        total = 0.0
+        total, divides = 0.0, False
         for access, count in self.accesses:
             computed = [
                 x.node for x in index.leaves(access.offset) if isinstance(x, nodes.Computed)
@@ -125,7 +125,8 @@ class Workload:
             cost = 0.25 if stride == 0 else 1 if stride == 1 else 2 if in_words else scattered
             guard = [index.substitute(bound, ramp) // lanes for bound in access.guard]
             total += count * cost * (3 if lane in index.leaves(*guard) else 1)
-        return total
+            divides |= bool(axis.aliases) and index.stride_of(offset, block) is None
+        return total + 8 * divides  # A flattened loop may have to be taken apart again.
 
     def cost(self, axis: Axis) -> float:
         """Instructions for one step of ``axis``, if it is the vector loop."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ircomp.codegen import nodes
 from ircomp.codegen.addresses import Placed
@@ -17,6 +17,37 @@ from ircomp.codegen.scalars import emit_scalar
 from ircomp.codegen.vectors import VectorEmitter
 from ircomp.ir import Leaf, Size, index
 from ircomp.ops.scalar import Scalar
+
+
+def _least_bounds(body: Sequence[Statement]) -> Iterator[tuple[Size, Size | None]]:
+    """The bounds that guard a body's accesses. Each comes with its least value over the body's
+    loops, if that is known before the body runs."""
+    for statement in body:
+        bounds: list[Size] = []
+        values: Sequence[nodes.Node] = ()
+        match statement:
+            case Store():
+                bounds, values = list(statement.guard), [statement.value]
+            case nodes.Update():
+                values = statement.values
+            case nodes.Reduce():
+                yield from _least_bounds(statement.body)
+            case Loop():
+                for bound, least in _least_bounds(statement.body):
+                    yield bound, None if least is None else _least_in(statement, least)
+        for node in nodes.walk(*values):
+            if isinstance(node, Load | nodes.Guarded):
+                bounds += node.guard if isinstance(node, Load) else node.bounds
+        for bound in bounds:
+            from_data = any(isinstance(leaf, nodes.Computed) for leaf in index.leaves(bound))
+            yield bound, None if from_data else bound
+
+
+def _least_in(loop: Loop, size: Size) -> Size | None:
+    stride = index.stride_of(size, loop.leaf)
+    if loop.aliases or not isinstance(stride, int):
+        return None
+    return index.substitute(size, {loop.leaf: loop.low if stride > 0 else loop.high - 1})
 
 
 class Vectorizer(VectorEmitter):
@@ -92,7 +123,7 @@ class Vectorizer(VectorEmitter):
                     Operand("i64", f"<{', '.join(str(i64(n)) for n in range(lanes))}>", lanes),
                 )
                 if end is not None:
-                    left = self.resolved(end - position)
+                    left = self.steps_left = self.resolved(end - position)
                     self.mask = self.combine("mask", self._below, self.leaf(self.lane), left)
                 position = position + self.lane.expr
             for step in range(loop.unroll):
@@ -109,31 +140,23 @@ class Vectorizer(VectorEmitter):
             if lanes > 1:
                 self.lane, self.lanes, self.mask = None, 1, None
 
+    def _in_worst_lane(self, bound: Size | None) -> Size | None:
+        if bound is None or not isinstance(stride := self._stride(self.resolve(bound)), int):
+            return None
+        return self._in_lane(self.resolve(bound), 0 if stride > 0 else self.lanes - 1)
+
     def _interior_first(self, body: Sequence[Statement]) -> None:
         """Vectors that lie wholly inside their guards skip them."""
-        stores = [statement for statement in body if isinstance(statement, Store)]
-        bounds = [bound for store in stores for bound in store.guard]
-        for node in nodes.walk(*(store.value for store in stores)):
-            bounds += (
-                node.guard
-                if isinstance(node, Load)
-                else node.bounds
-                if isinstance(node, nodes.Guarded)
-                else ()
-            )
-        strides = {bound: self._stride(self.resolve(bound)) for bound in bounds}
-        uniform = {bound: stride for bound, stride in strides.items() if isinstance(stride, int)}
-        if not all(isinstance(s, Store | nodes.Prefetch) for s in body) or all(
-            index.nonnegative(self.resolve(b)) for b in uniform
-        ):
+        if not all(isinstance(s, Store | nodes.Prefetch | nodes.Reduce) for s in body):
             return self.run(body)
-        ends = [
-            self._in_lane(self.resolve(b), 0 if s > 0 else self.lanes - 1)
-            for b, s in uniform.items()
-        ]
+        found = [(bound, self._in_worst_lane(least)) for bound, least in _least_bounds(body)]
+        tested = {bound for bound, _ in found} - {bound for bound, end in found if end is None}
+        ends = [end for bound, end in dict.fromkeys(found) if end is not None and bound in tested]
+        if all(map(index.nonnegative, ends)):
+            return self.run(body)
         inside = self.all_hold(ends) or Placed(literal("i1", 1), 0)
         outside = self.code.binary("xor", inside.operand, 1)
-        for condition, self.assumed in ((inside.operand, set(uniform)), (outside, set())):
+        for condition, self.assumed in ((inside.operand, tested), (outside, set())):
             with self.inner_lines(), self.code.when(condition), self.scope():
                 self.guarded_depth = self.depth if self.assumed else 0
                 self.run(body)

@@ -16,6 +16,7 @@ from ircomp.codegen.llvm import (
     Code,
     Operand,
     constant,
+    i64,
     literal,
     mangled,
     memory_type,
@@ -53,6 +54,8 @@ class VectorEmitter(IndexEmitter):
         self.lanes = 1
         #: Which lanes are active, in the last step of a vector loop.
         self.mask: Placed | None = None
+        #: How many steps the loop then has left. The active lanes are the first so many.
+        self.steps_left: Placed | None = None
         #: Bounds that an enclosing branch has tested, and its depth, which loads must stay below.
         self.assumed: set[Size] = set()
         self.guarded_depth = 0
@@ -96,14 +99,26 @@ class VectorEmitter(IndexEmitter):
                 )
         assert isinstance(node, nodes.Guarded)
         condition = self._condition(node.bounds)
-        if condition is None:
+        if condition is None or self._reads_zero_outside(node):
             return self.node(node.inside)
         return self.combine("select", self.code.select, condition, *map(self.node, node.children))
+
+    def _reads_zero_outside(self, node: nodes.Guarded) -> bool:
+        """A load gives zero where its guard keeps it from memory."""
+        load, outside = node.inside, node.outside
+        guarded = isinstance(load, Load) and set(node.bounds) <= set(self._needed_guard(load) or ())
+        return guarded and isinstance(outside, nodes.Const) and outside.is_zero
+
+    def _needed_guard(self, load: Load) -> Bounds | None:
+        """None if the load stays inside its buffer anyway."""
+        offset = self.resolve(load.offset)
+        inside = index.nonnegative(offset) and index.at_most(offset + 1, load.buffer.size)
+        return None if inside else load.guard
 
     def _condition(self, bounds: Bounds) -> Placed | None:
         resolved = [self.resolve(bound) for bound in bounds if bound not in self.assumed]
         # A bound that falls between vectors is the same for all lanes.
-        coarse = [bound // self.lanes for bound in resolved]
+        coarse = [b // self.lanes if self.lane in index.leaves(b) else b for b in resolved]
         return self.all_hold(
             [b if self.lane in index.leaves(c) else c for b, c in zip(resolved, coarse)]
         )
@@ -156,7 +171,7 @@ class VectorEmitter(IndexEmitter):
     def _load(self, load: Load) -> Placed:
         buffer, offset = load.buffer, self.resolve(load.offset)
         stride, active = self._stride(offset), None
-        if not (index.nonnegative(offset) and index.at_most(offset + 1, buffer.size)):
+        if self._needed_guard(load) is not None:
             active = self._active(load.guard, None)
             if stride != 0 or (active and active.mask):
                 active = self._active(load.guard, self.mask)
@@ -284,7 +299,9 @@ class VectorEmitter(IndexEmitter):
             places = [self._in_lane(offset, 0) if stride == 1 else offset]
         pointers = [self._pointer(buffer, scalar, place).operand for place in places]
         with code.when(uniform.operand) if uniform else nullcontext():
-            if mask:
+            if mask and mask is self.mask and stride == 1 and "avx512f" not in code.target.features:
+                self._store_first_lanes(value, pointers[0])
+            elif mask:
                 pointer = pointers[0] if stride == 1 else code.splat(pointers[0], self.lanes)
                 name = f"{'store' if stride == 1 else 'scatter'}.{mangled(scalar, self.lanes)}"
                 name = f"llvm.masked.{name}.{mangled('ptr', pointer.lanes)}"
@@ -292,3 +309,16 @@ class VectorEmitter(IndexEmitter):
             else:
                 for lane, pointer in enumerate(pointers):
                     code.store(value if stride == 1 else code.lane(value, lane), pointer)
+
+    def _store_first_lanes(self, value: Operand, pointer: Operand) -> None:
+        """In pieces of halving size. A masked store takes 40 micro-ops on AMD's AVX2, and a branch
+        for each lane where there is no such instruction."""
+        assert self.steps_left
+        code, scalar = self.code, value.scalar
+        count = code.intrinsic("umin", self.steps_left.operand, i64(value.lanes))
+        code.store(value, spilled := code.local(scalar, value.lanes))
+        for piece in (value.lanes >> n for n in range(value.lanes.bit_length())):
+            with code.when(code.binary("icmp ne", code.binary("and", count, piece), 0)):
+                done = code.binary("and", count, -2 * piece)
+                part = code.load(scalar, piece, code.offset(spilled, scalar, done))
+                code.store(part, code.offset(pointer, scalar, done))
