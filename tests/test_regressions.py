@@ -1,8 +1,17 @@
 """Programs on which the fuzzer once found the compiler wrong. NumPy gives the expected values."""
 
+import re
+
 import numpy as np
 import pytest
-from both_ways import check, random
+from both_ways import check, function, random
+
+import ircomp
+from ircomp.codegen.library import assembly
+from ircomp.pipeline import generate
+from ircomp.targets import host_target, parse_target
+from ircomp.testing.checks import check_compiler, isolated
+from ircomp.testing.draft import Case
 
 PARALLEL = '"parallel", "parallel"'
 
@@ -94,3 +103,35 @@ def test_a_slice_drops_the_unit_size_that_its_type_leaves_out():
     moved = a.copy()
     moved[:3, 0, :4, 0] = a[:3, 1, :4, 2]
     check(text, [a, np.int64(3), np.int64(4)], [a[:3, 1, :4, 2:], moved])
+
+
+def test_a_gather_from_an_empty_table_reads_nothing():
+    text = """
+    func.func @main(%table: tensor<?x64xf32>, %rows: tensor<3xi64>, %out: tensor<3x64xf32>) -> tensor<3x64xf32> {
+      %r = linalg.generic {indexing_maps = [affine_map<(i, j) -> (i)>, affine_map<(i, j) -> (i, j)>], iterator_types = ["parallel", "parallel"]}
+          ins(%rows : tensor<3xi64>) outs(%out : tensor<3x64xf32>) {
+      ^bb0(%row: i64, %unused: f32):
+        %i = arith.index_cast %row : i64 to index
+        %j = linalg.index 1 : index
+        %x = tensor.extract %table[%i, %j] : tensor<?x64xf32>
+        linalg.yield %x : f32
+      } -> tensor<3x64xf32>
+      return %r : tensor<3x64xf32>
+    }"""
+    arguments = [np.ones((0, 64), np.float32), np.array([0, -1, 5]), random(3, 64)]
+    case = Case(ircomp.parse(text), arguments)
+    assert isolated(lambda: check_compiler(case, host_target(), 1, None)) == ""
+    check(text, arguments, [np.zeros((3, 64), np.float32)])
+
+
+@pytest.mark.parametrize(
+    ("wide", "narrow"), [("int32", "int8"), ("int32", "int16"), ("int16", "int8")]
+)
+def test_one_truncated_element_after_a_whole_vector_is_stored_at_its_own_width(wide, narrow):
+    a = random(17, dtype=wide) * 100
+    text = function("%r0 = arith.trunci %a : $A to $0", [a], [a.astype(narrow)])
+    check(text, [a], [a.astype(narrow)])
+    code = assembly(generate(ircomp.parse(text), [parse_target("x86-64-v4")])[0])
+    kernel = code.split("dispatch.0.0:")[1].split("retq")[0]
+    stores = re.findall(r"(\w+)\t.*%[xyz]mm\d+, -?\d*\(", kernel)
+    assert len(stores) == 2 and all(name.startswith("vpmov") for name in stores)

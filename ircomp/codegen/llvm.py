@@ -123,6 +123,10 @@ class Code:
         scalar, _, lanes = args[0]
         return self.call(scalar, lanes, f"llvm.{name}.{mangled(scalar, lanes)}", *args)
 
+    def opaque(self, a: Operand) -> Operand:
+        """The same integer or pointer, about which LLVM knows nothing."""
+        return self.emit(a.scalar, 1, f'call {a.type} asm "", "=r,0"({a})')
+
     def shuffle(self, a: Operand, b: Operand | None, order: Sequence[int]) -> Operand:
         mask = f"<{len(order)} x i32> <{', '.join(f'i32 {lane}' for lane in order)}>"
         return self.emit(

@@ -113,7 +113,10 @@ class VectorEmitter(IndexEmitter):
         """None if the load stays inside its buffer anyway."""
         offset = self.resolve(load.offset)
         inside = index.nonnegative(offset) and index.at_most(offset + 1, load.buffer.size)
-        return None if inside else load.guard
+        # An index from data is within its extent only if that is not zero.
+        clamped = (x.extent for x in index.leaves(offset) if isinstance(x, nodes.Computed))
+        exists = all(extent is None or index.at_most(1, extent) for extent in clamped)
+        return None if inside and exists else load.guard
 
     def _condition(self, bounds: Bounds) -> Placed | None:
         resolved = [self.resolve(bound) for bound in bounds if bound not in self.assumed]
@@ -298,8 +301,10 @@ class VectorEmitter(IndexEmitter):
         else:
             places = [self._in_lane(offset, 0) if stride == 1 else offset]
         pointers = [self._pointer(buffer, scalar, place).operand for place in places]
+        if mask and stride == 1 and "avx512f" in code.target.features:
+            mask = self.combine("opaque", self._opaque, mask)
         with code.when(uniform.operand) if uniform else nullcontext():
-            if mask and mask is self.mask and stride == 1 and "avx512f" not in code.target.features:
+            if mask and mask is self.mask and stride == 1:
                 self._store_first_lanes(value, pointers[0])
             elif mask:
                 pointer = pointers[0] if stride == 1 else code.splat(pointers[0], self.lanes)
@@ -309,6 +314,13 @@ class VectorEmitter(IndexEmitter):
             else:
                 for lane, pointer in enumerate(pointers):
                     code.store(value if stride == 1 else code.lane(value, lane), pointer)
+
+    def _opaque(self, mask: Operand) -> Operand:
+        """For AVX-512, LLVM 22 stores a truncated value at its former width if it can see that
+        the mask enables one lane."""
+        code, word = self.code, f"i{mask.lanes}"
+        bits = code.opaque(code.cast("zext", code.cast("bitcast", mask, word, 1), "i64"))
+        return code.cast("bitcast", code.cast("trunc", bits, word), "i1", mask.lanes)
 
     def _store_first_lanes(self, value: Operand, pointer: Operand) -> None:
         """In pieces of halving size. A masked store takes 40 micro-ops on AMD's AVX2, and a branch
