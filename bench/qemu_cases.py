@@ -1,7 +1,7 @@
 """Compile cases for any target, call them from C, and compare with their expected values.
 
 Code that this CPU cannot run goes to qemu. AVX-512 and VNNI, which qemu lacks, are built as they
-are and then run in a form rewritten for AVX2.
+are and then run in a form rewritten for AVX2. bochs_cases.py runs their real machine code.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import numpy as np
 import ircomp
 from ircomp.codegen.generated import Options
 from ircomp.codegen.library import write_library
+from ircomp.ir import Module
 from ircomp.pipeline import generate
 from ircomp.syntax.parameters import bind_parameters
 from ircomp.targets import Target, parse_target
@@ -27,23 +28,33 @@ def arrays(case: Path, stem: str) -> list[np.ndarray]:
     return [np.load(case / f"{stem}_{n}.npy") for n in range(len([*case.glob(f"{stem}_*.npy")]))]
 
 
-def check(case: Path, targets: list[Target], cpu: str | None) -> None:
-    settings = json.loads((case / "case.json").read_text())
+def read_case(case: Path) -> tuple[Module, list[tuple[str, list[np.ndarray]]]]:
+    """The program, and the call to make."""
     archives = [*case.glob("*.irpa"), *case.glob("*.safetensors")]
+    function = json.loads((case / "case.json").read_text())["function"]
     module = bind_parameters(ircomp.read(case / "model.mlir"), archives)
-    generated, _ = generate(module, targets, Options(poison_padding=True))
-    if any("avx512f" in t.features or "avxvnni" in t.features for t in targets):
-        with tempfile.TemporaryDirectory() as folder:
-            write_library(generated, Path(folder, "out.o"))
-    calls = [(settings["function"], arrays(case, "input"))]
-    one = len(targets) == 1 and not cpu
-    (results,) = run_somewhere(generated, calls) if one else call_from_c(generated, calls, cpu)
+    return module, [(function, arrays(case, "input"))]
+
+
+def compare(case: Path, results: list[np.ndarray]) -> None:
+    settings = json.loads((case / "case.json").read_text())
     for got, expected in zip(results, arrays(case, "expected"), strict=True):
         assert got.shape == expected.shape, f"the shape is {got.shape}, not {expected.shape}"
         if expected.dtype.kind in "fc":
             np.testing.assert_allclose(got, expected, settings["rtol"], settings["atol"])
         else:
             np.testing.assert_array_equal(got.view(expected.dtype), expected)
+
+
+def check(case: Path, targets: list[Target], cpu: str | None) -> None:
+    module, calls = read_case(case)
+    generated, _ = generate(module, targets, Options(poison_padding=True))
+    if any("avx512f" in t.features or "avxvnni" in t.features for t in targets):
+        with tempfile.TemporaryDirectory() as folder:
+            write_library(generated, Path(folder, "out.o"))
+    one = len(targets) == 1 and not cpu
+    (results,) = run_somewhere(generated, calls) if one else call_from_c(generated, calls, cpu)
+    compare(case, results)
 
 
 def main() -> int:

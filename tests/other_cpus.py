@@ -103,8 +103,8 @@ def _tool(name):
 
 
 @cache
-def _caller(arch):
-    """The program's bytes."""
+def caller_program(arch):
+    """The caller's bytes."""
     compiler = _tool("gcc" if arch == platform.machine() else f"{arch}-linux-gnu-gcc")
     with tempfile.TemporaryDirectory() as folder:
         command = [compiler, "-xc", "-", "-ldl", "-o", f"{folder}/caller"]
@@ -133,34 +133,43 @@ def _request(entry, arguments):
         yield _words(*array.shape).ljust(8 * MAX_INTERFACE_RANK, b"\0") + _blob(array.tobytes())
 
 
-def call_from_c(generated, calls, cpu=None):
-    """The results of each ``(function, arguments)``, on qemu's ``cpu`` or else on the host."""
-    arch = generated.variants[0].target.arch
-    root = [] if arch == platform.machine() else ["-L", f"/usr/{arch}-linux-gnu"]
-    emulator = [_tool(f"qemu-{arch}"), *root, "-cpu", cpu] if cpu else []
-    entries = {entry.signature.name: entry for entry in generated.variants[0].entries}
-    requests = [part for name, given in calls for part in _request(entries[name], given)]
-    # qemu's vmaskmov reads the masked lanes too, even of vectors that are wholly past the end.
-    slack = 4096 if cpu and arch == "x86_64" else 0
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "caller").write_bytes(_caller(arch))
-        Path(folder, "caller").chmod(0o700)
-        write_library(generated, Path(folder, "out.so"))
-        command, given = [*emulator, "./caller", "./out.so"], [_words(slack, len(calls)), *requests]
-        done = subprocess.run(command, input=b"".join(given), capture_output=True, cwd=folder)
-    if done.returncode:
-        raise RuntimeError(f"status {done.returncode}: {done.stderr.decode()[-300:]}")
-    position = 0
+def caller_input(entries, calls, slack=0):
+    """What makes the caller run each ``(function, arguments)``."""
+    named = {entry.signature.name: entry for entry in entries}
+    requests = [part for name, given in calls for part in _request(named[name], given)]
+    return b"".join([_words(slack, len(calls)), *requests])
+
+
+def caller_results(entries, calls, output):
+    ports, position = {entry.signature.name: entry.signature.results for entry in entries}, 0
 
     def result(port):
         nonlocal position
-        shape = np.frombuffer(done.stdout, np.int64, len(port.shape), position)
+        shape = np.frombuffer(output, np.int64, len(port.shape), position)
         start = position + 8 * MAX_INTERFACE_RANK
-        array = np.frombuffer(done.stdout, named_dtype(port.dtype), int(shape.prod()), start)
+        array = np.frombuffer(output, named_dtype(port.dtype), int(shape.prod()), start)
         position = start + array.nbytes
         return array.reshape(shape)
 
-    return [[result(port) for port in entries[name].signature.results] for name, _ in calls]
+    return [[result(port) for port in ports[name]] for name, _ in calls]
+
+
+def call_from_c(generated, calls, cpu=None):
+    """The results of each ``(function, arguments)``, on qemu's ``cpu`` or else on the host."""
+    arch, entries = generated.variants[0].target.arch, generated.variants[0].entries
+    root = [] if arch == platform.machine() else ["-L", f"/usr/{arch}-linux-gnu"]
+    emulator = [_tool(f"qemu-{arch}"), *root, "-cpu", cpu] if cpu else []
+    # qemu's vmaskmov reads the masked lanes too, even of vectors that are wholly past the end.
+    given = caller_input(entries, calls, 4096 if cpu and arch == "x86_64" else 0)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "caller").write_bytes(caller_program(arch))
+        Path(folder, "caller").chmod(0o700)
+        write_library(generated, Path(folder, "out.so"))
+        command = [*emulator, "./caller", "./out.so"]
+        done = subprocess.run(command, input=given, capture_output=True, cwd=folder)
+    if done.returncode:
+        raise RuntimeError(f"status {done.returncode}: {done.stderr.decode()[-300:]}")
+    return caller_results(entries, calls, done.stdout)
 
 
 # The x86 intrinsics in plain LLVM IR, from the "Operation" sections of Intel's manual.

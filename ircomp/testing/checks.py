@@ -27,7 +27,7 @@ from ircomp.testing.tolerance import expected_results, wrong_elements
 _PATIENCE_SECONDS = 120
 
 
-class _Reference:
+class Reference:
     def __init__(self, case: Case, through_text: bool = True) -> None:
         self.case, self.expected = case, expected_results(case.module, case.arguments)
         self.through_text = through_text
@@ -73,7 +73,7 @@ def check_pass(run: Callable[[Module], Module], case: Case, after: str | None = 
     """
     earlier = pipeline.passes_until(after) if after else []
     module = pipeline.run_passes(case.module, earlier, host_target())
-    _Reference(case).check(run(module), "after the pass")
+    Reference(case).check(run(module), "after the pass")
 
 
 def _guarded(array: Array, at_end: bool) -> Array:
@@ -95,7 +95,7 @@ def check_compiler(case: Case, target: Target, threads: int, foreign: Target | N
 
     With ``foreign``, all IR also goes through text, and is lowered and compiled for that target.
     """
-    reference = _Reference(case, through_text=foreign is not None)
+    reference = Reference(case, through_text=foreign is not None)
     encoded = reference.check_passes(case.module, pipeline.PORTABLE_PASSES, target)
 
     def generated(machine: Target, lowered: Module) -> Generated:

@@ -1,0 +1,152 @@
+"""Run real AVX-512 machine code in the Bochs emulator: cases, and programs of the fuzzer.
+
+    python bench/bochs_cases.py --kernel VMLINUZ [--seeds FIRST COUNT] [--target T] [PATH...]
+
+All libraries are compiled first, and then called from C in one boot of Linux on an emulated
+Ice Lake. It needs any x86-64 kernel and Debian's bochs, bochsbios, bochs-term, vgabios, isolinux,
+syslinux-common, xorriso, cpio and busybox-static.
+"""
+
+import argparse
+import base64
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from qemu_cases import compare, read_case
+
+from ircomp.codegen.generated import Options
+from ircomp.codegen.library import write_library
+from ircomp.pipeline import generate
+from ircomp.targets import parse_target
+from ircomp.testing.campaign import random_trial
+from ircomp.testing.checks import Reference
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from other_cpus import caller_input, caller_program, caller_results
+
+#: Copies its input to the port that Bochs prints, which is far faster than a serial line.
+PRINTER = r"""
+#include <stdio.h>
+#include <sys/io.h>
+int main(void) { ioperm(0xe9, 1, 1); for (int c; (c = getchar()) >= 0;) outb(c, 0xe9); }
+"""
+#: An instruction that is refused is shown, since Bochs lacks a few.
+INIT = r"""#!/bin/busybox sh
+/bin/busybox --install -s /bin
+mkdir /proc && mount -t proc proc /proc
+for library in /cases/*.so; do
+  name=${library%.so}
+  /caller $library < $name.in > /output 2> /errors
+  echo "@${name##*/} $?" > /status
+  (cat /status; base64 /output; echo @; cat /errors; dmesg -c | grep traps; echo @end) | print
+done
+poweroff -f
+"""
+#: Bochs reports wrong sizes for the compacted forms of saved registers.
+BOOT = """
+default linux
+label linux
+kernel /k
+append initrd=/i nosmp noxsaves clearcpuid=xsaves,xsavec,pku,fsrm cryptomgr.notests
+"""
+MACHINE = """
+megs: 2048
+cpu: model=corei7_icelake_u, ips=200000000, ignore_bad_msrs=1, reset_on_triple_fault=0
+display_library: term
+ata0-master: type=cdrom, path=boot.iso, status=inserted
+boot: cdrom
+port_e9_hack: enabled=1
+speaker: enabled=0
+sound: driver=dummy
+panic: action=fatal
+log: bochs.log
+"""
+
+
+def programs(args: argparse.Namespace) -> Iterator[tuple]:
+    """Each one's name, module, target, calls, and the check of its results."""
+    for seed in range(args.seeds[0], sum(args.seeds)):
+        trial = random_trial(seed)
+        small = "l1_bytes", "l2_bytes", "smallest_task", "tuning"
+        target = replace(args.target, **{name: getattr(trial.target, name) for name in small})
+        calls = [("main", [np.asarray(x) for x in trial.case.arguments])]
+        yield f"seed {seed}", trial.case.module, target, calls, partial(compare_seed, seed)
+    for case in (found.parent for path in args.paths for found in sorted(path.rglob("case.json"))):
+        module, calls = read_case(case)
+        yield case.name, module, args.target, calls, partial(compare, case)
+
+
+def compare_seed(seed: int, results: list[np.ndarray]) -> None:
+    Reference(random_trial(seed).case).compare(tuple(results), "in Bochs")
+
+
+def boot(folder: Path, kernel: Path) -> str:
+    """What the machine prints as it runs the libraries in ``folder/root/cases``."""
+    root, disc = folder / "root", folder / "disc"
+    run = partial(subprocess.run, check=True, capture_output=True, cwd=folder)
+    libraries = [f"/lib/x86_64-linux-gnu/lib{x}" for x in ("c.so.6", "m.so.6", "pthread.so.0")]
+    for path in ("/bin/busybox", "/lib64/ld-linux-x86-64.so.2", *libraries):
+        (root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, root / path[1:])
+    for name, content in (("init", INIT.encode()), ("caller", caller_program("x86_64"))):
+        (root / name).write_bytes(content)
+        (root / name).chmod(0o700)
+    run(["gcc", "-O2", "-xc", "-", "-o", "root/bin/print"], input=PRINTER.encode())
+    disc.mkdir()
+    for path in ("/usr/lib/ISOLINUX/isolinux.bin", "/usr/lib/syslinux/modules/bios/ldlinux.c32"):
+        shutil.copy(path, disc)
+    shutil.copy(kernel, disc / "k")
+    (disc / "isolinux.cfg").write_text(BOOT)
+    run("cd root && find . | cpio -o -H newc > ../disc/i", shell=True)
+    bootable = "-b isolinux.bin -no-emul-boot -boot-load-size 4 -boot-info-table"
+    run(f"xorriso -as mkisofs -o boot.iso {bootable} disc".split())
+    (folder / "machine").write_text(MACHINE)
+    (folder / "commands").write_text("continue\nquit\n")
+    command, terminal = "bochs -q -f machine -rc commands".split(), {**os.environ, "TERM": "xterm"}
+    printed = run(command, check=False, stdin=subprocess.DEVNULL, env=terminal).stdout
+    return printed.decode(errors="replace")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("paths", nargs="*", type=Path, help="cases, or folders of cases")
+    parser.add_argument("--kernel", type=Path, required=True)
+    parser.add_argument("--seeds", nargs=2, type=int, default=(0, 0), metavar=("FIRST", "COUNT"))
+    parser.add_argument("--target", type=parse_target, default="x86-64-v4+avx512vnni")
+    args, built, passed = parser.parse_args(), [], 0
+    with tempfile.TemporaryDirectory() as folder:
+        cases = Path(folder, "root", "cases")
+        cases.mkdir(parents=True)
+        for number, (name, module, target, calls, check) in enumerate(programs(args)):
+            options = Options(poison_padding=True, guard_pages=True)
+            generated, _ = generate(module, [target], options)
+            entries = generated.variants[0].entries
+            write_library(generated, Path(folder, "out.so"))
+            Path(folder, "out.so").rename(cases / f"{number}.so")
+            (cases / f"{number}.in").write_bytes(caller_input(entries, calls))
+            built.append((name, partial(caller_results, entries, calls), check))
+        printed = boot(Path(folder), args.kernel)
+    ran = {int(n): rest for n, *rest in re.findall(r"@(\d+) (\d+)\n([^@]*)@([^@]*)@end", printed)}
+    for number, (name, parse, check) in enumerate(built):
+        status, output, errors = ran.get(number, ("none", "", "it was not run"))
+        try:
+            assert status == "0", f"status {status}: {errors}"
+            check(*parse(base64.b64decode(output)))
+            passed += 1
+        except AssertionError as error:
+            print(f"FAIL {name}: {' '.join(str(error).split())[:300]}", flush=True)
+    print(f"{args.target.name}: {passed}/{len(built)}")
+    return 0 if built and passed == len(built) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
