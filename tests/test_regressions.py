@@ -135,3 +135,22 @@ def test_one_truncated_element_after_a_whole_vector_is_stored_at_its_own_width(w
     kernel = code.split("dispatch.0.0:")[1].split("retq")[0]
     stores = re.findall(r"(\w+)\t.*%[xyz]mm\d+, -?\d*\(", kernel)
     assert len(stores) == 2 and all(name.startswith("vpmov") for name in stores)
+
+
+def test_a_dynamic_extent_that_a_consumer_fixes_gets_no_version_for_one():
+    text = """
+    func.func @main(%a: tensor<3x64xf32>, %b: tensor<?x64xf32>, %c: tensor<3x?xf32>, %d: tensor<3x12xf32>) -> tensor<12x3xf32> {
+      %c0 = arith.constant 0 : index
+      %n = tensor.dim %b, %c0 : tensor<?x64xf32>
+      %p = linalg.matmul_transpose_b ins(%a, %b : tensor<3x64xf32>, tensor<?x64xf32>) outs(%c : tensor<3x?xf32>) -> tensor<3x?xf32>
+      %e = tensor.empty(%n) : tensor<?x3xf32>
+      %r = linalg.generic {indexing_maps = [affine_map<(i, j) -> (i, j)>, affine_map<(i, j) -> (i, j)>, affine_map<(i, j) -> (j, i)>], iterator_types = ["parallel", "parallel"]}
+          ins(%p, %d : tensor<3x?xf32>, tensor<3x12xf32>) outs(%e : tensor<?x3xf32>) {
+      ^bb0(%x: f32, %y: f32, %unused: f32):
+        %sum = arith.addf %x, %y : f32
+        linalg.yield %sum : f32
+      } -> tensor<12x3xf32>
+      return %r : tensor<12x3xf32>
+    }"""
+    a, b, c = random(3, 64), random(12, 64), random(3, 12)
+    check(text, [a, b, c, c], [(a @ b.T + c + c).T])

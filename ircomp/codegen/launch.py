@@ -13,6 +13,7 @@ from ircomp.codegen.llvm import Code, Operand, register_type
 from ircomp.codegen.matrix_form import is_small
 from ircomp.codegen.unit import Unit
 from ircomp.codegen.vectorize import Vectorizer
+from ircomp.errors import Error
 from ircomp.ir import Block, Leaf, Op, Symbol, Value, index
 from ircomp.ops import build
 from ircomp.ops.builder import Builder
@@ -96,7 +97,10 @@ class Launcher:
         versions: list[tuple[nodes.Bounds, list[Launch]]] = []
         for extent in dict.fromkeys([problem.n, problem.m] if problem.fills_rhs else [problem.n]):
             if isinstance(symbol := index.as_atom(extent), Symbol):
-                special, originals = _with_unit_extent(op, symbol)
+                try:
+                    special, originals = _with_unit_extent(op, symbol)
+                except Error:  # One of its ops requires another extent.
+                    continue
                 launches = [launch.renamed(originals) for launch in self.launches(special, False)]
                 versions.append(((extent - 1, 1 - extent), launches))
         if problem.fills_rhs and not isinstance(problem.n, int) and problem.nr > problem.lanes:
