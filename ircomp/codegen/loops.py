@@ -194,7 +194,8 @@ def arranged(axes: Sequence[Axis], body: Sequence[Statement], target: Target) ->
     work = Workload(body, target)
     _, order = work.best(work.order(axes))
     reduces = any(isinstance(statement, nodes.Reduce) for statement in body)
-    chains = 4 if reduces else 2 if work.arithmetic < 80 else 1
+    # Sums and polynomials wait on themselves. Large bodies have other work to do meanwhile.
+    chains = 4 if reduces or 10 < work.arithmetic < 80 else 2 if work.arithmetic < 80 else 1
     return [*order[:-1], *(work.vectorized(axis, chains) for axis in order[-1:])]
 
 

@@ -247,12 +247,19 @@ def lower_reduction(
         return loops.arranged(axes, body, target), body
     name, total = found[0], Variable(accumulator_type(op.result.element))
 
+    # On x86, a minimum that keeps NaN and the sign of zero takes half the work of such a maximum.
+    negated = name == "arith.maximumf" and target.arch == "x86_64"
+    name = "arith.minimumf" if negated else name
+
+    def signed(node: Node) -> Node:
+        return nodes.apply("arith.negf", node) if negated else node
+
     def term_at(replaced: dict[Leaf, Size]) -> Node:
         moved = tuple(index.substitute(at, replaced) for at in point)
-        return converted(elements.body(op, moved, [found[1]])[0], total.type)
+        return signed(converted(elements.body(op, moved, [found[1]])[0], total.type))
 
     def done(combined: Node) -> list[Statement]:
-        return finish([added_to(initial[0], combined, name)])
+        return finish([added_to(initial[0], signed(combined), found[0])])
 
     # Either each lane has a result of its own, or the lanes share out one result's terms.
     term, after = term_at({}), done(total)

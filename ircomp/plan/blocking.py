@@ -142,7 +142,8 @@ def candidate_choices(blocks: Choice) -> list[Choice]:
 
 
 def rows_per_step(rows: Size, outer: Size, row_bytes: Size, target: Target) -> Size:
-    """How many rows of a dispatch with several matrix stages are in scratch memory at once."""
-    fitting = derived(index.clamp(target.l2_bytes // 4 // maximum(row_bytes, 1), 96))
+    """How many rows of a dispatch with several matrix stages are in scratch memory at once. They
+    may spill from L2, since the other factors are fetched again for each step."""
+    fitting = derived(index.clamp(4 * target.l2_bytes // maximum(row_bytes, 1), 96))
     parts = derived(ceildiv(THREADS.expr, maximum(outer, 1)))
     return balanced(rows, target.choice("?", "?").rows or maximum(fitting, 48), 6, parts)
