@@ -154,3 +154,15 @@ def test_a_dynamic_extent_that_a_consumer_fixes_gets_no_version_for_one():
     }"""
     a, b, c = random(3, 64), random(12, 64), random(3, 12)
     check(text, [a, b, c, c], [(a @ b.T + c + c).T])
+
+
+def test_a_tensor_inserted_into_itself():
+    text = """
+    func.func @main(%a: tensor<24x1xf32>, %at: index) -> (tensor<24x1xf32>, tensor<24x1xf32>) {
+      %r = tensor.insert_slice %a into %a[0, 0] [24, 1] [1, 3] : tensor<24x1xf32> into tensor<24x1xf32>
+      %b = arith.addf %a, %a : tensor<24x1xf32>
+      %s = tensor.insert_slice %b into %b[%at, 0] [24, 1] [1, 1] : tensor<24x1xf32> into tensor<24x1xf32>
+      return %r, %s : tensor<24x1xf32>, tensor<24x1xf32>
+    }"""
+    a = random(24, 1)
+    check(text, [a, np.int64(0)], [a, 2 * a])

@@ -56,7 +56,9 @@ def follow(op: Op, known: dict[Value, Piece]) -> Piece | None:
         return None
     first = known[op.operands[given[0]]]
     if isinstance(op.kind, InsertSlice):
-        found = Piece(op.result, op.kind.destination(op, first.at)) if given == [0] else None
+        # A tensor that is inserted into itself covers all of it.
+        is_source = all(op.operands[number] is op.operands[0] for number in given)
+        found = Piece(op.result, op.kind.destination(op, first.at)) if is_source else None
     elif isinstance(op.kind, Movement):
         found = op.kind.push(op, first.at) if given == [0] else None
     elif is_elementwise(op):
