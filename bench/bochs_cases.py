@@ -3,13 +3,14 @@
     python bench/bochs_cases.py --kernel VMLINUZ [--seeds FIRST COUNT] [--target T] [PATH...]
 
 All libraries are compiled first, and then called from C in one boot of Linux on an emulated
-Ice Lake. It needs any x86-64 kernel and Debian's bochs, bochsbios, bochs-term, vgabios, isolinux,
-syslinux-common, xorriso, cpio and busybox-static.
+Sapphire Rapids. It needs any x86-64 kernel; Debian's isolinux, syslinux-common, xorriso, cpio and
+busybox-static; and Bochs 3.0 with its BIOS, configured with `--with-nogui --enable-x86-64
+--enable-avx --enable-evex`. Version 2.7 gets variable shifts wrong. Both refuse a gather whose
+indices are in zmm16 or above, unless `assign_srcs` clears bit 4 of `vvv` after it has used it.
 """
 
 import argparse
 import base64
-import os
 import re
 import shutil
 import subprocess
@@ -39,7 +40,6 @@ PRINTER = r"""
 #include <sys/io.h>
 int main(void) { ioperm(0xe9, 1, 1); for (int c; (c = getchar()) >= 0;) outb(c, 0xe9); }
 """
-#: An instruction that is refused is shown, since Bochs lacks a few.
 INIT = r"""#!/bin/busybox sh
 /bin/busybox --install -s /bin
 mkdir /proc && mount -t proc proc /proc
@@ -47,26 +47,24 @@ for library in /cases/*.so; do
   name=${library%.so}
   /caller $library < $name.in > /output 2> /errors
   echo "@${name##*/} $?" > /status
-  (cat /status; base64 /output; echo @; cat /errors; dmesg -c | grep traps; echo @end) | print
+  (cat /status; base64 /output; echo @; cat /errors; dmesg -c | grep caller; echo @end) | print
 done
-poweroff -f
 """
-#: Bochs reports wrong sizes for the compacted forms of saved registers.
+#: When init ends, a triple fault ends Bochs. It has wrong sizes for compacted register state.
 BOOT = """
 default linux
 label linux
 kernel /k
-append initrd=/i nosmp noxsaves clearcpuid=xsaves,xsavec,pku,fsrm cryptomgr.notests
+append initrd=/i noxsaves clearcpuid=xsaves,xsavec,pku,fsrm cryptomgr.notests panic=-1 reboot=t
 """
 MACHINE = """
+romimage: file=$BXSHARE/BIOS-bochs-legacy
 megs: 2048
-cpu: model=corei7_icelake_u, ips=200000000, ignore_bad_msrs=1, reset_on_triple_fault=0
-display_library: term
+cpu: model=sapphire_rapids, ips=200000000, ignore_bad_msrs=1, reset_on_triple_fault=0
+display_library: nogui
 ata0-master: type=cdrom, path=boot.iso, status=inserted
 boot: cdrom
 port_e9_hack: enabled=1
-speaker: enabled=0
-sound: driver=dummy
 panic: action=fatal
 log: bochs.log
 """
@@ -110,10 +108,10 @@ def boot(folder: Path, kernel: Path) -> str:
     bootable = "-b isolinux.bin -no-emul-boot -boot-load-size 4 -boot-info-table"
     run(f"xorriso -as mkisofs -o boot.iso {bootable} disc".split())
     (folder / "machine").write_text(MACHINE)
-    (folder / "commands").write_text("continue\nquit\n")
-    command, terminal = "bochs -q -f machine -rc commands".split(), {**os.environ, "TERM": "xterm"}
-    printed = run(command, check=False, stdin=subprocess.DEVNULL, env=terminal).stdout
-    return printed.decode(errors="replace")
+    done = run("bochs -q -f machine".split(), check=False, stdin=subprocess.DEVNULL)
+    if b"@end" not in done.stdout:
+        sys.exit(f"Bochs ran nothing:\n{done.stderr.decode()[-2000:]}")
+    return done.stdout.decode(errors="replace")
 
 
 def main() -> int:
@@ -121,7 +119,7 @@ def main() -> int:
     parser.add_argument("paths", nargs="*", type=Path, help="cases, or folders of cases")
     parser.add_argument("--kernel", type=Path, required=True)
     parser.add_argument("--seeds", nargs=2, type=int, default=(0, 0), metavar=("FIRST", "COUNT"))
-    parser.add_argument("--target", type=parse_target, default="x86-64-v4+avx512vnni")
+    parser.add_argument("--target", type=parse_target, default="x86-64-v4+avx512vnni+avx512bf16")
     args, built, passed = parser.parse_args(), [], 0
     with tempfile.TemporaryDirectory() as folder:
         cases = Path(folder, "root", "cases")
