@@ -5,8 +5,9 @@
 All libraries are compiled first, and then called from C in one boot of Linux on an emulated
 Sapphire Rapids. It needs any x86-64 kernel; Debian's isolinux, syslinux-common, xorriso, cpio and
 busybox-static; and Bochs 3.0 with its BIOS, configured with `--with-nogui --enable-x86-64
---enable-avx --enable-evex`. Version 2.7 gets variable shifts wrong. Both refuse a gather whose
-indices are in zmm16 or above, unless `assign_srcs` clears bit 4 of `vvv` after it has used it.
+--enable-avx --enable-evex`. Its decoder has two faults, which fail about one program in forty
+unless they are corrected: `assign_srcs` must clear bit 4 of `vvv` once a gather has used it, and
+the memory operand of EVEX_VPINSRB must be `OP_Eb`. Version 2.7 has more.
 """
 
 import argparse

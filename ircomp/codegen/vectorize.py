@@ -141,9 +141,11 @@ class Vectorizer(VectorEmitter):
                 self.lane, self.lanes, self.mask = None, 1, None
 
     def _in_worst_lane(self, bound: Size | None) -> Size | None:
+        """None if that is unknown, or if the bound never holds there."""
         if bound is None or not isinstance(stride := self._stride(self.resolve(bound)), int):
             return None
-        return self._in_lane(self.resolve(bound), 0 if stride > 0 else self.lanes - 1)
+        end = self._in_lane(self.resolve(bound), 0 if stride > 0 else self.lanes - 1)
+        return None if index.at_most(end, -1) else end
 
     def _interior_first(self, body: Sequence[Statement]) -> None:
         """Vectors that lie wholly inside their guards skip them."""
