@@ -5,9 +5,12 @@
 All libraries are compiled first, and then called from C in one boot of Linux on an emulated
 Sapphire Rapids. It needs any x86-64 kernel; Debian's isolinux, syslinux-common, xorriso, cpio and
 busybox-static; and Bochs 3.0 with its BIOS, configured with `--with-nogui --enable-x86-64
---enable-avx --enable-evex`. Its decoder has two faults, which fail about one program in forty
-unless they are corrected: `assign_srcs` must clear bit 4 of `vvv` once a gather has used it, and
-the memory operand of EVEX_VPINSRB must be `OP_Eb`. Version 2.7 has more.
+--enable-avx --enable-evex`. It has faults of its own, which fail about one program in forty
+unless its source is corrected:
+
+- `assign_srcs` must clear bit 4 of `vvv` once a gather has used it.
+- The memory operand of EVEX_VPINSRB must be `OP_Eb`, and that of EVEX_VDPBF16PS `OP_mVdq`.
+- KSHIFTLW and KSHIFTRW must allow a count of 15.
 """
 
 import argparse
