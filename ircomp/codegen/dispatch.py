@@ -61,8 +61,8 @@ class _Lowering:
         self.plan, self.outputs, self.unit, self.target = plan, outputs, unit, unit.target
         self.elements, self.kernel = Elements(ops, unit), Kernel()
         self.scratch = self.kernel.scratch
-        #: A shared loop that the stages' vectors run along, several steps of it at once.
-        self.across: Leaf | None = None
+        #: Whether the stages' vectors run along a shared loop, several steps of it at once.
+        self.across = False
 
     def _stores(self, results: Sequence[Node]) -> list[Statement]:
         """What follows the root, given its elements."""
@@ -190,15 +190,20 @@ class _Lowering:
                 per_row += loops.wrap(*self._plain(stage, axes, finish))
         return body + loops.wrap(tiled * bool(per_row), per_row)
 
+    def _rows(self, row: Leaf, part: Leaf) -> Axis:
+        """The steps of a shared loop that the stages hold at once."""
+        top = part.expr * self.scratch.rows
+        return Axis(row, top, index.minimum(top + self.scratch.rows, row.extent or 0))
+
     def _without_matrices(self) -> Kernel:
         outer, step, rows = list(self.plan.shared), Leaf("step", 1), None
         first = next((stage for stage in self.plan.stages if is_reduction(stage.op)), None)
         if outer and first and (row := contiguous_loop(first, outer, self.elements, self.target)):
-            self.across, count = row, row.extent or 0
-            self.scratch.rows = height = self.target.vector_bytes  # Four vectors of f32.
-            part = Leaf("part", index.ceildiv(count, height))
+            self.across = True
+            self.scratch.rows = self.target.vector_bytes  # Four vectors of f32.
+            part = Leaf("part", index.ceildiv(row.extent or 0, self.scratch.rows))
             outer[outer.index(row)] = part
-            rows = Axis(row, part.expr * height, index.minimum(part.expr * height + height, count))
+            rows = self._rows(row, part)
         body = Loop(step, 0, 1, self._stage_by_stage(rows, [step]))
         return self.kernel.share([loops.flattened(outer)], [body], self.unit)
 
@@ -229,7 +234,7 @@ class _Lowering:
         shape = [*extents, blocking.derived(index.ceildiv(count, height))]
         block, part = Leaf("block", index.product(shape)), Leaf("part", shape[-1])
         aliases = dict(zip([*outer_leaves, part], index.delinearize(block.expr, shape)))
-        rows = Axis(row, part.expr * height, index.minimum(part.expr * height + height, count))
+        rows = self._rows(row, part)
         kernel.tasks = block.extent or 0
         kernel.body = [
             Loop(block, task.expr, task.expr + 1, self._stage_by_stage(rows, [block, row]), aliases)

@@ -50,6 +50,8 @@ class Host(HostValues):
         self.plan = plan_memory(function)
         unit.bit_packed = self.plan.bit_packed
         self.report = CompiledFunction(function, self.plan)
+        # LLVM walks all the uses of an alloca whenever one changes, so it is shown only one.
+        self.closure = self.code.opaque(Operand("ptr", "%slots"))
         self.records = self.code.call("ptr", 1, "rt.buffers", CONTEXT)
         self.weights = self.code.call("ptr", 1, "rt.weights")
         self.closure_slots = 1
@@ -189,8 +191,7 @@ class Host(HostValues):
                 self.launch_one_of(rest, fallback)
 
     def launch(self, launch: Launch) -> None:
-        code, kernel, name = self.code, launch.kernel, launch.function
-        closure = Operand("ptr", "%closure")
+        code, closure, kernel, name = self.code, self.closure, launch.kernel, launch.function
         self.closure_slots = max(self.closure_slots, len(launch.needs))
         for position, item in enumerate(launch.needs):
             given = self.number(item.expr) if isinstance(item, Leaf) else self.operand(item)
@@ -260,9 +261,7 @@ def compile_function(function: Function, unit: Unit) -> CompiledFunction:
     host.run_ops(function.body)
     host.write_results(allocated)
     host.code.line("ret i32 0")
-    # LLVM walks all the uses of an alloca whenever one changes, so it is shown only one.
-    slots = host.code.local("i128", count=host.closure_slots)
-    host.code.entry.append(f'%closure = call ptr asm "", "=r,0"({slots})')
+    host.code.entry.append(f"%slots = alloca [{host.closure_slots} x i128]")
     call = unit.define("call", "i32", PARAMETERS, host.code)
     shapes = _shapes_function(unit, function, ops, allocated)
     unit.variant.entries.append(Entry(signature_of(function), tuple(allocated), call, shapes))
