@@ -13,8 +13,8 @@ import common
 import numpy as np
 
 import ircomp
-from ircomp.codegen.host import CompiledFunction
-from ircomp.codegen.library import jit
+from ircomp.backend.emit.host import CompiledFunction
+from ircomp.backend.library import jit
 from ircomp.ir import Size, index
 from ircomp.pipeline import generate
 from ircomp.plan import blocking

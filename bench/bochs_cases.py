@@ -28,8 +28,8 @@ from pathlib import Path
 import numpy as np
 from qemu_cases import compare, read_case
 
-from ircomp.codegen.generated import Options
-from ircomp.codegen.library import write_library
+from ircomp.backend.generated import Options
+from ircomp.backend.library import write_library
 from ircomp.pipeline import generate
 from ircomp.targets import parse_target
 from ircomp.testing.campaign import random_trial

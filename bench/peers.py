@@ -22,7 +22,7 @@ import sweep
 
 import ircomp
 from ircomp.analysis.bodies import is_matrix_product
-from ircomp.codegen.peak import measure_peak
+from ircomp.backend.peak import measure_peak
 from ircomp.ir import index
 from ircomp.ops.structured import loop_extents
 from ircomp.passes.normalize import normalize

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 
 import ircomp
-from ircomp.codegen.generated import Options
-from ircomp.codegen.library import write_library
+from ircomp.backend.generated import Options
+from ircomp.backend.library import write_library
 from ircomp.ir import Module
 from ircomp.pipeline import generate
-from ircomp.syntax.parameters import bind_parameters
+from ircomp.frontends.mlir.parameters import bind_parameters
 from ircomp.targets import Target, parse_target
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))

@@ -4,9 +4,9 @@ from itertools import groupby
 from pathlib import Path
 from textwrap import fill
 
-import ircomp.syntax  # noqa: F401  (registers the readers)
+import ircomp.frontends.mlir  # noqa: F401  (registers the readers)
+from ircomp.frontends.mlir.reader import READERS
 from ircomp.ir import SCALAR_TYPES
-from ircomp.ops.reader import READERS
 
 INTRODUCTION = """# Supported ops and types
 

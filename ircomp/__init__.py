@@ -14,25 +14,25 @@ from ircomp.errors import Error
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from ircomp.frontends.mlir.parameters import Parameters
     from ircomp.ir import Module
     from ircomp.runtime.signature import Program
-    from ircomp.syntax.parameters import Parameters
 
 __all__ = ["Error", "compile", "interpret", "load", "parse", "read"]
 
 
 def parse(text: str) -> Module:
     """Parse and verify MLIR text. ``str(module)`` parses back."""
-    from ircomp import syntax
+    from ircomp.frontends import mlir
 
-    return syntax.parse(text)
+    return mlir.parse(text)
 
 
 def read(path: str | os.PathLike[str]) -> Module:
     """Parse and verify a file of MLIR text."""
-    from ircomp import syntax
+    from ircomp.frontends import mlir
 
-    return syntax.read(path)
+    return mlir.read(path)
 
 
 def compile(
@@ -43,9 +43,9 @@ def compile(
 ) -> Program:
     """Compile in this process, with no linker. ``threads`` defaults to the cores that the process
     may use. ``parameters`` are files of weights, or a mapping from names to arrays."""
-    from ircomp.codegen.library import jit
+    from ircomp.backend.library import jit
+    from ircomp.frontends.mlir.parameters import bind_parameters
     from ircomp.pipeline import generate
-    from ircomp.syntax.parameters import bind_parameters
     from ircomp.targets import parse_target
 
     targets = [parse_target(name) for name in ([target] if isinstance(target, str) else target)]
@@ -61,7 +61,7 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Program:
 
 def interpret(module: Module, parameters: Parameters = None) -> Program:
     """The NumPy reference, called as a compiled program is."""
+    from ircomp.frontends.mlir.parameters import bind_parameters
     from ircomp.interp import Interpreted
-    from ircomp.syntax.parameters import bind_parameters
 
     return Interpreted(bind_parameters(module, parameters))

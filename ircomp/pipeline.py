@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ircomp.codegen.generated import Generated, Options
-from ircomp.codegen.host import CompiledFunction, compile_function
-from ircomp.codegen.unit import Unit
+from ircomp.backend.emit.host import CompiledFunction, compile_function
+from ircomp.backend.emit.unit import Unit
+from ircomp.backend.generated import Generated, Options
 from ircomp.errors import Error
 from ircomp.ir import Module
 from ircomp.passes.buffers import assign_buffers

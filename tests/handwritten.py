@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ircomp.codegen.generated import Entry, Generated, Options, Variant
+from ircomp.backend.generated import Entry, Generated, Options, Variant
 from ircomp.errors import Error, Location
 from ircomp.runtime.signature import Port, Signature
 from ircomp.targets import parse_target

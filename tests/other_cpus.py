@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ircomp.codegen.library import write_library
+from ircomp.backend.library import write_library
 from ircomp.dtypes import named_dtype
 from ircomp.runtime.description import MAX_INTERFACE_RANK
 from ircomp.targets import host_target, parse_target

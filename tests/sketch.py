@@ -9,8 +9,8 @@ from both_ways import ELEMENTS
 import ircomp
 from ircomp import pipeline
 from ircomp.analysis.bodies import as_contraction
-from ircomp.codegen.generated import Options
-from ircomp.codegen.library import jit
+from ircomp.backend.generated import Options
+from ircomp.backend.library import jit
 from ircomp.interp import Interpreted
 from ircomp.ops.control import Dispatch
 from ircomp.targets import host_target, parse_target

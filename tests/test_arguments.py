@@ -8,7 +8,7 @@ import pytest
 from handwritten import handwritten
 
 from ircomp import Error
-from ircomp.codegen.library import jit
+from ircomp.backend.library import jit
 from ircomp.runtime import foreign
 from ircomp.runtime.signature import Port, Signature, checked_arguments
 

@@ -7,7 +7,7 @@ import pytest
 from test_language import ASYNCHRONOUS, GENERIC, GLOBALS, OUTLINED
 
 import ircomp
-from ircomp.ops.reader import READERS
+from ircomp.frontends.mlir.reader import READERS
 
 ASSORTED = """
 #m = affine_map<(i, j) -> (i, j)>

@@ -132,7 +132,7 @@ def test_an_interrupt_is_quiet(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("ircomp.codegen.machine_code.object_code", interrupt)
+    monkeypatch.setattr("ircomp.backend.llvm.machine_code.object_code", interrupt)
     assert command("compile", "two.ir", "-o", "a.o") == (130, "", "")
     assert sorted(os.listdir()) == ["two.ir", "x.npy"]
 

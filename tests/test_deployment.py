@@ -13,7 +13,7 @@ import pytest
 from test_library import build, emulated, gcc, run, tool
 
 import ircomp
-from ircomp.codegen.library import write_library
+from ircomp.backend.library import write_library
 from ircomp.pipeline import generate
 from ircomp.targets import parse_target
 

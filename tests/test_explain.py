@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from commands import EXAMPLES, output
 
-from ircomp.cli.tiling import Tiling
+from ircomp.report.layouts import Tiling
 from ircomp.targets.layouts import Level
 
 KINDS = """

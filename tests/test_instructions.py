@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from other_cpus import Unavailable, run_somewhere
 
-from ircomp.codegen.generated import Entry, Generated, Options
-from ircomp.codegen.kernels import KernelShape
-from ircomp.codegen.library import assembly
-from ircomp.codegen.llvm import Operand, i64
-from ircomp.codegen.unit import Unit
+from ircomp.backend.emit.matrix_kernel import KernelShape
+from ircomp.backend.emit.unit import Unit
+from ircomp.backend.generated import Entry, Generated, Options
+from ircomp.backend.library import assembly
+from ircomp.backend.llvm.code import Operand, i64
 from ircomp.ir import SCALAR_TYPES
 from ircomp.runtime.signature import Port, Signature
 from ircomp.targets import parse_target

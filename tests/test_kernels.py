@@ -6,8 +6,8 @@ from both_ways import ELEMENTS, check_body, random, type_of
 from commands import EXAMPLES
 
 import ircomp
-from ircomp.codegen.generated import Options
-from ircomp.codegen.library import jit
+from ircomp.backend.generated import Options
+from ircomp.backend.library import jit
 from ircomp.passes.normalize import normalize
 from ircomp.pipeline import generate
 from ircomp.targets import host_target, parse_target

@@ -12,8 +12,8 @@ import pytest
 from handwritten import FAILURE, handwritten
 
 from ircomp import Error
-from ircomp.codegen.generated import Weights
-from ircomp.codegen.library import write_library
+from ircomp.backend.generated import Weights
+from ircomp.backend.library import write_library
 from ircomp.runtime.library import load
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]

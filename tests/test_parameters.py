@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import ircomp
+from ircomp.frontends.mlir.parameters import bind_parameters
 from ircomp.ops.scalar import Constant
-from ircomp.syntax.parameters import bind_parameters
 
 WEIGHT = np.arange(6, dtype=np.float32).reshape(2, 3)
 MODULE = ircomp.parse(

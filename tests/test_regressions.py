@@ -7,7 +7,7 @@ import pytest
 from both_ways import check, function, random
 
 import ircomp
-from ircomp.codegen.library import assembly
+from ircomp.backend.library import assembly
 from ircomp.pipeline import generate
 from ircomp.targets import host_target, parse_target
 from ircomp.testing.checks import check_compiler, isolated

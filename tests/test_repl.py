@@ -10,9 +10,9 @@ import numpy as np
 from commands import COMMAND, EXAMPLES, ROOT, command
 
 import ircomp
-from ircomp.cli.compare import verdict
-from ircomp.cli.listing import Listing, changes
 from ircomp.cli.repl import COMMANDS
+from ircomp.report.compare import verdict
+from ircomp.report.listing import Listing, changes
 
 DENSE = EXAMPLES / "dense.ir"
 NEGATE = """

@@ -20,7 +20,7 @@ import pytest
 from handwritten import FAILURE, handwritten
 
 from ircomp import Error
-from ircomp.codegen.library import assembly, jit, llvm_text, write_library
+from ircomp.backend.library import assembly, jit, llvm_text, write_library
 from ircomp.runtime.library import load
 from ircomp.targets import host_target
 

@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ircomp.codegen.llvm import Code, Operand, constant, i64, memory_type, register_type
-from ircomp.codegen.scalars import emit_scalar
+from ircomp.backend.llvm.code import Code, Operand, constant, i64, memory_type, register_type
+from ircomp.backend.llvm.scalars import emit_scalar
 from ircomp.errors import Error
 from ircomp.interp.scalars import evaluate, wrapped
 from ircomp.ir import BF16, F16, F32, F64, I1, I8, I32, I64, SCALAR_TYPES

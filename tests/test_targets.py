@@ -9,8 +9,8 @@ import pytest
 from other_cpus import Unavailable, call_from_c, run_somewhere
 
 import ircomp
-from ircomp.codegen.generated import Options
-from ircomp.codegen.library import assembly
+from ircomp.backend.generated import Options
+from ircomp.backend.library import assembly
 from ircomp.pipeline import generate
 from ircomp.targets import host_target, parse_target
 

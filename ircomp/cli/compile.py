@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from argparse import Namespace
 
+from ircomp.backend.library import write_library
 from ircomp.cli import files
-from ircomp.cli.build import compiling
-from ircomp.codegen.library import write_library
+from ircomp.cli.compiling import compiling
 from ircomp.errors import Error
 from ircomp.pipeline import generate
 

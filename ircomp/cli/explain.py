@@ -8,12 +8,12 @@ from dataclasses import asdict, is_dataclass
 from typing import Any
 
 from ircomp.cli import files
-from ircomp.cli.build import build, compiling
-from ircomp.cli.page import page
-from ircomp.cli.report import report
-from ircomp.cli.report_text import report_text
-from ircomp.cli.tiling import Tiling
+from ircomp.cli.compiling import build, compiling
 from ircomp.errors import Location
+from ircomp.report.explain import report
+from ircomp.report.explain_text import report_text
+from ircomp.report.layouts import Tiling
+from ircomp.report.page import page
 
 
 def _as_json(item: Any) -> object:

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from ircomp import syntax
 from ircomp.analysis.signatures import signature_of
 from ircomp.dtypes import named_dtype
 from ircomp.errors import Error
+from ircomp.frontends import mlir
+from ircomp.frontends.mlir.parameters import bind_parameters
 from ircomp.ir import Array, Module
 from ircomp.runtime.signature import Port, Signature, checked_arguments
-from ircomp.syntax.parameters import bind_parameters
 from ircomp.targets import Target, parse_target
 
 #: What a dynamic extent is in random inputs.
@@ -35,12 +35,12 @@ def is_library(path: str) -> bool:
 
 def _read(path: str) -> Module:
     if path == "-":
-        return syntax.read_stream(sys.stdin.buffer, "<stdin>")
+        return mlir.read_stream(sys.stdin.buffer, "<stdin>")
     if is_library(path):
         raise Error(f"{path} is compiled code, but MLIR text is needed here")
     if path.endswith(".onnx"):
         raise Error(f"{path} must be imported first: ircomp import {path} -o model.ir")
-    return syntax.read(path)
+    return mlir.read(path)
 
 
 def read_module(path: str, parameters: Sequence[str] = ()) -> Module:

@@ -7,8 +7,9 @@ from argparse import Namespace
 
 from ircomp import pipeline
 from ircomp.cli import files
-from ircomp.cli.build import code_text
-from ircomp.cli.terminal import progress, table
+from ircomp.cli.compiling import code_text
+from ircomp.cli.terminal import progress
+from ircomp.report.text import table
 
 
 def _passes(args: Namespace) -> list[pipeline.Pass]:

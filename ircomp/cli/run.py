@@ -64,11 +64,11 @@ def _call_library(args: Namespace) -> tuple[Signature, Any]:
 
 
 def _call_text(args: Namespace) -> tuple[Signature, Any]:
-    from ircomp.cli.build import build, compiling
-    from ircomp.cli.profile import profile_text
-    from ircomp.codegen.generated import Options
-    from ircomp.codegen.library import jit
+    from ircomp.backend.generated import Options
+    from ircomp.backend.library import jit
+    from ircomp.cli.compiling import build, compiling
     from ircomp.interp import Interpreted
+    from ircomp.report.profile import profile_text
 
     target = files.load_target(args.target, args.tuning)
     threads = args.threads or (1 if args.profile else None)

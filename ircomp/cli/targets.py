@@ -5,8 +5,8 @@ from __future__ import annotations
 from argparse import Namespace
 from collections import defaultdict
 
-from ircomp.cli.terminal import table
 from ircomp.ir import SCALAR_TYPES
+from ircomp.report.text import table
 from ircomp.targets import Target, host_target, parse_target
 from ircomp.targets.instructions import select_instruction
 from ircomp.targets.layouts import MATRIX_CORES, register_vectors

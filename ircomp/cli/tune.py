@@ -12,9 +12,9 @@ import numpy as np
 from tqdm import tqdm
 
 from ircomp.analysis.access import estimate
+from ircomp.backend.generated import Options
+from ircomp.backend.library import jit
 from ircomp.cli import files
-from ircomp.codegen.generated import Options
-from ircomp.codegen.library import jit
 from ircomp.ir import Array, Module
 from ircomp.pipeline import generate
 from ircomp.plan import blocking

@@ -1,1 +1,1 @@
-"""From dispatches to loops, to vectors, to LLVM IR, to a library."""
+"""Names that stored pickles refer to. New code does not use this package."""

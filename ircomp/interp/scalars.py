@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ircomp.ir import Array, ScalarType
-from ircomp.ops.literals import sign_extended
+from ircomp.ir.types import sign_extended
 from ircomp.ops.scalar import Scalar
 
 

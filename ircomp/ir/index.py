@@ -52,6 +52,12 @@ class Leaf(Atom):
         self._identify((0, next(_serials)))
         self.leaves = frozenset((self,))
 
+    @property
+    def count(self) -> Size:
+        """The extent of a loop's variable, which always has one."""
+        assert self.extent is not None
+        return self.extent
+
     def __repr__(self) -> str:
         return self.name
 

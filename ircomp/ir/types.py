@@ -124,3 +124,11 @@ def compatible(a: Type, b: Type) -> bool:
             isinstance(x, int) and isinstance(y, int) and x != y for x, y in zip(a.shape, b.shape)
         )
     )
+
+
+def sign_extended(data: Array, element: ScalarType) -> Array:
+    """Integers narrower than a byte, from their low bits."""
+    if element.bits == 1:
+        return (data & 1).astype(bool)
+    spare = 8 - element.bits
+    return (data.astype(np.int8) << spare) >> spare

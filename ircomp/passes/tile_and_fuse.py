@@ -131,7 +131,7 @@ class _Tiler(Rewriter):
             return self._loop(nest, depth + 1, carried)
 
         self.location = root.op.location
-        (extent,) = self.sizes([list(root.ranges)[position].extent or 0])
+        (extent,) = self.sizes([list(root.ranges)[position].count])
         return build.loop(self, extent, carried, body, step)
 
     def _producers(self, nest: Nest, depth: int) -> None:

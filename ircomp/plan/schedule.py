@@ -140,7 +140,7 @@ def _bind(op: Op, unpack: Op | None, reads: Sequence[Piece], shared: set[Leaf]) 
         elif extent != 1:
             (free[axis],) = access.leaves_of([at[axis]])
     fixed = index.product(extent for axis, extent in enumerate(shape) if axis not in free)
-    if fixed != index.product(leaf.extent or 0 for leaf in shared):
+    if fixed != index.product(leaf.count for leaf in shared):
         return None
     return Stage(op, unpack, tuple(at), free)
 
@@ -201,4 +201,4 @@ def schedule(ops: Sequence[Op], results: Sequence[Value]) -> Schedule | None:
 
 def scratch_elements(stage: Stage) -> Size:
     """How many elements a stage holds for one step of the shared loops."""
-    return index.product(leaf.extent or 0 for leaf in stage.free.values())
+    return index.product(leaf.count for leaf in stage.free.values())

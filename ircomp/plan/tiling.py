@@ -293,7 +293,7 @@ class _Meter:
 
     def __init__(self, nest: Nest, known: Mapping[Leaf, Size]) -> None:
         self.nest, self.values, self.exact = nest, dict(known), True
-        self.counters = [Leaf("t", self.number(loop.counter.extent or 0)) for loop in nest.loops]
+        self.counters = [Leaf("t", self.number(loop.counter.count)) for loop in nest.loops]
         self.values |= {loop.counter: new.expr for loop, new in zip(nest.loops, self.counters)}
         self.seen: dict[tuple[Box, int], Tally] = {}
 

@@ -13,13 +13,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from ircomp.codegen.library import jit
+from ircomp.backend.library import jit
 from ircomp.errors import Error
+from ircomp.frontends.mlir import parse
 from ircomp.interp.machine import Machine
 from ircomp.ir import Array, Block, Function, Op, Value
 from ircomp.ops.rewrite import Rewriter, without_dead_ops
 from ircomp.pipeline import generate
-from ircomp.syntax import parse
 from ircomp.targets import Target, host_target
 from ircomp.testing.checks import check_compiler, isolated
 from ircomp.testing.draft import Case

@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from ircomp import pipeline, syntax
-from ircomp.codegen.assemble import assemble, describe
-from ircomp.codegen.generated import Generated, Options
-from ircomp.codegen.library import jit
-from ircomp.codegen.machine_code import object_code
+from ircomp import pipeline
+from ircomp.backend.assemble import assemble, describe
+from ircomp.backend.generated import Generated, Options
+from ircomp.backend.library import jit
+from ircomp.backend.llvm.machine_code import object_code
+from ircomp.frontends import mlir
 from ircomp.interp import Interpreted
 from ircomp.ir import Array, Module
 from ircomp.targets import Target, host_target
@@ -54,7 +55,7 @@ class Reference:
         text = str(module)
         if text not in self._checked:
             self._checked.add(text)
-            parsed = syntax.parse(text, f"<{when}>") if self.through_text else module
+            parsed = mlir.parse(text, f"<{when}>") if self.through_text else module
             if self.through_text and str(parsed) != text:
                 raise AssertionError(f"{when}, the text changes when it is parsed and printed")
             self.compare(Interpreted(parsed)["main"](*self.case.arguments), when)

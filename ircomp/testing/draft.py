@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ircomp import syntax
+from ircomp.frontends import mlir
 from ircomp.interp.scalars import wrapped
 from ircomp.ir import (
     INDEX,
@@ -195,7 +195,5 @@ class Draft(Builder):
 
     def finish(self, results: Sequence[Value]) -> Case:
         body = Block(tuple(self.arguments), tuple(self.ops), tuple(results))
-        module = syntax.parse("func.func @main() { return }").with_functions(
-            [Function("main", body)]
-        )
-        return Case(syntax.parse(str(module)), tuple(self.arguments.values()))
+        module = mlir.parse("func.func @main() { return }").with_functions([Function("main", body)])
+        return Case(mlir.parse(str(module)), tuple(self.arguments.values()))

@@ -1,0 +1,336 @@
+"""Emitting the loop IR's expressions, loads and stores, for one lane or for a vector.
+
+Inside a vector loop, its variable stands for ``block * lanes + lane``. The index algebra then
+shows, for each access, whether it is the same in all lanes, contiguous, or scattered.
+"""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from ircomp.backend.emit.indices import IndexEmitter, Placed
+from ircomp.backend.llvm.code import (
+    Code,
+    Operand,
+    constant,
+    i64,
+    literal,
+    mangled,
+    memory_type,
+    register_type,
+)
+from ircomp.backend.llvm.scalars import emit_scalar
+from ircomp.errors import Error
+from ircomp.ir import Leaf, Size, Value, index
+from ircomp.loops import nodes
+from ircomp.loops.nodes import Address, Bounds, Buffer, Load, Node, Store
+
+
+class Surroundings(Protocol):
+    """What a kernel gets from its caller. These emit code at the kernel's entry."""
+
+    def symbol(self, leaf: Leaf) -> Operand: ...
+    def value(self, value: Value) -> Operand: ...
+    def status(self, error: Error) -> int: ...
+
+
+class _Active(NamedTuple):
+    """Where memory may be touched. The two parts are never joined, since for AVX2 LLVM 22 enables
+    the wrong lanes of an access whose mask is a broadcast bit and a constant."""
+
+    uniform: Placed | None
+    mask: Placed | None
+
+
+class VectorEmitter(IndexEmitter):
+    def __init__(self, code: Code, surroundings: Surroundings) -> None:
+        super().__init__(code, surroundings.symbol)
+        self.surroundings = surroundings
+        self.status = code.local("i32")
+        code.store(literal("i32", 0), self.status)
+        self.lane: Leaf | None = None
+        self.lanes = 1
+        #: Which lanes are active, in the last step of a vector loop.
+        self.mask: Placed | None = None
+        #: How many steps the loop then has left. The active lanes are the first so many.
+        self.steps_left: Placed | None = None
+        #: Bounds that an enclosing branch has tested, and its depth, which loads must stay below.
+        self.assumed: set[Size] = set()
+        self.guarded_depth = 0
+        self.slots: dict[nodes.Variable, Operand] = {}
+
+    # Expressions
+
+    def leaf(self, leaf: Leaf) -> Placed:
+        return self.node(leaf.node) if isinstance(leaf, nodes.Computed) else super().leaf(leaf)
+
+    def outer(self, value: Value) -> Placed:
+        """A scalar from outside, or the address of a tensor."""
+        return self.find(value) or self.place(value, 0, lambda: self.surroundings.value(value))
+
+    def node(self, node: Node) -> Placed:
+        pending = [node]  # Bodies may be deeper than Python's stack.
+        while (found := self.find(node)) is None:
+            missing = [child for child in pending[-1].children if not self.find(child)]
+            if missing:
+                pending.append(missing[0])
+            else:
+                ready = pending.pop()
+                self.scopes[-1].values[ready] = self._evaluate(ready)
+        return found
+
+    def _evaluate(self, node: Node) -> Placed:
+        match node:
+            case nodes.Const():
+                return Placed(constant(node.type, node.data), 0)
+            case nodes.Position():
+                return self.size(node.size)
+            case nodes.Variable(value=Value() as value):
+                return self.outer(value)
+            case Load():
+                return self._load(node)
+            case nodes.Apply():
+                kind, types = node.kind, [operand.type for operand in node.operands]
+                operands = map(self.node, node.operands)
+                return self.combine(
+                    kind, lambda *xs: emit_scalar(self.code, kind, types, xs), *operands
+                )
+        assert isinstance(node, nodes.Guarded)
+        condition = self._condition(node.bounds)
+        if condition is None or self._reads_zero_outside(node):
+            return self.node(node.inside)
+        return self.combine("select", self.code.select, condition, *map(self.node, node.children))
+
+    def _reads_zero_outside(self, node: nodes.Guarded) -> bool:
+        """A load gives zero where its guard keeps it from memory."""
+        load, outside = node.inside, node.outside
+        guarded = isinstance(load, Load) and set(node.bounds) <= set(self._needed_guard(load) or ())
+        return guarded and isinstance(outside, nodes.Const) and outside.is_zero
+
+    def _needed_guard(self, load: Load) -> Bounds | None:
+        """None if the load stays inside its buffer anyway."""
+        offset = self.resolve(load.offset)
+        inside = index.nonnegative(offset) and index.at_most(offset + 1, load.buffer.size)
+        # An index from data is within its extent only if that is not zero.
+        clamped = (x.extent for x in index.leaves(offset) if isinstance(x, nodes.Computed))
+        exists = all(extent is None or index.at_most(1, extent) for extent in clamped)
+        return None if inside and exists else load.guard
+
+    def _condition(self, bounds: Bounds) -> Placed | None:
+        resolved = [self.resolve(bound) for bound in bounds if bound not in self.assumed]
+        # A bound that falls between vectors is the same for all lanes.
+        coarse = [b // self.lanes if self.lane in index.leaves(b) else b for b in resolved]
+        return self.all_hold(
+            [b if self.lane in index.leaves(c) else c for b, c in zip(resolved, coarse)]
+        )
+
+    def _active(self, bounds: Bounds, mask: Placed | None) -> _Active | None:
+        tests = [test for bound in bounds if (test := self._condition((bound,)))]
+        tests.sort(key=lambda test: test.depth)
+        active = _Active(
+            self.both(*(test for test in tests if test.operand.lanes == 1)),
+            self.both(*(test for test in tests if test.operand.lanes > 1), mask),
+        )
+        return active if any(active) else None
+
+    # Memory
+
+    def _base(self, buffer: Buffer) -> Placed:
+        if buffer.value:
+            return self.outer(buffer.value)
+        start, scratch = self.size(buffer.start).operand, Operand("ptr", "%scratch")
+        return self.place(("scratch", start), 0, lambda: self.code.offset(scratch, "i8", start))
+
+    def _pointer(self, buffer: Buffer, scalar: str, offset: Size) -> Placed:
+        """The address at a resolved offset. What is constant stays apart, for addressing modes."""
+        base = self._base(buffer)
+        fixed = index.terms_of(offset).get((), 0)
+        for part in (offset - fixed, fixed):
+            if part != 0:
+                count, start = self.resolved(part), base.operand
+                base = self.place(
+                    ("offset", start, scalar, count.operand),
+                    max(base.depth, count.depth),
+                    lambda start=start, count=count: self.code.offset(start, scalar, count.operand),  # type: ignore[misc]
+                )
+        return base
+
+    def _address(self, address: Address) -> Operand:
+        scalar = memory_type(address.buffer.element)
+        return self._pointer(address.buffer, scalar, self.resolve(address.offset)).operand
+
+    def _stride(self, offset: Size) -> Size | None:
+        """How a resolved offset changes from lane to lane, if that is uniform."""
+        computed = (leaf for leaf in index.leaves(offset) if isinstance(leaf, nodes.Computed))
+        if any(self.leaf(leaf).operand.lanes > 1 for leaf in computed):
+            return None
+        return index.stride_of(offset, self.lane) if self.lane else 0
+
+    def _in_lane(self, size: Size, lane: int) -> Size:
+        return index.substitute(size, {self.lane: lane}) if self.lane else size
+
+    def _load(self, load: Load) -> Placed:
+        buffer, offset = load.buffer, self.resolve(load.offset)
+        stride, active = self._stride(offset), None
+        if self._needed_guard(load) is not None:
+            active = self._active(load.guard, None)
+            if stride != 0 or (active and active.mask):
+                active = self._active(load.guard, self.mask)
+        bits = buffer.bits or 8 * buffer.element.bytes
+        code, wanted = self.code, register_type(load.type)
+        if isinstance(stride, int) and wanted[0] == "i" and self._in_words(buffer, offset, stride):
+            words = self._read(buffer, f"i{bits * stride}", offset // stride, active)
+            shift = self.resolved(offset % stride * bits)
+        elif buffer.bits and stride == 1 and not active and self._fills_words(offset, bits):
+            words = self._spread_words(buffer, self._in_lane(offset, 0) // (32 // bits), bits)
+            shift = self.resolved(offset % (32 // bits) * bits)
+        elif buffer.bits:
+            words = self._read(buffer, "i8", offset // (8 // bits), active)
+            shift = self.resolved(offset % (8 // bits) * bits)
+        else:
+            value = self._read(buffer, memory_type(load.type), offset, active)
+            return self.combine(("trunc", wanted), lambda x: code.cast("trunc", x, wanted), value)
+
+        def element(word: Operand, amount: Operand) -> Operand:
+            moved = code.binary("lshr", word, code.cast("trunc", amount, word.scalar))
+            narrow = code.cast("trunc", moved, f"i{min(bits, int(wanted[1:]))}")
+            return code.cast("zext", narrow, wanted)
+
+        return self.combine(("element", wanted, bits), element, words, shift)
+
+    def _in_words(self, buffer: Buffer, offset: Size, stride: int) -> bool:
+        """Whether each lane's element lies in a word of its own, and the words are contiguous."""
+        word = stride * (buffer.bits or 8 * buffer.element.bytes)
+        if (
+            stride < 2
+            or word not in (8, 16, 32, 64)
+            or not (buffer.bits or buffer.size % stride == 0)
+        ):
+            return False
+        return self._stride(offset // stride) == 1 and self._stride(offset % stride) == 0
+
+    def _fills_words(self, offset: Size, bits: int) -> bool:
+        """Whether a vector of contiguous narrow elements is a few whole 32-bit words."""
+        aligned = self._in_lane(offset, 0) % (32 // bits) == 0
+        return aligned and self.lanes * bits in (32, 64, 128)
+
+    def _spread_words(self, buffer: Buffer, first: Size, bits: int) -> Placed:
+        """For each lane of contiguous narrow elements, the 32-bit word that holds it."""
+        per_word, code = 32 // bits, self.code
+        words = [self._read(buffer, "i32", first + n, None) for n in range(self.lanes // per_word)]
+        lanes = range(self.lanes)
+        return self.combine(
+            "spread", lambda *w: code.vector([w[n // per_word] for n in lanes]), *words
+        )
+
+    def _read(self, buffer: Buffer, scalar: str, offset: Size, active: _Active | None) -> Placed:
+        code, stride = self.code, self._stride(offset)
+        uniform, mask = active or (None, None)
+        lanes = 1 if stride == 0 and not mask else self.lanes
+        if stride != 1 and lanes > 1 and not active and not self._is_gather(offset):
+            parts = [
+                self._read(buffer, scalar, self._in_lane(offset, n), None) for n in range(lanes)
+            ]
+            return self.combine("vector", lambda *xs: code.vector(xs), *parts)
+        pointer = self._pointer(buffer, scalar, self._in_lane(offset, 0) if stride == 1 else offset)
+        pins = [found.depth for leaf in buffer.rewritten_in if (found := self.find(("in", leaf)))]
+        pins += [part.depth for part in (uniform, mask) if part]
+        depth = max(pointer.depth, self.guarded_depth, *pins)
+
+        def read() -> Operand:
+            address = pointer.operand
+            if uniform:
+                sides = (code.splat(x, address.lanes) for x in (uniform.operand, self._nowhere()))
+                address = code.select(next(sides), address, next(sides))
+            if lanes > 1 and (mask or stride != 1):
+                enabled = mask.operand if mask else literal("i1", 1, lanes)
+                zeros = literal(scalar, 0, lanes)
+                address = address if stride == 1 else code.splat(address, lanes)
+                name = f"llvm.masked.{'load' if stride == 1 else 'gather'}.{mangled(scalar, lanes)}"
+                return code.call(
+                    scalar,
+                    lanes,
+                    f"{name}.{mangled('ptr', address.lanes)}",
+                    address,
+                    enabled,
+                    zeros,
+                )
+            return code.load(scalar, lanes, address)
+
+        return self.place(("read", pointer.operand, scalar, lanes, active), depth, read)
+
+    def _is_gather(self, offset: Size) -> bool:
+        return self._stride(self._in_lane(offset, 0)) is None
+
+    def _nowhere(self) -> Operand:
+        """Memory that may be read in place of an element that does not exist."""
+        self.code.declarations["nowhere"] = (
+            "@nowhere = internal constant [1024 x i8] zeroinitializer"
+        )
+        return Operand("ptr", "@nowhere")
+
+    def prefetch(self, address: Address) -> None:
+        """The cache lines of a vector, if its lanes lie close together."""
+        offset, buffer = self.resolve(address.offset), address.buffer
+        bits, stride = buffer.bits or 8 * buffer.element.bytes, self._stride(offset)
+        if not isinstance(stride, int) or not 0 < stride * bits <= 64:
+            return
+        start = self._in_lane(offset, 0) * bits // 32 * 4
+        for line in range(0, self.lanes * stride * bits // 8, 64):
+            pointer = self._pointer(buffer, "i8", start + line)
+            self.place(
+                ("prefetch", pointer.operand),
+                pointer.depth,
+                partial(self._ask_for, pointer.operand),
+            )
+
+    def _ask_for(self, pointer: Operand) -> Operand:
+        self.code.prefetch(pointer, level=1)
+        return pointer
+
+    def _store(self, store: Store) -> None:
+        code, buffer, offset = self.code, store.buffer, self.resolve(store.offset)
+        scalar, stride = memory_type(buffer.element), self._stride(offset)
+        value = self.widened(self.node(store.value), self.lanes).operand
+        value = code.cast("zext" if value.scalar == "i1" else "sext", value, scalar)
+        uniform, mask = self._active(store.guard, self.mask) or (None, None)
+        if stride != 1 and not mask:
+            places = [self._in_lane(offset, lane) for lane in range(self.lanes)]
+        else:
+            places = [self._in_lane(offset, 0) if stride == 1 else offset]
+        pointers = [self._pointer(buffer, scalar, place).operand for place in places]
+        if mask and stride == 1 and "avx512f" in code.target.features:
+            mask = self.combine("opaque", self._opaque, mask)
+        with code.when(uniform.operand) if uniform else nullcontext():
+            if mask and mask is self.mask and stride == 1:
+                self._store_first_lanes(value, pointers[0])
+            elif mask:
+                pointer = pointers[0] if stride == 1 else code.splat(pointers[0], self.lanes)
+                name = f"{'store' if stride == 1 else 'scatter'}.{mangled(scalar, self.lanes)}"
+                name = f"llvm.masked.{name}.{mangled('ptr', pointer.lanes)}"
+                code.call("void", 1, name, value, pointer, mask.operand)
+            else:
+                for lane, pointer in enumerate(pointers):
+                    code.store(value if stride == 1 else code.lane(value, lane), pointer)
+
+    def _opaque(self, mask: Operand) -> Operand:
+        """For AVX-512, LLVM 22 stores a truncated value at its former width if it can see that
+        the mask enables one lane."""
+        code, word = self.code, f"i{mask.lanes}"
+        bits = code.opaque(code.cast("zext", code.cast("bitcast", mask, word, 1), "i64"))
+        return code.cast("bitcast", code.cast("trunc", bits, word), "i1", mask.lanes)
+
+    def _store_first_lanes(self, value: Operand, pointer: Operand) -> None:
+        """In pieces of halving size. A masked store takes 40 micro-ops on AMD's AVX2, and a branch
+        for each lane where there is no such instruction."""
+        assert self.steps_left
+        code, scalar = self.code, value.scalar
+        count = code.intrinsic("umin", self.steps_left.operand, i64(value.lanes))
+        code.store(value, spilled := code.local(scalar, value.lanes))
+        for piece in (value.lanes >> n for n in range(value.lanes.bit_length())):
+            with code.when(code.binary("icmp ne", code.binary("and", count, piece), 0)):
+                done = code.binary("and", count, -2 * piece)
+                part = code.load(scalar, piece, code.offset(spilled, scalar, done))
+                code.store(part, code.offset(pointer, scalar, done))

@@ -1,0 +1,292 @@
+"""The one generator of matrix kernels. It reads an instruction's record and a tile's shape.
+
+A kernel multiplies some rows of the left operand by one packed tile of columns of the right. It
+finds the rows through a table of pointers, one for each row and each contiguous *segment* of K.
+So it reads plain matrices, panels, and the windows of a convolution alike, with no copy.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+from ircomp.backend.llvm.code import Code, Operand, i64, literal, memory_type
+from ircomp.backend.llvm.scalars import emit_scalar
+from ircomp.ir import BF16, F16, ScalarType
+from ircomp.ops.scalar import Scalar
+from ircomp.targets.instructions import Instruction
+
+_UNROLL = 4
+_LINE = 64
+_X86_NAMES = {16: "xmm", 32: "ymm", 64: "zmm"}
+#: ``table`` has ``stride`` entries for each segment, and a segment has ``run`` elements. Rows of
+#: ``c`` are ``ldc`` apart, and are added to if ``keep`` is not zero. ``next`` is prefetched.
+_SHARED = (
+    "ptr %table, i64 %stride, i64 %segments, i64 %run, ptr %b, "
+    "ptr %c, i64 %ldc, i64 %keep, ptr %next"
+)
+#: A strip is ``rows`` high and ``tiles`` wide; tiles of ``b`` are ``b_step`` apart.
+STRIP_PARAMETERS = f"{_SHARED}, i64 %rows, i64 %tiles, i64 %b_step"
+#: A tile function does ``tiles`` tiles, a step apart, and prefetches ``pace`` bytes a round.
+TILE_PARAMETERS = f"{_SHARED}, i64 %pace, i64 %tiles, i64 %b_step, i64 %c_step, i64 %table_step"
+_P = SimpleNamespace(
+    **{
+        ref[1:]: Operand(type, ref)
+        for type, ref in map(str.split, f"{STRIP_PARAMETERS}, {TILE_PARAMETERS}".split(", "))
+    }
+)
+
+
+@dataclass(frozen=True, slots=True)
+class KernelShape:
+    instruction: Instruction
+    vectors: int
+    #: How the right operand is stored, and the op that widens it for the instruction, if any.
+    stored: ScalarType
+    extension: str = ""
+
+
+def _native(type: ScalarType) -> str:
+    return "half" if type is F16 else "bfloat" if type is BF16 else memory_type(type)
+
+
+def apply_instruction(
+    code: Code, instruction: Instruction, c: Operand, a: Operand, b: Operand
+) -> Operand:
+    result = c._replace(ref=f"%{code.fresh()}")
+    text = instruction.llvm.format(
+        r=result.ref, a=a.ref, b=b.ref, c=c.ref, B=b.type, C=c.type,
+        n=c.lanes, w=c.lanes * instruction.accumulator.bits,
+    )  # fmt: skip
+    for type, name, arguments in re.findall(r"call (<.*?>) @([\w.]+)\((.*)\)", text):
+        code.declarations[name] = (
+            f"declare {type} @{name}({', '.join(re.findall('<.*?>', arguments))})"
+        )
+    code.line(text)
+    return result
+
+
+def _pinned(code: Code, value: Operand, number: int | None = None) -> Operand:
+    """The same vector, in register ``number`` or any, at an empty assembly statement that LLVM
+    moves nothing across. Left alone, it reorders a tile's loads and multiplies until they spill."""
+    target = code.target
+    if target.vector_bytes == 64 and "avx512f" not in target.features:
+        return value  # Tests split such vectors over several registers.
+    kind, name = ("w", "v") if target.arch == "aarch64" else ("v", _X86_NAMES[target.vector_bytes])
+    register = kind if number is None or number < 0 else f"{{{name}{number}}}"
+    statement = f'call {value.type} asm sideeffect "", "={register},0"({value})'
+    return code.emit(value.scalar, value.lanes, statement)
+
+
+class _Tile:
+    def __init__(self, code: Code, shape: KernelShape, height: int) -> None:
+        self.code, self.shape, self.height = code, shape, height
+        self.instruction = instruction = shape.instruction
+        self.lanes = instruction.lanes(code.target)
+        self.operand, self.sum = _native(instruction.operand), _native(instruction.accumulator)
+        groups, width = -(-height // instruction.m), shape.vectors * instruction.m
+        self.sums = [
+            [code.local(self.sum, self.lanes) for _ in range(width)] for _ in range(groups)
+        ]
+        self.next, self.c = code.local("ptr"), _P.c
+        self.step = shape.vectors * self.lanes * instruction.k
+
+    def rows_of(self, group: int) -> list[int]:
+        """A group that the tile ends in repeats the last row."""
+        m = self.instruction.m
+        return [min(group * m + row, self.height - 1) for row in range(m)]
+
+    def c_pointer(self, row: int, vector: int) -> Operand:
+        start = self.code.offset(self.c, self.sum, self.code.binary("mul", _P.ldc, row))
+        return self.code.offset(start, self.sum, vector * self.lanes)
+
+    def transposed(self, parts: list[Operand]) -> list[Operand]:
+        """Two rows, from the two tiles of two rows each that cover them."""
+        if len(parts) == 1:
+            return parts
+        half = self.lanes // 2
+        orders = (
+            [*range(n, n + half), *range(self.lanes + n, self.lanes + n + half)] for n in (0, half)
+        )
+        return [self.code.shuffle(parts[0], parts[1], order) for order in orders]
+
+    def start(self) -> None:
+        """Earlier sums are fetched now and added at the end, so that nothing waits for them."""
+        code = self.code
+        for slot in (slot for slots in self.sums for slot in slots):
+            code.store(Operand(self.sum, "zeroinitializer", self.lanes), slot)
+        vectors = range(0, self.shape.vectors, max(1, _LINE // code.target.vector_bytes))
+        for row, vector in itertools.product(range(self.height), vectors):
+            code.prefetch(self.c_pointer(row, vector), level=1)
+
+    def finish(self) -> None:
+        code, m = self.code, self.instruction.m
+        results: dict[tuple[int, int], Operand] = {}
+        for group, slots in enumerate(self.sums):
+            for vector in range(self.shape.vectors):
+                tiles = [code.load(self.sum, self.lanes, slot) for slot in slots[vector * m :][:m]]
+                rows = zip(self.rows_of(group), self.transposed(tiles))
+                results |= {(row, vector): values for row, values in rows}
+        pointers = [self.c_pointer(*place) for place in results]
+        add = "fadd" if self.instruction.accumulator.kind == "float" else "add"
+        done = code.fresh("done")
+        with code.when(code.binary("icmp ne", _P.keep, 0)):
+            for pointer, values in zip(pointers, results.values()):
+                earlier = code.load(self.sum, self.lanes, pointer)
+                code.store(code.binary(add, values, earlier), pointer)
+            code.line(f"br label %{done}\nnever:")
+        for pointer, values in zip(pointers, results.values()):
+            code.store(values, pointer)
+        code.start(done)
+
+    def right(self, pointer: Operand, count: int) -> Operand:
+        code, shape = self.code, self.shape
+        if not shape.extension:
+            return code.load(self.operand, count, pointer)
+        narrow = code.load(memory_type(shape.stored), count, pointer)
+        return emit_scalar(
+            code, Scalar(shape.extension, self.instruction.operand), [shape.stored], [narrow]
+        )
+
+    def left(self, pointers: list[Operand], count: int) -> Operand:
+        """A few elements of each row, repeated to fill a vector."""
+        code, k = self.code, self.instruction.k
+        word = self.operand if k == 1 else f"i{k * self.instruction.operand.bits}"
+        words = [code.load(word, 1, pointer) for pointer in pointers]
+        if len(words) > 1:
+            repeated = code.vector(words)
+        elif code.target.arch == "aarch64":
+            # NEON multiplies by one lane of a register, which is cheaper than a broadcasting load.
+            first = code.vector([words[0], *[Operand(word, "poison")] * (count // k - 1)])
+            repeated = code.shuffle(_pinned(code, first), None, [0] * first.lanes)
+        else:
+            repeated = code.splat(words[0], count // k)
+        return code.cast("bitcast", repeated, self.operand, count)
+
+    def multiply(self, rows: list[Operand], b: Operand, position: Operand, step: int) -> None:
+        code, instruction, stored = self.code, self.instruction, memory_type(self.shape.stored)
+        count = self.lanes // instruction.m * instruction.k
+        rights = [
+            self.right(code.offset(b, stored, step * self.step + n * count), count)
+            for n in range(len(self.sums[0]))
+        ]
+        registers = itertools.count(code.target.registers - 1, -1)
+        for group, slots in enumerate(self.sums):
+            starts = [code.offset(rows[row], self.operand, position) for row in self.rows_of(group)]
+            left = self.left(
+                [code.offset(p, self.operand, step * instruction.k) for p in starts], count
+            )
+            for slot, right in zip(slots, rights):
+                if instruction.temporaries:  # One product at a time.
+                    left = _pinned(code, left)
+                total = apply_instruction(
+                    code, instruction, code.load(self.sum, self.lanes, slot), left, right
+                )
+                code.store(_pinned(code, total, next(registers)), slot)
+
+    def accumulate(self, rows: list[Operand], b_slot: Operand) -> None:
+        """One segment of K."""
+        code, k, stored = self.code, self.instruction.k, memory_type(self.shape.stored)
+        whole = code.binary("and", _P.run, -_UNROLL * k)
+        with code.loop(i64(0), whole, _UNROLL * k) as position:
+            ahead, b = code.load("ptr", 1, self.next), code.load("ptr", 1, b_slot)
+            code.prefetch(ahead, level=2)
+            code.store(code.offset(ahead, "i8", _P.pace), self.next)
+            for step in range(_UNROLL):
+                self.multiply(rows, b, position, step)
+            code.store(code.offset(b, stored, _UNROLL * self.step), b_slot)
+        with code.loop(whole, _P.run, k) as position:
+            b = code.load("ptr", 1, b_slot)
+            self.multiply(rows, b, position, 0)
+            code.store(code.offset(b, stored, self.step), b_slot)
+
+    def emit(self) -> None:
+        code, stored, b_slot = self.code, memory_type(self.shape.stored), self.code.local("ptr")
+        code.store(_P.next, self.next)
+        with code.loop(i64(0), _P.tiles) as tile:
+            table = code.offset(_P.table, "ptr", code.binary("mul", tile, _P.table_step))
+            b = code.offset(_P.b, stored, code.binary("mul", tile, _P.b_step))
+            self.c = code.offset(_P.c, self.sum, code.binary("mul", tile, _P.c_step))
+            # Going across, each of the first tiles fetches one of the rows that come next.
+            entry = code.binary(
+                "add", code.intrinsic("umin", tile, i64(self.height - 1)), self.height
+            )
+            across = code.binary("icmp eq", _P.table_step, 0)
+            with code.when(across):
+                code.store(code.load("ptr", 1, code.offset(table, "ptr", entry)), self.next)
+            self.start()
+            with code.loop(i64(0), _P.segments) as segment:
+                length = code.binary("mul", _P.run, self.step // self.instruction.k)
+                code.store(code.offset(b, stored, code.binary("mul", segment, length)), b_slot)
+                entries = code.offset(table, "ptr", code.binary("mul", segment, _P.stride))
+                rows = [code.offset(entries, "ptr", row) for row in range(self.height)]
+                self.accumulate([code.load("ptr", 1, row) for row in rows], b_slot)
+            self.finish()
+        code.line(f"ret {code.load('ptr', 1, self.next)}")
+
+
+def emit_tile(code: Code, shape: KernelShape, height: int) -> None:
+    """The body of a function that holds a tile in registers. It returns how far it prefetched."""
+    _Tile(code, shape, height).emit()
+
+
+def tile_heights(rows: int, tallest: int) -> Iterable[int]:
+    """A last tile that is too short would wait on its own sums, so the last two share the rows."""
+    while rows:
+        height = rows if rows <= tallest else min(tallest, (rows + 1) // 2)
+        rows -= height
+        yield height
+
+
+def emit_strip(code: Code, shape: KernelShape, tiles: dict[int, str], tallest: int) -> None:
+    """The body of a function that covers any number of rows with the given tile functions."""
+    instruction = shape.instruction
+    consumed = _UNROLL * shape.vectors * code.target.vector_bytes // instruction.accumulator.bytes
+    consumed *= instruction.k * shape.stored.bytes
+    # The prefetches for the next tile of columns are spread over all of these rows.
+    rows = code.cast("trunc", code.intrinsic("smax", _P.rows, i64(1)), "i32")
+    pace = code.binary("udiv", literal("i32", consumed * tallest), rows)
+    pace = code.intrinsic("umin", code.binary("add", code.cast("zext", pace, "i64"), 1), i64(_LINE))
+    done, ahead = code.local("i64"), code.local("ptr")
+    code.store(i64(0), done)
+    code.store(_P.next, ahead)
+    code.start("more")
+    row = code.load("i64", 1, done)
+    left = code.binary("sub", _P.rows, row)
+    shared = code.intrinsic(
+        "smin", code.binary("lshr", code.binary("add", left, 1), 1), i64(tallest)
+    )
+    height = code.select(code.binary("icmp sle", left, tallest), left, shared)
+    # With no step for ``b``, a strip repeats downwards, all but its last two tiles in one call.
+    downwards = code.binary("icmp eq", _P.b_step, 0)
+    tall = code.binary("sub", code.binary("udiv", left, tallest), 1)
+    repeats = code.select(downwards, code.intrinsic("smax", tall, i64(1)), i64(1))
+    code.store(code.binary("add", row, code.binary("mul", height, repeats)), done)
+    c = code.offset(_P.c, _native(instruction.accumulator), code.binary("mul", row, _P.ldc))
+    down = repeats, i64(0), code.binary("mul", _P.ldc, tallest), i64(tallest)
+    across = _P.tiles, _P.b_step, i64(shape.vectors * instruction.lanes(code.target)), i64(0)
+    arguments = [
+        code.offset(_P.table, "ptr", row),
+        _P.stride,
+        _P.segments,
+        _P.run,
+        _P.b,
+        c,
+        _P.ldc,
+        _P.keep,
+    ]
+    row_pace = i64(_UNROLL * instruction.k * instruction.operand.bytes)
+    arguments += [code.load("ptr", 1, ahead), code.select(downwards, pace, row_pace)]
+    listed = ", ".join(
+        map(str, arguments + [code.select(downwards, *x) for x in zip(down, across)])
+    )
+    cases = " ".join(f"i64 {n}, label %rows{n}" for n in tiles)
+    code.line(f"switch {height}, label %done [{cases}]")
+    for n, function in tiles.items():
+        code.line(f"rows{n}:")
+        code.store(code.emit("ptr", 1, f"call ptr @{function}({listed})"), ahead)
+        code.line("br label %more")
+    code.line("done:\nret void")

@@ -1,0 +1,111 @@
+"""From generated functions to something that can be called: files, or code in this process."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from ircomp.backend.assemble import assemble, describe, identifier, separate_runtime
+from ircomp.backend.generated import Generated
+from ircomp.backend.header import header
+from ircomp.backend.linux.link import find_linker, link, write_object
+from ircomp.backend.llvm import machine_code
+from ircomp.errors import Error
+from ircomp.runtime.caller import Image
+from ircomp.runtime.description import Description
+from ircomp.runtime.library import Compiled, require_host
+
+_HUGE_PAGE = 2 << 20
+
+
+def llvm_text(generated: Generated, prefix: str = "ircomp", optimized: bool = False) -> str:
+    description = describe(generated, prefix)
+    text = assemble(generated, description)
+    return machine_code.optimized_text(text, description.arch) if optimized else text
+
+
+def assembly(generated: Generated) -> str:
+    return machine_code.assembly_text(llvm_text(generated), generated.variants[0].target.arch)
+
+
+def write_library(generated: Generated, output: Path) -> None:
+    """Write a shared library, or an object file if the suffix is ``.o``, and its header."""
+    stem = identifier(output.stem)
+    description = describe(generated, stem if stem[:1].isalpha() else identifier(f"ircomp_{stem}"))
+    try:
+        if not output.name or output.suffix == ".h":
+            raise Error(f"cannot write {output}: name a .so or .o file")
+        header_file = output.with_suffix(".h")
+        for path in (output, header_file):
+            if path.exists() and not path.is_file():
+                raise Error(f"cannot write {path}: it is not a regular file")
+        linker = None if output.suffix == ".o" else find_linker(description.arch)
+        # Only finished files are moved into place, which also spares a library that is loaded.
+        with tempfile.TemporaryDirectory(prefix=".ircomp-", dir=output.parent) as folder:
+            code = machine_code.object_code(assemble(generated, description), description.arch)
+            made, made_header = Path(folder, "code.o"), Path(folder, "code.h")
+            made_header.write_text(header(description))
+            write_object(code, generated.weights, made)
+            if linker:
+                made = link(linker, made, machine_code.object_code("", description.arch))
+            made.replace(output)
+            made_header.replace(header_file)
+    except OSError as error:
+        raise Error(f"cannot write {output}: {error.strerror}") from None
+
+
+class _InProcess(Image):
+    def __init__(
+        self, description: Description, objects: list[bytes], weights: mmap.mmap | bytes
+    ) -> None:
+        require_host(description)
+        self.description, self._objects = description, objects
+        if isinstance(weights, bytes):
+            self._weights = _weights_memory(len(weights))
+            self._weights.write(weights)
+        else:
+            self._weights = weights
+        self._find = machine_code.load_objects(objects, description.arch)
+        pointer = ctypes.c_void_p.from_address(self._find(f"{description.prefix}.weights"))
+        pointer.value = np.frombuffer(self._weights, np.uint8).ctypes.data
+
+    def address(self, symbol: str) -> int:
+        return self._find(symbol)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _InProcess, (self.description, self._objects, self._weights[:])
+
+
+def _weights_memory(size: int) -> mmap.mmap:
+    whole = -(-size // _HUGE_PAGE) * _HUGE_PAGE if size > _HUGE_PAGE else max(size, 1)
+    try:
+        memory = mmap.mmap(-1, whole, mmap.MAP_PRIVATE)
+    except OSError:
+        raise Error(f"out of memory for {size} bytes of constants") from None
+    with suppress(OSError):  # Not every kernel has huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+@cache
+def _runtime_object(arch: str) -> bytes:
+    """It takes several times as long to compile as a small program."""
+    return machine_code.object_code(separate_runtime(arch), arch)
+
+
+def jit(generated: Generated, threads: int | None = None) -> Compiled:
+    """The same code as a library's, loaded into this process without a linker."""
+    description = describe(generated, "ircomp")
+    require_host(description)
+    text, arch = assemble(generated, description, whole=False), description.arch
+    objects = [machine_code.object_code(text, arch), _runtime_object(arch)]
+    weights = _weights_memory(generated.weights.size)
+    for offset, raw in generated.weights.chunks():
+        weights[offset : offset + raw.size] = raw.data
+    return Compiled(_InProcess(description, objects, weights), threads)

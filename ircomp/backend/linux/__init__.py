@@ -1,0 +1,1 @@
+"""What is particular to Linux: the runtime of every library, and linking."""

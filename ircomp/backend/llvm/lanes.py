@@ -1,0 +1,113 @@
+"""Operands with Python's operators, so that numerical code reads as formulas."""
+
+from __future__ import annotations
+
+import re
+import struct
+from dataclasses import dataclass
+
+from ircomp.backend.llvm.code import Code, Operand, literal, mangled
+
+
+@dataclass(frozen=True, slots=True)
+class Lanes:
+    """A scalar or vector. Operators emit one instruction each, without flags; ``>>`` is logical.
+    A number stands for a literal of the same type."""
+
+    code: Code
+    operand: Operand
+
+    @property
+    def scalar(self) -> str:
+        return self.operand.scalar
+
+    @property
+    def is_float(self) -> bool:
+        return self.scalar in ("float", "double")
+
+    @property
+    def known(self) -> float | None:
+        """The number in every lane, if this is such a literal. Integers are signed."""
+        match = re.fullmatch(r"(?:splat \(\w+ )?(-?\d+|0x\w{16})\)?", self.operand.ref)
+        if not match:
+            return None
+        if self.is_float:
+            return float(struct.unpack(">d", bytes.fromhex(match[1][2:]))[0])
+        return int(match[1])
+
+    def like(self, other: Lanes | float, scalar: str = "") -> Lanes:
+        if isinstance(other, Lanes):
+            return other
+        return Lanes(self.code, literal(scalar or self.scalar, other, self.operand.lanes))
+
+    def op(self, opcode: str, other: Lanes | float) -> Lanes:
+        return Lanes(self.code, self.code.binary(opcode, self.operand, self.like(other).operand))
+
+    def cast(self, opcode: str, scalar: str) -> Lanes:
+        return Lanes(self.code, self.code.cast(opcode, self.operand, scalar))
+
+    def resized(self, scalar: str, extension: str = "zext") -> Lanes:
+        return self.cast(extension if int(scalar[1:]) > int(self.scalar[1:]) else "trunc", scalar)
+
+    def bits(self) -> Lanes:
+        return self.cast("bitcast", "i32" if self.scalar == "float" else "i64")
+
+    def from_bits(self) -> Lanes:
+        return self.cast("bitcast", "float" if self.scalar == "i32" else "double")
+
+    def intrinsic(self, name: str, *others: Lanes | float) -> Lanes:
+        operands = (self.like(other).operand for other in others)
+        return Lanes(self.code, self.code.intrinsic(name, self.operand, *operands))
+
+    def converted(self, name: str, scalar: str) -> Lanes:
+        """An intrinsic that is overloaded on its result and its operand."""
+        lanes = self.operand.lanes
+        name = f"llvm.{name}.{mangled(scalar, lanes)}.{mangled(self.scalar, lanes)}"
+        return Lanes(self.code, self.code.call(scalar, lanes, name, self.operand))
+
+    def fma(self, factor: Lanes | float, addend: Lanes | float) -> Lanes:
+        """Fused only where the target can."""
+        return self.intrinsic("fmuladd", factor, addend)
+
+    def where(self, condition: Lanes, other: Lanes | float) -> Lanes:
+        """``other`` where the condition holds, else this. Lanes not chosen may be poison."""
+        chosen = self.code.select(condition.operand, self.like(other).operand, self.operand)
+        return Lanes(self.code, chosen)
+
+    def is_nan(self) -> Lanes:
+        return self.op("fcmp uno", self)
+
+    def __neg__(self) -> Lanes:
+        return Lanes(
+            self.code, self.code.emit(self.scalar, self.operand.lanes, f"fneg {self.operand}")
+        )
+
+    def __abs__(self) -> Lanes:
+        return self.intrinsic("fabs")
+
+    def __add__(self, other: Lanes | float) -> Lanes:
+        return self.op("fadd" if self.is_float else "add", other)
+
+    def __sub__(self, other: Lanes | float) -> Lanes:
+        return self.op("fsub" if self.is_float else "sub", other)
+
+    def __mul__(self, other: Lanes | float) -> Lanes:
+        return self.op("fmul" if self.is_float else "mul", other)
+
+    def __truediv__(self, other: Lanes | float) -> Lanes:
+        return self.op("fdiv", other)
+
+    def __and__(self, other: Lanes | int) -> Lanes:
+        return self.op("and", other)
+
+    def __or__(self, other: Lanes | int) -> Lanes:
+        return self.op("or", other)
+
+    def __xor__(self, other: Lanes | int) -> Lanes:
+        return self.op("xor", other)
+
+    def __lshift__(self, other: Lanes | int) -> Lanes:
+        return self.op("shl", other)
+
+    def __rshift__(self, other: Lanes | int) -> Lanes:
+        return self.op("lshr", other)

@@ -1,0 +1,51 @@
+"""How fast one core can multiply and add: the limit that kernels are measured against."""
+
+from __future__ import annotations
+
+import time
+
+from ircomp.backend.emit.matrix_kernel import apply_instruction
+from ircomp.backend.emit.unit import Unit
+from ircomp.backend.generated import Entry, Generated, Options
+from ircomp.backend.library import jit
+from ircomp.backend.llvm.code import Operand, i64, literal
+from ircomp.ir import F32
+from ircomp.runtime.signature import Signature
+from ircomp.targets import Target
+from ircomp.targets.instructions import select_instruction
+
+_STEPS, _TRIALS = 500_000, 40
+
+
+def measure_peak(target: Target) -> float:
+    """In f32 GFLOP/s, from a loop of independent multiply-adds that never touches memory."""
+    generated = Generated(Options())
+    unit, instruction = Unit(generated, target), select_instruction(target, [F32] * 3)
+    assert instruction
+    code, lanes = unit.code(), instruction.lanes(target)
+    sums = [code.local("float", lanes) for _ in range(target.registers * 3 // 4)]
+    for start, slot in enumerate(sums):
+        code.store(literal("float", start + 2, lanes), slot)
+    half = literal("float", 0.5, lanes)
+    with code.loop(i64(0), i64(_STEPS)):
+        for slot in sums:
+            code.store(
+                apply_instruction(code, instruction, half, code.load("float", lanes, slot), half),
+                slot,
+            )
+    sink = Operand("ptr", "%sink")
+    code.entry.append(f"{sink.ref} = alloca {half.type}")
+    for slot in sums:
+        code.line(f"store volatile {code.load('float', lanes, slot)}, {sink}")
+    code.line("ret i32 0")
+    parameters = "ptr %context, ptr %arguments, ptr %results"
+    name = unit.define("peak", "i32", parameters, code)
+    (nothing := unit.code()).line("ret i32 0")
+    shapes = unit.define("shapes", "i32", parameters, nothing)
+    unit.variant.entries.append(Entry(Signature("peak", (), ()), (), name, shapes))
+    spin, best = jit(generated, 1)["peak"], float("inf")
+    for _ in range(_TRIALS):
+        begin = time.perf_counter()
+        spin()
+        best = min(best, time.perf_counter() - begin)
+    return 2 * lanes * len(sums) * _STEPS / best / 1e9

@@ -1,0 +1,307 @@
+"""What the REPL's commands do. Each ``do_`` method is one, and its docstring is its help."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import shlex
+import sys
+from argparse import ArgumentTypeError
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ircomp import pipeline
+from ircomp.backend.library import jit
+from ircomp.cli import arguments, files
+from ircomp.cli.compiling import build, code_text, compiling
+from ircomp.cli.run import results_of, results_text
+from ircomp.cli.targets import runs_here, target_text
+from ircomp.cli.terminal import progress, uses_colour
+from ircomp.errors import Error
+from ircomp.interp import Interpreted
+from ircomp.ir import Array, Module, Op, Value, highlight
+from ircomp.pipeline import PASSES, Pass
+from ircomp.report.compare import verdict
+from ircomp.report.explain import report
+from ircomp.report.explain_text import report_text
+from ircomp.report.layouts import tilings_of
+from ircomp.report.listing import Listing, changes
+from ircomp.report.plan import plan_text
+from ircomp.report.text import table
+from ircomp.targets import Target, parse_target
+
+_CONTEXT_LINES = 3
+
+
+@dataclass(frozen=True)
+class State:
+    """The module after ``label``. ``done`` counts the passes of the pipeline that have run."""
+
+    label: str
+    module: Module
+    done: int = 0
+
+    @cached_property
+    def listing(self) -> Listing:
+        return Listing(self.module)
+
+    def after(self, entry: Pass, target: Target) -> State:
+        is_next = PASSES[self.done : self.done + 1] == [entry]
+        return State(entry.name, entry.run(self.module, target), self.done + is_next)
+
+
+def _show_ir(text: str) -> None:
+    print(highlight.as_ansi(text.rstrip()) if uses_colour() else text.rstrip())
+
+
+def _tile(text: str) -> tuple[int, ...] | None:
+    try:
+        return arguments.tile(text) if text else None
+    except ArgumentTypeError as error:
+        raise Error(str(error)) from None
+
+
+class Session:
+    def __init__(self, target: Target) -> None:
+        self.machine = target
+        self.history: list[State] = []
+
+    @property
+    def original(self) -> State:
+        if not self.history:
+            raise Error("no program is loaded: type `load FILE`, or paste IR")
+        return self.history[0]
+
+    @property
+    def state(self) -> State:
+        return self.history[-1] if self.history else self.original
+
+    def start(self, name: str, module: Module) -> None:
+        self.history = [State(name, module)]
+        for signature in files.signatures_of(module).values():
+            print(f"loaded {signature}")
+
+    def _advance(self, passes: Sequence[Pass]) -> None:
+        for entry in passes:
+            with progress(1) as step:
+                step(entry.name)
+                old, new = self.state, self.state.after(entry, self.machine)
+            self.history.append(new)
+            dispatches = len(new.listing.dispatches())
+            size = f"{len(new.listing.ops)} ops"
+            size += f", {dispatches} dispatch{'es' * (dispatches > 1)}" * bool(dispatches)
+            print(f"{entry.name}: {'no change' if old.listing.text == new.listing.text else size}")
+
+    def _values(self, name: str) -> list[Value]:
+        name = "%" + name.removeprefix("%")
+        if found := self.state.listing.named(name):
+            return found
+        raise Error(f"there is no value {name} now: `print` shows the names")
+
+    def do_load(self, file: str, *parameters: str) -> None:
+        """load FILE [WEIGHTS]...: read a program, and files of its named weights"""
+        paths = [str(Path(path).expanduser()) for path in (file, *parameters)]
+        if file == "-":
+            raise Error("paste the IR instead")
+        with progress(1) as step:
+            step("read")
+            module = files.read_module(paths[0], paths[1:])
+        self.start(Path(file).name, module)
+
+    def do_print(self, what: str = "") -> None:
+        """print [@F | N | %V]: all, a function, dispatch N, or a value's producers and users"""
+        listing = self.state.listing
+        if what in ("", "all"):
+            _show_ir(listing.text)
+        elif what.removeprefix("@") in listing.functions:
+            _show_ir(listing.with_aliases(listing.functions[what.removeprefix("@")]))
+        elif what.startswith("@"):
+            raise Error(f"there is no {what}: there is @{', @'.join(listing.functions)}")
+        elif what.removeprefix("#").isdecimal():
+            dispatches, number = listing.dispatches(), int(what.removeprefix("#"))
+            if number >= len(dispatches):
+                known = (
+                    f"0 to {len(dispatches) - 1}" if dispatches else "none before form-dispatches"
+                )
+                raise Error(f"there is no dispatch {number}: there are {known}")
+            _show_ir(listing.with_aliases(listing.ops[dispatches[number]]))
+        else:
+            _show_ir(listing.with_aliases("\n".join(map(self._neighbours, self._values(what)))))
+
+    def _neighbours(self, value: Value) -> str:
+        listing, op = self.state.listing, value.owner
+        name = listing.names[value]
+        producers = dict.fromkeys(v.owner for v in (op.inputs if op else ()) if v.owner)
+        parts: list[tuple[str, Sequence[Op]]] = [
+            (f"what {name} is made from", list(producers)),
+            (f"{name}, from {op.location}" if op and op.location else name, [op] if op else []),
+            (f"users of {name}", listing.users(value)),
+        ]
+        lines = [] if op else [f"// {name} is an argument of type {listing.type(value.type)}"]
+        for title, ops in parts:
+            lines += [f"// {title}", *(listing.ops[other] for other in ops)] * bool(ops)
+        if any(value in function.body.results for function in listing.module.functions):
+            lines.append(f"// {name} is returned")
+        return "\n".join(lines)
+
+    def do_passes(self) -> None:
+        """passes: list the passes, and mark the next one"""
+        done = self.state.done if self.history else 0
+        marks = ["done"] * done + ["next"] + [""] * len(PASSES)
+        rows = [(mark, entry.name, entry.summary) for mark, entry in zip(marks, PASSES)]
+        rows += [("extra", entry.name, entry.summary) for entry in pipeline.OTHER_PASSES]
+        print("\n".join(table(rows, "><<")))
+
+    def do_step(self, name: str = "", tile: str = "") -> None:
+        """step [PASS [TILE]]: run the next pass, or the one named"""
+        if not name and self.state.done == len(PASSES):
+            raise Error("all passes have run: try `llvm`, `asm`, `run` or `undo`")
+        self._advance([pipeline.find_pass(name, _tile(tile)) if name else PASSES[self.state.done]])
+
+    def do_until(self, name: str) -> None:
+        """until PASS: go forward or back to just after a pass"""
+        passes = pipeline.passes_until(name)
+        if self.state.done == len(passes):
+            print(f"{name} has run already")
+        elif self.state.done > len(passes):
+            self.history = [state for state in self.history if state.done <= len(passes)]
+            print(f"back at {self.state.label}")
+        self._advance(passes[self.state.done :])
+
+    def do_undo(self) -> None:
+        """undo: take back the last pass"""
+        if self.state is self.original:
+            raise Error("there is nothing to undo")
+        print(f"undid {self.history.pop().label}")
+
+    def do_diff(self) -> None:
+        """diff: show what the last pass changed"""
+        if self.state is self.original:
+            raise Error("no pass has run yet: try `step`")
+        marked = changes(self.history[-2].listing, self.state.listing)
+        reach = range(-_CONTEXT_LINES, _CONTEXT_LINES + 1)
+        near = {n + step for n, (mark, _) in enumerate(marked) if mark != " " for step in reach}
+        if not near:
+            print(f"{self.state.label} changed nothing")
+            return
+        colours = {"+": "\x1b[32m", "-": "\x1b[31m"} if uses_colour() else {}
+        for shown, lines in itertools.groupby(enumerate(marked), lambda line: line[0] in near):
+            for _, (mark, line) in lines if shown else [(0, (" ", "…"))]:
+                print(
+                    f"{colours[mark]}{mark} {line}\x1b[0m" if mark in colours else f"{mark} {line}"
+                )
+
+    def do_target(self, name: str = "") -> None:
+        """target [T]: describe the target, or change it and redo the passes that depend on it"""
+        if not name:
+            print(target_text(self.machine))
+            return
+        self.machine, done = parse_target(name), self.state.done if self.history else 0
+        print(f"the target is {name}")
+        self.history = [s for s in self.history if s.done <= len(pipeline.PORTABLE_PASSES)]
+        self._advance(PASSES[self.state.done : done] if self.history else [])
+
+    def do_layout(self, name: str) -> None:
+        """layout %V: draw a tensor's tiles and their padding"""
+        values = self._values(name)
+        if not all(value.is_tensor for value in values):
+            raise Error(f"{name} is not a tensor")
+        found = [t for v in values for t in tilings_of(v, self.state.module, self.machine)]
+        ahead = pipeline.passes_until("set-encoding")[self.state.done :]
+        # Before encodings are set, look ahead. Only a name from the source means the same there.
+        if not found and ahead and not name.lstrip("%").isdecimal():
+            encoded = pipeline.run_passes(self.state.module, ahead, self.machine)
+            later = Listing(encoded).named(self.state.listing.names[values[0]])
+            found = [t for v in later for t in tilings_of(v, encoded, self.machine)]
+        if not found:
+            hint = ": `until fuse-encodings` shows the layouts of constants and inner values"
+            print(
+                f"nothing here packs or encodes {name}"
+                + hint * (self.state.done > len(pipeline.PORTABLE_PASSES))
+            )
+        for tiling in dict.fromkeys(found):
+            print(f"{name} on {self.machine.name}: {tiling}\n{tiling.drawing()}".rstrip())
+
+    def do_plan(self, tile: str = "") -> None:
+        """plan [1,4,7]: show what a tiling would cost, or choose one"""
+        formed = len(pipeline.passes_until("form-dispatches"))
+        state = [state for state in [self.state, *self.history] if state.done < formed][-1]
+        if state is not self.state:
+            print(f"(for the IR before form-dispatches, at {state.label})")
+        print(plan_text(state.module, _tile(tile), self.machine))
+
+    def do_explain(self) -> None:
+        """explain: list the dispatches that the loaded program compiles to"""
+        module = self.original.module
+        with compiling() as step:
+            built = build(module, self.machine, step)
+        for name in files.signatures_of(module):
+            print(report_text(report(built, name), self.machine.name))
+
+    def do_run(self, *given: str) -> None:
+        """run [@F] [X.npy]...: run on given or random inputs, and compare with the original"""
+        state, original = self.state, self.original
+        name, *paths = given if given and given[0].startswith("@") else (None, *given)
+        signature = files.choose_function(files.signatures_of(state.module), name)
+        inputs = files.load_inputs(signature, [str(Path(str(x)).expanduser()) for x in paths])
+
+        def results(call: Callable[..., object]) -> list[Array]:
+            return results_of(signature, call(*inputs))
+
+        expected = results(Interpreted(original.module, self.machine)[signature.name])
+        print(f"the original, interpreted{' on random inputs' * bool(inputs and not paths)}:")
+        print(results_text(signature, expected))
+        if state is not original:
+            found = results(Interpreted(state.module, self.machine)[signature.name])
+            print(f"interpreted after {state.label}: {verdict(found, expected)}")
+        if not runs_here(self.machine):
+            print(f"not compiled: this CPU cannot run {self.machine.name}")
+            return
+        with compiling() as step:
+            built = build(state.module, self.machine, step, PASSES[state.done :])
+            step("machine-code")
+            program = jit(built.generated)
+        found = results(program[signature.name])
+        print(f"compiled for {self.machine.name}: {verdict(found, expected)}")
+
+    def _code(self, form: str, file: str) -> None:
+        text = code_text(self.state.module, self.machine, form, PASSES[self.state.done :])
+        if file:
+            self._write(file, text)
+        else:
+            sys.stdout.write(text)
+
+    def _write(self, file: str, text: str) -> None:
+        files.write_text(Path(file).expanduser(), text)
+        print(f"wrote {file}")
+
+    def do_llvm(self, file: str = "") -> None:
+        """llvm [FILE]: print or save the LLVM IR that the remaining passes lead to"""
+        self._code("llvm", file)
+
+    def do_asm(self, file: str = "") -> None:
+        """asm [FILE]: print or save the assembly"""
+        self._code("asm", file)
+
+    def do_save(self, file: str) -> None:
+        """save FILE: write the current IR, with its weights"""
+        self._write(file, str(self.state.module))
+
+    def command(self, name: str, rest: str) -> None:
+        method = getattr(self, f"do_{name}")
+        try:
+            words = shlex.split(rest)
+            inspect.signature(method).bind(*words)
+        except (ValueError, TypeError):
+            raise Error(f"usage: {COMMANDS[name][0]}") from None
+        method(*words)
+
+
+#: Each command's usage and summary.
+COMMANDS: dict[str, list[str]] = {
+    name.removeprefix("do_"): str(method.__doc__).split(": ", 1)
+    for name, method in vars(Session).items()
+    if name.startswith("do_")
+}

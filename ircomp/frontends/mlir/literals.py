@@ -1,0 +1,116 @@
+"""The text of constants, turned into arrays."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ircomp.errors import Error
+from ircomp.ir import F32, F64, Array, ScalarType, Type
+from ircomp.ir.types import sign_extended
+
+#: What stands between the quotes where a long hex string was cut out, before its number.
+BLOB_MARK = "\x00blob"
+
+
+class Literal(NamedTuple):
+    type: Type
+    data: Array
+
+
+def static_shape(type: Type) -> tuple[int, ...]:
+    shape = tuple(extent for extent in type.shape if isinstance(extent, int))
+    if len(shape) != len(type.shape):
+        raise Error(f"a constant needs a static shape, not {type}")
+    return shape
+
+
+def _integers(tokens: Sequence[str], element: ScalarType) -> Array:
+    named = {"true": 1, "false": 0}
+    numbers = [named[t] if t in named else int(t[:40], 16 if "x" in t else 10) for t in tokens]
+    for number in (min(numbers, default=0), max(numbers, default=0)):
+        if not -(1 << (element.bits - 1)) <= number < 1 << element.bits:
+            raise Error(f"{number} does not fit in {element}")
+    wrapped = np.array([number % 2**64 for number in numbers], np.uint64)
+    return sign_extended(wrapped, element) if element.bits < 8 else wrapped.astype(element.dtype)
+
+
+def _floats(tokens: Sequence[str], element: ScalarType) -> Array:
+    with np.errstate(all="ignore"):
+        data = np.array([0 if "x" in t else float(t) for t in tokens]).astype(element.dtype)
+    for position, token in enumerate(tokens):
+        if "x" in token:
+            if not 0 <= int(token, 16) < 1 << element.bits:
+                raise Error(f"{token} is not a bit pattern of {element}")
+            data.view(f"u{element.bytes}")[position] = int(token, 16)
+    return data
+
+
+def _elements(tokens: Sequence[str], element: ScalarType) -> Array:
+    try:
+        if element.kind == "complex":
+            return _floats(tokens, F32 if element.bits == 64 else F64).view(element.dtype)
+        return (_integers if element.kind == "int" else _floats)(tokens, element)
+    except ValueError:
+        raise Error(f"expected elements of type {element}") from None
+
+
+def number(text: str, type: ScalarType | None) -> int | float:
+    if type is None or type.kind == "int":
+        if re.fullmatch(r"-?(\d{1,30}|0x\w{1,30})", text):
+            return int(text, 16 if "x" in text else 10)
+        type = F64
+    return float(_elements([text], type).real[0])
+
+
+def _hex_bytes(string: str, blobs: Sequence[bytes]) -> bytes:
+    if match := re.fullmatch(rf'"{BLOB_MARK}(\d+)"', string):
+        return blobs[int(match[1])]
+    if not re.fullmatch(r'"0x([0-9a-fA-F]{2})*"', string):
+        raise Error("expected a string of hexadecimal bytes")
+    return bytes.fromhex(string[3:-1])
+
+
+def from_bytes(raw: Array, type: Type) -> Array:
+    """A tensor over raw little-endian bytes, without a copy where the formats agree."""
+    shape, element = static_shape(type), type.element
+    count = math.prod(shape)
+    if element.bits < 8 and raw.size != count and raw.size == -(-count * element.bits // 8):
+        shifts = np.arange(0, 8, element.bits, dtype=np.uint8)
+        raw = ((raw[:, None] >> shifts) & (2**element.bits - 1)).reshape(-1)[:count]
+    if raw.size not in (count * element.bytes, element.bytes):
+        raise Error(f"{type} takes {count * element.bytes} bytes, but {raw.size} are given")
+    narrow = element.kind == "int" and element.bits < 8
+    data = sign_extended(raw, element) if narrow else raw.view(element.dtype)
+    return data.reshape(shape) if data.size == count else np.broadcast_to(data[0], shape)
+
+
+def resource(string: str, type: Type, blobs: Sequence[bytes]) -> Literal:
+    raw = np.frombuffer(_hex_bytes(string, blobs), np.uint8)
+    return Literal(type, from_bytes(raw[4:], type))  # The first four bytes are an alignment.
+
+
+def _nesting(shape: Sequence[int], leaf: str) -> str:
+    for extent in reversed(shape):
+        leaf = f"[{','.join([leaf] * extent)}]"
+    return leaf
+
+
+def dense(text: str, type: Type, blobs: Sequence[bytes]) -> Literal:
+    """A scalar, a splat, nested lists or a hex string."""
+    shape, text = static_shape(type), text.strip()
+    if text.startswith('"'):
+        return Literal(type, from_bytes(np.frombuffer(_hex_bytes(text, blobs), np.uint8), type))
+    token = r"[^\s,\[\]()]+"
+    data = _elements(re.findall(token, text), type.element)
+    skeleton = "".join(re.sub(token, "#", text).split())
+    leaf = "(#,#)" if type.element.kind == "complex" else "#"
+    if skeleton == leaf:
+        return Literal(type, np.broadcast_to(data[0], shape))
+    if data.size != math.prod(shape) or (data.size and skeleton != _nesting(shape, leaf)):
+        raise Error(f"the elements do not have the shape of {type}")
+    return Literal(type, data.reshape(shape))

@@ -1,0 +1,177 @@
+"""Weights from .safetensors and .irpa files, or from arrays, put in place of their names."""
+
+from __future__ import annotations
+
+import json
+import math
+import mmap
+import os
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ircomp.errors import Error
+from ircomp.frontends.mlir import literals
+from ircomp.ir import Array, Module, Op, ScalarType, TensorType, Value
+from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.scalar import Constant
+from ircomp.ops.tensor import Parameter
+
+Path: TypeAlias = str | os.PathLike[str]
+Parameters: TypeAlias = Path | Sequence[Path] | Mapping[str, Any] | None
+
+_SAFETENSORS_TYPES = {
+    "BOOL": "bool", "C64": "complex64", "BF16": "bfloat16", "F4": "float4_e2m1fn",
+    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"{sign}{bits}": f"int{bits}" for sign in "IU" for bits in (8, 16, 32, 64)},
+}  # fmt: skip
+_IRPA_HEADER = struct.Struct("<4sHH8xQ8xQ6Q")
+_IRPA_ENTRY = struct.Struct("<QI8xQQ24x")
+_IRPA_SPLAT, _IRPA_DATA = 1, 2
+
+
+class Stored(NamedTuple):
+    """``size`` bytes that repeat ``raw``. An .irpa file states neither a dtype nor a shape."""
+
+    raw: Array
+    size: int
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+
+
+def _span(data: Array, start: int, size: int) -> Array:
+    if not 0 <= start <= start + size <= data.size:
+        raise ValueError("it points outside itself")
+    return data[start : start + size]
+
+
+def _safetensors(data: Array) -> Iterator[tuple[str, Stored]]:
+    (length,) = struct.unpack_from("<Q", data.data)
+    for name, entry in json.loads(_span(data, 8, length).tobytes()).items():
+        if name != "__metadata__":
+            start, stop = entry["data_offsets"]
+            raw = _span(data[8 + length :], start, stop - start)
+            dtype = _SAFETENSORS_TYPES.get(entry["dtype"], str(entry["dtype"]))
+            yield name, Stored(raw, raw.size, dtype, tuple(entry["shape"]))
+
+
+def _irpa(data: Array) -> Iterator[tuple[str, Stored]]:
+    while True:
+        magic, major, _, following, count, *spans = _IRPA_HEADER.unpack_from(data.data)
+        if (magic, major) != (b"IRPA", 0):
+            raise ValueError("it has an unknown header")
+        table, names, storage = (_span(data, *spans[n : n + 2]) for n in (0, 2, 4))
+        for _ in range(count):
+            size, kind, *where = _IRPA_ENTRY.unpack_from(table.data)
+            name = _span(names, *where).tobytes().decode(errors="replace")
+            details = _span(table, _IRPA_ENTRY.size, size - _IRPA_ENTRY.size).data
+            if kind == _IRPA_DATA:
+                raw = _span(storage, *struct.unpack_from("<QQ", details))
+                yield name, Stored(raw, raw.size)
+            elif kind == _IRPA_SPLAT:
+                length, pattern, period = struct.unpack_from("<Q16sB", details)
+                if period not in (1, 2, 4, 8, 16):
+                    raise ValueError("it has a pattern of an impossible length")
+                yield name, Stored(np.frombuffer(pattern[:period], np.uint8), length)
+            table = table[size + -size % 16 :]
+        if not following:
+            return
+        data = data[following:]
+
+
+def _read_file(path: str) -> dict[str, Stored]:
+    try:
+        with open(path, "rb") as file:
+            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        return dict((_irpa if data[:4].tobytes() == b"IRPA" else _safetensors)(data))
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, struct.error) as e:
+        raise Error(f"{path} is not a sound .safetensors or .irpa file ({e})") from None
+
+
+def _sources(parameters: Parameters) -> list[Mapping[str, Any]]:
+    if isinstance(parameters, Mapping):
+        return [parameters]
+    paths = [parameters] if isinstance(parameters, str | os.PathLike) else parameters or []
+    found: list[Mapping[str, Any]] = []
+    for given in dict.fromkeys(os.fspath(path) for path in paths):
+        scope, scoped, path = given.partition("=")
+        if scoped and not os.path.exists(given):
+            found.append({f"{scope}::{key}": entry for key, entry in _read_file(path).items()})
+        else:
+            found.append(_read_file(given))
+    return found
+
+
+def _from_array(given: Any) -> Stored:
+    array = np.asarray(given)
+    if array.dtype.hasobject:
+        raise Error("it is not an array of numbers")
+    array = array.astype(
+        array.dtype.newbyteorder("=") if array.dtype.kind in "iufc" else array.dtype, copy=False
+    )
+    raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return Stored(raw, raw.size, array.dtype.name.removeprefix("u"), array.shape)
+
+
+def _accepts(element: ScalarType, dtype: str | None) -> bool:
+    narrow = ("int8", f"int{element.bits}") if element.bits < 8 else ()
+    return dtype in (None, element.dtype.name, *narrow)
+
+
+def _as_tensor(stored: Stored, type: TensorType) -> Array:
+    shape, element = literals.static_shape(type), type.element
+    plain, packed = math.prod(shape) * element.bytes, -(-math.prod(shape) * element.bits // 8)
+    is_packed = stored.size == packed < plain
+    if not _accepts(element, stored.dtype) or not (is_packed or stored.shape in (None, shape)):
+        raise Error(f"it is {stored.dtype} of shape {stored.shape}")
+    if stored.size not in (plain, packed):
+        raise Error(f"it has {stored.size} bytes, not {packed}")
+    if stored.raw.size == stored.size:
+        return literals.from_bytes(stored.raw, type)
+    is_splat = stored.raw.size <= element.bytes and not is_packed
+    return literals.from_bytes(
+        np.resize(stored.raw, element.bytes if is_splat else stored.size), type
+    )
+
+
+class _Binder(Rewriter):
+    def __init__(self, sources: Sequence[Mapping[str, Any]]) -> None:
+        super().__init__()
+        self.sources = sources
+        self.constants: dict[Parameter, Constant] = {}
+
+    def find(self, parameter: Parameter) -> Stored:
+        for name in (f"{parameter.scope}::{parameter.key}", parameter.key):
+            found = [source[name] for source in self.sources if name in source]
+            if len(found) > 1:
+                raise Error("several files hold it: name each as SCOPE=FILE")
+            if found:
+                return found[0] if isinstance(found[0], Stored) else _from_array(found[0])
+        raise Error("it is missing: pass the .safetensors or .irpa file that holds it")
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        kind = op.kind
+        if not isinstance(kind, Parameter):
+            return self.copy(op)
+        if kind not in self.constants:
+            try:
+                self.constants[kind] = Constant(kind.type, _as_tensor(self.find(kind), kind.type))
+            except (Error, MemoryError, ValueError) as error:
+                why = error.message if isinstance(error, Error) else "it cannot be loaded"
+                message = f"the parameter '{kind.key}' must be {kind.type}, but {why}"
+                raise Error(message, op.location) from None
+        return self.add(self.constants[kind])
+
+
+def bind_parameters(module: Module, parameters: Parameters) -> Module:
+    """``module`` with a constant for each named weight. Files are mapped, not read."""
+    sources = _sources(parameters)
+    ops = (op for function in module.functions for op in function.body.walk())
+    named = any(isinstance(op.kind, Parameter) for op in ops)
+    return _Binder(sources).module(module) if named else module

@@ -1,0 +1,434 @@
+"""Readers for the core ops: those that the printer writes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ircomp.frontends.mlir.cursor import Cursor, DialectAttribute, Rounding
+from ircomp.frontends.mlir.reader import Reader, reads
+from ircomp.ir import I1, INDEX, AffineMap, Block, Size, TensorType, Type, Value, index
+from ircomp.ops import build
+from ircomp.ops.builder import Builder, require, sizes_of, tensor_of
+from ircomp.ops.control import Assert, Call, Dispatch, For, If, While
+from ircomp.ops.encoding import SetEncoding, SizeOf, UnsetEncoding
+from ircomp.ops.movement import (
+    CollapseShape,
+    Concat,
+    ExpandShape,
+    ExtractSlice,
+    InsertSlice,
+    Pack,
+    Pad,
+    Reshape,
+    Unpack,
+)  # fmt: skip
+from ircomp.ops.scalar import PREDICATES, SIGNATURES, AffineApply, Constant, Poison, Scalar
+from ircomp.ops.structured import LoopIndex
+from ircomp.ops.tensor import Barrier, Dim, Empty, Extract, FromElements, Parameter
+
+# Scalars
+
+
+def constant_kind(r: Reader) -> Constant | Parameter:
+    r.attributes()
+    if r.sees("HASH") and r.items[r.position].text.endswith(".parameter.named"):
+        named: DialectAttribute = r.attribute()
+        inner = r.nested(named.contents or r.parent)
+        first = inner.string()
+        scope, key = (first, inner.string()) if inner.accept("::") else ("", first)
+        r.expect(":")
+        return Parameter(scope, key, r.tensor_type())
+    return Constant(*r.literal())
+
+
+@reads("arith.constant", "flow.tensor.constant")
+def read_constant(r: Reader) -> Value:
+    return r.b.value(constant_kind(r))
+
+
+@reads("ub.poison")
+def _poison(r: Reader) -> Value:
+    r.expect(":")
+    type = r.type()
+    value = r.b.value(Poison(type.element))
+    return build.fill(r.b, value, empty_of(r, type, [])) if isinstance(type, TensorType) else value
+
+
+def apply_scalar(b: Builder, kind: Scalar, operands: Sequence[Value]) -> Value:
+    """A scalar op, which on tensors applies to each element."""
+    if not any(value.is_tensor for value in operands):
+        return b.value(kind, *operands)
+    element = kind.result_type([value.element for value in operands])
+    return build.elementwise(b, operands, element, lambda *args: b.value(kind, *args))
+
+
+def skip_flags(r: Reader) -> None:
+    """Flags such as ``overflow<nsw>`` only permit shortcuts, so they can be ignored."""
+    while r.sees("fastmath", "overflow", "exact", "nneg", "to_nearest_even"):
+        r.take()
+        if r.sees("<"):
+            r.take()
+    if r.sees("downward", "upward", "toward_zero", "to_nearest_away"):
+        raise r.error(f"unsupported rounding mode {r.items[r.position].text}")
+    r.attributes()
+
+
+@reads(*SIGNATURES)
+def _scalar(r: Reader) -> Value:
+    predicate = None
+    if r.name in PREDICATES:
+        predicate = r.string() if r.sees("STRING") else r.word()
+        r.expect(",")
+    operands = r.values()
+    require(operands, f"{r.name} needs operands")
+    skip_flags(r)
+    r.expect(":")
+    types = r.separated(Cursor.type)
+    to = None
+    if SIGNATURES[r.name][-1].isupper():
+        r.expect("to")
+        to = r.type().element
+    result = apply_scalar(r.b, Scalar(r.name, to, predicate), operands)
+    stated = {"complex.create": [result], "math.fpowi": operands}.get(r.name, operands[-1:])
+    r.check_all(stated, types[-len(stated) :])
+    return result
+
+
+def map_operands(r: Reader) -> tuple[AffineMap, list[Value]]:
+    """``#map(%d0)[%s0]``."""
+    map = r.field({"map": r.attribute()}, "map", AffineMap)
+    operands = r.listed("(", Reader.value)
+    return map, operands + (r.listed("[", Reader.value) if r.sees("[") else [])
+
+
+@reads("affine.apply")
+def _affine_apply(r: Reader) -> Value:
+    map, operands = map_operands(r)
+    return r.b.value(AffineApply(map), *operands)
+
+
+# The structured op
+
+
+@reads("linalg.index")
+def _index(r: Reader) -> Value:
+    require(r.scope.notes.get("has loops"), "linalg.index must be in the body of a linalg op")
+    loop = r.integer()
+    r.expect(":", "index")
+    return r.b.value(LoopIndex(loop))
+
+
+# Tensors
+
+
+def empty_of(r: Reader, type: TensorType, dynamic: Sequence[Value]) -> Value:
+    return r.b.value(Empty(type.element, type.encoding), *r.extents(type, dynamic))
+
+
+def colon_type(r: Reader) -> Type:
+    """``: T``."""
+    r.expect(":")
+    return r.type()
+
+
+def conversion(r: Reader, source: Value, *keywords: str) -> TensorType:
+    """``: A to B``, where A is the type of ``source``. Returns B."""
+    r.check(source, colon_type(r))
+    r.dims()
+    if not any(r.accept(keyword) for keyword in keywords):
+        raise r.unexpected(f"'{keywords[0]}'")
+    return r.tensor_type()
+
+
+@reads("tensor.empty")
+def _empty(r: Reader) -> Value:
+    dynamic = r.listed("(", Reader.value)
+    return empty_of(r, tensor_of(Value(colon_type(r))), dynamic)
+
+
+def dim_of(b: Builder, source: Value, axis: Value) -> Value:
+    if isinstance(axis.size, int):
+        return b.value(Dim(), source, axis)
+    extents = [build.index_value(b, extent) for extent in tensor_of(source).shape]
+    listed = b.value(FromElements(TensorType((len(extents),), INDEX)), *extents)
+    return build.extract(b, listed, [axis])
+
+
+@reads("tensor.dim")
+def _dim(r: Reader) -> Value:
+    source = r.value()
+    r.expect(",")
+    axis = r.value()
+    return dim_of(r.b, r.check(source, colon_type(r)), axis)
+
+
+@reads("tensor.extract")
+def _extract(r: Reader) -> Value:
+    source, at = r.value(), r.listed("[", Reader.value)
+    return r.b.value(Extract(), r.check(source, colon_type(r)), *at)
+
+
+@reads("tensor.from_elements")
+def _from_elements(r: Reader) -> Value:
+    elements = r.values()
+    return r.b.value(FromElements(tensor_of(Value(colon_type(r)))), *elements)
+
+
+@reads("util.optimization_barrier", "util.do_not_optimize")
+def _barrier(r: Reader) -> list[Value]:
+    return [r.b.value(Barrier(), value) for value in r.typed_values()]
+
+
+# Data movement
+
+
+@reads("flow.tensor.reshape")
+def _reshape(r: Reader) -> Value:
+    source = r.value()
+    type = conversion(r, source, "->")
+    return r.check(r.b.value(Reshape(), source, *r.extents(type, r.dims())), type)
+
+
+def expand_shape(
+    r: Reader,
+    source: Value,
+    groups: tuple[tuple[int, ...], ...],
+    type: TensorType,
+    extents: Sequence[Value] | None,
+) -> Value:
+    """Without ``extents``, as older text has it, a group's dynamic extent is a quotient."""
+    if extents is None:
+        shape: list[Size] = list(type.shape)
+        for group, whole in zip(groups, source.shape):
+            require(all(0 <= axis < len(shape) for axis in group), "no such dimension")
+            known = index.product(shape[a] for a in group if isinstance(shape[a], int))
+            unknown = [axis for axis in group if not isinstance(shape[axis], int)]
+            require(len(unknown) < 2, "output_shape is needed for two dynamic extents in a group")
+            for axis in unknown:
+                shape[axis] = whole // known if known != 0 else 0
+        listed = {axis for group in groups[: len(source.shape)] for axis in group}
+        require(all(isinstance(n, int) or a in listed for a, n in enumerate(shape)), "bad groups")
+        extents = build.sizes(r.b, shape)
+    return r.result(r.b.value(ExpandShape(groups), source, *extents), type)
+
+
+@reads("tensor.expand_shape", "tensor.collapse_shape")
+def _regroup(r: Reader) -> Value:
+    source, groups = r.value(), tuple(r.listed("[", Cursor.integers))
+    extents = r.mixed() if r.accept("output_shape") else None
+    type = conversion(r, source, "into")
+    if r.name == "tensor.expand_shape":
+        return expand_shape(r, source, groups, type, extents)
+    return r.result(r.b.value(CollapseShape(groups), source), type)
+
+
+def dropped_axes(sizes: Sequence[Value], small: Type) -> tuple[int, ...]:
+    """Which unit sizes a rank-reducing slice leaves out. As far as possible, literal sizes go with
+    static extents and the others with dynamic ones."""
+    # For each count of extents matched so far, the way there with the fewest unlike pairs.
+    ways: dict[int, tuple[int, tuple[int, ...]]] = {0: (0, ())}
+    for axis, size in enumerate(sizes):
+        steps = []
+        for n, (unlike, dropped) in ways.items():
+            if size.is_literal and size.size == 1:
+                steps.append((n, (unlike, (*dropped, axis))))
+            for extent in small.shape[n : n + 1]:
+                static = isinstance(extent, int)
+                if size.size == extent:
+                    steps.append((n + 1, (unlike, dropped)))
+                elif not (static and isinstance(size.size, int)):
+                    steps.append((n + 1, (unlike + (size.is_literal != static), dropped)))
+        ways = dict(sorted(steps, key=lambda step: -step[1][0]))
+    require(len(small.shape) in ways, f"the slice's sizes do not give {small}")
+    return ways[len(small.shape)][1]
+
+
+@reads("tensor.extract_slice")
+def _extract_slice(r: Reader) -> Value:
+    source, offsets, sizes, strides = r.value(), r.mixed(), r.mixed(), r.mixed()
+    type = conversion(r, source, "to")
+    kind = ExtractSlice(dropped_axes(sizes, type))
+    return r.result(r.b.value(kind, source, *offsets, *sizes, *strides), type)
+
+
+@reads("tensor.insert_slice")
+def _insert_slice(r: Reader) -> Value:
+    small = r.value()
+    r.expect("into")
+    return insert_slice_into(r, small, r.value())
+
+
+def insert_slice_into(r: Reader, small: Value, large: Value) -> Value:
+    offsets, sizes, strides = r.mixed(), r.mixed(), r.mixed()
+    r.check(large, conversion(r, small, "into"))
+    kind = InsertSlice(dropped_axes(sizes, small.type))
+    return r.b.value(kind, small, large, *offsets, *sizes, *strides)
+
+
+def pad_with_region(
+    b: Builder, source: Value, low: Sequence[Value], high: Sequence[Value], body: Block
+) -> Value:
+    require(len(body.results) == 1, "its region must yield one value")
+    require(len(body.args) == len(low) == len(high), "expected an index for each dimension")
+    used = {value for op in body.ops for value in op.inputs} | set(body.results)
+    if used.isdisjoint(body.args):
+        return b.value(Pad(), source, *b.inline(body, body.args), *low, *high)
+    shape = [a.size + n + z.size for a, n, z in zip(low, source.shape, high)]
+    border = build.generate(b, shape, source.element, lambda *at: b.inline(body, at)[0])
+    return build.insert_slice(b, source, border, [amount.size for amount in low])
+
+
+@reads("tensor.pad")
+def _pad(r: Reader) -> Value:
+    source = r.value()
+    r.accept("nofold")
+    r.expect("low")
+    low = r.mixed()
+    r.expect("high")
+    padded = pad_with_region(r.b, source, low, r.mixed(), r.region())
+    return r.result(padded, conversion(r, source, "to"))
+
+
+@reads("tensor.concat")
+def _concat(r: Reader) -> list[Value]:
+    r.expect("dim")
+    axis, operands = r.enclosed("(", Cursor.integer), r.values()
+    inputs, outputs = r.signature()
+    return r.results(r.b.add(Concat(axis), r.check_all(operands, inputs)), outputs)
+
+
+@reads("linalg.pack", "linalg.unpack", "tensor.pack", "tensor.unpack")
+def _pack(r: Reader) -> Value:
+    source, padding = r.value(), r.operands("padding_value")
+    outer = r.integers() if r.accept("outer_dims_perm", "=") else ()
+    r.expect("inner_dims_pos", "=")
+    inner = r.integers()
+    r.expect("inner_tiles", "=")
+    tiles = r.mixed()
+    r.expect("into")
+    destination = r.value()
+    type = conversion(r, source, "->")
+    packs = r.name.endswith(".pack")
+    require(len(tiles) == len(inner), "expected a tile for each position")
+    require(len(padding) <= packs, "unexpected padding_value")
+    outer = outer or tuple(range(len((source if packs else destination).shape)))
+    kind = (Pack if packs else Unpack)(inner, outer)
+    return r.result(r.b.value(kind, source, destination, *tiles, *padding), type)
+
+
+# Encodings
+
+
+@reads(
+    *(f"{d}.{op}set_encoding" for d in ("iree_encoding", "iree_linalg_ext") for op in ("", "un"))
+)
+def _change_encoding(r: Reader) -> Value:
+    source = r.value()
+    if r.accept("encoding_dims"):
+        r.dims()
+    type = conversion(r, source, "->")
+    r.dims()
+    kind = SetEncoding(type.encoding) if type.encoding else UnsetEncoding()
+    return r.result(r.b.value(kind, source), type)
+
+
+@reads("stream.tensor.sizeof")
+def _sizeof(r: Reader) -> Value:
+    if r.accept("on"):
+        r.take("(")
+    type = r.tensor_type()
+    extents, encoding = r.extents(type, r.dims()), type.encoding
+    rounding = r.attributes().get("encoding.round_dims_to")
+    if encoding and isinstance(rounding, Rounding) and encoding.round_dims_to is None:
+        encoding = replace(encoding, round_dims_to=rounding.multiples)
+    return r.check(r.b.value(SizeOf(type.element, encoding), *extents), colon_type(r))
+
+
+# Control
+
+
+def assignment(r: Reader) -> tuple[str, Value]:
+    name = r.take("VALUE", "a value such as %x").text[1:]
+    r.expect("=")
+    return name, r.value()
+
+
+@reads("scf.for")
+def _for(r: Reader) -> Sequence[Value]:
+    counter, low = assignment(r)
+    r.expect("to")
+    high = r.value()
+    r.expect("step")
+    step = r.value()
+    carried = r.listed("(", assignment) if r.accept("iter_args") else []
+    types = r.arrow_types() or []
+    inits = r.check_all([value for _, value in carried], types)
+    counter_type = r.type() if r.accept(":") else INDEX
+    body = r.region([(counter, counter_type), *zip((name for name, _ in carried), types)])
+    return r.b.add(For(), [low, high, step, *inits], [body])
+
+
+@reads("scf.if")
+def _if(r: Reader) -> Sequence[Value]:
+    condition, types = r.check(r.value(), I1), r.arrow_types() or []
+    then = r.region()
+    otherwise = r.region() if r.accept("else") else Block((), (), ())
+    return r.results(r.b.add(If(), [condition], [then, otherwise]), types)
+
+
+@reads("scf.while")
+def _while(r: Reader) -> Sequence[Value]:
+    carried = r.listed("(", assignment) if r.sees("(") else []
+    inputs, outputs = r.signature()
+    inits = r.check_all([value for _, value in carried], inputs)
+    before = r.region(list(zip((name for name, _ in carried), inputs)))
+    r.expect("do")
+    results = r.b.add(While(), inits, [before, r.region()])
+    r.accept("attributes")
+    return r.results(results, outputs)
+
+
+@reads("func.call", "call", "util.call")
+def _call(r: Reader) -> Sequence[Value]:
+    callee, operands = r.scope.function(r.symbol()), r.listed("(", Reader.value)
+    inputs, outputs = r.signature()
+    return r.results(r.b.add(Call.of(callee), r.check_all(operands, inputs)), outputs)
+
+
+@reads("cf.assert")
+def _assert(r: Reader) -> Sequence[Value]:
+    condition = r.value()
+    r.expect(",")
+    return r.b.add(Assert(r.string()), [condition])
+
+
+@reads("flow.dispatch.region")
+def _dispatch(r: Reader) -> Sequence[Value]:
+    if r.sees("["):
+        r.mixed()
+
+    def shaped(inner: Reader) -> tuple[Type, list[Value]]:
+        type = inner.type()
+        return type, inner.extents(type, inner.dims())
+
+    results = r.listed("(", shaped) if r.accept("->") else []
+    buffers = None
+    if r.accept("attributes"):
+        plan = r.group("{")
+        buffers = plan.integers() if plan.accept("ircomp.buffers", "=") else None
+    body = r.region()
+    if r.accept("count"):
+        r.skip_rest()  # How many workgroups to launch is decided afresh.
+    r.check_all(body.results, [type for type, _ in results])
+
+    def as_declared() -> list[Value]:
+        """Extents that are computed inside mean nothing outside."""
+        return [
+            build.reshape(r.b, v, sizes_of(sizes)) if build.sized_by(v, body.ops) else v
+            for v, (_, sizes) in zip(body.results, results)
+        ]
+
+    tail = r.b.block([], as_declared)
+    body = Block(body.args, body.ops + tail.ops, tail.results)
+    return r.b.add(Dispatch(buffers), [size for _, sizes in results for size in sizes], [body])

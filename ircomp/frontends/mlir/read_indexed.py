@@ -1,0 +1,235 @@
+"""Gathers, scatters and scans: the ops whose indices come from data or from earlier steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from ircomp.frontends.mlir.clauses import Clauses, lowers
+from ircomp.frontends.mlir.reader import Reader, reads
+from ircomp.ir import I1, INDEX, AffineMap, Size, Value, index
+from ircomp.lib.formula import (
+    Term,
+    applied,
+    compute,
+    element_at,
+    loop_index,
+    size_term,
+    tabulate,
+)
+from ircomp.ops import build
+from ircomp.ops.builder import Builder, require, tensor_of
+
+#: For a position in the batch: where its window starts, and how a new and an old element merge.
+Place = Callable[[Sequence[Term]], tuple[Sequence[Size], Callable[[Term, Term], Term]]]
+
+
+def _scatter(
+    b: Builder,
+    updates: Value,
+    batch: Sequence[Size],
+    window: Sequence[Size],
+    into: Value,
+    place: Place,
+) -> Value:
+    """Merge the windows of ``updates`` into a tensor, one after the other."""
+    require(len(window) == len(into.shape), f"the updates do not fit in {into.type}")
+    count, whole = index.product(batch), AffineMap.identity(len(window))
+    if count == 0:
+        return into
+    flat = build.reshape(b, updates, [count, *window])
+
+    def step(counter: Value, current: Value) -> list[Value]:
+        offsets, merge = place([size_term(b, i) for i in index.delinearize(counter.size, batch)])
+        new = build.extract_slice(b, flat, [counter.size, *[0] * len(window)], [1, *window])
+        old = build.extract_slice(b, current, offsets, window)
+        merged = compute(b, [build.reshape(b, new, window)], old, [whole] * 2, merge)
+        return [build.insert_slice(b, merged, current, offsets)]
+
+    return build.loop(b, count, [into], step)[0]
+
+
+def _coordinates(
+    b: Builder, indices: Value, at: Sequence[Term], axes: Sequence[int]
+) -> dict[int, Term]:
+    """The index on each of ``axes``. A lone coordinate needs no dimension of its own."""
+    require(indices.element.kind == "int", "the indices must be integers")
+    rank = len(indices.shape)
+    fits = indices.shape[len(at) :] == (len(axes),) or (rank == len(at) and len(axes) == 1)
+    require(fits, f"{indices.type} does not hold {len(axes)} coordinates for each window")
+    return {
+        axis: element_at(b, indices, [*at, size_term(b, n)][:rank]).to(INDEX)
+        for n, axis in enumerate(axes)
+    }
+
+
+def _offsets(found: dict[int, Term], rank: int) -> list[Size]:
+    return [found[axis].value.size if axis in found else 0 for axis in range(rank)]
+
+
+def _check_axes(axes: Sequence[int], large: Value) -> None:
+    known = set(range(len(tensor_of(large).shape))).intersection(axes)
+    require(axes and len(known) == len(axes), f"expected distinct dimensions of {large.type}")
+
+
+# iree_linalg_ext
+
+
+def _batch_rank(c: Clauses, small: Value, large: Value) -> tuple[tuple[int, ...], int]:
+    """The indexed axes, and how many leading dimensions of ``small`` count windows."""
+    axes, indices = c.get("dimension_map", [int]), tensor_of(c.ins[1])
+    _check_axes(axes, large)
+    rank = len(small.shape) - len(large.shape) + len(axes)
+    if not 0 <= rank <= len(indices.shape):  # Older windows may extend along indexed axes.
+        rank = len(indices.shape) - 1
+    require(0 <= len(small.shape) - rank <= len(large.shape) and rank >= 0, "the ranks do not fit")
+    for mine, theirs in zip(small.shape[:rank], indices.shape):
+        build.assert_equal(c.b, mine, theirs, "the number of indices is not that of the windows")
+    return axes, rank
+
+
+def _masked(c: Clauses, at: Sequence[Term], new: Term, old: Term) -> Term:
+    return element_at(c.b, c.ins[2], at).to(I1).select(new, old) if c.ins[2:] else new
+
+
+@lowers("iree_linalg_ext.scatter")
+def _scatter_windows(c: Clauses) -> Value:
+    c.takes(range(2, 4))
+    updates, into = c.ins[0], c.outs[0]
+    axes, rank = _batch_rank(c, updates, into)
+    region = c.body([into.element] * 2, [into.element])
+    window = [*[1] * (len(into.shape) - len(updates.shape) + rank), *updates.shape[rank:]]
+
+    def place(at: Sequence[Term]) -> tuple[list[Size], Callable[[Term, Term], Term]]:
+        offsets = _offsets(_coordinates(c.b, c.ins[1], at, axes), len(window))
+        return offsets, lambda new, old: _masked(c, at, applied(region, new, old)[0], old)
+
+    return _scatter(c.b, updates, updates.shape[:rank], window, into, place)
+
+
+@lowers("iree_linalg_ext.gather")
+def _gather_windows(c: Clauses) -> Value:
+    c.takes(range(2, 4))
+    b, source, out = c.b, c.ins[0], c.outs[0]
+    axes, rank = _batch_rank(c, out, source)
+    region = None if c.region_at is None else c.body([out.element] * 2, [out.element])
+
+    def formula(old: Term) -> Term:
+        at = [loop_index(b, loop) for loop in range(len(out.shape))]
+        where = [size_term(b, 0)] * (len(source.shape) - len(at) + rank) + at[rank:]
+        for axis, start in _coordinates(b, c.ins[1], at[:rank], axes).items():
+            where[axis] = start + where[axis] if where[axis] in at else start
+        new = element_at(b, source, where)
+        return _masked(c, at[:rank], applied(region, new, old)[0] if region else new, old)
+
+    return compute(b, [], out, [AffineMap.identity(len(out.shape))], formula)
+
+
+def _inside(b: Builder, at: Sequence[Term], tensor: Value, holds: Term) -> Term:
+    bounds = (i.compare("ult", size_term(b, extent)) for i, extent in zip(at, tensor.shape))
+    return reduce(Term.__and__, bounds, holds)
+
+
+@lowers("iree_linalg_ext.map_load", "iree_linalg_ext.map_gather")
+def _map_load(c: Clauses) -> Value:
+    c.takes(1)
+    b, source, out = c.b, c.ins[0], c.outs[0]
+    region = c.body([INDEX] * len(out.shape), [*[INDEX] * len(source.shape), out.element])
+
+    def formula(*at: Term) -> Term:
+        *where, padding = (Term(b, value) for value in b.inline(region, [i.value for i in at]))
+        inside = _inside(b, where, source, Term(b, build.constant(b, I1, True)))
+        return inside.select(element_at(b, source, where), padding)
+
+    return tabulate(b, out.shape, out.element, formula)
+
+
+@lowers("iree_linalg_ext.map_store", "iree_linalg_ext.map_scatter")
+def _map_store(c: Clauses) -> Value:
+    c.takes(1)
+    b, source, into = c.b, c.ins[0], c.outs[0]
+    region = c.body([INDEX] * len(source.shape), [*[INDEX] * len(into.shape), I1])
+
+    def place(at: Sequence[Term]) -> tuple[list[Size], Callable[[Term, Term], Term]]:
+        *where, stores = b.inline(region, [i.value for i in at])
+        return [i.size for i in where], Term(b, stores).select
+
+    return _scatter(b, source, source.shape, [1] * len(into.shape), into, place)
+
+
+@lowers("iree_linalg_ext.scan")
+def _scan(c: Clauses) -> Sequence[Value]:
+    """The second result starts an exclusive scan, and ends as the last slice of the first."""
+    c.takes(1, 2)
+    b, source, (out, start) = c.b, c.ins[0], c.outs
+    axis, inclusive = c.axis(source), c.get("inclusive", bool)
+    region = c.body([source.element] * 2, [source.element])
+    window = [1 if n == axis else extent for n, extent in enumerate(source.shape)]
+    require(len(out.shape) == len(start.shape) + 1 == len(window), "the ranks do not fit")
+    for mine, theirs in zip(source.shape, out.shape):
+        build.assert_equal(b, mine, theirs, "a scan's result must have its operand's shape")
+    if source.shape[axis] == 0:
+        return c.outs
+
+    def offsets(position: Size) -> list[Size]:
+        return [position if n == axis else 0 for n in range(len(window))]
+
+    def step(counter: Value, result: Value, last: Value) -> list[Value]:
+        def formula(x: Term, total: Term) -> Term:
+            later = applied(region, total, x)[0]
+            return Term(b, counter).equals(0).select(x if inclusive else total, later)
+
+        position = counter.size if inclusive else index.maximum(counter.size - 1, 0)
+        terms = build.extract_slice(b, source, offsets(position), window)
+        last = compute(b, [terms], last, [AffineMap.identity(len(window))] * 2, formula)
+        return [build.insert_slice(b, last, result, offsets(counter.size)), last]
+
+    result, last = build.loop(b, source.shape[axis], [out, build.reshape(b, start, window)], step)
+    return [result, build.reshape(b, last, start.shape)]
+
+
+# tensor
+
+
+def _indexed(r: Reader, keyword: str, large: Value, indices: Value) -> tuple[int, ...]:
+    r.expect(keyword)
+    axes = r.enclosed("(", Reader.integers)
+    r.accept("unique")
+    _check_axes(axes, large)
+    require(tensor_of(indices).shape[-1:] == (len(axes),), f"expected {len(axes)} coordinates")
+    return axes
+
+
+@reads("tensor.gather")
+def _gather(r: Reader) -> Sequence[Value]:
+    b, source, indices = r.b, r.value(), r.enclosed("[", Reader.value)
+    axes, batch = _indexed(r, "gather_dims", source, indices), indices.shape[:-1]
+    inputs, outputs = r.signature()
+    r.check_all([source, indices], inputs)
+
+    def element(*at: Term) -> Term:
+        where = dict(enumerate(at[len(batch) :])) | _coordinates(b, indices, at[: len(batch)], axes)
+        return element_at(b, source, list(where.values()))
+
+    window = [1 if axis in axes else n for axis, n in enumerate(source.shape)]
+    result = tabulate(b, [*batch, *window], source.element, element)
+    if outputs and len(outputs[0].shape) < len(result.shape):
+        kept = [n for axis, n in enumerate(source.shape) if axis not in axes]
+        result = build.reshape(b, result, [*batch, *kept])
+    return r.results([result], outputs)
+
+
+@reads("tensor.scatter")
+def _scatter_slices(r: Reader) -> Sequence[Value]:
+    b, updates = r.b, r.value()
+    r.expect("into")
+    into, indices = r.value(), r.enclosed("[", Reader.value)
+    axes = _indexed(r, "scatter_dims", into, indices)
+    inputs, outputs = r.signature()
+    r.check_all([updates, into, indices], inputs)
+    window = [1 if axis in axes else n for axis, n in enumerate(into.shape)]
+
+    def place(at: Sequence[Term]) -> tuple[list[Size], Callable[[Term, Term], Term]]:
+        return _offsets(_coordinates(b, indices, at, axes), len(window)), lambda new, _: new
+
+    return r.results([_scatter(b, updates, indices.shape[:-1], window, into, place)], outputs)

@@ -1,0 +1,218 @@
+"""The ops of the tensor and flow dialects that make, recast or look into tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+from ircomp.errors import Error
+from ircomp.frontends.mlir.read_core import colon_type, conversion, empty_of
+from ircomp.frontends.mlir.reader import Reader, reads
+from ircomp.ir import INDEX, SCALAR_TYPES, ScalarType, Size, TensorType, Value, index
+from ircomp.lib.formula import Term, element_at, tabulate
+from ircomp.ops import build
+from ircomp.ops.builder import Builder, require, sizes_of, tensor_of
+from ircomp.ops.encoding import SetEncoding
+from ircomp.ops.scalar import constant_of, real_type
+from ircomp.ops.tensor import FromElements
+
+
+def colon_tensor(r: Reader) -> TensorType:
+    return tensor_of(Value(colon_type(r)))
+
+
+def shape_of(r: Reader, type: TensorType, dynamic: Sequence[Value]) -> tuple[Size, ...]:
+    return sizes_of(r.extents(type, dynamic))
+
+
+@reads("tensor.cast")
+def _cast(r: Reader) -> Value:
+    source = r.value()
+    return r.result(source, conversion(r, source, "to"))
+
+
+@reads("tensor.rank")
+def _rank(r: Reader) -> Value:
+    return build.index_value(r.b, len(r.check(r.value(), colon_tensor(r)).shape))
+
+
+def _listed_size(b: Builder, sizes: Value, position: int) -> Size:
+    """An element of a list of sizes, symbolic where the list is made in plain sight."""
+    if (data := constant_of(sizes)) is not None:
+        return int(data[position])
+    if sizes.owner and isinstance(sizes.kind, FromElements):
+        return build.convert(b, sizes.owner.operands[position], INDEX).size
+    return build.convert(b, build.extract(b, sizes, [position]), INDEX).size
+
+
+@reads("tensor.reshape")
+def _reshape(r: Reader) -> Value:
+    source, sizes = r.value(), r.enclosed("(", Reader.value)
+    inputs, outputs = r.signature()
+    r.check_all([source, sizes], inputs)
+    wanted = tensor_of(Value(outputs[0])).shape if outputs else ()
+    fits = sizes.shape == (len(wanted),) and sizes.element.kind == "int" and source.is_tensor
+    require(fits, f"expected a tensor and a list of {len(wanted)} sizes")
+    shape = [n if isinstance(n, int) else _listed_size(r.b, sizes, i) for i, n in enumerate(wanted)]
+    return r.results([build.reshape(r.b, source, shape)], outputs)[0]
+
+
+@reads("tensor.generate")
+def _generate(r: Reader) -> Value:
+    dynamic, body, type = r.values(), r.region(), colon_tensor(r)
+    r.check_all(body.results, [type.element])
+    r.check_all(body.args, [INDEX] * len(type.shape))
+    shape = shape_of(r, type, dynamic)
+    return build.generate(r.b, shape, type.element, lambda *at: r.b.inline(body, at)[0])
+
+
+@reads("tensor.splat", "flow.tensor.splat")
+def _splat(r: Reader) -> Value:
+    value, dynamic = r.value(), r.listed("[", Reader.value) if r.sees("[") else []
+    type = colon_tensor(r)
+    return build.fill(r.b, r.check(value, type.element), empty_of(r, type, dynamic + r.dims()))
+
+
+@reads("linalg.init_tensor")
+def _init_tensor(r: Reader) -> Value:
+    shape, type = sizes_of(r.mixed()), colon_tensor(r)
+    return r.result(build.empty(r.b, shape, type.element), type)
+
+
+@reads("flow.tensor.empty", "flow.tensor.alloca", "bufferization.alloc_tensor")
+def _allocate(r: Reader) -> Value:
+    dynamic = r.listed("(", Reader.value) if r.sees("(") else []
+    if r.accept("copy"):
+        return r.result(r.enclosed("(", Reader.value), colon_tensor(r))
+    return empty_of(r, colon_tensor(r), dynamic + r.dims())
+
+
+def _position(r: Reader) -> list[Value]:
+    return r.listed("[", Reader.value) if r.sees("[") else []
+
+
+@reads("tensor.insert", "flow.tensor.store")
+def _insert(r: Reader) -> Value:
+    element = r.value()
+    r.expect("into" if r.name == "tensor.insert" else ",")
+    into, at = r.value(), sizes_of(_position(r))
+    r.check(element, r.check(into, colon_tensor(r)).element)
+    r.dims()
+    return build.insert(r.b, element, into, at)
+
+
+@reads("flow.tensor.load")
+def _load(r: Reader) -> Value:
+    source, at = r.value(), _position(r)
+    r.check(source, colon_tensor(r))
+    r.dims()
+    return build.extract(r.b, source, at)
+
+
+@reads("flow.tensor.slice")
+def _slice(r: Reader) -> Value:
+    source, inner = r.value(), r.group("[")
+    offsets = inner.values()
+    inner.expect("for")
+    shape = sizes_of(inner.values())
+    inner.finish()
+    type = conversion(r, source, "->")
+    r.dims()
+    return r.result(build.extract_slice(r.b, source, sizes_of(offsets), shape), type)
+
+
+@reads("flow.tensor.update")
+def _update(r: Reader) -> Value:
+    update = r.value()
+    r.expect(",")
+    into, offsets = r.value(), sizes_of(_position(r))
+    r.check(update, colon_tensor(r))
+    r.dims()
+    r.expect("->")
+    if r.sees("VALUE"):
+        r.value()
+        r.expect("as")
+    r.check(into, r.tensor_type())
+    r.dims()
+    return build.insert_slice(r.b, update, into, offsets)
+
+
+@reads(
+    "flow.tensor.tie_shape", "flow.tensor.clone", "flow.tensor.transfer", "flow.tensor.barrier",
+    "iree_tensor_ext.compute_barrier.start", "iree_tensor_ext.compute_barrier.end",
+    "flow.tensor.encode",
+)  # fmt: skip
+def _unchanged(r: Reader) -> Value:
+    """These say where a tensor lives or what its sizes are, which is known already."""
+    source = r.value()
+    r.check(source, colon_tensor(r))
+    r.dims()
+    if r.accept("to") or r.accept("on"):
+        r.attribute()
+    elif r.accept("->") and (encoding := r.tensor_type().encoding):
+        source = r.b.value(SetEncoding(encoding), source)
+    r.dims()
+    return source
+
+
+# Bit casts
+
+
+def _integer_type(bits: int) -> ScalarType:
+    if f"i{bits}" not in SCALAR_TYPES:
+        raise Error(f"cannot reinterpret elements of {bits} bits")
+    return SCALAR_TYPES[f"i{bits}"]
+
+
+def _regroup_bits(b: Builder, flat: Value, to: ScalarType) -> Value:
+    """The same little-endian bits of a tensor of rank 1, as elements of another type."""
+    source, (count,) = flat.element, flat.shape
+
+    def at(position: Term) -> Term:
+        return element_at(b, flat, [position])
+
+    if source is to:
+        return flat
+    if source.kind == "complex":
+
+        def part(i: Term, which: Term) -> Term:
+            return which.equals(0).select(*at(i).parts)
+
+        parts = tabulate(b, [count, 2], real_type(source), part)
+        return _regroup_bits(b, build.reshape(b, parts, [count * 2]), to)
+    if to.kind == "complex":
+        flat = _regroup_bits(b, flat, real_type(to))
+        return tabulate(b, [flat.shape[0] // 2], to, lambda i: at(i * 2).plus_i(at(i * 2 + 1)))
+    old, new = _integer_type(source.bits), _integer_type(to.bits)
+    if old.bits >= new.bits:
+
+        def piece(i: Term, which: Term) -> Term:
+            shift = (which * new.bits).to(old)
+            return at(i).bitcast(old).op("arith.shrui", shift).to(new).bitcast(to)
+
+        ratio = old.bits // new.bits
+        return build.reshape(b, tabulate(b, [count, ratio], to, piece), [count * ratio])
+    ratio = new.bits // old.bits
+
+    def joined(i: Term) -> Term:
+        pieces = (at(i * ratio + n).bitcast(old).to(new, unsigned=True) for n in range(ratio))
+        shifted = (piece.op("arith.shli", n * old.bits) for n, piece in enumerate(pieces))
+        return reduce(Term.__or__, shifted).bitcast(to)
+
+    return tabulate(b, [count // ratio], to, joined)
+
+
+@reads("tensor.bitcast", "flow.tensor.bitcast", "iree_tensor_ext.bitcast")
+def _bitcast(r: Reader) -> Value:
+    b, source = r.b, r.value()
+    type = conversion(r, source, "to", "->")
+    old, to = tensor_of(source).element, type.element
+    shape = source.shape if r.name == "tensor.bitcast" else shape_of(r, type, r.dims())
+    count = index.product(source.shape)
+    change = count * old.bits - index.product(shape) * to.bits
+    require(not isinstance(change, int) or not change, "the number of bits changes")
+    if old.bits == to.bits and "complex" not in (old.kind, to.kind):
+        result = build.elementwise(b, [source], to, lambda x: Term(b, x).bitcast(to).value)
+    else:
+        result = _regroup_bits(b, build.reshape(b, source, [count]), to)
+    return r.result(build.reshape(b, result, shape), type)

@@ -1,0 +1,122 @@
+"""Whether the matrix kernel can read a contraction's factors where they lie."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ircomp.analysis.bodies import EXTENSIONS
+from ircomp.ir import F16, I8, SCALAR_TYPES, Leaf, ScalarType, Size, index
+from ircomp.loops import nodes
+from ircomp.loops.nests import flattened
+from ircomp.loops.nodes import Apply, Const, Guarded, Load, Node
+from ircomp.targets.instructions import Instruction
+
+#: Shorter runs of K spend more time on pointers than a copy into a panel would take.
+_SHORTEST_RUN = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """A left factor in memory. ``load`` is the start of a run along K, of which there is one for
+    each value of ``segments``. Where its guard fails, the run is zeros."""
+
+    load: Load
+    segments: tuple[Leaf, ...]
+    run: Size
+
+
+def _through_data(offset: Size) -> frozenset[Leaf]:
+    """The loops that reach an offset by way of loaded indices."""
+    return nodes.dependencies(
+        *(x.node for x in index.leaves(offset) if isinstance(x, nodes.Computed))
+    )
+
+
+def rows_in_memory(node: Node, summed: Sequence[Leaf], instruction: Instruction) -> Rows | None:
+    bounds: nodes.Bounds = ()
+    if isinstance(node, Guarded) and isinstance(node.outside, Const) and node.outside.is_zero:
+        bounds, node = node.bounds, node.inside
+    if not isinstance(node, Load) or node.type is not instruction.operand or node.buffer.bits:
+        return None
+    guard = tuple(dict.fromkeys((*bounds, *node.guard)))
+    for split in range(max(len(summed), 1)):
+        inner = summed[split:]
+        run = flattened(inner)
+        too_short = split and isinstance(run.high, int) and run.high < _SHORTEST_RUN
+        if too_short or run.high % instruction.k != 0:
+            return None
+        fixed = index.leaves(*guard) | _through_data(node.offset)
+        stride = index.stride_of(index.substitute(node.offset, run.aliases), run.leaf)
+        if fixed.isdisjoint(inner) and (stride == 1 or not inner):
+            start = index.substitute(node.offset, dict.fromkeys(inner, 0))
+            return Rows(Load(node.type, node.buffer, start, guard), tuple(summed[:split]), run.high)
+    return None
+
+
+@dataclass(frozen=True, slots=True)
+class Tiles:
+    """A right factor that is stored as the kernel reads it. ``load`` is where ``tile`` starts."""
+
+    load: Load
+    tile: Leaf
+    extension: str
+
+
+def tiles_in_memory(
+    node: Node, column: Leaf, summed: Sequence[Leaf], width: int, instruction: Instruction
+) -> Tiles | None:
+    extension = ""
+    if (
+        isinstance(node, Apply)
+        and node.kind.op in EXTENSIONS
+        and node.operands[0].type in (I8, F16)
+    ):
+        extension, node = node.kind.op, node.operands[0]
+    if not isinstance(node, Load) or node.guard or node.buffer.bits:
+        return None
+    if not _through_data(node.offset).isdisjoint((column, *summed)):
+        return None
+    depth, k = flattened(summed), instruction.k
+    tile = Leaf("tile", index.ceildiv(column.count, width))
+    step, lane, within = Leaf("step", depth.high // k), Leaf("lane", width), Leaf("within", k)
+    split = {column: tile.expr * width + lane.expr, depth.leaf: step.expr * k + within.expr}
+    offset = index.substitute(index.substitute(node.offset, depth.aliases), split)
+    start = index.substitute(offset, {step: 0, lane: 0, within: 0})
+    packed = start + (step.expr * width + lane.expr) * k + within.expr
+    unit = {leaf: 0 for leaf in (step, within) if leaf.extent == 1}
+    if index.substitute(offset - packed, unit) != 0 or not index.at_most(
+        packed + 1, node.buffer.size
+    ):
+        return None
+    return Tiles(Load(node.type, node.buffer, start), tile, extension)
+
+
+def lies_in_rows(node: Node, column: Leaf, summed: Sequence[Leaf]) -> bool:
+    """Whether a right factor is made from plain rows, which are best read from end to end."""
+    offsets = [load.offset for load in nodes.walk(node) if isinstance(load, Load)]
+    return any(
+        index.stride_of(offset, column) == 1 and not index.leaves(offset).isdisjoint(summed[-1:])
+        for offset in offsets
+    )
+
+
+def word_type(instruction: Instruction) -> ScalarType:
+    """Holds the elements along K that the instruction takes from one column."""
+    operand = instruction.operand
+    return operand if instruction.k == 1 else SCALAR_TYPES[f"i{operand.bits * instruction.k}"]
+
+
+def joined(elements: Sequence[Node], word: ScalarType) -> Node:
+    """Neighbours along K in one word, the first in the low bits."""
+    if len(elements) == 1:
+        return elements[0]
+    bits, parts = elements[0].type.bits, []
+    for position, element in enumerate(elements):
+        if element.type.kind == "float":
+            element = nodes.apply("arith.bitcast", element, to=SCALAR_TYPES[f"i{bits}"])
+        wide = nodes.apply("arith.extui", element, to=word)
+        parts.append(nodes.apply("arith.shli", wide, nodes.number(word, position * bits)))
+    while len(parts) > 1:
+        parts.append(nodes.apply("arith.ori", parts.pop(0), parts.pop(0)))
+    return parts[0]

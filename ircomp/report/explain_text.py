@@ -1,0 +1,81 @@
+"""A function's report in words, for the terminal and for the page."""
+
+from __future__ import annotations
+
+import itertools
+import textwrap
+from collections.abc import Sequence
+
+from ircomp.report.explain import DispatchReport, FunctionReport, MatrixReport
+from ircomp.report.layouts import shape_text
+from ircomp.report.sizes import total
+from ircomp.report.text import printable, quantity, table
+
+_WIDTH = 100
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    runs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return ", ".join(str(span[0]) + f"-{span[-1]}" * (len(span) > 1) for span in spans)
+
+
+def _kernel(matrix: MatrixReport) -> str:
+    panels = ("", ", one factor through panels", ", both factors through panels")[matrix.panels]
+    tiles = f"{shape_text(matrix.tile)} in registers, {shape_text(matrix.block)} in cache"
+    return f"{matrix.instruction}, {tiles}{panels}"
+
+
+def summary(report: FunctionReport) -> str:
+    count = len(report.dispatches)
+    operations = total(dispatch.operations for dispatch in report.dispatches)
+    return (
+        f"{count} dispatch{'es' * (count != 1)}, arithmetic {quantity(operations, 'FLOP')}, "
+        f"workspace {quantity(report.workspace_bytes, 'B')}, "
+        f"constants {quantity(report.constant_bytes, 'B')}"
+    )
+
+
+def facts(dispatch: DispatchReport) -> list[tuple[str, str]]:
+    """Labelled lines, which say what a row of the table has no room for."""
+    is_tiled = bool(dispatch.layouts) and not dispatch.not_tiled
+    listed = [
+        ("ops", ", ".join(dispatch.ops)),
+        ("lines", _ranges(dispatch.lines)),
+        ("reads", ", ".join(f"#{number}" for number in dispatch.producers)),
+        ("runs", "in a loop or branch; the figures are for one time" * dispatch.conditional),
+        *((role, str(tiling)) for role, tiling in dispatch.layouts),
+        *(("kernel", _kernel(matrix)) for matrix in dispatch.matrices),
+        ("kernel", "vector loops on the tiles" * (is_tiled and not dispatch.matrices)),
+        *(("not fused", note) for note in dispatch.not_fused),
+        *(("not tiled", note) for note in dispatch.not_tiled),
+    ]
+    return [(label, text) for label, text in listed if text]
+
+
+def row(dispatch: DispatchReport) -> list[str]:
+    return [
+        dispatch.kind,
+        str(dispatch.location.line) if dispatch.location else "",
+        ", ".join(dispatch.results),
+        quantity(dispatch.operations, "FLOP"),
+        quantity(dispatch.bytes, "B"),
+    ]
+
+
+def report_text(report: FunctionReport, target: str) -> str:
+    heading = ["#", "kind", "line", "result", "arithmetic", "traffic"]
+    rows = [[f"#{number}", *row(dispatch)] for number, dispatch in enumerate(report.dispatches)]
+    head, *tabled = table([heading, *rows], "<<><>>")
+    lines = [f"@{printable(report.name)} for {target}: {summary(report)}"]
+    lines += ["", head] * bool(rows)
+    for line, dispatch in zip(tabled, report.dispatches):
+        lines.append(line)
+        for label, text in facts(dispatch):
+            lead = f"      {label:11}"
+            lines += textwrap.wrap(
+                printable(text), _WIDTH, initial_indent=lead, subsequent_indent=" " * len(lead)
+            )
+    if report.workspace_bytes is None or any(d.bytes is None for d in report.dispatches):
+        lines += ["", "? depends on dynamic sizes, which --input supplies"]
+    return "\n".join(lines)

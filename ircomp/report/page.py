@@ -1,0 +1,69 @@
+"""``ircomp explain --html``: one page that needs no other file. ``page.html`` draws the data."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+
+from ircomp.cli.compiling import Build
+from ircomp.ir import highlight
+from ircomp.pipeline import find_pass
+from ircomp.report import explain_text
+from ircomp.report.explain import DispatchReport, FunctionReport
+from ircomp.report.listing import Listing, changes
+
+
+def _dispatch(dispatch: DispatchReport, text: str) -> dict[str, object]:
+    grids = [(role, t, t.grid()) for role, t in dispatch.layouts if not t.moves_nothing]
+    return {
+        "row": explain_text.row(dispatch),
+        "facts": explain_text.facts(dispatch),
+        "producers": dispatch.producers,
+        "operations": dispatch.operations,
+        "grids": [{"title": f"{role}: {t}", **grid._asdict()} for role, t, grid in grids if grid],
+        "text": text,
+    }
+
+
+def page(source: str, build: Build, reports: Sequence[FunctionReport]) -> str:
+    listings = {name: Listing(module) for name, module in build.stages.items()}
+    # Most lines outlive many passes, so each is stored once.
+    numbers: dict[str, int] = {}
+    stages, previous = [], listings["input"]
+    for name, listing in listings.items():
+        marked, previous = changes(previous, listing), listing
+        stages.append(
+            {
+                "name": name,
+                "summary": "the program as it was read"
+                if name == "input"
+                else find_pass(name).summary,
+                "marks": "".join(mark for mark, _ in marked),
+                "lines": [numbers.setdefault(line, len(numbers)) for _, line in marked],
+            }
+        )
+    compiled = {function.function.name: function.dispatches for function in build.functions}
+    functions = [
+        {
+            "name": report.name,
+            "summary": explain_text.summary(report),
+            "dispatches": [
+                _dispatch(dispatch, previous.with_aliases(previous.ops[lowered.op]))
+                for dispatch, lowered in zip(report.dispatches, compiled[report.name])
+            ],
+        }
+        for report in reports
+    ]
+    data = {
+        "title": f"{Path(source).name} for {build.target.name}",
+        "token": highlight.TOKEN.pattern.replace("(?P<", "(?<"),
+        "colours": {kind: css for kind, (_, css) in highlight.COLOURS.items()},
+        "functions": functions,
+        "stages": stages,
+        "lines": list(numbers),
+    }
+    # Without a "<", no text of the user's can end the script element that holds it.
+    text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+    return files("ircomp.report").joinpath("page.html").read_text("utf-8").replace("{{data}}", text)

@@ -1,0 +1,84 @@
+"""``ircomp run --profile``: each dispatch's time, beside what the hardware allows."""
+
+from __future__ import annotations
+
+import time
+import timeit
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from ircomp.backend.peak import measure_peak
+from ircomp.cli.compiling import Build
+from ircomp.ir import Array
+from ircomp.report.explain import DispatchReport, report
+from ircomp.report.text import printable, quantity, table
+from ircomp.runtime.library import Compiled
+
+_SECONDS, _FEWEST_CALLS = 0.5, 5
+#: Copies are measured up to 2 to this power in bytes, which is beyond the caches.
+_LARGEST_COPY = 27
+
+
+@cache
+def _copy_speed(log_bytes: int) -> float:
+    """Bytes read and written per second by a copy that touches so much memory."""
+    source, copy = np.ones((2, 1 << log_bytes - 1), np.uint8)
+    times = max(1, (4 << 20) >> log_bytes)
+    seconds = min(timeit.repeat(lambda: np.copyto(copy, source), number=times, repeat=5))
+    return times * (1 << log_bytes) / seconds
+
+
+def _fastest(program: Compiled, call: Callable[[], object]) -> tuple[Array, float, int]:
+    """The least seconds of each counter and of a whole call, and the number of calls."""
+    program.counters()
+    whole: list[float] = []
+    counted, end = [], time.perf_counter() + _SECONDS
+    while len(whole) < _FEWEST_CALLS or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        whole.append(time.perf_counter() - start)
+        counted.append(program.counters())
+    return np.min(counted, axis=0) / 1e9, min(whole), len(whole)
+
+
+def _speed(
+    dispatch: DispatchReport, seconds: float, flops_per_product: float, lanes: int, threads: int
+) -> list[str]:
+    """The rate and the share of the limit, by arithmetic or by memory, whichever binds."""
+    if dispatch.conditional or not seconds or not dispatch.bytes or dispatch.operations is None:
+        return ["", ""]
+    products = max((matrix.products for matrix in dispatch.matrices), default=lanes)
+    computing = dispatch.operations / (flops_per_product * products)
+    size = min(max(dispatch.bytes.bit_length() - 1, 15), _LARGEST_COPY)
+    moving = dispatch.bytes / _copy_speed(size)
+    amount, unit = (dispatch.operations, "FLOP") if computing > moving else (dispatch.bytes, "B")
+    share = max(computing, moving) / threads / seconds
+    return [f"{amount / seconds / 1e9:.1f} G{unit}/s", f"{share:.0%}"]
+
+
+def profile_text(
+    program: Compiled, built: Build, name: str, inputs: Sequence[Array], threads: int
+) -> str:
+    (compiled,) = (f for f in built.functions if f.function.name == name)
+    counted, whole, calls = _fastest(program, lambda: program[name](*inputs))
+    times = [float(counted[dispatch.counter]) for dispatch in compiled.dispatches]
+    peak, lanes = measure_peak(built.target), built.target.vector_bytes // 4
+    rows = [["#", "source", "kind", "result", "time", "share", "rate", "of limit"]]
+    for n, (dispatch, seconds) in enumerate(zip(report(built, name, inputs).dispatches, times)):
+        place = dispatch.location
+        source = f"{Path(place.file).name}:{place.line}" if place else ""
+        spent = [f"{seconds * 1e6:,.1f} µs", f"{seconds / (sum(times) or 1):.1%}"]
+        speed = _speed(dispatch, seconds, peak * 1e9 / lanes, lanes, threads)
+        rows.append([f"#{n}", source, dispatch.kind, ", ".join(dispatch.results), *spent, *speed])
+    return "\n".join(
+        [
+            *table(rows, "<<<<>>>>"),
+            f"@{printable(name)}: {whole * 1e3:.3f} ms on {threads} thread{'s' * (threads > 1)}, "
+            f"the best of {calls} calls",
+            f"limits of one core: {peak:.1f} GFLOP/s in f32, "
+            f"{quantity(_copy_speed(_LARGEST_COPY), 'B/s')} from memory",
+        ]
+    )
