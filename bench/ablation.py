@@ -13,12 +13,13 @@ import common
 import numpy as np
 
 import ircomp
-from ircomp.backend.emit.host import CompiledFunction
 from ircomp.backend.library import jit
-from ircomp.ir import Size, index
 from ircomp.pipeline import generate
-from ircomp.plan import blocking
 from ircomp.targets import host_target
+
+from ircomp.report.explain import report
+from ircomp.targets import Options
+from ircomp import pipeline
 
 FUSION = ("hoist-encodings", "fuse-encodings")
 VARIANTS = {
@@ -29,18 +30,6 @@ VARIANTS = {
 }
 
 
-def workspace_bytes(compiled: CompiledFunction, inputs: list[np.ndarray]) -> int:
-    values = {blocking.THREADS: 1}
-    for arg, array in zip(compiled.function.body.args, inputs):
-        values |= {x: n for size, n in zip(arg.shape, array.shape) for x in index.leaves(size)}
-
-    def largest(sizes: list[Size]) -> int:
-        return max((blocking.evaluate(size, values) for size in sizes), default=0)
-
-    scratch = [kernel.scratch.bytes for d in compiled.dispatches for kernel in d.kernels]
-    return sum(map(largest, [*compiled.memory.buffer_bytes(), scratch]))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", type=Path)
@@ -49,13 +38,17 @@ def main() -> None:
         settings, inputs, expected = common.load_case(folder)
         module, calls, memory = ircomp.read(folder / "model.mlir"), {}, {}
         for name, skipped in VARIANTS.items():
-            generated, (compiled,) = generate(module, [host_target()], skip=skipped)
+            passes = [entry for entry in pipeline.PASSES if entry.name not in skipped]
+            generated, (lowered,) = generate(module, Options(host_target()), passes=passes)
             function = jit(generated, 1)[settings["function"]]
             np.testing.assert_allclose(
                 function(*inputs), expected, settings["rtol"], settings["atol"]
             )
             calls[name] = lambda function=function, inputs=inputs: function(*inputs)
-            memory[name] = workspace_bytes(compiled, inputs), generated.weights.size
+            memory[name] = (
+                report(lowered, host_target(), inputs).workspace_bytes,
+                generated.weights.size,
+            )
         times = common.best_times(calls, rounds=5, seconds=0.1)
         for name, seconds in times.items():
             sizes = "".join(f"{size / 2**20:8.2f} MiB" for size in memory[name])

@@ -28,12 +28,12 @@ from pathlib import Path
 import numpy as np
 from qemu_cases import compare, read_case
 
-from ircomp.backend.generated import Options
 from ircomp.backend.library import write_library
 from ircomp.pipeline import generate
 from ircomp.targets import parse_target
 from ircomp.testing.campaign import random_trial
 from ircomp.testing.checks import Reference
+from ircomp.targets import Options
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from other_cpus import caller_input, caller_program, caller_results
@@ -129,8 +129,8 @@ def main() -> int:
         cases = Path(folder, "root", "cases")
         cases.mkdir(parents=True)
         for number, (name, module, target, calls, check) in enumerate(programs(args)):
-            options = Options(poison_padding=True, guard_pages=True)
-            generated, _ = generate(module, [target], options)
+            options = Options(target, poison_padding=True, guard_pages=True)
+            generated, _ = generate(module, options)
             entries = generated.variants[0].entries
             write_library(generated, Path(folder, "out.so"))
             Path(folder, "out.so").rename(cases / f"{number}.so")

@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 
 import ircomp
-from ircomp.backend.generated import Options
 from ircomp.backend.library import write_library
 from ircomp.ir import Module
 from ircomp.pipeline import generate
 from ircomp.frontends.mlir.parameters import bind_parameters
 from ircomp.targets import Target, parse_target
+from ircomp.targets import Options
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from other_cpus import Unavailable, call_from_c, run_somewhere

@@ -46,10 +46,13 @@ def compile(
     from ircomp.backend.library import jit
     from ircomp.frontends.mlir.parameters import bind_parameters
     from ircomp.pipeline import generate
-    from ircomp.targets import parse_target
+    from ircomp.targets import Options, parse_target
 
     targets = [parse_target(name) for name in ([target] if isinstance(target, str) else target)]
-    return jit(generate(bind_parameters(module, parameters), targets)[0], threads)
+    if not targets:
+        raise Error("name at least one target")
+    options = Options(targets[0], tuple(targets[1:]))
+    return jit(generate(bind_parameters(_checked(module), parameters), options)[0], threads)
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Program:
@@ -64,4 +67,12 @@ def interpret(module: Module, parameters: Parameters = None) -> Program:
     from ircomp.frontends.mlir.parameters import bind_parameters
     from ircomp.interp import Interpreted
 
-    return Interpreted(bind_parameters(module, parameters))
+    return Interpreted(bind_parameters(_checked(module), parameters))
+
+
+def _checked(module: object) -> Module:
+    from ircomp.ir import Module
+
+    if not isinstance(module, Module):
+        raise Error(f"expected a module from ircomp.read or parse, not a {type(module).__name__}")
+    return module

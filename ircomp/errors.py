@@ -19,6 +19,10 @@ class Location:
     def __str__(self) -> str:
         return f"{self.file}:{self.line}:{self.column}"
 
+    @property
+    def short(self) -> str:
+        return f"line {self.line}"
+
     def excerpt(self) -> str:
         """The source line, cut to a readable width, with a caret under the column."""
         start = max(0, self.column - 1 - _EXCERPT_WIDTH // 2)
@@ -45,3 +49,13 @@ class Error(Exception):
             return f"error: {self.message}"
         excerpt = f"\n{self.location.excerpt()}" if self.location.text else ""
         return f"{self.location}: error: {self.message}{excerpt}"
+
+
+#: Endings of messages about two sizes, for where they must be equal and where in order.
+NOT_EQUAL, NOT_AT_MOST = ": {} is not {}", ": {} is more than {}"
+
+
+def split_sizes(message: str) -> tuple[str, str]:
+    """A message's text, and its ending with room for two sizes if it has one."""
+    ending = next((end for end in (NOT_EQUAL, NOT_AT_MOST) if message.endswith(end)), "")
+    return message.removesuffix(ending), ending

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ircomp.backend.emit.host import CompiledFunction, compile_function
-from ircomp.backend.emit.unit import Unit
-from ircomp.backend.generated import Generated, Options
+from ircomp.backend.emit.host import emit_variant
+from ircomp.backend.generated import Generated
 from ircomp.errors import Error
 from ircomp.ir import Module
+from ircomp.loops.functions import LoweredFunction, lower_module
 from ircomp.passes.buffers import assign_buffers
 from ircomp.passes.constants import evaluate_constants
-from ircomp.passes.dispatches import clone_producers, form_dispatches, sink_packs
+from ircomp.passes.dispatches import clone_producers, form_dispatches
+from ircomp.passes.divisions import defer_divisions
 from ircomp.passes.encodings import propagate_encodings, set_encoding
 from ircomp.passes.expose import expose_contractions
 from ircomp.passes.fuse_elementwise import fuse_elementwise
@@ -22,75 +23,53 @@ from ircomp.passes.narrow import narrow_contractions
 from ircomp.passes.normalize import normalize
 from ircomp.passes.tile_and_fuse import apply_plans
 from ircomp.plan.cost import Machine, choose_plans
-from ircomp.targets import Target
+from ircomp.targets import Options, Target
 
 
 @dataclass(frozen=True, slots=True)
 class Pass:
     name: str
     summary: str
-    run: Callable[[Module, Target], Module]
+    run: Callable[[Module, Options], Module]
 
 
-def _anywhere(run: Callable[[Module], Module]) -> Callable[[Module, Target], Module]:
-    return lambda module, target: run(module)
+def _plain(name: str, summary: str, run: Callable[[Module], Module]) -> Pass:
+    return Pass(name, summary, lambda module, options: run(module))
+
+
+def _for_target(name: str, summary: str, run: Callable[[Module, Target], Module]) -> Pass:
+    return Pass(name, summary, lambda module, options: run(module, options.target))
 
 
 #: The IR after these is the same for every target.
 PORTABLE_PASSES = [
-    Pass(
-        "normalize", "inline calls, fold scalars and sizes, merge equal ops", _anywhere(normalize)
-    ),
-    Pass(
-        "fuse-elementwise",
-        "merge elementwise ops into their consumers",
-        _anywhere(fuse_elementwise),
-    ),
-    Pass(
-        "expose-contractions",
-        "split off the factors that a sum computes",
-        _anywhere(expose_contractions),
-    ),
-    Pass(
-        "narrow-contractions",
-        "multiply integers at the width of their ranges",
-        _anywhere(narrow_contractions),
-    ),
-    Pass("form-dispatches", "group ops into flow.dispatch.region", _anywhere(form_dispatches)),
-    Pass("clone-producers", "copy cheap producers into each dispatch", _anywhere(clone_producers)),
-    Pass("set-encoding", "mark the operands of contractions", _anywhere(set_encoding)),
-    Pass(
-        "propagate-encodings",
-        "move encodings through producers and consumers",
-        _anywhere(propagate_encodings),
-    ),
-    Pass("hoist-encodings", "move encodings out of dispatches", _anywhere(hoist_encodings)),
-    Pass(
-        "fuse-encodings",
-        "put each encoding into its producer's dispatch",
-        _anywhere(fuse_encodings),
-    ),
+    _plain("normalize", "inline calls, fold scalars and sizes, merge equal ops", normalize),
+    _plain("fuse-elementwise", "merge elementwise ops into their consumers", fuse_elementwise),
+    _plain("defer-divisions", "divide a softmax after its contraction", defer_divisions),
+    _plain("expose-contractions", "split off the factors that a sum computes", expose_contractions),
+    _plain("narrow-contractions", "multiply integers at their ranges' width", narrow_contractions),
+    _plain("form-dispatches", "group ops into flow.dispatch.region", form_dispatches),
+    _plain("clone-producers", "copy cheap producers into each dispatch", clone_producers),
+    _plain("set-encoding", "mark the operands of contractions", set_encoding),
+    _plain("propagate-encodings", "move encodings to their dispatch's edges", propagate_encodings),
+    _plain("hoist-encodings", "move encodings out of dispatches", hoist_encodings),
+    _plain("fuse-encodings", "put each encoding into its producer's dispatch", fuse_encodings),
 ]
 TARGET_PASSES = [
-    Pass(
-        "materialize-encodings",
-        "resolve encodings to pack, mmt4d and unpack",
-        materialize_encodings,
+    _for_target(
+        "materialize-encodings", "choose kernels, and pack for them", materialize_encodings
     ),
-    Pass(
-        "evaluate-constants",
-        "pack weights, and fold all else that is constant",
-        _anywhere(evaluate_constants),
-    ),
-    Pass("sink-packs", "move a pack that is read once into its reader", _anywhere(sink_packs)),
-    Pass("plan-memory", "give each tensor a buffer, by liveness", _anywhere(assign_buffers)),
+    _plain("evaluate-constants", "pack weights, and fold all that is constant", evaluate_constants),
+    _plain("plan-memory", "give each tensor a buffer, by liveness", assign_buffers),
 ]
 PASSES = [*PORTABLE_PASSES, *TARGET_PASSES]
+#: Names that are still accepted, each with the pass after which it stood. They change nothing.
+_RETIRED = {"sink-packs": "evaluate-constants"}
 
 
 def tile_and_fuse(tile: Sequence[int] | None = None) -> Pass:
     """Without ``tile``, the cost model chooses one for each group."""
-    return Pass(
+    return _for_target(
         "tile-and-fuse",
         "tile each group's last op with scf.for, and compute its producers in the loops",
         lambda module, target: apply_plans(module, choose_plans(module, Machine.of(target), tile)),
@@ -107,6 +86,8 @@ Progress = Callable[[str], None]
 def find_pass(name: str, tile: Sequence[int] | None = None) -> Pass:
     """``tile`` is for ``tile-and-fuse``."""
     known = {entry.name: entry for entry in (*PASSES, *OTHER_PASSES, tile_and_fuse(tile))}
+    if name in _RETIRED:
+        return _plain(name, "retired", lambda module: module)
     if name not in known:
         raise Error(f"unknown pass '{name}': the passes are {', '.join(known)}")
     return known[name]
@@ -114,54 +95,47 @@ def find_pass(name: str, tile: Sequence[int] | None = None) -> Pass:
 
 def passes_until(name: str) -> list[Pass]:
     """The default pipeline, up to and including ``name``."""
+    name = _RETIRED.get(name, name)
     if find_pass(name) not in PASSES:
         raise Error(f"{name} is not in the default pipeline: name it in a list of passes")
     return PASSES[: PASSES.index(find_pass(name)) + 1]
 
 
-def stages(module: Module, passes: Sequence[Pass], target: Target) -> Iterator[tuple[Pass, Module]]:
-    """Each pass with the module after it."""
-    for entry in passes:
-        module = entry.run(module, target)
-        yield entry, module
-
-
 def run_passes(
-    module: Module, passes: Sequence[Pass], target: Target, progress: Progress | None = None
+    module: Module, passes: Sequence[Pass], options: Options, progress: Progress | None = None
 ) -> Module:
     for entry in passes:
         if progress:
             progress(entry.name)
-        module = entry.run(module, target)
+        module = entry.run(module, options)
     return module
 
 
 def generate(
     module: Module,
-    targets: Sequence[Target],
-    options: Options | None = None,
+    options: Options,
     progress: Progress | None = None,
-    skip: Sequence[str] = (),
-) -> tuple[Generated, list[CompiledFunction]]:
+    passes: Sequence[Pass] = PASSES,
+) -> tuple[Generated, list[LoweredFunction]]:
     """Code with a variant for each target, and what was decided for the first.
 
-    ``skip`` names passes to leave out, so that benchmarks can show what they are worth.
+    ``passes`` are those of the pipeline that ``module`` has not been through.
     """
-    for target in targets:
+    variants = options.for_each_target()
+    for target in (variant.target for variant in variants):
         if target.arch == "gpu":
             raise Error(
                 f"ircomp emits CPU code only: the layouts of {target.name} are for `ircomp opt`"
             )
-    if len({target.arch for target in targets}) > 1:
-        raise Error("the targets of one library must share an architecture")
-    portable, specific = (
-        [p for p in passes if p.name not in skip] for passes in (PORTABLE_PASSES, TARGET_PASSES)
-    )
-    encoded = run_passes(module, portable, targets[0], progress)
-    generated, reports = Generated(options or Options()), []
-    for target in targets:
-        lowered, unit = run_passes(encoded, specific, target, progress), Unit(generated, target)
+        if target.arch != options.target.arch:
+            raise Error("the targets of one library must share an architecture")
+    specific = [entry for entry in passes if entry in TARGET_PASSES]
+    module = run_passes(module, [p for p in passes if p not in specific], options, progress)
+    generated, decided = Generated(options), []
+    for variant in variants:
+        planned = run_passes(module, specific, variant, progress)
         if progress:
             progress("generate-code")
-        reports.append([compile_function(function, unit) for function in lowered.functions])
-    return generated, reports[0]
+        decided.append(lower_module(planned, variant))
+        emit_variant(decided[-1], generated, variant)
+    return generated, decided[0]

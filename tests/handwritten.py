@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ircomp.backend.generated import Entry, Generated, Options, Variant
+from ircomp.backend.generated import Entry, Generated, Variant
 from ircomp.errors import Error, Location
 from ircomp.runtime.signature import Port, Signature
-from ircomp.targets import parse_target
+from ircomp.targets import Options, host_target, parse_target
 
 LINE = " " * 500 + 'cf.assert %ok, "not a number"' + " " * 500
 FAILURE = Error('not a "number" \\ é', Location("model.ir", 3, 501, LINE))
@@ -90,7 +90,7 @@ FUNCTIONS = {
 
 def handwritten(*targets, scale=2.0, names=(), **options):
     """``names`` replace those of the first functions."""
-    generated = Generated(Options(**options), buffers=1, counters=1)
+    generated = Generated(Options(host_target(), **options), buffers=1, counters=1)
     generated.errors.append(FAILURE)
     generated.declarations["fmodf"] = "declare float @fmodf(float, float)"
     generated.declarations["rt.weights"] = "declare ptr @rt.weights()"

@@ -9,11 +9,10 @@ from both_ways import ELEMENTS
 import ircomp
 from ircomp import pipeline
 from ircomp.analysis.bodies import as_contraction
-from ircomp.backend.generated import Options
 from ircomp.backend.library import jit
 from ircomp.interp import Interpreted
 from ircomp.ops.control import Dispatch
-from ircomp.targets import host_target, parse_target
+from ircomp.targets import Options, host_target, parse_target
 
 CPUS = ["x86-64", "x86-64-v3", "x86-64-v4+avx512vnni+avx512bf16", "armv8-a", "armv8.6-a"]
 TARGETS = [*CPUS, "cdna3", "sm_80"]
@@ -188,7 +187,7 @@ class Sketch:
     def after(self, *names, until=None, target="x86-64-v3"):
         """The module after some passes, once its text has been shown to give NumPy's results."""
         passes = [*(pipeline.passes_until(until) if until else []), *map(pipeline.find_pass, names)]
-        module = pipeline.run_passes(ircomp.parse(self.text), passes, parse_target(target))
+        module = pipeline.run_passes(ircomp.parse(self.text), passes, Options(parse_target(target)))
         parsed = ircomp.parse(str(module))
         assert str(parsed) == str(module)
         self.assert_computed_by(Interpreted(parsed, parse_target(target)))
@@ -196,8 +195,8 @@ class Sketch:
 
     def run_compiled(self):
         """Check code for this machine, with poison in all unspecified padding."""
-        options = Options(poison_padding=True, guard_pages=True)
-        generated, _ = pipeline.generate(ircomp.parse(self.text), [host_target()], options)
+        options = Options(host_target(), poison_padding=True, guard_pages=True)
+        generated, _ = pipeline.generate(ircomp.parse(self.text), options)
         self.assert_computed_by(jit(generated, 1))
         return generated
 
@@ -219,3 +218,9 @@ def contractions(where):
 def outside(module, name):
     """Ops of that name that are in no dispatch."""
     return [op for op in module.functions[-1].body.ops if op.kind.name.endswith(name)]
+
+
+def matrices_of(lowered):
+    """The problem and the cache blocks of each matrix kernel that a function calls."""
+    launches = (x for versions in lowered.dispatches.values() for x in versions[-1].launches)
+    return [matrix for launch in launches for matrix in launch.matrices]

@@ -15,7 +15,7 @@ from test_library import build, emulated, gcc, run, tool
 import ircomp
 from ircomp.backend.library import write_library
 from ircomp.pipeline import generate
-from ircomp.targets import parse_target
+from ircomp.targets import Options, parse_target
 
 WEIGHTS = np.arange(16, dtype=np.float32).reshape(4, 4) - 5
 X = np.arange(1, 9, dtype=np.float32).reshape(2, 4)
@@ -52,7 +52,8 @@ PRINTED = f"{(X @ WEIGHTS)[1, 3]:g}\n"
 
 
 def write(path, *targets):
-    generated, _ = generate(ircomp.parse(SOURCE), [parse_target(name) for name in targets])
+    first, *others = map(parse_target, targets)
+    generated, _ = generate(ircomp.parse(SOURCE), Options(first, tuple(others)))
     write_library(generated, path)
     return path
 

@@ -11,7 +11,7 @@ from sketch import TARGETS, Sketch, contractions, dispatches, ops, outside
 import ircomp
 from ircomp import pipeline
 from ircomp.passes import materialize
-from ircomp.targets import parse_target
+from ircomp.targets import Options, parse_target
 
 
 def quantized(s, spec, shape, make=None, element="i4"):
@@ -87,7 +87,10 @@ def test_the_text_is_the_same_for_every_target_until_it_is_materialized():
 
     def texts(last):
         passes = pipeline.passes_until(last)
-        return {str(pipeline.run_passes(module, passes, parse_target(name))) for name in TARGETS}
+        return {
+            str(pipeline.run_passes(module, passes, Options(parse_target(name))))
+            for name in TARGETS
+        }
 
     assert len(texts("fuse-encodings")) == 1
     assert len(texts("materialize-encodings")) >= 5
@@ -258,7 +261,9 @@ def test_the_manual_s_listings_are_what_the_passes_give():
     x, scales, values = s.input(50, 2, 30).data, s.input(12, 2).data, np.arange(720) % 16
     values, points = values.reshape(12, 2, 30), weights(module)[0].kind.data
     expected = np.einsum("mgk,ngk->mn", x, (values - points[..., None]) * scales[..., None])
-    for entry, after in pipeline.stages(module, pipeline.PASSES, parse_target("x86-64-v3")):
+    after = module
+    for entry in pipeline.PASSES:
+        after = entry.run(after, Options(parse_target("x86-64-v3")))
         text = " ".join(str(after).split())
         if entry.name not in listings:
             assert f"`{entry.name}`" in page

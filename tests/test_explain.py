@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from commands import EXAMPLES, output
 
+from ircomp.plan.layouts import Level
 from ircomp.report.layouts import Tiling
-from ircomp.targets.layouts import Level
 
 KINDS = """
 func.func @relayout(%x: tensor<8x9xf32>) -> tensor<9x8xf32> {

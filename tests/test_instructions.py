@@ -9,21 +9,21 @@ import numpy as np
 import pytest
 from other_cpus import Unavailable, run_somewhere
 
-from ircomp.backend.emit.matrix_kernel import KernelShape
 from ircomp.backend.emit.unit import Unit
-from ircomp.backend.generated import Entry, Generated, Options
+from ircomp.backend.generated import Entry, Generated
 from ircomp.backend.library import assembly
 from ircomp.backend.llvm.code import Operand, i64
 from ircomp.ir import SCALAR_TYPES
+from ircomp.loops.nodes import MULTIPLY_PARAMETERS, TileShape
+from ircomp.plan.kernels import register_vectors
 from ircomp.runtime.signature import Port, Signature
-from ircomp.targets import parse_target
+from ircomp.targets import Options, parse_target
 from ircomp.targets.instructions import (
     INSTRUCTIONS,
     SMALL,
     available_instructions,
     select_instruction,
 )
-from ircomp.targets.layouts import register_vectors
 
 TARGETS = [
     "x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v3+avxvnni", "x86-64-v4",
@@ -73,9 +73,13 @@ def add_entry(unit, instruction, name):
         start = code.offset(a, "i8", row * depth * instruction.operand.bytes)
         code.store(start, code.offset(table, "ptr", row))
     code.store(code.load("i8", rows * columns * instruction.accumulator.bytes, c), out)
-    strip = unit.strip(KernelShape(instruction, vectors, instruction.operand), [rows])
-    given = [table, i64(0), i64(1), i64(depth), b, out, i64(columns), i64(1), b, i64(rows)]
-    code.line(f"call void @{strip}({', '.join(map(str, given))}, i64 1, i64 0)\nret i32 0")
+    strip = unit.matrix_kernel(TileShape(instruction, vectors, instruction.operand), [rows])
+    given = dict.fromkeys(MULTIPLY_PARAMETERS, i64(0))
+    given |= {"rows": i64(rows), "tiles": i64(1), "segments": i64(1), "run": i64(depth)}
+    given |= {"table": table, "rhs": b, "upcoming": b}
+    given |= {"sums": out, "sums_pitch": i64(columns), "accumulate": i64(1)}
+    code.line(f"call void @{strip}({', '.join(map(str, given.values()))})")
+    code.line("ret i32 0")
     (query := unit.code()).store(i64(rows * columns), Operand("ptr", "%size"))
     query.entry.append("%size = getelementptr i64, ptr %results, i64 1")
     query.line("ret i32 0")
@@ -91,8 +95,8 @@ def add_entry(unit, instruction, name):
 
 
 def program(target, instructions):
-    generated = Generated(Options())
-    unit = Unit(generated, target)
+    generated = Generated(Options(target))
+    unit = Unit(generated, generated.options)
     for number, instruction in enumerate(instructions):
         add_entry(unit, instruction, f"f{number}")
     return generated

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from both_ways import ELEMENTS, check_body, random, type_of
 from commands import EXAMPLES
+from sketch import matrices_of
 
 import ircomp
-from ircomp.backend.generated import Options
 from ircomp.backend.library import jit
 from ircomp.passes.normalize import normalize
 from ircomp.pipeline import generate
-from ircomp.targets import host_target, parse_target
+from ircomp.targets import Options, host_target, parse_target
 
 ROW_MAXIMUM = """
 func.func @main(%x: tensor<4x100xf32>, %v: tensor<4xf32>, %i: tensor<4xindex>) -> tensor<4xf32> {
@@ -38,9 +38,9 @@ func.func @main(%x: tensor<?xf32>, %init: tensor<f32>) -> tensor<f32> {
 
 @pytest.fixture(scope="module", params=[1, 3], ids="{} threads".format)
 def matmul(request):
-    options = Options(poison_padding=True, guard_pages=True)
+    options = Options(host_target(), poison_padding=True, guard_pages=True)
     module = ircomp.read(EXAMPLES / "dynamic_matmul.ir")
-    return jit(generate(module, [host_target()], options)[0], request.param)["main"]
+    return jit(generate(module, options)[0], request.param)["main"]
 
 
 @pytest.mark.parametrize(
@@ -91,9 +91,9 @@ def test_a_long_sum_keeps_its_small_terms():
 
 
 def test_attention_reads_both_factors_of_both_products_in_place():
-    _, (compiled,) = generate(ircomp.read(EXAMPLES / "attention.ir"), [host_target()])
-    matrices = [m for d in compiled.dispatches for kernel in d.kernels for m in kernel.matrices]
-    assert [(m.problem.fills_lhs, m.problem.fills_rhs) for m in matrices] == [(False, False)] * 2
+    _, (compiled,) = generate(ircomp.read(EXAMPLES / "attention.ir"), Options(host_target()))
+    matrices = [problem for problem, _ in matrices_of(compiled)]
+    assert [(m.fills_lhs, m.fills_rhs) for m in matrices] == [(False, False)] * 2
 
 
 def test_only_small_weights_take_the_saturating_instruction():
@@ -117,9 +117,9 @@ def test_only_small_weights_take_the_saturating_instruction():
         f"func.func @main(%x: tensor<64x8xi8>, %c: tensor<64x16xi32>) -> ({results}) {{"
         f"{''.join(ops)}\n  return %r0, %r1 : {results}\n}}"
     )
-    _, (compiled,) = generate(module, [parse_target("x86-64-v3")])
-    matrices = [m for d in compiled.dispatches for kernel in d.kernels for m in kernel.matrices]
-    assert [m.form.instruction.mnemonic for m in matrices] == ["vpmaddubsw", "pmaddwd"]
+    _, (compiled,) = generate(module, Options(parse_target("x86-64-v3")))
+    matrices = [problem for problem, _ in matrices_of(compiled)]
+    assert [m.instruction.mnemonic for m in matrices] == ["vpmaddubsw", "pmaddwd"]
     x = np.full((64, 8), 255, np.uint8)
     for got, w in zip(ircomp.compile(module)["main"](x, np.zeros((64, 16), np.int32)), weights):
         np.testing.assert_array_equal(got, x.astype(np.int32) @ w)
@@ -137,8 +137,10 @@ func.func @main(%x: {stored}, %out: {seen}) -> {seen} {{
   %r = linalg.softmax dimension(2) ins(%t : {seen}) outs(%out : {seen}) -> {seen}
   return %r : {seen}
 }}""")
-    generated, (function,) = generate(module, [host_target()], Options(guard_pages=True))
-    assert function.dispatches[0].kernels[0].scratch.rows > 1
+    generated, (function,) = generate(module, Options(host_target(), guard_pages=True))
+    assert [
+        version.launches[0].scratch.rows > 1 for (version,) in function.dispatches.values()
+    ] == [True]
     powers = np.exp(x.transpose(0, 2, 1))
     expected = powers / powers.sum(2, keepdims=True)
     np.testing.assert_allclose(jit(generated, 2)["main"](x, expected), expected, rtol=1e-5)

@@ -12,8 +12,8 @@ import ircomp
 from ircomp import cli, pipeline
 from ircomp.interp import Interpreted
 from ircomp.ir import SCALAR_TYPES, AffineMap, Encoding, TensorType
-from ircomp.targets import parse_target
-from ircomp.targets.layouts import Level, coalesce, packed_shape, resolve
+from ircomp.plan.layouts import Level, coalesce, packed_shape, resolve
+from ircomp.targets import Options, parse_target
 
 MATMUL = ((0, 2), (2, 1), (0, 1))
 
@@ -51,7 +51,7 @@ def laid_out(array, layout):
     [
         ("x86-64-v3", "f32 f32 f32", 2 * 8, 1),
         ("x86-64-v3", "f64 f64 f64", 2 * 4, 1),
-        ("x86-64-v3", "i8 i8 i32", 2 * 8, 4),
+        ("x86-64-v3", "i8 i8 i32", 2 * 8, 2),
         ("x86-64-v3", "i16 i16 i32", 2 * 8, 2),
         ("x86-64-v3", "f32 i4 f32", 2 * 8, 8),
         ("x86-64-v4+avx512vnni", "i8 i8 i32", 4 * 16, 4),
@@ -195,7 +195,7 @@ def measuring(attribute, shape="?x?xf32", attributes=""):
 def size_on(target, module):
     """For 17 by 30. The interpreter and the pass must agree."""
     target = parse_target(target)
-    resolved = pipeline.find_pass("materialize-encodings").run(module, target)
+    resolved = pipeline.find_pass("materialize-encodings").run(module, Options(target))
     assert not ops(resolved, "sizeof")
     (size,) = {int(Interpreted(m, target)["main"](17, 30)) for m in (module, resolved)}
     return size

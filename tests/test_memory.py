@@ -8,17 +8,24 @@ import pytest
 from both_ways import check_body, random
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sketch import Sketch, dispatches
+from sketch import Sketch
 
 import ircomp
 from ircomp import cli, pipeline
-from ircomp.plan.memory import plan_memory, storage
-from ircomp.targets import host_target
+from ircomp.analysis.overwrites import storage
+from ircomp.plan.memory import CALLERS_MEMORY, is_in_place, planned_buffers
+from ircomp.targets import Options, host_target
 
 
 def planned(text):
-    module = pipeline.run_passes(ircomp.parse(text), pipeline.PASSES, host_target())
-    return module, plan_memory(module.functions[0])
+    module = pipeline.run_passes(ircomp.parse(text), pipeline.PASSES, Options(host_target()))
+    body = ircomp.parse(str(module)).functions[0].body  # The text alone has to tell.
+    return body, planned_buffers(body)
+
+
+def tensors_by_buffer(buffers):
+    used = set(buffers.values()) - {CALLERS_MEMORY}
+    return [[value for value in buffers if buffers[value] == buffer] for buffer in used]
 
 
 @settings(max_examples=6, derandomize=True, database=None, deadline=None)
@@ -32,14 +39,12 @@ def test_tensors_that_share_a_buffer_are_never_alive_together(steps):
         earlier = s.binary("addf", values[left % len(values)], values[right % len(values)])
         last = s.reshape(s.reshape(values[-1], 16), 4, 4) if viewed else values[-1]
         values.append(s.matmul(last, s.unary("math.tanh", earlier, np.tanh)))
-    module, plan = planned(s.returns(values[-1], values[2]).text)
-    body = module.functions[0].body
+    body, buffers = planned(s.returns(values[-1], values[2]).text)
     last_read = {storage(value): n for n, op in enumerate(body.ops) for value in op.inputs}
-    for tenants in plan.tenants:
-        for before, after in itertools.pairwise(tenants):
+    for tensors in tensors_by_buffer(buffers):
+        for before, after in itertools.pairwise(tensors):
             assert last_read[before] < body.ops.index(after.owner)
-    assert set(plan.result_of) == set(body.results)
-    assert plan.result_of.keys().isdisjoint(plan.buffer_of)
+    assert {value for value in buffers if buffers[value] == CALLERS_MEMORY} == set(body.results)
 
 
 def test_a_residual_keeps_its_buffer_while_others_take_turns():
@@ -48,8 +53,8 @@ def test_a_residual_keeps_its_buffer_while_others_take_turns():
     x = first = s.matmul(s.input(6, 8), flip)
     for _ in range(5):
         x = s.matmul(x, flip)
-    _, plan = planned(s.returns(s.binary("addf", x, first)).text)
-    assert sorted(map(len, plan.tenants)) == [1, 2, 2]
+    _, buffers = planned(s.returns(s.binary("addf", x, first)).text)
+    assert sorted(map(len, tensors_by_buffer(buffers))) == [1, 2, 2]
     s.run_compiled()
 
 
@@ -62,7 +67,9 @@ def test_a_slice_is_inserted_in_place_only_into_a_dead_tensor(still_needed):
     )
     changed = s.op(text, np.concatenate([large.data[:2], row.data, large.data[3:]]))
     s.returns(s.matmul(large if still_needed else changed, changed, "mk,nk->mn"))
-    assert len(planned(s.text)[1].in_place) == (not still_needed)
+    body, buffers = planned(s.text)
+    in_place = [is_in_place(op, buffers) for op in body.ops if op.kind.name.endswith("region")]
+    assert sum(in_place) == (not still_needed)
     s.run_compiled()
 
 
@@ -89,7 +96,7 @@ def test_a_broadcast_and_widened_operand_takes_no_workspace(tmp_path, capsys):
     s = Sketch()
     wide = s.widen(s.input(2048, 512, element="i8"), "mk->bmk", (8, 2048, 512))
     s.returns(s.matmul(wide, s.input(8, 16, 512), "bmk,bnk->bmn"))
-    assert len(dispatches(planned(s.text)[0])) == 1
+    assert len(planned(s.text)[1]) == 1
     assert workspace_bytes(s.text, tmp_path, capsys) <= 3_000_000 < wide.data.nbytes / 10
 
 

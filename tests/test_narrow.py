@@ -8,11 +8,11 @@ import ircomp
 from ircomp.analysis.bodies import as_contraction
 from ircomp.analysis.ranges import Ranges
 from ircomp.pipeline import passes_until, run_passes
-from ircomp.targets import host_target
+from ircomp.targets import Options, host_target
 
 
 def after(name, text):
-    return run_passes(ircomp.parse(text), passes_until(name), host_target()).functions[0]
+    return run_passes(ircomp.parse(text), passes_until(name), Options(host_target())).functions[0]
 
 
 def elementwise(result, ins, type, body, places=None):

@@ -7,7 +7,7 @@ from sketch import Sketch, contractions, dispatches, ops, outside
 import ircomp
 from ircomp import pipeline
 from ircomp.ops.scalar import constant_of
-from ircomp.targets import parse_target
+from ircomp.targets import Options, parse_target
 
 
 def names(dispatch):
@@ -125,16 +125,16 @@ def test_propagate_encodings_reaches_the_edges(before):
     assert ops(unset.operands[0].owner, "maximumf")
 
 
-def test_hoist_encodings_leaves_none_inside():
+def test_hoist_encodings_leaves_only_an_argument_that_one_contraction_reads():
     module = two_layers().after(until="hoist-encodings")
-    assert len(outside(module, ".set_encoding")) == len(ops(module, ".set_encoding")) == 4
+    assert (len(outside(module, ".set_encoding")), len(ops(module, ".set_encoding"))) == (3, 4)
     assert ops(dispatches(module)[0], "sitofp")
 
 
 def test_fuse_encodings_uses_the_producer_or_a_dispatch_of_its_own():
     module = two_layers().after(until="fuse-encodings")
     assert not outside(module, ".set_encoding")
-    assert [names(d) for d in dispatches(module) if not contractions(d)] == [["set_encoding"]] * 3
+    assert [names(d) for d in dispatches(module) if not contractions(d)] == [["set_encoding"]] * 2
     first, second = (d for d in dispatches(module) if contractions(d))
     assert first.result.type.encoding.operand == 0
     assert contractions(second)[0].operands[0] is first.result
@@ -167,11 +167,11 @@ def test_evaluate_constants_does_not_store_what_grows_much():
     assert constant_of(folded) is not None and constant_of(computed) is None
 
 
-def test_sink_packs_moves_a_pack_with_one_reader():
+def test_a_pack_with_one_reader_fills_its_panels():
     s = Sketch()
     own, shared = s.input(6, 20), s.input(6, 20)
     s.returns(*(s.matmul(s.input(9, 6), y) for y in (own, shared, shared)))
-    assert len(dispatches(s.after(until="evaluate-constants"))) == 5
+    assert str(s.after(until="evaluate-constants")) == str(s.after(until="sink-packs"))
     found = [
         (len(ops(d, "linalg.pack")), len(contractions(d)))
         for d in dispatches(s.after(until="sink-packs"))
@@ -301,11 +301,13 @@ def test_any_pass_runs_on_any_input(name):
     s.returns(x._replace(data=x.data @ y.data + x.data))
     module, target, seen = ircomp.parse(foreign(name)), parse_target("x86-64-v3"), set()
     for entry in (*pipeline.PASSES, *pipeline.OTHER_PASSES):
-        text = str(entry.run(module, target))
+        text = str(entry.run(module, Options(target)))
         if text not in seen:
             seen.add(text)
             parsed = ircomp.parse(text)
             assert str(parsed) == text, entry.name
             s.assert_computed_by(ircomp.interpret(parsed))
         assert entry.name != "materialize-encodings" or "encoding" not in text
-    s.assert_computed_by(ircomp.interpret(pipeline.run_passes(module, pipeline.PASSES, target)))
+    s.assert_computed_by(
+        ircomp.interpret(pipeline.run_passes(module, pipeline.PASSES, Options(target)))
+    )

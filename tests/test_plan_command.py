@@ -60,13 +60,23 @@ def test_too_many_sizes_are_a_located_error(command):
     assert re.search(r"\.ir:7:\d+: error: linalg.batch_matmul has 4 loops", message)
 
 
-def test_the_cheapest_candidate_is_chosen_and_the_compiled_one_is_marked(command):
-    (entry,) = json.loads(command("plan", "examples/split_heads.ir", "--json"))
-    assert entry["cost"] == min(candidate["cost"] for candidate in entry["candidates"])
+def test_the_marked_candidate_has_the_blocks_that_explain_reports(command):
+    model, target = "examples/split_heads.ir", ("--target", "x86-64-v3")
+    (entry,) = json.loads(command("plan", model, "--json", *target))
     (marked,) = [c for c in entry["candidates"] if "compiled_blocks" in c]
+    (function,) = json.loads(command("explain", model, "--json", *target))["functions"]
+    (matrix,) = [m for dispatch in function["dispatches"] for m in dispatch["matrices"]]
+    assert marked["compiled_blocks"]["depth"] == matrix["block"][2]
     heads, rows, width = (size or whole for size, whole in zip(marked["tile"], (12, 128, 32)))
-    assert rows == min(marked["compiled_blocks"]["rows"], 128)
-    assert 0 <= heads * width - min(marked["compiled_blocks"]["columns"], 384) < 32
+    assert rows == min(matrix["block"][0], 128)
+    assert 0 <= heads * width - marked["compiled_blocks"]["columns"] < 32
+
+
+def test_the_chosen_tiling_computes_nothing_twice(command):
+    """The batch is independent, so a tiling of it alone needs no recomputation and fits the cache."""
+    (entry,) = json.loads(command("plan", EXAMPLE, "--json", "--target", "x86-64-v3"))
+    assert entry["tile"] == [1, 0, 0, 0] and entry["recompute"] == {"%A": 1, "%B": 1}
+    assert entry["footprint_bytes"] == 4 * (2 * 16 * 32 + 2 * 32 * 14 + 2 * 16 * 14)
 
 
 @pytest.mark.parametrize("tile", [[], ["--tile", "3,5,4,7"]])
@@ -85,11 +95,11 @@ def groups_of(text):
 
 
 def test_a_factor_is_fused_only_where_the_blocks_do_not_repeat_it():
-    tall = Path(EXAMPLE).read_text().replace("16x", "1024x")
+    tall = Path(EXAMPLE).read_text().replace("16x", "2040x")
     (product,) = [group for group in groups_of(tall) if group.contraction]
     assert [op.result.name for op in product.ops] == ["A", "1"]
-    ((value, reason),) = [(value, reason) for value, reason in product.refusals.items() if reason]
-    assert value.name == "B" and "computed 4 times" in reason
+    (note,) = product.notes
+    assert note.startswith("%B") and "computed 2 times" in note
 
 
 @pytest.mark.parametrize(("producer", "count"), [("negf", 1), ("exp", 2)])
@@ -106,6 +116,5 @@ def test_only_a_cheap_producer_is_repeated_by_overlapping_windows(producer, coun
       return %r : tensor<64xf32>
     }}""")
     assert len(groups) == count
-    assert list(groups[-1].refusals.values()) == ["each element would be computed 2.9 times"] * (
-        count - 1
-    )
+    reasons = [note.partition(": ")[2] for note in groups[-1].notes]
+    assert reasons == ["each element would be computed 2.9 times"] * (count - 1)

@@ -9,7 +9,7 @@ from both_ways import check, function, random
 import ircomp
 from ircomp.backend.library import assembly
 from ircomp.pipeline import generate
-from ircomp.targets import host_target, parse_target
+from ircomp.targets import Options, host_target, parse_target
 from ircomp.testing.checks import check_compiler, isolated
 from ircomp.testing.draft import Case
 
@@ -131,7 +131,7 @@ def test_one_truncated_element_after_a_whole_vector_is_stored_at_its_own_width(w
     a = random(17, dtype=wide) * 100
     text = function("%r0 = arith.trunci %a : $A to $0", [a], [a.astype(narrow)])
     check(text, [a], [a.astype(narrow)])
-    code = assembly(generate(ircomp.parse(text), [parse_target("x86-64-v4")])[0])
+    code = assembly(generate(ircomp.parse(text), Options(parse_target("x86-64-v4")))[0])
     kernel = code.split("dispatch.0.0:")[1].split("retq")[0]
     stores = re.findall(r"(\w+)\t.*%[xyz]mm\d+, -?\d*\(", kernel)
     assert len(stores) == 2 and all(name.startswith("vpmov") for name in stores)

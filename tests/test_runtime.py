@@ -19,6 +19,7 @@ import numpy as np
 import pytest
 from handwritten import FAILURE, handwritten
 
+import ircomp
 from ircomp import Error
 from ircomp.backend.library import assembly, jit, llvm_text, write_library
 from ircomp.runtime.library import load
@@ -264,10 +265,11 @@ def test_files_that_are_not_usable_libraries(library, tmp_path):
 def test_targets_that_cannot_run_here_are_refused():
     with pytest.raises(Error, match="cannot run on this"):
         jit(handwritten(FOREIGN), 1)
-    with pytest.raises(Error, match="cannot serve both"):
-        jit(handwritten("host", FOREIGN), 1)
-    with pytest.raises(Error, match="not for sm_80"):
-        jit(handwritten("sm_80"), 1)
+    module = ircomp.parse("func.func @main() { return }")
+    with pytest.raises(Error, match="must share an architecture"):
+        ircomp.compile(module, target=["host", FOREIGN])
+    with pytest.raises(Error, match="CPU code only"):
+        ircomp.compile(module, target="sm_80")
 
 
 def test_features_are_detected_as_llvm_detects_them():

@@ -1,6 +1,7 @@
 """Whole products and convolutions on every kind of CPU, against NumPy."""
 
 import platform
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import ml_dtypes
@@ -9,10 +10,10 @@ import pytest
 from other_cpus import Unavailable, call_from_c, run_somewhere
 
 import ircomp
-from ircomp.backend.generated import Options
 from ircomp.backend.library import assembly
 from ircomp.pipeline import generate
-from ircomp.targets import host_target, parse_target
+from ircomp.targets import Options, host_target, parse_target
+from ircomp.targets.features import aarch64_features
 
 FLOATS = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64}
 
@@ -112,8 +113,9 @@ def compiled(targets, products):
     module = ircomp.parse("\n".join(text for text, _, _ in cases))
     # Guard pages are no use under qemu-x86_64, whose vmaskmov reads the masked lanes too.
     guarded = "arm" in targets[0] or (len(targets) == 1 and "avx2" in host_target().features)
-    options = Options(poison_padding=True, guard_pages=guarded)
-    generated, _ = generate(module, [parse_target(name) for name in targets], options)
+    first, *others = map(parse_target, targets)
+    options = Options(first, tuple(others), poison_padding=True, guard_pages=guarded)
+    generated, _ = generate(module, options)
     calls = [(f"f{n}", arguments) for n, (_, arguments, _) in enumerate(cases)]
     return generated, calls, [expected for _, _, expected in cases]
 
@@ -177,3 +179,9 @@ def test_names():
     for name, message in [("pentium", "unknown target"), ("armv8-a+avxvnni", "unknown extension")]:
         with pytest.raises(ircomp.Error, match=message):
             parse_target(name)
+
+
+def test_an_aarch64_host_has_the_features_that_the_kernel_reports(monkeypatch):
+    words = {16: 3 | 3 << 9 | 1 << 20 | -(1 << 31), 26: 1 << 13}
+    monkeypatch.setattr("ctypes.CDLL", lambda name: SimpleNamespace(getauxval=words.get))
+    assert aarch64_features() == {"neon", "fullfp16", "dotprod", "i8mm"}

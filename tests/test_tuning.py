@@ -5,10 +5,11 @@ import json
 import numpy as np
 import pytest
 from commands import EXAMPLES, command, output
+from sketch import matrices_of
 
 import ircomp
 from ircomp.pipeline import generate
-from ircomp.targets import Choice, parse_target
+from ircomp.targets import Choice, Options, parse_target
 from ircomp.targets.tuning import tuning_text, with_tuning
 
 PRODUCT = """
@@ -25,16 +26,16 @@ VERSION_1 = """
 
 
 def matrix_for(target):
-    _, (compiled,) = generate(ircomp.parse(PRODUCT), [target])
-    (matrix,) = (m for d in compiled.dispatches for kernel in d.kernels for m in kernel.matrices)
+    _, (compiled,) = generate(ircomp.parse(PRODUCT), Options(target))
+    (matrix,) = matrices_of(compiled)
     return matrix
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_version_1_file_sets_the_tiles(tmp_path, encoding):
     (path := tmp_path / "tuning.json").write_text(VERSION_1, encoding=encoding, newline="\r\n")
-    matrix = matrix_for(with_tuning(parse_target("x86-64-v3"), path))
-    assert (matrix.width, matrix.blocks.columns, matrix.blocks.depth) == (24, 24, 16)
+    problem, blocks = matrix_for(with_tuning(parse_target("x86-64-v3"), path))
+    assert (problem.vectors, blocks.columns, blocks.depth) == (3, 24, 16)
 
 
 def test_a_file_for_other_vectors_changes_nothing(tmp_path):
@@ -58,7 +59,7 @@ def test_any_choice_gives_the_right_product(tmp_path, choice):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("[1, 2", "not a file that `ircomp tune` wrote"),
+        ("[1, 2", "this is not JSON"),
         ('{"format": "other"}', "not a file that `ircomp tune` wrote"),
         (VERSION_1.replace('"version": 1', '"version": 2'), "format version 2"),
         (VERSION_1.replace('"rows": 8', '"rows": -8'), "cannot have rows = -8"),

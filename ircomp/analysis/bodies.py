@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ircomp.ir import Block, LoopRoles, Op, ScalarType, Value
+from ircomp.ir import F32, Block, LoopRoles, Op, ScalarType, Value
 from ircomp.ops.scalar import SIGNATURES, Scalar, scalar_name
 from ircomp.ops.structured import Generic, LoopIndex, generic_of
 from ircomp.ops.tensor import Extract
@@ -18,6 +18,10 @@ COMBINERS = {
 }
 EXTENSIONS = ("arith.extf", "arith.extsi", "arith.extui")
 _CHEAP_MATH = {"math.absf", "math.absi", "math.fma", "math.floor", "math.ceil", "math.roundeven"}
+
+
+def accumulator_type(element: ScalarType) -> ScalarType:
+    return F32 if element.kind == "float" and element.bits < 32 else element
 
 
 def needed_ops(body: Block, values: Iterable[Value]) -> list[Op]:

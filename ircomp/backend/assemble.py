@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ircomp.backend.generated import ALIGNMENT, Generated
+from ircomp.backend.generated import Generated
 from ircomp.backend.llvm.machine_code import BASELINE_CPU
-from ircomp.errors import Error
+from ircomp.plan.memory import ALIGNMENT
 from ircomp.runtime.description import (
     INTERFACE_VERSION,
     MAX_INTERFACE_RANK,
@@ -20,7 +20,7 @@ from ircomp.runtime.description import (
 from ircomp.targets import Target
 from ircomp.targets.features import required_bits
 
-WEIGHTS_SECTION = ".ircomp.weights"
+WEIGHTS_SECTION, WEIGHTS_POINTER = ".ircomp.weights", "ircomp.weights"
 _FUNCTION_NAME = re.compile(r"^(?:define|declare) [^@\n]*@([^(\n]+)\(", re.MULTILINE)
 _LEFT_TO_LIBRARY = re.compile(r"^(@rt\S+ = external|declare \S+ @rt\.).*$", re.MULTILINE)
 _NOT_INLINED = re.compile(r"^define internal ([^\n]*\)) nounwind( \{$.*?^\})", re.M | re.S)
@@ -34,11 +34,6 @@ def identifier(text: str) -> str:
 
 def describe(generated: Generated, prefix: str) -> Description:
     targets = [variant.target for variant in generated.variants]
-    for target in targets:
-        if target.arch not in BASELINE_CPU:
-            raise Error(f"ircomp generates code for x86-64 and AArch64, not for {target.name}")
-        if target.arch != targets[0].arch:
-            raise Error(f"one library cannot serve both {targets[0].name} and {target.name}")
     entries = generated.variants[0].entries
     # A name that C can spell is kept, and the others give way to it.
     taken = {name for entry in entries if (name := entry.signature.name) == identifier(name)}
@@ -114,10 +109,11 @@ def _data(generated: Generated, description: Description, linkage: str) -> Itera
     yield f'@rt.json = private constant {_bytes(description.to_json())}, section "{SECTION}"'
     # The weights take this byte's place in the object file. They are reached through a pointer,
     # which spans any distance and which a program that is compiled in process can redirect.
+    pointer = f"weights.{description.prefix}" if linkage == "internal" else WEIGHTS_POINTER
     yield f"""@rt.first = private constant i8 0, section "{WEIGHTS_SECTION}", align {ALIGNMENT}
-@{description.prefix}.weights = hidden global ptr @rt.first
+@{pointer} = hidden global ptr @rt.first
 define internal ptr @rt.weights() alwaysinline nounwind {{
-  %weights = load ptr, ptr @{description.prefix}.weights, !invariant.load !{{}}
+  %weights = load ptr, ptr @{pointer}, !invariant.load !{{}}
   ret ptr %weights
 }}"""
 
@@ -173,12 +169,12 @@ def _forwarded(symbol: str, callee: str, result: str, parameter: str = "ptr") ->
 def _exported(symbol: str, variants: list[str], allocated: list[int]) -> Iterator[str]:
     """A function of the C interface. If it fails, it frees the results that it has allocated."""
     table = ", ".join(f"ptr @{name.removeprefix('@')}" for name in variants)
-    yield f"@{symbol}.variants = private constant [{len(variants)} x ptr] [{table}]"
+    yield f"@variants.{symbol} = private constant [{len(variants)} x ptr] [{table}]"
     yield f"define i32 @{symbol}({_PARAMETERS}) nounwind {{"
     for n in allocated:
         yield f"  %at{n} = getelementptr [{1 + MAX_INTERFACE_RANK} x i64], ptr %results, i64 {n}"
         yield f"  store ptr null, ptr %at{n}"
-    yield f"  %status = call i32 @rt.enter({_PARAMETERS}, ptr @{symbol}.variants)"
+    yield f"  %status = call i32 @rt.enter({_PARAMETERS}, ptr @variants.{symbol})"
     yield "  %fine = icmp eq i32 %status, 0\n  br i1 %fine, label %done, label %failed\nfailed:"
     for n in allocated:
         yield f"  %data{n} = load ptr, ptr %at{n}\n  call void @free(ptr %data{n})"
@@ -188,7 +184,7 @@ def _exported(symbol: str, variants: list[str], allocated: list[int]) -> Iterato
 
 def _attributes(number: int, target: Target) -> str:
     # Without this hint LLVM splits vpdpwssd in two, to shorten a chain that nothing waits on.
-    hints = ["fast-dpwssd"] * (target.arch == "x86_64")
+    hints = ["fast-dpwssd"] if target.arch == "x86_64" else []
     attributes = {
         "target-cpu": BASELINE_CPU[target.arch],
         "target-features": ",".join(

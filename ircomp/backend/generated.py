@@ -9,22 +9,12 @@ import numpy as np
 
 from ircomp.errors import Error
 from ircomp.ir import Array
+from ircomp.plan.memory import ALIGNMENT
 from ircomp.runtime.signature import Signature
-from ircomp.targets import Target
+from ircomp.targets import Options, Target
 
 #: The status of a failed allocation. Zero is success, and status ``n`` is ``errors[n - 1]``.
 OUT_OF_MEMORY = 1
-ALIGNMENT = 64
-
-
-@dataclass(frozen=True, slots=True)
-class Options:
-    #: For tests: unspecified padding holds poison, as in the interpreter, rather than zeros.
-    poison_padding: bool = False
-    #: For tests: every buffer of the workspace ends at a page that may not be touched.
-    guard_pages: bool = False
-    #: Add up the time of each dispatch in the context's counters.
-    profile: bool = False
 
 
 class Weights:

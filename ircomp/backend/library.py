@@ -11,7 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ircomp.backend.assemble import assemble, describe, identifier, separate_runtime
+from ircomp.backend.assemble import (
+    WEIGHTS_POINTER,
+    assemble,
+    describe,
+    identifier,
+    separate_runtime,
+)
 from ircomp.backend.generated import Generated
 from ircomp.backend.header import header
 from ircomp.backend.linux.link import find_linker, link, write_object
@@ -50,7 +56,7 @@ def write_library(generated: Generated, output: Path) -> None:
         with tempfile.TemporaryDirectory(prefix=".ircomp-", dir=output.parent) as folder:
             code = machine_code.object_code(assemble(generated, description), description.arch)
             made, made_header = Path(folder, "code.o"), Path(folder, "code.h")
-            made_header.write_text(header(description))
+            made_header.write_text(header(description, [v.target for v in generated.variants]))
             write_object(code, generated.weights, made)
             if linker:
                 made = link(linker, made, machine_code.object_code("", description.arch))
@@ -72,7 +78,7 @@ class _InProcess(Image):
         else:
             self._weights = weights
         self._find = machine_code.load_objects(objects, description.arch)
-        pointer = ctypes.c_void_p.from_address(self._find(f"{description.prefix}.weights"))
+        pointer = ctypes.c_void_p.from_address(self._find(WEIGHTS_POINTER))
         pointer.value = np.frombuffer(self._weights, np.uint8).ctypes.data
 
     def address(self, symbol: str) -> int:

@@ -6,12 +6,12 @@ import time
 
 from ircomp.backend.emit.matrix_kernel import apply_instruction
 from ircomp.backend.emit.unit import Unit
-from ircomp.backend.generated import Entry, Generated, Options
+from ircomp.backend.generated import Entry, Generated
 from ircomp.backend.library import jit
 from ircomp.backend.llvm.code import Operand, i64, literal
 from ircomp.ir import F32
 from ircomp.runtime.signature import Signature
-from ircomp.targets import Target
+from ircomp.targets import Options, Target
 from ircomp.targets.instructions import select_instruction
 
 _STEPS, _TRIALS = 500_000, 40
@@ -19,8 +19,8 @@ _STEPS, _TRIALS = 500_000, 40
 
 def measure_peak(target: Target) -> float:
     """In f32 GFLOP/s, from a loop of independent multiply-adds that never touches memory."""
-    generated = Generated(Options())
-    unit, instruction = Unit(generated, target), select_instruction(target, [F32] * 3)
+    generated = Generated(Options(target))
+    unit, instruction = Unit(generated, generated.options), select_instruction(target, [F32] * 3)
     assert instruction
     code, lanes = unit.code(), instruction.lanes(target)
     sums = [code.local("float", lanes) for _ in range(target.registers * 3 // 4)]

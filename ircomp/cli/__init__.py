@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 
 from ircomp.cli.arguments import parser
+from ircomp.cli.signals import handling
 from ircomp.errors import Error
 
 
@@ -21,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     gc.set_threshold(100_000)  # Passes make many small objects, and few of them are garbage.
     try:
-        status: int = importlib.import_module(f"ircomp.cli.{args.module}").run(args)
+        with handling(_leave, signal.SIGTERM, signal.SIGHUP):
+            status: int = importlib.import_module(f"ircomp.cli.{args.module}").run(args)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
@@ -38,6 +40,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         failure = error
     print(failure, file=sys.stderr)
     return 1
+
+
+def _leave(number: int, frame: object) -> None:
+    """An exception lets child processes and temporary files be cleaned up on the way out."""
+    raise SystemExit(128 + number)
 
 
 def _prepare_streams() -> None:

@@ -107,7 +107,7 @@ def parser() -> argparse.ArgumentParser:
     which = sub.add_mutually_exclusive_group()
     which.add_argument("--passes", metavar="A,B,C", help="default: the whole pipeline")
     which.add_argument("--until", metavar="PASS", help="the pipeline up to and including PASS")
-    which.add_argument("--emit", choices=["llvm", "asm"], help="print the generated code")
+    which.add_argument("--emit", choices=["loops", "llvm", "asm"], help="print the generated code")
     which.add_argument("--list-passes", action="store_true", help="list the passes")
     sub.add_argument("--print-after-all", action="store_true", help="print IR after every pass")
     sub.add_argument("--elide", action="store_true", help="leave large constants out")

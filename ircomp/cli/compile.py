@@ -9,6 +9,7 @@ from ircomp.cli import files
 from ircomp.cli.compiling import compiling
 from ircomp.errors import Error
 from ircomp.pipeline import generate
+from ircomp.targets import Options
 
 
 def run(args: Namespace) -> int:
@@ -18,9 +19,10 @@ def run(args: Namespace) -> int:
         raise Error(f"cannot write {args.output}: name a file in a folder that exists")
     for source in (args.file, *args.parameters):
         files.refuse_overwriting(source, args.output, args.output.with_suffix(".h"))
+    options = Options(targets[0], tuple(targets[1:]))
     with compiling(len(targets)) as step:
         # No variable holds the module, so that its weights are freed once they are packed.
-        generated = generate(files.load_module(args.file, args.parameters), targets, None, step)[0]
+        generated = generate(files.load_module(args.file, args.parameters), options, step)[0]
         step("machine-code")
         write_library(generated, args.output)
     return 0

@@ -5,15 +5,18 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 from dataclasses import asdict, is_dataclass
+from pathlib import Path
 from typing import Any
 
+from ircomp import pipeline
 from ircomp.cli import files
-from ircomp.cli.compiling import build, compiling
+from ircomp.cli.compiling import compiling
 from ircomp.errors import Location
 from ircomp.report.explain import report
 from ircomp.report.explain_text import report_text
 from ircomp.report.layouts import Tiling
 from ircomp.report.page import page
+from ircomp.targets import Options
 
 
 def _as_json(item: Any) -> object:
@@ -38,11 +41,15 @@ def run(args: Namespace) -> int:
             names = [signature.name] if args.function else names
             if args.input:
                 inputs[signature.name] = files.load_inputs(signature, args.input)
-        built = build(module, target, step)
+        options, stages = Options(target), {"input": module}
+        for entry in pipeline.PASSES:
+            module = stages[entry.name] = pipeline.run_passes(module, [entry], options, step)
         step("report")
-        reports = [report(built, name, inputs.get(name)) for name in names]
+        functions = {f.function.name: f for f in pipeline.generate(module, options, passes=())[1]}
+        reports = [report(functions[name], target, inputs.get(name)) for name in names]
         if args.html:
-            files.write_text(args.html, page(args.file, built, reports))
+            title = f"{Path(args.file).name} for {target.name}"
+            files.write_text(args.html, page(title, stages, reports))
     if args.json:
         print(json.dumps({"target": target.name, "functions": reports}, indent=2, default=_as_json))
     elif not args.html:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import io
 import math
+import re
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -19,7 +21,7 @@ from ircomp.errors import Error
 from ircomp.frontends import mlir
 from ircomp.frontends.mlir.parameters import bind_parameters
 from ircomp.ir import Array, Module
-from ircomp.runtime.signature import Port, Signature, checked_arguments
+from ircomp.runtime.signature import NARROW_INTEGERS, Port, Signature, checked_arguments
 from ircomp.targets import Target, parse_target
 
 #: What a dynamic extent is in random inputs.
@@ -66,6 +68,11 @@ def signatures_of(module: Module) -> dict[str, Signature]:
     return {f.name: signature_of(f) for f in module.functions if f.public}
 
 
+def only(module: Module, name: str) -> Module:
+    """``module`` with one public function."""
+    return module.with_functions([replace(f, public=f.name == name) for f in module.functions])
+
+
 def choose_function(signatures: Mapping[str, Signature], name: str | None) -> Signature:
     if name is None and len(signatures) == 1:
         (name,) = signatures
@@ -95,18 +102,24 @@ def _load_input(text: str, port: Port) -> Any:
         return number
     try:
         with open(text, "rb") as file:
-            array = np.lib.format.read_array(file, allow_pickle=False)
+            array = _read_array(file)
     except OSError as error:
         raise Error(f"cannot read {text}: {error.strerror or error}") from None
     except Exception as error:  # A damaged header fails in NumPy's tokenizer, in many ways.
         raise Error(f"{text} is not a sound .npy file ({error})") from None
-    # The format has no name for bf16 and narrower floats, so NumPy saves them as plain bytes.
-    dtype = named_dtype(port.dtype)
-    return array.view(dtype) if array.dtype == f"V{dtype.itemsize}" == _saved_as(dtype) else array
+    if array.dtype.kind != "V":
+        return array
+    dtype = named_dtype(f"int{port.element[1]}" if port.element in NARROW_INTEGERS else port.dtype)
+    return array.view(dtype) if dtype.isbuiltin != 1 and dtype.itemsize == array.itemsize else array
 
 
-def _saved_as(dtype: np.dtype[Any]) -> str:
-    return dtype.str if dtype.isbuiltin == 1 else f"V{dtype.itemsize}"
+def _read_array(file: IO[bytes]) -> Array:
+    """The format has no names for the types of ``ml_dtypes``. NumPy saves them as plain bytes,
+    but f8E5M2 as a float of one byte, which it then refuses to read."""
+    start = file.read(64)
+    contents = io.BytesIO(re.sub(rb"'[<|]f1'", b"'|V1'", start) + file.read())
+    array: Array = np.lib.format.read_array(contents, allow_pickle=False)
+    return array
 
 
 def random_inputs(signature: Signature, seed: int = 0) -> list[Array]:

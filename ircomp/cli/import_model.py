@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
+import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -20,6 +22,7 @@ _OLDEST_OPSET = 17
 _TO_LINALG = (
     "--compile-to=input",
     "--iree-torch-emit-async-entry-points=false",
+    "--iree-input-demote-f64-to-f32=false",
     "--mlir-disable-threading",
 )
 _SHOWN_LINES, _SHOWN_WIDTH = 6, 240
@@ -65,9 +68,15 @@ def _fix_dims(graph: Any, sizes: Mapping[str, int]) -> list[str]:
 
 def _run_tool(what: str, module: str, *arguments: object) -> None:
     command = [sys.executable, "-m", f"iree.compiler.tools.{module}", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        lines = [line for line in done.stderr.splitlines() if line[:1].strip()]
+    pipes: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, errors="replace", process_group=0, **pipes) as tool:
+        try:
+            _, complaints = tool.communicate()
+        except BaseException:
+            os.killpg(tool.pid, signal.SIGKILL)  # The tool has a child of its own.
+            raise
+    if tool.returncode:
+        lines = [line for line in complaints.splitlines() if line[:1].strip()]
         lines = [x for x in lines if not x.startswith("Traceback")] or ["it gave no reason"]
         shown = "".join(f"\n  {line[:_SHOWN_WIDTH]}" for line in lines[:_SHOWN_LINES])
         raise Error(f"IREE cannot {what}:{shown}")

@@ -10,6 +10,7 @@ from ircomp.cli import files
 from ircomp.cli.compiling import code_text
 from ircomp.cli.terminal import progress
 from ircomp.report.text import table
+from ircomp.targets import Options
 
 
 def _passes(args: Namespace) -> list[pipeline.Pass]:
@@ -29,15 +30,16 @@ def run(args: Namespace) -> int:
         return 0
     if args.file is None and sys.stdin.isatty():
         args.usage_error("name a FILE, or pipe the IR in")
-    target, passes, path = files.load_target(args.target), _passes(args), args.file or "-"
-    module = files.read_module(path, args.parameters)
+    options, passes = Options(files.load_target(args.target)), _passes(args)
+    module = after = files.read_module(args.file or "-", args.parameters)
     if args.print_after_all:
-        for entry, after in pipeline.stages(module, passes, target):
+        for entry in passes:
+            after = entry.run(after, options)
             print(f"// ----- IR after {entry.name} -----\n{after.printer(after, args.elide)}")
     elif not args.emit:
         with progress(len(passes)) as step:
-            module = pipeline.run_passes(module, passes, target, step)
+            module = pipeline.run_passes(module, passes, options, step)
         sys.stdout.write(module.printer(module, args.elide))
     if args.emit:
-        sys.stdout.write(code_text(module, target, args.emit))
+        sys.stdout.write(code_text(module, options, args.emit))
     return 0

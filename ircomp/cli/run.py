@@ -13,6 +13,7 @@ import numpy as np
 
 import ircomp
 from ircomp.cli import files
+from ircomp.cli.signals import stoppable
 from ircomp.errors import Error
 from ircomp.ir import Array
 from ircomp.runtime.signature import NARROW_INTEGERS, Signature
@@ -60,15 +61,18 @@ def _call_library(args: Namespace) -> tuple[Signature, Any]:
         raise Error(f"{args.file} is compiled already: {options} need the MLIR text")
     program = ircomp.load(args.file, args.threads)
     signature = files.choose_function(program.signatures, args.function)
-    return signature, program[signature.name](*_arguments(args, signature))
+    inputs = _arguments(args, signature)
+    with stoppable():
+        return signature, program[signature.name](*inputs)
 
 
 def _call_text(args: Namespace) -> tuple[Signature, Any]:
-    from ircomp.backend.generated import Options
     from ircomp.backend.library import jit
-    from ircomp.cli.compiling import build, compiling
+    from ircomp.cli.compiling import compiling
     from ircomp.interp import Interpreted
+    from ircomp.pipeline import generate
     from ircomp.report.profile import profile_text
+    from ircomp.targets import Options
 
     target = files.load_target(args.target, args.tuning)
     threads = args.threads or (1 if args.profile else None)
@@ -79,12 +83,14 @@ def _call_text(args: Namespace) -> tuple[Signature, Any]:
         if args.interpret:
             step("interpret")
             return signature, Interpreted(module, target)[signature.name](*inputs)
-        built = build(module, target, step, options=Options(profile=args.profile))
+        options = Options(target, profile=args.profile)
+        generated, (lowered,) = generate(files.only(module, signature.name), options, step)
         step("machine-code")
-        program = jit(built.generated, threads)
-    returned = program[signature.name](*inputs)
+        program = jit(generated, threads)
+    with stoppable():
+        returned = program[signature.name](*inputs)
     if args.profile:
-        print(profile_text(program, built, signature.name, inputs, threads or 1))
+        print(profile_text(program, lowered, target, inputs, threads or 1))
     return signature, returned
 
 

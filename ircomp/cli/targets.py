@@ -6,10 +6,11 @@ from argparse import Namespace
 from collections import defaultdict
 
 from ircomp.ir import SCALAR_TYPES
+from ircomp.plan.kernels import register_vectors
+from ircomp.plan.layouts import MATRIX_CORES
 from ircomp.report.text import table
 from ircomp.targets import Target, host_target, parse_target
 from ircomp.targets.instructions import select_instruction
-from ircomp.targets.layouts import MATRIX_CORES, register_vectors
 from ircomp.targets.target import BASES, EXTENSIONS
 
 #: The factors' and the result's types. A ``u`` marks a factor that is extended with zeros.

@@ -12,13 +12,13 @@ import numpy as np
 from tqdm import tqdm
 
 from ircomp.analysis.access import estimate
-from ircomp.backend.generated import Options
 from ircomp.backend.library import jit
 from ircomp.cli import files
+from ircomp.cli.signals import stoppable
 from ircomp.ir import Array, Module
 from ircomp.pipeline import generate
 from ircomp.plan import blocking
-from ircomp.targets import Choice, Target
+from ircomp.targets import Choice, Options, Target
 from ircomp.targets.target import tuning_key
 from ircomp.targets.tuning import tuning_text
 
@@ -34,20 +34,17 @@ class _Build:
         self, module: Module, target: Target, choices: Mapping[str, Choice], threads: int | None
     ) -> None:
         target = replace(target, tuning=tuple(choices.items()))
-        generated, reports = generate(module, [target], Options(profile=True))
+        generated, (lowered,) = generate(module, Options(target, profile=True))
         self.program = jit(generated, threads)
         self.key_of: dict[int, str] = {}
         self.blocks: dict[str, Choice] = {}
-        for dispatch in reports[0].dispatches:
-            for matrix in (
-                m for kernel in dispatch.kernels for m in kernel.matrices if m.problem.parallel
-            ):
-                key = self.key_of[dispatch.counter] = tuning_key(matrix.problem.n, matrix.problem.k)
-                sizes = matrix.blocks.rows, matrix.blocks.columns, matrix.blocks.depth
-                numbers = (
-                    estimate(blocking.evaluate(size, {blocking.THREADS: 1})) for size in sizes
-                )
-                self.blocks[key] = Choice(0, *(min(number, 4096) for number in numbers))
+        for counter, versions in enumerate(lowered.dispatches.values()):
+            for problem, blocks in (m for launch in versions[-1].launches for m in launch.matrices):
+                if problem.parallel:
+                    key = self.key_of[counter] = tuning_key(problem.n, problem.k)
+                    sizes = (blocks.rows, blocks.columns, blocks.depth)
+                    numbers = (estimate(blocking.evaluate(n, {blocking.THREADS: 1})) for n in sizes)
+                    self.blocks[key] = Choice(0, *(min(number, 4096) for number in numbers))
 
 
 def _compare(builds: Sequence[_Build], name: str, inputs: Sequence[Array]) -> list[Counter[str]]:
@@ -56,7 +53,8 @@ def _compare(builds: Sequence[_Build], name: str, inputs: Sequence[Array]) -> li
     until = time.perf_counter() + _SECONDS
     while time.perf_counter() < until or len(runs[0]) < _LEAST_RUNS:
         for build, counters in zip(builds, runs):
-            build.program[name](*inputs)
+            with stoppable():
+                build.program[name](*inputs)
             counters.append(build.program.counters())
     times: list[Counter[str]] = [Counter() for _ in builds]
     for build, counters, total in zip(builds, runs, times):
@@ -69,13 +67,8 @@ def run(args: argparse.Namespace) -> int:
     files.refuse_overwriting(args.file, args.output)
     module, target = files.load_module(args.file, args.parameters), files.load_target(args.target)
     signature = files.choose_function(files.signatures_of(module), args.function)
-    module = module.with_functions(
-        [replace(f, public=f.name == signature.name) for f in module.functions]
-    )
-    inputs, usual = (
-        files.load_inputs(signature, args.input),
-        _Build(module, target, {}, args.threads),
-    )
+    module, inputs = files.only(module, signature.name), files.load_inputs(signature, args.input)
+    usual = _Build(module, target, {}, args.threads)
     # Each round tries one candidate for every contraction at once.
     rounds = list(zip(*(blocking.candidate_choices(blocks) for blocks in usual.blocks.values())))
     best: dict[str, tuple[float, Choice]] = {}

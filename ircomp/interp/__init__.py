@@ -24,5 +24,7 @@ class Interpreted(Program):
 
     def _call(self, signature: Signature, *arguments: Any) -> Any:
         arrays = checked_arguments(signature, arguments)
-        results = Machine(self.module, self.target).call(signature.name, arrays)
+        machine = Machine(self.module, self.target)
+        machine.initialize()
+        results = machine.call(signature.name, arrays)
         return returned(signature, [np.array(result, order="C") for result in results])

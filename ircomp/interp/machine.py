@@ -7,20 +7,20 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ircomp.errors import Error
+from ircomp.errors import Error, split_sizes
 from ircomp.interp import scalars
 from ircomp.interp.movement import move
 from ircomp.interp.structured import apply_map, run_generic
 from ircomp.ir import Array, Block, Module, Op, TensorType, Value
 from ircomp.ops.builder import Builder
-from ircomp.ops.control import Assert, Call, Dispatch, For, If, While
+from ircomp.ops.control import Assert, Call, Dispatch, For, GlobalLoad, GlobalStore, If, While
 from ircomp.ops.encoding import SizeOf
 from ircomp.ops.movement import Movement
-from ircomp.ops.scalar import AffineApply, Constant, Poison, Scalar
+from ircomp.ops.scalar import AffineApply, Constant, Poison, Scalar, poison_data
 from ircomp.ops.structured import Generic, LoopIndex
-from ircomp.ops.tensor import Barrier, Dim, Empty, Extract, FromElements, Parameter
+from ircomp.ops.tensor import Barrier, Dim, Empty, Extract, FromElements, Insert, Parameter
+from ircomp.plan.layouts import storage_bytes
 from ircomp.targets import Target, host_target
-from ircomp.targets.layouts import storage_bytes
 
 
 def _checked_shape(op: Op, operands: Sequence[Array]) -> tuple[int, ...]:
@@ -41,6 +41,10 @@ def _checked_shape(op: Op, operands: Sequence[Array]) -> tuple[int, ...]:
     return tuple(n for value in values[:1] for n in value.shape if isinstance(n, int))
 
 
+def _clamped(at: Sequence[Array], shape: Sequence[int]) -> tuple[Array, ...]:
+    return tuple(np.maximum(np.minimum(i, extent - 1), 0) for i, extent in zip(at, shape))
+
+
 class Machine:
     """``observe`` is told of each op outside bodies as it runs, with its operands and results."""
 
@@ -52,6 +56,10 @@ class Machine:
     ) -> None:
         self.functions = {f.name: f for f in module.functions} if module else {}
         self.target, self.observe = target, observe
+        self.globals = {
+            name: np.zeros([n if isinstance(n, int) else 0 for n in t.shape], t.element.dtype)
+            for name, t in (module.globals.items() if module else ())
+        }
         self.values: dict[Value, Array] = {}
         self.indices: Sequence[Array] | None = None
 
@@ -60,7 +68,7 @@ class Machine:
 
     def block(self, block: Block, args: Sequence[Array]) -> list[Array]:
         self.values.update(zip(block.args, args))
-        defined = {result for op in block.ops for result in op.results} - set(block.results)
+        defined = {v for op in block.ops for v in op.results if v.is_tensor} - set(block.results)
         uses = Counter(value for op in block.ops for value in op.inputs if value in defined)
         for op in block.ops:
             self.step(op)
@@ -90,7 +98,7 @@ class Machine:
             case Constant():
                 return [kind.data]
             case Poison():
-                return [scalars.poison(kind.type)]
+                return [poison_data(kind.type)]
             case AffineApply():
                 return apply_map(kind.map, operands[: kind.map.dims], operands[kind.map.dims :])
             case LoopIndex():
@@ -102,6 +110,16 @@ class Machine:
                 return run_generic(op, operands, lambda *rest: self._body(op.regions[0], *rest))
             case Movement():
                 return [move(op, operands, _checked_shape(op, operands))]
+            case Insert():
+                element, into, *at = operands
+                changed = np.array(into).reshape(_checked_shape(op, operands))
+                changed[_clamped(at, changed.shape)] = element
+                return [changed]
+            case GlobalLoad():
+                return [self.globals[kind.symbol]]
+            case GlobalStore():
+                (self.globals[kind.symbol],) = operands
+                return []
             case Empty():
                 zero = np.zeros((), kind.element.dtype)
                 return [np.broadcast_to(zero, _checked_shape(op, operands))]
@@ -111,8 +129,7 @@ class Machine:
                 source, *at = operands
                 if source.size == 0:
                     return [np.zeros((), source.dtype)]
-                clamped = (np.clip(i, 0, extent - 1) for i, extent in zip(at, source.shape))
-                return [np.asarray(source[tuple(clamped)])]
+                return [np.asarray(source[_clamped(at, source.shape)])]
             case FromElements():
                 shape = [extent for extent in kind.type.shape if isinstance(extent, int)]
                 return [np.array(operands, kind.type.element.dtype).reshape(shape)]
@@ -126,7 +143,9 @@ class Machine:
                 raise Error(f"the parameter '{kind.key}' is missing: pass the file that holds it")
             case Assert():
                 if not operands[0].all():
-                    raise Error(kind.message)
+                    text, ending = split_sizes(kind.message)
+                    sizes = [self[value] for value in kind.compared(op)]
+                    raise Error(text + ending.format(*sizes) if sizes else text)
                 return []
         return self._control(op, operands)
 
@@ -170,6 +189,11 @@ class Machine:
                     operands = self.block(op.regions[1], forwarded)
         assert isinstance(kind, Call)
         return self.call(kind.callee, operands)
+
+    def initialize(self) -> None:
+        for function in self.functions.values():
+            if function.initializes:
+                self.block(function.body, [])
 
     def call(self, name: str, args: Sequence[Array]) -> list[Array]:
         body = self.functions[name].body

@@ -57,6 +57,10 @@ def _split_axes(kind: AnyPack, packed_shape: Sequence[int]) -> tuple[list[int], 
 def move(op: Op, operands: Sequence[Array], shape: Sequence[int]) -> Array:
     """The result of a movement op, whose ``shape`` is known and whose requirements hold."""
     kind, source = op.kind, operands[0]
+    if 0 in shape:
+        return np.empty(shape, source.dtype)
+    if isinstance(kind, InsertSlice) and not source.size:
+        return operands[1]
     match kind:
         case AnyReshape() | AnyEncodingChange():
             return source.reshape(shape)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ircomp.dtypes import rounded
 from ircomp.ir import Array, ScalarType
 from ircomp.ir.types import sign_extended
 from ircomp.ops.scalar import Scalar
@@ -34,13 +35,6 @@ def wrapped(x: Array, type: ScalarType) -> Array:
 def widened(x: Array) -> Array:
     """Floats narrower than 32 bits compute as f32, and round once."""
     return x if x.dtype in (np.float32, np.float64) else x.astype(np.float32)
-
-
-def poison(type: ScalarType) -> Array:
-    """A value that spoils any result that it reaches."""
-    if type.kind == "int":
-        return wrapped(np.asarray(0x5B5B5B5B5B5B5B5B), type)
-    return np.asarray(6.0 if type.bits < 8 else np.nan).astype(type.dtype)
 
 
 def _truncated_remainder(a: Array, b: Array) -> Array:
@@ -161,9 +155,11 @@ def _convert(name: str, x: Array, source: ScalarType, to: ScalarType) -> Array:
         raw = unsigned(x, source) if source.kind == "int" else x.view(f"u{source.bytes}")
         return wrapped(raw, to) if to.kind == "int" else raw.view(to.dtype)
     if source.kind == "float":
-        return _to_integer(x, to, name == "fptosi") if to.kind == "int" else _to_float(x, to)
+        if to.kind == "int":
+            return _to_integer(x, to, name == "fptosi")
+        return rounded(widened(x), to.dtype)
     x = unsigned(x, source) if "ui" in name else signed(x, source)
-    return wrapped(x, to) if to.kind == "int" else _to_float(x, to)
+    return wrapped(x, to) if to.kind == "int" else rounded(x, to.dtype)
 
 
 def _evaluate(kind: Scalar, types: Sequence[ScalarType], xs: Sequence[Array]) -> Any:
@@ -184,7 +180,9 @@ def _evaluate(kind: Scalar, types: Sequence[ScalarType], xs: Sequence[Array]) ->
         return _RELATIONS[kind.predicate[-2:]](view(xs[0], type), view(xs[1], type))
     if name == "fpowi":
         exponent = signed(xs[1], types[1]).astype(np.float64)
-        return _to_float(np.power(widened(xs[0]).astype(np.float64), exponent), type)
+        return rounded(
+            np.asarray(np.power(widened(xs[0]).astype(np.float64), exponent)), type.dtype
+        )
     if type.kind == "float":
         return _to_float(np.asarray(_FLOAT[name](*map(widened, xs))), type)
     if name in ("ctlz", "cttz"):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
-from ircomp.errors import Location
+from ircomp.errors import NOT_AT_MOST, NOT_EQUAL, Location
+from ircomp.ir import index
 from ircomp.ir.highlight import as_html
 from ircomp.ir.index import Leaf, Size
 from ircomp.ir.types import INDEX, ScalarType, TensorType, Type
@@ -108,11 +109,28 @@ class Block:
 
 
 class Requirement(NamedTuple):
-    """An op is valid only if ``slack`` is zero (``exact``), or else at least zero."""
+    """An op is valid only if ``left`` equals ``right`` (``exact``), or else is at most that."""
 
-    slack: Size
+    left: Size
+    right: Size
     exact: bool
     message: str
+
+    @staticmethod
+    def equal(left: Size, right: Size, message: str) -> Requirement:
+        return Requirement(left, right, True, message)
+
+    @staticmethod
+    def at_most(left: Size, right: Size, message: str) -> Requirement:
+        return Requirement(left, right, False, message)
+
+    @property
+    def is_certain(self) -> bool:
+        return self.left == self.right or (not self.exact and index.at_most(self.left, self.right))
+
+    @property
+    def ending(self) -> str:
+        return NOT_EQUAL if self.exact else NOT_AT_MOST
 
 
 class Kind:
@@ -174,6 +192,8 @@ class Function:
     body: Block
     public: bool = True
     location: Location | None = None
+    #: It gives the module's globals their first values, and no one calls it.
+    initializes: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -184,8 +204,11 @@ class Module:
     #: Set by the parser, since printing lives in a layer above this one.
     printer: Callable[..., str] = field(repr=False)
 
+    #: The variables that functions load and store. They start as zeros, with dynamic extents of 0.
+    globals: Mapping[str, Type] = field(default_factory=dict)
+
     def with_functions(self, functions: Sequence[Function]) -> Module:
-        return Module(tuple(functions), self.printer)
+        return replace(self, functions=tuple(functions))
 
     def __str__(self) -> str:
         return self.printer(self)

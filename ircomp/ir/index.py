@@ -73,9 +73,7 @@ class Compound(Atom):
         self.leaves = leaves(left) | leaves(right)
 
     def __repr__(self) -> str:
-        if self.operator in ("min", "max"):
-            return f"{self.operator}({self.left}, {self.right})"
-        return f"{_grouped(self.left)} {self.operator} {_grouped(self.right)}"
+        return text(self.expr)
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -138,14 +136,7 @@ class Expr:
         return _mod(other, self)
 
     def __repr__(self) -> str:
-        text = ""
-        for monomial, scale in sorted(self.terms.items(), key=lambda term: (not term[0], term[0])):
-            alone = len(monomial) == 1 and scale == 1
-            factors = [repr(a) if alone else _grouped(a.expr) for a in monomial]
-            shown = abs(scale) if text else scale
-            factors += [str(shown)] if shown != 1 or not factors else []
-            text += (" - " if scale < 0 else " + ") * bool(text) + " * ".join(factors)
-        return text
+        return text(self)
 
 
 Size: TypeAlias = int | Expr
@@ -206,8 +197,30 @@ def _key(size: Size) -> tuple[Any, ...]:
     return tuple(sorted((tuple(a.key for a in m), c) for m, c in terms_of(size).items()))
 
 
-def _grouped(size: Size) -> str:
-    return str(size) if isinstance(size, int) or isinstance(as_atom(size), Leaf) else f"({size})"
+def text(size: Size, name: Callable[[Leaf], str] = repr) -> str:
+    """In the syntax of an affine map, with ``name`` for each unknown."""
+
+    def grouped(part: Size) -> str:
+        is_plain = isinstance(part, int) or isinstance(as_atom(part), Leaf)
+        return text(part, name) if is_plain else f"({text(part, name)})"
+
+    def spelled(atom: Atom) -> str:
+        if isinstance(atom, Leaf):
+            return name(atom)
+        assert isinstance(atom, Compound)
+        if atom.operator in ("min", "max"):
+            return f"{atom.operator}({text(atom.left, name)}, {text(atom.right, name)})"
+        return f"{grouped(atom.left)} {atom.operator} {grouped(atom.right)}"
+
+    result = ""
+    for monomial, scale in sorted(terms_of(size).items(), key=lambda term: (not term[0], term[0])):
+        alone = len(monomial) == 1 and scale == 1
+        factors = [spelled(atom) if alone else grouped(atom.expr) for atom in monomial]
+        shown = abs(scale) if result else scale
+        factors += [str(shown)] if shown != 1 or not factors else []
+        sign = "" if not result else " - " if scale < 0 else " + "
+        result += sign + " * ".join(factors)
+    return result
 
 
 # Bounds

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from ircomp.dtypes import named_dtype
+from ircomp.dtypes import DTYPES, named_dtype
 from ircomp.ir.affine import AffineMap
 from ircomp.ir.index import Size
 
@@ -47,22 +48,14 @@ class ScalarType:
         return self.name
 
 
-def _scalar_types() -> list[ScalarType]:
-    eight_bit = "E5M2 E4M3 E3M4 E4M3FN E5M2FNUZ E4M3FNUZ E4M3B11FNUZ E8M0FNU".split()
-    return [
-        ScalarType("i1", "int", 1, "bool"),
-        *(ScalarType(f"i{n}", "int", n, f"int{max(n, 8)}") for n in (2, 4, 8, 16, 32, 64)),
-        ScalarType("index", "int", 64, "int64"),
-        *(ScalarType(f"f{n}", "float", n, f"float{n}") for n in (16, 32, 64)),
-        ScalarType("bf16", "float", 16, "bfloat16"),
-        *(ScalarType(f"f8{form}", "float", 8, f"float8_{form.lower()}") for form in eight_bit),
-        ScalarType("f4E2M1FN", "float", 4, "float4_e2m1fn"),
-        ScalarType("complex<f32>", "complex", 64, "complex64"),
-        ScalarType("complex<f64>", "complex", 128, "complex128"),
-    ]
+def _scalar_type(name: str) -> ScalarType:
+    bits = int(re.findall(r"\d+", DTYPES[name] if name[0] == "c" or name == "index" else name)[0])
+    if name[0] == "i":
+        return ScalarType(name, "int", bits, DTYPES[name])
+    return ScalarType(name, "complex" if name[0] == "c" else "float", bits, DTYPES[name])
 
 
-SCALAR_TYPES = {scalar.name: scalar for scalar in _scalar_types()}
+SCALAR_TYPES = {name: _scalar_type(name) for name in DTYPES}
 I1, I8, I16, I32, I64, INDEX, F16, BF16, F32, F64 = (
     SCALAR_TYPES[name]
     for name in ("i1", "i8", "i16", "i32", "i64", "index", "f16", "bf16", "f32", "f64")
@@ -84,6 +77,9 @@ class Encoding:
     bcast_map: AffineMap | None = None
     iteration_sizes: tuple[int | None, ...] | None = None
     round_dims_to: tuple[int, ...] | None = None
+    #: For each factor: whether it is extended with zeros, and whether it stays within ±64.
+    unsigned: tuple[bool, ...] = (False, False)
+    small: tuple[bool, ...] = (False, False)
 
     @property
     def tensor_map(self) -> AffineMap:

@@ -1,4 +1,4 @@
-"""From a dispatch and its schedule to kernels: loop nests that threads share by a task's number."""
+"""From a dispatch and its schedule to launches: loop nests that threads share by tasks."""
 
 from __future__ import annotations
 
@@ -8,20 +8,19 @@ from functools import partial
 
 from ircomp.analysis import access
 from ircomp.analysis.bodies import is_reduction
-from ircomp.backend.emit.unit import Unit
 from ircomp.errors import Error
 from ircomp.ir import Leaf, Op, Size, Value, index
+from ircomp.ir.index import ceildiv
 from ircomp.loops import nests, nodes
 from ircomp.loops.elements import Elements
-from ircomp.loops.nests import Axis
-from ircomp.loops.nodes import Bounds, Buffer, Load, Loop, Node, Statement, Store
-from ircomp.loops.reduction import Finish, contiguous_loop, lower_reduction
-from ircomp.loops.scratch import Scratch
-from ircomp.loops.strategies.gemm import MatrixLoops
-from ircomp.loops.strategies.matrix_form import MatrixForm, matrix_form
+from ircomp.loops.nodes import Bounds, Buffer, Load, Loop, Node, Statement, Store, Update, When
+from ircomp.loops.strategies import VECTOR_LOOPS, strategy_of
+from ircomp.loops.strategies.product import kernel_column
+from ircomp.loops.work import STAGGER, Body, Finish, Nest, Scratch, Work
 from ircomp.ops.movement import Index, InsertSlice, Pack, Piece
-from ircomp.ops.structured import Generic
+from ircomp.ops.structured import Generic, generic_of
 from ircomp.plan import blocking
+from ircomp.plan.blocking import Blocks, MatrixProblem
 from ircomp.plan.schedule import (
     Schedule,
     Stage,
@@ -30,37 +29,46 @@ from ircomp.plan.schedule import (
     schedule,
     scratch_elements,
 )
+from ircomp.plan.vectors import Axis, flattened, flattened_axes
+from ircomp.targets import Options, Target
 
 
-@dataclass
-class Kernel:
-    """``body`` runs once for each ``task`` below ``tasks``."""
+@dataclass(eq=False)
+class Launch:
+    """``body`` runs once for each ``task`` below ``tasks``, on any thread."""
 
     task: Leaf = field(default_factory=lambda: Leaf("task"))
     tasks: Size = 1
-    body: list[Statement] = field(default_factory=list)
+    body: Body = field(default_factory=list)
     scratch: Scratch = field(default_factory=Scratch)
-    #: The contractions that run on the matrix kernel.
-    matrices: list[MatrixLoops] = field(default_factory=list)
+    #: The contractions that run on a matrix kernel, with their cache blocks.
+    matrices: list[tuple[MatrixProblem, Blocks]] = field(default_factory=list)
 
-    def share(self, axes: Sequence[Axis], body: Sequence[Statement], unit: Unit) -> Kernel:
-        work = nests.Workload(body, unit.target).instructions
-        if not any(axis.lanes > 1 for axis in axes):
-            work = max(1, work // (unit.target.vector_bytes // 4))
-        axes, self.tasks = nests.shared_out(axes, work, self.task, unit.target)
-        self.body = nests.wrap(axes, body)
+    def share(self, nest: Nest, target: Target) -> Launch:
+        axes, self.tasks = nests.workload(nest.body, target).shared_out(nest.axes, self.task)
+        self.body = nests.wrap(axes, nest.body)
+        return self
+
+    def one_task_each(self, steps: Axis, body: Body) -> Launch:
+        self.tasks = steps.high
+        self.body = [Loop(replace(steps, low=self.task.expr, high=self.task.expr + 1), body)]
+        return self
+
+    def unless_empty(self, shape: Sequence[Size]) -> Launch:
+        """Outer loops may be very long where an inner one is empty."""
+        self.tasks *= blocking.derived(index.minimum(index.product(shape), 1))
         return self
 
 
 class _Lowering:
-    """The kernel for one schedule. ``outputs`` pairs values inside with the dispatch's results."""
+    """The launch for one schedule. ``outputs`` pairs values inside with the dispatch's results."""
 
     def __init__(
-        self, ops: Sequence[Op], plan: Schedule, outputs: Sequence[tuple[Value, Value]], unit: Unit
+        self, elements: Elements, plan: Schedule, outputs: Sequence[tuple[Value, Value]]
     ) -> None:
-        self.plan, self.outputs, self.unit, self.target = plan, outputs, unit, unit.target
-        self.elements, self.kernel = Elements(ops, unit), Kernel()
-        self.scratch = self.kernel.scratch
+        self.plan, self.outputs, self.target = plan, outputs, elements.options.target
+        self.elements, self.launch = elements, Launch()
+        self.scratch = self.launch.scratch
         #: Whether the stages' vectors run along a shared loop, several steps of it at once.
         self.across = False
 
@@ -100,50 +108,32 @@ class _Lowering:
             return node
         return self.elements.at(value, reached[value].at)
 
-    def _plain(
-        self, stage: Stage, axes: Sequence[Axis], finish: Finish
-    ) -> tuple[list[Axis], list[Statement]]:
-        op = stage.op
+    def _nest(self, stage: Stage, axes: Sequence[Axis], finish: Finish, parallel: bool) -> Nest:
+        op, elements = stage.op, self.elements
         if is_reduction(op):
-            return lower_reduction(stage, axes, self.elements, finish, self.scratch, self.target)
+            work = Work(stage, axes, finish, elements, self.scratch, parallel)
+            nest = strategy_of(stage).lower(work)
+            self.launch.matrices += filter(None, [nest.blocks])
+            return nest
         if isinstance(op.kind, InsertSlice):
-            body = finish([self.elements.at(op.operands[0], stage.at)])
+            body = finish([elements.at(op.operands[0], stage.at)])
         else:
-            checks = (
-                self.elements.checks(op, access.loops_at(op, op.result, stage.at))
-                if op.has_effect
-                else []
-            )
-            body = [
-                *checks,
-                *finish([self.elements.at(*stage.element(value)[:2]) for value in op.results]),
-            ]
-        return nests.arranged(axes, body, self.target), body
+            results = [elements.at(*stage.element(value)[:2]) for value in op.results]
+            body = [*elements.checks(op, stage.point), *finish(results)]
+        return Nest(nests.workload(body, self.target).arranged(axes), body)
 
-    def _matrix(
-        self, form: MatrixForm | None, axes: Sequence[Axis], parallel: bool
-    ) -> MatrixLoops | None:
-        matrix = form and MatrixLoops(form, axes, self.unit, self.scratch, parallel)
-        if matrix and matrix.worth_it:
-            self.kernel.matrices.append(matrix)
-            return matrix
-        return None
-
-    def _keep(
-        self, stage: Stage, form: MatrixForm | None, row: Size, pins: Sequence[Leaf]
-    ) -> Finish:
+    def _keep(self, stage: Stage, row: Size, pins: Sequence[Leaf]) -> Finish:
         """Give a stage scratch memory, from which later stages then read it."""
         shape = [leaf.count for leaf in stage.free.values()]
-        if form and list(stage.free.values())[-1] is form.column:
-            shape[-1] = index.round_up(
-                shape[-1], form.vectors * form.instruction.lanes(self.target)
-            )
+        if shape and stage.unpack and list(stage.free.values())[-1] is kernel_column(stage):
+            width = index.product(stage.op.result.shape[len(stage.at) :])
+            shape[-1] = index.round_up(shape[-1], width)  # So that whole tiles fit.
         # An odd number of cache lines from row to row keeps the rows in different sets.
-        pitch = index.product(shape) + 16 * (bool(shape) and row != 0 and not self.across)
-        buffers = [
-            self.scratch.take(v.element, pitch * self.scratch.rows, pins) for v in stage.op.results
-        ]
-        self.scratch.pitches |= dict.fromkeys(buffers if shape else [], shape[-1] if shape else 0)
+        is_staggered = shape and row != 0 and not self.across
+        pitch = index.product(shape) + (STAGGER if is_staggered else 0)
+        count = pitch * self.scratch.rows
+        buffers = [self.scratch.take(value.element, count, pins) for value in stage.op.results]
+        self.scratch.pitches |= dict.fromkeys(buffers, shape[-1]) if shape else {}
 
         def offset(at: Index) -> Size:
             place = index.linearize([at[axis] for axis in stage.free], shape)
@@ -164,132 +154,120 @@ class _Lowering:
 
         return finish
 
-    def _stage_by_stage(self, rows: Axis | None, pins: list[Leaf]) -> list[Statement]:
-        """The body of the shared loops. With ``rows``, it covers several steps of the innermost."""
-        body: list[Statement] = []
-        per_row: list[Statement] = []
-        tiled = [rows] if rows else []
+    def _stage_by_stage(self, rows: Axis | None, pins: list[Leaf]) -> Body:
+        """The body of the shared loops. With ``rows``, it covers several steps of the innermost.
+
+        A matrix kernel takes all those rows at once. The stages between two of them run row by row.
+        """
+        body: Body = []
+        per_row: Body = []
+        held = [rows] if rows else []
         for stage in (*self.plan.stages, self.plan.root):
-            stage = replace(
-                stage, free={a: x for a, x in stage.free.items() if x not in self.plan.shared}
-            )
-            axes = [Axis.over(leaf) for leaf in stage.free.values()]
-            form = matrix_form(stage, self.elements, self.unit)
-            is_root = stage.op is self.plan.root.op
-            finish = (
-                self._stores
-                if is_root
-                else self._keep(stage, form, rows.leaf.expr - rows.low if rows else 0, pins)
-            )
-            if matrix := self._matrix(form, [*tiled, *axes], parallel=False):
-                body += [*nests.wrap(tiled * bool(per_row), per_row), matrix.lower(finish)]
+            free = {axis: x for axis, x in stage.free.items() if x not in self.plan.shared}
+            stage, axes = replace(stage, free=free), list(map(Axis.over, free.values()))
+            is_root, row = stage.op is self.plan.root.op, rows.leaf.expr - rows.low if rows else 0
+            finish = self._stores if is_root else self._keep(stage, row, pins)
+            if self.across or _takes_rows(stage):
+                nest = self._nest(stage, [*held, *axes], finish, parallel=False)
+                body += nests.wrap(held, per_row) if per_row else []
+                body += nests.wrap(nest.axes, nest.body)
                 per_row = []
-            elif self.across:
-                body += nests.wrap(*self._plain(stage, [*tiled, *axes], finish))
             else:
-                per_row += nests.wrap(*self._plain(stage, axes, finish))
-        return body + nests.wrap(tiled * bool(per_row), per_row)
+                nest = self._nest(stage, axes, finish, parallel=False)
+                per_row += nests.wrap(nest.axes, nest.body)
+        return body + (nests.wrap(held, per_row) if per_row else [])
 
-    def _rows(self, row: Leaf, part: Leaf) -> Axis:
-        """The steps of a shared loop that the stages hold at once."""
-        top = part.expr * self.scratch.rows
-        return Axis(row, top, index.minimum(top + self.scratch.rows, row.count))
+    def _contiguous_loop(self) -> Leaf | None:
+        """The shared loop along which the first reduction had better have its vectors."""
+        stage = next((stage for stage in self.plan.stages if is_reduction(stage.op)), None)
+        if stage is None or not self.plan.shared:
+            return None
+        kind = generic_of(stage.op)
+        inputs = zip(stage.op.operands[: kind.inputs], kind.maps)
+        terms = [self.elements.at(value, map(stage.point)) for value, map in inputs]
+        loads = Update([], [node for node in nodes.walk(*terms) if isinstance(node, Load)])
+        own = [*stage.free.values(), *stage.summed]
+        return nests.workload([loads], self.target).contiguous_loop(own, self.plan.shared)
 
-    def _without_matrices(self) -> Kernel:
+    def _without_matrices(self) -> Launch:
         outer, step, rows = list(self.plan.shared), Leaf("step", 1), None
-        first = next((stage for stage in self.plan.stages if is_reduction(stage.op)), None)
-        if outer and first and (row := contiguous_loop(first, outer, self.elements, self.target)):
-            self.across = True
-            self.scratch.rows = self.target.vector_bytes  # Four vectors of f32.
-            part = Leaf("part", index.ceildiv(row.count, self.scratch.rows))
-            outer[outer.index(row)] = part
-            rows = self._rows(row, part)
-        body = Loop(step, 0, 1, self._stage_by_stage(rows, [step]))
-        return self.kernel.share([nests.flattened(outer)], [body], self.unit)
+        if row := self._contiguous_loop():
+            self.across, self.scratch.rows = True, self.target.vector_bytes  # Four vectors of f32.
+            part = outer[outer.index(row)] = Leaf("part", ceildiv(row.count, self.scratch.rows))
+            rows = Axis.over(row).part(part.expr * self.scratch.rows, self.scratch.rows)
+        body = Loop(Axis.over(step), self._stage_by_stage(rows, [step]))
+        return self.launch.share(Nest([flattened(outer)], [body]), self.target)
 
-    def lower(self) -> Kernel:
-        plan, kernel, task = self.plan, self.kernel, self.kernel.task
+    def _with_matrices(self) -> Launch:
+        *outer, row = self.plan.shared
+        sizes = (scratch_elements(s) * s.op.result.element.bytes for s in self.plan.stages)
+        batch = index.product(leaf.count for leaf in outer)
+        height = blocking.rows_per_step(row.count, batch, index.total(sizes), self.target)
+        self.scratch.rows, part = height, Leaf("part", blocking.derived(ceildiv(row.count, height)))
+        block = flattened_axes(list(map(Axis.over, [*outer, part])), "block")
+        rows = Axis.over(row).part(part.expr * height, height)
+        return self.launch.one_task_each(block, self._stage_by_stage(rows, [block.leaf, row]))
+
+    def lower(self) -> Launch:
+        plan = self.plan
         if not plan.stages:
-            axes = [Axis.over(leaf) for leaf in plan.root.free.values()]
-            if matrix := self._matrix(
-                matrix_form(plan.root, self.elements, self.unit), axes, parallel=True
-            ):
-                blocks = matrix.lower(self._stores)
-                kernel.tasks, kernel.body = (
-                    blocks.high,
-                    [replace(blocks, low=task.expr, high=task.expr + 1)],
-                )
-                return kernel
-            return kernel.share(*self._plain(plan.root, axes, self._stores), self.unit)
-        if not plan.shared or not any(stage.unpack for stage in (*plan.stages, plan.root)):
-            return self._without_matrices()
-        *outer_leaves, row = plan.shared
-        extents, count = [leaf.count for leaf in outer_leaves], row.count
-        row_bytes = index.total(
-            scratch_elements(stage) * stage.op.result.element.bytes for stage in plan.stages
-        )
-        self.scratch.rows = height = blocking.rows_per_step(
-            count, index.product(extents), row_bytes, self.target
-        )
-        shape = [*extents, blocking.derived(index.ceildiv(count, height))]
-        block, part = Leaf("block", index.product(shape)), Leaf("part", shape[-1])
-        aliases = dict(zip([*outer_leaves, part], index.delinearize(block.expr, shape)))
-        rows = self._rows(row, part)
-        kernel.tasks = block.count
-        kernel.body = [
-            Loop(block, task.expr, task.expr + 1, self._stage_by_stage(rows, [block, row]), aliases)
-        ]
-        return kernel
+            axes = list(map(Axis.over, plan.root.free.values()))
+            nest = self._nest(plan.root, axes, self._stores, parallel=True)
+            if nest.blocks:
+                return self.launch.one_task_each(nest.axes[0], nest.body)
+            return self.launch.share(nest, self.target)
+        if plan.shared and any(stage.unpack for stage in (*plan.stages, plan.root)):
+            return self._with_matrices()
+        return self._without_matrices()
 
 
-def _pulled(ops: Sequence[Op], source: Value, into: Value, unit: Unit) -> Kernel:
-    elements, at = Elements(ops, unit), access.variables(source.shape)
+def _takes_rows(stage: Stage) -> bool:
+    return is_reduction(stage.op) and strategy_of(stage) is not VECTOR_LOOPS
+
+
+def _copy(elements: Elements, source: Value, into: Value) -> Launch:
+    at, target = access.variables(source.shape), elements.options.target
     store = Store(elements.buffer(into), index.linearize(at, source.shape), elements.at(source, at))
-    axes = nests.arranged([Axis.over(leaf) for leaf in access.leaves_of(at)], [store], unit.target)
-    return Kernel().share(axes, [store], unit)
+    axes = nests.workload([store], target).arranged(list(map(Axis.over, access.leaves_of(at))))
+    return Launch().share(Nest(axes, [store]), target).unless_empty(source.shape)
 
 
-def _padding(ops: Sequence[Op], pack: Op, into: Value, unit: Unit) -> Kernel:
+def _padding(elements: Elements, pack: Op, into: Value) -> Launch:
     """Write the padding of a pack whose other elements the root's loops have stored."""
-    kind, elements, kernel = pack.kind, Elements(ops, unit), Kernel()
+    kind, launch, shape = pack.kind, Launch(), pack.result.shape
     assert isinstance(kind, Pack)
-    tiles, counts = kind.tiles(pack.operands), dict(zip(kind.outer, pack.result.shape))
+    tiles, counts = kind.tiles(pack.operands), dict(zip(kind.outer, shape))
     leaves = [Leaf("i", counts[axis] * tiles.get(axis, 1)) for axis in sorted(counts)]
-    offset = index.linearize(
-        kind.to_packed(pack, tuple(leaf.expr for leaf in leaves)), pack.result.shape
-    )
+    offset = index.linearize(kind.to_packed(pack, tuple(leaf.expr for leaf in leaves)), shape)
     fill = kind.padding(pack.operands)
     for padded, extent in zip(leaves, pack.operands[0].shape):
-        if fill and padded.extent != extent:
-            axes = [
-                replace(Axis.over(leaf), low=extent if leaf is padded else 0) for leaf in leaves
-            ]
+        if fill and padded.count != extent:
+            axes = [Axis(leaf, extent if leaf is padded else 0, leaf.count) for leaf in leaves]
             store = Store(elements.buffer(into), offset, elements.at(fill))
-            kernel.body.append(
-                nodes.When((padded.count - extent - 1,), nests.nest(axes, [store], unit.target))
-            )
-    return kernel
+            nest = nests.nest(axes, [store], elements.options.target)
+            launch.body.append(When((padded.count - extent - 1,), nest))
+    return launch.unless_empty(shape)
 
 
-def lower_dispatch(dispatch: Op, in_place: bool, unit: Unit) -> list[Kernel]:
-    """Kernels to run in turn. With ``in_place``, the result's memory already holds the tensor
+def lower_dispatch(dispatch: Op, in_place: bool, options: Options) -> list[Launch]:
+    """Launches to run in turn. With ``in_place``, the result's memory already holds the tensor
     that a slice is inserted into."""
     (body,) = dispatch.regions
     ops = [op for op in body.ops if op.results and op.result.is_tensor]
     outputs = list(zip(body.results, dispatch.results))
     together = schedule(ops, body.results)
-    plans = (
-        [(together, outputs)] if together else [(schedule(ops, [v]), [(v, r)]) for v, r in outputs]
-    )
-    kernels = []
-    for plan, stored in plans:
+    apart = ((schedule(ops, [inner]), [(inner, outer)]) for inner, outer in outputs)
+    launches = []
+    for plan, stored in [(together, outputs)] if together else apart:
         if plan is None:
             raise Error("this dispatch has no loops that produce its results", dispatch.location)
         for inner, outer in stored:
             if inner.owner and isinstance(inner.kind, InsertSlice):
-                kernels += [] if in_place else [_pulled(ops, inner.owner.operands[1], outer, unit)]
+                if not in_place:
+                    launches.append(_copy(Elements(ops, options), inner.owner.operands[1], outer))
             elif inner.owner and inner.owner is not plan.root.op and has_border(inner):
-                kernels.append(_padding(ops, inner.owner, outer, unit))
-        if not any(leaf.extent == 0 for leaf in plan.root.free.values()):
-            kernels.append(_Lowering(ops, plan, stored, unit).lower())
-    return kernels
+                launches.append(_padding(Elements(ops, options), inner.owner, outer))
+        if 0 not in (shape := [leaf.count for leaf in plan.root.free.values()]):
+            launch = _Lowering(Elements(ops, options), plan, stored).lower()
+            launches.append(launch.unless_empty(shape))
+    return [launch for launch in launches if launch.tasks != 0]

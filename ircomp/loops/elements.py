@@ -10,8 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from ircomp.analysis import access
 from ircomp.analysis.bodies import needed_ops
-from ircomp.backend.emit.unit import Unit
-from ircomp.errors import Error
+from ircomp.errors import Error, split_sizes
 from ircomp.ir import INDEX, Op, Size, Value, index
 from ircomp.loops import nodes
 from ircomp.loops.nodes import Apply, Bounds, Buffer, Check, Const, Load, Node, Position
@@ -28,11 +27,13 @@ from ircomp.ops.scalar import (
 )
 from ircomp.ops.structured import Generic, LoopIndex, generic_of
 from ircomp.ops.tensor import Dim, Empty, Extract
+from ircomp.plan.memory import stored_bits
+from ircomp.targets import Options
 
 
 class Elements:
-    def __init__(self, ops: Sequence[Op], unit: Unit) -> None:
-        self.inside, self.unit = set(ops), unit
+    def __init__(self, ops: Sequence[Op], options: Options) -> None:
+        self.inside, self.options = set(ops), options
         #: Values that are at hand, rather than computed where they are read.
         self.provided: dict[Value, Callable[[Index, Bounds], Node]] = {}
         self._known: dict[Hashable, Node] = {}
@@ -41,9 +42,7 @@ class Elements:
     def buffer(self, value: Value) -> Buffer:
         if value not in self._buffers:
             size = index.product(value.shape)
-            self._buffers[value] = Buffer(
-                value.element, size, value, bits=self.unit.stored_bits(value)
-            )
+            self._buffers[value] = Buffer(value.element, size, value, bits=stored_bits(value))
         return self._buffers[value]
 
     def provide(self, value: Value, element: Callable[[Index, Bounds], Node]) -> None:
@@ -125,7 +124,7 @@ class Elements:
 
     def checks(self, op: Op, loops: Index, accumulators: Sequence[Node] = ()) -> list[Check]:
         asserts = [
-            (inner.operands[0], Error(inner.kind.message, inner.location))
+            (inner.operands[0], Error(split_sizes(inner.kind.message)[0], inner.location))
             for block in op.regions
             for inner in block.ops
             if isinstance(inner.kind, Assert)
@@ -141,7 +140,7 @@ class Elements:
             case Constant():
                 return Position(type, int(kind.data)) if _is_small(kind) else Const(type, kind.data)
             case Poison():
-                poisoned = self.unit.options.poison_padding
+                poisoned = self.options.poison_padding
                 return Const(type, poison_data(type)) if poisoned else nodes.number(type, 0)
             case LoopIndex():
                 return Position(type, loops[kind.loop])
@@ -151,7 +150,7 @@ class Elements:
                 return Position(type, kind.apply([_as_size(get(v)) for v in op.operands]))
             case Extract():
                 source, *at = op.operands
-                places = tuple(_clamped(get(i), extent) for i, extent in zip(at, source.shape))
+                places = clamped_index(list(map(get, at)), source.shape)
                 exists = nodes.open_bounds([extent - 1 for extent in source.shape])
                 element = self.at(source, places, guard + exists)
                 return nodes.guarded(exists, element, nodes.number(type, 0))
@@ -178,6 +177,10 @@ def _clamped(node: Node, extent: Size) -> Size:
         return index.clamp(node.size, extent - 1)
     low = nodes.apply("arith.minsi", node, Position(node.type, extent - 1))
     return nodes.Computed(nodes.apply("arith.maxsi", low, Position(node.type, 0)), extent).expr
+
+
+def clamped_index(at: Sequence[Node], shape: Sequence[Size]) -> Index:
+    return tuple(map(_clamped, at, shape))
 
 
 def simplified(kind: Scalar, operands: Sequence[Node]) -> Node:

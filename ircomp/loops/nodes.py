@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, fields
 from typing import TypeAlias
 
 import numpy as np
@@ -11,6 +11,8 @@ import numpy as np
 from ircomp.errors import Error
 from ircomp.ir import I1, Array, Leaf, ScalarType, Size, Value, index
 from ircomp.ops.scalar import Scalar
+from ircomp.plan.vectors import Axis
+from ircomp.targets.instructions import Instruction
 
 Bounds: TypeAlias = tuple[Size, ...]
 
@@ -189,20 +191,8 @@ class Check:
 
 @dataclass(frozen=True, slots=True)
 class Loop:
-    """``leaf`` runs from ``low`` to below ``high``; ``aliases`` define other variables by it.
-
-    With ``lanes``, that many steps run as one vector. With ``unroll``, that many are written out,
-    and both ends are multiples of it. Left-over steps are masked, ``tail_lanes`` at a time if set.
-    """
-
-    leaf: Leaf
-    low: Size
-    high: Size
+    axis: Axis
     body: Sequence[Statement]
-    aliases: dict[Leaf, Size] = field(default_factory=dict)
-    lanes: int = 1
-    unroll: int = 1
-    tail_lanes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -270,13 +260,67 @@ def prefetches(value: Node, along: Leaf, ahead: dict[Leaf, Size]) -> list[Prefet
 
 
 @dataclass(frozen=True, slots=True)
-class Invoke:
-    """Call a matrix kernel."""
+class TileShape:
+    """Which matrix kernel is meant."""
 
-    function: str
-    arguments: Sequence[Address | Size]
+    instruction: Instruction
+    vectors: int
+    #: How the RHS is stored, and the op that widens it for the instruction, if any.
+    stored: ScalarType
+    extension: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Multiply:
+    """Call the matrix kernel on ``rows`` rows of the LHS and ``tiles`` tiles of the RHS."""
+
+    shape: TileShape
+    #: The heights of register tile that the rows may need.
+    heights: frozenset[int]
+    rows: Size
+    tiles: Size
+    #: Pointers into the LHS: for each of ``segments``, one to each row's ``run`` of elements.
+    table: Address
+    segments: Size
+    run: Size
+    table_pitch: Size
+    #: The first tile, and the distance of the next. With a step of 0 there is one tile.
+    rhs: Address
+    rhs_step: Size
+    #: Where the sums go, the distance of their rows, and whether they add to what is there.
+    sums: Address
+    sums_pitch: Size
+    accumulate: Size
+    #: What to prefetch meanwhile.
+    upcoming: Address
+
+    def arguments(self) -> dict[str, Address | Size]:
+        """What is passed at run time, by name."""
+        return {name: getattr(self, name) for name in MULTIPLY_PARAMETERS}
+
+
+MULTIPLY_PARAMETERS = {
+    f.name: "ptr" if f.type == "Address" else "i64" for f in fields(Multiply)[2:]
+}
 
 
 Statement: TypeAlias = (
-    Store | Check | Loop | When | Reduce | Update | StoreAddress | Prefetch | Invoke
+    Store | Check | Loop | When | Reduce | Update | StoreAddress | Prefetch | Multiply
 )
+
+
+def through_data(offset: Size) -> frozenset[Leaf]:
+    """The loops that reach an offset by way of loaded indices."""
+    return dependencies(*(x.node for x in index.leaves(offset) if isinstance(x, Computed)))
+
+
+def evaluated(statement: Statement) -> Sequence[Node]:
+    """The expressions that a statement computes, apart from those in its body."""
+    match statement:
+        case Store():
+            return [statement.value]
+        case Check():
+            return [statement.condition]
+        case Update():
+            return statement.values
+    return statement.initial if isinstance(statement, Reduce) else ()

@@ -7,39 +7,29 @@ from dataclasses import replace
 
 import numpy as np
 
-from ircomp.analysis import access
-from ircomp.analysis.bodies import combiner
-from ircomp.ir import F32, Leaf, Op, ScalarType, Size, index
+from ircomp.analysis.bodies import accumulator_type, combiner
+from ircomp.ir import Leaf, Op, ScalarType, Size, index
 from ircomp.loops import nests, nodes
 from ircomp.loops.elements import Elements
-from ircomp.loops.nests import Axis, Workload
 from ircomp.loops.nodes import (
     Apply,
     Const,
     Load,
+    Loop,
     Node,
     Reduce,
     Statement,
     Store,
     Update,
     Variable,
+    When,
 )
-from ircomp.loops.scratch import Scratch
+from ircomp.loops.work import Body, Nest, Work
 from ircomp.ops.movement import Index
 from ircomp.ops.structured import generic_of
 from ircomp.plan.blocking import THREADS, balanced, derived
-from ircomp.plan.schedule import Stage
+from ircomp.plan.vectors import LONGEST_SUM, ROWS_AT_ONCE, ROWS_TOGETHER, Axis
 from ircomp.targets import Target
-
-#: Longer sums are added up in pieces, which keeps their rounding errors small.
-_LONGEST_SUM = 4096
-_ROWS_AT_ONCE, _ROWS_TOGETHER = 8, 4
-#: What to do with a stage's finished elements, one for each result.
-Finish = Callable[[Sequence[Node]], list[Statement]]
-
-
-def accumulator_type(type: ScalarType) -> ScalarType:
-    return F32 if type.kind == "float" and type.bits < 32 else type
 
 
 def converted(node: Node, to: ScalarType, unsigned: bool = False) -> Node:
@@ -81,6 +71,12 @@ def _product(factors: Sequence[Node]) -> Node:
     return nodes.apply("arith.mulf", first, _product(others)) if others else first
 
 
+def _summing(axes: Sequence[Axis], body: Body) -> Body:
+    """An outer loop may be very long where an inner one is empty, and so must not run then."""
+    bounds = nodes.open_bounds([axis.leaf.count - 1 for axis in axes[1:]])
+    return [When(bounds, nests.wrap(axes, body))] if bounds else nests.wrap(axes, body)
+
+
 def _unrolled(leaves: Sequence[Leaf]) -> list[Axis]:
     """Writing out a short innermost loop makes the shifts that unpack narrow data constant."""
     axes = [Axis.over(leaf) for leaf in leaves]
@@ -102,60 +98,34 @@ def _in_order(leaves: Sequence[Leaf], name: str, term: Node, total: Variable) ->
                 [inner], [_identity(name, total.type)], _in_order(leaves[depth:], name, rest, inner)
             )
             update = Update([total], [nodes.apply(name, total, _product([inner, *scales]))])
-            return nests.wrap([Axis.over(leaf) for leaf in leaves[:depth]], [part, update])
-    return nests.wrap(_unrolled(leaves), [Update([total], [nodes.apply(name, total, term)])])
-
-
-def _strides_far(term: Node, row: Leaf, columns: Axis) -> bool:
-    """Whether going down a vector's columns would touch a page, or worse, for every cache line."""
-    if any(index.at_most(n, 4 * _ROWS_AT_ONCE) for n in (row.count, columns.high)):
-        return False
-    offsets = [
-        index.substitute(n.offset, columns.aliases) for n in nodes.walk(term) if isinstance(n, Load)
-    ]
-    return columns.is_whole and any(
-        index.stride_of(offset, columns.leaf) == 1
-        and not index.at_most(index.stride_of(offset, row) or 0, 2 * columns.lanes)
-        for offset in offsets
-    )
+            return _summing([Axis.over(leaf) for leaf in leaves[:depth]], [part, update])
+    return _summing(_unrolled(leaves), [Update([total], [nodes.apply(name, total, term)])])
 
 
 def _row_by_row(
-    axes: Sequence[Axis],
-    row: Leaf,
-    name: str,
-    term: Node,
-    finish: Callable[[Node], list[Statement]],
-    scratch: Scratch,
-    target: Target,
-) -> tuple[list[Axis], list[Statement]]:
+    work: Work, axes: Sequence[Axis], row: Leaf, name: str, term: Node, done: Callable[..., Body]
+) -> Nest:
     """Stream a few rows at a time past a strip of totals in scratch memory."""
     *outer, columns = axes
-    width = balanced(
-        columns.high, target.l1_bytes // 2 // term.type.bytes, columns.lanes, THREADS.expr
-    )
+    in_l1 = work.target.l1_bytes // 2 // term.type.bytes
+    width = balanced(columns.high, in_l1, columns.lanes, THREADS.expr)
     strip = Leaf("strip", derived(index.ceildiv(columns.high, width)))
-    group = Leaf("group", index.ceildiv(row.count, _ROWS_AT_ONCE))
-    left, top = strip.expr * width, group.expr * _ROWS_AT_ONCE
-    columns = replace(columns, low=left, high=index.minimum(left + width, columns.high))
-    rows = Axis(row, top, index.minimum(top + _ROWS_AT_ONCE, row.count))
-    totals, place = scratch.take(term.type, width, [columns.leaf]), columns.leaf.expr - left
-    part, identity, held = (
-        Variable(term.type),
-        _identity(name, term.type),
-        Load(term.type, totals, place),
-    )
-    step: list[Statement] = [
-        Reduce(
-            [part], [identity], [rows.around([Update([part], [nodes.apply(name, part, term)])])]
-        ),
+    group = Leaf("group", index.ceildiv(row.count, ROWS_AT_ONCE))
+    columns = columns.part(strip.expr * width, width)
+    rows = Axis.over(row).part(group.expr * ROWS_AT_ONCE, ROWS_AT_ONCE)
+    totals = work.scratch.take(term.type, width, [columns.leaf])
+    part, place = Variable(term.type), columns.leaf.expr - columns.low
+    identity, held = _identity(name, term.type), Load(term.type, totals, place)
+    step: Body = [
+        Reduce([part], [identity], [Loop(rows, [Update([part], [nodes.apply(name, part, term)])])]),
         Store(totals, place, nodes.apply(name, held, part)),
     ]
-    return [*outer, Axis.over(strip)], [
-        columns.around([Store(totals, place, identity)]),
-        Axis.over(group).around([columns.around(step)]),
-        columns.around(finish(Load(term.type, totals, place))),
+    body: Body = [
+        Loop(columns, [Store(totals, place, identity)]),
+        Loop(Axis.over(group), [Loop(columns, step)]),
+        Loop(columns, done(Load(term.type, totals, place))),
     ]
+    return Nest([*outer, Axis.over(strip)], body)
 
 
 def _in_lanes(
@@ -169,30 +139,20 @@ def _in_lanes(
         return Update(variables, [nodes.apply(name, *pair) for pair in zip(variables, values)])
 
     def across_lanes(variables: Sequence[Variable], axes: Sequence[Axis]) -> Reduce:
-        inner = nests.wrap(axes, [update(variables, terms.values())])
+        inner = _summing(axes, [update(variables, terms.values())])
         return Reduce(variables, identities, inner, axes[-1].lanes, [name] * len(variables))
 
-    work = Workload([update(totals, terms.values())], target)
+    work = nests.workload([update(totals, terms.values())], target)
     vector = work.vectorized(order[-1], chains=4 if len(totals) == 1 else 2)
     if totals[0].type.bits < 8:  # The first lanes of such a vector have no address of their own.
         vector = replace(vector, tail_lanes=0)
-    if name != "arith.addf" or index.at_most(vector.high, _LONGEST_SUM):
+    if name != "arith.addf" or index.at_most(vector.high, LONGEST_SUM):
         return across_lanes(totals, [*order[:-1], vector])
-    piece, parts = (
-        Leaf("piece", index.ceildiv(vector.high, _LONGEST_SUM)),
-        [Variable(t.type) for t in totals],
-    )
-    low = piece.expr * _LONGEST_SUM
-    vector = replace(vector, low=low, high=index.minimum(low + _LONGEST_SUM, vector.high))
+    piece = Leaf("piece", index.ceildiv(vector.high, LONGEST_SUM))
+    parts = [Variable(total.type) for total in totals]
+    vector = vector.part(piece.expr * LONGEST_SUM, LONGEST_SUM)
     step: list[Statement] = [across_lanes(parts, [vector]), update(totals, parts)]
-    return Reduce(totals, identities, nests.wrap([*order[:-1], Axis.over(piece)], step))
-
-
-def _shares_a_load(term: Node, row: Axis, summed: Leaf) -> bool:
-    """Whether all rows read one vector, as in a matrix-vector product."""
-    loads = [nodes.dependencies(node) for node in nodes.walk(term) if isinstance(node, Load)]
-    shared = any(summed in used and row.leaf not in used for used in loads)
-    return shared and row.is_whole and not index.at_most(row.high, 4 * _ROWS_TOGETHER)
+    return Reduce(totals, identities, _summing([*order[:-1], Axis.over(piece)], step))
 
 
 def _step_by_step(
@@ -202,51 +162,20 @@ def _step_by_step(
     variables = [Variable(value.element) for value in op.results]
     values = elements.body(op, point, op.regions[0].results, (), variables)
     step: list[Statement] = [*elements.checks(op, point, variables), Update(variables, values)]
-    return Reduce(variables, initial, nests.wrap(list(map(Axis.over, summed)), step))
+    return Reduce(variables, initial, _summing(list(map(Axis.over, summed)), step))
 
 
-def _loops_of(stage: Stage) -> tuple[Index, list[Leaf]]:
-    """A point of the op's loops, and the variables in it that are summed over."""
-    op, reductions = stage.op, generic_of(stage.op).reductions
-    point = access.loops_at(op, op.result, stage.element(op.result).at)
-    return point, access.leaves_of([at for at, reduces in zip(point, reductions) if reduces])
-
-
-def contiguous_loop(
-    stage: Stage, shared: Sequence[Leaf], elements: Elements, target: Target
-) -> Leaf | None:
-    """The shared loop along which a reduction's inputs are much cheaper to read than along its
-    own loops, as for a norm over each channel of a convolution's result."""
-    kind, (point, summed) = generic_of(stage.op), _loops_of(stage)
-    inputs = zip(stage.op.operands[: kind.inputs], kind.maps)
-    terms = [elements.at(value, map(point)) for value, map in inputs]
-    work = Workload([Update([], [n for n in nodes.walk(*terms) if isinstance(n, Load)])], target)
-    own = [leaf for leaf in (*stage.free.values(), *summed) if leaf not in shared]
-    along, _ = work.best(list(map(Axis.over, own)))
-    costs = {leaf: work.cost(Axis.over(leaf)) for leaf in shared}
-    return min((x for x in shared if 2 * costs[x] < along), key=costs.__getitem__, default=None)
-
-
-def lower_reduction(
-    stage: Stage,
-    axes: Sequence[Axis],
-    elements: Elements,
-    finish: Finish,
-    scratch: Scratch,
-    target: Target,
-) -> tuple[list[Axis], list[Statement]]:
-    """The parallel loops, arranged, and their body."""
-    op, kind = stage.op, generic_of(stage.op)
-    point, summed = _loops_of(stage)
+def lower_reduction(work: Work) -> Nest:
+    op, point, summed, axes = work.stage.op, work.stage.point, work.stage.summed, work.axes
+    elements, target, kind = work.elements, work.target, generic_of(op)
     outs = zip(op.operands[kind.inputs :], kind.output_maps)
     initial = [elements.at(out, map(point)) for out, map in outs]
     found = combiner(op) if len(op.results) == 1 and not op.has_effect else None
     if found is None:
         reduce = _step_by_step(op, point, summed, initial, elements)
-        body = [reduce, *finish(reduce.variables)]
-        return nests.arranged(axes, body, target), body
+        body = [reduce, *work.finish(reduce.variables)]
+        return Nest(nests.workload(body, target).arranged(axes), body)
     name, total = found[0], Variable(accumulator_type(op.result.element))
-
     # On x86, a minimum that keeps NaN and the sign of zero takes half the work of such a maximum.
     negated = name == "arith.maximumf" and target.arch == "x86_64"
     name = "arith.minimumf" if negated else name
@@ -258,33 +187,25 @@ def lower_reduction(
         moved = tuple(index.substitute(at, replaced) for at in point)
         return signed(converted(elements.body(op, moved, [found[1]])[0], total.type))
 
-    def done(combined: Node) -> list[Statement]:
-        return finish([added_to(initial[0], signed(combined), found[0])])
+    def done(combined: Node) -> Body:
+        return work.finish([added_to(initial[0], signed(combined), found[0])])
 
-    # Either each lane has a result of its own, or the lanes share out one result's terms.
     term, after = term_at({}), done(total)
-    body = [
-        Reduce([total], [_identity(name, total.type)], _in_order(summed, name, term, total)),
-        *after,
-    ]
-    across, _ = Workload(body, target).best(axes)
-    along, order = Workload([Update([total], [nodes.apply(name, total, term)])], target).best(
-        list(map(Axis.over, summed))
-    )
-    count = max(1, access.volume([leaf.count for leaf in summed]))
-    if not order or across <= along * count + Workload(after, target).instructions + 8:
-        arranged = nests.arranged(axes, body, target)
-        if arranged and len(summed) == 1 and _strides_far(term, summed[0], arranged[-1]):
-            return _row_by_row(arranged, summed[0], name, term, done, scratch, target)
-        return arranged, body
-    if not axes or not _shares_a_load(term, axes[-1], summed[-1]):
-        return list(axes), [_in_lanes(name, {total: term}, order, target), *after]
-    # The last group of rows repeats the last row.
+    in_order = Reduce([total], [_identity(name, total.type)], _in_order(summed, name, term, total))
+    one_term = nests.workload([Update([total], [nodes.apply(name, total, term)])], target)
+    whole = nests.workload([in_order, *after], target)
+    order = one_term.lanes_share_terms(summed, whole, nests.workload(after, target), axes)
+    if not order:
+        arranged = whole.arranged(axes)
+        if arranged and len(summed) == 1 and one_term.strides_far(summed[0], arranged[-1]):
+            return _row_by_row(work, arranged, summed[0], name, term, done)
+        return Nest(arranged, [in_order, *after])
+    if not axes or not one_term.shares_a_load(axes[-1], summed[-1]):
+        return Nest(axes, [_in_lanes(name, {total: term}, order, target), *after])
     *outer, row = axes
-    group = Leaf("group", index.ceildiv(row.high, _ROWS_TOGETHER))
-    rows = [
-        index.minimum(group.expr * _ROWS_TOGETHER + n, row.high - 1) for n in range(_ROWS_TOGETHER)
-    ]
+    group = Leaf("group", index.ceildiv(row.high, ROWS_TOGETHER))
+    first, last = group.expr * ROWS_TOGETHER, row.high - 1
+    rows = [index.minimum(first + n, last) for n in range(ROWS_TOGETHER)]  # The last one repeats.
     terms = {Variable(total.type): term_at({row.leaf: at}) for at in rows}
-    ends = [Axis(row.leaf, at, at + 1).around(done(variable)) for at, variable in zip(rows, terms)]
-    return [*outer, Axis.over(group)], [_in_lanes(name, terms, order, target), *ends]
+    ends = [Loop(Axis(row.leaf, at, at + 1), done(variable)) for at, variable in zip(rows, terms)]
+    return Nest([*outer, Axis.over(group)], [_in_lanes(name, terms, order, target), *ends])

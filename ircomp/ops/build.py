@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
+from ircomp.dtypes import rounded
 from ircomp.ir import (
     F32,
     I64,
@@ -13,7 +14,9 @@ from ircomp.ir import (
     AffineMap,
     Array,
     Encoding,
+    Kind,
     Op,
+    Requirement,
     ScalarType,
     Size,
     Symbol,
@@ -26,8 +29,8 @@ from ircomp.ops.builder import Builder
 from ircomp.ops.control import Assert, Dispatch, For
 from ircomp.ops.movement import ExtractSlice, InsertSlice, Pack, Pad, Reshape, Unpack
 from ircomp.ops.scalar import AffineApply, Constant, Scalar
-from ircomp.ops.structured import Generic, LoopIndex, Spelling
-from ircomp.ops.tensor import Dim, Empty, Extract
+from ircomp.ops.structured import Generic, Kernel, LoopIndex, Spelling
+from ircomp.ops.tensor import Dim, Empty, Extract, Insert
 
 Body = Callable[..., Sequence[Value]]
 
@@ -38,8 +41,7 @@ def constant(b: Builder, type: Type, number: complex | Array) -> Value:
     if isinstance(number, int) and element.kind == "int":
         half = 1 << (element.bits - 1)
         number = (number + half) % (2 * half) - half
-    with np.errstate(all="ignore"):
-        data = np.asarray(number).astype(element.dtype, copy=False)
+    data = rounded(np.asarray(number), element.dtype)
     shape = [extent for extent in type.shape if isinstance(extent, int)]
     return b.value(Constant(type, np.broadcast_to(data, shape)))
 
@@ -126,12 +128,15 @@ def generic(
     maps: Sequence[AffineMap],
     body: Body,
     spelling: Spelling | None = None,
+    kernel: Kernel | None = None,
 ) -> tuple[Value, ...]:
     """A structured op. The loops that no output uses are its reductions."""
     written = {loop for map in maps[len(ins) :] for loop in map.used}
     reductions = tuple(loop not in written for loop in range(maps[0].dims if maps else 0))
     block = b.block([value.element for value in (*ins, *outs)], body)
-    return b.add(Generic(tuple(maps), reductions, len(ins), spelling), [*ins, *outs], [block])
+    return b.add(
+        Generic(tuple(maps), reductions, len(ins), spelling, kernel), [*ins, *outs], [block]
+    )
 
 
 def elementwise(
@@ -169,6 +174,10 @@ def fill(b: Builder, value: Value, out: Value) -> Value:
     )[0]
 
 
+def copy(b: Builder, source: Value) -> list[Value]:
+    return [elementwise(b, [source], source.element, lambda x: x)]
+
+
 def full(b: Builder, shape: Sequence[Size], element: ScalarType, number: complex) -> Value:
     return fill(b, constant(b, element, number), empty(b, shape, element))
 
@@ -182,9 +191,20 @@ def reshape(b: Builder, source: Value, shape: Sequence[Size]) -> Value:
     return source if source.shape == tuple(shape) else b.value(Reshape(), source, *sizes(b, shape))
 
 
+def check(b: Builder, needed: Requirement, about: str = "") -> None:
+    """Assert what is not certain, with a message that gives both sizes."""
+    if not needed.is_certain:
+        sides = index_value(b, needed.left), index_value(b, needed.right)
+        holds = compare(b, "eq" if needed.exact else "sle", *sides)
+        message = f"{about}: {needed.message}" if about else needed.message
+        if isinstance(needed.left, int) and isinstance(needed.right, int):
+            b.add(Assert(message + needed.ending.format(needed.left, needed.right)), [holds])
+        else:
+            b.add(Assert(message + needed.ending), [holds])
+
+
 def assert_equal(b: Builder, left: Size, right: Size, message: str) -> None:
-    if left != right:
-        b.add(Assert(message), [compare(b, "eq", index_value(b, left), index_value(b, right))])
+    check(b, Requirement.equal(left, right, message))
 
 
 def cast(b: Builder, source: Value, declared: Type) -> Value:
@@ -211,9 +231,7 @@ def insert_slice(b: Builder, source: Value, into: Value, offsets: Sequence[Size]
 
 
 def insert(b: Builder, element: Value, into: Value, at: Sequence[Size]) -> Value:
-    """``tensor.insert``, as a slice of one element."""
-    unit = fill(b, element, empty(b, [1] * len(at), element.element))
-    return insert_slice(b, unit, into, at)
+    return b.value(Insert(), element, into, *(index_value(b, i) for i in at))
 
 
 def pad(
@@ -261,7 +279,9 @@ def sized_by(value: Value, ops: Container[Op]) -> bool:
     return any(symbol.source.owner in ops for symbol in symbols)
 
 
-def dispatch(b: Builder, body: Callable[[], Sequence[Value]]) -> tuple[Value, ...]:
+def dispatch(
+    b: Builder, body: Callable[[], Sequence[Value]], kind: Kind | None = None
+) -> tuple[Value, ...]:
     block = b.block([], body)
     extents = [extent for value in block.results for extent in value.shape]
-    return b.add(Dispatch(), sizes(b, extents), [block])
+    return b.add(kind or Dispatch(), sizes(b, extents), [block])

@@ -62,9 +62,9 @@ class Builder:
                 result.owner = op
                 if isinstance(result.type, TensorType):
                     check_limits(result.type)
-            for slack, exact, message in kind.requirements(op):
-                if isinstance(slack, int) and (slack < 0 or (exact and slack)):
-                    raise Error(message)
+            for needed in kind.requirements(op):
+                if not needed.is_certain and isinstance(needed.right - needed.left, int):
+                    raise Error(needed.message + needed.ending.format(needed.left, needed.right))
         except Error as error:
             raise Error(f"{kind.name}: {error.message}", error.location or self.location) from None
         self.ops.append(op)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ircomp.errors import Error
-from ircomp.ir import I1, Block, Function, Kind, Op, Requirement, Type, Value, compatible
+from ircomp.errors import Error, split_sizes
+from ircomp.ir import I1, INDEX, Block, Function, Kind, Op, Requirement, Type, Value, compatible
 from ircomp.ops.builder import require, sizes_of
 
 if TYPE_CHECKING:
@@ -142,6 +142,8 @@ class Call(Kind):
 
 @dataclass(frozen=True, slots=True)
 class Assert(Kind):
+    """A message may end with room for the two sizes that the condition compares."""
+
     mnemonic = "cf.assert"
     has_effect = True
     message: str
@@ -150,19 +152,56 @@ class Assert(Kind):
         check_types(operands, [I1], "a condition")
         return []
 
+    def compared(self, op: Op) -> Sequence[Value]:
+        """The sizes that the message is to give, if any."""
+        test = op.operands[0].owner
+        is_sized = split_sizes(self.message)[1] and test and test.kind.name == "arith.cmpi"
+        return test.operands if test and is_sized and test.operands[0].type is INDEX else ()
+
     def write(self, op: Op, writer: Writer) -> str:
         return f"{writer.value(op.operands[0])}, {writer.string(self.message)}"
+
+
+@dataclass(frozen=True, slots=True)
+class GlobalLoad(Kind):
+    mnemonic = "util.global.load"
+    opaque_sizes = True
+    has_effect = True
+    symbol: str
+    type: Type
+
+    def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
+        return [self.type]
+
+    def write(self, op: Op, writer: Writer) -> str:
+        return f"{writer.symbol(self.symbol)} : {writer.type(self.type)}"
+
+
+@dataclass(frozen=True, slots=True)
+class GlobalStore(Kind):
+    mnemonic = "util.global.store"
+    has_effect = True
+    symbol: str
+
+    def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
+        return []
+
+    def write(self, op: Op, writer: Writer) -> str:
+        (value,) = op.operands
+        return f"{writer.value(value)}, {writer.symbol(self.symbol)} : {writer.type(value.type)}"
 
 
 @dataclass(frozen=True, slots=True)
 class Dispatch(Kind):
     """Ops that run as one kernel. The operands are the extents of each result in turn.
 
-    ``buffers`` records, for the reader, which workspace buffer the memory plan gives each result.
+    ``buffers`` says which buffer of the workspace each result goes to, once memory is planned.
     """
 
     mnemonic = "flow.dispatch.region"
     buffers: tuple[int, ...] | None = None
+    #: Why producers of its inputs are not part of it. Like locations, these are not printed.
+    notes: tuple[str, ...] = field(default=(), compare=False)
 
     @staticmethod
     def extents(operands: Sequence[Value], body: Block) -> list[Sequence[Value]]:
@@ -182,7 +221,7 @@ class Dispatch(Kind):
         for outer, inner in zip(op.results, op.regions[0].results):
             for a, b in zip(outer.shape, inner.shape):
                 if isinstance(a, int) and isinstance(b, int):
-                    yield Requirement(a - b, True, f"it returns {inner.type}, not {outer.type}")
+                    yield Requirement.equal(b, a, f"it returns {inner.type}, not {outer.type}")
 
     def write(self, op: Op, writer: Writer) -> str:
         (body,) = op.regions

@@ -40,11 +40,16 @@ class Movement(Kind):
 
 
 def _same_sizes(a: Sequence[Size], b: Sequence[Size], message: str) -> Iterator[Requirement]:
-    return (Requirement(x - y, True, message) for x, y in zip(a, b) if x != y)
+    return (Requirement.equal(x, y, message) for x, y in zip(a, b) if x != y)
+
+
+def _same_volume(op: Op, message: str) -> Requirement:
+    before, after = (index.product(value.shape) for value in (op.operands[0], op.result))
+    return Requirement.equal(before, after, message)
 
 
 def _not_negative(shape: Sequence[Size]) -> Iterator[Requirement]:
-    return (Requirement(extent, False, "an extent is negative") for extent in shape)
+    return (Requirement.at_most(0, extent, "an extent is negative") for extent in shape)
 
 
 # Reshapes
@@ -81,8 +86,7 @@ class AnyReshape(Movement):
 
     def requirements(self, op: Op) -> Iterator[Requirement]:
         yield from _not_negative(op.result.shape)
-        change = index.product(op.result.shape) - index.product(op.operands[0].shape)
-        yield Requirement(change, True, "the number of elements changes")
+        yield _same_volume(op, "the number of elements changes")
 
     def pull(self, op: Op, at: Index) -> list[Piece]:
         source = op.operands[0]
@@ -213,9 +217,11 @@ class AnySlice(Movement):
         yield from _not_negative(sizes)
         for axis, extent in enumerate(self.large(op.operands).shape):
             _, room = self.room(extent, sizes[axis], strides[axis])
-            yield Requirement(room, False, f"the slice does not fit in dimension {axis}")
+            yield Requirement.at_most(
+                extent - room, extent, f"the slice does not fit in dimension {axis}"
+            )
             if axis in self.dropped:
-                yield Requirement(sizes[axis] - 1, True, "only unit dimensions may be dropped")
+                yield Requirement.equal(sizes[axis], 1, "only unit dimensions may be dropped")
 
     def lists_text(self, op: Op, writer: Writer) -> str:
         return " ".join(map(writer.mixed, self.lists(op.operands)))
@@ -404,11 +410,11 @@ class AnyPack(Movement):
     def size_requirements(self, op: Op, plain: Value, packed: Value) -> Iterator[Requirement]:
         tiles = self.tiles(op.operands)
         for tile in tiles.values():
-            yield Requirement(tile - 1, False, "tiles must be positive")
+            yield Requirement.at_most(1, tile, "tiles must be positive")
         rank = len(self.outer)
         yield from _same_sizes(list(tiles.values()), packed.shape[rank:], "the tile sizes disagree")
         for count, needed in zip(packed.shape, self.packed_shape(plain.shape, tiles)[:rank]):
-            yield Requirement(count - needed, False, "the packed tensor has too few tiles")
+            yield Requirement.at_most(needed, count, "the packed tensor has too few tiles")
 
     def write(self, op: Op, writer: Writer) -> str:
         source, destination, *rest = op.operands
@@ -441,8 +447,7 @@ class Pack(AnyPack):
     def requirements(self, op: Op) -> Iterator[Requirement]:
         yield from self.size_requirements(op, op.operands[0], op.result)
         if self.padding(op.operands) is None:
-            change = index.product(op.result.shape) - index.product(op.operands[0].shape)
-            yield Requirement(change, True, "tiles that do not divide need a padding_value")
+            yield _same_volume(op, "tiles that do not divide need a padding_value")
 
     def pull(self, op: Op, at: Index) -> list[Piece]:
         piece, fill = self.to_plain(op, at, op.operands[0], op.result), self.padding(op.operands)

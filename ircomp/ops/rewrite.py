@@ -80,15 +80,6 @@ class Rewriter(Builder):
         return module.with_functions([self.function(function) for function in module.functions])
 
 
-def live_ops(block: Block) -> list[Op]:
-    live, kept = set(block.results), []
-    for op in reversed(block.ops):
-        if op.has_effect or not live.isdisjoint(op.results):
-            live.update(op.inputs)
-            kept.append(op)
-    return kept[::-1]
-
-
 def without_dead_ops(block: Block) -> Block:
     """``block`` less the ops that nothing needs. Its values are taken over, not copied."""
     live, kept = set(block.results), []

@@ -5,12 +5,26 @@ The named linalg ops are this op too. They remember their ``Spelling`` only for 
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ircomp.errors import Error
-from ircomp.ir import INDEX, AffineMap, Block, Kind, Leaf, Op, Requirement, Size, Type, Value, index
+from ircomp.ir import (
+    INDEX,
+    AffineMap,
+    Block,
+    Encoding,
+    Kind,
+    Leaf,
+    Op,
+    Requirement,
+    Size,
+    Type,
+    Value,
+    index,
+)
 from ircomp.ir.limits import MAX_LOOPS
 from ircomp.ops.builder import require, tensor_of
 
@@ -29,6 +43,29 @@ class Spelling:
 
 
 @dataclass(frozen=True, slots=True)
+class Kernel:
+    """How a contraction is computed. ``plan/kernels.py`` decides it, and all else only reads it."""
+
+    #: An entry of the table in ``loops/strategies``.
+    strategy: str
+    #: The matrix instruction, and how many vectors wide the register tile is.
+    instruction: str = ""
+    vectors: int = 0
+    #: The operand that is read a vector at a time.
+    rhs: int = 1
+    #: Further versions, for extents that turn out small at run time.
+    versions: tuple[str, ...] = ()
+    #: For reports, and not printed: what the layouts came from, and why there are no tiles.
+    encoding: Encoding | None = field(default=None, compare=False)
+    why_untiled: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        fields = ("strategy", "instruction", "vectors", "rhs", "versions")
+        listed = (f"{name} = {json.dumps(getattr(self, name))}" for name in fields)
+        return f"{{ircomp.kernel = {{{', '.join(listed)}}}}}"
+
+
+@dataclass(frozen=True, slots=True)
 class Generic(Kind):
     """The first ``inputs`` operands are read; the others are the results' initial values."""
 
@@ -36,6 +73,7 @@ class Generic(Kind):
     reductions: tuple[bool, ...]
     inputs: int
     spelling: Spelling | None = None
+    kernel: Kernel | None = None
 
     @property
     def name(self) -> str:
@@ -96,11 +134,9 @@ class Generic(Kind):
             for axis, (position, extent) in enumerate(zip(map.positions, shape)):
                 if position is not None:
                     if extent != extents[position]:
-                        yield Requirement(
-                            extent - extents[position], True,
-                            f"dimension {axis} of operand {number} disagrees with the other "
-                            f"operands about loop d{position}",
-                        )  # fmt: skip
+                        what = f"dimension {axis} of operand {number}"
+                        message = f"{what} disagrees with the other operands about loop d{position}"
+                        yield Requirement.equal(extent, extents[position], message)
                 elif 0 not in extents and (map.results[axis] != 0 or extent != 1):
                     message = f"dimension {axis} of operand {number} is indexed out of bounds"
                     loops = [Leaf("i", n).expr for n in extents]
@@ -110,20 +146,23 @@ class Generic(Kind):
                         raise Error(f"cannot bound dimension {axis} of operand {number}")
                     # Nothing is read while a loop is empty.
                     runs = index.product(index.minimum(n, 1) for n in extents)
-                    yield Requirement(low * runs, False, message)
-                    yield Requirement((extent - 1 - high) * runs, False, message)
+                    yield Requirement.at_most(0, low * runs, message)
+                    yield Requirement.at_most((high + 1) * runs, extent * runs, message)
 
     def write(self, op: Op, writer: Writer) -> str:
         ins, outs = op.operands[: self.inputs], op.operands[self.inputs :]
-        operands = f"ins({writer.typed(ins)}) " * bool(ins) + f"outs({writer.typed(outs)})"
-        arrow = f" -> {writer.result_types(op.results)}"
-        if spelling := self.spelling:
-            text = " ".join(filter(None, [spelling.before, operands, spelling.after]))
-            return text + arrow * spelling.arrow
-        maps = ", ".join(map(writer.map, self.maps))
-        kinds = ", ".join('"reduction"' if r else '"parallel"' for r in self.reductions)
-        body = writer.region(op.regions[0], "linalg.yield", label=True)
-        return f"{{indexing_maps = [{maps}], iterator_types = [{kinds}]}} {operands} {body}{arrow}"
+        operands = [f"ins({writer.typed(ins)})" if ins else "", f"outs({writer.typed(outs)})"]
+        kernel = str(self.kernel) if self.kernel and self.kernel.instruction else ""
+        arrow = f"-> {writer.result_types(op.results)}"
+        if named := self.spelling:
+            parts = [named.before, kernel, *operands, named.after, arrow if named.arrow else ""]
+        else:
+            maps = ", ".join(map(writer.map, self.maps))
+            kinds = ", ".join('"reduction"' if r else '"parallel"' for r in self.reductions)
+            traits = f"{{indexing_maps = [{maps}], iterator_types = [{kinds}]}}"
+            body = writer.region(op.regions[0], "linalg.yield", label=True)
+            parts = [traits, *operands, kernel and f"attrs = {kernel}", body, arrow]
+        return " ".join(filter(None, parts))
 
 
 def _intricacy(size: Size) -> int:

@@ -38,7 +38,7 @@ class Empty(Kind):
         return [TensorType(sizes_of(operands), self.element, self.encoding)]
 
     def requirements(self, op: Op) -> Iterator[Requirement]:
-        return (Requirement(extent, False, "an extent is negative") for extent in op.result.shape)
+        return (Requirement.at_most(0, n, "an extent is negative") for n in op.result.shape)
 
     def write(self, op: Op, writer: Writer) -> str:
         return f"({writer.dynamic(op.operands)}) : {writer.type(op.result.type)}"
@@ -82,9 +82,32 @@ class Extract(Kind):
 
 
 @dataclass(frozen=True, slots=True)
+class Insert(Kind):
+    """Operands: an element, the tensor that gets it, and indices, which are clamped."""
+
+    mnemonic = "tensor.insert"
+
+    def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
+        (element,) = Extract().infer(operands[1:], regions)
+        require(operands[0].type is element, f"expected an element of type {element}")
+        return [operands[1].type]
+
+    def requirements(self, op: Op) -> Iterator[Requirement]:
+        return (Requirement.at_most(1, n, "the tensor is empty") for n in op.result.shape)
+
+    def write(self, op: Op, writer: Writer) -> str:
+        element, into, *at = op.operands
+        place = f"{writer.value(into)}[{writer.values(at)}]"
+        return f"{writer.value(element)} into {place} : {writer.type(into.type)}"
+
+
+@dataclass(frozen=True, slots=True)
 class FromElements(Kind):
+    """``buffers`` is as for a dispatch."""
+
     mnemonic = "tensor.from_elements"
     type: TensorType
+    buffers: tuple[int, ...] | None = None
 
     def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
         count = math.prod(n if isinstance(n, int) else -1 for n in self.type.shape)
@@ -95,7 +118,8 @@ class FromElements(Kind):
         return [self.type]
 
     def write(self, op: Op, writer: Writer) -> str:
-        return f"{writer.values(op.operands)} : {writer.type(self.type)}"
+        plan = f" {{ircomp.buffers = {list(self.buffers)}}}" if self.buffers else ""
+        return f"{writer.values(op.operands)}{plan} : {writer.type(self.type)}"
 
 
 @dataclass(frozen=True, slots=True)

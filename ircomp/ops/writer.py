@@ -103,9 +103,12 @@ class Writer:
         maps = [self.map(map) for map in encoding.maps]
         if encoding.bcast_map:
             maps[encoding.operand] = f"[{maps[encoding.operand]}, {self.map(encoding.bcast_map)}]"
+        types = list(map(str, encoding.element_types))
+        for n, name in enumerate(types[:2]):
+            types[n] = ("u" if encoding.unsigned[n] else "") + ("i7" if encoding.small[n] else name)
         fields = [
             f"operand_index = {encoding.operand} : index, op_type = matmul",
-            f"element_types = {list(encoding.element_types)}",
+            f"element_types = [{', '.join(types)}]",
             f"user_indexing_maps = [{', '.join(maps)}]",
         ]
         if encoding.iteration_sizes is not None:
@@ -229,17 +232,23 @@ class Writer:
     def function(self, function: Function) -> str:
         self._taken = {}
         body = function.body
+        if function.initializes:
+            return f"util.initializer {self.region(body, 'util.return')}\n"
         head = f"{self.symbol(function.name)}({self._arguments(body.args)})"
         arrow = f" -> {self.result_types(body.results)}" * bool(body.results)
         visibility = "" if function.public else "private "
         return f"func.func {visibility}{head}{arrow} {self.region(body, 'return')}\n"
 
-    def preamble(self) -> str:
-        """The definitions of the aliases used so far."""
-        return "".join(f"{name} = {text}\n" for text, name in self.aliases.items())
+    def preamble(self, module: Module) -> str:
+        """The definitions of the aliases used so far, and of the globals."""
+        variables = [
+            f"util.global private mutable {self.symbol(name)} : {self.type(type)}\n"
+            for name, type in module.globals.items()
+        ]
+        return "".join([*(f"{name} = {text}\n" for text, name in self.aliases.items()), *variables])
 
 
 def write_module(module: Module, elide: bool = False) -> str:
     writer = Writer(elide)
     functions = "\n".join(map(writer.function, module.functions))
-    return writer.preamble() + functions
+    return writer.preamble(module) + functions

@@ -1,27 +1,43 @@
-"""Show the memory plan in the IR."""
+"""Write the memory plan into the IR: a buffer for each new tensor, and a dispatch for each copy."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
-from ircomp.ir import Function, Module, Op, Value
+from ircomp.ir import Block, Function, Module, Op, Value
+from ircomp.ops import build
 from ircomp.ops.control import Dispatch
 from ircomp.ops.rewrite import Rewriter
-from ircomp.plan.memory import plan_memory
+from ircomp.ops.tensor import FromElements
+from ircomp.plan.memory import MemoryPlan
 
 
 class _Annotator(Rewriter):
     def function(self, function: Function) -> Function:
-        self.plan = plan_memory(function)
+        self.plan = MemoryPlan(function)
         return super().function(function)
 
+    def _copied(self, user: Op | Block, old: Sequence[Value]) -> list[Value]:
+        values = self.mapped(old)
+        for number, value in enumerate(values):
+            if (buffer := self.plan.copies.get((user, number))) is not None:
+                copy = partial(build.copy, self, value)
+                (values[number],) = build.dispatch(self, copy, Dispatch((buffer,)))
+        return values
+
+    def body(self, block: Block, args: Sequence[Value]) -> list[Value]:
+        super().body(block, args)
+        return self._copied(block, block.results)
+
     def visit(self, op: Op) -> Sequence[Value]:
-        if not isinstance(op.kind, Dispatch):
-            return self.copy(op)
-        buffers = tuple(self.plan.buffer_of.get(result, -1) for result in op.results)
-        return self.add(Dispatch(buffers), self.mapped(op.operands), [self.region(op.regions[0])])
+        is_planned = not self.plan.buffers.keys().isdisjoint(op.results)
+        if not is_planned or not isinstance(op.kind, Dispatch | FromElements):
+            return self.copy(op, self._copied(op, op.operands))
+        kind = replace(op.kind, buffers=tuple(self.plan.buffers[value] for value in op.results))
+        return self.add(kind, self.mapped(op.operands), list(map(self.region, op.regions)))
 
 
 def assign_buffers(module: Module) -> Module:
-    """Each result gets the number of its buffer, or -1 if it goes to the caller's memory."""
     return _Annotator().module(module)

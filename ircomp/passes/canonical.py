@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ircomp.analysis.bodies import is_copy, needed_values, product_factors
-from ircomp.ir import I1, AffineMap, Block, Op, Size, Value, index
+from ircomp.ir import I1, AffineMap, Block, Op, Size, Value
 from ircomp.ops import build
 from ircomp.ops.builder import Builder
 from ircomp.ops.control import Assert, If
@@ -115,14 +115,9 @@ class StructuredNormalizer(Deduplicating):
         kind, operands = generic_of(op), self.mapped(op.operands)
         shapes = [value.shape for value in operands]
         extents, outs = kind.extents(shapes), operands[kind.inputs :]
-        for slack, exact, message in kind.requirements_on(shapes):
+        for needed in kind.requirements_on(shapes):
             # Checked here once and for all, since fusing and tiling blur an op's own extents.
-            if slack != 0 and (exact or not index.nonnegative(slack)):
-                sides = build.index_value(self, slack), build.index_value(self, 0)
-                self.add(
-                    Assert(f"{kind.name}: {message}"),
-                    [build.compare(self, "eq" if exact else "sge", *sides)],
-                )
+            build.check(self, needed, kind.name)
         # A static extent of a result must not depend on an input, which fusion may take away.
         types = kind.infer(operands, op.regions)
         outs = [build.cast(self, out, type) for out, type in zip(outs, types)]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ircomp.analysis.uses import fingerprint
-from ircomp.ir import Block, Kind, Op, Value
+from ircomp.ir import Block, Function, Kind, Value
 from ircomp.ops import build
-from ircomp.ops.control import Assert, Dispatch
+from ircomp.ops.control import Assert
 from ircomp.ops.rewrite import Rewriter
 
 
@@ -26,27 +26,6 @@ class Deduplicating(Rewriter):
         return found
 
 
-class InsideDispatches(Rewriter):
-    """Calls ``visit_inside`` for the ops that stand directly in a dispatch."""
-
-    dispatch: Block
-
-    def visit(self, op: Op) -> Sequence[Value]:
-        if not isinstance(op.kind, Dispatch):
-            return self.copy(op)
-        (self.dispatch,) = op.regions
-        self.enter(op)
-        return build.dispatch(self, self._inside)
-
-    def _inside(self) -> list[Value]:
-        body = self.dispatch  # A dispatch within this one changes the attribute.
-        for op in body.ops:
-            self.location = op.location
-            self.bind(op.results, self.visit_inside(op))
-        return self.mapped(body.results)
-
-    def enter(self, op: Op) -> None:
-        """Add what must come before a dispatch."""
-
-    def visit_inside(self, op: Op) -> Sequence[Value]:
-        return self.copy(op)
+def inline_call(b: Rewriter, callee: Function, operands: Sequence[Value]) -> list[Value]:
+    body = callee.body
+    return b.body(body, [build.cast(b, value, arg.type) for value, arg in zip(operands, body.args)])

@@ -6,40 +6,31 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ircomp.analysis.bodies import is_elementwise, is_matrix_product, is_reduction, uses_position
-from ircomp.analysis.reuse import is_repeatable, largest_input, widens
+from ircomp.analysis.ranges import Ranges
+from ircomp.analysis.reuse import is_repeatable
 from ircomp.analysis.uses import users_in
-from ircomp.ir import AffineMap, Block, Encoding, Module, Op, ScalarType, Value, affine, index
+from ircomp.ir import AffineMap, Block, Encoding, Module, Op, Value, affine, index
 from ircomp.ops import build
 from ircomp.ops.encoding import AnyEncodingChange, SetEncoding, UnsetEncoding
-from ircomp.ops.movement import AnyReshape, Movement, Pad, reindex
+from ircomp.ops.movement import AnyReshape, Pad, reindex
 from ircomp.ops.rewrite import Rewriter
-from ircomp.ops.structured import Generic, generic_of, loop_extents
+from ircomp.ops.structured import generic_of
 from ircomp.ops.tensor import Empty
-from ircomp.targets.layouts import fits
-
-
-def _stored_type(value: Value) -> ScalarType:
-    """The element type in memory, before any widening on the way to the contraction."""
-    while (op := value.owner) and is_repeatable(op) and not isinstance(op.kind, Empty):
-        source = op.operands[0] if isinstance(op.kind, Movement) else largest_input(op)
-        if source is None or (
-            isinstance(op.kind, Generic) and not widens(op) and source.element is not value.element
-        ):
-            break
-        value = source
-    return value.element
+from ircomp.plan.kernels import encoding_of
+from ircomp.plan.layouts import fits
 
 
 class _Marker(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ranges = Ranges()
+
     def visit(self, op: Op) -> Sequence[Value]:
         if not is_matrix_product(op) or any(value.tensor.encoding for value in op.operands):
             return self.copy(op)
-        types = (*map(_stored_type, op.operands[:2]), op.result.element)
-        sizes = tuple(n if isinstance(n, int) else None for n in loop_extents(op))
+        encoding = encoding_of(op, 0, self.ranges)
         operands = [
-            self.value(
-                SetEncoding(Encoding(number, types, generic_of(op).maps, None, sizes)), self[value]
-            )
+            self.value(SetEncoding(replace(encoding, operand=number)), self[value])
             for number, value in enumerate(op.operands)
         ]
         return [self.value(UnsetEncoding(), *self.copy(op, operands))]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ircomp.analysis.bodies import is_copy, is_elementwise, is_matrix_product, needed_values
+from ircomp.analysis.overwrites import next_overwrites
 from ircomp.analysis.reuse import reads_per_element, widens
 from ircomp.analysis.uses import constant_values, users_in
 from ircomp.ir import AffineMap, Block, Function, Module, Op, Value
@@ -49,27 +50,30 @@ class _Fuser(Rewriter):
         return super().body(block, args)
 
     def _choose(self, block: Block) -> None:
-        users, local = users_in(block), set(block.ops)
-        room: dict[Op, list[int]] = {}
+        users, overwriter = users_in(block), next_overwrites(block)
+        position = {op: n for n, op in enumerate(block.ops)}
+        #: For each op, the one in whose body it ends up, and how much that body may still grow.
+        host: dict[Op, Op | None] = {}
+        room: dict[Op | None, int] = {None: 0}
         for op in reversed(block.ops):
             if not isinstance(op.kind, Generic) or is_matrix_product(op):
                 continue
-            left = room.setdefault(op, [_LARGEST_BODY - len(op.regions[0].ops)])
+            last = host.setdefault(op, op)
+            room.setdefault(last, _LARGEST_BODY - len(op.regions[0].ops))
             for number, value in enumerate(op.operands[: op.kind.inputs]):
                 producer = value.owner
-                if (
-                    producer not in local
-                    or not producer
-                    or not self._may_fuse(producer, op, number)
-                ):
+                if not producer or producer not in position or last is None:
                     continue
                 only_use = users[value] == [op] and op.inputs.count(value) == 1
-                size = 1 + len(producer.regions[0].ops)
-                if (only_use or is_copy(producer)) and size <= left[0]:
-                    left[0] -= size
+                size = 1 + sum(len(body.ops) for body in producer.regions)
+                in_time = position[last] <= position[overwriter.get(producer, last)]
+                fits = (only_use or is_copy(producer)) and size <= room[last] and in_time
+                if fits and self._may_fuse(producer, op, number):
+                    room[last] -= size
                     self.absorbs.setdefault(op, set()).add(number)
-                    room[producer] = left if only_use else [0]
-                    self.absorbed.update([producer] * only_use)
+                    host[producer] = last if only_use else None
+                    if only_use:
+                        self.absorbed.add(producer)
 
     def _may_fuse(self, producer: Op, consumer: Op, number: int) -> bool:
         if not is_elementwise(producer) or producer.has_effect or len(producer.results) != 1:

@@ -13,6 +13,7 @@ import numpy as np
 
 from ircomp.analysis import access
 from ircomp.analysis.bodies import as_contraction, is_elementwise, uses_position
+from ircomp.analysis.overwrites import storage
 from ircomp.analysis.padding import needs_mask, padding_after
 from ircomp.interp import scalars
 from ircomp.ir import (
@@ -30,16 +31,18 @@ from ircomp.ir import (
     affine,
     index,
 )
+from ircomp.loops.strategies import STRATEGIES
 from ircomp.ops import build
 from ircomp.ops.control import Call, Dispatch
 from ircomp.ops.encoding import SetEncoding, SizeOf, UnsetEncoding
 from ircomp.ops.movement import AnyReshape, Pack
 from ircomp.ops.scalar import Constant, Poison, constant_of
-from ircomp.ops.structured import Generic, LoopIndex, Spelling, generic_of
+from ircomp.ops.structured import Generic, Kernel, LoopIndex, Spelling, generic_of
 from ircomp.ops.tensor import Dim, Empty, FromElements, Parameter
 from ircomp.passes.common import Deduplicating
+from ircomp.plan.kernels import Problem, Tiles, choose_kernel, choose_tiles
+from ircomp.plan.layouts import Layout, Level, packed_shape, resolve, storage_bytes, tile_level
 from ircomp.targets import Target
-from ircomp.targets.layouts import Layout, Level, packed_shape, resolve, storage_bytes, tile_level
 
 
 @dataclass(frozen=True, slots=True)
@@ -215,11 +218,28 @@ class _Materializer(Deduplicating):
                 return self._dispatch(op)
             case Generic() if len(op.results) == 1 and (tiled := self._on_tiles(op)):
                 return [self.keep(op.result, tiled)]
+            case Generic() if kernel := self._kernel(op, ()):
+                return self._on_plain(replace(op, kind=replace(kind, kernel=kernel)))
         return self._on_plain(op)
+
+    def _kernel(self, op: Op, factors: Sequence[_Stored]) -> Kernel | None:
+        """``factors`` are in their layouts, or there are none if the op stays on plain tensors."""
+        encoding = op.result.tensor.encoding if as_contraction(op) else None
+        if encoding is None or self.target.arch == "gpu":
+            return None
+        tiles, is_ready = choose_tiles(encoding, self.target), False
+        if factors:
+            rhs = factors[tiles.rhs].value
+            is_ready = storage(rhs).owner not in self.ops and rhs.element.bits >= 8
+        elif tiles.instruction:
+            tiles = Tiles(None, why_untiled="its maps cannot be split into tiles")
+        costs = {name: strategy.cost for name, strategy in STRATEGIES.items()}
+        return choose_kernel(Problem(encoding, tiles, self.target, is_ready), costs)
 
     def _on_plain(self, op: Op) -> Sequence[Value]:
         """The op as it is, with its inputs unpacked for it alone."""
-        packed = {value: self.stored[value] for value in op.inputs if value in self.stored}
+        read = op.inputs if isinstance(op.kind, Generic) else op.operands
+        packed = {value: self.stored[value] for value in read if value in self.stored}
         plain = {value: self.plain(value) for value in packed}
         self.mapping.update(plain)
         self.stored.update({old: _Stored(new, (), new.shape) for old, new in plain.items()})
@@ -246,7 +266,7 @@ class _Materializer(Deduplicating):
             returned.extend(dict.fromkeys(value for value in sources if value.owner in local))
             return returned
 
-        results = build.dispatch(self, inside)
+        results = build.dispatch(self, inside, op.kind)
         outside = dict(zip(returned, results))
         views = []
         for outer, inner, source in zip(op.results, body.results, sources):
@@ -291,7 +311,13 @@ class _Materializer(Deduplicating):
             spelling = kind.spelling if kind.name == "linalg.fill" else None
         ins, out = [s.value for s in stored[:-1]], stored[-1]
         (result,) = build.generic(
-            self, ins, [out.value], maps, lambda *args: self.body(op.regions[0], args), spelling
+            self,
+            ins,
+            [out.value],
+            maps,
+            lambda *args: self.body(op.regions[0], args),
+            spelling,
+            self._kernel(op, stored),
         )
         return replace(out, value=result, padding=padding)
 

@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ircomp.analysis.bodies import is_elementwise
-from ircomp.errors import Error
+from ircomp.analysis.overwrites import reads_first
 from ircomp.interp import scalars
 from ircomp.ir import Block, Function, Kind, Module, Op, Size, TensorType, Value, index
-from ircomp.ir.limits import MAX_EXPANDED_OPS
 from ircomp.ops import build
 from ircomp.ops.control import Assert, Call, Dispatch, If
 from ircomp.ops.encoding import AnyEncodingChange
@@ -29,6 +28,8 @@ from ircomp.ops.scalar import (
 from ircomp.ops.structured import generic_of
 from ircomp.ops.tensor import Dim, Empty, Extract, FromElements, Parameter
 from ircomp.passes.canonical import StructuredNormalizer
+from ircomp.passes.common import inline_call
+from ircomp.passes.state import thread_globals
 
 #: Tensors up to this size may be lists of extents, whose elements are worth following.
 _SHAPE_LIKE = 16
@@ -41,7 +42,6 @@ class _Normalizer(StructuredNormalizer):
         super().__init__()
         self.functions = {function.name: function for function in module.functions}
         self.equal: dict[Size, Size] = {}
-        self.budget = MAX_EXPANDED_OPS + sum(1 for f in module.functions for _ in f.body.walk())
 
     def representative(self, extent: Size) -> Size:
         while extent in self.equal:
@@ -58,19 +58,19 @@ class _Normalizer(StructuredNormalizer):
         types = [arg.tensor.encoded(None) if arg.is_tensor else arg.type for arg in block.args]
         return self.block(types, lambda *args: self.body(block, args))
 
+    def body(self, block: Block, args: Sequence[Value]) -> list[Value]:
+        return super().body(reads_first(block), args)
+
     def merge_equal_extents(self, function: Function) -> bool:
         """Note the extents of arguments that some op needs to be equal. True if there are any."""
         self.equal = {}
         extents = {n for arg in function.body.args for n in arg.shape if not isinstance(n, int)}
         for op in function.body.ops if extents else ():
-            for slack, exact, _ in op.kind.requirements(op):
+            for left, right, exact, _ in op.kind.requirements(op):
+                slack = left - right
                 pair: list[Size] = [leaf.expr for leaf in sorted(index.leaves(slack))]
-                if (
-                    exact
-                    and len(pair) == 2
-                    and extents.issuperset(pair)
-                    and slack in (pair[0] - pair[1], pair[1] - pair[0])
-                ):
+                is_pair = exact and len(pair) == 2 and extents.issuperset(pair)
+                if is_pair and slack in (pair[0] - pair[1], pair[1] - pair[0]):
                     first, second = map(self.representative, pair)
                     if first != second:
                         self.equal[second] = first
@@ -87,13 +87,7 @@ class _Normalizer(StructuredNormalizer):
         operands = self.mapped(op.operands)
         match kind := op.kind:
             case Call():
-                callee = self.functions[kind.callee].body
-                self.budget -= sum(1 for _ in callee.walk())
-                if self.budget < 0:
-                    raise Error(f"calls expand to more than {MAX_EXPANDED_OPS} ops", op.location)
-                return self.body(
-                    callee, [build.cast(self, v, arg.type) for v, arg in zip(operands, callee.args)]
-                )
+                return inline_call(self, self.functions[kind.callee], operands)
             case Dispatch():
                 return self.body(op.regions[0], [])
             case If() if (taken := constant_of(operands[0])) is not None:
@@ -214,5 +208,6 @@ class _Normalizer(StructuredNormalizer):
 
 
 def normalize(module: Module) -> Module:
+    module = thread_globals(module)
     normalizer = _Normalizer(module)
     return module.with_functions([normalizer.normalized(f) for f in module.functions if f.public])

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from ircomp.ir import AffineMap, Leaf, Module, Op, Size, Symbol, Value, affine, index
 from ircomp.ops import build
-from ircomp.ops.control import Assert
 from ircomp.ops.movement import AnyReshape, ExtractSlice, Piece
 from ircomp.ops.rewrite import Rewriter
 from ircomp.ops.structured import Generic, LoopIndex, generic_of
@@ -113,11 +112,10 @@ class _Tiler(Rewriter):
     def _check_sizes(self, op: Op) -> None:
         """Slices would hide it if the dynamic extents of whole operands disagreed."""
         self.location = op.location
-        for slack, exact, message in op.kind.requirements(op):
-            if slack != 0 and (exact or not index.nonnegative(slack)):
-                sides = self._index(self.size(slack)), self._index(0)
-                holds = build.compare(self, "eq" if exact else "sge", *sides)
-                self.add(Assert(f"{op.kind.name}: {message}"), [holds])
+        for needed in op.kind.requirements(op):
+            if not needed.is_certain:
+                left, right = self.sizes(needed[:2])
+                build.check(self, needed._replace(left=left, right=right), op.kind.name)
 
     def _loop(self, nest: Nest, depth: int, carried: Sequence[Value]) -> Sequence[Value]:
         root = nest.places[-1]

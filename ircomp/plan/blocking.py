@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ircomp.ir import Leaf, Size, index
 from ircomp.ir.index import ceildiv, maximum, minimum, round_up
 from ircomp.targets import Choice, Target
+from ircomp.targets.instructions import Instruction
 
 THREADS = Leaf("threads")
 
@@ -64,25 +65,23 @@ def steps_per_task(steps: Size, work_per_step: Size, multiple: int, target: Targ
 
 @dataclass(frozen=True, slots=True)
 class MatrixProblem:
-    """``batch`` products of M×K with K×N, on a register tile of ``mr`` by ``nr``."""
+    """``batch`` products of M×K with K×N, on a register tile that is ``vectors`` wide."""
 
     batch: Size
     m: Size
     n: Size
     k: Size
-    mr: int
-    nr: int
-    lanes: int
-    element_bytes: int
-    #: Blocks of K are multiples of this.
-    depth_unit: Size
+    instruction: Instruction
+    vectors: int
     #: Whether each side is computed into a panel, rather than read where it lies.
     fills_lhs: bool
     fills_rhs: bool
     #: Whether what the right side is made from lies in tiles already.
-    rhs_is_packed: bool
+    rhs_is_packed: bool = False
+    #: Blocks of K are multiples of this.
+    depth_unit: Size = 8
     #: Whether the blocks are shared among threads.
-    parallel: bool
+    parallel: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,9 +95,19 @@ class Blocks:
     strip: Size
 
 
+# The limits of blocks, in elements. Each was the best in measurements on Zen 3.
+_ROWS_IN_L1, _ROWS_PER_PANEL, _ROWS_PER_STREAM = 96, 1024, 256
+_PANEL_DEPTH, _STREAMED_PANEL_DEPTH = 512, 768
+_STREAMED_COLUMNS, _COLUMNS_PER_PANEL = 64, 256
+#: Up to so many rows, a packed right side is unpacked one tile at a time.
+_FEW_ROWS = 64
+
+
 def choose_blocks(p: MatrixProblem, target: Target) -> Blocks:
-    choice, half_l2 = target.choice(p.n, p.k), target.l2_bytes // 2 // p.element_bytes
-    threads = _worth_sharing(p.batch * p.m * p.n * p.k // p.lanes // 2, target) if p.parallel else 1
+    lanes, element_bytes = p.instruction.lanes(target), p.instruction.operand.bytes
+    mr, nr = p.instruction.rows(p.vectors, target), p.vectors * lanes
+    choice, half_l2 = target.choice(p.n, p.k), target.l2_bytes // 2 // element_bytes
+    threads = _worth_sharing(p.batch * p.m * p.n * p.k // lanes // 2, target) if p.parallel else 1
     parts = 1 if threads == 1 else derived(ceildiv(threads, maximum(p.batch, 1)))
 
     def depth_within(limit: Size) -> Size:
@@ -107,25 +116,23 @@ def choose_blocks(p: MatrixProblem, target: Target) -> Blocks:
             return p.k
         return balanced(ceildiv(p.k, p.depth_unit), limit // p.depth_unit, 1) * p.depth_unit
 
-    if not p.fills_rhs and index.at_most(p.k * round_up(p.n, p.nr), half_l2):
+    if not p.fills_rhs and index.at_most(p.k * round_up(p.n, nr), half_l2):
         # The right side stays in L2, and a few rows of the left in L1 while they meet all of it.
-        rows = balanced(p.m, choice.rows or 96, p.mr, parts * 2 - 1)
-        return Blocks(rows, balanced(p.n, choice.columns or p.n, p.nr), depth_within(p.k), p.mr)
-    if p.fills_rhs and not (index.at_most(p.m, 64) and p.rhs_is_packed):
+        rows = balanced(p.m, choice.rows or _ROWS_IN_L1, mr, parts * 2 - 1)
+        return Blocks(rows, balanced(p.n, choice.columns or p.n, nr), depth_within(p.k), mr)
+    if p.fills_rhs and not (index.at_most(p.m, _FEW_ROWS) and p.rhs_is_packed):
         # The same, for a panel. With few rows, filling it is most of the work, and goes fastest
         # if it is shallow, so that long runs are read, but still takes a good part of L1.
-        in_l1 = target.l1_bytes // 2 // p.element_bytes // maximum(round_up(p.n, p.nr), 1)
-        depth = depth_within(derived(minimum(maximum(maximum(p.m * 2, in_l1), 8), 512)))
-        fitting = derived(minimum(half_l2, p.m * 2048 + 24576) // depth)
-        columns = balanced(p.n, choice.columns or fitting, p.nr, parts)
-        return Blocks(balanced(p.m, choice.rows or 1024, p.mr), columns, depth, p.mr)
+        in_l1 = target.l1_bytes // 2 // element_bytes // maximum(round_up(p.n, nr), 1)
+        depth = depth_within(derived(minimum(maximum(maximum(p.m * 2, in_l1), 8), _PANEL_DEPTH)))
+        fitting = derived(minimum(half_l2, (p.m + 12) * 2048) // maximum(depth, 1))
+        columns = balanced(p.n, choice.columns or fitting, nr, parts)
+        return Blocks(balanced(p.m, choice.rows or _ROWS_PER_PANEL, mr), columns, depth, mr)
     # The right side streams past once, each tile of it meeting all the rows while it is in cache.
-    depth = depth_within(768 if p.fills_rhs else half_l2 // 2 // p.nr)
-    rows = balanced(p.m, choice.rows or 256, 1)
-    columns = balanced(
-        p.n, choice.columns or (256 if p.fills_lhs or p.fills_rhs else 64), p.nr, parts
-    )
-    return Blocks(rows, columns, depth, rows)
+    depth = depth_within(_STREAMED_PANEL_DEPTH if p.fills_rhs else half_l2 // 2 // nr)
+    rows = balanced(p.m, choice.rows or _ROWS_PER_STREAM, 1)
+    widest = _COLUMNS_PER_PANEL if p.fills_lhs or p.fills_rhs else _STREAMED_COLUMNS
+    return Blocks(rows, balanced(p.n, choice.columns or widest, nr, parts), depth, rows)
 
 
 def candidate_choices(blocks: Choice) -> list[Choice]:
@@ -144,6 +151,8 @@ def candidate_choices(blocks: Choice) -> list[Choice]:
 def rows_per_step(rows: Size, outer: Size, row_bytes: Size, target: Target) -> Size:
     """How many rows of a dispatch with several matrix stages are in scratch memory at once. They
     may spill from L2, since the other factors are fetched again for each step."""
-    fitting = derived(index.clamp(4 * target.l2_bytes // maximum(row_bytes, 1), 96))
+    fitting = derived(index.clamp(4 * target.l2_bytes // maximum(row_bytes, 1), _ROWS_IN_L1))
     parts = derived(ceildiv(THREADS.expr, maximum(outer, 1)))
-    return balanced(rows, target.choice("?", "?").rows or maximum(fitting, 48), 6, parts)
+    return balanced(
+        rows, target.choice("?", "?").rows or maximum(fitting, _ROWS_IN_L1 // 2), 6, parts
+    )

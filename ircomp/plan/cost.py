@@ -13,18 +13,24 @@ from typing import NamedTuple
 
 from ircomp.analysis import access
 from ircomp.analysis.bodies import as_contraction, body_cost, is_matrix_product
-from ircomp.ir import Module, Op
+from ircomp.analysis.overwrites import storage
+from ircomp.analysis.ranges import Ranges
+from ircomp.ir import Module, Op, Value
 from ircomp.ops.movement import AnyReshape
-from ircomp.plan import tiling
+from ircomp.ops.scalar import Constant
+from ircomp.plan import blocking, tiling
+from ircomp.plan.blocking import MatrixProblem, choose_blocks
+from ircomp.plan.kernels import choose_tiles, encoding_of
 from ircomp.plan.tiling import Figures, Plan, Tile
-from ircomp.targets import Target
+from ircomp.targets import Target, parse_target
 
 #: Bytes that memory, and that the cache, delivers in the time of one instruction.
 _MEMORY_RATE, _CACHE_RATE = 16, 64
 #: Instructions that it takes to start an op on a tile.
 _START = 50
-#: The side of a typical cache block of a matrix kernel.
-_BLOCK = 256
+#: Scratch memory is used again at once, so the shared cache is near enough. It is taken to be so
+#: many times a core's own.
+_SHARED_CACHE = 8
 #: How many ops a search may measure, summed over its candidates.
 _EFFORT = 1500
 
@@ -52,29 +58,30 @@ class Machine:
         return bytes / _MEMORY_RATE
 
 
-#: Fusion groups are the same for every target, so they are chosen for this machine.
-NOMINAL = Machine(vector_bytes=32, cache_bytes=512 << 10)
-
-
 # Groups
+
+
+#: Dispatches are formed before the target is known, so they are to suit one CPU of each family.
+_FAMILIES = [parse_target(name) for name in ("armv8-a", "x86-64-v3", "x86-64-v4")]
+_MACHINES = [Machine.of(target, threads=1) for target in _FAMILIES]
 
 
 def worth_recomputing(ops: Sequence[Op], times: float) -> bool:
     """Whether computing ``ops`` that often is no dearer than storing their result and loading it
     again. After the second load, it is taken to be in the nearest cache."""
-    extra = (times - 1) * sum(NOMINAL.computing(op, 1) for op in ops)
-    stored = sum(value.element.bytes for value in ops[-1].results)
-    return extra <= NOMINAL.moving((1 + min(times, 2)) * stored)
+    moved = (1 + min(times, 2)) * sum(value.element.bytes for value in ops[-1].results)
+    extra = (times - 1) * sum(machine.computing(op, 1) for op in ops for machine in _MACHINES)
+    return extra <= sum(machine.moving(moved) for machine in _MACHINES)
 
 
 def stays_cached(scratch_bytes: int) -> bool:
-    """Scratch memory is used again at once, so the shared cache is near enough for it."""
-    return scratch_bytes <= 8 * NOMINAL.cache_bytes
+    return all(scratch_bytes <= _SHARED_CACHE * machine.cache_bytes for machine in _MACHINES)
 
 
 def worth_threads(op: Op) -> bool:
     """Whether a reduction reads so much that it should not be left to one thread."""
-    return 4 * access.volume(tiling.extents_of(op)) > NOMINAL.cache_bytes
+    read = access.volume(tiling.extents_of(op)) * op.result.element.bytes
+    return any(read > machine.cache_bytes for machine in _MACHINES)
 
 
 def in_blocks(ops: Sequence[Op], product: Op, rows: int, columns: int, depth: int = 0) -> Tile:
@@ -96,12 +103,45 @@ def in_blocks(ops: Sequence[Op], product: Op, rows: int, columns: int, depth: in
     return tuple(tile)
 
 
-def as_compiled(op: Op) -> Plan:
-    """How an op reads what is fused into it. A matrix kernel fills its panels once for each cache
-    block. Other loops compute each element where they need it, outside the loops it ignores."""
-    if is_matrix_product(op):
-        return Plan((op,), in_blocks([op], op, _BLOCK, _BLOCK))
-    return Plan((op,), tiling.unit_tile(op), hoisted=True)
+def kernel_tiling(
+    ops: Sequence[Op], product: Op, target: Target, threads: int = 1, fused: Value | None = None
+) -> tuple[Tile, dict[str, int]] | None:
+    """The tiling nearest to the cache blocks of the matrix kernel for ``product``, and those
+    blocks. A factor takes a panel if it is not constant, or if it is ``fused``."""
+    tiles = choose_tiles(encoding_of(product, 0, Ranges()), target)
+    contraction, extents = as_contraction(product), tiling.extents_of(product)
+    if not contraction or not tiles.instruction:
+        return None
+    roles, rhs = contraction.roles, product.operands[tiles.rhs]
+    sides = (roles.m, roles.n) if tiles.rhs else (roles.n, roles.m)
+    batch, m, n, k = (
+        access.volume([extents[loop] for loop in loops]) for loops in (roles.batch, *sides, roles.k)
+    )
+    fills_lhs = fused is not None and fused is not rhs
+    fills_rhs = not isinstance(storage(rhs).kind, Constant)
+    shape = MatrixProblem(batch, m, n, k, tiles.instruction, tiles.vectors, fills_lhs, fills_rhs)
+    blocks = choose_blocks(shape, target)
+    rows, columns, depth = (
+        min(access.estimate(blocking.evaluate(size, {blocking.THREADS: threads})), whole)
+        for size, whole in ((blocks.rows, m), (blocks.columns, n), (blocks.depth, k))
+    )
+    upright = (rows, columns) if tiles.rhs else (columns, rows)
+    named = {"rows": rows, "columns": columns, "depth": depth}
+    return in_blocks(ops, product, *upright, depth), named
+
+
+def times_computed(producer: Op, user: Op, hoisted: bool) -> list[float]:
+    """For each read by ``user``, how often each element of a fused ``producer`` is computed.
+
+    A matrix kernel fills its panels once for each cache block. Other loops compute an element
+    where they need it, which if it is ``hoisted`` is outside the loops that it ignores.
+    """
+    kernels = _FAMILIES if is_matrix_product(user) else []
+    found = (kernel_tiling([user], user, target, fused=producer.result) for target in kernels)
+    plans = [Plan((user,), tile) for tile in {blocks[0] for blocks in found if blocks}]
+    plans = plans or [Plan((user,), tiling.unit_tile(user), hoisted)]
+    counts = zip(*(tiling.times_read(plan, producer) for plan in plans))
+    return [float(sum(times) / len(plans)) for times in counts]
 
 
 # Tiles

@@ -9,10 +9,10 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from ircomp.analysis import access
 from ircomp.analysis.bodies import body_cost, is_elementwise, is_matrix_product, is_reduction
+from ircomp.analysis.overwrites import next_overwrites, reads_only_what_it_writes
 from ircomp.analysis.reuse import is_repeatable, largest_input, widens
 from ircomp.ir import Block, Op, Value
 from ircomp.ops.movement import AnyReshape, InsertSlice, Movement, Pad, Piece
@@ -21,8 +21,6 @@ from ircomp.ops.tensor import Empty
 from ircomp.plan import cost, tiling
 from ircomp.plan.groups import Group, Grouping
 from ircomp.plan.schedule import schedule, scratch_elements
-
-__all__ = ["Group", "is_tensor_work", "plan_groups"]
 
 #: Bounds on a dispatch, which keep compile time linear in the program.
 _MOST_INSTRUCTIONS, _MOST_OPS, _MOST_PATHS = 400, 32, 16
@@ -46,8 +44,11 @@ class _Fusion(Grouping):
     def __init__(self, block: Block, constants: set[Value]) -> None:
         super().__init__(block)
         self.constants = constants
+        self.overwriter = next_overwrites(block)
         #: How often each element of an op's result is computed, and along how many paths.
         self.repeats: dict[Op, tuple[float, int]] = {}
+        #: Why the last op of a group is not part of the groups that read it.
+        self.refusals: dict[Op, str] = {}
         #: The ops that may be cloned, with how many ops each takes along.
         self.repeatable: dict[Op | None, int] = {}
         for op in filter(is_repeatable, block.ops):
@@ -66,9 +67,7 @@ class _Fusion(Grouping):
             if any(value.owner is op for value in user.captures):
                 yield user, math.inf
             if tiling.is_tileable(user):
-                plan = cost.as_compiled(user)
-                reads = tiling.times_read(replace(plan, hoisted=plan.hoisted and hoisted), op)
-                yield from ((user, float(times)) for times in reads)
+                yield from ((user, times) for times in cost.times_computed(op, user, hoisted))
             else:
                 yield from ((user, 1) for value in user.operands if value.owner is op)
 
@@ -139,17 +138,32 @@ class _Fusion(Grouping):
             return ""
         return f"each element would be computed {_count(times)} times"
 
+    def _comes_too_late(self, op: Op) -> bool:
+        """Whether some reader would need ``op``'s operand after that could be overwritten."""
+        if (update := self.overwriter.get(op)) is None:
+            return False
+        for reader in self.readers_of(op):
+            group = self.group_of.get(reader) if reader else None
+            if group and self.position[group.ops[-1]] >= self.position[update]:
+                ops = self.closed([op, *group.ops]) if group is self.only_sink(op) else []
+                if ops[-1:] != [update] or not reads_only_what_it_writes(ops, update):
+                    return True
+        return False
+
     def place(self, op: Op) -> None:
         """``op``'s users have their places."""
         sinks, group = self.sinks(op), self.only_sink(op)
-        if op in self.repeatable and (None not in sinks or isinstance(op.kind, AnyReshape)):
+        if self._comes_too_late(op):
+            reason = "what it reads is overwritten before then"
+        elif op in self.repeatable and (None not in sinks or isinstance(op.kind, AnyReshape)):
             return self.clone(op)
-        # Whether a contraction takes a producer is decided once that has its own group.
-        reason = "" if group else "it has other users"
-        if group and not group.contraction and not (reason := self._producer_refusal(op, group)):
+        elif group is None:
+            reason = "it has other users"
+        elif group.contraction:
+            reason = ""  # Whether a contraction takes a producer is decided once that has a group.
+        elif not (reason := self._producer_refusal(op, group)):
             return self.assign(group, [op])
-        for sink in filter(None, sinks):
-            sink.refusals.update(dict.fromkeys(op.results, reason))
+        self.refusals[op] = reason
         self.repeats[op] = 1, 1
         self.assign(Group([]), [op])
 
@@ -202,6 +216,8 @@ class _Fusion(Grouping):
         source = largest_input(last) if is_elementwise(last) else None
         if any(is_reduction(op) or _must_be_stored(op) for op in ops):
             return "it has loops of its own"
+        if any(op in self.overwriter for op in ops):
+            return "what it reads is overwritten later"
         if last.result in self.constants:
             return "it is computed at compile time"
         if source is None or source.element.bits > last.result.element.bits:
@@ -219,9 +235,23 @@ class _Fusion(Grouping):
         sink = self.only_sink(group.ops[-1])
         if sink and sink.contraction:
             if reason := self._factor_refusal(group.ops, sink, sink.contraction):
-                sink.refusals[group.ops[-1].result] = reason
+                self.refusals[group.ops[-1]] = self.refusals.get(group.ops[-1]) or reason
             else:
                 self.assign(sink, group.ops)
+
+    def note_refusals(self, group: Group) -> None:
+        """Tell the groups that read this one's result why it is not part of them."""
+        last = group.ops[-1]
+        sinks, reason = self.sinks(last), self.refusals.get(last)
+        if not reason and len(sinks) > 1:
+            reason = "it has other users"
+        elif not reason and group.contraction:
+            reason = "it ends the dispatch of a contraction, which takes only elementwise consumers"
+        if reason and self.constants.isdisjoint(last.results):
+            name = f"%{last.result.name}" if last.results and last.result.name else last.kind.name
+            place = f" ({last.location.short})" if last.location else ""
+            for sink in filter(None, sinks):
+                sink.notes.append(f"{name}{place}: {reason}")
 
     def unmerged(self) -> Iterator[Group]:
         """Each group that has not become part of another by the time its turn comes."""
@@ -236,7 +266,7 @@ def _stages_refusal(ops: Sequence[Op]) -> str:
     """Why reductions should not be computed a few rows at a time within their consumer's loops."""
     plan = None if isinstance(ops[-1].kind, InsertSlice) else schedule(ops, ops[-1].results)
     serial = plan and plan.stages and not plan.shared
-    if not plan or (serial and any(map(cost.worth_threads, filter(is_reduction, ops)))):
+    if not plan or (serial and any(cost.worth_threads(op) for op in ops if is_reduction(op))):
         return "its loops cannot be shared"
     footprint = sum(
         access.estimate(scratch_elements(stage)) * value.element.bytes
@@ -260,4 +290,6 @@ def plan_groups(block: Block, constants: set[Value]) -> list[Group]:
     for group in fusion.unmerged():
         if not group.contraction:
             fusion.merge_factor(group)
-    return fusion.groups()
+    for group in (groups := fusion.groups()):
+        fusion.note_refusals(group)
+    return groups

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ircomp.analysis.uses import users_in
-from ircomp.ir import Block, Op, Value
+from ircomp.ir import Block, Op
 
 
 @dataclass(eq=False)
@@ -19,7 +19,7 @@ class Group:
     ops: list[Op]
     contraction: Op | None = None
     #: Why the producers of some of its inputs were left out.
-    refusals: dict[Value, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
 class Grouping:
@@ -34,16 +34,16 @@ class Grouping:
         """None stands for the block's terminator."""
         return [user for result in op.results for user in self.users[result]]
 
-    def _readers_of(self, op: Op) -> set[Op | None]:
+    def readers_of(self, op: Op) -> set[Op | None]:
         return {reader for user in self.users_of(op) for reader in self._readers.get(user, [user])}
 
     def clone(self, op: Op) -> None:
         """Leave ``op``, whose users have their places, to be cloned into each of them."""
-        self._readers[op] = self._readers_of(op)
+        self._readers[op] = self.readers_of(op)
 
     def sinks(self, op: Op) -> set[Group | None]:
         """The groups that need ``op``'s results. None stands for whatever needs them in memory."""
-        return {self.group_of.get(reader) if reader else None for reader in self._readers_of(op)}
+        return {self.group_of.get(reader) if reader else None for reader in self.readers_of(op)}
 
     def only_sink(self, op: Op) -> Group | None:
         sinks = self.sinks(op)

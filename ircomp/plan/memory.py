@@ -1,205 +1,181 @@
-"""Which buffer holds each tensor. Buffers are used again as soon as their tensor is dead.
+"""Which buffer holds each tensor, and where a copy is needed because a tensor lives on.
 
-A buffer grows to the largest tensor that it has held, so the same plan serves static, dynamic and
-data-dependent sizes, and a repeated call allocates nothing.
+A buffer is used again as soon as its tensor is dead, and grows to the largest that it has held. So
+one plan serves static, dynamic and data-dependent sizes, and a repeated call allocates nothing.
+An update overwrites its destination. A loop keeps each tensor that it carries in the buffer of
+the initial value, and a block that yields from another buffer exchanges the two.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 from ircomp.analysis.access import volume
-from ircomp.ir import Block, Function, Op, Size, Symbol, Value, index
+from ircomp.analysis.overwrites import (
+    captures_read,
+    destinations,
+    reads_only_what_it_writes,
+    storage,
+    tensors_read,
+)
+from ircomp.analysis.signatures import shape_ops
+from ircomp.errors import Error
+from ircomp.ir import Block, Function, Op, Size, Value, index
 from ircomp.ops.control import Dispatch, For, If, While
-from ircomp.ops.movement import AnyReshape, InsertSlice
-from ircomp.ops.scalar import AffineApply, Constant, Scalar
-from ircomp.ops.tensor import Barrier, Dim, FromElements
+from ircomp.ops.scalar import Constant
+from ircomp.ops.tensor import FromElements, Insert
 
-
-class Transfer(NamedTuple):
-    """``source`` goes to buffer ``to``: by a swap with the buffer ``taken``, or else by a copy."""
-
-    source: Value
-    to: int
-    taken: int | None
-
-
-@dataclass
-class MemoryPlan:
-    #: For each buffer, the tensors that it holds in turn.
-    tenants: list[list[Value]] = field(default_factory=list)
-    buffer_of: dict[Value, int] = field(default_factory=dict)
-    #: Tensors that are computed straight into the caller's memory, with the result's number.
-    result_of: dict[Value, int] = field(default_factory=dict)
-    #: Dispatches that insert a slice into a tensor that nothing needs afterwards.
-    in_place: set[Op] = field(default_factory=set)
-    #: Constants of 2 and 4 bits that only dispatches read, and that are stored several to a byte.
-    bit_packed: set[Value] = field(default_factory=set)
-    #: What enters a loop, and what leaves a block.
-    transfers: dict[Op | Block, list[Transfer]] = field(default_factory=dict)
-
-    def buffer_bytes(self) -> list[list[Size]]:
-        return [[byte_size(value) for value in values] for values in self.tenants]
+#: In place of a buffer: the result is computed straight into the caller's memory.
+CALLERS_MEMORY = -1
+#: Buffers and constants start at a cache line.
+ALIGNMENT = 64
 
 
 def byte_size(value: Value) -> Size:
     return index.product(value.shape) * value.element.bytes
 
 
-def storage(value: Value) -> Value:
-    """The tensor whose memory ``value`` is a view of."""
-    while value.owner and isinstance(value.kind, AnyReshape | Barrier):
-        value = value.owner.operands[0]
-    return value
+def stored_bits(value: Value) -> int | None:
+    """What an element takes if several share a byte, as they do in narrow constants."""
+    is_packed = value.element.bits in (2, 4) and isinstance(storage(value).kind, Constant)
+    return value.element.bits if is_packed else None
 
 
-def shape_ops(function: Function) -> tuple[list[Op], list[bool]]:
-    """The ops that compute from the arguments' extents alone, and for each result whether its
-    shape is beyond them, so that it depends on data."""
-    known: set[Value] = set()
-    ops = []
-
-    def is_known(*sizes: Size) -> bool:
-        return all(
-            isinstance(leaf, Symbol)
-            and (leaf.source in known if leaf.axis is None else leaf.source in function.body.args)
-            for leaf in index.leaves(*sizes)
-        )
-
-    for op in function.body.ops:
-        scalar = isinstance(op.kind, Scalar | AffineApply | Constant) and not op.result.is_tensor
-        if (
-            is_known(op.result.size)
-            if isinstance(op.kind, Dim)
-            else scalar and known.issuperset(op.operands)
-        ):
-            known.add(op.result)
-            ops.append(op)
-    return ops, [not is_known(*value.shape) for value in function.body.results]
+def _tensors(values: Sequence[Value]) -> list[Value]:
+    return [value for value in values if value.is_tensor]
 
 
-def inserted_into(op: Op) -> Value | None:
-    """The outer tensor that a dispatch changes a slice of, if it reads it for nothing else."""
-    (body,) = op.regions
-    last = body.results[0].owner if len(body.results) == 1 else None
-    if last is None or not isinstance(last.kind, InsertSlice):
-        return None
-    large = storage(last.operands[1])
-    readers = [
-        inner
-        for inner in body.ops
-        for value in inner.inputs
-        if storage(value) is large and not isinstance(inner.kind, AnyReshape | Dim)
-    ]
-    return large if len(readers) == 1 else None
+class MemoryPlan:
+    def __init__(self, function: Function) -> None:
+        #: The buffer of each tensor that a dispatch or ``tensor.from_elements`` makes.
+        self.buffers: dict[Value, int] = {}
+        #: The operands of ops, and the results of blocks, that are copied first; and to where.
+        self.copies: dict[tuple[Op | Block, int], int] = {}
+        self._capacities: list[int] = []
+        self._busy: set[int] = set()
+        body, (_, allocated) = function.body, shape_ops(function)
+        later = {storage(v) for v, is_allocated in zip(body.results, allocated) if is_allocated}
+        self._returned = set(map(storage, body.results)) - later
+        self._block(body, {})
+        for number, value in enumerate(body.results):
+            if stored_bits(value):
+                self.copies[body, number] = self._take(value)
 
-
-class _Planner:
-    def __init__(self, plan: MemoryPlan) -> None:
-        self.plan = plan
-        self.free: list[int] = []
-        self.capacity: list[int] = []
-
-    def take(self, value: Value) -> int:
+    def _take(self, value: Value) -> int:
         """The free buffer that fits best, which is the largest if none is large enough."""
-        need = volume(value.shape) * value.element.bytes
-        if not self.free:
-            self.free.append(len(self.capacity))
-            self.capacity.append(0)
-            self.plan.tenants.append([])
-        best = min(
-            reversed(self.free),
-            key=lambda n: (self.capacity[n] < need, abs(self.capacity[n] - need)),
-        )
-        self.free.remove(best)
-        self.capacity[best] = max(self.capacity[best], need)
-        self.plan.tenants[best].append(value)
+        need, capacities = volume(value.shape) * value.element.bytes, self._capacities
+        if len(self._busy) == len(capacities):
+            capacities.append(0)
+        free = (n for n in range(len(capacities)) if n not in self._busy)
+        best = min(free, key=lambda n: (capacities[n] < need, abs(capacities[n] - need)))
+        capacities[best] = max(capacities[best], need)
+        self._busy.add(best)
         return best
 
-    def house(self, values: Sequence[Value]) -> None:
-        for value in values:
-            if value.is_tensor and value not in self.plan.result_of:
-                self.plan.buffer_of[value] = self.take(value)
+    def _take_over(
+        self, user: Op | Block, values: Sequence[Value], dying: dict[Value, int]
+    ) -> list[int]:
+        """For each tensor a buffer that holds it and may be overwritten: its own, or a copy's."""
+        taken = []
+        for number, value in enumerate(values):
+            if storage(value) in dying and value.is_tensor:
+                taken.append(dying.pop(storage(value)))
+            elif value.is_tensor:
+                taken.append(self._take(value))
+                self.copies[user, number] = taken[-1]
+        return taken
 
-    def hand_over(
-        self, key: Op | Block, values: Sequence[Value], to: Sequence[int], dying: set[Value]
-    ) -> None:
-        tensors = [value for value in values if value.is_tensor]
-        counts = Counter(map(storage, tensors))
-        self.plan.transfers[key] = [
-            Transfer(
-                value,
-                buffer,
-                self.plan.buffer_of[root] if root in dying and counts[root] == 1 else None,
-            )
-            for value, buffer in zip(tensors, to)
-            for root in [storage(value)]
-        ]
+    def _block(self, block: Block, owned: dict[Value, int]) -> dict[Value, int]:
+        """``owned`` has the tensors that end with this block. Returns those that it yields."""
+        reads = list(map(tensors_read, block.ops))
+        last_use = {value: n for n, values in enumerate(reads) for value in values}
+        last_use |= dict.fromkeys(map(storage, block.results), len(reads))
 
-    def buffers(self, values: Sequence[Value]) -> list[int]:
-        return [self.plan.buffer_of[value] for value in values if value.is_tensor]
+        def keep_if_used(placed: dict[Value, int]) -> dict[Value, int]:
+            self._busy -= {buffer for value, buffer in placed.items() if value not in last_use}
+            return {value: buffer for value, buffer in placed.items() if value in last_use}
 
-    def block(self, block: Block, leaves_through: Sequence[int] = ()) -> None:
-        plan = self.plan
-        last_use = {storage(value): n for n, op in enumerate(block.ops) for value in op.inputs}
-        last_use |= dict.fromkeys(map(storage, block.results), len(block.ops))
-        owned = {arg for arg in block.args if arg in plan.buffer_of}
-        reserved = set(self.buffers(list(owned)))
-        for position, op in enumerate(block.ops):
-            dying = {
-                root
-                for root in map(storage, op.inputs)
-                if root in owned and last_use[root] == position
-            }
-            if isinstance(op.kind, Dispatch) and (large := inserted_into(op)) in dying:
-                assert large
-                plan.in_place.add(op)
-                plan.result_of.pop(op.result, None)
-                plan.buffer_of[op.result] = plan.buffer_of[large]
-                dying.remove(large)
-                owned.remove(large)
-            elif isinstance(op.kind, Dispatch | FromElements):
-                self.house(op.results)
-            elif isinstance(op.kind, For | While | If):
-                self.control(op, dying - set(map(storage, op.captures)))
-            owned.update(result for result in op.results if result in plan.buffer_of)
-            dying.update(
-                result for result in op.results if result in owned and result not in last_use
-            )
-            self.free += sorted({plan.buffer_of[value] for value in dying} - reserved)
-            owned -= dying
-        self.hand_over(block, block.results, leaves_through, owned)
-        self.free += sorted({plan.buffer_of[value] for value in owned} - reserved)
+        owned = keep_if_used(owned)
+        for n, op in enumerate(block.ops):
+            dying = {v: owned.pop(v) for v in reads[n] if v in owned and last_use[v] == n}
+            placed = dict(zip(_tensors(op.results), self._op(op, dying)))
+            self._busy -= set(dying.values())
+            owned |= keep_if_used(placed)
+        return owned
 
-    def control(self, op: Op, dying: set[Value]) -> None:
-        """A block's values never go straight to its own arguments, where one could overwrite
-        another: they go to the results' buffers, which are swapped in for the next round."""
-        self.house(op.results)
-        if isinstance(op.kind, If):
-            for block in op.regions:
-                self.block(block, self.buffers(op.results))
-            return
+    def _region(self, block: Block, owned: dict[Value, int]) -> list[int]:
+        """Plan a nested block, and return the buffers that it yields from."""
+        outside = self._busy - set(owned.values())
+        yielded = self._take_over(block, block.results, self._block(block, dict(owned)))
+        self._busy = outside | set(yielded)
+        return yielded
+
+    def _op(self, op: Op, dying: dict[Value, int]) -> list[int]:
+        """The buffers of the op's tensors. What it takes over is removed from ``dying``."""
+        match op.kind:
+            case Dispatch() | FromElements():
+                for result in op.results:
+                    self.buffers[result] = self._result(op, result, dying)
+                return [self.buffers[result] for result in op.results]
+            case Insert():
+                return self._take_over(op, op.operands, dying)
+            case If():
+                before = set(self._busy)
+                self._region(op.regions[1], dying)
+                self._busy = before
+                yielded = self._region(op.regions[0], dying)
+                dying.clear()
+                return yielded
+            case For() | While():
+                return self._loop(op, dying)
+        return []
+
+    def _result(self, op: Op, result: Value, dying: dict[Value, int]) -> int:
+        if isinstance(op.kind, FromElements):
+            return self._take(result)
+        (body,), (large, *_) = op.regions, [*destinations(op), None]
+        last = body.results[0].owner if len(body.results) == 1 else None
+        if large and large in dying and last and reads_only_what_it_writes(body.ops, last):
+            return dying.pop(large)
+        return CALLERS_MEMORY if result in self._returned else self._take(result)
+
+    def _loop(self, op: Op, dying: dict[Value, int]) -> list[int]:
+        read_inside = {value: dying.pop(value) for value in captures_read(op) if value in dying}
+        carried = self._take_over(op, op.operands, dying)
+        outside, passed = self._busy - set(carried), [carried]
         for block in op.regions:
-            self.house(block.args)
-        entered = self.buffers(op.regions[0].args)
-        self.hand_over(op, op.operands, entered, dying)
-        for block, to in zip(op.regions, (self.buffers(op.results), entered)):
-            self.block(block, to)
-        self.free += [buffer for block in op.regions for buffer in self.buffers(block.args)]
+            passed.append(self._region(block, dict(zip(_tensors(block.args), passed[-1]))))
+        results = passed[1] if isinstance(op.kind, While) else carried
+        self._busy = outside | set(results)
+        dying |= read_inside
+        return results
 
 
-def plan_memory(function: Function) -> MemoryPlan:
-    plan = MemoryPlan()
-    _, allocated = shape_ops(function)
-    for number, value in enumerate(function.body.results):
-        if isinstance(storage(value).kind, Dispatch) and not allocated[number]:
-            plan.result_of.setdefault(storage(value), number)
-    _Planner(plan).block(function.body)
-    moved = [transfer.source for listed in plan.transfers.values() for transfer in listed]
-    constants = (op.result for op in function.body.walk() if isinstance(op.kind, Constant))
-    plan.bit_packed = {value for value in constants if value.element.bits in (2, 4)}
-    plan.bit_packed -= set(map(storage, [*moved, *function.body.results]))
-    return plan
+def planned_buffers(block: Block, found: dict[Value, int] | None = None) -> dict[Value, int]:
+    """The buffer of each tensor in the workspace, as IR whose memory is planned states it."""
+    buffers = {} if found is None else found
+
+    def share(values: Sequence[Value], sources: Sequence[Value]) -> None:
+        pairs = zip(_tensors(values), _tensors(sources))
+        buffers.update({value: buffers[storage(source)] for value, source in pairs})
+
+    for op in block.ops:
+        if isinstance(op.kind, Dispatch | FromElements):
+            if op.kind.buffers is None:
+                raise Error("code is generated after plan-memory", op.location)
+            buffers.update(zip(op.results, op.kind.buffers))
+        elif isinstance(op.kind, Insert | For | While | If):
+            passed = op.operands
+            for region in op.regions:
+                share(region.args, passed)
+                planned_buffers(region, buffers)
+                passed = region.results
+            from_region = isinstance(op.kind, While | If)
+            share(op.results, op.regions[0].results if from_region else op.operands)
+    return buffers
+
+
+def is_in_place(dispatch: Op, buffers: Mapping[Value, int]) -> bool:
+    """Whether the result of a dispatch has the buffer of the tensor that it updates."""
+    places = {buffers.get(large) for large in destinations(dispatch)} - {CALLERS_MEMORY}
+    return any(buffers[result] in places for result in dispatch.results)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ircomp.analysis import access
-from ircomp.analysis.bodies import body_cost, is_elementwise, is_reduction
+from ircomp.analysis.bodies import as_contraction, body_cost, is_elementwise, is_reduction
 from ircomp.ir import Leaf, Op, Size, Value, index
 from ircomp.ops.movement import Index, InsertSlice, Pack, Piece, Unpack
 from ircomp.ops.structured import Generic
@@ -35,6 +35,20 @@ class Stage:
     at: Index
     #: The variables of ``at`` that are not shared, with their axes.
     free: dict[int, Leaf]
+    #: For a structured op: a point of its loops, and the variables in it that are summed over.
+    point: Index = ()
+    summed: tuple[Leaf, ...] = ()
+
+    @staticmethod
+    def of(op: Op, unpack: Op | None, at: Index, free: dict[int, Leaf]) -> Stage:
+        stage = Stage(op, unpack, at, free)
+        if not isinstance(op.kind, Generic):
+            return stage
+        point = access.loops_at(op, op.result, stage.element(op.result).at)
+        loops = [n for n, reduces in enumerate(op.kind.reductions) if reduces]
+        if contraction := as_contraction(op):
+            loops = list(contraction.roles.k)
+        return Stage(op, unpack, at, free, point, (*access.leaves_of([point[n] for n in loops]),))
 
     def element(self, result: Value, at: Index | None = None) -> Piece:
         """The element of one of the op's results that belongs to the plain index."""
@@ -104,7 +118,7 @@ def _root(
     inserts = isinstance(op.kind, InsertSlice)
     at = access.variables((op.operands[0] if inserts else (unpack or op).result).shape)
     free = {axis: leaf for axis, size in enumerate(at) for leaf in access.leaves_of([size])}
-    stage = Stage(op, unpack, at, free)
+    stage = Stage.of(op, unpack, at, free)
     start = [Piece(op.operands[0], at)] if inserts else list(map(stage.element, op.results))
     reached = access.follow_all(ops[ops.index(op) :], start)
     if not reached or not all(value in reached for value in results):
@@ -142,7 +156,7 @@ def _bind(op: Op, unpack: Op | None, reads: Sequence[Piece], shared: set[Leaf]) 
     fixed = index.product(extent for axis, extent in enumerate(shape) if axis not in free)
     if fixed != index.product(leaf.count for leaf in shared):
         return None
-    return Stage(op, unpack, tuple(at), free)
+    return Stage.of(op, unpack, tuple(at), free)
 
 
 def _stages(

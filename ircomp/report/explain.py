@@ -4,25 +4,36 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from ircomp.analysis.access import volume
 from ircomp.analysis.bodies import as_contraction, is_copy, is_elementwise, is_reduction
+from ircomp.analysis.overwrites import storage
 from ircomp.analysis.uses import users_in
-from ircomp.backend.emit.host import CompiledDispatch
-from ircomp.cli.compiling import Build
 from ircomp.errors import Location
-from ircomp.ir import Array, Function, Module, Op, Size, Value, index
-from ircomp.loops.strategies.gemm import MatrixLoops
+from ircomp.ir import (
+    Array,
+    Block,
+    Encoding,
+    LoopRoles,
+    Op,
+    Size,
+    TensorType,
+    Value,
+    index,
+)
+from ircomp.loops.functions import LoweredFunction
 from ircomp.ops.control import Dispatch
-from ircomp.ops.movement import AnyReshape, ExtractSlice, InsertSlice, Movement, Pack
-from ircomp.ops.scalar import Scalar
-from ircomp.ops.structured import Generic, loop_extents
+from ircomp.ops.movement import AnyReshape, ExtractSlice, InsertSlice, Movement, Pack, Unpack
+from ircomp.ops.scalar import Constant, Scalar
+from ircomp.ops.structured import Generic, generic_of, loop_extents
 from ircomp.ops.tensor import Empty, Extract
-from ircomp.plan.memory import storage
-from ircomp.report import reasons
+from ircomp.plan.blocking import Blocks, MatrixProblem
+from ircomp.plan.layouts import resolve
+from ircomp.plan.memory import CALLERS_MEMORY, byte_size, is_in_place, stored_bits
 from ircomp.report.layouts import Tiling, shape_text
 from ircomp.report.sizes import Sizes, total
-from ircomp.targets.layouts import resolve
+from ircomp.targets import Target
 
 
 @dataclass
@@ -91,16 +102,6 @@ def _op_text(op: Op) -> str:
     return f"{'reduce' if is_reduction(op) else 'map'}({names})"
 
 
-def _operations(dispatch: Op) -> Size:
-    """Scalar ops executed, as the IR states them. A multiply-add is two."""
-    return index.total(
-        index.product(loop_extents(op))
-        * (2 if as_contraction(op) else sum(isinstance(x.kind, Scalar) for x in op.regions[0].ops))
-        for op in dispatch.regions[0].ops
-        if isinstance(op.kind, Generic)
-    )
-
-
 def _elements_read(value: Value, users: dict[Value, list[Op | None]], in_place: bool) -> Size:
     """A slice or a gather reads only as much as it gives."""
     whole = index.product(value.shape)
@@ -119,111 +120,127 @@ def _elements_read(value: Value, users: dict[Value, list[Op | None]], in_place: 
     return index.minimum(whole, index.total(map(read_by, users[value])))
 
 
-def _function(module: Module, name: str) -> Function:
-    return next(function for function in module.functions if function.name == name)
+def _plain_shapes(op: Op, encoding: Encoding, body: Block) -> list[tuple[Size, ...]]:
+    """Of a contraction's operands without tiles. A dynamic K is taken with its padding."""
+    plain, unpacks = op.result, (x for x in body.ops if isinstance(x.kind, Unpack))
+    if len(op.result.shape) > len(encoding.maps[2].results):
+        plain = next((x.result for x in unpacks if x.operands[0].shape == plain.shape), plain)
+    extents: dict[int | None, Size] = dict(zip(encoding.maps[2].positions, plain.shape))
+    kind, tiled, summed = generic_of(op), loop_extents(op), LoopRoles.of(encoding.maps).k
+    counts = [tiled[loop] for loop in LoopRoles.of(kind.maps).k]
+    extents |= dict(
+        zip(summed, [*counts[: len(summed) - 1], index.product(counts[len(summed) - 1 :])])
+    )
+    static = encoding.iteration_sizes or ()
+    extents |= {loop: n for loop, n in enumerate(static) if n is not None}
+    last = [extents[loop] - 1 for loop in range(encoding.maps[0].dims)]
+    return [(*(i + 1 for i in last),), *((*(i + 1 for i in map(last)),) for map in encoding.maps)]
 
 
 class _Reporter:
-    """Passes keep the order and the locations of dispatches, which is how a compiled one is
-    matched with its earlier forms."""
-
-    def __init__(self, build: Build, name: str, inputs: Sequence[Array] | None) -> None:
-        self.target = build.target
-        self.compiled = next(f for f in build.functions if f.function.name == name)
-        self.sizes = Sizes(self.compiled.function, inputs)
-        self.numbers = {d.op: n for n, d in enumerate(self.compiled.dispatches)}
-        self.unconditional = set(self.compiled.function.body.ops)
-
-        self.unfused: dict[object, list[list[str]]] = defaultdict(list)
-        for group, notes in reasons.unfused(_function(build.before("form-dispatches"), name)):
-            location = (group.contraction or group.ops[-1]).location
-            self.unfused[location, _kind(group.ops)].append(notes)
-
-        encoded = _function(build.before("materialize-encodings"), name)
-        self.encoded_sizes = Sizes(encoded, inputs)
-        self.encoded: dict[object, list[Op]] = defaultdict(list)
-        for op in encoded.body.walk():
-            if isinstance(op.kind, Dispatch):
-                self.encoded[op.location, _kind(_work(op))].append(op)
+    def __init__(
+        self, lowered: LoweredFunction, target: Target, inputs: Sequence[Array] | None
+    ) -> None:
+        self.lowered, self.target, self.sizes = lowered, target, Sizes(lowered.function, inputs)
+        self.numbers = {op: n for n, op in enumerate(lowered.dispatches)}
+        self.unconditional = set(lowered.function.body.ops)
 
     def bytes(self, dispatch: Op) -> int | None:
-        (body,), memory = dispatch.regions, self.compiled.memory
-        users, in_place = users_in(body), dispatch in memory.in_place
+        (body,), in_place = dispatch.regions, is_in_place(dispatch, self.lowered.buffers)
+        users = users_in(body)
         counts = [(v, _elements_read(v, users, in_place)) for v in dispatch.captures if v.is_tensor]
         for value in body.results:
             written = value.owner.operands[0] if in_place and value.owner else value
             counts.append((value, index.product(written.shape)))
-        bits = (
-            count * (v.element.bits if storage(v) in memory.bit_packed else 8 * v.element.bytes)
-            for v, count in counts
-        )
+        bits = (count * (stored_bits(v) or 8 * v.element.bytes) for v, count in counts)
         return self.sizes.number(index.total(bits) // 8)
 
-    def matrix(self, matrix: MatrixLoops) -> MatrixReport:
-        instruction, blocks, problem = matrix.form.instruction, matrix.blocks, matrix.problem
+    def matrix(self, problem: MatrixProblem, blocks: Blocks) -> MatrixReport:
+        instruction, lanes = problem.instruction, problem.instruction.lanes(self.target)
         return MatrixReport(
             instruction.mnemonic,
-            instruction.lanes(self.target) * instruction.k,
-            (problem.mr, problem.nr),
+            lanes * instruction.k,
+            (instruction.rows(problem.vectors, self.target), problem.vectors * lanes),
             tuple(map(self.sizes.number, (blocks.rows, blocks.columns, blocks.depth))),
             problem.fills_lhs + problem.fills_rhs,
         )
 
-    def add_contractions(self, report: DispatchReport, encoded: Op) -> None:
-        """Before materialization, the extents have no padding yet."""
-        report.operations = self.encoded_sizes.number(_operations(encoded))
-        contractions = list(filter(as_contraction, _work(encoded)))
-        for op in contractions:
-            for role, value in zip(("lhs", "rhs", "result"), op.operands):
-                shape = tuple(map(self.encoded_sizes.number, value.shape))
-                layout = resolve(value.tensor, self.target)
-                report.layouts.append((role, Tiling(shape, value.element.name, layout)))
-        if not report.matrices:
-            report.not_tiled = [
-                why for op in contractions if (why := reasons.untiled(op, self.target))
-            ]
+    def add_work(self, report: DispatchReport, body: Block) -> None:
+        """The scalar ops that the IR states, of which a multiply-add is two; and the layouts."""
+        counts, unpadded = [], dict[tuple[Size, ...], tuple[Size, ...]]()
+        for op in (op for op in body.ops if isinstance(op.kind, Generic)):
+            kernel, extents = generic_of(op).kernel, loop_extents(op)
+            if kernel and kernel.encoding:
+                extents, *shapes = _plain_shapes(op, kernel.encoding, body)
+                for number, role in enumerate(("lhs", "rhs", "result")):
+                    element, encoding = (
+                        op.operands[number].element,
+                        replace(kernel.encoding, operand=number),
+                    )
+                    layout = resolve(TensorType(shapes[number], element, encoding), self.target)
+                    shape = tuple(map(self.sizes.number, shapes[number]))
+                    report.layouts.append((role, Tiling(shape, element.name, layout)))
+                unpadded[op.result.shape] = shapes[2]
+                report.not_tiled += filter(None, [kernel.why_untiled])
+            elif as_contraction(op):
+                report.not_tiled.append("it uses each element once, so packing would gain nothing")
+            else:
+                extents = unpadded.get(extents, extents)
+            each = sum(isinstance(inner.kind, Scalar) for inner in op.regions[0].ops)
+            counts.append(index.product(extents) * (2 if as_contraction(op) else each))
+        report.operations = self.sizes.number(index.total(counts))
 
-    def dispatch(self, compiled: CompiledDispatch) -> DispatchReport:
-        op, work = compiled.op, _work(compiled.op)
+    def dispatch(self, op: Op) -> DispatchReport:
+        assert isinstance(op.kind, Dispatch)
+        work, general = _work(op), self.lowered.dispatches[op][-1]
         sources = (storage(value).owner for value in op.captures)
         # Packs take the place of whatever made their operand, which is not in this dispatch.
-        places = [
-            op.location,
-            *(x.location for x in work if not isinstance(x.kind, Pack | AnyReshape)),
-        ]
+        own = (x for x in (op, *work) if not isinstance(x.kind, Pack | AnyReshape))
         report = DispatchReport(
             kind=_kind(work),
             location=op.location,
-            lines=sorted({place.line for place in places if place}),
+            lines=sorted({x.location.line for x in own if x.location}),
             ops=[_op_text(inner) for inner in work if not isinstance(inner.kind, AnyReshape)],
             results=[
-                shape_text(tuple(map(self.sizes.number, v.shape))) + f"x{v.element}"[not v.shape :]
+                "x".join([*(shape_text((self.sizes.number(n),)) for n in v.shape), v.element.name])
                 for v in op.results
             ],
             producers=sorted({self.numbers[x] for x in sources if x and x in self.numbers}),
             conditional=op not in self.unconditional,
-            operations=self.sizes.number(_operations(op)),
+            operations=None,
             bytes=self.bytes(op),
-            matrices=[self.matrix(m) for kernel in compiled.kernels for m in kernel.matrices],
+            matrices=[self.matrix(*m) for launch in general.launches for m in launch.matrices],
+            not_fused=list(op.kind.notes),
         )
-        key = op.location, report.kind
-        if self.unfused[key]:
-            report.not_fused = self.unfused[key].pop(0)
-        if self.encoded[key] and report.kind == "contraction":
-            self.add_contractions(report, self.encoded[key].pop(0))
+        self.add_work(report, op.regions[0])
         return report
 
     def function(self) -> FunctionReport:
-        compiled = self.compiled
-        scratch = [kernel.scratch.bytes for d in compiled.dispatches for kernel in d.kernels]
+        lowered, held = self.lowered, defaultdict[int, list[Size]](list)
+        for value, buffer in lowered.buffers.items():
+            held[buffer].append(byte_size(value))
+        launches = (x for versions in lowered.dispatches.values() for x in versions[-1].launches)
+        held[CALLERS_MEMORY] = [
+            launch.scratch.bytes for launch in launches
+        ]  # Counted in its place.
+        constants = (
+            op.result for op in lowered.function.body.walk() if isinstance(op.kind, Constant)
+        )
+        bits = (
+            volume(v.shape) * (stored_bits(v) or 8 * v.element.bytes)
+            for v in constants
+            if v.is_tensor
+        )
         return FunctionReport(
-            compiled.function.name,
-            total(map(self.sizes.largest, [*compiled.memory.buffer_bytes(), scratch])),
-            sum(compiled.constants.values()),
-            list(map(self.dispatch, compiled.dispatches)),
+            lowered.function.name,
+            total(map(self.sizes.largest, held.values())),
+            sum(-(-size // 8) for size in bits),
+            list(map(self.dispatch, lowered.dispatches)),
         )
 
 
-def report(build: Build, name: str, inputs: Sequence[Array] | None = None) -> FunctionReport:
+def report(
+    lowered: LoweredFunction, target: Target, inputs: Sequence[Array] | None = None
+) -> FunctionReport:
     """Without ``inputs``, a figure that depends on dynamic sizes is None."""
-    return _Reporter(build, name, inputs).function()
+    return _Reporter(lowered, target, inputs).function()

@@ -10,8 +10,8 @@ from ircomp.ir import Module, Op, Value, index
 from ircomp.ops.control import Dispatch
 from ircomp.ops.encoding import AnyEncodingChange
 from ircomp.ops.movement import AnyPack, Pack
+from ircomp.plan.layouts import Layout, Level, packed_shape, resolve
 from ircomp.targets import Target
-from ircomp.targets.layouts import Layout, Level, packed_shape, resolve
 
 #: Drawings give a dynamic extent this many tiles and a half.
 _DYNAMIC_TILES = 4

@@ -32,7 +32,7 @@ class Listing(Writer):
 
     @property
     def text(self) -> str:
-        return self.preamble() + "\n".join(self.functions.values())
+        return self.preamble(self.module) + "\n".join(self.functions.values())
 
     def expanded(self, text: str) -> str:
         return _ALIAS.sub(lambda name: self.expanded(self._definitions.get(name[0], "")), text)

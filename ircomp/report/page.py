@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
-from pathlib import Path
 
-from ircomp.cli.compiling import Build
-from ircomp.ir import highlight
+from ircomp.ir import Module, highlight
+from ircomp.ops.control import Dispatch
 from ircomp.pipeline import find_pass
 from ircomp.report import explain_text
 from ircomp.report.explain import DispatchReport, FunctionReport
@@ -27,8 +26,9 @@ def _dispatch(dispatch: DispatchReport, text: str) -> dict[str, object]:
     }
 
 
-def page(source: str, build: Build, reports: Sequence[FunctionReport]) -> str:
-    listings = {name: Listing(module) for name, module in build.stages.items()}
+def page(title: str, modules: Mapping[str, Module], reports: Sequence[FunctionReport]) -> str:
+    """``modules`` has the ``input``, and what each pass made of it."""
+    listings = {name: Listing(module) for name, module in modules.items()}
     # Most lines outlive many passes, so each is stored once.
     numbers: dict[str, int] = {}
     stages, previous = [], listings["input"]
@@ -44,20 +44,23 @@ def page(source: str, build: Build, reports: Sequence[FunctionReport]) -> str:
                 "lines": [numbers.setdefault(line, len(numbers)) for _, line in marked],
             }
         )
-    compiled = {function.function.name: function.dispatches for function in build.functions}
+    compiled = {
+        function.name: [op for op in function.body.walk() if isinstance(op.kind, Dispatch)]
+        for function in previous.module.functions
+    }
     functions = [
         {
             "name": report.name,
             "summary": explain_text.summary(report),
             "dispatches": [
-                _dispatch(dispatch, previous.with_aliases(previous.ops[lowered.op]))
-                for dispatch, lowered in zip(report.dispatches, compiled[report.name])
+                _dispatch(dispatch, previous.with_aliases(previous.ops[op]))
+                for dispatch, op in zip(report.dispatches, compiled[report.name])
             ],
         }
         for report in reports
     ]
     data = {
-        "title": f"{Path(source).name} for {build.target.name}",
+        "title": title,
         "token": highlight.TOKEN.pattern.replace("(?P<", "(?<"),
         "colours": {kind: css for kind, (_, css) in highlight.COLOURS.items()},
         "functions": functions,

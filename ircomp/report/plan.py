@@ -9,13 +9,10 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
-from ircomp import pipeline
 from ircomp.analysis import access
-from ircomp.analysis.bodies import as_contraction, is_matrix_product
-from ircomp.errors import Error, Location
-from ircomp.ir import Function, Module, Op, Size, index
-from ircomp.loops.strategies.gemm import MatrixLoops
-from ircomp.plan import blocking, cost, tiling
+from ircomp.analysis.bodies import is_matrix_product
+from ircomp.ir import Function, Module, Op, index
+from ircomp.plan import cost, tiling
 from ircomp.plan.cost import Candidate, Machine
 from ircomp.plan.tiling import Figures, Tile
 from ircomp.report.text import printable, quantity, table
@@ -54,54 +51,15 @@ class Entry:
         return names
 
 
-@dataclass
-class _Planner:
-    module: Module
-    target: Target
-    machine: Machine
-
-    @cached_property
-    def kernels(self) -> dict[Location | None, MatrixLoops]:
-        """The compiled contractions by their place in the source; none if nothing compiles."""
-        try:
-            _, functions = pipeline.generate(self.module, [self.target])
-        except Error:
-            return {}
-        return {
-            dispatch.op.location: kernel.matrices[0]
-            for function in functions
-            for dispatch in function.dispatches
-            for kernel in dispatch.kernels
-            if len(kernel.matrices) == 1
-        }
-
-    def compiled_blocks(self, ops: tuple[Op, ...]) -> tuple[Tile | None, dict[str, int]]:
-        products = list(filter(is_matrix_product, ops))
-        if len(products) != 1 or not (kernel := self.kernels.get(products[0].location)):
-            return None, {}
-
-        def number(size: Size) -> int:
-            threads = self.machine.threads
-            return access.estimate(blocking.evaluate(size, {blocking.THREADS: threads}))
-
-        block, problem = kernel.blocks, kernel.problem
-        sides = (block.rows, problem.m), (block.columns, problem.n), (block.depth, problem.k)
-        rows, columns, depth = (min(map(number, side)) for side in sides)
-        contraction, extents = as_contraction(products[0]), tiling.extents_of(products[0])
-        assert contraction
-        # The kernel's columns may be the contraction's rows.
-        upright = number(problem.n) in (number(extents[loop]) for loop in contraction.roles.n)
-        m, n = (rows, columns) if upright else (columns, rows)
-        blocks = {"rows": rows, "columns": columns, "depth": depth}
-        return cost.in_blocks(ops, products[0], m, n, depth), blocks
-
-    def searched(self, function: Function, ops: tuple[Op, ...]) -> Entry:
-        compiled, blocks = self.compiled_blocks(ops)
-        found = cost.search(ops, self.machine, [compiled] if compiled else [])
-        rank = len(tiling.extents_of(ops[-1]))
-        notable = [c for c in found if c.figures.plan.tile in (compiled, (0,) * rank)]
-        shown = [c for n, c in enumerate(found) if n < _SHOWN_CANDIDATES or c in notable]
-        return Entry(function, shown, _reason(shown, len(found)), compiled, blocks)
+def _searched(function: Function, ops: tuple[Op, ...], target: Target, machine: Machine) -> Entry:
+    products = list(filter(is_matrix_product, ops))
+    kernel = len(products) == 1 and cost.kernel_tiling(ops, products[0], target, machine.threads)
+    compiled, blocks = kernel or (None, {})
+    found = cost.search(ops, machine, [compiled] if compiled else [])
+    rank = len(tiling.extents_of(ops[-1]))
+    notable = [c for c in found if c.figures.plan.tile in (compiled, (0,) * rank)]
+    shown = [c for n, c in enumerate(found) if n < _SHOWN_CANDIDATES or c in notable]
+    return Entry(function, shown, _reason(shown, len(found)), compiled, blocks)
 
 
 def _reason(shown: Sequence[Candidate], tried: int) -> str:
@@ -123,13 +81,13 @@ def entries(
     threads: int | None = None,
 ) -> list[Entry]:
     """Without ``function``, the groups of every function."""
-    planner = _Planner(module, target, Machine.of(target, threads))
+    machine = Machine.of(target, threads)
     functions = [f for f in module.functions if function in (None, f.name)]
     homes = {group: f for f in functions for group in tiling.groups_in(f)}
     if tile is None:
-        return [planner.searched(home, group) for group, home in homes.items()]
+        return [_searched(home, group, target, machine) for group, home in homes.items()]
     plans = tiling.plans_with(list(homes), tile)
-    return [Entry(homes[plan.ops], [cost.evaluate(plan, planner.machine)]) for plan in plans]
+    return [Entry(homes[plan.ops], [cost.evaluate(plan, machine)]) for plan in plans]
 
 
 # Output

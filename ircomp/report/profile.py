@@ -11,11 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from ircomp.backend.peak import measure_peak
-from ircomp.cli.compiling import Build
 from ircomp.ir import Array
+from ircomp.loops.functions import LoweredFunction
 from ircomp.report.explain import DispatchReport, report
 from ircomp.report.text import printable, quantity, table
 from ircomp.runtime.library import Compiled
+from ircomp.targets import Target
 
 _SECONDS, _FEWEST_CALLS = 0.5, 5
 #: Copies are measured up to 2 to this power in bytes, which is beyond the caches.
@@ -60,14 +61,18 @@ def _speed(
 
 
 def profile_text(
-    program: Compiled, built: Build, name: str, inputs: Sequence[Array], threads: int
+    program: Compiled,
+    lowered: LoweredFunction,
+    target: Target,
+    inputs: Sequence[Array],
+    threads: int,
 ) -> str:
-    (compiled,) = (f for f in built.functions if f.function.name == name)
+    """``program`` has that one function, and counts the time of its dispatches."""
+    name = lowered.function.name
     counted, whole, calls = _fastest(program, lambda: program[name](*inputs))
-    times = [float(counted[dispatch.counter]) for dispatch in compiled.dispatches]
-    peak, lanes = measure_peak(built.target), built.target.vector_bytes // 4
+    times, peak, lanes = counted.tolist(), measure_peak(target), target.vector_bytes // 4
     rows = [["#", "source", "kind", "result", "time", "share", "rate", "of limit"]]
-    for n, (dispatch, seconds) in enumerate(zip(report(built, name, inputs).dispatches, times)):
+    for n, (dispatch, seconds) in enumerate(zip(report(lowered, target, inputs).dispatches, times)):
         place = dispatch.location
         source = f"{Path(place.file).name}:{place.line}" if place else ""
         spent = [f"{seconds * 1e6:,.1f} µs", f"{seconds / (sum(times) or 1):.1%}"]

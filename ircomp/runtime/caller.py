@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import re
 import struct
 import weakref
 from abc import ABC, abstractmethod
@@ -26,6 +27,7 @@ _CACHE_LINE = 64
 #: Below this size, aligning a result takes longer than it can save.
 _ALIGN_FROM_BYTES = 16 << 10
 _REMEMBERED_SHAPES = 256
+_SIZES = re.compile(r": -?\d+ is (not|more than) -?\d+$")
 _OBJECT_HEADER_BYTES = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
 
@@ -68,6 +70,14 @@ class Contexts:
             raise Error(self._bind("context_error", c_char_p, c_void_p)(None).decode())
         self._all.append(context)
         return context
+
+    def failure(self, context: int, status: int) -> Error:
+        """The description has the error's place, and the library's text adds any sizes."""
+        error = self.image.description.error(status)
+        text = self._bind("context_error", c_char_p, c_void_p)(context).decode(errors="replace")
+        sizes = _SIZES.search(text)
+        is_added = sizes and not error.message.endswith(sizes[0])
+        return Error(error.message + sizes[0], error.location) if sizes and is_added else error
 
     def take_counters(self) -> list[int]:
         count = self.image.description.counters
@@ -196,11 +206,10 @@ class Function:
         except IndexError:
             context = contexts.create()
         try:
-            status = entry(context, arguments, tensors)
+            if status := entry(context, arguments, tensors):
+                raise contexts.failure(context, status)
         finally:
             contexts.idle.append(context)
-        if status:
-            raise contexts.image.description.error(status)
 
     def _shapes_in(self, tensors: Any) -> list[Shape]:
         return [

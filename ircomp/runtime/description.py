@@ -6,6 +6,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from ircomp.dtypes import DTYPES
 from ircomp.errors import Error, Location
 from ircomp.runtime.signature import Port, Signature
 
@@ -48,7 +49,7 @@ class Description:
                 f"it has version {fields['interface_version']} of the interface, "
                 f"and this ircomp has version {INTERFACE_VERSION}"
             )
-        return Description(
+        description = Description(
             fields["prefix"],
             fields["arch"],
             tuple(fields["targets"]),
@@ -56,8 +57,25 @@ class Description:
             tuple(fields["errors"]),
             fields["counters"],
         )
+        description._check()
+        return description
+
+    def _check(self) -> None:
+        """Raise as damaged JSON does, now and not in the middle of a call."""
+        texts = [self.prefix, self.arch, self.targets[0]]
+        for export in self.functions:
+            signature = export.signature
+            texts += [signature.name, export.call, export.shapes]
+            ports = (*signature.arguments, *signature.results)
+            if len(export.allocated) != len(signature.results) or not all(map(_is_sound, ports)):
+                raise ValueError(signature.name)
+        texts += [str(self.error(status + 1)) for status in range(len(self.errors))]
+        if not all(isinstance(text, str) for text in texts) or not isinstance(self.counters, int):
+            raise TypeError(self.prefix)
 
     def error(self, status: int) -> Error:
+        if status > len(self.errors):
+            return Error(f"the call failed with status {status}, which the library does not list")
         fields = self.errors[status - 1]
         if "file" not in fields:
             return Error(fields["message"])
@@ -86,3 +104,8 @@ def _export(fields: dict[str, Any]) -> Export:
         fields["call"],
         fields["shapes"],
     )
+
+
+def _is_sound(port: Port) -> bool:
+    extents = all(n is None or isinstance(n, str) or 0 <= n < 2**63 for n in port.shape)
+    return extents and len(port.shape) <= MAX_INTERFACE_RANK and DTYPES[port.element] == port.dtype

@@ -14,11 +14,15 @@ _UNSIGNED = 1
 #: DLPack's codes for types that NumPy does not have.
 _DTYPES = {
     4: "bfloat16",
+    7: "float8_e3m4",
+    8: "float8_e4m3",
+    9: "float8_e4m3b11fnuz",
     10: "float8_e4m3fn",
     11: "float8_e4m3fnuz",
     12: "float8_e5m2",
     13: "float8_e5m2fnuz",
     14: "float8_e8m0fnu",
+    17: "float4_e2m1fn",
 }
 #: Where the type's code is in each kind of capsule.
 _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
@@ -36,13 +40,19 @@ class _AsBits:
     def __init__(self, tensor: Any) -> None:
         self._tensor = tensor
         self.dtype: Any = None
+        #: PyTorch has two 4-bit floats in each element of the last dimension.
+        self.in_pairs = False
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._tensor.__dlpack__(**options)
         name = _capsule_name(capsule)
-        code = ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _CODE_OFFSETS[name])
-        if code.value in _DTYPES:
-            self.dtype, code.value = named_dtype(_DTYPES[code.value]), _UNSIGNED
+        field = (ctypes.c_uint8 * 4).from_address(
+            _capsule_pointer(capsule, name) + _CODE_OFFSETS[name]
+        )
+        code, bits, lanes, _ = field
+        if code in _DTYPES and bits * lanes in (8, 16):
+            self.dtype, self.in_pairs = named_dtype(_DTYPES[code]), lanes == 2
+            field[:3] = [_UNSIGNED, bits * lanes, 1]
         return capsule
 
 
@@ -54,6 +64,10 @@ def as_array(given: Any) -> NDArray[Any]:
         # PyTorch negates lazily, and would export the numbers from before.
         source = _AsBits(given.resolve_neg() if hasattr(given, "resolve_neg") else given)
         array: NDArray[Any] = np.from_dlpack(source)
+        if source.in_pairs:
+            array = np.stack([array & 15, array >> 4], -1).reshape(*array.shape[:-1], -1)
         return array if source.dtype is None else array.view(source.dtype)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        if getattr(given, "dtype", None).__class__.__module__.startswith(("numpy", "ml_dtypes")):
+            return np.asarray(given)  # JAX has NumPy's types, and DLPack lacks the narrowest.
         raise ValueError(f"a {type(given).__name__} that cannot be read: {error}") from None

@@ -59,7 +59,7 @@ def _read_description(descriptor: int) -> Description:
         with mmap.mmap(descriptor, 0, prot=mmap.PROT_READ) as image:
             elf = Elf(image)
             description = Description.from_json(elf.contents(SECTION).partition(b"\0")[0])
-    except (OSError, ValueError, LookupError, TypeError, OverflowError, struct.error):
+    except (OSError, ValueError, LookupError, TypeError, OverflowError, MemoryError, struct.error):
         raise Error("it is not a library made by ircomp, or it is damaged") from None
     if not elf.is_shared:
         raise Error("it is not a shared library: compile to a name that ends in .so")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ircomp.dtypes import named_dtype
+from ircomp.dtypes import named_dtype, rounded
 from ircomp.errors import Error
 from ircomp.runtime.foreign import as_array
 
@@ -61,8 +61,7 @@ def _from_python_number(port: Port, number: complex) -> NDArray[Any]:
         raise ValueError("complex")
     if isinstance(number, int) and abs(number) > sys.float_info.max:
         raise ValueError("a number outside its range")
-    with np.errstate(all="ignore"):
-        array = np.asarray(number * 1.0).astype(dtype)
+    array = rounded(np.asarray(number * 1.0), dtype)
     if cmath.isfinite(number) and not np.isfinite(array):
         raise ValueError("a number outside its range")
     return array

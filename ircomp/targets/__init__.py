@@ -1,5 +1,6 @@
-"""CPU features, registers and caches, matrix instructions, and layout resolvers."""
+"""CPU features, registers and caches, and matrix instructions."""
 
+from ircomp.targets.options import Options
 from ircomp.targets.target import Choice, Target, host_target, parse_target
 
-__all__ = ["Choice", "Target", "host_target", "parse_target"]
+__all__ = ["Choice", "Options", "Target", "host_target", "parse_target"]

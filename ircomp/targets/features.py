@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterable
 
 _LEAF_1_ECX, _LEAF_7_EBX, _LEAF_7_ECX, _LEAF_7_1_EAX, _EXTENDED_ECX, _XCR0 = (
@@ -10,8 +11,9 @@ _LEAF_1_ECX, _LEAF_7_EBX, _LEAF_7_ECX, _LEAF_7_1_EAX, _EXTENDED_ECX, _XCR0 = (
 # The operating system has to save the wider registers, too.
 _YMM, _ZMM = _XCR0 * 0x06, _XCR0 * 0xE6
 _HWCAP, _HWCAP2 = 1, 1 << 64
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
 
-_BITS = {
+_X86 = {
     "sse2": 0,
     "sse3": _LEAF_1_ECX << 0,
     "ssse3": _LEAF_1_ECX << 9,
@@ -34,6 +36,8 @@ _BITS = {
     "avx512vl": _ZMM | _LEAF_7_EBX << 31,
     "avx512vnni": _ZMM | _LEAF_7_ECX << 11,
     "avx512bf16": _ZMM | _LEAF_7_1_EAX << 5,
+}
+_AARCH64 = {
     "neon": _HWCAP << 1,
     "fullfp16": _HWCAP << 9 | _HWCAP << 10,
     "dotprod": _HWCAP << 20,
@@ -45,5 +49,13 @@ _BITS = {
 def required_bits(features: Iterable[str]) -> int:
     bits = 0
     for feature in features:
-        bits |= _BITS[feature]
+        bits |= (_X86 | _AARCH64)[feature]
     return bits
+
+
+def aarch64_features() -> set[str]:
+    """The features that the kernel reports. LLVM leaves the newer ones out."""
+    getauxval = ctypes.CDLL(None).getauxval
+    # ctypes reads the result as a C int, which holds all the bits that matter here.
+    bits = getauxval(_AT_HWCAP) % 2**32 * _HWCAP | getauxval(_AT_HWCAP2) % 2**32 * _HWCAP2
+    return {name for name, needed in _AARCH64.items() if bits & needed == needed}

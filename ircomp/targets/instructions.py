@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ircomp.errors import Error
 from ircomp.ir import BF16, F16, F32, F64, I8, I16, I32, I64, Array, ScalarType
 from ircomp.targets.target import Target
 
@@ -37,6 +38,12 @@ class Instruction:
     temporaries: int = 0
     #: It is exact only if the right operand is at most ``SMALL`` in magnitude.
     saturates: bool = False
+
+    @property
+    def name(self) -> str:
+        """No two instructions that a target would choose between have the same."""
+        lhs, rhs = (f"u{self.operand}" if unsigned else self.operand for unsigned in self.unsigned)
+        return f"{self.mnemonic} {lhs} {rhs}"
 
     def lanes(self, target: Target) -> int:
         return target.vector_bytes // self.accumulator.bytes
@@ -174,3 +181,10 @@ def select_instruction(
     of the right factor exceeds ``SMALL`` in magnitude."""
     usable = (i for i in available_instructions(target) if small or not i.saturates)
     return next((i for i in usable if _computes(i, types, unsigned)), None)
+
+
+def named_instruction(target: Target, name: str) -> Instruction:
+    for instruction in available_instructions(target):
+        if instruction.name == name:
+            return instruction
+    raise Error(f"the encodings were materialized for {name}, which {target.name} does not have")

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from ircomp.errors import Error
+from ircomp.targets.features import aarch64_features
 
 # Features have LLVM's names.
 _X86_V2 = ("sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
@@ -108,7 +109,9 @@ def host_target() -> Target:
     arch = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
     if arch not in ("x86_64", "aarch64"):
         raise Error(f"this host is {arch}: name an x86-64 or AArch64 target")
-    present = {name for name, has in llvm.get_host_cpu_features().items() if has} | {"neon"}
+    present = {name for name, has in llvm.get_host_cpu_features().items() if has}
+    if arch == "aarch64":
+        present = aarch64_features() | {"neon"}
     sets = [features for a, features in BASES.values() if a == arch] + [*EXTENSIONS[arch].values()]
     usable = {feature for features in sets if present.issuperset(features) for feature in features}
     host = _target("host", arch, usable)

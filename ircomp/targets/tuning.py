@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from ircomp.errors import Error
+from ircomp.errors import Error, Location
 from ircomp.targets.target import Choice, Target
 
 FORMAT, VERSION = "ircomp-tuning", 1
@@ -50,6 +50,10 @@ def with_tuning(target: Target, path: str | os.PathLike[str]) -> Target:
         fits = (contents["arch"], contents["vector_bytes"]) == (target.arch, target.vector_bytes)
     except OSError as error:
         raise Error(f"cannot read {name}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        line = error.doc.split("\n")[error.lineno - 1]
+        place = Location(name, error.lineno, error.colno, line)
+        raise Error(f"this is not JSON: {error.msg.lower()}", place) from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise Error(f"{name} is not a file that `ircomp tune` wrote") from None
     return replace(target, tuning=tuning) if fits else target

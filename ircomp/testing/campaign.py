@@ -20,7 +20,7 @@ from ircomp.interp.machine import Machine
 from ircomp.ir import Array, Block, Function, Op, Value
 from ircomp.ops.rewrite import Rewriter, without_dead_ops
 from ircomp.pipeline import generate
-from ircomp.targets import Target, host_target
+from ircomp.targets import Options, Target, host_target
 from ircomp.testing.checks import check_compiler, isolated
 from ircomp.testing.draft import Case
 from ircomp.testing.strategies import random_case
@@ -47,7 +47,7 @@ def random_trial(seed: int) -> Trial:
 
 def warm_up() -> None:
     """Compile the runtime here, rather than in each child process."""
-    jit(generate(parse("func.func @main() { return }"), [host_target()])[0], 1)
+    jit(generate(parse("func.func @main() { return }"), Options(host_target()))[0], 1)
 
 
 def symptom(fault: str) -> str:

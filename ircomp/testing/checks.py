@@ -15,13 +15,13 @@ import numpy as np
 
 from ircomp import pipeline
 from ircomp.backend.assemble import assemble, describe
-from ircomp.backend.generated import Generated, Options
+from ircomp.backend.generated import Generated
 from ircomp.backend.library import jit
 from ircomp.backend.llvm.machine_code import object_code
 from ircomp.frontends import mlir
 from ircomp.interp import Interpreted
 from ircomp.ir import Array, Module
-from ircomp.targets import Target, host_target
+from ircomp.targets import Options, Target, host_target
 from ircomp.testing.draft import Case
 from ircomp.testing.tolerance import expected_results, wrong_elements
 
@@ -62,7 +62,7 @@ class Reference:
 
     def check_passes(self, module: Module, passes: Sequence[pipeline.Pass], on: Target) -> Module:
         for entry in passes:
-            module = entry.run(module, on)
+            module = entry.run(module, Options(on))
             self.check(module, f"after {entry.name} for {on.name}")
         return module
 
@@ -73,11 +73,11 @@ def check_pass(run: Callable[[Module], Module], case: Case, after: str | None = 
     With ``after``, it is given the module as that pass of the default pipeline leaves it.
     """
     earlier = pipeline.passes_until(after) if after else []
-    module = pipeline.run_passes(case.module, earlier, host_target())
+    module = pipeline.run_passes(case.module, earlier, Options(host_target()))
     Reference(case).check(run(module), "after the pass")
 
 
-def _guarded(array: Array, at_end: bool) -> Array:
+def guarded(array: Array, at_end: bool) -> Array:
     """A read-only copy that begins or ends at a page that may not be touched."""
     page = mmap.PAGESIZE
     room = -(-array.nbytes // page) * page
@@ -100,9 +100,8 @@ def check_compiler(case: Case, target: Target, threads: int, foreign: Target | N
     encoded = reference.check_passes(case.module, pipeline.PORTABLE_PASSES, target)
 
     def generated(machine: Target, lowered: Module) -> Generated:
-        options = Options(poison_padding=True, guard_pages=True)
-        done = [entry.name for entry in pipeline.PASSES]
-        return pipeline.generate(lowered, [machine], options, skip=done)[0]
+        options = Options(machine, poison_padding=True, guard_pages=True)
+        return pipeline.generate(lowered, options, passes=())[0]
 
     if foreign:
         lowered = reference.check_passes(encoded, pipeline.TARGET_PASSES, foreign)
@@ -112,7 +111,7 @@ def check_compiler(case: Case, target: Target, threads: int, foreign: Target | N
     lowered = reference.check_passes(encoded, pipeline.TARGET_PASSES, target)
     main = jit(generated(target, lowered), threads)["main"]
     for at_end in (True, False):  # The second call also finds the first one's workspace.
-        reference.compare(main(*(_guarded(x, at_end) for x in case.arguments)), "compiled")
+        reference.compare(main(*(guarded(x, at_end) for x in case.arguments)), "compiled")
 
 
 def isolated(check: Callable[[], None]) -> str:
@@ -137,7 +136,11 @@ def isolated(check: Callable[[], None]) -> str:
         report = receiver.recv()
     except EOFError:
         report = ""
-    process.join()
+    except BaseException:
+        process.kill()
+        raise
+    finally:
+        process.join()
     if code := process.exitcode:
         return f"the process died of {signal.Signals(-code).name if code < 0 else code}"
     return str(report)

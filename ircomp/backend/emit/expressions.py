@@ -6,11 +6,12 @@ shows, for each access, whether it is the same in all lanes, contiguous, or scat
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from ircomp.backend.emit.indices import IndexEmitter, Placed
+from ircomp.backend.emit.indices import Indices, Placed
 from ircomp.backend.llvm.code import (
     Code,
     Operand,
@@ -22,18 +23,9 @@ from ircomp.backend.llvm.code import (
     register_type,
 )
 from ircomp.backend.llvm.scalars import emit_scalar
-from ircomp.errors import Error
 from ircomp.ir import Leaf, Size, Value, index
 from ircomp.loops import nodes
 from ircomp.loops.nodes import Address, Bounds, Buffer, Load, Node, Store
-
-
-class Surroundings(Protocol):
-    """What a kernel gets from its caller. These emit code at the kernel's entry."""
-
-    def symbol(self, leaf: Leaf) -> Operand: ...
-    def value(self, value: Value) -> Operand: ...
-    def status(self, error: Error) -> int: ...
 
 
 class _Active(NamedTuple):
@@ -44,12 +36,10 @@ class _Active(NamedTuple):
     mask: Placed | None
 
 
-class VectorEmitter(IndexEmitter):
-    def __init__(self, code: Code, surroundings: Surroundings) -> None:
-        super().__init__(code, surroundings.symbol)
-        self.surroundings = surroundings
-        self.status = code.local("i32")
-        code.store(literal("i32", 0), self.status)
+class Expressions(Indices):
+    def __init__(self, code: Code, outer_value: Callable[[Leaf | Value], Operand]) -> None:
+        """``outer_value`` emits, at the function's entry, what comes from its caller."""
+        super().__init__(code, outer_value)
         self.lane: Leaf | None = None
         self.lanes = 1
         #: Which lanes are active, in the last step of a vector loop.
@@ -59,7 +49,22 @@ class VectorEmitter(IndexEmitter):
         #: Bounds that an enclosing branch has tested, and its depth, which loads must stay below.
         self.assumed: set[Size] = set()
         self.guarded_depth = 0
-        self.slots: dict[nodes.Variable, Operand] = {}
+
+    def start_vector(self, lanes: int, steps_left: Size | None) -> Size:
+        """Until further notice there are several lanes. Returns the variable that counts them."""
+        self.lane, self.lanes, code = Leaf("lane", lanes), lanes, self.code
+        self.bind(
+            self.lane, Operand("i64", f"<{', '.join(str(i64(n)) for n in range(lanes))}>", lanes)
+        )
+
+        def is_below(*sides: Operand) -> Operand:
+            lane, count = (code.cast("trunc", side, "i32") for side in sides)
+            return code.binary("icmp slt", lane, count)
+
+        if steps_left is not None:
+            self.steps_left = self.resolved(steps_left)
+            self.mask = self.combine("mask", is_below, self.leaf(self.lane), self.steps_left)
+        return self.lane.expr
 
     # Expressions
 
@@ -68,7 +73,7 @@ class VectorEmitter(IndexEmitter):
 
     def outer(self, value: Value) -> Placed:
         """A scalar from outside, or the address of a tensor."""
-        return self.find(value) or self.place(value, 0, lambda: self.surroundings.value(value))
+        return self.find(value) or self.place(value, 0, lambda: self.outer_value(value))
 
     def node(self, node: Node) -> Placed:
         pending = [node]  # Bodies may be deeper than Python's stack.
@@ -98,7 +103,7 @@ class VectorEmitter(IndexEmitter):
                     kind, lambda *xs: emit_scalar(self.code, kind, types, xs), *operands
                 )
         assert isinstance(node, nodes.Guarded)
-        condition = self._condition(node.bounds)
+        condition = self.condition(node.bounds)
         if condition is None or self._reads_zero_outside(node):
             return self.node(node.inside)
         return self.combine("select", self.code.select, condition, *map(self.node, node.children))
@@ -118,7 +123,7 @@ class VectorEmitter(IndexEmitter):
         exists = all(extent is None or index.at_most(1, extent) for extent in clamped)
         return None if inside and exists else load.guard
 
-    def _condition(self, bounds: Bounds) -> Placed | None:
+    def condition(self, bounds: Bounds) -> Placed | None:
         resolved = [self.resolve(bound) for bound in bounds if bound not in self.assumed]
         # A bound that falls between vectors is the same for all lanes.
         coarse = [b // self.lanes if self.lane in index.leaves(b) else b for b in resolved]
@@ -127,7 +132,7 @@ class VectorEmitter(IndexEmitter):
         )
 
     def _active(self, bounds: Bounds, mask: Placed | None) -> _Active | None:
-        tests = [test for bound in bounds if (test := self._condition((bound,)))]
+        tests = [test for bound in bounds if (test := self.condition((bound,)))]
         tests.sort(key=lambda test: test.depth)
         active = _Active(
             self.both(*(test for test in tests if test.operand.lanes == 1)),
@@ -157,23 +162,23 @@ class VectorEmitter(IndexEmitter):
                 )
         return base
 
-    def _address(self, address: Address) -> Operand:
+    def address(self, address: Address) -> Operand:
         scalar = memory_type(address.buffer.element)
         return self._pointer(address.buffer, scalar, self.resolve(address.offset)).operand
 
-    def _stride(self, offset: Size) -> Size | None:
+    def stride(self, offset: Size) -> Size | None:
         """How a resolved offset changes from lane to lane, if that is uniform."""
         computed = (leaf for leaf in index.leaves(offset) if isinstance(leaf, nodes.Computed))
         if any(self.leaf(leaf).operand.lanes > 1 for leaf in computed):
             return None
         return index.stride_of(offset, self.lane) if self.lane else 0
 
-    def _in_lane(self, size: Size, lane: int) -> Size:
+    def in_lane(self, size: Size, lane: int) -> Size:
         return index.substitute(size, {self.lane: lane}) if self.lane else size
 
     def _load(self, load: Load) -> Placed:
         buffer, offset = load.buffer, self.resolve(load.offset)
-        stride, active = self._stride(offset), None
+        stride, active = self.stride(offset), None
         if self._needed_guard(load) is not None:
             active = self._active(load.guard, None)
             if stride != 0 or (active and active.mask):
@@ -184,7 +189,7 @@ class VectorEmitter(IndexEmitter):
             words = self._read(buffer, f"i{bits * stride}", offset // stride, active)
             shift = self.resolved(offset % stride * bits)
         elif buffer.bits and stride == 1 and not active and self._fills_words(offset, bits):
-            words = self._spread_words(buffer, self._in_lane(offset, 0) // (32 // bits), bits)
+            words = self._spread_words(buffer, self.in_lane(offset, 0) // (32 // bits), bits)
             shift = self.resolved(offset % (32 // bits) * bits)
         elif buffer.bits:
             words = self._read(buffer, "i8", offset // (8 // bits), active)
@@ -209,11 +214,11 @@ class VectorEmitter(IndexEmitter):
             or not (buffer.bits or buffer.size % stride == 0)
         ):
             return False
-        return self._stride(offset // stride) == 1 and self._stride(offset % stride) == 0
+        return self.stride(offset // stride) == 1 and self.stride(offset % stride) == 0
 
     def _fills_words(self, offset: Size, bits: int) -> bool:
         """Whether a vector of contiguous narrow elements is a few whole 32-bit words."""
-        aligned = self._in_lane(offset, 0) % (32 // bits) == 0
+        aligned = self.in_lane(offset, 0) % (32 // bits) == 0
         return aligned and self.lanes * bits in (32, 64, 128)
 
     def _spread_words(self, buffer: Buffer, first: Size, bits: int) -> Placed:
@@ -226,16 +231,17 @@ class VectorEmitter(IndexEmitter):
         )
 
     def _read(self, buffer: Buffer, scalar: str, offset: Size, active: _Active | None) -> Placed:
-        code, stride = self.code, self._stride(offset)
+        code, stride = self.code, self.stride(offset)
         uniform, mask = active or (None, None)
         lanes = 1 if stride == 0 and not mask else self.lanes
         if stride != 1 and lanes > 1 and not active and not self._is_gather(offset):
             parts = [
-                self._read(buffer, scalar, self._in_lane(offset, n), None) for n in range(lanes)
+                self._read(buffer, scalar, self.in_lane(offset, n), None) for n in range(lanes)
             ]
             return self.combine("vector", lambda *xs: code.vector(xs), *parts)
-        pointer = self._pointer(buffer, scalar, self._in_lane(offset, 0) if stride == 1 else offset)
+        pointer = self._pointer(buffer, scalar, self.in_lane(offset, 0) if stride == 1 else offset)
         pins = [found.depth for leaf in buffer.rewritten_in if (found := self.find(("in", leaf)))]
+        mask = mask and self._hidden(mask)
         pins += [part.depth for part in (uniform, mask) if part]
         depth = max(pointer.depth, self.guarded_depth, *pins)
 
@@ -259,10 +265,12 @@ class VectorEmitter(IndexEmitter):
                 )
             return code.load(scalar, lanes, address)
 
-        return self.place(("read", pointer.operand, scalar, lanes, active), depth, read)
+        return self.place(
+            ("read", buffer.value, pointer.operand, scalar, lanes, active), depth, read
+        )
 
     def _is_gather(self, offset: Size) -> bool:
-        return self._stride(self._in_lane(offset, 0)) is None
+        return self.stride(self.in_lane(offset, 0)) is None
 
     def _nowhere(self) -> Operand:
         """Memory that may be read in place of an element that does not exist."""
@@ -274,10 +282,10 @@ class VectorEmitter(IndexEmitter):
     def prefetch(self, address: Address) -> None:
         """The cache lines of a vector, if its lanes lie close together."""
         offset, buffer = self.resolve(address.offset), address.buffer
-        bits, stride = buffer.bits or 8 * buffer.element.bytes, self._stride(offset)
+        bits, stride = buffer.bits or 8 * buffer.element.bytes, self.stride(offset)
         if not isinstance(stride, int) or not 0 < stride * bits <= 64:
             return
-        start = self._in_lane(offset, 0) * bits // 32 * 4
+        start = self.in_lane(offset, 0) * bits // 32 * 4
         for line in range(0, self.lanes * stride * bits // 8, 64):
             pointer = self._pointer(buffer, "i8", start + line)
             self.place(
@@ -290,19 +298,18 @@ class VectorEmitter(IndexEmitter):
         self.code.prefetch(pointer, level=1)
         return pointer
 
-    def _store(self, store: Store) -> None:
+    def store(self, store: Store) -> None:
         code, buffer, offset = self.code, store.buffer, self.resolve(store.offset)
-        scalar, stride = memory_type(buffer.element), self._stride(offset)
+        scalar, stride = memory_type(buffer.element), self.stride(offset)
         value = self.widened(self.node(store.value), self.lanes).operand
         value = code.cast("zext" if value.scalar == "i1" else "sext", value, scalar)
         uniform, mask = self._active(store.guard, self.mask) or (None, None)
         if stride != 1 and not mask:
-            places = [self._in_lane(offset, lane) for lane in range(self.lanes)]
+            places = [self.in_lane(offset, lane) for lane in range(self.lanes)]
         else:
-            places = [self._in_lane(offset, 0) if stride == 1 else offset]
+            places = [self.in_lane(offset, 0) if stride == 1 else offset]
         pointers = [self._pointer(buffer, scalar, place).operand for place in places]
-        if mask and stride == 1 and "avx512f" in code.target.features:
-            mask = self.combine("opaque", self._opaque, mask)
+        mask = mask and self._hidden(mask)
         with code.when(uniform.operand) if uniform else nullcontext():
             if mask and mask is self.mask and stride == 1:
                 self._store_first_lanes(value, pointers[0])
@@ -315,12 +322,17 @@ class VectorEmitter(IndexEmitter):
                 for lane, pointer in enumerate(pointers):
                     code.store(value if stride == 1 else code.lane(value, lane), pointer)
 
-    def _opaque(self, mask: Operand) -> Operand:
-        """For AVX-512, LLVM 22 stores a truncated value at its former width if it can see that
-        the mask enables one lane."""
-        code, word = self.code, f"i{mask.lanes}"
-        bits = code.opaque(code.cast("zext", code.cast("bitcast", mask, word, 1), "i64"))
-        return code.cast("bitcast", code.cast("trunc", bits, word), "i1", mask.lanes)
+    def _hidden(self, mask: Placed) -> Placed:
+        """A mask that LLVM knows nothing about. For AVX-512, LLVM 22 drops the mask of a load that
+        feeds a select with the same mask, and stores one truncated lane at its former width."""
+        code = self.code
+
+        def hide(lanes: Operand) -> Operand:
+            word = f"i{lanes.lanes}"
+            bits = code.opaque(code.cast("zext", code.cast("bitcast", lanes, word, 1), "i64"))
+            return code.cast("bitcast", code.cast("trunc", bits, word), "i1", lanes.lanes)
+
+        return self.combine("hide", hide, mask) if "avx512f" in code.target.features else mask
 
     def _store_first_lanes(self, value: Operand, pointer: Operand) -> None:
         """In pieces of halving size. A masked store takes 40 micro-ops on AMD's AVX2, and a branch

@@ -1,224 +1,250 @@
-"""The code of a function itself: it checks sizes, finds buffers and launches the kernels."""
+"""The code of a function itself: it checks sizes, finds buffers, and runs loops and launches."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeAlias
 
-from ircomp.analysis.signatures import signature_of
-from ircomp.backend.emit.control_flow import ControlFlow
+from ircomp.analysis.overwrites import destinations, storage
+from ircomp.analysis.signatures import shape_ops, signature_of
 from ircomp.backend.emit.host_values import CONTEXT, PARAMETERS, RESULTS, HostValues, symbol_of
-from ircomp.backend.emit.indices import Placed
-from ircomp.backend.emit.launch import SLOT, Launch, Launcher
+from ircomp.backend.emit.indices import operand_or_true
+from ircomp.backend.emit.statements import SLOT, emit_launch
 from ircomp.backend.emit.unit import Unit
-from ircomp.backend.generated import OUT_OF_MEMORY, Entry
-from ircomp.backend.llvm.code import Operand, literal, memory_type
+from ircomp.backend.generated import OUT_OF_MEMORY, Entry, Generated
+from ircomp.backend.llvm.code import Operand, held_as, i64, literal, memory_type, register_type
 from ircomp.errors import Error
 from ircomp.ir import Block, Function, Leaf, Op, Symbol, Value, index
-from ircomp.loops.dispatch import Kernel
-from ircomp.loops.nodes import Bounds
+from ircomp.loops.dispatch import Launch
+from ircomp.loops.functions import LoweredFunction, Version
 from ircomp.ops.control import Assert, Dispatch, For, If, While
 from ircomp.ops.movement import AnyReshape
 from ircomp.ops.scalar import Constant, is_wide_integer
-from ircomp.ops.tensor import Barrier, FromElements
-from ircomp.plan.memory import MemoryPlan, byte_size, plan_memory, shape_ops, storage
+from ircomp.ops.tensor import Barrier, FromElements, Insert
+from ircomp.plan.memory import CALLERS_MEMORY, byte_size, is_in_place, stored_bits
 from ircomp.runtime.description import MAX_INTERFACE_RANK
+from ircomp.targets import Options
+
+#: For each value, the stack slots that carry it: a scalar's one, or a tensor's address and extents.
+Slots: TypeAlias = Sequence[Sequence[Operand]]
 
 
-@dataclass
-class CompiledDispatch:
-    op: Op
-    kernels: list[Kernel]
-    #: Which of the context's counters has its time, when profiling.
-    counter: int
-
-
-@dataclass
-class CompiledFunction:
-    """What was decided for a function, for those who report on it."""
-
-    function: Function
-    memory: MemoryPlan
-    dispatches: list[CompiledDispatch] = field(default_factory=list)
-    #: The bytes of each constant, by its offset among the weights.
-    constants: dict[int, int] = field(default_factory=dict)
-
-
-class Host(HostValues):
-    def __init__(self, unit: Unit, function: Function) -> None:
-        super().__init__(unit, function)
-        self.plan = plan_memory(function)
-        unit.bit_packed = self.plan.bit_packed
-        self.report = CompiledFunction(function, self.plan)
+class _Host:
+    def __init__(
+        self,
+        unit: Unit,
+        lowered: LoweredFunction,
+        emitted: dict[Launch, tuple[str, list[Leaf | Value]]],
+    ) -> None:
+        self.unit, self.lowered, self.emitted = unit, lowered, emitted
+        self.values = HostValues(unit, lowered.function)
+        self.code, self.emit, self.results = (
+            self.values.code,
+            self.values.emit,
+            lowered.function.body.results,
+        )
         # LLVM walks all the uses of an alloca whenever one changes, so it is shown only one.
-        self.closure = self.code.opaque(Operand("ptr", "%slots"))
+        self.closure, self.closure_slots = self.code.opaque(Operand("ptr", "%slots")), 1
         self.records = self.code.call("ptr", 1, "rt.buffers", CONTEXT)
         self.weights = self.code.call("ptr", 1, "rt.weights")
-        self.closure_slots = 1
-        self.launcher = Launcher(unit)
 
     # Buffers
 
     def record(self, buffer: int) -> Operand:
         return self.code.offset(self.records, "i8", SLOT * buffer)
 
-    def reserve(self, buffer: int, value: Value) -> Operand:
-        code = self.code
-        enough = code.call(
-            "i1", 1, "rt.reserve", self.record(buffer), self.number(byte_size(value))
-        )
-        code.return_if(code.binary("xor", enough, 1), literal("i32", OUT_OF_MEMORY))
-        return code.load("ptr", 1, self.record(buffer))
+    def allocate(self, value: Value) -> None:
+        """Define a new tensor, in the memory that is planned for it."""
+        code, buffer = self.code, self.lowered.buffers[value]
+        if buffer == CALLERS_MEMORY:
+            record = self.values.field(RESULTS, list(map(storage, self.results)).index(value))
+        else:
+            record, size = self.record(buffer), self.values.number(byte_size(value))
+            lacking = code.binary("xor", code.call("i1", 1, "rt.reserve", record, size), 1)
+            code.return_if(lacking, literal("i32", OUT_OF_MEMORY))
+        self.values.define(value, code.load("ptr", 1, record))
 
-    def swap(self, first: int, second: int) -> None:
-        records = [self.record(first), self.record(second)]
-        for contents, record in zip([self.code.load("i64", 2, r) for r in records], records[::-1]):
-            self.code.store(contents, record)
-
-    def copy(self, value: Value, to: Operand) -> None:
-        source, size = self.operand(value), self.number(byte_size(value))
-        self.code.call("void", 1, "llvm.memcpy.p0.p0.i64", to, source, size, literal("i1", 0))
-
-    def transfer(self, key: Op | Block) -> None:
-        for source, to, taken in sorted(
-            self.plan.transfers[key], key=lambda t: t.taken is not None
-        ):
-            if taken is None:
-                self.copy(source, self.reserve(to, source))
-            else:
-                self.swap(taken, to)
+    def exchange(self, values: Sequence[Value], to: Sequence[Value]) -> None:
+        """Give the buffers of ``to`` the memory that holds ``values``."""
+        buffers, code = self.lowered.buffers, self.code
+        held, wanted = ([buffers[storage(v)] for v in side if v.is_tensor] for side in (values, to))
+        for number, second in enumerate(wanted):
+            if (first := held[number]) != second:
+                records = [self.record(first), self.record(second)]
+                for contents, record in zip(
+                    [code.load("i64", 2, r) for r in records], records[::-1]
+                ):
+                    code.store(contents, record)
+                held = [first if buffer == second else buffer for buffer in held]
 
     # Ops
 
-    def run_ops(self, block: Block) -> None:
+    def run(self, block: Block) -> None:
+        values, code = self.values, self.code
         for op in block.ops:
             self.check_sizes(op)
             match kind := op.kind:
                 case Dispatch():
                     self.dispatch(op)
                 case Constant() if op.result.is_tensor:
-                    bits = self.unit.stored_bits(op.result) or 8 * op.result.element.bytes
+                    bits = stored_bits(op.result) or 8 * op.result.element.bytes
                     offset = self.unit.generated.weights.add(kind.data, bits)
-                    self.report.constants[offset] = -(-kind.data.size * bits // 8)
-                    self.define(op.result, self.code.offset(self.weights, "i8", offset))
+                    values.define(op.result, code.offset(self.weights, "i8", offset))
                 case AnyReshape() | Barrier():
-                    source = op.operands[0]
-                    self.define(
-                        op.result, self.operand(source), list(map(self.number, source.shape))
-                    )
+                    extents = list(map(values.number, op.operands[0].shape))
+                    values.define(op.result, values.operand(op.operands[0]), extents)
                 case FromElements():
-                    data, scalar = (
-                        self.reserve(self.plan.buffer_of[op.result], op.result),
-                        memory_type(op.result.element),
-                    )
+                    self.allocate(op.result)
+                    data, scalar = values.operand(op.result), memory_type(op.result.element)
                     for position, value in enumerate(op.operands):
-                        self.store_scalar(value, self.code.offset(data, scalar, position))
-                    self.define(op.result, data)
+                        self.store_scalar(value, code.offset(data, scalar, position))
+                case Insert():
+                    values.define(op.result, values.operand(op.operands[1]))
+                    values.store(op.operands[0], op.result, op.operands[2:])
                 case Assert():
-                    self.fail_if(
-                        self.code.binary("xor", self.operand(op.operands[0]), 1),
-                        kind.message,
-                        op.location,
-                    )
+                    fails = code.binary("xor", values.operand(op.operands[0]), 1)
+                    sizes = list(map(values.operand, kind.compared(op)))
+                    values.fail_if(fails, kind.message, op.location, sizes)
                 case For() | While() | If():
-                    ControlFlow(self, op).emit()
+                    out = self.slots(op.results)
+                    {For: self._for, While: self._while, If: self._if}[type(kind)](op, out)
+                    self.receive(op.results, out)
                 case _ if len(op.results) == 1 and not op.result.is_tensor:
-                    self.scalar_op(op)
+                    values.scalar_op(op)
                 case _:
                     raise Error(f"{kind.name} cannot be compiled", op.location)
 
     def store_scalar(self, value: Value, place: Operand) -> None:
-        number = self.operand(value)
-        self.code.store(
-            self.code.cast(
-                "zext" if number.scalar == "i1" else "sext", number, memory_type(value.element)
-            ),
-            place,
-        )
+        number = self.values.operand(value)
+        extension = "zext" if number.scalar == "i1" else "sext"
+        self.code.store(self.code.cast(extension, number, memory_type(value.element)), place)
 
     def check_sizes(self, op: Op) -> None:
-        for slack, exact, message in op.kind.requirements(op):
-            self.require(slack, exact, f"{op.kind.name}: {message}", op.location)
+        for needed in op.kind.requirements(op):
+            self.values.require(needed, f"{op.kind.name}: ", op.location)
         for result in () if op.kind.opaque_sizes else op.results:
-            self.require_sane(result.shape, op.location)
+            self.values.require_sane(result.shape, op.location)
 
     def dispatch(self, op: Op) -> None:
-        code, plan, generated = self.code, self.plan, self.unit.generated
+        code, values, generated = self.code, self.values, self.unit.generated
         for inner in op.regions[0].ops:
-            if (
-                inner.results
-                and is_wide_integer(inner.result.type)
-                and symbol_of(inner.result.size, inner.result)
-            ):
-                self.scalar_op(inner)
+            if any(is_wide_integer(v.type) and symbol_of(v.size, v) for v in inner.results):
+                values.scalar_op(inner)
             self.check_sizes(inner)
-        for result in op.results:
-            if result in plan.result_of:
-                data = code.load("ptr", 1, self.field(RESULTS, plan.result_of[result]))
-            elif op in plan.in_place:
-                data = code.load("ptr", 1, self.record(plan.buffer_of[result]))
-            else:
-                data = self.reserve(plan.buffer_of[result], result)
-            self.define(result, data)
-        general = self.launcher.launches(op, op in plan.in_place)
-        kernels = [launch.kernel for launch in general]
-        self.report.dispatches.append(CompiledDispatch(op, kernels, generated.counters))
-        start = code.call("i64", 1, "rt.clock") if generated.options.profile else None
-        self.launch_one_of(self.launcher.narrow_versions(op, general), general)
-        if start:
-            counter = code.offset(
-                code.call("ptr", 1, "rt.counters", CONTEXT), "i64", generated.counters
-            )
+        if is_in_place(op, self.lowered.buffers):
+            values.define(op.result, values.operand(destinations(op)[0]))
+        else:
+            for result in op.results:
+                self.allocate(result)
+        start = code.call("i64", 1, "rt.clock") if self.unit.options.profile else None
+        self.launch_first_of(self.lowered.dispatches[op])
+        if start:  # The counters are in the order of the dispatches.
+            counters = code.call("ptr", 1, "rt.counters", CONTEXT)
+            counter = code.offset(counters, "i64", generated.counters)
             elapsed = code.binary("sub", code.call("i64", 1, "rt.clock"), start)
             code.store(code.binary("add", code.load("i64", 1, counter), elapsed), counter)
             generated.counters += 1
 
-    def launch_one_of(
-        self, special: Sequence[tuple[Bounds, list[Launch]]], general: list[Launch]
-    ) -> None:
-        """The first special version whose bounds hold, or else the general one."""
-        if not special:
-            for launch in general:
-                self.launch(launch)
-            return
-        (bounds, launches), *others = special
-        holds = (self.all_hold(bounds) or Placed(literal("i1", 1), 0)).operand
-        for taken, rest, fallback in (
-            (holds, [], launches),
-            (self.code.binary("xor", holds, 1), others, general),
-        ):
-            with self.inner_lines(), self.code.when(taken), self.scope():
-                self.launch_one_of(rest, fallback)
+    def launch_first_of(self, versions: Sequence[Version]) -> None:
+        first, *others = versions
+        if others:
+            holds = operand_or_true(self.emit.all_hold(first.bounds))
+            arms = (partial(self.launch_first_of, arm) for arm in ([first], others))
+            return self.emit.branch(holds, *arms)
+        code, values = self.code, self.values
+        for launch in first.launches:
+            if launch not in self.emitted:
+                self.emitted[launch] = emit_launch(launch, self.unit)
+            name, needs = self.emitted[launch]
+            self.closure_slots = max(self.closure_slots, len(needs))
+            for position, item in enumerate(needs):
+                given = (
+                    values.number(item.expr)
+                    if isinstance(item, Leaf)
+                    else values.operand(first.values.get(item, item))
+                )
+                code.store(given, code.offset(self.closure, "i8", SLOT * position))
+            counts = values.number(launch.tasks), values.number(launch.scratch.bytes)
+            task = Operand("ptr", f"@{name}")
+            status = code.call("i32", 1, "rt.parallel", CONTEXT, task, self.closure, *counts)
+            code.return_if(code.binary("icmp ne", status, 0), status)
 
-    def launch(self, launch: Launch) -> None:
-        code, closure, kernel, name = self.code, self.closure, launch.kernel, launch.function
-        self.closure_slots = max(self.closure_slots, len(launch.needs))
-        for position, item in enumerate(launch.needs):
-            given = self.number(item.expr) if isinstance(item, Leaf) else self.operand(item)
-            code.store(given, code.offset(closure, "i8", SLOT * position))
-        counts = self.number(kernel.tasks), self.number(kernel.scratch.bytes)
-        status = code.call(
-            "i32", 1, "rt.parallel", CONTEXT, Operand("ptr", f"@{name}"), closure, *counts
-        )
-        code.return_if(code.binary("icmp ne", status, 0), status)
+    # Loops and branches
+
+    def slots(self, values: Sequence[Value]) -> Slots:
+        local = self.code.local
+        return [[local(held_as(v)), *(local("i64") for _ in v.shape)] for v in values]
+
+    def send(self, values: Sequence[Value], slots: Slots) -> None:
+        for value, places in zip(values, slots):
+            parts = [self.values.operand(value), *map(self.values.number, value.shape)]
+            for part, place in zip(parts, places):
+                self.code.store(part, place)
+
+    def receive(self, values: Sequence[Value], slots: Slots) -> None:
+        for value, (first, *places) in zip(values, slots):
+            extents = [self.code.load("i64", 1, place) for place in places]
+            self.values.define(value, self.code.load(held_as(value), 1, first), extents)
+
+    def run_and_yield(self, block: Block, to: Sequence[Value], slots: Slots) -> None:
+        self.run(block)
+        self.send(block.results, slots)
+        self.exchange(block.results, to)
+
+    def _if(self, op: Op, out: Slots) -> None:
+        arms = (partial(self.run_and_yield, block, op.results, out) for block in op.regions)
+        self.emit.branch(self.values.operand(op.operands[0]), *arms)
+
+    def _for(self, op: Op, out: Slots) -> None:
+        code, values, (body,) = self.code, self.values, op.regions
+        counter, *carried = body.args
+        low, high, step = (code.cast("sext", values.operand(v), "i64") for v in op.operands[:3])
+        backwards = code.binary("icmp sle", step, 0)
+        values.fail_if(backwards, "the step of scf.for must be positive", op.location)
+        span = code.binary("sub", code.binary("sub", high, low), 1)
+        rounds = code.binary("add", code.binary("udiv", span, step), 1)
+        self.send(op.operands[3:], out)
+        rounds = code.select(code.binary("icmp slt", low, high), rounds, i64(0))
+        with self.emit.loop(i64(0), rounds) as round:
+            position = code.binary("add", low, code.binary("mul", round, step))
+            values.define(counter, code.cast("trunc", position, register_type(counter.element)))
+            self.receive(carried, out)
+            self.run_and_yield(body, carried, out)
+
+    def _while(self, op: Op, out: Slots) -> None:
+        code, (before, after) = self.code, op.regions
+        entered, again = self.slots(before.args), code.fresh("again")
+
+        def once_more() -> None:
+            self.receive(after.args, out)
+            self.run_and_yield(after, before.args, entered)
+            code.line(f"br label %{again}\n{code.fresh('never')}:")
+
+        self.send(op.operands, entered)
+        with self.emit.inner_lines(), self.emit.scope():
+            code.start(again)
+            self.receive(before.args, entered)
+            self.run(before)
+            self.send(before.results[1:], out)
+            self.emit.branch(self.values.operand(before.results[0]), once_more, lambda: None)
 
     def write_results(self, allocated: Sequence[bool]) -> None:
-        code = self.code
-        for number, value in enumerate(self.function.body.results):
+        code, values, written = self.code, self.values, list(map(storage, self.results))
+        for number, value in enumerate(self.results):
             for axis, extent in enumerate(value.shape):
-                code.store(self.number(extent), self.field(RESULTS, number, axis))
+                code.store(values.number(extent), values.field(RESULTS, number, axis))
+            size, place = values.number(byte_size(value)), values.field(RESULTS, number)
             if allocated[number]:
-                data = code.call("ptr", 1, "rt.allocate", self.number(byte_size(value)))
-                code.store(data, self.field(RESULTS, number))
-                code.return_if(
-                    code.binary("icmp eq", data, Operand("ptr", "null")),
-                    literal("i32", OUT_OF_MEMORY),
-                )
-            data = code.load("ptr", 1, self.field(RESULTS, number))
+                code.store(data := code.call("ptr", 1, "rt.allocate", size), place)
+                lacking = code.binary("icmp eq", data, Operand("ptr", "null"))
+                code.return_if(lacking, literal("i32", OUT_OF_MEMORY))
+            data, source = code.load("ptr", 1, place), written[number]
             if not value.is_tensor:
                 self.store_scalar(value, data)
-            elif self.plan.result_of.get(storage(value)) != number:
-                self.copy(value, data)
+            elif self.lowered.buffers.get(source) != CALLERS_MEMORY or source in written[:number]:
+                ends = data, values.operand(value)
+                code.call("void", 1, "llvm.memcpy.p0.p0.i64", *ends, size, literal("i1", 0))
 
 
 def _shapes_function(
@@ -247,23 +273,24 @@ def _shapes_function(
     return unit.define("shapes", "i32", PARAMETERS, values.code)
 
 
-def compile_function(function: Function, unit: Unit) -> CompiledFunction:
-    if any(
-        len(v.shape) > MAX_INTERFACE_RANK for v in (*function.body.args, *function.body.results)
-    ):
-        raise Error(
-            f"arguments and results may have at most {MAX_INTERFACE_RANK} dimensions",
-            function.location,
-        )
-    ops, allocated = shape_ops(function)
-    host = Host(unit, function)
-    host.read_arguments(with_data=True)
-    host.run_ops(function.body)
-    host.write_results(allocated)
-    host.code.line("ret i32 0")
-    host.code.entry.append(f"%slots = alloca [{host.closure_slots} x i128]")
-    call = unit.define("call", "i32", PARAMETERS, host.code)
-    shapes = _shapes_function(unit, function, ops, allocated)
-    unit.variant.entries.append(Entry(signature_of(function), tuple(allocated), call, shapes))
-    unit.generated.buffers = max(unit.generated.buffers, len(host.plan.tenants))
-    return host.report
+def emit_variant(
+    functions: Sequence[LoweredFunction], generated: Generated, options: Options
+) -> None:
+    """Add the code for one target."""
+    unit = Unit(generated, options)
+    emitted: dict[Launch, tuple[str, list[Leaf | Value]]] = {}
+    for lowered in functions:
+        function, body = lowered.function, lowered.function.body
+        if any(len(value.shape) > MAX_INTERFACE_RANK for value in (*body.args, *body.results)):
+            message = f"arguments and results may have at most {MAX_INTERFACE_RANK} dimensions"
+            raise Error(message, function.location)
+        (ops, allocated), host = shape_ops(function), _Host(unit, lowered, emitted)
+        host.values.read_arguments(with_data=True)
+        host.run(body)
+        host.write_results(allocated)
+        host.code.line("ret i32 0")
+        host.code.entry.append(f"%slots = alloca [{host.closure_slots} x i128]")
+        call = unit.define("call", "i32", PARAMETERS, host.code)
+        shapes = _shapes_function(unit, function, ops, allocated)
+        unit.variant.entries.append(Entry(signature_of(function), tuple(allocated), call, shapes))
+        generated.buffers = max(generated.buffers, 1 + max(lowered.buffers.values(), default=-1))

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ircomp.backend.emit.indices import Placed
-from ircomp.backend.emit.launch import Closure
-from ircomp.backend.emit.statements import Vectorizer
+from ircomp.backend.emit.expressions import Expressions
 from ircomp.backend.emit.unit import Unit
 from ircomp.backend.llvm.code import Operand, i64, literal, memory_type, register_type
-from ircomp.errors import Error, Location
-from ircomp.ir import Function, Leaf, Op, Size, Symbol, Value, index
+from ircomp.errors import NOT_EQUAL, Error, Location, split_sizes
+from ircomp.ir import Function, Leaf, Op, Requirement, Size, Symbol, Value, index
 from ircomp.ir.limits import MAX_ELEMENTS
-from ircomp.loops.elements import Elements
+from ircomp.loops.elements import Elements, clamped_index
+from ircomp.loops.nodes import Store
 from ircomp.ops.scalar import is_wide_integer
 from ircomp.plan.blocking import THREADS, Derived
 from ircomp.runtime.description import MAX_INTERFACE_RANK
@@ -28,47 +27,61 @@ def symbol_of(size: Size, value: Value) -> Symbol | None:
     return atom if isinstance(atom, Symbol) and atom.source is value else None
 
 
-class HostValues(Vectorizer):
+class HostValues:
     """Evaluates the function's scalars and sizes, and checks what must hold of them."""
 
     def __init__(self, unit: Unit, function: Function) -> None:
-        self.unit, self.function = unit, function
-        super().__init__(unit.code(), Closure(unit.code(), unit))
+        self.unit, self.function, self.code = unit, function, unit.code()
+        self.emit = Expressions(self.code, self._thread_count)
 
-    def leaf(self, leaf: Leaf) -> Placed:
-        if isinstance(leaf, Derived):
-            return self.resolved(leaf.definition)
-        if leaf is THREADS:
-            return self.place(leaf, 0, lambda: self.code.call("i64", 1, "rt.threads", CONTEXT))
-        return super().leaf(leaf)
+    def _thread_count(self, item: Leaf | Value) -> Operand:
+        assert item is THREADS, f"{item} is not defined"
+        return self.code.call("i64", 1, "rt.threads", CONTEXT)
 
     def number(self, size: Size) -> Operand:
-        return self.resolved(size).operand
+        for leaf in sorted(index.leaves(size)):
+            if isinstance(leaf, Derived) and not self.emit.find(leaf):
+                self.emit.bind(leaf, self.number(leaf.definition))
+        return self.emit.resolved(size).operand
 
     def operand(self, value: Value) -> Operand:
+        """A scalar, or the address of a tensor."""
         if value.is_tensor:
-            return self.outer(value).operand
-        return self.node(Elements((), self.unit).at(value)).operand
+            return self.emit.outer(value).operand
+        return self.emit.node(Elements((), self.unit.options).at(value)).operand
 
     def define(self, value: Value, operand: Operand, extents: Sequence[Operand] = ()) -> None:
-        self.bind(value, operand)
+        self.emit.bind(value, operand)
         own = [(value.size, operand)] if is_wide_integer(value.type) else zip(value.shape, extents)
         for size, number in own:
             if symbol := symbol_of(size, value):
-                self.bind(symbol, number)
+                self.emit.bind(symbol, number)
 
-    def fail_if(self, condition: Operand, message: str, location: Location | None) -> None:
-        self.code.return_if(condition, literal("i32", self.unit.status(Error(message, location))))
+    def fail_if(
+        self,
+        condition: Operand,
+        message: str,
+        location: Location | None,
+        sizes: Sequence[Operand] = (),
+    ) -> None:
+        """``sizes`` are for a message that ends with room for them."""
+        code, (text, ending) = self.code, split_sizes(message)
+        with code.when(condition):
+            if sizes:
+                form = Operand("ptr", "@rt.not_equal" if ending == NOT_EQUAL else "@rt.not_at_most")
+                code.call("void", 1, "rt.note_sizes", CONTEXT, form, *sizes)
+            code.line(f"ret i32 {self.unit.status(Error(text, location))}\n{code.fresh('never')}:")
 
-    def require(self, slack: Size, exact: bool, message: str, location: Location | None) -> None:
-        if slack != 0 and (exact or not index.nonnegative(slack)) and not self.find((slack, exact)):
-            broken = self.code.binary("icmp ne" if exact else "icmp slt", self.number(slack), 0)
-            self.fail_if(broken, message, location)
-            self.bind((slack, exact), broken)
+    def require(self, needed: Requirement, about: str, location: Location | None) -> None:
+        if not needed.is_certain and not self.emit.find(needed[:3]):
+            left, right = self.number(needed.left), self.number(needed.right)
+            broken = self.code.binary("icmp ne" if needed.exact else "icmp sgt", left, right)
+            self.fail_if(broken, about + needed.message + needed.ending, location, [left, right])
+            self.emit.bind(needed[:3], broken)
 
     def require_sane(self, shape: tuple[Size, ...], location: Location | None) -> None:
         """Multiplying as floats catches sizes whose product would wrap around."""
-        if all(isinstance(extent, int) for extent in shape) or self.find(shape):
+        if all(isinstance(extent, int) for extent in shape) or self.emit.find(shape):
             return
         code, count = self.code, literal("double", 1)
         for extent in shape:
@@ -76,10 +89,17 @@ class HostValues(Vectorizer):
             count = code.binary("fmul", count, code.cast("uitofp", factor, "double"))
         message = "a tensor has a negative extent, or more than 2^48 elements"
         self.fail_if(code.binary("fcmp ogt", count, MAX_ELEMENTS), message, location)
-        self.bind(shape, count)
+        self.emit.bind(shape, count)
 
     def scalar_op(self, op: Op) -> None:
-        self.define(op.result, self.node(Elements([op], self.unit).at(op.result)).operand)
+        element = Elements([op], self.unit.options).at(op.result)
+        self.define(op.result, self.emit.node(element).operand)
+
+    def store(self, element: Value, tensor: Value, at: Sequence[Value]) -> None:
+        elements = Elements((), self.unit.options)
+        place = clamped_index([elements.at(i) for i in at], tensor.shape)
+        offset = index.linearize(place, tensor.shape)
+        self.emit.store(Store(elements.buffer(tensor), offset, elements.at(element)))
 
     def field(self, tensors: Operand, number: int, axis: int = -1) -> Operand:
         """The address of a tensor's data pointer, or of one of its sizes."""
@@ -99,8 +119,9 @@ class HostValues(Vectorizer):
                 self.define(arg, code.cast("trunc", stored, register_type(arg.element)))
             for axis, (extent, given) in enumerate(zip(arg.shape, extents)):
                 what = f"dimension {axis} of argument {number} (%{arg.name})"
-                message = f"{what} must be {_described(extent)}"
-                self.fail_if(code.binary("icmp ne", given, self.number(extent)), message, location)
+                message, wanted = f"{what} must be {_described(extent)}", self.number(extent)
+                differs = code.binary("icmp ne", given, wanted)
+                self.fail_if(differs, message + NOT_EQUAL, location, [given, wanted])
             self.require_sane(arg.shape, location)
 
 

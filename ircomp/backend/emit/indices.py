@@ -9,7 +9,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from ircomp.backend.llvm.code import Code, Operand, i64, literal
-from ircomp.ir import Leaf, Size, index
+from ircomp.ir import Leaf, Size, Value, index
 
 
 class Placed(NamedTuple):
@@ -29,8 +29,8 @@ class Scope:
     values: dict[Hashable, Placed] = field(default_factory=dict)
 
 
-class IndexEmitter:
-    def __init__(self, code: Code, outer_value: Callable[[Leaf], Operand]) -> None:
+class Indices:
+    def __init__(self, code: Code, outer_value: Callable[[Leaf | Value], Operand]) -> None:
         self.code, self.outer_value = code, outer_value
         self.scopes = [Scope(code.lines)]
 
@@ -53,6 +53,25 @@ class IndexEmitter:
         yield
         outer.append(inner)
         self.code.lines = outer
+
+    @contextmanager
+    def loop(self, low: Operand, high: Operand) -> Iterator[Operand]:
+        with self.inner_lines(), self.code.loop(low, high) as counter, self.scope():
+            yield counter
+
+    def branch(
+        self, condition: Operand, then: Callable[[], object], otherwise: Callable[[], object]
+    ) -> None:
+        code = self.code
+        first, second, end = (code.fresh(stem) for stem in ("then", "else", "end"))
+        with self.inner_lines():
+            code.line(f"br {condition}, label %{first}, label %{second}")
+            for label, emit in ((first, then), (second, otherwise)):
+                code.line(f"{label}:")
+                with self.scope():
+                    emit()
+                code.line(f"br label %{end}")
+            code.line(f"{end}:")
 
     def find(self, key: Hashable) -> Placed | None:
         for scope in reversed(self.scopes):
@@ -103,7 +122,8 @@ class IndexEmitter:
 
     def _term(self, monomial: Sequence[index.Atom], scale: int) -> Placed:
         factors = sorted(map(self._atom, monomial), key=lambda factor: factor.depth)
-        factors = [Placed(i64(scale), 0)] * (scale != 1 or not factors) + factors
+        if scale != 1 or not factors:
+            factors.insert(0, Placed(i64(scale), 0))
         return reduce(lambda a, b: self.binary("mul", b, a), factors)
 
     def leaf(self, leaf: Leaf) -> Placed:
@@ -150,3 +170,7 @@ class IndexEmitter:
     def both(self, *conditions: Placed | None) -> Placed | None:
         given = [condition for condition in conditions if condition]
         return reduce(lambda a, b: self.binary("and", a, b), given) if given else None
+
+
+def operand_or_true(condition: Placed | None) -> Operand:
+    return condition.operand if condition else literal("i1", 1)

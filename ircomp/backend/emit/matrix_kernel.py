@@ -9,44 +9,24 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
 from types import SimpleNamespace
 
 from ircomp.backend.llvm.code import Code, Operand, i64, literal, memory_type
 from ircomp.backend.llvm.scalars import emit_scalar
 from ircomp.ir import BF16, F16, ScalarType
+from ircomp.loops.nodes import MULTIPLY_PARAMETERS, TileShape
 from ircomp.ops.scalar import Scalar
 from ircomp.targets.instructions import Instruction
 
 _UNROLL = 4
 _LINE = 64
 _X86_NAMES = {16: "xmm", 32: "ymm", 64: "zmm"}
-#: ``table`` has ``stride`` entries for each segment, and a segment has ``run`` elements. Rows of
-#: ``c`` are ``ldc`` apart, and are added to if ``keep`` is not zero. ``next`` is prefetched.
-_SHARED = (
-    "ptr %table, i64 %stride, i64 %segments, i64 %run, ptr %b, "
-    "ptr %c, i64 %ldc, i64 %keep, ptr %next"
-)
-#: A strip is ``rows`` high and ``tiles`` wide; tiles of ``b`` are ``b_step`` apart.
-STRIP_PARAMETERS = f"{_SHARED}, i64 %rows, i64 %tiles, i64 %b_step"
-#: A tile function does ``tiles`` tiles, a step apart, and prefetches ``pace`` bytes a round.
-TILE_PARAMETERS = f"{_SHARED}, i64 %pace, i64 %tiles, i64 %b_step, i64 %c_step, i64 %table_step"
-_P = SimpleNamespace(
-    **{
-        ref[1:]: Operand(type, ref)
-        for type, ref in map(str.split, f"{STRIP_PARAMETERS}, {TILE_PARAMETERS}".split(", "))
-    }
-)
-
-
-@dataclass(frozen=True, slots=True)
-class KernelShape:
-    instruction: Instruction
-    vectors: int
-    #: How the right operand is stored, and the op that widens it for the instruction, if any.
-    stored: ScalarType
-    extension: str = ""
+#: ``Multiply`` says what the parameters of a strip are.
+STRIP_PARAMETERS = ", ".join(f"{type} %{name}" for name, type in MULTIPLY_PARAMETERS.items())
+#: A tile function does ``tiles`` tiles, each these steps on, and prefetches ``pace`` bytes a round.
+_TILE_PARAMETERS = MULTIPLY_PARAMETERS | dict.fromkeys(("sums_step", "table_step", "pace"), "i64")
+TILE_PARAMETERS = ", ".join(f"{type} %{name}" for name, type in _TILE_PARAMETERS.items())
+_P = SimpleNamespace(**{name: Operand(type, f"%{name}") for name, type in _TILE_PARAMETERS.items()})
 
 
 def _native(type: ScalarType) -> str:
@@ -82,7 +62,7 @@ def _pinned(code: Code, value: Operand, number: int | None = None) -> Operand:
 
 
 class _Tile:
-    def __init__(self, code: Code, shape: KernelShape, height: int) -> None:
+    def __init__(self, code: Code, shape: TileShape, height: int) -> None:
         self.code, self.shape, self.height = code, shape, height
         self.instruction = instruction = shape.instruction
         self.lanes = instruction.lanes(code.target)
@@ -91,7 +71,7 @@ class _Tile:
         self.sums = [
             [code.local(self.sum, self.lanes) for _ in range(width)] for _ in range(groups)
         ]
-        self.next, self.c = code.local("ptr"), _P.c
+        self.next, self.c = code.local("ptr"), _P.sums
         self.step = shape.vectors * self.lanes * instruction.k
 
     def rows_of(self, group: int) -> list[int]:
@@ -100,7 +80,7 @@ class _Tile:
         return [min(group * m + row, self.height - 1) for row in range(m)]
 
     def c_pointer(self, row: int, vector: int) -> Operand:
-        start = self.code.offset(self.c, self.sum, self.code.binary("mul", _P.ldc, row))
+        start = self.code.offset(self.c, self.sum, self.code.binary("mul", _P.sums_pitch, row))
         return self.code.offset(start, self.sum, vector * self.lanes)
 
     def transposed(self, parts: list[Operand]) -> list[Operand]:
@@ -133,7 +113,7 @@ class _Tile:
         pointers = [self.c_pointer(*place) for place in results]
         add = "fadd" if self.instruction.accumulator.kind == "float" else "add"
         done = code.fresh("done")
-        with code.when(code.binary("icmp ne", _P.keep, 0)):
+        with code.when(code.binary("icmp ne", _P.accumulate, 0)):
             for pointer, values in zip(pointers, results.values()):
                 earlier = code.load(self.sum, self.lanes, pointer)
                 code.store(code.binary(add, values, earlier), pointer)
@@ -205,11 +185,11 @@ class _Tile:
 
     def emit(self) -> None:
         code, stored, b_slot = self.code, memory_type(self.shape.stored), self.code.local("ptr")
-        code.store(_P.next, self.next)
+        code.store(_P.upcoming, self.next)
         with code.loop(i64(0), _P.tiles) as tile:
             table = code.offset(_P.table, "ptr", code.binary("mul", tile, _P.table_step))
-            b = code.offset(_P.b, stored, code.binary("mul", tile, _P.b_step))
-            self.c = code.offset(_P.c, self.sum, code.binary("mul", tile, _P.c_step))
+            b = code.offset(_P.rhs, stored, code.binary("mul", tile, _P.rhs_step))
+            self.c = code.offset(_P.sums, self.sum, code.binary("mul", tile, _P.sums_step))
             # Going across, each of the first tiles fetches one of the rows that come next.
             entry = code.binary(
                 "add", code.intrinsic("umin", tile, i64(self.height - 1)), self.height
@@ -221,27 +201,19 @@ class _Tile:
             with code.loop(i64(0), _P.segments) as segment:
                 length = code.binary("mul", _P.run, self.step // self.instruction.k)
                 code.store(code.offset(b, stored, code.binary("mul", segment, length)), b_slot)
-                entries = code.offset(table, "ptr", code.binary("mul", segment, _P.stride))
+                entries = code.offset(table, "ptr", code.binary("mul", segment, _P.table_pitch))
                 rows = [code.offset(entries, "ptr", row) for row in range(self.height)]
                 self.accumulate([code.load("ptr", 1, row) for row in rows], b_slot)
             self.finish()
         code.line(f"ret {code.load('ptr', 1, self.next)}")
 
 
-def emit_tile(code: Code, shape: KernelShape, height: int) -> None:
+def emit_tile(code: Code, shape: TileShape, height: int) -> None:
     """The body of a function that holds a tile in registers. It returns how far it prefetched."""
     _Tile(code, shape, height).emit()
 
 
-def tile_heights(rows: int, tallest: int) -> Iterable[int]:
-    """A last tile that is too short would wait on its own sums, so the last two share the rows."""
-    while rows:
-        height = rows if rows <= tallest else min(tallest, (rows + 1) // 2)
-        rows -= height
-        yield height
-
-
-def emit_strip(code: Code, shape: KernelShape, tiles: dict[int, str], tallest: int) -> None:
+def emit_strip(code: Code, shape: TileShape, tiles: dict[int, str], tallest: int) -> None:
     """The body of a function that covers any number of rows with the given tile functions."""
     instruction = shape.instruction
     consumed = _UNROLL * shape.vectors * code.target.vector_bytes // instruction.accumulator.bytes
@@ -252,7 +224,7 @@ def emit_strip(code: Code, shape: KernelShape, tiles: dict[int, str], tallest: i
     pace = code.intrinsic("umin", code.binary("add", code.cast("zext", pace, "i64"), 1), i64(_LINE))
     done, ahead = code.local("i64"), code.local("ptr")
     code.store(i64(0), done)
-    code.store(_P.next, ahead)
+    code.store(_P.upcoming, ahead)
     code.start("more")
     row = code.load("i64", 1, done)
     left = code.binary("sub", _P.rows, row)
@@ -261,27 +233,24 @@ def emit_strip(code: Code, shape: KernelShape, tiles: dict[int, str], tallest: i
     )
     height = code.select(code.binary("icmp sle", left, tallest), left, shared)
     # With no step for ``b``, a strip repeats downwards, all but its last two tiles in one call.
-    downwards = code.binary("icmp eq", _P.b_step, 0)
+    downwards = code.binary("icmp eq", _P.rhs_step, 0)
     tall = code.binary("sub", code.binary("udiv", left, tallest), 1)
     repeats = code.select(downwards, code.intrinsic("smax", tall, i64(1)), i64(1))
     code.store(code.binary("add", row, code.binary("mul", height, repeats)), done)
-    c = code.offset(_P.c, _native(instruction.accumulator), code.binary("mul", row, _P.ldc))
-    down = repeats, i64(0), code.binary("mul", _P.ldc, tallest), i64(tallest)
-    across = _P.tiles, _P.b_step, i64(shape.vectors * instruction.lanes(code.target)), i64(0)
-    arguments = [
-        code.offset(_P.table, "ptr", row),
-        _P.stride,
-        _P.segments,
-        _P.run,
-        _P.b,
-        c,
-        _P.ldc,
-        _P.keep,
-    ]
-    row_pace = i64(_UNROLL * instruction.k * instruction.operand.bytes)
-    arguments += [code.load("ptr", 1, ahead), code.select(downwards, pace, row_pace)]
+    c = code.offset(
+        _P.sums, _native(instruction.accumulator), code.binary("mul", row, _P.sums_pitch)
+    )
+    width = shape.vectors * instruction.lanes(code.target)
+    down_or_across = {
+        "tiles": (repeats, _P.tiles),
+        "sums_step": (code.binary("mul", _P.sums_pitch, tallest), i64(width)),
+        "table_step": (i64(tallest), i64(0)),
+        "pace": (pace, i64(_UNROLL * instruction.k * instruction.operand.bytes)),
+    }
+    arguments = vars(_P) | {k: code.select(downwards, *v) for k, v in down_or_across.items()}
+    table, upcoming = code.offset(_P.table, "ptr", row), code.load("ptr", 1, ahead)
     listed = ", ".join(
-        map(str, arguments + [code.select(downwards, *x) for x in zip(down, across)])
+        map(str, (arguments | {"table": table, "sums": c, "upcoming": upcoming}).values())
     )
     cases = " ".join(f"i64 {n}, label %rows{n}" for n in tiles)
     code.line(f"switch {height}, label %done [{cases}]")

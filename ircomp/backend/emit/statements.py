@@ -3,218 +3,226 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
-from ircomp.backend.emit.expressions import VectorEmitter
-from ircomp.backend.emit.indices import Placed
-from ircomp.backend.llvm.code import (
-    Operand,
-    i64,
-    literal,
-    register_type,
-)
+from ircomp.backend.emit.expressions import Expressions
+from ircomp.backend.emit.indices import operand_or_true
+from ircomp.backend.emit.unit import Unit
+from ircomp.backend.llvm.code import Operand, held_as, literal, register_type
 from ircomp.backend.llvm.scalars import emit_scalar
-from ircomp.ir import Leaf, Size, index
+from ircomp.ir import Leaf, Size, Value, index
 from ircomp.loops import nodes
-from ircomp.loops.nodes import Address, Load, Loop, Statement, Store
+from ircomp.loops.dispatch import Launch
+from ircomp.loops.nodes import (
+    Address,
+    Check,
+    Computed,
+    Guarded,
+    Load,
+    Loop,
+    Multiply,
+    Prefetch,
+    Reduce,
+    Statement,
+    Store,
+    StoreAddress,
+    Update,
+    Variable,
+    When,
+)
 from ircomp.ops.scalar import Scalar
+from ircomp.plan.vectors import Axis
+
+#: The bytes of an entry in a closure, and of a buffer's record.
+SLOT = 16
 
 
 def _least_bounds(body: Sequence[Statement]) -> Iterator[tuple[Size, Size | None]]:
     """The bounds that guard a body's accesses. Each comes with its least value over the body's
     loops, if that is known before the body runs."""
     for statement in body:
-        bounds: list[Size] = []
-        values: Sequence[nodes.Node] = ()
-        match statement:
-            case Store():
-                bounds, values = list(statement.guard), [statement.value]
-            case nodes.Update():
-                values = statement.values
-            case nodes.Reduce():
-                yield from _least_bounds(statement.body)
-            case Loop():
-                for bound, least in _least_bounds(statement.body):
-                    yield bound, None if least is None else _least_in(statement, least)
-        for node in nodes.walk(*values):
-            if isinstance(node, Load | nodes.Guarded):
+        if isinstance(statement, Reduce):
+            yield from _least_bounds(statement.body)
+        elif isinstance(statement, Loop):
+            for bound, least in _least_bounds(statement.body):
+                yield bound, None if least is None else _least_along(statement.axis, least)
+        bounds = list(statement.guard) if isinstance(statement, Store) else []
+        for node in nodes.walk(*nodes.evaluated(statement)):
+            if isinstance(node, Load | Guarded):
                 bounds += node.guard if isinstance(node, Load) else node.bounds
         for bound in bounds:
-            from_data = any(isinstance(leaf, nodes.Computed) for leaf in index.leaves(bound))
+            from_data = any(isinstance(leaf, Computed) for leaf in index.leaves(bound))
             yield bound, None if from_data else bound
 
 
-def _least_in(loop: Loop, size: Size) -> Size | None:
-    stride = index.stride_of(size, loop.leaf)
-    if loop.aliases or not isinstance(stride, int):
+def _least_along(axis: Axis, size: Size) -> Size | None:
+    stride = index.stride_of(size, axis.leaf)
+    if axis.aliases or not isinstance(stride, int):
         return None
-    return index.substitute(size, {loop.leaf: loop.low if stride > 0 else loop.high - 1})
+    return index.substitute(size, {axis.leaf: axis.low if stride > 0 else axis.high - 1})
 
 
-class Vectorizer(VectorEmitter):
+class _Statements:
+    def __init__(self, unit: Unit) -> None:
+        self.unit, self.code = unit, unit.code()
+        self.values = Expressions(self.code, self._from_closure)
+        #: What the function needs from its caller, in the order of the closure's entries.
+        self.needs: list[Leaf | Value] = []
+        self.accumulators: dict[Variable, Operand] = {}
+        self.status = self.code.local("i32")
+        self.code.store(literal("i32", 0), self.status)
+
+    def _from_closure(self, item: Leaf | Value) -> Operand:
+        place = self.code.offset(Operand("ptr", "%closure"), "i8", SLOT * len(self.needs))
+        self.needs.append(item)
+        return self.code.load("i64" if isinstance(item, Leaf) else held_as(item), 1, place)
+
     def run(self, statements: Sequence[Statement]) -> None:
+        values, code = self.values, self.code
         for statement in statements:
-            self._statement(statement)
+            match statement:
+                case Store():
+                    values.store(statement)
+                case Loop():
+                    self._loop(statement)
+                case Reduce():
+                    self._reduce(statement)
+                case Update():
+                    self._update(statement)
+                case When():
+                    condition = operand_or_true(values.condition(statement.bounds))
+                    values.branch(condition, partial(self.run, statement.body), lambda: None)
+                case Check():
+                    self._check(statement)
+                case StoreAddress():
+                    address = values.address(statement.address)
+                    if statement.otherwise and (valid := values.condition(statement.guard)):
+                        otherwise = values.address(statement.otherwise)
+                        address = code.select(valid.operand, address, otherwise)
+                    code.store(address, values.address(statement.entry))
+                case Prefetch():
+                    values.prefetch(statement.address)
+                case Multiply():
+                    function = self.unit.matrix_kernel(statement.shape, statement.heights)
+                    arguments = [
+                        values.address(x) if isinstance(x, Address) else values.size(x).operand
+                        for x in statement.arguments().values()
+                    ]
+                    code.call("void", 1, function, *arguments)
 
-    def _statement(self, statement: Statement) -> None:
-        code = self.code
-        match statement:
-            case Store():
-                self._store(statement)
-            case Loop():
-                self._loop(statement)
-            case nodes.Reduce():
-                self._reduce(statement)
-            case nodes.Update():
-                self._update(statement)
-            case nodes.When():
-                condition = self._condition(statement.bounds) or Placed(literal("i1", 1), 0)
-                with self.inner_lines(), code.when(condition.operand), self.scope():
-                    self.run(statement.body)
-            case nodes.Check():
-                holds = self.widened(self.node(statement.condition), self.lanes).operand
-                if self.mask:
-                    holds = code.select(self.mask.operand, holds, literal("i1", 1, self.lanes))
-                everywhere = code.binary(
-                    "icmp eq", code.cast("bitcast", holds, f"i{self.lanes}", 1), -1
-                )
-                earlier = code.load("i32", 1, self.status)
-                keep = code.binary("or", everywhere, code.binary("icmp ne", earlier, 0))
-                failure = literal("i32", self.surroundings.status(statement.error))
-                code.store(code.select(keep, earlier, failure), self.status)
-            case nodes.StoreAddress():
-                address = self._address(statement.address)
-                if statement.otherwise and (valid := self._condition(statement.guard)):
-                    address = code.select(
-                        valid.operand, address, self._address(statement.otherwise)
-                    )
-                code.store(address, self._address(statement.entry))
-            case nodes.Prefetch():
-                self.prefetch(statement.address)
-            case nodes.Invoke():
-                arguments = [
-                    self._address(x) if isinstance(x, Address) else self.size(x).operand
-                    for x in statement.arguments
-                ]
-                code.line(f"call void @{statement.function}({', '.join(map(str, arguments))})")
-
-    def _steps(
-        self,
-        loop: Loop,
-        first: Size,
-        last: Size,
-        position: Size,
-        counter: Leaf,
-        lanes: int,
-        end: Size | None = None,
-    ) -> None:
-        """Run the body for ``counter`` from ``first`` to ``last``, with the loop's own variable at
-        ``position`` plus the lane. Lanes from ``end`` on are masked."""
-        if index.at_most(last, first):
-            return
-        low, high = self.resolved(first).operand, self.resolved(last).operand
-        with self.inner_lines(), self.code.loop(low, high) as count, self.scope():
-            self.bind(counter, count)
-            if last - first == 1:
-                position = index.substitute(position, {counter: first})
-            if lanes > 1:
-                self.lane, self.lanes = Leaf("lane", lanes), lanes
-                self.bind(
-                    self.lane,
-                    Operand("i64", f"<{', '.join(str(i64(n)) for n in range(lanes))}>", lanes),
-                )
-                if end is not None:
-                    left = self.steps_left = self.resolved(end - position)
-                    self.mask = self.combine("mask", self._below, self.leaf(self.lane), left)
-                position = position + self.lane.expr
-            for step in range(loop.unroll):
-                with self.scope() as scope:
-                    scope.aliases[loop.leaf] = position + step
-                    scope.aliases |= {
-                        leaf: self.resolve(size) for leaf, size in loop.aliases.items()
-                    }
-                    self.bind(("in", loop.leaf), count)
-                    if lanes > 1 and end is None:
-                        self._interior_first(loop.body)
-                    else:
-                        self.run(loop.body)
-            if lanes > 1:
-                self.lane, self.lanes, self.mask = None, 1, None
-
-    def _in_worst_lane(self, bound: Size | None) -> Size | None:
-        """None if that is unknown, or if the bound never holds there."""
-        if bound is None or not isinstance(stride := self._stride(self.resolve(bound)), int):
-            return None
-        end = self._in_lane(self.resolve(bound), 0 if stride > 0 else self.lanes - 1)
-        return None if index.at_most(end, -1) else end
-
-    def _interior_first(self, body: Sequence[Statement]) -> None:
-        """Vectors that lie wholly inside their guards skip them."""
-        if not all(isinstance(s, Store | nodes.Prefetch | nodes.Reduce) for s in body):
-            return self.run(body)
-        found = [(bound, self._in_worst_lane(least)) for bound, least in _least_bounds(body)]
-        tested = {bound for bound, _ in found} - {bound for bound, end in found if end is None}
-        ends = [end for bound, end in dict.fromkeys(found) if end is not None and bound in tested]
-        if all(map(index.nonnegative, ends)):
-            return self.run(body)
-        inside = self.all_hold(ends) or Placed(literal("i1", 1), 0)
-        outside = self.code.binary("xor", inside.operand, 1)
-        for condition, self.assumed in ((inside.operand, tested), (outside, set())):
-            with self.inner_lines(), self.code.when(condition), self.scope():
-                self.guarded_depth = self.depth if self.assumed else 0
-                self.run(body)
-
-    def _below(self, lane: Operand, count: Operand) -> Operand:
-        lane, count = (self.code.cast("trunc", x, "i32") for x in (lane, count))
-        return self.code.binary("icmp slt", lane, count)
+    def _check(self, check: Check) -> None:
+        """The first failure is kept, and the loops run on."""
+        values, code, lanes = self.values, self.code, self.values.lanes
+        holds = values.widened(values.node(check.condition), lanes).operand
+        if values.mask:
+            holds = code.select(values.mask.operand, holds, literal("i1", 1, lanes))
+        everywhere = code.binary("icmp eq", code.cast("bitcast", holds, f"i{lanes}", 1), -1)
+        earlier = code.load("i32", 1, self.status)
+        keep = code.binary("or", everywhere, code.binary("icmp ne", earlier, 0))
+        failure = literal("i32", self.unit.status(check.error))
+        code.store(code.select(keep, earlier, failure), self.status)
 
     def _loop(self, loop: Loop) -> None:
-        low, high = self.resolve(loop.low), self.resolve(loop.high)
-        step = loop.lanes * loop.unroll
-        extent = self.resolve(loop.leaf.count) if loop.leaf.extent is not None else None
+        axis, resolve = loop.axis, self.values.resolve
+        low, high, step = resolve(axis.low), resolve(axis.high), axis.lanes * axis.unroll
+        extent = None if axis.leaf.extent is None else resolve(axis.leaf.extent)
         # Counting blocks from zero, where that is possible, keeps their range known.
         origin = 0 if low % step == 0 else low
         first, whole = (low - origin) // step, (high - origin) // step
         full = Leaf("block", None if extent is None else extent // step)
-        self._steps(loop, first, whole, origin + full.expr * step, full, loop.lanes)
+        self._steps(loop, Axis(full, first, whole, lanes=axis.lanes), origin + full.expr * step)
         if (high - origin) % step != 0:
-            lanes = loop.tail_lanes or loop.lanes
+            lanes = axis.tail_lanes or axis.lanes
             block = Leaf("block", None if extent is None else index.ceildiv(extent, lanes))
-            first, last = whole * (step // lanes), index.ceildiv(high - origin, lanes)
+            rest = Axis(
+                block, whole * (step // lanes), index.ceildiv(high - origin, lanes), {}, lanes
+            )
             end = None if (high - origin) % lanes == 0 else high
-            self._steps(loop, first, last, origin + block.expr * lanes, block, lanes, end)
+            self._steps(loop, rest, origin + block.expr * lanes, end)
 
-    def _reduce(self, reduce: nodes.Reduce) -> None:
-        code, lanes = self.code, max(reduce.lanes, self.lanes)
+    def _steps(self, loop: Loop, steps: Axis, position: Size, end: Size | None = None) -> None:
+        """Run the body for each of ``steps``, with the loop's own variable at ``position`` plus the
+        lane. Lanes from ``end`` on are masked."""
+        values, axis, lanes = self.values, loop.axis, steps.lanes
+        if index.at_most(steps.high, steps.low):
+            return
+        low, high = values.resolved(steps.low).operand, values.resolved(steps.high).operand
+        with values.loop(low, high) as count:
+            values.bind(steps.leaf, count)
+            if steps.span == 1:
+                position = index.substitute(position, {steps.leaf: steps.low})
+            if lanes > 1:
+                position += values.start_vector(lanes, None if end is None else end - position)
+            for step in range(axis.unroll):
+                with values.scope() as scope:
+                    scope.aliases[axis.leaf] = position + step
+                    scope.aliases |= {x: values.resolve(size) for x, size in axis.aliases.items()}
+                    values.bind(("in", axis.leaf), count)
+                    (self._interior_first if lanes > 1 and end is None else self.run)(loop.body)
+            if lanes > 1:
+                values.lane, values.lanes, values.mask = None, 1, None
+
+    def _in_worst_lane(self, bound: Size | None) -> Size | None:
+        """None if that is unknown, or if the bound never holds there."""
+        values = self.values
+        if bound is None or not isinstance(stride := values.stride(values.resolve(bound)), int):
+            return None
+        end = values.in_lane(values.resolve(bound), 0 if stride > 0 else values.lanes - 1)
+        return None if index.at_most(end, -1) else end
+
+    def _interior_first(self, body: Sequence[Statement]) -> None:
+        """Vectors that lie wholly inside their guards skip them."""
+        if not all(isinstance(s, Store | Prefetch | Reduce) for s in body):
+            return self.run(body)
+        found = [(bound, self._in_worst_lane(least)) for bound, least in _least_bounds(body)]
+        tested = {bound for bound, _ in found} - {bound for bound, end in found if end is None}
+        ends = [end for bound, end in dict.fromkeys(found) if end is not None and bound in tested]
+        if not (inside := self.values.all_hold(ends)):
+            return self.run(body)
+
+        def assuming(bounds: set[Size]) -> None:
+            self.values.assumed = bounds
+            self.values.guarded_depth = self.values.depth if bounds else 0
+            self.run(body)
+
+        self.values.branch(inside.operand, partial(assuming, tested), partial(assuming, set()))
+
+    def _reduce(self, reduce: Reduce) -> None:
+        values, code, lanes = self.values, self.code, max(reduce.lanes, self.values.lanes)
         for variable, initial in zip(reduce.variables, reduce.initial):
-            slot = code.local(register_type(variable.type), lanes)
-            code.store(self.widened(self.node(initial), lanes).operand, slot)
-            self.slots[variable] = slot
+            slot = self.accumulators[variable] = code.local(register_type(variable.type), lanes)
+            code.store(values.widened(values.node(initial), lanes).operand, slot)
         self.run(reduce.body)
         for number, variable in enumerate(reduce.variables):
             total = self._current(variable, lanes)
-            while total.lanes > self.lanes:
-                half = total.lanes // 2
-                halves = [
-                    code.shuffle(total, None, range(n, n + half))
-                    if half > 1
-                    else code.lane(total, n)
-                    for n in (0, half)
-                ]
-                total = emit_scalar(
-                    code, Scalar(reduce.combiners[number]), [variable.type] * 2, halves
-                )
-            self.bind(variable, total)
+            while total.lanes > values.lanes:
+                half, combine = total.lanes // 2, Scalar(reduce.combiners[number])
+                halves = [code.lanes(total, first, half) for first in (0, half)]
+                total = emit_scalar(code, combine, [variable.type] * 2, halves)
+            values.bind(variable, total)
 
-    def _current(self, variable: nodes.Variable, lanes: int) -> Operand:
-        return self.code.load(register_type(variable.type), lanes, self.slots[variable])
+    def _current(self, variable: Variable, lanes: int) -> Operand:
+        return self.code.load(register_type(variable.type), lanes, self.accumulators[variable])
 
-    def _update(self, update: nodes.Update) -> None:
+    def _update(self, update: Update) -> None:
         """The narrower steps at the end of a loop update the first lanes of the accumulators."""
-        with self.scope():
+        values = self.values
+        with values.scope():
             for variable in update.variables:
-                self.bind(variable, self._current(variable, self.lanes))
+                values.bind(variable, self._current(variable, values.lanes))
             for variable, node in zip(update.variables, update.values):
-                value = self.widened(self.node(node), self.lanes).operand
-                if self.mask:
-                    value = self.code.select(self.mask.operand, value, self.node(variable).operand)
-                self.code.store(value, self.slots[variable])
+                new = values.widened(values.node(node), values.lanes).operand
+                if values.mask:
+                    new = self.code.select(values.mask.operand, new, values.node(variable).operand)
+                self.code.store(new, self.accumulators[variable])
+
+
+def emit_launch(launch: Launch, unit: Unit) -> tuple[str, list[Leaf | Value]]:
+    """The name of the function that runs one task, and what its closure must hold."""
+    emitter = _Statements(unit)
+    emitter.values.bind(launch.task, Operand("i64", "%task"))
+    emitter.run(launch.body)
+    code = emitter.code
+    code.line(f"ret {code.load('i32', 1, emitter.status)}")
+    name = unit.define("dispatch", "i32", "ptr %closure, i64 %task, ptr %scratch", code)
+    return name, emitter.needs

@@ -4,31 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from ircomp.backend.emit import matrix_kernel
-from ircomp.backend.emit.matrix_kernel import KernelShape
+from ircomp.backend.emit.matrix_kernel import (
+    STRIP_PARAMETERS,
+    TILE_PARAMETERS,
+    emit_strip,
+    emit_tile,
+)
 from ircomp.backend.generated import Generated, Variant
 from ircomp.backend.llvm.code import Code
 from ircomp.errors import Error
-from ircomp.ir import Value
-from ircomp.plan.memory import storage
-from ircomp.targets import Target
+from ircomp.loops.nodes import TileShape
+from ircomp.targets import Options
 
 
 class Unit:
-    def __init__(self, generated: Generated, target: Target) -> None:
-        self.generated, self.target, self.options = generated, target, generated.options
+    def __init__(self, generated: Generated, options: Options) -> None:
+        self.generated, self.options, self.target = generated, options, options.target
         self.number = len(generated.variants)
-        self.variant = Variant(target)
+        self.variant = Variant(self.target)
         generated.variants.append(self.variant)
-        #: Set while a version whose tiles are one vector wide is being made.
-        self.few_columns = False
-        self.bit_packed: set[Value] = set()
         self._names: dict[object, str] = {}
         self._statuses: dict[object, int] = {}
-
-    def stored_bits(self, value: Value) -> int | None:
-        """What an element takes, if several share a byte."""
-        return value.element.bits if storage(value) in self.bit_packed else None
 
     def code(self) -> Code:
         return Code(self.target, self.generated.declarations)
@@ -52,19 +48,19 @@ class Unit:
             self._names[key] = self.define(stem, result, parameters, code)
         return self._names[key]
 
-    def tile(self, shape: KernelShape, height: int) -> str:
+    def tile(self, shape: TileShape, height: int) -> str:
         stem = f"mmt4d.{shape.instruction.mnemonic}.{height}x{shape.vectors}"
         return self._once(
-            (shape, height), stem, "ptr", matrix_kernel.TILE_PARAMETERS,
-            lambda code: matrix_kernel.emit_tile(code, shape, height),
+            (shape, height), stem, "ptr", TILE_PARAMETERS,
+            lambda code: emit_tile(code, shape, height),
         )  # fmt: skip
 
-    def strip(self, shape: KernelShape, heights: Iterable[int]) -> str:
+    def matrix_kernel(self, shape: TileShape, heights: Iterable[int]) -> str:
         tiles = {height: self.tile(shape, height) for height in sorted(set(heights))}
         tallest = shape.instruction.rows(shape.vectors, self.target)
         return self._once(
-            (shape, tuple(tiles)), "strip", "void", matrix_kernel.STRIP_PARAMETERS,
-            lambda code: matrix_kernel.emit_strip(code, shape, tiles, tallest),
+            (shape, tuple(tiles)), "strip", "void", STRIP_PARAMETERS,
+            lambda code: emit_strip(code, shape, tiles, tallest),
         )  # fmt: skip
 
     def status(self, error: Error) -> int:

@@ -8,8 +8,9 @@ import subprocess
 from pathlib import Path
 
 from ircomp.backend.assemble import WEIGHTS_SECTION
-from ircomp.backend.generated import ALIGNMENT, Weights
+from ircomp.backend.generated import Weights
 from ircomp.errors import Error
+from ircomp.plan.memory import ALIGNMENT
 from ircomp.runtime.elf import Elf
 
 _NEEDED = ("libm.so.6", "libpthread.so.0", "libc.so.6")

@@ -27,7 +27,8 @@
   i32,             ; 7: variant
   i32,             ; 8: the process in which the workers were started, or zero
   [88 x i8],
-  i32              ; 10: the last call's status
+  i32,             ; 10: the last call's status
+  ptr, i64, i64    ; 11, 12, 13: the format of the two sizes that it failed on, or null; the sizes
 }
 %Feature = type { i256, [16 x i8] }  ; bits of @rt.cpu, name
 
@@ -43,6 +44,7 @@ declare i32 @rt.best_variant()
 
 ; Symbols are not versioned, so none is used whose older versions behave differently, as those of
 ; pthread_cond_* and sched_getaffinity do.
+declare i32 @asprintf(ptr, ptr, ...)
 declare i32 @clock_gettime(i32, ptr)
 declare i32 @fclose(ptr)
 declare ptr @fopen(ptr, ptr)
@@ -59,6 +61,7 @@ declare i32 @posix_memalign(ptr, i64, i64)
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_join(i64, ptr)
 declare i32 @sched_yield()
+declare i32 @strcmp(ptr, ptr)
 declare i64 @strlen(ptr)
 declare i64 @syscall(i64, ...)
 
@@ -621,6 +624,7 @@ define internal i32 @rt.enter(ptr %context, ptr %arguments, ptr %results, ptr %v
   %variant = load i32, ptr %variant.at
   %function.at = getelementptr ptr, ptr %variants, i32 %variant
   %function = load ptr, ptr %function.at
+  call void @rt.note_sizes(ptr %context, ptr null, i64 0, i64 0)
   %default = load i64, ptr @rt.default_floats
   %saved = call i64 @rt.exchange_floats(i64 %default)
   %status = call i32 %function(ptr %context, ptr %arguments, ptr %results)
@@ -632,7 +636,7 @@ define internal i32 @rt.enter(ptr %context, ptr %arguments, ptr %results, ptr %v
 
 ; Messages. @rt.messages holds a string for each status, one after the other.
 
-define internal ptr @rt.context_error(ptr %context) nounwind {
+define internal ptr @rt.message(ptr %context) nounwind {
 entry:
   %null = icmp eq ptr %context, null
   br i1 %null, label %creation, label %call
@@ -658,6 +662,70 @@ next:
   %fewer = sub i32 %left, 1
   br label %skip
 done:
+  ret ptr %message
+}
+
+@rt.not_equal = internal constant [21 x i8] c"%s: %lld is not %lld\00"
+@rt.not_at_most = internal constant [27 x i8] c"%s: %lld is more than %lld\00"
+@rt.kept = internal global ptr null  ; a list of { next, text }
+
+define internal void @rt.note_sizes(ptr %context, ptr %format, i64 %a, i64 %b) alwaysinline nounwind {
+  %format.at = getelementptr %Context, ptr %context, i64 0, i32 11
+  %a.at = getelementptr %Context, ptr %context, i64 0, i32 12
+  %b.at = getelementptr %Context, ptr %context, i64 0, i32 13
+  store ptr %format, ptr %format.at
+  store i64 %a, ptr %a.at
+  store i64 %b, ptr %b.at
+  ret void
+}
+
+; A text lasts as long as the library, so each one with sizes in it is made once and then kept.
+define internal ptr @rt.context_error(ptr %context) nounwind {
+entry:
+  %text.at = alloca ptr
+  %message = call ptr @rt.message(ptr %context)
+  %null = icmp eq ptr %context, null
+  br i1 %null, label %plain, label %look
+look:
+  %noted.at = getelementptr %Context, ptr %context, i64 0, i32 11
+  %noted = load { ptr, i64, i64 }, ptr %noted.at
+  %format = extractvalue { ptr, i64, i64 } %noted, 0
+  %none = icmp eq ptr %format, null
+  br i1 %none, label %plain, label %print
+print:
+  %a = extractvalue { ptr, i64, i64 } %noted, 1
+  %b = extractvalue { ptr, i64, i64 } %noted, 2
+  %length = call i32 (ptr, ptr, ...) @asprintf(ptr %text.at, ptr %format, ptr %message, i64 %a, i64 %b)
+  %text = load ptr, ptr %text.at
+  %failed = icmp slt i32 %length, 0
+  br i1 %failed, label %plain, label %search
+search:
+  %link = phi ptr [@rt.kept, %print], [%node, %compare]
+  %node = load atomic ptr, ptr %link acquire, align 8
+  %end = icmp eq ptr %node, null
+  br i1 %end, label %make, label %compare
+compare:
+  %old.at = getelementptr ptr, ptr %node, i64 1
+  %old = load ptr, ptr %old.at
+  %order = call i32 @strcmp(ptr %old, ptr %text)
+  %same = icmp eq i32 %order, 0
+  br i1 %same, label %found, label %search
+found:
+  call void @free(ptr %text)
+  ret ptr %old
+make:
+  %new = call ptr @rt.allocate(i64 16)
+  %refused = icmp eq ptr %new, null
+  br i1 %refused, label %made, label %keep
+keep:
+  %new.text = getelementptr ptr, ptr %new, i64 1
+  store ptr null, ptr %new
+  store ptr %text, ptr %new.text
+  store atomic ptr %new, ptr %link release, align 8
+  br label %made
+made:
+  ret ptr %text
+plain:
   ret ptr %message
 }
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ircomp.ir import F32, F64, Array, ScalarType
+from ircomp.ir import F32, F64, Array, ScalarType, Value
 from ircomp.targets import Target
 
 
@@ -38,6 +38,10 @@ def register_type(type: ScalarType) -> str:
     if type is F32 or type is F64:
         return "float" if type is F32 else "double"
     return f"i{type.bits}" if type.kind == "int" else f"i{type.bytes * 8}"
+
+
+def held_as(value: Value) -> str:
+    return "ptr" if value.is_tensor else register_type(value.element)
 
 
 def memory_type(type: ScalarType) -> str:
@@ -135,6 +139,11 @@ class Code:
 
     def lane(self, a: Operand, number: int) -> Operand:
         return a if a.lanes == 1 else self.emit(a.scalar, 1, f"extractelement {a}, i32 {number}")
+
+    def lanes(self, a: Operand, first: int, count: int) -> Operand:
+        return (
+            self.shuffle(a, None, range(first, first + count)) if count > 1 else self.lane(a, first)
+        )
 
     def vector(self, parts: Sequence[Operand]) -> Operand:
         if len(parts) == 1:

@@ -72,12 +72,13 @@ def widen(x: Lanes, type: ScalarType) -> Lanes:
 
 
 def narrow(x: Lanes, type: ScalarType) -> Lanes:
-    """Round an f32 or f64 to any float type, by way of f32."""
+    """Round an f32 or f64 to any float type, once."""
     if type.bits == 64:
         return x.cast("fpext", "double")
-    x = x.cast("fptrunc", "float")
     if type.bits == 32:
-        return x
+        return x.cast("fptrunc", "float")
+    if x.scalar == "double":
+        x = _rounded_to_odd(x)
     if _is_native(x, type):
         return x.cast("fptrunc", "half").cast("bitcast", "i16")
     bits = x.bits()
@@ -89,6 +90,14 @@ def narrow(x: Lanes, type: ScalarType) -> Lanes:
     else:
         result = _encoded(x, _format(type))
     return result.resized(register_type(type))
+
+
+def _rounded_to_odd(x: Lanes) -> Lanes:
+    """As an f32 whose last bit records a remainder, so that rounding it again does no harm."""
+    near = x.cast("fptrunc", "float")
+    back = near.cast("fpext", "double")
+    toward_zero = near.bits() - abs(back).op("fcmp ogt", abs(x)).resized("i32")
+    return (toward_zero | back.op("fcmp one", x).resized("i32")).from_bits()
 
 
 def _rounded(bits: Lanes, dropped: int) -> Lanes:

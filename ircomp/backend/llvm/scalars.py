@@ -154,7 +154,11 @@ def _convert(name: str, x: Lanes, source: ScalarType, to: ScalarType) -> Lanes:
         return _to_integer(x, to, name == "fptosi") if to.kind == "int" else narrow(x, to)
     if to.kind == "int":
         return x.resized(scalar, "zext" if "ui" in name else "sext")
-    return narrow(x.cast(name, "double" if to.bits == 64 else "float"), to)
+    rounds_twice = to.bits < 32 <= source.bits
+    if rounds_twice and source.bits == 64:  # Bit 11 stands in for those that f64 would round off.
+        large = abs(x.cast(name, "double")).op("fcmp oge", 2.0**53)
+        x = x.where(large, (x | (x & 0x7FF) + 0x7FF) & -0x800)
+    return narrow(x.cast(name, "double" if to.bits == 64 or rounds_twice else "float"), to)
 
 
 def _to_integer(x: Lanes, to: ScalarType, is_signed: bool) -> Lanes:

@@ -69,7 +69,7 @@ class _Editor(Completer, Lexer):
         for choice, description in self._choices(command).items():
             if choice.startswith(word):
                 yield Completion(choice, -len(word), display_meta=description)
-        if command in ("load", "save", "run", "llvm", "asm"):
+        if command in ("load", "save", "run", "loops", "llvm", "asm"):
             for found in PathCompleter(expanduser=True).get_completions(Document(word), event):
                 slash = "/" * found.display_text.endswith("/")
                 yield Completion(found.text + slash, display=found.display)

@@ -15,11 +15,12 @@ from pathlib import Path
 from ircomp import pipeline
 from ircomp.backend.library import jit
 from ircomp.cli import arguments, files
-from ircomp.cli.compiling import build, code_text, compiling
+from ircomp.cli.compiling import code_text, compiling
 from ircomp.cli.run import results_of, results_text
 from ircomp.cli.targets import runs_here, target_text
 from ircomp.cli.terminal import progress, uses_colour
 from ircomp.errors import Error
+from ircomp.frontends.mlir.parameters import bind_parameters
 from ircomp.interp import Interpreted
 from ircomp.ir import Array, Module, Op, Value, highlight
 from ircomp.pipeline import PASSES, Pass
@@ -30,7 +31,7 @@ from ircomp.report.layouts import tilings_of
 from ircomp.report.listing import Listing, changes
 from ircomp.report.plan import plan_text
 from ircomp.report.text import table
-from ircomp.targets import Target, parse_target
+from ircomp.targets import Options, Target, parse_target
 
 _CONTEXT_LINES = 3
 
@@ -47,9 +48,14 @@ class State:
     def listing(self) -> Listing:
         return Listing(self.module)
 
+    @property
+    def remaining(self) -> Sequence[Pass]:
+        """Memory is planned again in any case, since the module may have been changed by hand."""
+        return PASSES[min(self.done, len(PASSES) - 1) :]
+
     def after(self, entry: Pass, target: Target) -> State:
         is_next = PASSES[self.done : self.done + 1] == [entry]
-        return State(entry.name, entry.run(self.module, target), self.done + is_next)
+        return State(entry.name, entry.run(self.module, Options(target)), self.done + is_next)
 
 
 def _show_ir(text: str) -> None:
@@ -157,7 +163,7 @@ class Session:
     def do_step(self, name: str = "", tile: str = "") -> None:
         """step [PASS [TILE]]: run the next pass, or the one named"""
         if not name and self.state.done == len(PASSES):
-            raise Error("all passes have run: try `llvm`, `asm`, `run` or `undo`")
+            raise Error("all passes have run: try `loops`, `asm`, `run` or `undo`")
         self._advance([pipeline.find_pass(name, _tile(tile)) if name else PASSES[self.state.done]])
 
     def do_until(self, name: str) -> None:
@@ -212,7 +218,7 @@ class Session:
         ahead = pipeline.passes_until("set-encoding")[self.state.done :]
         # Before encodings are set, look ahead. Only a name from the source means the same there.
         if not found and ahead and not name.lstrip("%").isdecimal():
-            encoded = pipeline.run_passes(self.state.module, ahead, self.machine)
+            encoded = pipeline.run_passes(self.state.module, ahead, Options(self.machine))
             later = Listing(encoded).named(self.state.listing.names[values[0]])
             found = [t for v in later for t in tilings_of(v, encoded, self.machine)]
         if not found:
@@ -234,11 +240,11 @@ class Session:
 
     def do_explain(self) -> None:
         """explain: list the dispatches that the loaded program compiles to"""
-        module = self.original.module
         with compiling() as step:
-            built = build(module, self.machine, step)
-        for name in files.signatures_of(module):
-            print(report_text(report(built, name), self.machine.name))
+            module = bind_parameters(self.original.module, None)
+            _, functions = pipeline.generate(module, Options(self.machine), step)
+        for lowered in functions:
+            print(report_text(report(lowered, self.machine), self.machine.name))
 
     def do_run(self, *given: str) -> None:
         """run [@F] [X.npy]...: run on given or random inputs, and compare with the original"""
@@ -260,14 +266,15 @@ class Session:
             print(f"not compiled: this CPU cannot run {self.machine.name}")
             return
         with compiling() as step:
-            built = build(state.module, self.machine, step, PASSES[state.done :])
+            options = Options(self.machine)
+            generated, _ = pipeline.generate(state.module, options, step, state.remaining)
             step("machine-code")
-            program = jit(built.generated)
+            program = jit(generated)
         found = results(program[signature.name])
         print(f"compiled for {self.machine.name}: {verdict(found, expected)}")
 
     def _code(self, form: str, file: str) -> None:
-        text = code_text(self.state.module, self.machine, form, PASSES[self.state.done :])
+        text = code_text(self.state.module, Options(self.machine), form, self.state.remaining)
         if file:
             self._write(file, text)
         else:
@@ -277,8 +284,12 @@ class Session:
         files.write_text(Path(file).expanduser(), text)
         print(f"wrote {file}")
 
+    def do_loops(self, file: str = "") -> None:
+        """loops [FILE]: print or save the loop IR that the remaining passes lead to"""
+        self._code("loops", file)
+
     def do_llvm(self, file: str = "") -> None:
-        """llvm [FILE]: print or save the LLVM IR that the remaining passes lead to"""
+        """llvm [FILE]: print or save the LLVM IR"""
         self._code("llvm", file)
 
     def do_asm(self, file: str = "") -> None:

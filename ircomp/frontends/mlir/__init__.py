@@ -10,12 +10,18 @@ from typing import IO
 from ircomp.errors import Error, Location
 from ircomp.frontends.mlir import (  # noqa: F401  (each registers its readers)
     read_attention,
+    read_contractions,
     read_control,
+    read_core,
     read_indexed,
+    read_linalg,
+    read_outlined,
     read_quantized,
+    read_scalars,
     read_sorting,
     read_tensor,
     read_transforms,
+    read_util,
 )
 from ircomp.frontends.mlir.module import ModuleReader
 from ircomp.frontends.mlir.text import parse_items

@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+from ircomp.errors import Error
 from ircomp.frontends.mlir.cursor import DialectAttribute
 from ircomp.frontends.mlir.reader import STRUCTURED, Reader, reads
 from ircomp.ir import AffineMap, Block, Type, Value
+from ircomp.lib.tensor import Tensor
 from ircomp.ops.builder import require, tensor_of
+from ircomp.ops.structured import Kernel
 
 _KEYWORDS = """indexing_maps kind cast permutation dimensions dimension dimension_map inclusive
     unique_indices index_base is_sorted is_stable output_tile_size kernel_size
     image_dimensions"""
+
+
+#: Fields that cannot change the results.
+_HARMLESS = """operandSegmentSizes operand_segment_sizes doc library_call unique_indices is_sorted
+    is_stable decomposition_config lowering_config"""
+#: Fields that mean something even among the attributes that a user may add.
+_INHERENT = f"{_KEYWORDS} strides dilations is_causal transpose_v"
 
 
 class Clauses:
@@ -21,12 +32,17 @@ class Clauses:
     def __init__(self, r: Reader) -> None:
         self.r, self.b, self.name = r, r.b, r.name
         self.fields: dict[str, Any] = {}
+        #: The fields that may change the op's meaning, and that nobody has asked for yet.
+        self.unread: set[str] = set()
         self.ins = r.values()
         self.outs: list[Value] = []
         self.declared: list[Type] | None = None
         self.region_at: int | None = None
         while not r.done:
+            before, is_optional = set(self.fields), r.sees("{", "HASH", "attrs")
             self._clause(r)
+            added = set(self.fields) - before
+            self.unread |= added.intersection(_INHERENT.split()) if is_optional else added
 
     def _clause(self, r: Reader) -> None:
         if r.sees("ins"):
@@ -38,7 +54,7 @@ class Clauses:
             if r.take().kind == "(":  # The region's arguments.
                 r.region_item()
         elif r.sees("{", "<"):
-            self.fields |= r.attributes()
+            self.fields |= r.nested(replace(r.parent, children=[r.take()])).attributes()
         elif r.sees("HASH"):
             self.fields |= r.field({"traits": r.attribute()}, "traits", dict)
         elif r.accept("->") or r.accept(":"):
@@ -48,7 +64,7 @@ class Clauses:
             if self.declared:
                 self.declared = r.types()
         elif r.accept("attrs", "="):
-            r.attributes()
+            self.fields |= r.attributes()
         elif not r.accept(","):
             if not r.sees(*_KEYWORDS.split()):
                 raise r.unexpected(f"a clause of {self.name}")
@@ -69,7 +85,12 @@ class Clauses:
         return len(inside) == 1 and inside[0].text.startswith(("arith.", "math.", "complex."))
 
     def get(self, name: str, expected: Any, default: Any = ...) -> Any:
+        self.unread.discard(name)
         return self.r.field(self.fields, name, expected, default)
+
+    def flag(self, name: str) -> bool:
+        found: bool = self.get(name, bool, False)
+        return found
 
     def keywords(self, name: str) -> list[str]:
         """The words in a field such as ``"parallel"`` or ``[#linalg.iterator_type<parallel>]``."""
@@ -90,12 +111,22 @@ class Clauses:
         require(cast in ([], ["cast_signed"], ["cast_unsigned"]), "unknown cast")
         return cast == ["cast_unsigned"]
 
+    @property
+    def kernel(self) -> Kernel | None:
+        if (stated := self.get("ircomp.kernel", dict, None)) is None:
+            return None
+        forms = {"strategy": str, "instruction": str, "vectors": int, "rhs": int, "versions": [str]}
+        return Kernel(*(self.r.field(stated, name, form) for name, form in forms.items()))
+
     def maps(self, count: int) -> tuple[AffineMap, ...]:
         maps: tuple[AffineMap, ...] = self.get("indexing_maps", [AffineMap])
         require(len(maps) == count, f"{self.name} needs {count} indexing maps")
         alike = all(map.dims == maps[0].dims and not map.symbols for map in maps)
         require(alike, "the indexing maps must take the same dims, and no symbols")
         return maps
+
+    def tensors(self, values: Sequence[Value]) -> list[Tensor]:
+        return [Tensor(self.b, value) for value in values if tensor_of(value)]
 
     def axis(self, of: Value, name: str = "dimension") -> int:
         axis: int = self.get(name, int)
@@ -138,6 +169,8 @@ def lowers(*names: str) -> Callable[[Lower], Lower]:
             outer, notes["has loops"] = notes.get("has loops"), r.name.startswith("linalg.")
             found = lower(clauses)
             notes["has loops"] = outer
+            for name in sorted(clauses.unread.difference(_HARMLESS.split())):
+                raise Error(f"unsupported property {name} of {r.name}")
             results = [found] if isinstance(found, Value) else found
             return results if clauses.declared is None else r.results(results, clauses.declared)
 

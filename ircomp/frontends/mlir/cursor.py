@@ -458,7 +458,10 @@ def _read_encoding(c: Cursor) -> Encoding | None:
     fields = c.fields()
     role = fields.get("role")
     operand = _ROLES.get(role) if isinstance(role, str) else c.field(fields, "operand_index", int)
-    types = c.field(fields, "element_types", [ScalarType], ())
+    names = list(map(str, c.field(fields, "element_types", [ScalarType | str], ())))
+    types = tuple(scalar_type(name.replace("i7", "i8")) for name in names)
+    factors = [*names, "", ""][:2]
+    signs, small = tuple(n.startswith("ui") for n in factors), tuple("i7" in n for n in factors)
     chains = [
         m if isinstance(m, list) else [m]
         for m in c.field(fields, "user_indexing_maps", [object], ())
@@ -484,4 +487,4 @@ def _read_encoding(c: Cursor) -> Encoding | None:
         raise c.error("round_dims_to must be positive", c.parent)
     sizes = c.field(fields, "iteration_sizes", [int | None], None)
     usable = sizes and len(sizes) == maps[0].dims and all(n is None or n >= 0 for n in sizes)
-    return Encoding(operand, types, maps, bcast, sizes if usable else None, rounding)
+    return Encoding(operand, types, maps, bcast, sizes if usable else None, rounding, signs, small)

@@ -35,9 +35,13 @@ _TOLERANCES = "|? , atol $atol |? , rtol $rtol |"
 _TEMPLATES = {
     r"builtin.module|util.initializer": "&0",
     r"(func|util).func": "? !sym_visibility | @sym_name ( ) $function_type &0",
-    r"util.global": "@sym_name |? = $initial_value",
-    r"ml_program.global": "@sym_name |? ( $value )",
+    r"util.global": "@sym_name : $type |? = $initial_value",
+    r"ml_program.global": "@sym_name |? ( $value ) | : $type",
     r"\w+.global.load(_const)?": "$global : r:",
+    r"util.global.address": "$global",
+    r"util.global.load.indirect": "%0 -> r:",
+    r"util.global.store.indirect": "%0 , %1",
+    r"ml_program.global_store": "$global = %0",
     r"util.global.store": "%0 , $global : t0",
     r"util.assume.int": "%0 < > |? , %1 < > |? , %2 < > |? , %3 < > | : t:",
     r"(func|util).call": "$callee ( %: ) : ( t: ) -> ( r: )",
@@ -97,6 +101,15 @@ _TEMPLATES = {
 }
 
 
+#: Properties that only permit shortcuts, or that say again what the operands and types do.
+_HARMLESS = {
+    *"fastmath overflowFlags isExact nonNeg roundingmode nofold unique disjoint no_inline".split(),
+    *"operandSegmentSizes operand_segment_sizes arg_attrs res_attrs tied_operands".split(),
+    *"sym_name sym_visibility type is_mutable is_immutable inlining_policy assumptions".split(),
+    *"name consume affinity target source_encoding target_encoding".split(),
+}
+
+
 def _split(items: Sequence[Item]) -> list[list[Item]]:
     parts: list[list[Item]] = [[]]
     for item in items:
@@ -107,11 +120,22 @@ def _split(items: Sequence[Item]) -> list[list[Item]]:
     return [part for part in parts if part]
 
 
+def refuse_meaningful(source: Source, dictionaries: Sequence[Item]) -> None:
+    """Any op's dictionary may hold the attributes that its own syntax has keywords for."""
+    for name, *value in (entry for group in dictionaries for entry in _split(group.children)):
+        if name.text.strip('"') == "unsignedCmp":
+            raise Error("unsupported unsigned bounds", source.locate(name))
+        if name.text.strip('"') == "roundingmode" and [x.text for x in value[1:2]] != ["0"]:
+            raise Error("unsupported rounding mode", source.locate(name))
+
+
 class _GenericOp:
     def __init__(self, source: Source, item: Item) -> None:
         self.item, self.name, c = item, item.text.strip('"'), Cursor(source, item)
         self.operands = _split(c.take("(").children)
         self.dictionaries = list(c.take().children) if c.sees("<") else []
+        entries = (entry for group in self.dictionaries for entry in _split(group.children))
+        self.properties = {entry[0].text.strip('"') for entry in entries}
         self.regions = _split(c.take().children) if c.sees("(") else []
         self.dictionaries += [c.take()] if c.sees("{") else []
         c.expect(":")
@@ -223,9 +247,12 @@ class _GenericOp:
 
 def respelled(source: Source, item: Item, is_structured: bool) -> Item:
     op = _GenericOp(source, item)
+    refuse_meaningful(source, op.dictionaries)
     if is_structured:
         return replace(item, text=op.name, children=op.structured())
     for pattern, template in _TEMPLATES.items():
         if re.fullmatch(pattern, op.name):
+            for name in op.properties - _HARMLESS - set(re.findall(r"[$@!](\w+)", template)):
+                raise Error(f"unsupported property {name} of {op.name}", source.locate(item))
             return replace(item, text=op.name, children=op.filled(template))
     raise Error(f"unsupported op {op.name} in the generic form", source.locate(item))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ircomp.dtypes import rounded
 from ircomp.errors import Error
 from ircomp.ir import F32, F64, Array, ScalarType, Type
 from ircomp.ir.types import sign_extended
@@ -40,8 +41,7 @@ def _integers(tokens: Sequence[str], element: ScalarType) -> Array:
 
 
 def _floats(tokens: Sequence[str], element: ScalarType) -> Array:
-    with np.errstate(all="ignore"):
-        data = np.array([0 if "x" in t else float(t) for t in tokens]).astype(element.dtype)
+    data = rounded(np.array([0.0 if "x" in t else float(t) for t in tokens]), element.dtype)
     for position, token in enumerate(tokens):
         if "x" in token:
             if not 0 <= int(token, 16) < 1 << element.bits:
@@ -75,23 +75,43 @@ def _hex_bytes(string: str, blobs: Sequence[bytes]) -> bytes:
     return bytes.fromhex(string[3:-1])
 
 
-def from_bytes(raw: Array, type: Type) -> Array:
-    """A tensor over raw little-endian bytes, without a copy where the formats agree."""
+def packed_bytes(type: Type) -> int:
+    """The size of a tensor whose elements share bytes, if they are narrower than one."""
+    return -(-math.prod(static_shape(type)) * type.element.bits // 8)
+
+
+def from_bytes(raw: Array, type: Type, packed: bool = False) -> Array:
+    """A tensor over little-endian bytes, without a copy where the formats agree. If it is
+    ``packed``, narrow elements share bytes, lowest bits first. Else they take one each."""
     shape, element = static_shape(type), type.element
     count = math.prod(shape)
-    if element.bits < 8 and raw.size != count and raw.size == -(-count * element.bits // 8):
+    if raw.size != (wanted := packed_bytes(type) if packed else count * element.bytes):
+        raise Error(f"{type} takes {wanted} bytes, but {raw.size} are given")
+    if packed and element.bits < 8:
         shifts = np.arange(0, 8, element.bits, dtype=np.uint8)
         raw = ((raw[:, None] >> shifts) & (2**element.bits - 1)).reshape(-1)[:count]
-    if raw.size not in (count * element.bytes, element.bytes):
-        raise Error(f"{type} takes {count * element.bytes} bytes, but {raw.size} are given")
-    narrow = element.kind == "int" and element.bits < 8
-    data = sign_extended(raw, element) if narrow else raw.view(element.dtype)
-    return data.reshape(shape) if data.size == count else np.broadcast_to(data[0], shape)
+    if element.kind == "int" and element.bits < 8:
+        raw = raw != 0 if element.bits == 1 else sign_extended(raw, element)
+    return raw.view(element.dtype).reshape(shape)
+
+
+def _from_hex(raw: Array, type: Type) -> Array:
+    """MLIR's rule: each element takes whole bytes, and the bytes of one element are a splat.
+    Older versions packed ``i1``, so that one byte was a splat only if its bits were alike."""
+    shape, element = static_shape(type), type.element
+    count = math.prod(shape)
+    if raw.size != element.bytes:
+        return from_bytes(raw, type, packed=element.bits == 1 and raw.size < count)
+    if element.bits == 1 and count > 1 and raw[0] not in (0, 1, 255):
+        raise Error(f"versions of MLIR read this byte as different values of {type}: list them")
+    return np.broadcast_to(from_bytes(raw, element), shape)
 
 
 def resource(string: str, type: Type, blobs: Sequence[bytes]) -> Literal:
-    raw = np.frombuffer(_hex_bytes(string, blobs), np.uint8)
-    return Literal(type, from_bytes(raw[4:], type))  # The first four bytes are an alignment.
+    """A resource is never a splat. ONNX's importer leaves 2-bit and 4-bit elements packed."""
+    raw = np.frombuffer(_hex_bytes(string, blobs), np.uint8)[4:]  # An alignment comes first.
+    packed = type.element.bits in (2, 4) and raw.size < math.prod(static_shape(type))
+    return Literal(type, from_bytes(raw, type, packed))
 
 
 def _nesting(shape: Sequence[int], leaf: str) -> str:
@@ -104,7 +124,7 @@ def dense(text: str, type: Type, blobs: Sequence[bytes]) -> Literal:
     """A scalar, a splat, nested lists or a hex string."""
     shape, text = static_shape(type), text.strip()
     if text.startswith('"'):
-        return Literal(type, from_bytes(np.frombuffer(_hex_bytes(text, blobs), np.uint8), type))
+        return Literal(type, _from_hex(np.frombuffer(_hex_bytes(text, blobs), np.uint8), type))
     token = r"[^\s,\[\]()]+"
     data = _elements(re.findall(token, text), type.element)
     skeleton = "".join(re.sub(token, "#", text).split())

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ircomp.errors import Error, Location
 from ircomp.frontends.mlir.cursor import BUFFER_VIEW, Cursor, Item, Source, unquote
 from ircomp.frontends.mlir.read_outlined import imported
-from ircomp.frontends.mlir.read_util import GLOBALS
+from ircomp.frontends.mlir.read_util import GLOBALS, global_definition
 from ircomp.frontends.mlir.reader import Reader, Scope, normalized, operations, reader_for
 from ircomp.ir import Function, Module, Type, Value
 from ircomp.ir.limits import MAX_EXPANDED_OPS, MAX_NESTING
 from ircomp.ops import build
-from ircomp.ops.control import check_types
+from ircomp.ops.control import GlobalLoad, GlobalStore, check_types
+from ircomp.ops.scalar import Constant
+from ircomp.ops.tensor import Parameter
 from ircomp.ops.writer import write_module
 
 _MODULES = ("module", "builtin.module")
 _FUNCTIONS = ("func.func", "util.func", "func")
+_MAY_STORE = ("util.global.store", "util.global.address", "ml_program.global_store")
 _CALLS = ("func.call", "util.call", "call")
 
 
@@ -30,6 +33,10 @@ class ModuleReader:
         self.initializers: list[Item] = []
         self.functions: dict[str, Function] = {}
         self.reading: list[str] = []
+        self.loads: dict[str, Constant | Parameter | GlobalLoad] = {}
+        #: The globals that some op may store to, and the values that they start with.
+        self.stored: set[str] = set()
+        self.initial: dict[str, Constant | Parameter] = {}
         self.sizes: dict[str, int] = {}
 
     def read(self, items: Sequence[Item]) -> Module:
@@ -37,8 +44,9 @@ class ModuleReader:
         functions = {
             name: item for name, item in self.definitions.items() if item.text in _FUNCTIONS
         }
-        total = 0
-        for item in functions.values():
+        total, has_globals = 0, any(item.text in GLOBALS for item in self.definitions.values())
+        for item in (*functions.values(), *self.initializers):
+            self.stored.update(_stored_globals(item) if has_globals else ())
             total += self._expanded_size(item)
             if total > MAX_EXPANDED_OPS:
                 message = f"a module may have at most {MAX_EXPANDED_OPS:,} ops once all is inlined"
@@ -48,7 +56,53 @@ class ModuleReader:
         if not self.functions:
             cursor = Cursor(self.source, Item("", "", 1, 1))
             raise cursor.error("the text defines no function")
-        return Module(tuple(self.functions.values()), write_module)
+        first = self._initializer()
+        variables = {
+            name: load.type
+            for name in self.definitions
+            if isinstance(load := self.loads.get(name), GlobalLoad)
+        }
+        return Module((*self.functions.values(), *first), write_module, variables)
+
+    def _reader(self, item: Item) -> Reader:
+        reader = Reader(self.source, item, Scope(self.function, self.definitions, self.load_global))
+        reader.b.location = self.source.locate(item)
+        return reader
+
+    def load_global(self, name: str) -> Constant | Parameter | GlobalLoad:
+        if name not in self.loads:
+            item = self.definitions.get(name)
+            if item is None or item.text not in GLOBALS:
+                raise Error(f"undefined global @{name}")
+            type, initial = global_definition(self._reader(item))
+            if name in self.stored:
+                self.loads[name] = GlobalLoad(name, type)
+                self.initial |= {name: initial} if initial else {}
+            elif initial:
+                self.loads[name] = initial
+            else:
+                raise Error(f"the global @{name} has no value")
+        return self.loads[name]
+
+    def _initializer(self) -> list[Function]:
+        """One function that stores the initial values, then runs each initializer in turn."""
+        r = self._reader(Item("", "", 1, 1))
+
+        def run_all() -> list[Value]:
+            for item in self.initializers:
+                inner = r.nested(item)
+                inner.position = next(
+                    (n for n, part in enumerate(item.children) if part.kind == "region"), 0
+                )
+                inner.isolated(inner.region_item(), [])
+            later, r.b.ops = r.b.ops, []  # Only now is it known which globals are used.
+            for name, initial in self.initial.items():
+                r.b.add(GlobalStore(name), [r.b.value(initial)])
+            r.b.ops += later
+            return []
+
+        body = r.b.block([], run_all)
+        return [Function("<initializer>", body, False, r.b.location, True)] if body.ops else []
 
     def _collect(self, items: Sequence[Item]) -> None:
         for item in items:
@@ -112,8 +166,7 @@ class ModuleReader:
         return self.functions[name]
 
     def _read_function(self, name: str, item: Item, location: Location) -> Function:
-        r = Reader(self.source, item, Scope(self.function, self.definitions, self.initializers))
-        r.b.location = location
+        r = self._reader(item)
         public = not (r.accept("private") or r.accept("nested"))
         r.accept("public")
         r.symbol()
@@ -177,3 +230,18 @@ def _result_type(r: Reader) -> Type:
     type = r.type()
     r.attributes()
     return type
+
+
+def _stored_globals(item: Item) -> Iterator[str]:
+    """What any op within ``item`` stores to, or takes the address of."""
+
+    def symbols(part: Item) -> Iterator[str]:
+        if part.kind == "SYMBOL":
+            yield unquote(part.text[1:]) if part.text[1] == '"' else part.text[1:]
+        for child in part.children:
+            yield from symbols(child)
+
+    if item.kind == "operation" and item.text.strip('"') in _MAY_STORE:
+        yield from symbols(item)
+    for child in item.children:
+        yield from _stored_globals(child) if child.children else ()

@@ -14,7 +14,7 @@ import numpy as np
 
 from ircomp.errors import Error
 from ircomp.frontends.mlir import literals
-from ircomp.ir import Array, Module, Op, ScalarType, TensorType, Value
+from ircomp.ir import Array, Module, Op, TensorType, Value
 from ircomp.ops.rewrite import Rewriter
 from ircomp.ops.scalar import Constant
 from ircomp.ops.tensor import Parameter
@@ -41,6 +41,8 @@ class Stored(NamedTuple):
     size: int
     dtype: str | None = None
     shape: tuple[int, ...] | None = None
+    #: Whether the dtype is one whose elements share bytes.
+    packed: bool = False
 
 
 def _span(data: Array, start: int, size: int) -> Array:
@@ -56,7 +58,7 @@ def _safetensors(data: Array) -> Iterator[tuple[str, Stored]]:
             start, stop = entry["data_offsets"]
             raw = _span(data[8 + length :], start, stop - start)
             dtype = _SAFETENSORS_TYPES.get(entry["dtype"], str(entry["dtype"]))
-            yield name, Stored(raw, raw.size, dtype, tuple(entry["shape"]))
+            yield name, Stored(raw, raw.size, dtype, tuple(entry["shape"]), entry["dtype"] == "F4")
 
 
 def _irpa(data: Array) -> Iterator[tuple[str, Stored]]:
@@ -119,25 +121,33 @@ def _from_array(given: Any) -> Stored:
     return Stored(raw, raw.size, array.dtype.name.removeprefix("u"), array.shape)
 
 
-def _accepts(element: ScalarType, dtype: str | None) -> bool:
-    narrow = ("int8", f"int{element.bits}") if element.bits < 8 else ()
-    return dtype in (None, element.dtype.name, *narrow)
+def _is_packed(stored: Stored, type: TensorType) -> bool:
+    """Whether elements share bytes, by the rule of the format. Checks the type and the shape."""
+    shape, element = literals.static_shape(type), type.element
+    if stored.dtype is None:  # IREE's runtime gives an i1 a whole byte.
+        return element.bits in (2, 4)
+    same = (element.dtype.name, "int8" if element.bits < 8 else "", f"int{element.bits}")
+    if stored.shape == shape and stored.dtype in same[: 3 if element.kind == "int" else 2]:
+        return stored.packed
+    # Where a format has no such type, bytes hold each row's elements, or all of them.
+    in_bytes = (*shape[:-1], shape[-1] * element.bits / 8) if shape else None
+    holds_bits = stored.dtype == "int8" and element.bits in (2, 4)
+    if holds_bits and stored.shape in (in_bytes, (literals.packed_bytes(type),)):
+        return True
+    raise Error(f"it is {stored.dtype} of shape {stored.shape}")
 
 
 def _as_tensor(stored: Stored, type: TensorType) -> Array:
-    shape, element = literals.static_shape(type), type.element
-    plain, packed = math.prod(shape) * element.bytes, -(-math.prod(shape) * element.bits // 8)
-    is_packed = stored.size == packed < plain
-    if not _accepts(element, stored.dtype) or not (is_packed or stored.shape in (None, shape)):
-        raise Error(f"it is {stored.dtype} of shape {stored.shape}")
-    if stored.size not in (plain, packed):
-        raise Error(f"it has {stored.size} bytes, not {packed}")
-    if stored.raw.size == stored.size:
-        return literals.from_bytes(stored.raw, type)
-    is_splat = stored.raw.size <= element.bytes and not is_packed
-    return literals.from_bytes(
-        np.resize(stored.raw, element.bytes if is_splat else stored.size), type
-    )
+    packed, element, shape = _is_packed(stored, type), type.element, literals.static_shape(type)
+    wanted = literals.packed_bytes(type) if packed else math.prod(shape) * element.bytes
+    if stored.size != wanted:
+        raise Error(f"it has {stored.size} bytes, not {wanted}")
+    if stored.raw.size == wanted:
+        return literals.from_bytes(stored.raw, type, packed)
+    if stored.raw.size <= element.bytes and not packed:
+        one = literals.from_bytes(np.resize(stored.raw, element.bytes), element)
+        return np.broadcast_to(one, shape)
+    return literals.from_bytes(np.resize(stored.raw, wanted), type, packed)
 
 
 class _Binder(Rewriter):

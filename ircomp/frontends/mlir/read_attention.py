@@ -8,11 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ircomp.frontends.mlir.clauses import Clauses, lowers
-from ircomp.frontends.mlir.read_contractions import multiply_add
-from ircomp.frontends.mlir.read_linalg import accumulator_type, exponentials, row_sums
 from ircomp.frontends.mlir.reader import Reader, reads
 from ircomp.ir import I1, AffineMap, ScalarType, Value
-from ircomp.lib.formula import Term, applied, compute
+from ircomp.lib.formula import Term, applied, compute, multiply_add
+from ircomp.lib.normalization import exponentials, row_sums, wide_float
 from ircomp.ops import build
 from ircomp.ops.builder import require
 from ircomp.ops.structured import Generic, LoopIndex
@@ -27,7 +26,7 @@ def _over(loops: Sequence[int], *maps: AffineMap) -> list[AffineMap]:
 def _maps(c: Clauses) -> tuple[AffineMap, ...]:
     """A map for each operand. Older text has none for the scale, or none at all."""
     if "indexing_maps" not in c.fields:
-        value = (0, 4, 3) if c.fields.get("transpose_v") is True else (0, 3, 4)
+        value = (0, 4, 3) if c.flag("transpose_v") else (0, 3, 4)
         picks = [(0, 1, 2), (0, 3, 2), value, (0, 1, 4)]
         c.fields["indexing_maps"] = [AffineMap.select(5, dims) for dims in picks]
     given = c.get("indexing_maps", [AffineMap])
@@ -102,7 +101,7 @@ class _Attention:
 def _attention(c: Clauses) -> Value:
     """As in IREE, a mask is added to the scores, so a row that it hides whole gives NaN."""
     c.takes(range(3, 6))
-    a = _Attention(c, accumulator_type(c.outs[0].element))
+    a = _Attention(c, wide_float(c.outs[0].element))
     (rows,) = _over(a.queries + a.keys, a.rows)
     lowest = a.full(a.rows, float(np.finfo(a.wide.dtype).min))
     _, weights = exponentials(c.b, a.masked_scores(), rows, lowest)
@@ -117,7 +116,7 @@ def _online_attention(c: Clauses) -> list[Value]:
     """One step of attention without the division. The maximum is in units of log2."""
     c.takes(range(4, 6), 3)
     b, (values, old_peak, total) = c.b, c.outs
-    a = _Attention(c, accumulator_type(old_peak.element))
+    a = _Attention(c, wide_float(old_peak.element))
     peak_rows, total_rows = _over(a.queries + a.keys, *a.maps[-2:])
     peak, weights = exponentials(b, a.masked_scores(a.unit), peak_rows, old_peak, a.exp)
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from ircomp.frontends.mlir.clauses import Clauses, lowers
-from ircomp.ir import AffineMap, Size, Value, affine
-from ircomp.lib.formula import Term, compute
+from ircomp.frontends.mlir.read_scalars import scaled
+from ircomp.ir import AffineMap, ScalarType, Size, Value, affine
+from ircomp.lib.formula import Term, compute, multiply_add, on_terms
+from ircomp.ops import build
 from ircomp.ops.builder import require
 from ircomp.ops.structured import Spelling
 
@@ -57,17 +59,6 @@ def _maps(loops: str, operands: Sequence[str], windows: Mapping[str, Size]) -> l
     ]
 
 
-def multiply_add(unsigned: bool = False) -> Callable[..., Term]:
-    """``out + a * b`` in the output's type. Two more inputs are the factors' zero points."""
-
-    def formula(*terms: Term) -> Term:
-        out = terms[-1]
-        a, b, *zeros = (term.to(out.type, unsigned) for term in terms[:-1])
-        return out + ((a - zeros[0]) * (b - zeros[1]) if zeros else a * b)
-
-    return formula
-
-
 def maps_text(maps: Sequence[AffineMap]) -> str:
     return f"indexing_maps = [{', '.join(map(str, maps))}]"
 
@@ -90,16 +81,21 @@ def _contraction(c: Clauses) -> Value:
     words = [maps_text(maps)] * (name == "contract" or maps != _default_maps(name))
     words += ["{cast = #linalg.type_fn<cast_unsigned>}"] * unsigned
     spelling = Spelling(f"linalg.{name}", " ".join(words))
-    return compute(c.b, c.ins, c.outs[0], maps, multiply_add(unsigned), spelling)
+    body = on_terms(c.b, multiply_add(unsigned))
+    return build.generic(c.b, c.ins, c.outs, maps, body, spelling, c.kernel)[0]
 
 
 @lowers("linalg.scaled_contract")
 def _scaled_contraction(c: Clauses) -> Value:
     c.takes(4)
 
-    def formula(*terms: Term) -> Term:
-        a, a_scale, b, b_scale, out = (term.to(terms[-1].type) for term in terms)
-        return out + (a * a_scale) * (b * b_scale)
+    def factor(x: Term, scale: Term, to: ScalarType) -> Term:
+        if x.type.kind == scale.type.kind == "float":  # As arith.scaling_extf.
+            return scaled(x, scale, to, Term.__mul__)
+        return x.to(to) * scale.to(to)
+
+    def formula(a: Term, a_scale: Term, b: Term, b_scale: Term, out: Term) -> Term:
+        return out + factor(a, a_scale, out.type) * factor(b, b_scale, out.type)
 
     return compute(c.b, c.ins, c.outs[0], c.maps(5), formula)
 

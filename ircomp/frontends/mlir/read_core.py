@@ -171,8 +171,8 @@ def _extract(r: Reader) -> Value:
 
 @reads("tensor.from_elements")
 def _from_elements(r: Reader) -> Value:
-    elements = r.values()
-    return r.b.value(FromElements(tensor_of(Value(colon_type(r)))), *elements)
+    elements, buffers = r.values(), r.field(r.attributes(), "ircomp.buffers", [int], None)
+    return r.b.value(FromElements(tensor_of(Value(colon_type(r))), buffers), *elements)
 
 
 @reads("util.optimization_barrier", "util.do_not_optimize")
@@ -356,6 +356,7 @@ def assignment(r: Reader) -> tuple[str, Value]:
 
 @reads("scf.for")
 def _for(r: Reader) -> Sequence[Value]:
+    require(not r.sees("unsigned"), "unsupported unsigned bounds")
     counter, low = assignment(r)
     r.expect("to")
     high = r.value()
@@ -413,10 +414,8 @@ def _dispatch(r: Reader) -> Sequence[Value]:
         return type, inner.extents(type, inner.dims())
 
     results = r.listed("(", shaped) if r.accept("->") else []
-    buffers = None
-    if r.accept("attributes"):
-        plan = r.group("{")
-        buffers = plan.integers() if plan.accept("ircomp.buffers", "=") else None
+    attributes = r.nested(r.take("{")).fields() if r.accept("attributes") else {}
+    buffers = r.field(attributes, "ircomp.buffers", [int], None)
     body = r.region()
     if r.accept("count"):
         r.skip_rest()  # How many workgroups to launch is decided afresh.

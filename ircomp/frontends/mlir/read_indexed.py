@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 
+from ircomp import lib
 from ircomp.frontends.mlir.clauses import Clauses, lowers
 from ircomp.frontends.mlir.reader import Reader, reads
-from ircomp.ir import I1, INDEX, AffineMap, Size, Value, index
+from ircomp.ir import I1, INDEX, AffineMap, Size, Value
 from ircomp.lib.formula import (
     Term,
     applied,
@@ -17,11 +18,10 @@ from ircomp.lib.formula import (
     size_term,
     tabulate,
 )
+from ircomp.lib.indexing import Place
+from ircomp.lib.tensor import Formula, Tensor
 from ircomp.ops import build
 from ircomp.ops.builder import Builder, require, tensor_of
-
-#: For a position in the batch: where its window starts, and how a new and an old element merge.
-Place = Callable[[Sequence[Term]], tuple[Sequence[Size], Callable[[Term, Term], Term]]]
 
 
 def _scatter(
@@ -32,21 +32,7 @@ def _scatter(
     into: Value,
     place: Place,
 ) -> Value:
-    """Merge the windows of ``updates`` into a tensor, one after the other."""
-    require(len(window) == len(into.shape), f"the updates do not fit in {into.type}")
-    count, whole = index.product(batch), AffineMap.identity(len(window))
-    if count == 0:
-        return into
-    flat = build.reshape(b, updates, [count, *window])
-
-    def step(counter: Value, current: Value) -> list[Value]:
-        offsets, merge = place([size_term(b, i) for i in index.delinearize(counter.size, batch)])
-        new = build.extract_slice(b, flat, [counter.size, *[0] * len(window)], [1, *window])
-        old = build.extract_slice(b, current, offsets, window)
-        merged = compute(b, [build.reshape(b, new, window)], old, [whole] * 2, merge)
-        return [build.insert_slice(b, merged, current, offsets)]
-
-    return build.loop(b, count, [into], step)[0]
+    return lib.scatter(Tensor(b, into), Tensor(b, updates), batch, window, place).value
 
 
 def _coordinates(
@@ -100,7 +86,7 @@ def _scatter_windows(c: Clauses) -> Value:
     region = c.body([into.element] * 2, [into.element])
     window = [*[1] * (len(into.shape) - len(updates.shape) + rank), *updates.shape[rank:]]
 
-    def place(at: Sequence[Term]) -> tuple[list[Size], Callable[[Term, Term], Term]]:
+    def place(at: Sequence[Term]) -> tuple[list[Size], Formula]:
         offsets = _offsets(_coordinates(c.b, c.ins[1], at, axes), len(window))
         return offsets, lambda new, old: _masked(c, at, applied(region, new, old)[0], old)
 
@@ -150,7 +136,7 @@ def _map_store(c: Clauses) -> Value:
     b, source, into = c.b, c.ins[0], c.outs[0]
     region = c.body([INDEX] * len(source.shape), [*[INDEX] * len(into.shape), I1])
 
-    def place(at: Sequence[Term]) -> tuple[list[Size], Callable[[Term, Term], Term]]:
+    def place(at: Sequence[Term]) -> tuple[list[Size], Formula]:
         *where, stores = b.inline(region, [i.value for i in at])
         return [i.size for i in where], Term(b, stores).select
 
@@ -164,28 +150,20 @@ def _scan(c: Clauses) -> Sequence[Value]:
     b, source, (out, start) = c.b, c.ins[0], c.outs
     axis, inclusive = c.axis(source), c.get("inclusive", bool)
     region = c.body([source.element] * 2, [source.element])
-    window = [1 if n == axis else extent for n, extent in enumerate(source.shape)]
-    require(len(out.shape) == len(start.shape) + 1 == len(window), "the ranks do not fit")
+    require(len(out.shape) == len(start.shape) + 1 == len(source.shape), "the ranks do not fit")
     for mine, theirs in zip(source.shape, out.shape):
         build.assert_equal(b, mine, theirs, "a scan's result must have its operand's shape")
-    if source.shape[axis] == 0:
-        return c.outs
+    terms, first = c.tensors([source, start])
+    result = lib.scan(
+        terms, axis, lambda *xs: applied(region, *xs)[0], None if inclusive else first
+    )
+    length = source.shape[axis]
 
-    def offsets(position: Size) -> list[Size]:
-        return [position if n == axis else 0 for n in range(len(window))]
+    def last(*at: Term) -> Term:
+        found = result.at(*at[:axis], length - 1, *at[axis:])
+        return (size_term(b, length) > 0).select(found, first.at(*at))
 
-    def step(counter: Value, result: Value, last: Value) -> list[Value]:
-        def formula(x: Term, total: Term) -> Term:
-            later = applied(region, total, x)[0]
-            return Term(b, counter).equals(0).select(x if inclusive else total, later)
-
-        position = counter.size if inclusive else index.maximum(counter.size - 1, 0)
-        terms = build.extract_slice(b, source, offsets(position), window)
-        last = compute(b, [terms], last, [AffineMap.identity(len(window))] * 2, formula)
-        return [build.insert_slice(b, last, result, offsets(counter.size)), last]
-
-    result, last = build.loop(b, source.shape[axis], [out, build.reshape(b, start, window)], step)
-    return [result, build.reshape(b, last, start.shape)]
+    return [result.value, tabulate(b, start.shape, start.element, last)]
 
 
 # tensor
@@ -229,7 +207,7 @@ def _scatter_slices(r: Reader) -> Sequence[Value]:
     r.check_all([updates, into, indices], inputs)
     window = [1 if axis in axes else n for axis, n in enumerate(into.shape)]
 
-    def place(at: Sequence[Term]) -> tuple[list[Size], Callable[[Term, Term], Term]]:
+    def place(at: Sequence[Term]) -> tuple[list[Size], Formula]:
         return _offsets(_coordinates(b, indices, at, axes), len(window)), lambda new, _: new
 
     return r.results([_scatter(b, updates, indices.shape[:-1], window, into, place)], outputs)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import methodcaller
 
+from ircomp import lib
 from ircomp.frontends.mlir.clauses import Clauses, lowers
 from ircomp.frontends.mlir.read_contractions import maps_text
 from ircomp.frontends.mlir.read_scalars import scalar_formula
-from ircomp.ir import F32, I32, AffineMap, ScalarType, Value
+from ircomp.ir import I32, AffineMap, Value
 from ircomp.lib.formula import Term, compute, loop_index
 from ircomp.ops import build
-from ircomp.ops.builder import Builder, require, tensor_of
+from ircomp.ops.builder import require
 from ircomp.ops.structured import Generic, Spelling
 
 
@@ -22,7 +22,7 @@ def _generic(c: Clauses) -> Sequence[Value]:
     kinds = c.keywords("iterator_types")
     require(set(kinds) <= {"parallel", "reduction", "window"}, "unknown iterator type")
     reductions = tuple(kind != "parallel" for kind in kinds)
-    kind = Generic(c.get("indexing_maps", [AffineMap]), reductions, len(c.ins))
+    kind = Generic(c.get("indexing_maps", [AffineMap]), reductions, len(c.ins), None, c.kernel)
     return c.b.add(kind, [*c.ins, *c.outs], [c.body()])
 
 
@@ -109,9 +109,9 @@ _DEFAULT_FUNCTIONS = {"elemwise_unary": "exp", "elemwise_binary": "add", "elemen
 def _elementwise(c: Clauses) -> Value:
     own = c.name.removeprefix("linalg.")
     own = {"max": "max_signed", "min": "min_signed", **_DEFAULT_FUNCTIONS}.get(own, own)
-    flags = [name for name, value in c.fields.items() if value is True]
+    flags = [name for name in _FUNCTIONS if c.flag(name)]
     stated = c.keywords("kind") + c.keywords("fun") + flags if "elem" in c.name else []
-    name = [*stated, own][0]
+    name = [*stated, own or ", ".join(c.unread)][0]
     require(name in _FUNCTIONS, f"unsupported elementwise function '{name}'")
     arity, function = _FUNCTIONS[name]
     c.takes(arity)
@@ -160,38 +160,11 @@ def _reduce(c: Clauses) -> Sequence[Value]:
     return build.generic(c.b, c.ins, c.outs, maps, _short_or_full_body(c, reduces=True))
 
 
-# Softmax
-
-
-def accumulator_type(element: ScalarType) -> ScalarType:
-    require(element.kind == "float", f"expected floats, found {element}")
-    return element if element.bits >= 32 else F32
-
-
-def exponentials(
-    b: Builder, scores: Value, rows: AffineMap, peak: Value, exp: str = "math.exp"
-) -> tuple[Value, Value]:
-    """The maximum of each row, starting from ``peak``, and ``exp(scores - maximum)``."""
-    whole, wide = AffineMap.identity(rows.dims), peak.element
-    peak = compute(b, [scores], peak, [whole, rows], lambda x, most: most.max(x.to(wide)))
-    out = build.empty(b, scores.shape, wide)
-    return peak, compute(
-        b, [scores, peak], out, [whole, rows, whole], lambda x, most, _: (x.to(wide) - most).op(exp)
-    )
-
-
-def row_sums(b: Builder, terms: Value, rows: AffineMap, total: Value) -> Value:
-    return compute(b, [terms], total, [AffineMap.identity(rows.dims), rows], lambda x, s: s + x)
-
-
 @lowers("linalg.softmax", "iree_linalg_ext.softmax")
 def _softmax(c: Clauses) -> Value:
     c.takes(1)
-    b, source = c.b, c.ins[0]
-    rank, wide = len(tensor_of(source).shape), accumulator_type(source.element)
-    whole, rows = AffineMap.identity(rank), _without(rank, [c.axis(source)])
-    shape = rows(source.shape)
-    _, weights = exponentials(b, source, rows, build.full(b, shape, wide, -math.inf))
-    total = row_sums(b, weights, rows, build.full(b, shape, wide, 0))
-    maps = [whole, rows, whole]
-    return compute(b, [weights, total], c.outs[0], maps, lambda x, s, out: (x / s).to(out.type))
+    (source,), out = c.tensors(c.ins), c.outs[0]
+    require(source.rank == len(out.shape), "the ranks must be equal")
+    for mine, theirs in zip(source.shape, out.shape):
+        build.assert_equal(c.b, mine, theirs, "a softmax's result must have its operand's shape")
+    return lib.softmax(source, c.axis(c.ins[0])).to(out.element).value

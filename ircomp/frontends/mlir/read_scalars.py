@@ -57,7 +57,7 @@ def _unless_nan(x: Term, y: Term, extreme: Callable[[Term, Term], Term]) -> Term
     return extreme(x.equals(x).select(x, y), y.equals(y).select(y, x))
 
 
-def _scaled(x: Term, scale: Term, to: ScalarType, how: Callable[[Term, Term], Term]) -> Term:
+def scaled(x: Term, scale: Term, to: ScalarType, how: Callable[[Term, Term], Term]) -> Term:
     """Only the exponent of a scale counts."""
     wide = F64 if F64 in (x.type, to) else F32
     if scale.type.bits >= 16:
@@ -84,7 +84,9 @@ def _angle(z: Term) -> Term:
 def _exp(z: Term) -> Term:
     x, y = z.parts
     size = x.op("math.exp")
-    return (size * y.op("math.cos")).plus_i(y.equals(0).select(y, size * y.op("math.sin")))
+    general = (size * y.op("math.cos")).plus_i(y.equals(0).select(y, size * y.op("math.sin")))
+    limit = size.plus_i(size.equals(0).select(size, math.nan))
+    return (abs(x).equals(math.inf) & ~(abs(y) < math.inf)).select(limit, general)
 
 
 def _expm1(z: Term) -> Term:
@@ -108,6 +110,7 @@ def _sqrt(z: Term) -> Term:
     x, y = z.parts
     large = (_modulus(z) * 0.5 + abs(x) * 0.5).op("math.sqrt")
     small = large.equals(0).select(large, abs(y) / (large * 2))
+    large, small = (abs(y).equals(math.inf).select(abs(y), part) for part in (large, small))
     return (x < 0).select(small, large).plus_i((x < 0).select(large, small).op("math.copysign", y))
 
 
@@ -129,13 +132,16 @@ def _cos(z: Term) -> Term:
 def _tanh(z: Term) -> Term:
     x, y = z.parts
     a, b = x.op("math.tanh"), y.op("math.tan")
-    return a.plus_i(b) / a.like(1).plus_i(a * b)
+    return abs(x).equals(math.inf).select(a.plus_i(0), a.plus_i(b) / a.like(1).plus_i(a * b))
 
 
 def _power(z: Term, w: Term) -> Term:
     general = _exp(w * _log(z))
     vanishes = z.equals(0) & (w.parts[0] > 0)
-    return w.equals(0).select(z.like(1), vanishes.select(z.like(0), general))
+    x, exponent = z.parts[0], w.parts[0]
+    is_real = z.parts[1].equals(0) & w.parts[1].equals(0) & x.equals(math.inf)
+    general = is_real.select(x.op("math.powf", exponent).plus_i(0), general)
+    return (w.equals(0) | z.equals(1)).select(z.like(1), vanishes.select(z.like(0), general))
 
 
 def _sign(z: Term) -> Term:
@@ -200,8 +206,8 @@ FORMULAS: dict[str, tuple[int, Formula]] = {
 #: The same for ops that state their result type, which their formulas take last.
 CASTS: dict[str, tuple[int, Formula]] = {
     "arith.convertf": (1, Term.to),
-    "arith.scaling_extf": (2, lambda x, scale, to: _scaled(x, scale, to, Term.__mul__)),
-    "arith.scaling_truncf": (2, lambda x, scale, to: _scaled(x, scale, to, Term.__truediv__)),
+    "arith.scaling_extf": (2, lambda x, scale, to: scaled(x, scale, to, Term.__mul__)),
+    "arith.scaling_truncf": (2, lambda x, scale, to: scaled(x, scale, to, Term.__truediv__)),
     "complex.bitcast": (1, _bitcast_complex),
 }
 

@@ -2,76 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from ircomp import lib
+from ircomp.analysis.bodies import needed_values
 from ircomp.frontends.mlir.clauses import Clauses, lowers
-from ircomp.ir import I1, I32, I64, INDEX, AffineMap, Block, ScalarType, Value
+from ircomp.ir import I1, I64, AffineMap, Block, Value
 from ircomp.lib.formula import (
     Term,
     applied,
-    element_at,
     loop_index,
     on_terms,
-    size_term,
     tabulate,
 )
+from ircomp.lib.sorting import Order
 from ircomp.ops import build
-from ircomp.ops.builder import Builder, require, tensor_of
+from ircomp.ops.builder import require, tensor_of
 from ircomp.ops.movement import Concat
 
-Order = Callable[[Sequence[Term], Sequence[Term]], Term]
 
+def _order(region: Block, by_last: bool) -> Order:
+    """Where the region cannot tell two elements apart, one with a NaN goes last. Then the last
+    tensor decides, if asked to."""
+    used = needed_values(region, region.results)
+    keys = [
+        n // 2 for n, arg in enumerate(region.args) if arg in used and arg.element.kind == "float"
+    ]
 
-def _by_region(region: Block) -> Order:
-    return lambda a, b: applied(
-        region, *[x for pair in zip(a, b) for x in pair][: len(region.args)]
-    )[0]
+    def says(a: Sequence[Term], b: Sequence[Term]) -> Term:
+        return applied(region, *[x for pair in zip(a, b) for x in pair][: len(region.args)])[0]
 
+    def precedes(a: Sequence[Term], b: Sequence[Term]) -> Term:
+        mine, theirs = says(a, b), says(b, a)
+        ahead = a[-1] < b[-1] if by_last else mine.like(False)
+        for key in sorted(set(keys), reverse=True):
+            ahead = a[key].is_nan().equals(b[key].is_nan()).select(ahead, b[key].is_nan())
+        return mine.equals(theirs).select(ahead, mine)
 
-def _positions(b: Builder, like: Value, axis: int, to: ScalarType | None = None) -> Value:
-    length = like.shape[axis]
-    element = to or (I32 if isinstance(length, int) and length < 2**31 else I64)
-    return tabulate(b, like.shape, element, lambda *at: at[axis].to(element))
-
-
-def sort(b: Builder, tensors: Sequence[Value], axis: int, precedes: Order) -> Sequence[Value]:
-    """Sort the tensors together. Where ``precedes`` does not decide, the last tensor ascends.
-
-    This is a bitonic network in which every comparison points the same way, so the missing
-    elements of a length that is not a power of two can be left out.
-    """
-    rank, length = len(tensors[0].shape), size_term(b, tensors[0].shape[axis])
-
-    def exchange(current: Sequence[Value], pattern: Term) -> Sequence[Value]:
-        def formula(*elements: Term) -> list[Term]:
-            own, at = elements[: len(current)], [loop_index(b, loop) for loop in range(rank)]
-            here, partner = at[axis], at[axis] ^ pattern
-            at[axis], is_first = partner, here < partner
-            other = [element_at(b, tensor, at) for tensor in current]
-            mine, theirs = precedes(own, other), precedes(other, own)
-            tied = mine.equals(theirs)
-            ahead, behind = (
-                tied.select(own[-1] < other[-1], mine),
-                tied.select(other[-1] < own[-1], theirs),
-            )
-            swaps = is_first.select(behind, ahead) & (partner < length)
-            return [swaps.select(y, x) for x, y in zip(own, other)]
-
-        outs = [build.empty(b, tensor.shape, tensor.element) for tensor in current]
-        maps = [AffineMap.identity(rank)] * (2 * len(current))
-        return build.generic(b, current, outs, maps, on_terms(b, formula))
-
-    def merge(counter: Value, *runs: Value) -> Sequence[Value]:
-        level = Term(b, counter)
-
-        def step(number: Value, *current: Value) -> Sequence[Value]:
-            distance = level.like(1).op("arith.shli", level - Term(b, number))
-            return exchange(current, Term(b, number).equals(0).select(distance * 2 - 1, distance))
-
-        return build.loop(b, counter.size + 1, runs, step)
-
-    levels = length.like(64) - (length.max(1) - 1).to(I64).op("math.ctlz").to(INDEX)
-    return build.loop(b, levels.value.size, tensors, merge)
+    return precedes
 
 
 def _same_ranks(tensors: Sequence[Value]) -> None:
@@ -87,7 +55,7 @@ def _sort(c: Clauses) -> Sequence[Value]:
     c.fields.setdefault("dimension", 0)
     axis = c.axis(tensors[0])
     region = c.body([value.element for value in tensors for _ in range(2)], [I1])
-    return sort(c.b, [*tensors, _positions(c.b, tensors[0], axis)], axis, _by_region(region))[:-1]
+    return [x.value for x in lib.sort(c.tensors(tensors), axis, _order(region, by_last=False))]
 
 
 @lowers("iree_linalg_ext.topk", "iree_linalg_ext.topk_v2")
@@ -98,14 +66,14 @@ def _top(c: Clauses) -> Sequence[Value]:
     _same_ranks([*c.ins, *c.outs])
     b, values, axis = c.b, c.ins[0], c.axis(c.ins[0])
     region = c.body([values.element] * 2, [I1])
-    indices = c.ins[1:] or [_positions(b, values, axis, *(out.element for out in c.outs[1:]))]
+    to = c.outs[-1].element if c.outs[1:] else I64
+    indices = c.ins[1:] or [tabulate(b, values.shape, to, lambda *at: at[axis].to(to))]
     require(indices[0].element.kind == "int", "the indices must be integers")
     tensors = [values, indices[0]]
     if is_first:
         tensors = [b.value(Concat(axis), out, tensor) for out, tensor in zip(c.outs, tensors)]
-    ordered = sort(b, tensors, axis, _by_region(region))
-    origin = [0] * len(values.shape)
-    return [build.extract_slice(b, x, origin, out.shape) for x, out in zip(ordered, c.outs)]
+    best = lib.top_k(c.tensors(tensors), axis, c.outs[0].shape[axis], _order(region, by_last=True))
+    return [x.value for x in best[: len(c.outs)]]
 
 
 @lowers("iree_linalg_ext.arg_compare")

@@ -14,7 +14,7 @@ from ircomp.ops import build
 from ircomp.ops.builder import Builder, require, sizes_of, tensor_of
 from ircomp.ops.encoding import SetEncoding
 from ircomp.ops.scalar import constant_of, real_type
-from ircomp.ops.tensor import FromElements
+from ircomp.ops.tensor import FromElements, Insert
 
 
 def colon_tensor(r: Reader) -> TensorType:
@@ -95,10 +95,10 @@ def _position(r: Reader) -> list[Value]:
 def _insert(r: Reader) -> Value:
     element = r.value()
     r.expect("into" if r.name == "tensor.insert" else ",")
-    into, at = r.value(), sizes_of(_position(r))
-    r.check(element, r.check(into, colon_tensor(r)).element)
+    into, at = r.value(), _position(r)
+    r.check(into, colon_tensor(r))
     r.dims()
-    return build.insert(r.b, element, into, at)
+    return r.b.value(Insert(), element, into, *at)
 
 
 @reads("flow.tensor.load")

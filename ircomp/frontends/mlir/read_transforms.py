@@ -8,9 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ircomp.frontends.mlir.clauses import Clauses, lowers
-from ircomp.frontends.mlir.read_contractions import multiply_add
 from ircomp.ir import INDEX, AffineMap, Array, Size, TensorType, Value, affine, index
-from ircomp.lib.formula import Term, compute, element_at, loop_index, on_terms
+from ircomp.lib.formula import Term, compute, element_at, loop_index, multiply_add, on_terms
 from ircomp.ops import build
 from ircomp.ops.builder import require
 

@@ -5,75 +5,75 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ircomp.errors import Error
-from ircomp.frontends.mlir.cursor import Cursor, Item
-from ircomp.frontends.mlir.read_core import colon_type, constant_kind, read_constant
-from ircomp.frontends.mlir.read_linalg import accumulator_type
-from ircomp.frontends.mlir.reader import Reader, operations, reads
-from ircomp.ir import I1, AffineMap, Value, compatible
+from ircomp.frontends.mlir.cursor import Cursor
+from ircomp.frontends.mlir.read_core import constant_kind, read_constant
+from ircomp.frontends.mlir.reader import Reader, reads
+from ircomp.ir import I1, INDEX, AffineMap, Type, Value, compatible
 from ircomp.lib.formula import Term, on_terms
+from ircomp.lib.normalization import wide_float
 from ircomp.ops import build
 from ircomp.ops.builder import require
-from ircomp.ops.control import Assert
+from ircomp.ops.control import Assert, GlobalLoad, GlobalStore
 from ircomp.ops.scalar import Constant
 from ircomp.ops.tensor import Barrier, Parameter
 
 GLOBALS = ("util.global", "ml_program.global")
 
 
-def _initial_value(r: Reader) -> Constant | Parameter | None:
+def global_definition(r: Reader) -> tuple[Type, Constant | Parameter | None]:
+    """A global's type, and its initial value if it states one."""
     while r.sees("WORD"):
         r.take()
     r.symbol()
     r.attributes()
-    if r.sees("("):
-        return r.enclosed("(", constant_kind)
-    if r.accept(":"):
-        r.type()
-    return constant_kind(r) if r.accept("=") else None
+    initial = r.enclosed("(", constant_kind) if r.sees("(") else None
+    type = r.type() if r.accept(":") else None
+    initial = constant_kind(r) if r.accept("=") else initial
+    if (type := type or (initial.type if initial else None)) is None:
+        raise r.unexpected("a type or a value")
+    return type, initial
 
 
-def _stores(item: Item, name: str) -> bool:
-    stores = (op for op in operations(item) if op.text.strip('"') == "util.global.store")
-    return any(_mentions(op, name) for op in stores)
+def _global_named(r: Reader) -> str:
+    """The symbol that stands next, or the one whose address does."""
+    if not r.sees("VALUE"):
+        return r.symbol()
+    name: str | None = r.scope.notes.get(r.value())
+    if name is None:
+        raise Error("expected the result of util.global.address")
+    return name
 
 
-def _mentions(item: Item, name: str) -> bool:
-    is_it = item.kind == "SYMBOL" and item.text[1:].strip('"') == name
-    return is_it or any(_mentions(child, name) for child in item.children)
+@reads("util.global.address")
+def _address(r: Reader) -> Value:
+    r.accept("immutable")
+    handle = Value(INDEX)
+    r.scope.notes[handle] = r.symbol()
+    r.skip_rest()
+    return handle
 
 
-@reads("util.global.load", "ml_program.global_load", "ml_program.global_load_const")
+@reads(
+    "util.global.load", "util.global.load.indirect",
+    "ml_program.global_load", "ml_program.global_load_const",
+)  # fmt: skip
 def _load_global(r: Reader) -> Value:
     r.accept("immutable")
-    name, key = (name := r.symbol()), ("global", name)
-    item = r.scope.definitions.get(name)
-    if item is None or item.text not in GLOBALS:
-        raise Error(f"undefined global @{name}")
-    if key not in r.b.available:
-        running = r.scope.notes.get("initializing", [])
-        for setter in r.scope.initializers:
-            if any(setter is other for other in running) or not _stores(setter, name):
-                continue
-            inner = r.nested(setter)
-            inner.accept("attributes")
-            inner.attributes()
-            inner.isolated(inner.region_item(), [], initializing=[*running, setter])
-    if key not in r.b.available:
-        if f"@{name}" not in r.source.expanded:  # Every function shares the one array.
-            r.source.expanded[f"@{name}"] = _initial_value(r.nested(item))
-        require(r.source.expanded[f"@{name}"], f"the global @{name} has no value")
-        r.b.available[key] = (r.b.value(r.source.expanded[f"@{name}"]),)
-    return r.check(r.b.available[key][0], colon_type(r))
+    loaded = r.b.value(r.scope.load_global(_global_named(r)))
+    r.skip_to("->" if r.name.endswith("indirect") else ":")
+    return r.result(loaded, r.type())
 
 
-@reads("util.global.store")
+@reads("util.global.store", "util.global.store.indirect", "ml_program.global_store")
 def _store_global(r: Reader) -> Sequence[Value]:
-    require(r.scope.notes.get("initializing"), "globals may be stored only in util.initializer")
-    value = r.value()
-    r.expect(",")
-    key = ("global", r.symbol())
-    r.b.available[key] = (r.check(value, colon_type(r)),)
-    return []
+    if r.name.startswith("util"):
+        value, _, name = r.value(), r.accept(","), _global_named(r)
+    else:
+        name, _, value = r.symbol(), r.accept("="), r.value()
+    r.skip_rest()
+    variable = r.scope.load_global(name)
+    require(isinstance(variable, GlobalLoad), f"@{name} cannot be stored")
+    return r.b.add(GlobalStore(name), [r.result(value, variable.type)])
 
 
 @reads("util.assume.int")
@@ -116,7 +116,7 @@ def _tolerances(r: Reader) -> dict[str, float]:
 
 
 def _close(x: Term, y: Term, atol: float, rtol: float) -> Term:
-    wide = accumulator_type(x.type)
+    wide = wide_float(x.type)
     x, y = x.to(wide), y.to(wide)
     both_nan = x.compare("uno", x) & y.compare("uno", y)
     return x.equals(y) | both_nan | (abs(x - y) < abs(y) * rtol + atol) | (abs(x - y) <= atol)

@@ -12,10 +12,13 @@ from typing import Any, TypeAlias, TypeVar
 
 from ircomp.errors import Error
 from ircomp.frontends.mlir.cursor import BUFFER_VIEW, Cursor, Item, Source
-from ircomp.frontends.mlir.generic_form import respelled
+from ircomp.frontends.mlir.generic_form import refuse_meaningful, respelled
 from ircomp.ir import Block, Function, Type, Value, compatible
 from ircomp.ops import build
 from ircomp.ops.builder import Builder
+from ircomp.ops.control import GlobalLoad
+from ircomp.ops.scalar import Constant
+from ircomp.ops.tensor import Parameter
 
 Read: TypeAlias = Callable[["Reader"], Value | Sequence[Value]]
 R = TypeVar("R", bound=Read)
@@ -52,7 +55,8 @@ class Scope:
     function: Callable[[str], Function]
     #: The definitions at module level, by symbol.
     definitions: dict[str, Item]
-    initializers: list[Item]
+    #: The op that gives a global's value: a constant, unless something stores to it.
+    load_global: Callable[[str], Constant | Parameter | GlobalLoad]
     builder: Builder = field(default_factory=Builder)
     values: ChainMap[str, tuple[Value, ...]] = field(default_factory=ChainMap)
     #: For readers that keep notes from one op to the next.
@@ -267,8 +271,9 @@ def normalized(source: Source, item: Item) -> Item:
         item = replace(item, children=parts[:-2])
     if name != item.text:
         return respelled(source, item, name in STRUCTURED)
-    if name in STRUCTURED or name == "stream.tensor.sizeof":
+    if name in STRUCTURED or name in ("stream.tensor.sizeof", "tensor.from_elements"):
         return item
+    refuse_meaningful(source, [part for part in item.children if part.kind == "{"])
     kept = [
         part
         for before, part in zip([item, *item.children], item.children)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from ircomp.analysis.bodies import EXTENSIONS
 from ircomp.ir import F16, I8, SCALAR_TYPES, Leaf, ScalarType, Size, index
 from ircomp.loops import nodes
-from ircomp.loops.nests import flattened
 from ircomp.loops.nodes import Apply, Const, Guarded, Load, Node
+from ircomp.plan.vectors import flattened
 from ircomp.targets.instructions import Instruction
 
 #: Shorter runs of K spend more time on pointers than a copy into a panel would take.
@@ -26,13 +26,6 @@ class Rows:
     run: Size
 
 
-def _through_data(offset: Size) -> frozenset[Leaf]:
-    """The loops that reach an offset by way of loaded indices."""
-    return nodes.dependencies(
-        *(x.node for x in index.leaves(offset) if isinstance(x, nodes.Computed))
-    )
-
-
 def rows_in_memory(node: Node, summed: Sequence[Leaf], instruction: Instruction) -> Rows | None:
     bounds: nodes.Bounds = ()
     if isinstance(node, Guarded) and isinstance(node.outside, Const) and node.outside.is_zero:
@@ -46,7 +39,7 @@ def rows_in_memory(node: Node, summed: Sequence[Leaf], instruction: Instruction)
         too_short = split and isinstance(run.high, int) and run.high < _SHORTEST_RUN
         if too_short or run.high % instruction.k != 0:
             return None
-        fixed = index.leaves(*guard) | _through_data(node.offset)
+        fixed = index.leaves(*guard) | nodes.through_data(node.offset)
         stride = index.stride_of(index.substitute(node.offset, run.aliases), run.leaf)
         if fixed.isdisjoint(inner) and (stride == 1 or not inner):
             start = index.substitute(node.offset, dict.fromkeys(inner, 0))
@@ -55,7 +48,7 @@ def rows_in_memory(node: Node, summed: Sequence[Leaf], instruction: Instruction)
 
 
 @dataclass(frozen=True, slots=True)
-class Tiles:
+class PackedTiles:
     """A right factor that is stored as the kernel reads it. ``load`` is where ``tile`` starts."""
 
     load: Load
@@ -65,7 +58,7 @@ class Tiles:
 
 def tiles_in_memory(
     node: Node, column: Leaf, summed: Sequence[Leaf], width: int, instruction: Instruction
-) -> Tiles | None:
+) -> PackedTiles | None:
     extension = ""
     if (
         isinstance(node, Apply)
@@ -75,7 +68,7 @@ def tiles_in_memory(
         extension, node = node.kind.op, node.operands[0]
     if not isinstance(node, Load) or node.guard or node.buffer.bits:
         return None
-    if not _through_data(node.offset).isdisjoint((column, *summed)):
+    if not nodes.through_data(node.offset).isdisjoint((column, *summed)):
         return None
     depth, k = flattened(summed), instruction.k
     tile = Leaf("tile", index.ceildiv(column.count, width))
@@ -89,7 +82,7 @@ def tiles_in_memory(
         packed + 1, node.buffer.size
     ):
         return None
-    return Tiles(Load(node.type, node.buffer, start), tile, extension)
+    return PackedTiles(Load(node.type, node.buffer, start), tile, extension)
 
 
 def lies_in_rows(node: Node, column: Leaf, summed: Sequence[Leaf]) -> bool:

@@ -1,34 +1,47 @@
-"""Getting one block of each factor ready for the kernel. A fused producer runs here, once for
-each element of its panel."""
+"""Getting one block of each factor ready for the matrix kernel. A fused producer runs here, once
+for each element of its panel."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ircomp.ir import I64, Leaf, Size, index
-from ircomp.ir.index import ceildiv, minimum, round_up
+from ircomp.ir.index import round_up
 from ircomp.loops import nests, nodes
-from ircomp.loops.nests import Axis
-from ircomp.loops.nodes import Address, Buffer, Load, Node, Statement, Store, When
+from ircomp.loops.nodes import (
+    Address,
+    Buffer,
+    Load,
+    Loop,
+    Node,
+    Statement,
+    Store,
+    StoreAddress,
+    When,
+)
 from ircomp.loops.strategies import operands
-from ircomp.plan.blocking import derived
+from ircomp.loops.strategies.product import Product
+from ircomp.loops.work import STAGGER, Body, Work
+from ircomp.plan.blocking import Blocks
+from ircomp.plan.vectors import Axis, flattened
 
-if TYPE_CHECKING:
-    from ircomp.loops.strategies.gemm import MatrixLoops
+#: The most lanes that a mask can have.
+_WIDEST_VECTOR = 64
 
 
-class Left(NamedTuple):
+class Lhs(NamedTuple):
     """After ``fill``, ``table`` points to each row's ``segments``, which are ``run`` long."""
 
-    fill: list[Statement]
+    fill: Body
     table: Buffer
+    pitch: Size
     segments: Size
     run: Size
 
 
-class Right(NamedTuple):
+class Rhs(NamedTuple):
     """Where the current tile of columns is, and how far on the next one is. A panel is filled
     either for the whole block or anew for each tile."""
 
@@ -38,123 +51,100 @@ class Right(NamedTuple):
     fill_tile: Sequence[Statement] = ()
 
 
+@dataclass(frozen=True, slots=True)
 class Panels:
-    """The factors for some ``rows`` and ``columns``, and for the ``depth`` of the current round."""
+    """The factors for some ``rows``, ``columns`` and ``depth``, which are at most ``blocks``."""
 
-    def __init__(self, owner: MatrixLoops, rows: Axis, columns: Axis) -> None:
-        self.owner, self.rows, self.columns, self.form = owner, rows, columns, owner.form
-        self.target, self.scratch, self.width = owner.target, owner.scratch, owner.width
-        self.blocks, self.one_strip = owner.blocks, owner.blocks.strip == owner.blocks.rows
-        k, depth = owner.k.high, self.blocks.depth
-        self.rounds = 1 if depth == k else derived(index.maximum(ceildiv(k, depth), 1))
-        self.round = Leaf("round", self.rounds)
-        first = 0 if self.rounds == 1 else self.round.expr * depth
-        last = k if self.rounds == 1 else minimum(first + depth, k)
-        self.depth = replace(owner.k, low=first, high=last)
-        self.tile = Leaf("tile", ceildiv(owner.problem.n, self.width))
-        #: The table's entries for each segment.
-        self.stride = self.blocks.rows + self.form.shifted
+    work: Work
+    product: Product
+    blocks: Blocks
+    rows: Axis
+    columns: Axis
+    depth: Axis
+    #: Counts the tiles of columns.
+    tile: Leaf
 
-    def _table(self, segments: Size) -> Buffer:
+    def _table(self, segments: Size) -> tuple[Buffer, Size]:
         """The kernel looks one tile of rows past the end, for something to prefetch."""
-        return self.scratch.take(I64, segments * self.stride + self.owner.height)
+        pitch = self.blocks.rows + int(self.product.shifted)
+        return self.work.scratch.take(I64, segments * pitch + self.product.height), pitch
 
-    def _filled(self, buffer: Buffer, start: Size, count: Size, value: int) -> list[Statement]:
+    def _filled(self, buffer: Buffer, start: Size, count: Size, value: int) -> Body:
         place = Leaf("place", buffer.size)
         store = Store(buffer, start + place.expr, nodes.number(buffer.element, value))
-        return nests.nest([Axis(place, 0, count)], [store], self.target)
+        return nests.nest([Axis(place, 0, count)], [store], self.work.target)
 
-    def left_table(self) -> Left:
-        return self._left_in_place(self.owner.rows) if self.owner.rows else self._left_panel()
-
-    def _left_panel(self) -> Left:
-        rows, depth, count = self.rows, self.depth, self.depth.high - self.depth.low
-        # Rows that are a power of two apart would compete for one cache set.
-        pitch = round_up(self.blocks.depth, 16) + 16
-        panel = self.scratch.take(self.form.instruction.operand, self.stride * pitch)
+    def lhs_panel(self) -> Lhs:
+        rows, depth, product = self.rows, self.depth, self.product
+        pitch = round_up(self.blocks.depth, STAGGER) + STAGGER
+        table, height = self._table(1)
+        panel = self.work.scratch.take(product.instruction.operand, height * pitch)
         place = (rows.leaf.expr - rows.low) * pitch + depth.leaf.expr - depth.low
-        fill = nests.nest([rows, depth], [Store(panel, place, self.form.left)], self.target)
-        if self.form.shifted:
-            fill += self._filled(panel, self.blocks.rows * pitch, count, -128)
-        table, row = self._table(1), Leaf("row", self.stride)
-        point = nodes.StoreAddress(Address(table, row.expr), Address(panel, row.expr * pitch))
-        return Left([*fill, Axis.over(row).around([point])], table, 1, count)
+        fill = nests.nest([rows, depth], [Store(panel, place, product.lhs())], self.work.target)
+        if product.shifted:
+            fill += self._filled(panel, self.blocks.rows * pitch, depth.span, -128)
+        row = Leaf("row", height)
+        point = StoreAddress(Address(table, row.expr), Address(panel, row.expr * pitch))
+        return Lhs([*fill, Loop(Axis.over(row), [point])], table, height, 1, depth.span)
 
-    def _left_in_place(self, found: operands.Rows) -> Left:
-        load, depth, segments = found.load, self.depth, nests.flattened(found.segments)
-        start, run, longest = load.offset + depth.low, depth.high - depth.low, self.blocks.depth
+    def lhs_in_place(self, found: operands.Rows) -> Lhs:
+        load, depth, segments = found.load, self.depth, flattened(found.segments)
+        start, run, longest = load.offset + depth.low, depth.span, self.blocks.depth
         if found.segments:
             start, run, longest = load.offset, found.run, found.run
-            if self.rounds != 1:
+            if not depth.is_whole:
                 segments = replace(segments, low=depth.low // run, high=depth.high // run)
-        table = self._table(self.blocks.depth // longest if found.segments else 1)
+        table, pitch = self._table(self.blocks.depth // longest if found.segments else 1)
         fill, zeros = [], None
         if load.guard:
-            zeros = Address(self.scratch.take(load.type, longest), 0)
+            zeros = Address(self.work.scratch.take(load.type, longest), 0)
             fill = self._filled(zeros.buffer, 0, run, 0)
-        entry = (
-            (segments.leaf.expr - segments.low) * self.stride + self.rows.leaf.expr - self.rows.low
-        )
-        point = nodes.StoreAddress(
-            Address(table, entry), Address(load.buffer, start), load.guard, zeros
-        )
+        entry = (segments.leaf.expr - segments.low) * pitch + self.rows.leaf.expr - self.rows.low
+        point = StoreAddress(Address(table, entry), Address(load.buffer, start), load.guard, zeros)
         fill += nests.wrap([self.rows, segments], [point])
-        return Left(fill, table, segments.high - segments.low, run)
+        return Lhs(fill, table, pitch, segments.span, run)
 
-    def right_tiles(self, per_tile: bool) -> Right:
-        found, tile = self.owner.tiles, self.tile.expr
-        if found is None:
-            return self._right_panel(per_tile)
-        here, after = (
-            index.substitute(found.load.offset, {found.tile: t}) for t in (tile, tile + 1)
-        )
-        return Right(Address(found.load.buffer, here + self.depth.low * self.width), after - here)
+    def rhs_in_place(self, found: operands.PackedTiles) -> Rhs:
+        tile, offset = self.tile.expr, found.load.offset
+        here, after = (index.substitute(offset, {found.tile: t}) for t in (tile, tile + 1))
+        start = here + self.depth.low * self.product.width
+        return Rhs(Address(found.load.buffer, start), after - here)
 
-    def _right_word(self, step: Leaf) -> Node:
+    def _word(self, step: Leaf) -> Node:
         """What one step of the instruction takes from one column."""
-        instruction, elements = self.form.instruction, []
+        instruction, aliases, elements = self.product.instruction, self.depth.aliases, []
         for offset in range(instruction.k):
             flat = {self.depth.leaf: step.expr * instruction.k + offset}
-            split = {
-                leaf: index.substitute(size, flat) for leaf, size in self.depth.aliases.items()
-            }
-            elements.append(self.form.right(flat | split))
+            split = {leaf: index.substitute(size, flat) for leaf, size in aliases.items()}
+            elements.append(self.product.rhs(flat | split))
         return operands.joined(elements, operands.word_type(instruction))
 
-    def _right_panel(self, per_tile: bool) -> Right:
-        width, tile, columns, k = self.width, self.tile.expr, self.columns, self.form.instruction.k
-        step, column, n = (
-            Leaf("step", self.owner.k.high // k),
-            columns.leaf.expr,
-            self.owner.problem.n,
-        )
-        steps, word = Axis(step, self.depth.low // k, self.depth.high // k), self._right_word(step)
+    def rhs_panel(self, per_tile: bool, from_tiles: bool) -> Rhs:
+        """``from_tiles`` says that what the RHS is computed from lies in tiles, and not in rows."""
+        width, instruction, tile = self.product.width, self.product.instruction, self.tile.expr
+        columns, column, n = self.columns, self.columns.leaf.expr, self.columns.leaf.count
+        k, step = instruction.k, Leaf("step", self.depth.leaf.count // instruction.k)
+        steps, word = Axis(step, self.depth.low // k, self.depth.high // k), self._word(step)
         narrow = any(isinstance(node, Load) and node.buffer.bits for node in nodes.walk(word))
         if narrow and steps.low % 8 == 0 and step.count % 8 == 0:
             steps = replace(steps, unroll=8, high=steps.high // 8 * 8)  # Makes the shifts constant.
         if per_tile:
-            columns = Axis(columns.leaf, tile * width, minimum(tile * width + width, columns.high))
-        columns = replace(columns, lanes=width & -width, tail_lanes=self.owner.problem.lanes)
-
+            columns = columns.part(tile * width, width)
+        lanes, tail = min(width & -width, _WIDEST_VECTOR), instruction.lanes(self.work.target)
+        columns = replace(columns, lanes=lanes, tail_lanes=tail)
         size = (self.blocks.depth // k + 1) * width  # The extra step staggers the cache sets.
-        first = columns.low // width
-        panel = self.scratch.take(
-            word.type, size * (1 if per_tile else self.blocks.columns // width)
-        )
+        first, tiles = columns.low // width, 1 if per_tile else self.blocks.columns // width
+        panel = self.work.scratch.take(word.type, size * tiles)
         place = (column // width - first) * size + (step.expr - steps.low) * width + column % width
         store = Store(panel, place, word)
-        if self.owner.problem.rhs_is_packed:
+        if from_tiles:
             early = nodes.prefetches(word, columns.leaf, {columns.leaf: column + width})
             fill = nests.wrap([columns, steps], [*early, store])
         else:
             early = nodes.prefetches(word, step, {step: step.expr + 2})
             fill = nests.wrap([steps, columns], [*early, store])
         if n % width != 0:  # Stale bytes beyond the last column could be slow denormals.
-            clear = self._filled(
-                panel, (n // width - first) * size, (steps.high - steps.low) * width, 0
-            )
+            clear = self._filled(panel, (n // width - first) * size, steps.span * width, 0)
             fill.insert(0, When((columns.high - n, n % width - 1), clear))
         here = Address(panel, (tile - first) * size)
-        return (
-            Right(here, 0, fill_tile=fill) if per_tile else Right(here, size * k, fill_block=fill)
-        )
+        return Rhs(here, 0, fill_tile=fill) if per_tile else Rhs(here, size * k, fill_block=fill)

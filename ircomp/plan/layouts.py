@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import NamedTuple
 
 from ircomp.ir import Encoding, Leaf, LoopRoles, Size, TensorType, affine, index
-from ircomp.targets.instructions import Instruction, select_instruction
+from ircomp.plan.kernels import choose_tiles
 from ircomp.targets.target import Target
-
-NARROW = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,69 +42,7 @@ def packed_shape(layout: Layout, shape: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(shape)
 
 
-# Which loops are tiled
-
-
-def _extent(encoding: Encoding, loops: Sequence[int]) -> int | None:
-    sizes = [encoding.iteration_sizes[loop] if encoding.iteration_sizes else None for loop in loops]
-    return None if None in sizes else math.prod(size or 0 for size in sizes)
-
-
-def register_vectors(
-    instruction: Instruction, rows: int | None, columns: int | None, target: Target
-) -> int:
-    """The width of the register tile that takes the fewest cycles for these extents."""
-    lanes = instruction.lanes(target)
-    usual = max(1, (2 if target.registers < 32 else 4) // instruction.m)
-    widths = range(1, (4 if rows and rows <= NARROW else usual + (usual == 2)) + 1)
-
-    def cycles(vectors: int) -> tuple[float, int]:
-        height = min(instruction.rows(vectors, target), rows or 64)
-        # Two multiplies and two loads issue per cycle, and a sum takes four to complete.
-        per_step = max(height * vectors / 2, (height + vectors) / 1.75, 4)
-        tiles = -(-columns // (vectors * lanes)) if columns else 4096 / (vectors * lanes)
-        whole = math.ceil(rows / height) if rows and rows <= 2 * NARROW else 1 / height
-        return round(per_step * tiles * whole * (1 if vectors == usual else 1.03), 6), -vectors
-
-    return min(widths, key=cycles)
-
-
-def _word_depth(bits: int, extent: int | None) -> int:
-    """Weights narrower than a byte fill one 32-bit word per column, so that a shift unpacks them,
-    unless that pads a short group by more than an eighth."""
-    depth = 32 // bits if bits in (2, 4) else 1
-    while extent and 8 * (-extent % depth) > extent:
-        depth //= 2
-    return depth
-
-
-def _cpu_tiles(encoding: Encoding, roles: LoopRoles, target: Target) -> dict[int, int] | None:
-    """One side of the contraction is tiled to the register tile's width. The other is read one
-    number at a time, and the kernel reads its rows where they lie, so its tile is one row high."""
-    lhs, rhs, _ = encoding.maps
-    m, n = _extent(encoding, roles.m), _extent(encoding, roles.n)
-    narrow_n = n is not None and n <= NARROW and (m is None or m > n)
-    swap = rhs.has_windows or (narrow_n and not lhs.has_windows)
-    rows, columns = (roles.n, roles.m) if swap else (roles.m, roles.n)
-    types = list(encoding.element_types)
-    if not columns or len(types) != 3 or not roles.k or (lhs.has_windows and rhs.has_windows):
-        return {} if lhs.has_windows or rhs.has_windows else None
-    types[:2] = types[1::-1] if swap else types[:2]
-    # An encoding does not know ranges. With many rows it pays to hope for small weights, since
-    # others are then rearranged into a panel at little cost.
-    instruction = select_instruction(target, types, small=(_extent(encoding, rows) or 64) >= 64)
-    width = _extent(encoding, columns[-1:])
-    if instruction is None or (width is not None and width <= 1):
-        return None
-    vectors = target.choice(width, _extent(encoding, roles.k)).vectors or register_vectors(
-        instruction, _extent(encoding, rows), width, target
-    )
-    depth = max(instruction.k, _word_depth(types[1].bits, _extent(encoding, roles.k[-1:])))
-    tiles = {**dict.fromkeys(rows[-1:], 1), columns[-1]: vectors * instruction.lanes(target)}
-    tiles[roles.k[-1]] = depth
-    if lhs.has_windows or rhs.has_windows:
-        return {loop: size for loop, size in tiles.items() if size > 1}
-    return tiles
+# GPUs
 
 
 class MatrixCore(NamedTuple):
@@ -134,17 +68,16 @@ def _matrix_core(target: Target) -> MatrixCore | None:
     return next((core for name, core in MATRIX_CORES.items() if name in target.features), None)
 
 
-@lru_cache(maxsize=1024)
-def loop_tiles(encoding: Encoding, target: Target) -> dict[int, int] | None:
+def loop_tiles(encoding: Encoding, target: Target) -> Mapping[int, int] | None:
     """The tile size of each tiled loop of the contraction, or None to leave everything as it is."""
-    roles = LoopRoles.of(encoding.maps)
+    core, roles = _matrix_core(target), LoopRoles.of(encoding.maps)
     if not encoding.maps[2].is_projection:
         return None
-    if core := _matrix_core(target):
-        if not (roles.m and roles.n and roles.k) or any(map.has_windows for map in encoding.maps):
-            return None
-        return dict(zip((roles.m[-1], roles.n[-1], roles.k[-1]), core.shape))
-    return _cpu_tiles(encoding, roles, target)
+    if core is None:
+        return choose_tiles(encoding, target).sizes
+    if not (roles.m and roles.n and roles.k) or any(map.has_windows for map in encoding.maps):
+        return None
+    return dict(zip((roles.m[-1], roles.n[-1], roles.k[-1]), core.shape))
 
 
 # From loops to the tensor's dims

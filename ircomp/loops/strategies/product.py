@@ -1,0 +1,71 @@
+"""A data-tiled contraction as a matrix kernel sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ircomp.analysis.bodies import as_contraction
+from ircomp.ir import I8, Leaf, Size, index
+from ircomp.loops import nodes
+from ircomp.loops.nodes import Const, Node
+from ircomp.loops.reduction import added_to, converted
+from ircomp.loops.work import Work
+from ircomp.ops.movement import Unpack
+from ircomp.ops.structured import Generic, generic_of
+from ircomp.plan.schedule import Stage
+from ircomp.targets.instructions import named_instruction
+
+
+def kernel_column(stage: Stage) -> Leaf | None:
+    """The variable along which the vectors of a stage's matrix kernel run, if it has one."""
+    unpack, kind = stage.unpack, stage.op.kind
+    kernel = kind.kernel if isinstance(kind, Generic) else None
+    if not kernel or not kernel.instruction or not unpack or not isinstance(unpack.kind, Unpack):
+        return None
+    tiled = [axis for axis, size in unpack.kind.tiles(unpack.operands).items() if size != 1]
+    return stage.free.get(tiled[0])
+
+
+class Product:
+    def __init__(self, work: Work) -> None:
+        self.stage, self.elements, op = work.stage, work.elements, work.stage.op
+        kernel, contraction = generic_of(op).kernel, as_contraction(op)
+        column = kernel_column(work.stage)
+        assert kernel and contraction and column
+        self.kernel, self.column, self.summed = kernel, column, work.stage.summed
+        self.instruction = named_instruction(work.target, kernel.instruction)
+        self.width = kernel.vectors * self.instruction.lanes(work.target)
+        self.height = self.instruction.rows(kernel.vectors, work.target)
+        self._unsigned, lhs = contraction.unsigned, 1 - kernel.rhs
+        # Bytes of the wrong sign have 128 added or taken away, and the sums are corrected.
+        fits_both = self._unsigned[lhs] and contraction.types[lhs].bits < 8
+        differs = self._unsigned[lhs] != self.instruction.unsigned[0]
+        self.shifted = self.instruction.operand is I8 and differs and not fits_both
+
+    def _operand(self, number: int, replaced: Mapping[Leaf, Size]) -> Node:
+        op = self.stage.op
+        at = generic_of(op).maps[number](self.stage.point)
+        return self.elements.at(
+            op.operands[number], tuple(index.substitute(i, replaced) for i in at)
+        )
+
+    def _factor(self, number: int, replaced: Mapping[Leaf, Size]) -> Node:
+        element = self._operand(number, replaced)
+        return converted(element, self.instruction.operand, self._unsigned[number])
+
+    def lhs(self) -> Node:
+        node = self._factor(1 - self.kernel.rhs, {})
+        return nodes.apply("arith.xori", node, nodes.number(I8, -128)) if self.shifted else node
+
+    def rhs(self, replaced: Mapping[Leaf, Size]) -> Node:
+        """The factor that varies along ``column``, with some variables replaced."""
+        return self._factor(self.kernel.rhs, replaced)
+
+    def result(self, total: Node) -> Node:
+        """The contraction's element, given the sum of its products."""
+        initial = self._operand(-1, {})
+        if isinstance(initial, Const) and initial.is_zero:
+            return converted(total, initial.type)
+        return added_to(
+            initial, total, "arith.addf" if total.type.kind == "float" else "arith.addi"
+        )

@@ -1,0 +1,78 @@
+"""What lowering one stage of a dispatch takes and gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ircomp.ir import Leaf, ScalarType, Size, index
+from ircomp.loops.elements import Elements
+from ircomp.loops.nodes import Buffer, Node, Statement
+from ircomp.plan.blocking import Blocks, MatrixProblem, derived
+from ircomp.plan.memory import ALIGNMENT
+from ircomp.plan.schedule import Stage
+from ircomp.plan.vectors import Axis
+from ircomp.targets import Target
+
+#: Added to a pitch, since rows that are a power of two apart would compete for one cache set.
+STAGGER = 16
+
+Body: TypeAlias = list[Statement]
+#: What to do with a stage's finished elements, one for each result.
+Finish: TypeAlias = Callable[[Sequence[Node]], Body]
+
+
+class Scratch:
+    """The memory that each thread has to itself during a launch."""
+
+    def __init__(self) -> None:
+        self.bytes: Size = 0
+        #: How many steps of the innermost shared loop the stages hold at once.
+        self.rows: Size = 1
+        #: The padded length of a stage's innermost dimension.
+        self.pitches: dict[Buffer, Size] = {}
+
+    def take(
+        self,
+        element: ScalarType,
+        count: Size,
+        rewritten_in: Sequence[Leaf] = (),
+        reserve: bool = True,
+    ) -> Buffer:
+        """The next free bytes. Unless they are reserved, they are handed out again."""
+        buffer = Buffer(element, count, start=self.bytes, rewritten_in=tuple(rewritten_in))
+        if reserve:
+            self.reserve(buffer)
+        return buffer
+
+    def reserve(self, buffer: Buffer) -> None:
+        end = buffer.start + index.round_up(buffer.size * buffer.element.bytes, ALIGNMENT)
+        self.bytes = derived(end)
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """``axes`` are the stage's parallel loops. At most one covers only part of its range."""
+
+    stage: Stage
+    axes: Sequence[Axis]
+    finish: Finish
+    elements: Elements
+    scratch: Scratch
+    #: Whether the stage is the whole launch, so that threads share its loops.
+    parallel: bool
+
+    @property
+    def target(self) -> Target:
+        return self.elements.options.target
+
+
+@dataclass(frozen=True, slots=True)
+class Nest:
+    """Loops whose steps are independent, and their body. A matrix kernel has one loop, over its
+    ``blocks``, and each step of that is a task."""
+
+    axes: Sequence[Axis]
+    body: Body
+    blocks: tuple[MatrixProblem, Blocks] | None = None

@@ -1,0 +1,104 @@
+"""Turn the loads and stores of globals into plain values, through calls, loops and branches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ircomp.errors import Error
+from ircomp.ir import Block, Function, Module, Op, TensorType, Value
+from ircomp.ops import build
+from ircomp.ops.control import Call, Dispatch, For, GlobalLoad, GlobalStore, If, While
+from ircomp.ops.rewrite import Rewriter
+from ircomp.passes.common import inline_call
+
+
+class _Threader(Rewriter):
+    """``current`` holds the value that each global has at the op being visited."""
+
+    def __init__(self, module: Module) -> None:
+        super().__init__()
+        self.types, self.current = module.globals, dict[str, Value]()
+        self.functions = {function.name: function for function in module.functions}
+        self.stores: dict[Block, list[str]] = {}
+
+    def stored_in(self, *blocks: Block) -> list[str]:
+        for block in blocks:
+            if block not in self.stores:
+                self.stores[block] = [name for op in block.ops for name in self._stored_by(op)]
+        return sorted({name for block in blocks for name in self.stores[block]})
+
+    def _stored_by(self, op: Op) -> list[str]:
+        if isinstance(op.kind, Call):
+            return self.stored_in(self.functions[op.kind.callee].body)
+        return [op.kind.symbol] if isinstance(op.kind, GlobalStore) else self.stored_in(*op.regions)
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        operands = self.mapped(op.operands)
+        match kind := op.kind:
+            case GlobalLoad():
+                return [self.current[kind.symbol]]
+            case GlobalStore():
+                (self.current[kind.symbol],) = operands
+                return []
+            case Call():
+                return inline_call(self, self.functions[kind.callee], operands)
+            case Dispatch():
+                return self.body(op.regions[0], [])
+        names = self.stored_in(*op.regions)
+        if not names:
+            return self.copy(op)
+        if not isinstance(kind, For | While | If):
+            raise Error(f"{kind.name} cannot store to a global", op.location)
+        carried = [] if isinstance(kind, If) else names
+        regions = [self._passing(region, carried, names) for region in op.regions]
+        results = self.add(kind, [*operands, *(self.current[name] for name in carried)], regions)
+        self.current.update(zip(names, results[len(op.results) :]))
+        return results[: len(op.results)]
+
+    def _passing(self, block: Block, taken: Sequence[str], given: Sequence[str]) -> Block:
+        """``block``, with some globals as further arguments and some as further results."""
+        before, count = dict(self.current), len(block.args)
+
+        def body(*args: Value) -> list[Value]:
+            self.current.update(zip(taken, args[count:]))
+            return [*self.body(block, args[:count]), *(self.current[name] for name in given)]
+
+        new = self.block(
+            [*(arg.type for arg in block.args), *map(self.types.__getitem__, taken)], body
+        )
+        self.current = before
+        return new
+
+    def start(self) -> None:
+        """Give each global its first value."""
+        for name, type in self.types.items():
+            shape = [extent if isinstance(extent, int) else 0 for extent in type.shape]
+            is_tensor = isinstance(type, TensorType)
+            self.current[name] = (
+                build.empty(self, shape, type.element)
+                if is_tensor
+                else build.constant(self, type, 0)
+            )
+        for function in self.functions.values():
+            if function.initializes:
+                self.body(function.body, [])
+
+    def threaded(self, function: Function) -> Function:
+        if names := self.stored_in(function.body):
+            raise Error(f"@{function.name} stores to @{names[0]}", function.location)
+
+        def body(*args: Value) -> list[Value]:
+            self.start()
+            return self.body(function.body, args)
+
+        return replace(function, body=self.block_of(self.arguments(function.body.args), body))
+
+
+def thread_globals(module: Module) -> Module:
+    """The public functions, each of which computes what the initializer would have stored."""
+    if not module.globals:
+        return module
+    threader = _Threader(module)
+    functions = tuple(threader.threaded(f) for f in module.functions if f.public)
+    return replace(module, functions=functions, globals={})

@@ -1,0 +1,175 @@
+"""How each contraction is computed: its instruction, its register tile and its strategy.
+
+The tile follows from the encoding alone, so that a producer in another dispatch arrives at the same
+layout. The strategy also depends on where the factors come from. Both end up in one ``Kernel``.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ircomp.analysis.bodies import as_contraction
+from ircomp.analysis.ranges import Range, Ranges
+from ircomp.analysis.reuse import is_repeatable, largest_input, widens
+from ircomp.ir import I8, Encoding, LoopRoles, Op, ScalarType, Size, Value, index
+from ircomp.ops.movement import Movement
+from ircomp.ops.structured import Kernel, generic_of, loop_extents
+from ircomp.ops.tensor import Empty
+from ircomp.targets import Target
+from ircomp.targets.instructions import SMALL, Instruction, select_instruction
+
+#: An M or N up to this is too narrow to fill vectors, or to keep the multipliers busy.
+NARROW = 4
+#: What most cores of today issue in a cycle, and the cycles until a multiply-add's sum is ready.
+_MULTIPLIES, _LOADS, _LATENCY = 2, 1.75, 4
+#: Another width has to beat the usual one by this factor, since the model is rough.
+_MARGIN = 1.03
+#: What a dynamic M and N are taken to be.
+_TYPICAL_ROWS, _TYPICAL_COLUMNS = 64, 4096
+
+#: The versions that a kernel may have besides its general one.
+ONE_ROW, ONE_COLUMN, FEW_COLUMNS = "one row", "one column", "few columns"
+
+
+def _stored_type(value: Value) -> ScalarType:
+    """The element type in memory, before any widening on the way to the contraction."""
+    while (op := value.owner) and is_repeatable(op) and not isinstance(op.kind, Empty):
+        source = op.operands[0] if isinstance(op.kind, Movement) else largest_input(op)
+        if source is None or not (widens(op) or source.element is value.element):
+            break
+        value = source
+    return value.element
+
+
+def encoding_of(op: Op, operand: int, ranges: Ranges) -> Encoding:
+    """All that the layouts of a contraction's operands may depend on."""
+    contraction = as_contraction(op)
+    assert contraction
+    types, small = list(contraction.types), []
+    for n, (value, unsigned) in enumerate(zip(op.operands, contraction.unsigned)):
+        if value.element.kind == "float" and _stored_type(value).kind == "int":
+            types[n] = _stored_type(value)
+        least = 0 if unsigned else -SMALL
+        small.append(value.element is I8 and ranges.of(value).within(Range(least, SMALL)))
+    sizes = tuple(n if isinstance(n, int) else None for n in loop_extents(op))
+    maps, signs = generic_of(op).maps, contraction.unsigned
+    return Encoding(operand, tuple(types), maps, None, sizes, None, signs, tuple(small))
+
+
+def _extent(encoding: Encoding, loops: Sequence[int]) -> int | None:
+    sizes = [encoding.iteration_sizes[loop] if encoding.iteration_sizes else None for loop in loops]
+    return None if None in sizes else math.prod(size for size in sizes if size is not None)
+
+
+def register_vectors(
+    instruction: Instruction, rows: int | None, columns: int | None, target: Target
+) -> int:
+    """The width of the register tile that takes the fewest cycles for these extents."""
+    lanes = instruction.lanes(target)
+    usual = max(1, (2 if target.registers < 32 else 4) // instruction.m)
+    widest = 4 if rows and rows <= NARROW else 3 if usual == 2 else usual
+
+    def cycles(vectors: int) -> tuple[float, int]:
+        height = min(instruction.rows(vectors, target), rows or _TYPICAL_ROWS)
+        per_step = max(height * vectors / _MULTIPLIES, (height + vectors) / _LOADS, _LATENCY)
+        width = vectors * lanes
+        across = math.ceil(columns / width) if columns else _TYPICAL_COLUMNS / width
+        down = math.ceil(rows / height) if rows and rows <= 2 * NARROW else 1 / height
+        return round(per_step * across * down * (1 if vectors == usual else _MARGIN), 6), -vectors
+
+    return min(range(1, widest + 1), key=cycles)
+
+
+def _word_depth(bits: int, extent: int | None) -> int:
+    """Weights narrower than a byte fill one 32-bit word per column, so that a shift unpacks them,
+    unless that pads a short group by more than an eighth."""
+    depth = 32 // bits if bits in (2, 4) else 1
+    while extent and 8 * (-extent % depth) > extent:
+        depth //= 2
+    return depth
+
+
+@dataclass(frozen=True, slots=True)
+class Tiles:
+    """``sizes`` has a tile for some of a contraction's loops, or is None to leave its layouts."""
+
+    sizes: Mapping[int, int] | None
+    instruction: Instruction | None = None
+    vectors: int = 0
+    #: The operand that is read a vector at a time. The kernel's columns are that operand's loops.
+    rhs: int = 1
+    #: The kernel's M, N and K, where they are static.
+    extents: tuple[int | None, ...] = (None, None, None)
+    why_untiled: str = ""
+
+
+@lru_cache(maxsize=1024)
+def choose_tiles(encoding: Encoding, target: Target) -> Tiles:
+    """One factor is tiled to the register tile's width. The other is read one number at a time,
+    and the kernel reads its rows where they lie, so its tile is one row high."""
+    roles, types = LoopRoles.of(encoding.maps), encoding.element_types
+    windows = [map.has_windows for map in encoding.maps[:2]]
+    m, n = _extent(encoding, roles.m), _extent(encoding, roles.n)
+    is_narrow = n is not None and n <= NARROW and (m is None or m > n)
+    lhs, rhs = (1, 0) if windows[1] or (is_narrow and not windows[0]) else (0, 1)
+    rows, columns = (roles.m, roles.n) if rhs else (roles.n, roles.m)
+    why = "no dim of its result is both wider than one element and free of windows"
+    if not columns or len(types) != 3 or not roles.k or all(windows):
+        return Tiles({} if any(windows) else None, why_untiled=why)
+    signs, small = encoding.unsigned, encoding.small[rhs] or types[rhs].bits < 8
+    ordered = [types[lhs], types[rhs], types[2]]
+    instruction = select_instruction(target, ordered, (signs[lhs], signs[rhs]), small)
+    if instruction is None:
+        product = "{} x {} -> {}".format(*types)
+        return Tiles(None, why_untiled=f"{target.name} has no matrix instruction for {product}")
+    height, width, depth = (_extent(encoding, loops) for loops in (rows, columns[-1:], roles.k))
+    if width is not None and width <= 1:
+        return Tiles(None, why_untiled=why)
+    tuned = target.choice(width, depth).vectors
+    vectors = tuned or register_vectors(instruction, height, width, target)
+    sizes = {**dict.fromkeys(rows[-1:], 1), columns[-1]: vectors * instruction.lanes(target)}
+    in_words = _word_depth(types[rhs].bits, _extent(encoding, roles.k[-1:]))
+    sizes[roles.k[-1]] = max(instruction.k, in_words)
+    if any(windows):
+        sizes = {loop: size for loop, size in sizes.items() if size > 1}
+    return Tiles(sizes, instruction, vectors, rhs, (height, width, depth))
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """What a strategy judges a contraction by."""
+
+    encoding: Encoding
+    tiles: Tiles
+    target: Target
+    #: Whether the RHS lies in memory in its tiles, and so need not be computed or unpacked.
+    rhs_is_ready: bool
+
+    @property
+    def rows(self) -> int:
+        return self.tiles.extents[0] or _TYPICAL_ROWS
+
+
+def choose_kernel(problem: Problem, costs: Mapping[str, Callable[[Problem], float]]) -> Kernel:
+    """``costs`` has the cost function of each strategy."""
+    tiles, encoding = problem.tiles, problem.encoding
+    best = min(costs, key=lambda name: costs[name](problem))
+    if tiles.instruction is None:
+        return Kernel(best, encoding=encoding, why_untiled=tiles.why_untiled)
+    rows, columns, _ = tiles.extents
+    # Where a dynamic extent turns out small, tiles and panels cost more than the arithmetic.
+    wanted = {
+        ONE_COLUMN: columns is None,
+        ONE_ROW: rows is None and not problem.rhs_is_ready,
+        FEW_COLUMNS: columns is None and not problem.rhs_is_ready and tiles.vectors > 1,
+    }
+    versions = tuple(name for name, is_wanted in wanted.items() if is_wanted)
+    return Kernel(best, tiles.instruction.name, tiles.vectors, tiles.rhs, versions, encoding)
+
+
+def few_columns_bound(columns: Size, width: int, lanes: int) -> Size:
+    """At least zero where tiles of one vector win: they are slower by a sixth, but pad less."""
+    return 5 * index.round_up(columns, width) - 6 * index.round_up(columns, lanes)
