@@ -198,3 +198,16 @@ def test_the_list_of_ops_is_current():
     docs = Path(__file__).parent.parent / "docs"
     page = runpy.run_path(str(docs / "generate_ops.py"))["page"]()
     assert (docs / "ops.md").read_text() == page, "run: python docs/generate_ops.py"
+
+
+def test_locations_and_attributes_stand_wherever_mlir_prints_them():
+    text = """func.func @main(%a: tensor<4xf32> loc("f":1:1)) -> tensor<2x2xf32> {
+      %r = affine.for %i loc("f":2:2) = 0 to 3 iter_args(%x = %a) -> (tensor<4xf32>) {
+        %y = arith.addf %x, %a {my.note} : tensor<4xf32> loc(unknown)
+        affine.yield {my.note = [1]} %y : tensor<4xf32>
+      } {my.note}
+      %s = flow.tensor.reshape %r : tensor<4xf32> -> tensor<2x2xf32> attributes {my.note} loc("f":3:3)
+      return %s : tensor<2x2xf32>
+    } loc("f":4:4)"""
+    x = np.float32([1, 2, 3, 4])
+    assert ircomp.interpret(ircomp.parse(text))["main"](x).tolist() == [[4, 8], [12, 16]]

@@ -26,6 +26,8 @@ from ircomp.targets import Target, parse_target
 
 #: Bytes that memory, and that the cache, delivers in the time of one instruction.
 _MEMORY_RATE, _CACHE_RATE = 16, 64
+#: A tensor that outgrows a core's cache between two dispatches moves so many times as slowly.
+_BEYOND_CACHE = 3
 #: Instructions that it takes to start an op on a tile.
 _START = 50
 #: Scratch memory is used again at once, so the shared cache is near enough. It is taken to be so
@@ -69,9 +71,12 @@ _MACHINES = [Machine.of(target, threads=1) for target in _FAMILIES]
 def worth_recomputing(ops: Sequence[Op], times: float) -> bool:
     """Whether computing ``ops`` that often is no dearer than storing their result and loading it
     again. After the second load, it is taken to be in the nearest cache."""
-    moved = (1 + min(times, 2)) * sum(value.element.bytes for value in ops[-1].results)
+    results = ops[-1].results
+    moved = (1 + min(times, 2)) * sum(value.element.bytes for value in results)
+    footprint = sum(access.volume(value.shape) * value.element.bytes for value in results)
     extra = (times - 1) * sum(machine.computing(op, 1) for op in ops for machine in _MACHINES)
-    return extra <= sum(machine.moving(moved) for machine in _MACHINES)
+    slowness = (_BEYOND_CACHE if footprint > machine.cache_bytes else 1 for machine in _MACHINES)
+    return extra <= sum(machine.moving(moved) * n for machine, n in zip(_MACHINES, slowness))
 
 
 def stays_cached(scratch_bytes: int) -> bool:

@@ -34,7 +34,7 @@ class Clauses:
         self.fields: dict[str, Any] = {}
         #: The fields that may change the op's meaning, and that nobody has asked for yet.
         self.unread: set[str] = set()
-        self.ins = r.values()
+        self.ins: list[Value] = []
         self.outs: list[Value] = []
         self.declared: list[Type] | None = None
         self.region_at: int | None = None
@@ -45,7 +45,9 @@ class Clauses:
             self.unread |= added.intersection(_INHERENT.split()) if is_optional else added
 
     def _clause(self, r: Reader) -> None:
-        if r.sees("ins"):
+        if r.sees("VALUE"):
+            self.ins += r.values()
+        elif r.sees("ins"):
             self.ins += r.operands("ins")
         elif r.sees("outs"):
             self.outs += r.operands("outs")

@@ -106,7 +106,7 @@ _HARMLESS = {
     *"fastmath overflowFlags isExact nonNeg roundingmode nofold unique disjoint no_inline".split(),
     *"operandSegmentSizes operand_segment_sizes arg_attrs res_attrs tied_operands".split(),
     *"sym_name sym_visibility type is_mutable is_immutable inlining_policy assumptions".split(),
-    *"name consume affinity target source_encoding target_encoding".split(),
+    *"name function_type value consume affinity target source_encoding target_encoding".split(),
 }
 
 

@@ -386,7 +386,6 @@ def _while(r: Reader) -> Sequence[Value]:
     before = r.region(list(zip((name for name, _ in carried), inputs)))
     r.expect("do")
     results = r.b.add(While(), inits, [before, r.region()])
-    r.accept("attributes")
     return r.results(results, outputs)
 
 

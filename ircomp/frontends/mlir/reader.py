@@ -233,6 +233,7 @@ class Reader(Cursor):
         self.b.location = location = self.source.locate(item)
         try:
             found = read(self)
+            self.accept("attributes")
             self.attributes()
             self.finish()
         except Error as error:
@@ -265,10 +266,11 @@ def operations(item: Item) -> list[Item]:
 
 
 def normalized(source: Source, item: Item) -> Item:
-    """An op in its own syntax, without its location or attributes that cannot matter."""
+    """An op in its own syntax, without locations or attributes that cannot matter."""
     parts, name = item.children, item.text.strip('"')
-    if len(parts) > 1 and parts[-2].text == "loc":
-        item = replace(item, children=parts[:-2])
+    if places := [n for n, part in enumerate(parts) if part.text == "loc" and part.kind == "WORD"]:
+        rest = [part for n, part in enumerate(parts) if n not in places and n - 1 not in places]
+        item = replace(item, children=rest)
     if name != item.text:
         return respelled(source, item, name in STRUCTURED)
     if name in STRUCTURED or name in ("stream.tensor.sizeof", "tensor.from_elements"):

@@ -76,7 +76,7 @@ class _Gemm:
 
     def _cut_into_blocks(self) -> None:
         blocks, m, k, columns = self.blocks, self.m, self.k, Axis.over(self.product.column)
-        whole_rows = blocks.rows == self.problem.m or not m.is_whole
+        whole_rows = index.at_most(self.problem.m, blocks.rows) or not m.is_whole
         down = Leaf("down", 1 if whole_rows else derived(ceildiv(m.high, blocks.rows)))
         across = Leaf("across", derived(ceildiv(columns.high, blocks.columns)))
         self.block = flattened_axes([*self.batch, Axis.over(down), Axis.over(across)], "block")
