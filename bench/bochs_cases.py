@@ -35,7 +35,7 @@ from ircomp.testing.campaign import random_trial
 from ircomp.testing.checks import Reference
 from ircomp.targets import Options
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "helpers"))
 from other_cpus import caller_input, caller_program, caller_results
 
 #: Copies its input to the port that Bochs prints, which is far faster than a serial line.

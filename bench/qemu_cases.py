@@ -20,7 +20,7 @@ from ircomp.frontends.mlir.parameters import bind_parameters
 from ircomp.targets import Target, parse_target
 from ircomp.targets import Options
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "helpers"))
 from other_cpus import Unavailable, call_from_c, run_somewhere
 
 

@@ -5,11 +5,11 @@ import platform
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
+from commands import ROOT
 from test_library import build, emulated, gcc, run, tool
 
 import ircomp
@@ -46,7 +46,7 @@ func.func @narrow(%a: tensor<3xbf16>, %b: tensor<3xi4>) -> (tensor<3xbf16>, tens
   return %c, %d : tensor<3xbf16>, tensor<3xi4>
 }}
 """
-MANUAL = Path(__file__).parents[1] / "docs/c-interface.md"
+MANUAL = ROOT / "docs/c-interface.md"
 CALLER = re.search(r"```c\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
 PRINTED = f"{(X @ WEIGHTS)[1, 3]:g}\n"
 

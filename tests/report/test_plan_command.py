@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from commands import ROOT
 
 import ircomp
 from ircomp import pipeline
@@ -14,7 +15,6 @@ from ircomp.cli import main
 from ircomp.plan.fusion import plan_groups
 from ircomp.targets import parse_target
 
-ROOT = Path(__file__).parents[1]
 EXAMPLE = str(ROOT / "examples" / "unary_producers.ir")
 LISTINGS = [
     listing

@@ -3,10 +3,10 @@
 from collections import Counter
 from fractions import Fraction
 from math import prod
-from pathlib import Path
 
 import numpy as np
 import pytest
+from commands import EXAMPLES
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
@@ -18,7 +18,7 @@ from ircomp.passes.tile_and_fuse import apply_plans
 from ircomp.plan import cost, tiling
 from ircomp.plan.tiling import Plan
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "unary_producers.ir"
+EXAMPLE = EXAMPLES / "unary_producers.ir"
 
 
 class Program:

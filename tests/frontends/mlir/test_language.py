@@ -1,11 +1,11 @@
 """The forms that a module may take: outlined, generic, with globals, checks and foreign ops."""
 
 import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
 from both_ways import check, random
+from commands import ROOT
 
 import ircomp
 
@@ -195,7 +195,7 @@ def test_each_form_of_round_dims_to(encoding, attribute):
 
 
 def test_the_list_of_ops_is_current():
-    docs = Path(__file__).parent.parent / "docs"
+    docs = ROOT / "docs"
     page = runpy.run_path(str(docs / "generate_ops.py"))["page"]()
     assert (docs / "ops.md").read_text() == page, "run: python docs/generate_ops.py"
 

@@ -10,7 +10,7 @@ from unittest import mock
 
 from ircomp.cli import main
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 COMMAND = [sys.executable, "-m", "ircomp"]
 

@@ -1,11 +1,11 @@
 """How encodings move, what is packed and stored, and that padding never reaches a sum."""
 
 import re
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
+from commands import ROOT
 from sketch import TARGETS, Sketch, contractions, dispatches, ops, outside
 
 import ircomp
@@ -254,7 +254,7 @@ def test_the_retired_upper_bound_op_is_refused_by_name():
 
 
 def test_the_manual_s_listings_are_what_the_passes_give():
-    page = (Path(__file__).parents[1] / "docs" / "encodings.md").read_text()
+    page = (ROOT / "docs" / "encodings.md").read_text()
     module = ircomp.parse(re.search(r"```mlir\n(.*?)```", page, re.S)[1])
     listings = dict(re.findall(r"### (\S+)\n.*?```mlir\n(.*?)```", page, re.S))
     s = Sketch()
