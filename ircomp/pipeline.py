@@ -124,9 +124,8 @@ def generate(
     variants = options.for_each_target()
     for target in (variant.target for variant in variants):
         if target.arch == "gpu":
-            raise Error(
-                f"ircomp emits CPU code only: the layouts of {target.name} are for `ircomp opt`"
-            )
+            layouts = f"the layouts of {target.name} are for `ircomp opt`"
+            raise Error(f"ircomp emits CPU code only: {layouts}")
         if target.arch != options.target.arch:
             raise Error("the targets of one library must share an architecture")
     specific = [entry for entry in passes if entry in TARGET_PASSES]

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from ircomp.analysis.bodies import is_elementwise
-from ircomp.ir import Leaf, Op, Size, Value, index
+from ircomp.ir import Array, Leaf, Op, Size, Value, index
 from ircomp.ops.movement import Index, InsertSlice, Movement, Piece
 from ircomp.ops.structured import Generic, generic_of, loop_extents
+
+#: What a dynamic size is taken to be, where choices are ranked.
+TYPICAL_SIZE = 128
+_ON_ARRAYS = {"floordiv": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
 
 
 def variables(extents: Sequence[Size], name: str = "i") -> Index:
@@ -58,15 +66,14 @@ def follow(op: Op, known: dict[Value, Piece]) -> Piece | None:
     if isinstance(op.kind, InsertSlice):
         # A tensor that is inserted into itself covers all of it.
         is_source = all(op.operands[number] is op.operands[0] for number in given)
-        found = Piece(op.result, op.kind.destination(op, first.at)) if is_source else None
+        found = Piece(op.result, op.kind.in_large(op, first.at)) if is_source else None
     elif isinstance(op.kind, Movement):
         found = op.kind.push(op, first.at) if given == [0] else None
     elif is_elementwise(op):
         maps = generic_of(op).maps
         moving = {loop for loop, extent in enumerate(loop_extents(op)) if extent != 1}
-        anchor, shape = maps[given[0]], first.value.shape
-        whole = all(p is not None or n == 1 for p, n in zip(anchor.positions, shape))
-        if not anchor.is_projection or not whole or not moving <= set(anchor.used):
+        anchor = maps[given[0]]
+        if not anchor.covers(first.value.shape) or not moving <= set(anchor.used):
             return None
         loops = anchor.inverse()(first.at)
         if any(maps[number](loops) != known[op.operands[number]].at for number in given):
@@ -90,11 +97,33 @@ def follow_all(ops: Sequence[Op], start: Sequence[Piece]) -> dict[Value, Piece] 
     return known
 
 
+def as_int(size: Size | None) -> int:
+    """A size that is known to be static."""
+    assert isinstance(size, int)
+    return size
+
+
+def on_arrays(size: Size, values: Mapping[Leaf, Array]) -> Array:
+    """``size`` for an array of values of each unknown, in wrapping 64-bit arithmetic."""
+
+    def factor(atom: index.Atom) -> Any:
+        if isinstance(atom, Leaf):
+            return values[atom]
+        assert isinstance(atom, index.Compound)
+        sides = on_arrays(atom.left, values), on_arrays(atom.right, values)
+        return _ON_ARRAYS[atom.operator](*sides)
+
+    total = np.int64(0)
+    with np.errstate(all="ignore"):
+        for monomial, scale in index.terms_of(size).items():
+            wrapped = np.int64((scale + 2**63) % 2**64 - 2**63)
+            total = total + math.prod(map(factor, monomial), start=wrapped)
+    return np.asarray(total)
+
+
 def estimate(size: Size) -> int:
     """A number to rank by, with a typical value for each unknown."""
-    number = index.substitute(size, dict.fromkeys(index.leaves(size), 128))
-    assert isinstance(number, int)
-    return number
+    return as_int(index.substitute(size, dict.fromkeys(index.leaves(size), TYPICAL_SIZE)))
 
 
 def volume(shape: Sequence[Size]) -> int:

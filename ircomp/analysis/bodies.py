@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ircomp.ir import F32, Block, LoopRoles, Op, ScalarType, Value
-from ircomp.ops.scalar import SIGNATURES, Scalar, scalar_name
+from ircomp.ops.scalar import SIGNATURES, scalar_of
 from ircomp.ops.structured import Generic, LoopIndex, generic_of
 from ircomp.ops.tensor import Extract
 
@@ -18,6 +18,8 @@ COMBINERS = {
 }
 EXTENSIONS = ("arith.extf", "arith.extsi", "arith.extui")
 _CHEAP_MATH = {"math.absf", "math.absi", "math.fma", "math.floor", "math.ceil", "math.roundeven"}
+#: In vector instructions. Other ops in a body load an element or compute an index.
+_DIVISION_COST, _POLYNOMIAL_COST, _OTHER_COST = 6, 16, 2
 
 
 def accumulator_type(element: ScalarType) -> ScalarType:
@@ -39,6 +41,10 @@ def needed_values(body: Block, values: Iterable[Value]) -> set[Value]:
     return values | {value for op in needed_ops(body, values) for value in op.inputs}
 
 
+def tensor_ops(ops: Iterable[Op]) -> list[Op]:
+    return [op for op in ops if op.results and op.result.is_tensor]
+
+
 def is_reduction(op: Op) -> bool:
     return isinstance(op.kind, Generic) and any(op.kind.reductions)
 
@@ -51,6 +57,11 @@ def is_elementwise(op: Op) -> bool:
         and not any(kind.reductions)
         and all(m.is_projection and len(m.used) == kind.rank for m in kind.output_maps)
     )
+
+
+def is_map(op: Op) -> bool:
+    """An elementwise op with one result and no assertion, which may be moved or repeated."""
+    return is_elementwise(op) and len(op.results) == 1 and not op.has_effect
 
 
 def is_copy(op: Op) -> bool:
@@ -66,45 +77,37 @@ def uses_position(op: Op) -> bool:
 def scalar_cost(name: str) -> int:
     """Roughly how many vector instructions a scalar op takes."""
     if name.startswith("math.") and name not in _CHEAP_MATH:
-        return 6 if "sqrt" in name else 16
-    return 6 if "div" in name or "rem" in name else 1
+        return _DIVISION_COST if "sqrt" in name else _POLYNOMIAL_COST
+    return _DIVISION_COST if "div" in name or "rem" in name else 1
 
 
 def body_cost(op: Op) -> int:
-    return sum(
-        scalar_cost(inner.kind.name) if inner.kind.name in SIGNATURES else 2 * bool(inner.operands)
-        for block in op.regions
-        for inner in block.ops
-    )
+    names = (inner.kind.name for block in op.regions for inner in block.ops if inner.operands)
+    return sum(scalar_cost(name) if name in SIGNATURES else _OTHER_COST for name in names)
 
 
 def combiner(op: Op, output: int = 0) -> tuple[str, Value] | None:
     """If an output is updated as ``out = combine(out, term)``: the combiner and the term."""
-    assert isinstance(op.kind, Generic)
     (body,) = op.regions
-    result, accumulators = body.results[output], body.args[op.kind.inputs :]
-    if scalar_name(result) not in COMBINERS or result.owner not in body.ops:
+    result, accumulators = body.results[output], body.args[generic_of(op).inputs :]
+    name, operands = scalar_of(result)
+    if name not in COMBINERS or result.owner not in body.ops:
         return None
-    assert result.owner
-    for accumulator, term in (result.owner.operands, result.owner.operands[::-1]):
-        if accumulator is accumulators[output] and needed_values(body, [term]).isdisjoint(
-            accumulators
-        ):
-            return scalar_name(result), term
+    for total, term in (operands, operands[::-1]):
+        if total is accumulators[output] and needed_values(body, [term]).isdisjoint(accumulators):
+            return name, term
     return None
 
 
-def product_factors(op: Op) -> tuple[Value, Value] | None:
+def product_factors(op: Op) -> tuple[Value, ...] | None:
     """The two values of a body that sums their product into its one output."""
     if not is_reduction(op) or len(op.results) != 1 or op.has_effect:
         return None
     name, term = combiner(op) or ("", op.result)
     if name not in ("arith.addf", "arith.addi") or term.owner not in op.regions[0].ops:
         return None
-    assert term.owner
-    if scalar_name(term) != name.replace("add", "mul"):
-        return None
-    return term.owner.operands[0], term.owner.operands[1]
+    inner, factors = scalar_of(term)
+    return factors if inner == name.replace("add", "mul") else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,9 +129,8 @@ def as_contraction(op: Op) -> Contraction | None:
     (body,) = op.regions
     unsigned: dict[Value, bool] = {}
     for factor in factors:
-        extended = scalar_name(factor) in EXTENSIONS and factor.owner is not None
-        source = factor.owner.operands[0] if extended and factor.owner else factor
-        unsigned[source] = scalar_name(factor) == "arith.extui"
+        name, operands = scalar_of(factor)
+        unsigned[operands[0] if name in EXTENSIONS else factor] = name == "arith.extui"
     if set(unsigned) != set(body.args[:2]):
         return None
     roles = LoopRoles.of(kind.maps)
@@ -142,14 +144,9 @@ def as_contraction(op: Op) -> Contraction | None:
 def is_matrix_product(op: Op) -> bool:
     """A contraction in which some element is used more than once, as it is not in a dot product."""
     found = as_contraction(op)
-    return bool(
-        found
-        and (found.roles.m or found.roles.n or any(m.has_windows for m in generic_of(op).maps))
-    )
+    return found is not None and bool(found.roles.m or found.roles.n or has_windows(op))
 
 
-def scalar_of(value: Value) -> tuple[str, tuple[Value, ...]]:
-    """The name and operands of the scalar op that defines ``value``, if one does."""
-    if value.owner and isinstance(value.kind, Scalar):
-        return value.kind.op, value.owner.operands
-    return "", ()
+def has_windows(op: Op) -> bool:
+    """Whether a structured op is a convolution or a pooling."""
+    return any(map.has_windows for map in generic_of(op).maps)

@@ -94,7 +94,7 @@ def reads_only_what_it_writes(ops: Sequence[Op], insert: Op) -> bool:
         for place in places
     }
     is_one_to_one = all(isinstance(step, int) and step for _, _, step in kind.window(insert))
-    written = index.linearize(kind.destination(insert, at), large.shape)
+    written = index.linearize(kind.in_large(insert, at), large.shape)
     return not read or (is_one_to_one and read == {written})
 
 

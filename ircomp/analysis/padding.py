@@ -42,9 +42,8 @@ def padding_after(op: Op, paddings: Sequence[Array | None], evaluate: Evaluate) 
             operands = [get(value) for value in inner.operands]
             given = [operand for operand in operands if operand is not None]
             if len(given) == len(operands):
-                known[inner.result] = evaluate(
-                    inner.kind, [v.element for v in inner.operands], given
-                )
+                types = [value.element for value in inner.operands]
+                known[inner.result] = evaluate(inner.kind, types, given)
             elif inner.kind.op in ("arith.muli", "arith.andi"):
                 known[inner.result] = next(filter(is_zero, operands), None)
     return get(body.results[0])

@@ -9,6 +9,7 @@ from ircomp.ir import Op, ScalarType, Value
 from ircomp.ops.movement import AnyPack, InsertSlice, Movement, Pad
 from ircomp.ops.scalar import Scalar, constant_of
 
+#: How many ops back a range is followed.
 _DEEPEST = 60
 
 
@@ -73,11 +74,8 @@ class Ranges:
             self.enter(op)
             return self.of(op.regions[0].results[op.results.index(value)], depth)
         if isinstance(op.kind, Movement) and not isinstance(op.kind, AnyPack | InsertSlice):
-            sources = (
-                op.operands[:2]
-                if isinstance(op.kind, Pad)
-                else [v for v in op.operands if v.is_tensor]
-            )
+            tensors = [operand for operand in op.operands if operand.is_tensor]
+            sources = op.operands[:2] if isinstance(op.kind, Pad) else tensors
             return Range.around(*(end for source in sources for end in self.of(source, depth)))
         if isinstance(op.kind, Scalar):
             return _after(op, [self.of(operand, depth) for operand in op.operands])

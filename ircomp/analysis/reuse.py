@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from ircomp.analysis.access import volume
-from ircomp.analysis.bodies import body_cost, is_copy, is_elementwise
+from ircomp.analysis.bodies import body_cost, is_copy, is_map
 from ircomp.ir import Op, Value
 from ircomp.ops.movement import InsertSlice, Movement
 from ircomp.ops.structured import generic_of, loop_extents
 from ircomp.ops.tensor import Empty
 
+#: The most vector instructions of an op that each of its consumers may repeat.
 _CHEAP = 8
 
 
@@ -23,9 +24,7 @@ def largest_input(op: Op) -> Value | None:
 
 def widens(op: Op) -> bool:
     """Like a dequantization or a broadcast: cheap, and its result is larger than its inputs."""
-    if not is_elementwise(op) or op.has_effect or len(op.results) != 1 or body_cost(op) > _CHEAP:
-        return False
-    if any(value.is_tensor for value in op.captures):
+    if not is_map(op) or body_cost(op) > _CHEAP or any(value.is_tensor for value in op.captures):
         return False
     source = largest_input(op)
     bits = volume(source.shape) * source.element.bits if source else 0

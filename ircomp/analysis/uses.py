@@ -9,6 +9,9 @@ from ircomp.ir import Block, Kind, Op, Value
 from ircomp.ops.scalar import Constant
 from ircomp.ops.tensor import Barrier
 
+#: Larger constants count as equal only if they share their memory.
+_COMPARED_ELEMENTS = 1024
+
 
 def users_in(block: Block) -> dict[Value, list[Op | None]]:
     """The ops of ``block`` that use each value, once each. None stands for its terminator."""
@@ -55,15 +58,12 @@ def fingerprint(
         for op in block.ops:
             steps.append(fingerprint(op.kind, op.operands, op.regions, local))
             local.update({result: len(local) + n for n, result in enumerate(op.results)})
-        return (
-            tuple(str(arg.type) for arg in block.args),
-            tuple(steps),
-            tuple(map(key, block.results)),
-        )
+        types = tuple(str(arg.type) for arg in block.args)
+        return types, tuple(steps), tuple(map(key, block.results))
 
     if isinstance(kind, Constant):
         data = kind.data
-        if data.size <= 1024:
+        if data.size <= _COMPARED_ELEMENTS:
             return kind.type, data.tobytes()
         return kind.type, data.__array_interface__["data"], data.strides
     return kind, tuple(map(key, operands)), tuple(map(block_key, regions))

@@ -15,6 +15,8 @@ from ircomp.targets import Options, Target
 
 #: The status of a failed allocation. Zero is success, and status ``n`` is ``errors[n - 1]``.
 OUT_OF_MEMORY = 1
+#: Larger constants count as equal only if they share their memory.
+_COMPARED_BYTES = 4096
 
 
 class Weights:
@@ -27,13 +29,14 @@ class Weights:
 
     def add(self, data: Array, bits: int) -> int:
         """The offset of ``data``, whose elements take ``bits`` each and so may share bytes."""
-        place = data.tobytes() if data.nbytes <= 4096 else data.__array_interface__["data"]
+        is_small = data.nbytes <= _COMPARED_BYTES
+        place = data.tobytes() if is_small else data.__array_interface__["data"]
         key = (place, data.shape, data.strides, bits)
         if key not in self._offsets:
             self._offsets[key] = self.size
             self._parts.append((self.size, data, bits))
             # Whole words are loaded around the last narrow element.
-            used = -(-data.size * bits // 8) + 8 * (bits < 8)
+            used = -(-data.size * bits // 8) + (8 if bits < 8 else 0)
             self.size += -(-used // ALIGNMENT) * ALIGNMENT
         return self._offsets[key]
 

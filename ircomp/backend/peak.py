@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+import timeit
 
 from ircomp.backend.emit.matrix_kernel import apply_instruction
 from ircomp.backend.emit.unit import Unit
@@ -29,10 +29,8 @@ def measure_peak(target: Target) -> float:
     half = literal("float", 0.5, lanes)
     with code.loop(i64(0), i64(_STEPS)):
         for slot in sums:
-            code.store(
-                apply_instruction(code, instruction, half, code.load("float", lanes, slot), half),
-                slot,
-            )
+            total = code.load("float", lanes, slot)
+            code.store(apply_instruction(code, instruction, half, total, half), slot)
     sink = Operand("ptr", "%sink")
     code.entry.append(f"{sink.ref} = alloca {half.type}")
     for slot in sums:
@@ -40,12 +38,9 @@ def measure_peak(target: Target) -> float:
     code.line("ret i32 0")
     parameters = "ptr %context, ptr %arguments, ptr %results"
     name = unit.define("peak", "i32", parameters, code)
-    (nothing := unit.code()).line("ret i32 0")
+    nothing = unit.code()
+    nothing.line("ret i32 0")
     shapes = unit.define("shapes", "i32", parameters, nothing)
     unit.variant.entries.append(Entry(Signature("peak", (), ()), (), name, shapes))
-    spin, best = jit(generated, 1)["peak"], float("inf")
-    for _ in range(_TRIALS):
-        begin = time.perf_counter()
-        spin()
-        best = min(best, time.perf_counter() - begin)
-    return 2 * lanes * len(sums) * _STEPS / best / 1e9
+    seconds = min(timeit.repeat(jit(generated, 1)["peak"], number=1, repeat=_TRIALS))
+    return 2 * lanes * len(sums) * _STEPS / seconds / 1e9

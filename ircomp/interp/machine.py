@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ircomp.analysis.access import as_int
 from ircomp.errors import Error, split_sizes
 from ircomp.interp import scalars
 from ircomp.interp.movement import move
 from ircomp.interp.structured import apply_map, run_generic
-from ircomp.ir import Array, Block, Module, Op, TensorType, Value
+from ircomp.ir import INDEX, Array, Block, Module, Op, TensorType, Value
 from ircomp.ops.builder import Builder
 from ircomp.ops.control import Assert, Call, Dispatch, For, GlobalLoad, GlobalStore, If, While
 from ircomp.ops.encoding import SizeOf
@@ -25,16 +26,15 @@ from ircomp.targets import Target, host_target
 
 def _checked_shape(op: Op, operands: Sequence[Array]) -> tuple[int, ...]:
     """Verify ``op`` again with the sizes that it has now, and return its result's shape."""
-    if all(isinstance(n, int) for v in (*op.operands, *op.results) for n in v.shape) and all(
-        value.element.name != "index" or value.is_tensor or isinstance(value.size, int)
-        for value in op.operands
-    ):
+    extents = [n for value in (*op.operands, *op.results) for n in value.shape]
+    indices = [value.size for value in op.operands if value.type is INDEX]
+    if all(isinstance(size, int) for size in (*extents, *indices)):
         values = op.results
     else:
         concrete = [
             Value(value.tensor.resized(array.shape))
             if value.is_tensor
-            else Value(value.type, size=int(array) if value.element.name == "index" else None)
+            else Value(value.type, size=int(array) if value.type is INDEX else None)
             for value, array in zip(op.operands, operands)
         ]
         values = Builder().add(op.kind, concrete, op.regions)
@@ -131,7 +131,7 @@ class Machine:
                     return [np.zeros((), source.dtype)]
                 return [np.asarray(source[_clamped(at, source.shape)])]
             case FromElements():
-                shape = [extent for extent in kind.type.shape if isinstance(extent, int)]
+                shape = list(map(as_int, kind.type.shape))
                 return [np.array(operands, kind.type.element.dtype).reshape(shape)]
             case Barrier():
                 return operands
@@ -199,7 +199,6 @@ class Machine:
         body = self.functions[name].body
         for arg, array in zip(body.args, args):
             if any(isinstance(a, int) and a != b for a, b in zip(arg.shape, array.shape)):
-                raise Error(
-                    f"%{arg.name} of @{name} must be {arg.type}, not of shape {array.shape}"
-                )
+                what = f"%{arg.name} of @{name}"
+                raise Error(f"{what} must be {arg.type}, not of shape {array.shape}")
         return self.block(body, args)

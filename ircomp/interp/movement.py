@@ -6,27 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ircomp.analysis.access import as_int
 from ircomp.ir import Array, Op
+from ircomp.ops import movement
 from ircomp.ops.encoding import AnyEncodingChange
-from ircomp.ops.movement import (
-    AnyPack,
-    AnyReshape,
-    AnySlice,
-    Concat,
-    ExtractSlice,
-    InsertSlice,
-    Pack,
-    Pad,
-    Unpack,
-)
 
 
 def _window(shape: Sequence[int], numbers: Sequence[Array]) -> tuple[Array, ...]:
     rank, ranges = len(shape), []
     for axis, extent in enumerate(shape):
         offset, size, stride = (int(numbers[axis + part * rank]) for part in range(3))
-        first = AnySlice.start(extent, offset, size, stride)
-        assert isinstance(first, int)
+        first = as_int(movement.AnySlice.start(extent, offset, size, stride))
         ranges.append(first + np.arange(size) * stride)
     return np.ix_(*ranges)
 
@@ -43,7 +33,7 @@ def _pad(source: Array, fill: Array, low: Sequence[int], shape: Sequence[int]) -
     return result
 
 
-def _split_axes(kind: AnyPack, packed_shape: Sequence[int]) -> tuple[list[int], list[int]]:
+def _split_axes(kind: movement.AnyPack, packed_shape: Sequence[int]) -> tuple[list[int], list[int]]:
     """For each plain axis in turn, its packed axes; and the padded plain shape."""
     rank, order, padded = len(kind.outer), [], []
     for axis in range(rank):
@@ -59,25 +49,25 @@ def move(op: Op, operands: Sequence[Array], shape: Sequence[int]) -> Array:
     kind, source = op.kind, operands[0]
     if 0 in shape:
         return np.empty(shape, source.dtype)
-    if isinstance(kind, InsertSlice) and not source.size:
+    if isinstance(kind, movement.InsertSlice) and not source.size:
         return operands[1]
     match kind:
-        case AnyReshape() | AnyEncodingChange():
+        case movement.AnyReshape() | AnyEncodingChange():
             return source.reshape(shape)
-        case ExtractSlice():
+        case movement.ExtractSlice():
             return np.asarray(source[_window(source.shape, operands[1:])]).reshape(shape)
-        case InsertSlice():
+        case movement.InsertSlice():
             result, window = np.array(operands[1]), _window(shape, operands[2:])
             result[window] = source.reshape([axis.size for axis in window])
             return result
-        case Pad():
+        case movement.Pad():
             return _pad(source, operands[1], [int(n) for n in operands[2 : 2 + len(shape)]], shape)
-        case Concat():
+        case movement.Concat():
             return np.concatenate(operands, kind.axis)
-        case Pack():
+        case movement.Pack():
             order, padded = _split_axes(kind, shape)
             whole = _pad(source, operands[-1], [0] * source.ndim, padded)
             return whole.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
-    assert isinstance(kind, Unpack)
+    assert isinstance(kind, movement.Unpack)
     order, padded = _split_axes(kind, source.shape)
     return np.asarray(source.transpose(order).reshape(padded)[tuple(map(slice, shape))])

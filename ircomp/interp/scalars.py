@@ -122,10 +122,9 @@ def _compare_floats(predicate: str, a: Array, b: Array) -> Array:
     if predicate[1:] in _RELATIONS:
         holds = _RELATIONS[predicate[1:]](a, b)
         return np.asarray(holds | unordered if predicate[0] == "u" else holds & ~unordered)
-    never = unordered & False
-    return np.asarray(
-        {"ord": ~unordered, "uno": unordered, "false": never, "true": ~never}[predicate]
-    )
+    if predicate in ("true", "false"):
+        return np.full(unordered.shape, predicate == "true")
+    return np.asarray(unordered if predicate == "uno" else ~unordered)
 
 
 def _to_integer(x: Array, to: ScalarType, is_signed: bool) -> Array:
@@ -180,9 +179,8 @@ def _evaluate(kind: Scalar, types: Sequence[ScalarType], xs: Sequence[Array]) ->
         return _RELATIONS[kind.predicate[-2:]](view(xs[0], type), view(xs[1], type))
     if name == "fpowi":
         exponent = signed(xs[1], types[1]).astype(np.float64)
-        return rounded(
-            np.asarray(np.power(widened(xs[0]).astype(np.float64), exponent)), type.dtype
-        )
+        power = np.power(widened(xs[0]).astype(np.float64), exponent)
+        return rounded(np.asarray(power), type.dtype)
     if type.kind == "float":
         return _to_float(np.asarray(_FLOAT[name](*map(widened, xs))), type)
     if name in ("ctlz", "cttz"):

@@ -8,41 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from ircomp.analysis.bodies import as_contraction, combiner, needed_ops
+from ircomp.analysis.access import as_int, leaves_of, on_arrays
+from ircomp.analysis.bodies import accumulator_type, as_contraction, combiner, needed_ops
 from ircomp.interp import scalars
-from ircomp.ir import F32, AffineMap, Array, Op, ScalarType, Size, Value, affine, index
+from ircomp.ir import AffineMap, Array, Op, ScalarType, Value, affine, index
 from ircomp.ops.scalar import Scalar
 from ircomp.ops.structured import generic_of
+from ircomp.plan.spans import compounds
 
 #: Runs some ops of the body, given its arguments and the loop indices, and returns some values.
 RunBody = Callable[[Sequence[Op], Sequence[Array], Sequence[Array], Sequence[Value]], list[Array]]
 
-_ON_ARRAYS: dict[str, Callable[..., Any]] = {
-    "floordiv": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum,
-}  # fmt: skip
-
-
-def evaluate_size(size: Size, values: Callable[[index.Leaf], Array]) -> Array:
-    def atom_value(atom: index.Atom) -> Any:
-        if isinstance(atom, index.Leaf):
-            return values(atom)
-        assert isinstance(atom, index.Compound)
-        sides = evaluate_size(atom.left, values), evaluate_size(atom.right, values)
-        return _ON_ARRAYS[atom.operator](*sides)
-
-    terms = index.terms_of(size).items()
-    with np.errstate(all="ignore"):
-        parts = (
-            math.prod(map(atom_value, m), start=np.int64((c + 2**63) % 2**64 - 2**63))
-            for m, c in terms
-        )
-        return np.asarray(sum(parts, start=np.int64(0)))
-
 
 def apply_map(map: AffineMap, dims: Sequence[Array], symbols: Sequence[Array] = ()) -> list[Array]:
-    bound = {index.as_atom(affine.dim(n)): value for n, value in enumerate(dims)}
-    bound |= {index.as_atom(affine.symbol(n)): value for n, value in enumerate(symbols)}
-    return [evaluate_size(result, bound.__getitem__) for result in map.results]
+    values = dict(zip(affine.dim_leaves(len(dims)), dims))
+    values |= zip(leaves_of([affine.symbol(n) for n in range(len(symbols))]), symbols)
+    return [on_arrays(result, values) for result in map.results]
 
 
 def _grid(extents: Sequence[int]) -> list[Array]:
@@ -53,14 +34,8 @@ def _over_loops(array: Array, map: AffineMap, extents: Sequence[int]) -> Array:
     """``array`` with an axis for each loop, of length 1 where it does not vary."""
     offset = index.total(r * stride for r, stride in zip(map.results, array.strides))
     strides: list[Any] = [index.stride_of(offset, leaf) for leaf in affine.dim_leaves(map.dims)]
-    used = map.used
-    shape = [extent if loop in used else 1 for loop, extent in enumerate(extents)]
-    if all(isinstance(s, int) for s in strides) and not any(
-        isinstance(atom, index.Compound)
-        for r in map.results
-        for m in index.terms_of(r)
-        for atom in m
-    ):
+    shape = [extent if loop in map.used else 1 for loop, extent in enumerate(extents)]
+    if all(isinstance(stride, int) for stride in strides) and not any(compounds(*map.results)):
         first = array[tuple(slice(i, None) for i in map([0] * map.dims)) or ...]
         as_bits = np.lib.stride_tricks.as_strided(first.view(f"V{array.itemsize}"), shape, strides)
         return as_bits.view(array.dtype)
@@ -97,8 +72,7 @@ def _sum_of_products(lhs: Array, rhs: Array, summed: Sequence[int], to: ScalarTy
 def _fold(name: str, type: ScalarType, terms: Array, init: Array, axes: Sequence[int]) -> Array:
     """Combine pairwise, which keeps rounding errors small. Narrow floats accumulate as f32."""
     wide = scalars.widened if type.kind == "float" else np.asarray
-    work = type if type.kind != "float" or type.bits >= 32 else F32
-    terms = wide(terms)
+    work, terms = accumulator_type(type), wide(terms)
 
     def combine(a: Array, b: Array) -> Array:
         return scalars.evaluate(Scalar(name), [work, work], [a, b])
@@ -107,9 +81,8 @@ def _fold(name: str, type: ScalarType, terms: Array, init: Array, axes: Sequence
         terms = np.moveaxis(terms, axis, 0)
         while len(terms) > 1:
             half = len(terms) // 2
-            terms = np.concatenate(
-                [combine(terms[:half], terms[half : 2 * half]), terms[2 * half :]]
-            )
+            pairs = combine(terms[:half], terms[half : 2 * half])
+            terms = np.concatenate([pairs, terms[2 * half :]])
         terms = np.moveaxis(terms, 0, axis)
     return combine(wide(init), terms).astype(type.dtype)
 
@@ -121,7 +94,7 @@ def _one_by_one(
     kind, (body,) = generic_of(op), op.regions
     arrays = [*arrays[: kind.inputs], *(np.array(out) for out in arrays[kind.inputs :])]
     for point in np.ndindex(*extents):
-        places = [tuple(int(str(i)) for i in map(point)) for map in kind.maps]
+        places = [tuple(as_int(i) for i in map(point)) for map in kind.maps]
         args = [np.array(array[at]) for array, at in zip(arrays, places)]
         results = run(body.ops, args, [np.asarray(i, np.int64) for i in point], body.results)
         for out, at, result in zip(arrays[kind.inputs :], places[kind.inputs :], results):
@@ -131,14 +104,11 @@ def _one_by_one(
 
 def run_generic(op: Op, arrays: Sequence[Array], run: RunBody) -> list[Array]:
     kind, (body,) = generic_of(op), op.regions
-    extents = [n for n in kind.extents([array.shape for array in arrays]) if isinstance(n, int)]
+    extents = [as_int(n) for n in kind.extents([array.shape for array in arrays])]
     if 0 in extents:
         return list(arrays[kind.inputs :])
     written = {tuple(map.used) for map in kind.output_maps}
-    covered = all(
-        map.is_projection and all(n == 1 or p is not None for p, n in zip(map.positions, out.shape))
-        for map, out in zip(kind.output_maps, arrays[kind.inputs :])
-    )
+    covered = all(m.covers(out.shape) for m, out in zip(kind.output_maps, arrays[kind.inputs :]))
     if len(written) != 1 or not covered or any(inner.regions for inner in body.ops):
         return _one_by_one(op, arrays, extents, run)
     reduced = [loop for loop in range(kind.rank) if loop not in kind.output_maps[0].used]

@@ -76,7 +76,7 @@ class AffineMap:
 
     def __call__(self, index: Sequence[Size], symbols: Sequence[Size] = ()) -> tuple[Size, ...]:
         if None not in self.positions and len(index) == self.dims:
-            return tuple(index[position or 0] for position in self.positions)
+            return tuple(index[position] for position in self.positions if position is not None)
         values = {_dim_leaf(n): value for n, value in enumerate(index)}
         values |= {_symbol_leaf(n): value for n, value in enumerate(symbols)}
         return tuple(substitute(result, values) for result in self.results)
@@ -90,6 +90,11 @@ class AffineMap:
         """Whether the results are distinct dims and zeros."""
         picked = [p for p, result in zip(self.positions, self.results) if result != 0]
         return None not in picked and len(set(picked)) == len(picked)
+
+    def covers(self, shape: Sequence[Size]) -> bool:
+        """Whether this is a projection that reaches every element of a tensor of ``shape``."""
+        reached = (position is not None or n == 1 for position, n in zip(self.positions, shape))
+        return self.is_projection and all(reached)
 
     @property
     def has_windows(self) -> bool:

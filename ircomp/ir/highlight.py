@@ -26,9 +26,8 @@ COLOURS = {
 
 
 def as_ansi(text: str) -> str:
-    return TOKEN.sub(
-        lambda token: f"\x1b[{COLOURS[str(token.lastgroup)][0]}m{token[0]}\x1b[0m", text
-    )
+    codes = {kind: f"\x1b[{number}m" for kind, (number, _) in COLOURS.items()}
+    return TOKEN.sub(lambda token: f"{codes[str(token.lastgroup)]}{token[0]}\x1b[0m", text)
 
 
 def as_html(text: str) -> str:

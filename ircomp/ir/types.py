@@ -112,14 +112,10 @@ Type: TypeAlias = ScalarType | TensorType
 
 def compatible(a: Type, b: Type) -> bool:
     """Whether one value could have both types. Encodings never change values, and are ignored."""
-    return (
-        type(a) is type(b)
-        and a.element is b.element
-        and len(a.shape) == len(b.shape)
-        and not any(
-            isinstance(x, int) and isinstance(y, int) and x != y for x, y in zip(a.shape, b.shape)
-        )
-    )
+    if type(a) is not type(b) or a.element is not b.element or len(a.shape) != len(b.shape):
+        return False
+    pairs = zip(a.shape, b.shape)
+    return not any(isinstance(x, int) and isinstance(y, int) and x != y for x, y in pairs)
 
 
 def sign_extended(data: Array, element: ScalarType) -> Array:

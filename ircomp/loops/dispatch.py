@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ircomp.analysis import access
-from ircomp.analysis.bodies import is_reduction
+from ircomp.analysis.bodies import is_reduction, tensor_ops
 from ircomp.errors import Error
 from ircomp.ir import Leaf, Op, Size, Value, index
 from ircomp.ir.index import ceildiv
@@ -21,14 +21,7 @@ from ircomp.ops.movement import Index, InsertSlice, Pack, Piece
 from ircomp.ops.structured import Generic, generic_of
 from ircomp.plan import blocking
 from ircomp.plan.blocking import Blocks, MatrixProblem
-from ircomp.plan.schedule import (
-    Schedule,
-    Stage,
-    has_border,
-    plain_index,
-    schedule,
-    scratch_elements,
-)
+from ircomp.plan.schedule import Schedule, Stage, has_border, plain_index, schedule
 from ircomp.plan.vectors import Axis, flattened, flattened_axes
 from ircomp.targets import Options, Target
 
@@ -73,7 +66,7 @@ class _Lowering:
         self.across = False
 
     def _stores(self, results: Sequence[Node]) -> list[Statement]:
-        """What follows the root, given its elements."""
+        """The epilogue and the stores of its results, given the root's elements."""
         for value in self.plan.reached:  # This may be asked again, with other elements.
             self.elements.provided.pop(value, None)
         for value, node in zip(self.plan.root.op.results, results):
@@ -83,30 +76,21 @@ class _Lowering:
             piece, source = self.plan.reached[inner], inner
             while source.owner and source not in self.elements.provided and has_border(source):
                 source = source.owner.operands[0]
-            node = self._followed(source)
+            node, guard = self._followed(source), nodes.open_bounds(piece.bounds)
             offset = index.linearize(piece.at, inner.shape)
-            stores.append(
-                Store(self.elements.buffer(outer), offset, node, nodes.open_bounds(piece.bounds))
-            )
+            stores.append(Store(self.elements.buffer(outer), offset, node, guard))
         return stores
 
     def _followed(self, value: Value) -> Node:
         """The element of ``value`` that this iteration gives."""
-        op, reached = value.owner, self.plan.reached
-        if value not in self.elements.provided and op:
-            known = [operand for operand in op.operands if operand in reached]
-            followed = [self._followed(operand) for operand in known]
-            moved = followed and not isinstance(op.kind, Generic)
-            node = (
-                followed[0]
-                if moved
-                else self.elements.at(
-                    value, reached[value].at, nodes.open_bounds(reached[value].bounds)
-                )
-            )
-            self.elements.provide_node(value, node)
-            return node
-        return self.elements.at(value, reached[value].at)
+        op, (_, at, bounds) = value.owner, self.plan.reached[value]
+        if value in self.elements.provided or not op:
+            return self.elements.at(value, at)
+        followed = [self._followed(x) for x in op.operands if x in self.plan.reached]
+        is_moved = followed and not isinstance(op.kind, Generic)
+        node = followed[0] if is_moved else self.elements.at(value, at, nodes.open_bounds(bounds))
+        self.elements.provide_node(value, node)
+        return node
 
     def _nest(self, stage: Stage, axes: Sequence[Axis], finish: Finish, parallel: bool) -> Nest:
         op, elements = stage.op, self.elements
@@ -122,7 +106,7 @@ class _Lowering:
             body = [*elements.checks(op, stage.point), *finish(results)]
         return Nest(nests.workload(body, self.target).arranged(axes), body)
 
-    def _keep(self, stage: Stage, row: Size, pins: Sequence[Leaf]) -> Finish:
+    def _keep(self, stage: Stage, row: Size, rewritten_in: Sequence[Leaf]) -> Finish:
         """Give a stage scratch memory, from which later stages then read it."""
         shape = [leaf.count for leaf in stage.free.values()]
         if shape and stage.unpack and list(stage.free.values())[-1] is kernel_column(stage):
@@ -132,7 +116,7 @@ class _Lowering:
         is_staggered = shape and row != 0 and not self.across
         pitch = index.product(shape) + (STAGGER if is_staggered else 0)
         count = pitch * self.scratch.rows
-        buffers = [self.scratch.take(value.element, count, pins) for value in stage.op.results]
+        buffers = [self.scratch.take(v.element, count, rewritten_in) for v in stage.op.results]
         self.scratch.pitches |= dict.fromkeys(buffers, shape[-1]) if shape else {}
 
         def offset(at: Index) -> Size:
@@ -140,12 +124,8 @@ class _Lowering:
             return place * self.scratch.rows + row if self.across else row * pitch + place
 
         def read(value: Value, buffer: Buffer, at: Index, guard: Bounds) -> Node:
-            return Load(
-                value.element,
-                buffer,
-                offset(plain_index(stage.op, stage.unpack, Piece(value, at))),
-                guard,
-            )
+            place = plain_index(stage.op, stage.unpack, Piece(value, at))
+            return Load(value.element, buffer, offset(place), guard)
 
         def finish(results: Sequence[Node]) -> list[Statement]:
             for value, buffer in zip(stage.op.results, buffers):
@@ -154,7 +134,7 @@ class _Lowering:
 
         return finish
 
-    def _stage_by_stage(self, rows: Axis | None, pins: list[Leaf]) -> Body:
+    def _stage_by_stage(self, rows: Axis | None, rewritten_in: list[Leaf]) -> Body:
         """The body of the shared loops. With ``rows``, it covers several steps of the innermost.
 
         A matrix kernel takes all those rows at once. The stages between two of them run row by row.
@@ -166,7 +146,7 @@ class _Lowering:
             free = {axis: x for axis, x in stage.free.items() if x not in self.plan.shared}
             stage, axes = replace(stage, free=free), list(map(Axis.over, free.values()))
             is_root, row = stage.op is self.plan.root.op, rows.leaf.expr - rows.low if rows else 0
-            finish = self._stores if is_root else self._keep(stage, row, pins)
+            finish = self._stores if is_root else self._keep(stage, row, rewritten_in)
             if self.across or _takes_rows(stage):
                 nest = self._nest(stage, [*held, *axes], finish, parallel=False)
                 body += nests.wrap(held, per_row) if per_row else []
@@ -200,7 +180,7 @@ class _Lowering:
 
     def _with_matrices(self) -> Launch:
         *outer, row = self.plan.shared
-        sizes = (scratch_elements(s) * s.op.result.element.bytes for s in self.plan.stages)
+        sizes = (s.elements * s.op.result.element.bytes for s in self.plan.stages)
         batch = index.product(leaf.count for leaf in outer)
         height = blocking.rows_per_step(row.count, batch, index.total(sizes), self.target)
         self.scratch.rows, part = height, Leaf("part", blocking.derived(ceildiv(row.count, height)))
@@ -253,8 +233,7 @@ def lower_dispatch(dispatch: Op, in_place: bool, options: Options) -> list[Launc
     """Launches to run in turn. With ``in_place``, the result's memory already holds the tensor
     that a slice is inserted into."""
     (body,) = dispatch.regions
-    ops = [op for op in body.ops if op.results and op.result.is_tensor]
-    outputs = list(zip(body.results, dispatch.results))
+    ops, outputs = tensor_ops(body.ops), list(zip(body.results, dispatch.results))
     together = schedule(ops, body.results)
     apart = ((schedule(ops, [inner]), [(inner, outer)]) for inner, outer in outputs)
     launches = []

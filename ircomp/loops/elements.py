@@ -14,17 +14,10 @@ from ircomp.errors import Error, split_sizes
 from ircomp.ir import INDEX, Op, Size, Value, index
 from ircomp.loops import nodes
 from ircomp.loops.nodes import Apply, Bounds, Buffer, Check, Const, Load, Node, Position
+from ircomp.ops import scalar
 from ircomp.ops.control import Assert
 from ircomp.ops.movement import Index, Movement, Piece
-from ircomp.ops.scalar import (
-    AffineApply,
-    Constant,
-    Poison,
-    Scalar,
-    is_wide_integer,
-    made_of_extents,
-    poison_data,
-)
+from ircomp.ops.scalar import AffineApply, Constant, Poison, Scalar, is_wide_integer
 from ircomp.ops.structured import Generic, LoopIndex, generic_of
 from ircomp.ops.tensor import Dim, Empty, Extract
 from ircomp.plan.memory import stored_bits
@@ -91,7 +84,9 @@ class Elements:
 
     def _outer_scalar(self, value: Value) -> Node:
         op = value.owner
-        if is_wide_integer(value.type) and (value.type is INDEX or made_of_extents(value.size)):
+        if is_wide_integer(value.type) and (
+            value.type is INDEX or scalar.made_of_extents(value.size)
+        ):
             symbol = index.as_atom(value.size)
             if getattr(symbol, "source", None) is not value or op not in self.inside:
                 return Position(value.element, value.size)
@@ -141,7 +136,7 @@ class Elements:
                 return Position(type, int(kind.data)) if _is_small(kind) else Const(type, kind.data)
             case Poison():
                 poisoned = self.options.poison_padding
-                return Const(type, poison_data(type)) if poisoned else nodes.number(type, 0)
+                return Const(type, scalar.poison_data(type)) if poisoned else nodes.number(type, 0)
             case LoopIndex():
                 return Position(type, loops[kind.loop])
             case Dim():
@@ -160,7 +155,7 @@ class Elements:
 
 
 def _is_small(constant: Constant) -> bool:
-    return is_wide_integer(constant.type) and abs(int(constant.data)) < 2**40
+    return is_wide_integer(constant.type) and abs(int(constant.data)) < scalar.LARGEST_COEFFICIENT
 
 
 def _as_size(node: Node) -> Size:
@@ -170,10 +165,7 @@ def _as_size(node: Node) -> Size:
 def _clamped(node: Node, extent: Size) -> Size:
     if extent == 1:
         return 0
-    if isinstance(node, Position) and not any(
-        isinstance(leaf, nodes.Computed) and not leaf.nonnegative
-        for leaf in index.leaves(node.size)
-    ):
+    if isinstance(node, Position) and all(x.nonnegative for x in nodes.from_data(node.size)):
         return index.clamp(node.size, extent - 1)
     low = nodes.apply("arith.minsi", node, Position(node.type, extent - 1))
     return nodes.Computed(nodes.apply("arith.maxsi", low, Position(node.type, 0)), extent).expr
@@ -188,7 +180,7 @@ def simplified(kind: Scalar, operands: Sequence[Node]) -> Node:
     type = kind.result_type([node.type for node in operands])
     sizes = [node.size for node in operands if isinstance(node, Position)]
     if len(sizes) == len(operands):
-        trusted = made_of_extents(*sizes)
+        trusted = scalar.made_of_extents(*sizes)
         if (size := kind.symbolic(sizes, trusted)) is not None:
             return Position(type, size)
         if kind.op == "arith.cmpi" and trusted:

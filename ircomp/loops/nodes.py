@@ -30,6 +30,10 @@ class Buffer:
     #: The loops in whose every step the contents change, and which loads therefore stay inside.
     rewritten_in: tuple[Leaf, ...] = ()
 
+    @property
+    def element_bits(self) -> int:
+        return self.bits or 8 * self.element.bytes
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Node:
@@ -121,6 +125,11 @@ class Computed(Leaf):
         self.node = node
 
 
+def from_data(*sizes: Size) -> list[Computed]:
+    """The loaded indices that the sizes depend on."""
+    return sorted(leaf for leaf in index.leaves(*sizes) if isinstance(leaf, Computed))
+
+
 def number(type: ScalarType, value: float) -> Const:
     return Const(type, np.asarray(value).astype(type.dtype))
 
@@ -161,9 +170,7 @@ def walk(*roots: Node) -> Iterator[Node]:
             seen.add(node)
             yield node
             pending += node.children
-            pending += [
-                x.node for x in sorted(index.leaves(*node.sizes)) if isinstance(x, Computed)
-            ]
+            pending += [leaf.node for leaf in from_data(*node.sizes)]
 
 
 def dependencies(*roots: Node) -> frozenset[Leaf]:
@@ -249,14 +256,9 @@ class Prefetch:
 
 def prefetches(value: Node, along: Leaf, ahead: dict[Leaf, Size]) -> list[Prefetch]:
     """For what ``value`` reads from outside along a variable: the places further ``ahead``."""
-    return [
-        Prefetch(Address(load.buffer, index.substitute(load.offset, ahead)))
-        for load in walk(value)
-        if isinstance(load, Load)
-        and load.buffer.value
-        and along in index.leaves(load.offset)
-        and not any(isinstance(leaf, Computed) for leaf in index.leaves(load.offset))
-    ]
+    loads = (node for node in walk(value) if isinstance(node, Load) and node.buffer.value)
+    moving = (x for x in loads if along in index.leaves(x.offset) and not from_data(x.offset))
+    return [Prefetch(Address(x.buffer, index.substitute(x.offset, ahead))) for x in moving]
 
 
 @dataclass(frozen=True, slots=True)
@@ -311,7 +313,7 @@ Statement: TypeAlias = (
 
 def through_data(offset: Size) -> frozenset[Leaf]:
     """The loops that reach an offset by way of loaded indices."""
-    return dependencies(*(x.node for x in index.leaves(offset) if isinstance(x, Computed)))
+    return dependencies(*(leaf.node for leaf in from_data(offset)))
 
 
 def evaluated(statement: Statement) -> Sequence[Node]:

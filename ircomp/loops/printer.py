@@ -4,47 +4,31 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ircomp.ir import Leaf, Size, Symbol, Value, index
 from ircomp.loops import nodes
 from ircomp.loops.dispatch import Launch
 from ircomp.loops.functions import LoweredFunction
-from ircomp.loops.nodes import (
-    Address,
-    Apply,
-    Bounds,
-    Check,
-    Computed,
-    Const,
-    Guarded,
-    Load,
-    Loop,
-    Multiply,
-    Node,
-    Position,
-    Prefetch,
-    Reduce,
-    Statement,
-    Store,
-    StoreAddress,
-    Update,
-    Variable,
-    When,
-)
+from ircomp.loops.nodes import Address, Apply, Bounds, Guarded, Load, Node, Statement, Store
 from ircomp.ops.writer import Writer
 from ircomp.plan.blocking import Derived
 from ircomp.plan.vectors import Axis
 
 
 class _Printer:
-    """For one launch. ``names`` has those of the function's values, as its IR prints them."""
+    """For one launch. ``writer`` has the names of the function's values, and ``values`` says which
+    of those the launch's own stand for."""
 
-    def __init__(self, names: Callable[[Value], str]) -> None:
-        self.value, self.lines, self.depth = names, list[str](), 1
+    def __init__(self, writer: Writer, values: dict[Value, Value]) -> None:
+        self.writer, self.values, self.depth = writer, values, 0
+        self.lines: list[str] = []
         self.names: dict[object, str] = {}
         self.counts: Counter[str] = Counter()
         self.definitions: list[str] = []
+
+    def value(self, value: Value) -> str:
+        return self.writer.value(self.values.get(value, value))
 
     def fresh(self, key: object, stem: str) -> str:
         self.names[key] = f"{stem}_{self.counts[stem]}" if self.counts[stem] else stem
@@ -52,13 +36,13 @@ class _Printer:
         return self.names[key]
 
     def leaf(self, leaf: Leaf) -> str:
-        if isinstance(leaf, Computed):
+        if isinstance(leaf, nodes.Computed):
             return self.node(leaf.node)
         if isinstance(leaf, Symbol):
             return self.value(leaf.source) + ("" if leaf.axis is None else f".{leaf.axis}")
         if isinstance(leaf, Derived) and leaf not in self.names:
             definition = self.size(leaf.definition)
-            self.definitions.append(f"  let {self.fresh(leaf, 'size')} = {definition}")
+            self.definitions.append(f"let {self.fresh(leaf, 'size')} = {definition}")
         return self.names.get(leaf) or self.fresh(leaf, leaf.name)
 
     def size(self, size: Size) -> str:
@@ -71,18 +55,18 @@ class _Printer:
         buffer = at.buffer
         if buffer not in self.names and not buffer.value:
             extent = f"{buffer.element}[{self.size(buffer.size)}] at {self.size(buffer.start)}"
-            self.definitions.append(f"  let {self.fresh(buffer, 'scratch')} = {extent}")
+            self.definitions.append(f"let {self.fresh(buffer, 'scratch')} = {extent}")
         name = self.value(buffer.value) if buffer.value else self.names[buffer]
         return f"{name}[{self.size(at.offset)}{f' if {self.holds(guard)}' if guard else ''}]"
 
     def node(self, node: Node) -> str:
         """An op's result gets a line of its own, so that what is shared is written once."""
         match node:
-            case Const():
+            case nodes.Const():
                 return str(node.data)
-            case Position():
+            case nodes.Position():
                 return self.size(node.size)
-            case Variable(value=Value() as value):
+            case nodes.Variable(value=Value() as value):
                 return self.value(value)
             case Load():
                 return self.place(node, node.guard)
@@ -105,58 +89,52 @@ class _Printer:
         outer = set(self.names)
         for statement in body:
             self.statement(statement)
-        for key in [key for key in self.names if isinstance(key, Apply | Guarded)]:
-            if key not in outer:
+        for key in set(self.names) - outer:
+            if isinstance(key, Apply | Guarded):
                 del self.names[key]
         self.depth -= 1
 
     def _loop(self, axis: Axis) -> str:
         head = f"for {self.leaf(axis.leaf)} from {self.size(axis.low)} to {self.size(axis.high)}"
         notes = [f"{self.leaf(leaf)} = {self.size(size)}" for leaf, size in axis.aliases.items()]
-        notes += [
-            f"{n} {what}" for n, what in ((axis.lanes, "lanes"), (axis.unroll, "unrolled")) if n > 1
-        ]
-        return ", ".join([head, *notes])
+        counts = {"lanes": axis.lanes, "unrolled": axis.unroll}
+        return ", ".join([head, *notes, *(f"{n} {what}" for what, n in counts.items() if n > 1)])
 
     def statement(self, s: Statement) -> None:
         values = list(map(self.node, nodes.evaluated(s)))
         match s:
-            case Loop():
+            case nodes.Loop():
                 self.nested(self._loop(s.axis), s.body)
-            case When():
+            case nodes.When():
                 self.nested(f"if {self.holds(s.bounds)}", s.body)
-            case Reduce() | Update():
-                assigned = f"{', '.join(map(self.node, s.variables))} = {', '.join(values)}"
-                self.nested(f"reduce {assigned}", s.body) if isinstance(s, Reduce) else self.line(
-                    assigned
-                )
+            case nodes.Reduce():
+                totals = ", ".join(map(self.node, s.variables))
+                self.nested(f"reduce {totals} = {', '.join(values)}", s.body)
+            case nodes.Update():
+                self.line(f"{', '.join(map(self.node, s.variables))} = {', '.join(values)}")
             case Store():
                 self.line(f"{self.place(s, s.guard)} = {values[0]}")
-            case Check():
+            case nodes.Check():
                 self.line(f"assert {values[0]}, {json.dumps(s.error.message)}")
-            case StoreAddress():
+            case nodes.StoreAddress():
                 otherwise = f" else &{self.place(s.otherwise)}" if s.otherwise else ""
                 self.line(f"{self.place(s.entry)} = &{self.place(s.address, s.guard)}{otherwise}")
-            case Prefetch():
+            case nodes.Prefetch():
                 self.line(f"prefetch {self.place(s.address)}")
-            case Multiply():
+            case nodes.Multiply():
                 self.line(f"multiply with {s.shape.instruction.name}, {s.shape.vectors} vectors:")
-                for name, given in s.arguments().items():
-                    text = (
-                        f"&{self.place(given)}" if isinstance(given, Address) else self.size(given)
-                    )
+                for name, x in s.arguments().items():
+                    text = f"&{self.place(x)}" if isinstance(x, Address) else self.size(x)
                     self.line(f"  {name} = {text}")
 
     def launch(self, launch: Launch) -> list[str]:
-        self.depth = 0
-        self.nested(
-            f"for each {self.leaf(launch.task)} below {self.size(launch.tasks)}", launch.body
-        )
-        return [*(line[2:] for line in self.definitions), *self.lines]
+        head = f"for each {self.leaf(launch.task)} below {self.size(launch.tasks)}"
+        self.nested(head, launch.body)
+        return self.definitions + self.lines
 
 
 def loops_text(functions: Sequence[LoweredFunction]) -> str:
-    writer, lines, first = Writer(elide=True), [], dict[Launch, int]()
+    writer, lines, printed = Writer(elide=True), [], set()
     for lowered in functions:
         writer.function(lowered.function)  # This gives the values their names.
         for number, (op, versions) in enumerate(lowered.dispatches.items()):
@@ -164,10 +142,11 @@ def loops_text(functions: Sequence[LoweredFunction]) -> str:
             lines.append(f"{writer.symbol(lowered.function.name)} #{number}{place}:")
             for bounds, launches, values in versions:
                 for launch in launches:
-                    printer = _Printer(lambda v, values=values: writer.value(values.get(v, v)))  # type: ignore[misc]
+                    printer = _Printer(writer, values)
                     if len(versions) > 1:
                         lines.append(f"  // if {printer.holds(bounds)}" if bounds else "  // else")
-                    is_new = first.setdefault(launch, len(lines)) == len(lines)
-                    shown = printer.launch(launch) if is_new else ["as an earlier dispatch"]
+                    seen = launch in printed
+                    printed.add(launch)
+                    shown = ["as an earlier dispatch"] if seen else printer.launch(launch)
                     lines += [f"  {line}" for line in shown]
     return "".join(f"{line}\n" for line in lines)

@@ -11,25 +11,16 @@ from ircomp.analysis.bodies import accumulator_type, combiner
 from ircomp.ir import Leaf, Op, ScalarType, Size, index
 from ircomp.loops import nests, nodes
 from ircomp.loops.elements import Elements
-from ircomp.loops.nodes import (
-    Apply,
-    Const,
-    Load,
-    Loop,
-    Node,
-    Reduce,
-    Statement,
-    Store,
-    Update,
-    Variable,
-    When,
-)
+from ircomp.loops.nodes import Apply, Const, Load, Loop, Node, Reduce, Store, Update, Variable, When
 from ircomp.loops.work import Body, Nest, Work
 from ircomp.ops.movement import Index
 from ircomp.ops.structured import generic_of
 from ircomp.plan.blocking import THREADS, balanced, derived
 from ircomp.plan.vectors import LONGEST_SUM, ROWS_AT_ONCE, ROWS_TOGETHER, Axis
 from ircomp.targets import Target
+
+#: Of windows and of words that hold narrow weights.
+_UNROLLED_EXTENTS = (2, 3, 4, 8, 16)
 
 
 def converted(node: Node, to: ScalarType, unsigned: bool = False) -> Node:
@@ -52,10 +43,8 @@ def _identity(name: str, type: ScalarType) -> Const:
 
 def added_to(initial: Node, total: Node, name: str) -> Node:
     """A reduction's result, from its initial value and the combination of its terms."""
-    if (
-        isinstance(initial, Const)
-        and initial.data.tobytes() == _identity(name, initial.type).data.tobytes()
-    ):
+    identity = _identity(name, initial.type).data.tobytes()
+    if isinstance(initial, Const) and initial.data.tobytes() == identity:
         return converted(total, initial.type)
     return converted(nodes.apply(name, converted(initial, total.type), total), initial.type)
 
@@ -80,12 +69,12 @@ def _summing(axes: Sequence[Axis], body: Body) -> Body:
 def _unrolled(leaves: Sequence[Leaf]) -> list[Axis]:
     """Writing out a short innermost loop makes the shifts that unpack narrow data constant."""
     axes = [Axis.over(leaf) for leaf in leaves]
-    if axes and isinstance(extent := axes[-1].high, int) and 0 < extent <= 16:
-        axes[-1] = replace(axes[-1], unroll=extent if extent in (2, 3, 4, 8, 16) else 1)
+    if axes and isinstance(extent := axes[-1].high, int) and extent in _UNROLLED_EXTENTS:
+        axes[-1] = replace(axes[-1], unroll=extent)
     return axes
 
 
-def _in_order(leaves: Sequence[Leaf], name: str, term: Node, total: Variable) -> list[Statement]:
+def _in_order(leaves: Sequence[Leaf], name: str, term: Node, total: Variable) -> Body:
     """Accumulate one term after another. A scale that only outer loops change is applied to the
     sum of the inner ones."""
     factors = _factors(term) if name == "arith.addf" else []
@@ -94,9 +83,8 @@ def _in_order(leaves: Sequence[Leaf], name: str, term: Node, total: Variable) ->
         if 0 < len(scales) < len(factors) - 1:
             inner = Variable(total.type)
             rest = _product([factor for factor in factors if factor not in scales])
-            part = Reduce(
-                [inner], [_identity(name, total.type)], _in_order(leaves[depth:], name, rest, inner)
-            )
+            summing = _in_order(leaves[depth:], name, rest, inner)
+            part = Reduce([inner], [_identity(name, total.type)], summing)
             update = Update([total], [nodes.apply(name, total, _product([inner, *scales]))])
             return _summing([Axis.over(leaf) for leaf in leaves[:depth]], [part, update])
     return _summing(_unrolled(leaves), [Update([total], [nodes.apply(name, total, term)])])
@@ -151,7 +139,7 @@ def _in_lanes(
     piece = Leaf("piece", index.ceildiv(vector.high, LONGEST_SUM))
     parts = [Variable(total.type) for total in totals]
     vector = vector.part(piece.expr * LONGEST_SUM, LONGEST_SUM)
-    step: list[Statement] = [across_lanes(parts, [vector]), update(totals, parts)]
+    step: Body = [across_lanes(parts, [vector]), update(totals, parts)]
     return Reduce(totals, identities, _summing([*order[:-1], Axis.over(piece)], step))
 
 
@@ -161,7 +149,7 @@ def _step_by_step(
     """For a body that is not known to allow another order."""
     variables = [Variable(value.element) for value in op.results]
     values = elements.body(op, point, op.regions[0].results, (), variables)
-    step: list[Statement] = [*elements.checks(op, point, variables), Update(variables, values)]
+    step: Body = [*elements.checks(op, point, variables), Update(variables, values)]
     return Reduce(variables, initial, _summing(list(map(Axis.over, summed)), step))
 
 

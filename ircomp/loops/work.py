@@ -19,7 +19,7 @@ from ircomp.targets import Target
 STAGGER = 16
 
 Body: TypeAlias = list[Statement]
-#: What to do with a stage's finished elements, one for each result.
+#: A stage's epilogue: what to do with its finished elements, one for each result.
 Finish: TypeAlias = Callable[[Sequence[Node]], Body]
 
 

@@ -7,24 +7,8 @@ from collections.abc import Callable, Container, Sequence
 import numpy as np
 
 from ircomp.dtypes import rounded
-from ircomp.ir import (
-    F32,
-    I64,
-    INDEX,
-    AffineMap,
-    Array,
-    Encoding,
-    Kind,
-    Op,
-    Requirement,
-    ScalarType,
-    Size,
-    Symbol,
-    Type,
-    Value,
-    affine,
-    index,
-)
+from ircomp.ir import AffineMap, Kind, Op, Requirement, Size, Symbol, Value, affine, index
+from ircomp.ir.types import F32, I64, INDEX, Array, Encoding, ScalarType, Type
 from ircomp.ops.builder import Builder
 from ircomp.ops.control import Assert, Dispatch, For
 from ircomp.ops.movement import ExtractSlice, InsertSlice, Pack, Pad, Reshape, Unpack
@@ -55,6 +39,17 @@ def compare(b: Builder, predicate: str, left: Value, right: Value) -> Value:
     return b.value(Scalar(name, predicate=predicate), left, right)
 
 
+def select(b: Builder, condition: Value, chosen: Value, otherwise: Value) -> Value:
+    return scalar(b, "arith.select", condition, chosen, otherwise)
+
+
+def once(b: Builder, key: object, make: Callable[[], Value]) -> Value:
+    """What ``make`` builds, unless a value that was built under ``key`` is still in scope."""
+    if key not in b.available:
+        b.available[key] = (make(),)
+    return b.available[key][0]
+
+
 def convert(b: Builder, value: Value, to: ScalarType, unsigned: bool = False) -> Value:
     """A scalar cast as the named linalg ops do it."""
     source, sign = value.element, "ui" if unsigned else "si"
@@ -77,10 +72,7 @@ def convert(b: Builder, value: Value, to: ScalarType, unsigned: bool = False) ->
 
 def index_value(b: Builder, size: Size) -> Value:
     """An ``index`` that holds ``size``, computed from the values that its symbols stand for."""
-    key = ("size", size)
-    if key not in b.available:
-        b.available[key] = (_compute_size(b, size),)
-    return b.available[key][0]
+    return once(b, ("size", size), lambda: _compute_size(b, size))
 
 
 def _compute_size(b: Builder, size: Size) -> Value:
@@ -134,9 +126,8 @@ def generic(
     written = {loop for map in maps[len(ins) :] for loop in map.used}
     reductions = tuple(loop not in written for loop in range(maps[0].dims if maps else 0))
     block = b.block([value.element for value in (*ins, *outs)], body)
-    return b.add(
-        Generic(tuple(maps), reductions, len(ins), spelling, kernel), [*ins, *outs], [block]
-    )
+    kind = Generic(tuple(maps), reductions, len(ins), spelling, kernel)
+    return b.add(kind, [*ins, *outs], [block])
 
 
 def elementwise(
@@ -167,11 +158,9 @@ def generate(
 
 
 def fill(b: Builder, value: Value, out: Value) -> Value:
-    rank = len(out.shape)
+    rank, spelling = len(out.shape), Spelling("linalg.fill")
     maps = [AffineMap(rank, ()), AffineMap.identity(rank)]
-    return generic(
-        b, [value], [out], maps, lambda x, _: [convert(b, x, out.element)], Spelling("linalg.fill")
-    )[0]
+    return generic(b, [value], [out], maps, lambda x, _: [convert(b, x, out.element)], spelling)[0]
 
 
 def copy(b: Builder, source: Value) -> list[Value]:
@@ -197,14 +186,18 @@ def check(b: Builder, needed: Requirement, about: str = "") -> None:
         sides = index_value(b, needed.left), index_value(b, needed.right)
         holds = compare(b, "eq" if needed.exact else "sle", *sides)
         message = f"{about}: {needed.message}" if about else needed.message
-        if isinstance(needed.left, int) and isinstance(needed.right, int):
-            b.add(Assert(message + needed.ending.format(needed.left, needed.right)), [holds])
-        else:
-            b.add(Assert(message + needed.ending), [holds])
+        is_static = isinstance(needed.left, int) and isinstance(needed.right, int)
+        ending = needed.ending.format(needed.left, needed.right) if is_static else needed.ending
+        b.add(Assert(message + ending), [holds])
 
 
 def assert_equal(b: Builder, left: Size, right: Size, message: str) -> None:
     check(b, Requirement.equal(left, right, message))
+
+
+def assert_shape(b: Builder, shape: Sequence[Size], wanted: Sequence[Size], message: str) -> None:
+    for left, right in zip(shape, wanted):
+        assert_equal(b, left, right, message)
 
 
 def cast(b: Builder, source: Value, declared: Type) -> Value:
@@ -266,10 +259,8 @@ def loop(
     def keep_shapes(values: Sequence[Value]) -> list[Value]:
         return [reshape(b, value, first.shape) for value, first in zip(values, carried)]
 
-    block = b.block(
-        [INDEX, *(value.type for value in carried)],
-        lambda counter, *args: keep_shapes(body(counter, *keep_shapes(args))),
-    )
+    types = [INDEX, *(value.type for value in carried)]
+    block = b.block(types, lambda counter, *args: keep_shapes(body(counter, *keep_shapes(args))))
     return tuple(keep_shapes(b.add(For(), [*bounds, *carried], [block])))
 
 

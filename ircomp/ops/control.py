@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from ircomp.errors import Error, split_sizes
 from ircomp.ir import I1, INDEX, Block, Function, Kind, Op, Requirement, Type, Value, compatible
 from ircomp.ops.builder import require, sizes_of
-
-if TYPE_CHECKING:
-    from ircomp.ops.writer import Writer
+from ircomp.ops.writer import Writer
 
 
 def check_types(values: Sequence[Value], wanted: Sequence[Type], what: str) -> None:
@@ -72,14 +69,14 @@ class If(Kind):
         require(not then.args and not otherwise.args, "its regions take no arguments")
         check_types(otherwise.results, [value.type for value in then.results], "yielded values")
         return [
-            a.tensor.resized([x if not isinstance(x, int) else y for x, y in zip(a.shape, b.shape)])
+            a.tensor.resized([y if isinstance(x, int) else x for x, y in zip(a.shape, b.shape)])
             if a.is_tensor
             else a.type
             for a, b in zip(then.results, otherwise.results)
         ]
 
     def write(self, op: Op, writer: Writer) -> str:
-        arrow = f" -> ({writer.types(op.results)})" * bool(op.results)
+        arrow = f" -> ({writer.types(op.results)})" if op.results else ""
         then, otherwise = (writer.region(block, "scf.yield") for block in op.regions)
         return f"{writer.value(op.operands[0])}{arrow} {then} else {otherwise}"
 
@@ -122,22 +119,16 @@ class Call(Kind):
 
     @staticmethod
     def of(function: Function) -> Call:
-        body = function.body
-        return Call(
-            function.name,
-            tuple(arg.type for arg in body.args),
-            tuple(result.type for result in body.results),
-        )
+        arguments = tuple(arg.type for arg in function.body.args)
+        return Call(function.name, arguments, tuple(value.type for value in function.body.results))
 
     def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
         check_types(operands, self.arguments, "arguments")
         return self.results
 
     def write(self, op: Op, writer: Writer) -> str:
-        return (
-            f"{writer.symbol(self.callee)}({writer.values(op.operands)})"
-            f" : ({writer.types(op.operands)}) -> ({writer.types(op.results)})"
-        )
+        types = f"({writer.types(op.operands)}) -> ({writer.types(op.results)})"
+        return f"{writer.symbol(self.callee)}({writer.values(op.operands)}) : {types}"
 
 
 @dataclass(frozen=True, slots=True)

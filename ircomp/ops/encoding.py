@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ircomp.ir import INDEX, Block, Encoding, Kind, Op, ScalarType, TensorType, Type, Value
 from ircomp.ops.builder import sizes_of, tensor_of
 from ircomp.ops.movement import Index, Movement, Piece
-
-if TYPE_CHECKING:
-    from ircomp.ops.writer import Writer
+from ircomp.ops.writer import Writer
 
 
 class AnyEncodingChange(Movement):

@@ -7,14 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ircomp.errors import Error
 from ircomp.ir import Block, Kind, Op, Requirement, Size, TensorType, Type, Value, index
 from ircomp.ops.builder import require, sizes_of, tensor_of
-
-if TYPE_CHECKING:
-    from ircomp.ops.writer import Writer
+from ircomp.ops.writer import Writer
 
 Index: TypeAlias = tuple[Size, ...]
 
@@ -37,6 +35,11 @@ class Movement(Kind):
     def push(self, op: Op, at: Index) -> Piece | None:
         """Where the first operand's element goes, if the result has no other source but padding."""
         return None
+
+
+def _types_text(op: Op, word: str, writer: Writer) -> str:
+    """``: A to B``, from the first operand's type to the result's."""
+    return f": {writer.type(op.operands[0].type)} {word} {writer.type(op.result.type)}"
 
 
 def _same_sizes(a: Sequence[Size], b: Sequence[Size], message: str) -> Iterator[Requirement]:
@@ -133,16 +136,12 @@ class ExpandShape(AnyReshape):
     def requirements(self, op: Op) -> Iterator[Requirement]:
         yield from AnyReshape.requirements(self, op)
         joined = [index.product(op.result.shape[axis] for axis in group) for group in self.groups]
-        yield from _same_sizes(
-            joined, op.operands[0].shape, "a group's extents do not multiply out"
-        )
+        message = "a group's extents do not multiply out"
+        yield from _same_sizes(joined, op.operands[0].shape, message)
 
     def write(self, op: Op, writer: Writer) -> str:
-        source, *sizes = op.operands
-        return (
-            f"{writer.value(source)} {_groups_text(self.groups)} output_shape {writer.mixed(sizes)}"
-            f" : {writer.type(source.type)} into {writer.type(op.result.type)}"
-        )
+        shape = f"{_groups_text(self.groups)} output_shape {writer.mixed(op.operands[1:])}"
+        return f"{writer.value(op.operands[0])} {shape} {_types_text(op, 'into', writer)}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,11 +155,8 @@ class CollapseShape(AnyReshape):
         return [source.resized([index.product(source.shape[a] for a in g) for g in self.groups])]
 
     def write(self, op: Op, writer: Writer) -> str:
-        source = op.operands[0]
-        return (
-            f"{writer.value(source)} {_groups_text(self.groups)}"
-            f" : {writer.type(source.type)} into {writer.type(op.result.type)}"
-        )
+        source = writer.value(op.operands[0])
+        return f"{source} {_groups_text(self.groups)} {_types_text(op, 'into', writer)}"
 
 
 # Slices
@@ -217,14 +213,19 @@ class AnySlice(Movement):
         yield from _not_negative(sizes)
         for axis, extent in enumerate(self.large(op.operands).shape):
             _, room = self.room(extent, sizes[axis], strides[axis])
-            yield Requirement.at_most(
-                extent - room, extent, f"the slice does not fit in dimension {axis}"
-            )
+            message = f"the slice does not fit in dimension {axis}"
+            yield Requirement.at_most(extent - room, extent, message)
             if axis in self.dropped:
                 yield Requirement.equal(sizes[axis], 1, "only unit dimensions may be dropped")
 
-    def lists_text(self, op: Op, writer: Writer) -> str:
-        return " ".join(map(writer.mixed, self.lists(op.operands)))
+    def in_large(self, op: Op, at: Index) -> Index:
+        """The index in the large tensor of the small one's element ``at``."""
+        window = zip(self.window(op), self.widened(at))
+        return tuple(first + i * step for (first, _, step), i in window)
+
+    def window_text(self, op: Op, writer: Writer) -> str:
+        lists = " ".join(map(writer.mixed, self.lists(op.operands)))
+        return writer.value(self.large(op.operands)) + lists
 
 
 @dataclass(frozen=True, slots=True)
@@ -238,15 +239,10 @@ class ExtractSlice(AnySlice):
         return [tensor_of(operands[0]).resized(self.kept(sizes_of(self.lists(operands)[1])))]
 
     def pull(self, op: Op, at: Index) -> list[Piece]:
-        window = zip(self.window(op), self.widened(at))
-        return [Piece(op.operands[0], tuple(first + i * step for (first, _, step), i in window))]
+        return [Piece(op.operands[0], self.in_large(op, at))]
 
     def write(self, op: Op, writer: Writer) -> str:
-        source = op.operands[0]
-        return (
-            f"{writer.value(source)}{self.lists_text(op, writer)}"
-            f" : {writer.type(source.type)} to {writer.type(op.result.type)}"
-        )
+        return f"{self.window_text(op, writer)} {_types_text(op, 'to', writer)}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -270,16 +266,9 @@ class InsertSlice(AnySlice):
         sizes = self.kept(sizes_of(self.lists(op.operands)[1]))
         yield from _same_sizes(sizes, op.operands[0].shape, "the source does not have those sizes")
 
-    def destination(self, op: Op, at: Index) -> Index:
-        window = zip(self.window(op), self.widened(at))
-        return tuple(first + i * step for (first, _, step), i in window)
-
     def write(self, op: Op, writer: Writer) -> str:
-        small, large = op.operands[:2]
-        return (
-            f"{writer.value(small)} into {writer.value(large)}{self.lists_text(op, writer)}"
-            f" : {writer.type(small.type)} into {writer.type(large.type)}"
-        )
+        small = writer.value(op.operands[0])
+        return f"{small} into {self.window_text(op, writer)} {_types_text(op, 'into', writer)}"
 
 
 # Padding and concatenation
@@ -318,10 +307,7 @@ class Pad(Movement):
         source, fill = op.operands[:2]
         low, high = map(writer.mixed, self.amounts(op.operands))
         body = writer.constant_region(len(source.shape), "tensor.yield", fill)
-        return (
-            f"{writer.value(source)} low{low} high{high} {body}"
-            f" : {writer.type(source.type)} to {writer.type(op.result.type)}"
-        )
+        return f"{writer.value(source)} low{low} high{high} {body} {_types_text(op, 'to', writer)}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -419,15 +405,13 @@ class AnyPack(Movement):
     def write(self, op: Op, writer: Writer) -> str:
         source, destination, *rest = op.operands
         tiles, padding = rest[: len(self.inner)], rest[len(self.inner) :]
-        permuted = list(self.outer) != sorted(self.outer)
-        return (
-            writer.value(source)
-            + f" padding_value({writer.typed(padding)})" * bool(padding)
-            + f" outer_dims_perm = {list(self.outer)}" * permuted
-            + f" inner_dims_pos = {list(self.inner)} inner_tiles = {writer.mixed(tiles)}"
-            + f" into {writer.value(destination)}"
-            + f" : {writer.type(source.type)} -> {writer.type(op.result.type)}"
-        )
+        text = writer.value(source)
+        if padding:
+            text += f" padding_value({writer.typed(padding)})"
+        if list(self.outer) != sorted(self.outer):
+            text += f" outer_dims_perm = {list(self.outer)}"
+        text += f" inner_dims_pos = {list(self.inner)} inner_tiles = {writer.mixed(tiles)}"
+        return f"{text} into {writer.value(destination)} {_types_text(op, '->', writer)}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,9 +31,15 @@ class Rewriter(Builder):
 
     def copy(self, op: Op, operands: Sequence[Value] | None = None) -> Sequence[Value]:
         regions = [self.region(block) for block in op.regions]
-        return self.add(
-            op.kind, self.mapped(op.operands) if operands is None else operands, regions
-        )
+        operands = self.mapped(op.operands) if operands is None else operands
+        return self.add(op.kind, operands, regions)
+
+    def copier(self) -> Rewriter:
+        """A rewriter that changes nothing, and shares this one's current block and value map."""
+        plain = Rewriter()
+        plain.ops, plain.available, plain.mapping = self.ops, self.available, self.mapping
+        plain.location = self.location
+        return plain
 
     def emit(self, op: Op) -> None:
         self.location = op.location

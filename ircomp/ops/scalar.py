@@ -4,31 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ircomp.ir import (
-    F32,
-    F64,
-    I1,
-    INDEX,
-    SCALAR_TYPES,
-    AffineMap,
-    Array,
-    Block,
-    Kind,
-    Op,
-    ScalarType,
-    Size,
-    Type,
-    Value,
-    index,
-)  # fmt: skip
+from ircomp.errors import Error
+from ircomp.ir import AffineMap, Block, Kind, Op, Size, Value, index
+from ircomp.ir.types import F32, F64, I1, INDEX, SCALAR_TYPES, Array, ScalarType, Type
 from ircomp.ops.builder import require, sizes_of
-
-if TYPE_CHECKING:
-    from ircomp.ops.writer import Writer
+from ircomp.ops.writer import Writer
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -89,8 +72,7 @@ class AffineApply(Kind):
         return self.map(sizes[: self.map.dims], sizes[self.map.dims :])[0]
 
     def result_size(self, operands: Sequence[Value]) -> Size | None:
-        sizes = sizes_of(operands)
-        return _manageable(self.apply(sizes))
+        return _manageable(self.apply(sizes_of(operands)))
 
     def write(self, op: Op, writer: Writer) -> str:
         dims, symbols = op.operands[: self.map.dims], op.operands[self.map.dims :]
@@ -135,6 +117,8 @@ PREDICATES = {
     ),
 }  # fmt: skip
 
+#: The most atoms, and the largest coefficient, of an integer that is followed symbolically.
+_MOST_ATOMS, LARGEST_COEFFICIENT = 40, 2**40
 _KINDS = {"i": "int", "f": "float", "c": "complex"}
 _WIDTH_CHANGE = {
     "arith.extsi": 1, "arith.extui": 1, "arith.extf": 1,
@@ -170,15 +154,15 @@ class Scalar(Kind):
         bound: dict[str, ScalarType] = {}
         for type, letter in zip(types, letters):
             if not _fits(type, letter) or bound.setdefault(letter, type.element) is not type:
-                require(False, f"cannot take operands of type {', '.join(map(str, types))}")
+                raise Error(f"cannot take operands of type {', '.join(map(str, types))}")
         known = PREDICATES.get(self.op, (None,))
         require(self.predicate in known, f"unknown predicate {self.predicate}")
         source = types[0].element
         if result.isupper():
             to = self.to or source
-            change = (to.bits > source.bits) - (to.bits < source.bits)
+            change = np.sign(to.bits - source.bits)
             if not _fits(to, result.lower()) or _WIDTH_CHANGE.get(self.op, change) != change:
-                require(False, f"cannot convert {source} to {to}")
+                raise Error(f"cannot convert {source} to {to}")
             return to
         if result == "c":
             require(source in (F32, F64), "complex numbers are made of f32 or f64")
@@ -230,7 +214,7 @@ class Scalar(Kind):
             differ = index.at_most(a + 1, b) or index.at_most(b + 1, a)
             return (a == b) == (predicate == "eq") if differ or a == b else None
         small, large = (a, b) if predicate[1] == "l" else (b, a)
-        slack = large - small - (predicate[2] == "t")
+        slack = large - small - 1 if predicate.endswith("t") else large - small
         return True if index.nonnegative(slack) else False if index.at_most(slack, -1) else None
 
     def write(self, op: Op, writer: Writer) -> str:
@@ -253,25 +237,24 @@ def made_of_extents(*sizes: Size) -> bool:
     return all(leaf.nonnegative for leaf in index.leaves(*sizes))
 
 
-def _weight(size: Size) -> int:
-    return sum(
-        1 + (_weight(atom.left) + _weight(atom.right) if isinstance(atom, index.Compound) else 0)
-        for monomial in index.terms_of(size)
-        for atom in monomial
-    )
+def _atom_count(size: Size) -> int:
+    atoms = [atom for monomial in index.terms_of(size) for atom in monomial]
+    compounds = (atom for atom in atoms if isinstance(atom, index.Compound))
+    return len(atoms) + sum(_atom_count(x.left) + _atom_count(x.right) for x in compounds)
 
 
 def _manageable(size: Size) -> Size | None:
     """``size``, unless it is so long as to slow the algebra or so large that it may wrap."""
-    if any(abs(scale) > 2**40 for scale in index.terms_of(size).values()) or _weight(size) > 40:
-        return None
-    return size
+    may_wrap = any(abs(scale) > LARGEST_COEFFICIENT for scale in index.terms_of(size).values())
+    return None if may_wrap or _atom_count(size) > _MOST_ATOMS else size
 
 
 def constant_of(value: Value) -> Array | None:
     return value.kind.data if isinstance(value.kind, Constant) else None
 
 
-def scalar_name(value: Value) -> str:
-    """The name of the scalar op that defines ``value``, or the empty string."""
-    return value.kind.op if isinstance(value.kind, Scalar) else ""
+def scalar_of(value: Value) -> tuple[str, tuple[Value, ...]]:
+    """The name and operands of the scalar op that defines ``value``, if one does."""
+    if value.owner and isinstance(value.kind, Scalar):
+        return value.kind.op, value.owner.operands
+    return "", ()

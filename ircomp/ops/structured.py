@@ -8,28 +8,13 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from ircomp.errors import Error
-from ircomp.ir import (
-    INDEX,
-    AffineMap,
-    Block,
-    Encoding,
-    Kind,
-    Leaf,
-    Op,
-    Requirement,
-    Size,
-    Type,
-    Value,
-    index,
-)
+from ircomp.ir import AffineMap, Block, Kind, Leaf, Op, Requirement, Size, Value, index
 from ircomp.ir.limits import MAX_LOOPS
+from ircomp.ir.types import INDEX, Encoding, Type
 from ircomp.ops.builder import require, tensor_of
-
-if TYPE_CHECKING:
-    from ircomp.ops.writer import Writer
+from ircomp.ops.writer import Writer
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,7 +154,7 @@ def _intricacy(size: Size) -> int:
     """Numbers come first, then polynomials, then anything with quotients or extremes."""
     if isinstance(size, int):
         return 0
-    return 1 + any(isinstance(atom, index.Compound) for m in size.terms for atom in m)
+    return 2 if any(isinstance(atom, index.Compound) for m in size.terms for atom in m) else 1
 
 
 def _loops_named(block: Block) -> Iterator[int]:

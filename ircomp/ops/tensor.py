@@ -2,28 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from ircomp.ir import (
-    INDEX,
-    Block,
-    Encoding,
-    Kind,
-    Op,
-    Requirement,
-    ScalarType,
-    Size,
-    TensorType,
-    Type,
-    Value,
-)
+from ircomp.ir import Block, Kind, Op, Requirement, Size, Value, index
+from ircomp.ir.types import INDEX, Encoding, ScalarType, TensorType, Type
 from ircomp.ops.builder import require, sizes_of, tensor_of
-
-if TYPE_CHECKING:
-    from ircomp.ops.writer import Writer
+from ircomp.ops.writer import Writer
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,8 +95,8 @@ class FromElements(Kind):
     buffers: tuple[int, ...] | None = None
 
     def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
-        count = math.prod(n if isinstance(n, int) else -1 for n in self.type.shape)
         require(all(isinstance(n, int) for n in self.type.shape), "the shape must be static")
+        count = index.product(self.type.shape)
         require(len(operands) == count, f"expected {count} elements")
         element = self.type.element
         require(all(value.type is element for value in operands), f"expected {element} elements")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ircomp.analysis.bodies import is_copy, needed_values, product_factors
+from ircomp.analysis.bodies import is_copy, is_map, needed_values, product_factors
 from ircomp.ir import I1, AffineMap, Block, Op, Size, Value
 from ircomp.ops import build
 from ircomp.ops.builder import Builder
@@ -66,9 +66,8 @@ def with_all_extents(
     missing = sorted(set(range(len(extents))) - {p for map in maps for p in map.positions})
     if not missing:
         return [], []
-    return [build.empty(b, [extents[loop] for loop in missing], I1)], [
-        AffineMap.select(len(extents), missing)
-    ]
+    unread = build.empty(b, [extents[loop] for loop in missing], I1)
+    return [unread], [AffineMap.select(len(extents), missing)]
 
 
 class StructuredNormalizer(Deduplicating):
@@ -95,9 +94,7 @@ class StructuredNormalizer(Deduplicating):
         if self.conditions and isinstance(op.kind, Assert):
             holds = self[op.operands[0]]
             for condition in self.conditions:
-                holds = build.scalar(
-                    self, "arith.select", condition, holds, build.constant(self, I1, 1)
-                )
+                holds = build.select(self, condition, holds, build.constant(self, I1, 1))
             return self.add(op.kind, [holds])
         return self.copy(op)
 
@@ -109,7 +106,7 @@ class StructuredNormalizer(Deduplicating):
             conditions.append(taken)
             sides.append(self.body(block, []))
             conditions.pop()
-        return [build.scalar(self, "arith.select", condition, a, b) for a, b in zip(*sides)]
+        return [build.select(self, condition, a, b) for a, b in zip(*sides)]
 
     def _structured(self, op: Op) -> Sequence[Value]:
         kind, operands = generic_of(op), self.mapped(op.operands)
@@ -125,14 +122,9 @@ class StructuredNormalizer(Deduplicating):
         if 0 in extents:
             return outs
         groups, straight = _result_groups(op), _is_straight(op.regions[0])
-        whole = all(
-            map.is_projection
-            and all(p is not None or n == 1 for p, n in zip(map.positions, out.shape))
-            for map, out in zip(kind.output_maps, outs)
-        )
-        if not (outs and straight and whole) or any(
-            len({tuple(kind.output_maps[n].used) for n in g}) > 1 for g in groups
-        ):
+        whole = all(map.covers(out.shape) for map, out in zip(kind.output_maps, outs))
+        same_loops = all(len({tuple(kind.output_maps[n].used) for n in g}) == 1 for g in groups)
+        if not (outs and straight and whole and same_loops):
             return self._as_loops(op, operands, extents, [])
         (body,), built, results = op.regions, {}, []
         for n, group in enumerate(map(tuple, groups)):
@@ -159,44 +151,27 @@ class StructuredNormalizer(Deduplicating):
         for number, (arg, value, map) in enumerate(zip(body.args, operands, kind.maps)):
             if arg not in needed or (reduces and number in written):
                 continue
-            scalar = (
-                None
-                if keeps_operands and (value.is_tensor or not reduces)
-                else _uniform_value(value)
-            )
+            is_kept = keeps_operands and (value.is_tensor or not reduces)
+            scalar = None if is_kept else _uniform_value(value)
             if scalar is None:
                 ins.setdefault((value, map), len(ins))
             else:
                 uniform[arg] = scalar if isinstance(scalar, Value) else self.value(scalar)
         out_maps = [kind.maps[n] for n in written]
-        outs = [
-            operands[n]
-            if reduces
-            else build.empty(
-                self,
-                [1 if p is None else extents[p] for p in kind.maps[n].positions],
-                operands[n].element,
-            )
-            for n in written
-        ]
+        outs = [operands[n] for n in written]
+        if not reduces:
+            shapes = ([1 if p is None else extents[p] for p in map.positions] for map in out_maps)
+            outs = [build.empty(self, shape, out.element) for shape, out in zip(shapes, outs)]
         maps = [map for _, map in ins]
         extra, extra_maps = with_all_extents(self, [*maps, *out_maps], extents)
         inputs = [*(value for value, _ in ins), *extra]
 
         def new_body(*args: Value) -> list[Value]:
-            given = uniform | {
-                a: args[ins[key]]
-                for a, key in zip(body.args, zip(operands, kind.maps))
-                if key in ins
-            }
-            given |= (
-                dict(zip((body.args[n] for n in written), args[len(inputs) :])) if reduces else {}
-            )
-            wanted = tuple(
-                inner
-                for inner in body.ops
-                if inner.has_effect or not needed.isdisjoint(inner.results)
-            )
+            reads = zip(body.args, zip(operands, kind.maps))
+            given = uniform | {arg: args[ins[key]] for arg, key in reads if key in ins}
+            if reduces:
+                given |= zip((body.args[n] for n in written), args[len(inputs) :])
+            wanted = tuple(x for x in body.ops if x.has_effect or not needed.isdisjoint(x.results))
             outer = self.point, self.conditions
             self.point, self.conditions = None, []
             results = self.body(Block(tuple(given), wanted, tuple(yielded)), list(given.values()))
@@ -205,20 +180,13 @@ class StructuredNormalizer(Deduplicating):
 
         all_maps = (*maps, *extra_maps, *out_maps)
         same = all_maps == kind.maps and inputs == operands[: kind.inputs]
-        results = build.generic(
-            self, inputs, outs, all_maps, new_body, kind.spelling if same else None
-        )
+        spelling = kind.spelling if same else None
+        results = build.generic(self, inputs, outs, all_maps, new_body, spelling)
         return [self._unless_identity(result) for result in results]
 
     def _unless_identity(self, result: Value) -> Value:
         op = result.owner
-        if (
-            op
-            and len(op.operands) == 2
-            and len(op.results) == 1
-            and is_copy(op)
-            and not op.has_effect
-        ):
+        if op and len(op.operands) == 2 and is_map(op) and is_copy(op):
             (source, _), (first, second), (body,) = op.operands, generic_of(op).maps, op.regions
             if first == second and body.results[0] is body.args[0] and source.type == result.type:
                 return source
@@ -229,11 +197,12 @@ class StructuredNormalizer(Deduplicating):
     ) -> Sequence[Value]:
         kind = generic_of(op)
         ins, outs = operands[: kind.inputs], operands[kind.inputs :]
+
+        def step(i: Value, *carried: Value) -> Sequence[Value]:
+            return self._as_loops(op, [*ins, *carried], extents, [*point, i.size])
+
         if len(point) < kind.rank:
-            return build.loop(
-                self, extents[len(point)], outs,
-                lambda i, *carried: self._as_loops(op, [*ins, *carried], extents, [*point, i.size]),
-            )  # fmt: skip
+            return build.loop(self, extents[len(point)], outs, step)
         places = [map(point) for map in kind.maps]
         args = [
             build.extract(self, value, [build.index_value(self, i) for i in at])

@@ -19,7 +19,8 @@ from ircomp.ops.tensor import Extract, FromElements
 #: A result may be this many times the size of its inputs, plus so many bytes; beyond that it is
 #: cheaper to compute it than to store it.
 _GROWTH, _SLACK = 3, 1 << 18
-_MOST_STEPS = 1 << 28
+#: The interpreter's budget for one dispatch, in elements, and what a step in Python counts for.
+_MOST_STEPS, _PYTHON_STEP = 1 << 28, 10**5
 
 
 def _bytes(values: Sequence[Value]) -> int:
@@ -31,10 +32,10 @@ def _steps(op: Op) -> int:
     if not isinstance(op.kind, Generic):
         return 0
     extents = loop_extents(op)
-    in_order = not all(combiner(op, output) for output in range(len(op.results)))
-    return volume(extents) + in_order * 10**5 * (
-        volume([n for n, r in zip(extents, op.kind.reductions) if r]) - 1
-    )
+    if all(combiner(op, output) for output in range(len(op.results))):
+        return volume(extents)
+    summed = [extent for extent, reduces in zip(extents, op.kind.reductions) if reduces]
+    return volume(extents) + _PYTHON_STEP * (volume(summed) - 1)
 
 
 def _is_worth_folding(op: Op) -> bool:
@@ -45,11 +46,7 @@ def _is_worth_folding(op: Op) -> bool:
 
 
 class _Evaluator(Rewriter):
-    inside = False
-
     def visit(self, op: Op) -> Sequence[Value]:
-        if self.inside:
-            return self.copy(op)
         data = {value: constant_of(self[value]) for value in op.inputs if not value.is_literal}
         known = {value: array for value, array in data.items() if array is not None}
         static = all(isinstance(n, int) for result in op.results for n in result.shape)
@@ -61,10 +58,7 @@ class _Evaluator(Rewriter):
                 return [self.value(Constant(result.type, machine[result])) for result in op.results]
             except Error:
                 pass  # A failed assertion is an error of each call, not of compiling.
-        self.inside = isinstance(op.kind, Dispatch)
-        results = self.copy(op)
-        self.inside = False
-        return results
+        return self.copier().copy(op) if isinstance(op.kind, Dispatch) else self.copy(op)
 
 
 def evaluate_constants(module: Module) -> Module:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
 from ircomp.analysis.reuse import is_repeatable
 from ircomp.analysis.uses import constant_values
@@ -12,23 +11,19 @@ from ircomp.ops import build
 from ircomp.ops.control import Dispatch
 from ircomp.ops.rewrite import Rewriter
 from ircomp.ops.structured import Generic
-from ircomp.plan.fusion import is_tensor_work, plan_groups
+from ircomp.plan.fusion import plan_groups
+from ircomp.plan.groups import Group
 
 
 class _Former(Rewriter):
     def function(self, function: Function) -> Function:
-        self.constants, self.inside = constant_values(function.body), False
+        self.constants = constant_values(function.body)
         return super().function(function)
 
     def visit(self, op: Op) -> Sequence[Value]:
-        outer, self.inside = self.inside, self.inside or isinstance(op.kind, Dispatch | Generic)
-        results = self.copy(op)
-        self.inside = outer
-        return results
+        return self.copier().copy(op) if isinstance(op.kind, Dispatch | Generic) else self.copy(op)
 
     def body(self, block: Block, args: Sequence[Value]) -> list[Value]:
-        if self.inside:
-            return super().body(block, args)
         self.bind(block.args, args)
         planned = plan_groups(block, self.constants)
         groups = {op: group for group in planned for op in group.ops}
@@ -36,14 +31,14 @@ class _Former(Rewriter):
             if op not in groups:
                 self.emit(op)
             elif op is groups[op].ops[-1]:
-                self.location = (groups[op].contraction or op).location
-                region = Block((), tuple(groups[op].ops), op.results)
-                inside, kind = (
-                    partial(super().body, region, []),
-                    Dispatch(notes=(*groups[op].notes,)),
-                )
-                self.bind(op.results, build.dispatch(self, inside, kind))
+                self.bind(op.results, self._dispatch(groups[op]))
         return self.mapped(block.results)
+
+    def _dispatch(self, group: Group) -> Sequence[Value]:
+        self.location = (group.contraction or group.ops[-1]).location
+        region = Block((), tuple(group.ops), group.ops[-1].results)
+        kind = Dispatch(notes=tuple(group.notes))
+        return build.dispatch(self, lambda: self.copier().body(region, []), kind)
 
 
 def form_dispatches(module: Module) -> Module:
@@ -62,12 +57,7 @@ class _Cloner(Rewriter):
         pending = list(op.captures)
         while pending:
             producer = pending.pop().owner
-            if (
-                producer
-                and producer not in cloned
-                and is_tensor_work(producer)
-                and is_repeatable(producer)
-            ):
+            if producer and producer not in cloned and is_repeatable(producer):
                 cloned.add(producer)
                 pending += producer.inputs
         (body,) = op.regions

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ircomp.analysis.bodies import as_contraction, combiner, is_elementwise, is_reduction, scalar_of
+from ircomp.analysis.bodies import as_contraction, combiner, is_elementwise, is_map, is_reduction
 from ircomp.ir import AffineMap, Module, Op, Value, index
 from ircomp.lib.formula import Term, compute, size_term
 from ircomp.ops import build
 from ircomp.ops.rewrite import Rewriter
-from ircomp.ops.scalar import scalar_name
+from ircomp.ops.scalar import scalar_of
 from ircomp.ops.structured import generic_of
 
 
@@ -25,7 +25,7 @@ def _sums_of(op: Op | None, terms: Value) -> bool:
 
 def _softmax_parts(op: Op | None) -> tuple[int, int] | None:
     """The operands that are the numerators and their sums, if ``op`` divides the two."""
-    if op is None or not is_elementwise(op) or len(op.results) != 1 or op.has_effect:
+    if op is None or not is_map(op):
         return None
     (body,), maps = op.regions, generic_of(op).maps
     name, sides = scalar_of(body.results[0])
@@ -37,7 +37,7 @@ def _softmax_parts(op: Op | None) -> tuple[int, int] | None:
         return None
     # Less the maximum, the numerators are at most 1, and so cannot make the sums overflow.
     name, exponent = scalar_of(exp.regions[0].results[0])
-    if name != "math.exp" or scalar_name(exponent[0]) != "arith.subf":
+    if name != "math.exp" or scalar_of(exponent[0])[0] != "arith.subf":
         return None
     return (top, bottom) if maps[top] == maps[-1] and maps[bottom].is_projection else None
 

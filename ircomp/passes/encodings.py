@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ircomp.analysis.bodies import is_elementwise, is_matrix_product, is_reduction, uses_position
+from ircomp.analysis import access
+from ircomp.analysis.bodies import is_map, is_matrix_product, is_reduction, uses_position
 from ircomp.analysis.ranges import Ranges
 from ircomp.analysis.reuse import is_repeatable
 from ircomp.analysis.uses import users_in
@@ -50,7 +51,7 @@ def _composed(encoding: Encoding, step: AffineMap) -> Encoding | None:
 
 def _takes_encodings(op: Op) -> bool:
     """Whether an op can run on tiles as it does on plain tensors."""
-    if not is_elementwise(op) or len(op.results) != 1 or op.has_effect or uses_position(op):
+    if not is_map(op) or uses_position(op):
         return False
     return all(map.is_projection for map in generic_of(op).maps)
 
@@ -102,9 +103,7 @@ class _Propagator(Rewriter):
     def _on_encoded(self, op: Op, encoding: Encoding) -> Value:
         loops = generic_of(op).maps[-1].inverse()
         pairs = zip(op.operands, generic_of(op).maps)
-        operands = [
-            self._encoded(value, _composed(encoding, map.after(loops))) for value, map in pairs
-        ]
+        operands = [self._encoded(v, _composed(encoding, map.after(loops))) for v, map in pairs]
         self.location = op.location
         return self.copy(op, operands)[0]
 
@@ -112,10 +111,7 @@ class _Propagator(Rewriter):
         """``old`` with an encoding, set as far upstream as it can be."""
         if encoding is None or not old.is_tensor:
             return self[old]
-        key = ("encoded", old, encoding)
-        if key not in self.available:
-            self.available[key] = (self._upstream(old, encoding),)
-        return self.available[key][0]
+        return build.once(self, ("encoded", old, encoding), lambda: self._upstream(old, encoding))
 
     def _upstream(self, old: Value, encoding: Encoding) -> Value:
         op, new = old.owner, self[old]
@@ -139,13 +135,9 @@ class _Propagator(Rewriter):
         whole = AffineMap.identity(len(op.result.shape))
         if not isinstance(op.kind, AnyReshape):
             return whole if isinstance(op.kind, Pad) else None
-        ranged = [0 if n == 1 else index.Leaf("i", n).expr for n in op.result.shape]
-        at = reindex(tuple(ranged), op.result.shape, op.operands[0].shape)
-        dims = {
-            leaf: affine.dim(axis)
-            for axis, size in enumerate(ranged)
-            for leaf in index.leaves(size)
-        }
+        ranged = access.variables(op.result.shape)
+        at = reindex(ranged, op.result.shape, op.operands[0].shape)
+        dims = {x: affine.dim(axis) for axis, i in enumerate(ranged) for x in index.leaves(i)}
         if not index.leaves(*at) <= set(dims):
             return None
         return AffineMap(whole.dims, tuple(index.substitute(size, dims) for size in at))

@@ -7,43 +7,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ircomp.analysis.bodies import (
-    as_contraction,
-    needed_ops,
-    needed_values,
-    product_factors,
-    uses_position,
-)
+from ircomp.analysis import bodies
 from ircomp.ir import AffineMap, Block, LoopRoles, Module, Op, Size, Value
+from ircomp.lib.formula import Term, compute
 from ircomp.ops import build
-from ircomp.ops.builder import Builder
 from ircomp.ops.rewrite import Rewriter
 from ircomp.ops.structured import generic_of
 
 
 def part_of_body(b: Rewriter, op: Op, value: Value, args: dict[Value, Value]) -> Value:
     """Compute one value of ``op``'s body again, with ``args`` for the arguments that it needs."""
-    part = Block(tuple(args), tuple(needed_ops(op.regions[0], [value])), (value,))
-    return b.inline(
-        Block((*part.args, *op.captures), part.ops, part.results),
-        [*args.values(), *b.mapped(op.captures)],
-    )[0]
+    ops = tuple(bodies.needed_ops(op.regions[0], [value]))
+    part = Block((*args, *op.captures), ops, (value,))
+    return b.inline(part, [*args.values(), *b.mapped(op.captures)])[0]
 
 
 def inputs_of(op: Op, value: Value) -> list[int]:
     """The numbers of the operands that a value of the body depends on."""
     (body,) = op.regions
-    needed = needed_values(body, [value])
+    needed = bodies.needed_values(body, [value])
     return [number for number, arg in enumerate(body.args) if arg in needed]
 
 
-def multiply_add(b: Builder, left: Value, right: Value, total: Value) -> list[Value]:
-    suffix = "f" if total.element.kind == "float" else "i"
-    return [
-        build.scalar(
-            b, f"arith.add{suffix}", total, build.scalar(b, f"arith.mul{suffix}", left, right)
-        )
-    ]
+def _multiply_add(lhs: Term, rhs: Term, total: Term) -> Term:
+    """Not with operators, which on ``i1`` are and and or."""
+    return total.by_kind("addf", "addi", lhs.by_kind("mulf", "muli", rhs))
 
 
 def _factor_map(op: Op, factor: Value) -> AffineMap | None:
@@ -52,23 +40,18 @@ def _factor_map(op: Op, factor: Value) -> AffineMap | None:
     maps = [kind.maps[number] for number in inputs_of(op, factor)]
     used = sorted({loop for map in maps for loop in map.used})
     widest = next((map for map in maps if map.used == used), None)
-    if widest and all(
-        map.is_projection and set(map.used) <= set(widest.positions)
-        for map in maps
-        if map != widest
-    ):
+    others = (map for map in maps if map != widest)
+    if widest and all(m.is_projection and set(m.used) <= set(widest.positions) for m in others):
         return widest
-    return (
-        AffineMap.select(kind.rank, used)
-        if maps and all(map.is_projection for map in maps)
-        else None
-    )
+    if maps and all(map.is_projection for map in maps):
+        return AffineMap.select(kind.rank, used)
+    return None
 
 
 class _Exposer(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
-        factors = product_factors(op)
-        if not factors or as_contraction(op) or uses_position(op):
+        factors = bodies.product_factors(op)
+        if not factors or bodies.as_contraction(op) or bodies.uses_position(op):
             return self.copy(op)
         left, right = (_factor_map(op, factor) for factor in factors)
         if left is None or right is None:
@@ -80,9 +63,7 @@ class _Exposer(Rewriter):
         ins = [self._factor(op, factor, map) for factor, map in zip(factors, maps)]
         if len({p for map in maps for p in map.positions} - {None}) < left.dims:
             return self.copy(op)
-        return build.generic(
-            self, ins, [self[op.operands[-1]]], maps, lambda *args: multiply_add(self, *args)
-        )
+        return [compute(self, ins, self[op.operands[-1]], maps, _multiply_add)]
 
     def _factor(self, op: Op, factor: Value, map: AffineMap) -> Value:
         kind, numbers = generic_of(op), inputs_of(op, factor)
@@ -91,16 +72,17 @@ class _Exposer(Rewriter):
         same = [operands[number] for number in numbers if kind.maps[number] == map]
         shape: Sequence[Size] = same[0].shape if same else [extents[loop] for loop in map.used]
         whole = AffineMap.identity(len(shape))
-        maps = [
-            whole if kind.maps[n] == map else kind.maps[n].after(map.inverse()) for n in numbers
-        ]
+        maps = [kind.maps[number] for number in numbers]
+        maps = [whole if own == map else own.after(map.inverse()) for own in maps]
         args = [op.regions[0].args[number] for number in numbers]
         if factor in args:
             return same[0]
-        return build.elementwise(
-            self, [operands[number] for number in numbers], factor.element,
-            lambda *given: part_of_body(self, op, factor, dict(zip(args, given))), shape, maps,
-        )  # fmt: skip
+
+        def body(*given: Value) -> Value:
+            return part_of_body(self, op, factor, dict(zip(args, given)))
+
+        ins = [operands[number] for number in numbers]
+        return build.elementwise(self, ins, factor.element, body, shape, maps)
 
 
 def expose_contractions(module: Module) -> Module:

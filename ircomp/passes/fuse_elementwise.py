@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ircomp.analysis.bodies import is_copy, is_elementwise, is_matrix_product, needed_values
+from ircomp.analysis.bodies import is_copy, is_map, is_matrix_product, needed_values
 from ircomp.analysis.overwrites import next_overwrites
 from ircomp.analysis.reuse import reads_per_element, widens
 from ircomp.analysis.uses import constant_values, users_in
@@ -15,6 +15,7 @@ from ircomp.ops.scalar import AffineApply
 from ircomp.ops.structured import Generic, LoopIndex, generic_of
 from ircomp.passes.canonical import with_all_extents
 
+#: In scalar ops. The bound keeps compile time linear.
 _LARGEST_BODY = 60
 
 
@@ -27,10 +28,8 @@ def inline_body(b: Rewriter, op: Op, args: Sequence[Value], loops: AffineMap) ->
             position = AffineMap(loops.dims, (loops.results[inner.kind.loop],))
             dims = [b.value(LoopIndex(loop)) for loop in range(loops.dims)]
             known = position.positions[0]
-            b.bind(
-                inner.results,
-                [b.value(AffineApply(position), *dims) if known is None else dims[known]],
-            )
+            at = b.value(AffineApply(position), *dims) if known is None else dims[known]
+            b.bind(inner.results, [at])
         else:
             b.emit(inner)
     return b.mapped(body.results)
@@ -76,18 +75,15 @@ class _Fuser(Rewriter):
                         self.absorbed.add(producer)
 
     def _may_fuse(self, producer: Op, consumer: Op, number: int) -> bool:
-        if not is_elementwise(producer) or producer.has_effect or len(producer.results) != 1:
+        if not is_map(producer):
             return False
-        if producer.regions[0].args[-1] in needed_values(
-            producer.regions[0], producer.regions[0].results
-        ):
+        (body,) = producer.regions
+        if body.args[-1] in needed_values(body, body.results):
             return False
         if is_copy(producer):
             return True
         # What depends on constants alone is computed once, at compile time.
-        folds = producer.result in self.constants and not self.constants.issuperset(
-            consumer.results
-        )
+        folds = producer.result in self.constants and not self.constants >= set(consumer.results)
         return reads_per_element(consumer, number) <= 1 and (not folds or widens(producer))
 
     def visit(self, op: Op) -> Sequence[Value]:
@@ -103,9 +99,8 @@ class _Fuser(Rewriter):
             for number, value in enumerate(member.operands[: generic_of(member).inputs]):
                 map = generic_of(member).maps[number].after(loops)
                 if number in self.absorbs.get(member, ()) and value.owner:
-                    parts.append(
-                        gather(value.owner, generic_of(value.owner).maps[-1].inverse().after(map))
-                    )
+                    producer_loops = generic_of(value.owner).maps[-1].inverse().after(map)
+                    parts.append(gather(value.owner, producer_loops))
                 else:
                     parts.append(ins.setdefault((self[value], map), len(ins)))
 
@@ -121,10 +116,8 @@ class _Fuser(Rewriter):
         extents = kind.extents([value.shape for value in self.mapped(op.operands)])
         extra, extra_maps = with_all_extents(self, [*maps, *kind.output_maps], extents)
         outs = self.mapped(op.operands[kind.inputs :])
-        inputs = [*(value for value, _ in ins), *extra]
-        return build.generic(
-            self, inputs, outs, [*maps, *extra_maps, *kind.output_maps], lambda *args: write(args)
-        )
+        inputs, maps = [*(v for v, _ in ins), *extra], [*maps, *extra_maps, *kind.output_maps]
+        return build.generic(self, inputs, outs, maps, lambda *args: write(args))
 
 
 def fuse_elementwise(module: Module) -> Module:

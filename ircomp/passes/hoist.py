@@ -55,12 +55,9 @@ class _Fuser(Rewriter):
         self.encoded: dict[tuple[Value, Encoding], Value] = {}
         #: For a tensor that is kept only in encoded form, that form.
         self.stand_in: dict[Value, Value] = {}
-        self.inside = False
         return super().function(function)
 
     def body(self, block: Block, args: Sequence[Value]) -> list[Value]:
-        if self.inside:
-            return super().body(block, args)
         self.bind(block.args, args)
         self._encode_apart(block.args)
         for op in block.ops:
@@ -82,7 +79,7 @@ class _Fuser(Rewriter):
                         self.stand_in.setdefault(value, self.encoded[value, encoding])
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if self.inside or not isinstance(op.kind, Dispatch):
+        if not isinstance(op.kind, Dispatch):
             return self.copy(op)
         (body,) = op.regions
         outputs = [
@@ -95,9 +92,7 @@ class _Fuser(Rewriter):
             borrowed = {value: self[value] for value in op.captures if value in self.stand_in}
             for value in borrowed:
                 self.mapping[value] = self.value(UnsetEncoding(), self.stand_in[value])
-            self.inside = True
-            self.body(body, [])
-            self.inside = False
+            self.copier().body(body, [])
             results = [self.value(SetEncoding(e), self[v]) if e else self[v] for _, v, e in outputs]
             self.mapping.update(borrowed)
             return results

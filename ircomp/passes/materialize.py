@@ -16,21 +16,8 @@ from ircomp.analysis.bodies import as_contraction, is_elementwise, uses_position
 from ircomp.analysis.overwrites import storage
 from ircomp.analysis.padding import needs_mask, padding_after
 from ircomp.interp import scalars
-from ircomp.ir import (
-    AffineMap,
-    Array,
-    Block,
-    Encoding,
-    LoopRoles,
-    Module,
-    Op,
-    Size,
-    TensorType,
-    Type,
-    Value,
-    affine,
-    index,
-)
+from ircomp.ir import AffineMap, Block, LoopRoles, Module, Op, Size, Value, affine, index
+from ircomp.ir.types import Array, Encoding, TensorType, Type
 from ircomp.loops.strategies import STRATEGIES
 from ircomp.ops import build
 from ircomp.ops.control import Call, Dispatch
@@ -77,9 +64,8 @@ def _keeps_order(level: Level, shape: Sequence[Size]) -> bool:
 
 def _mmt4d_maps(batch: int) -> tuple[AffineMap, ...]:
     picks = ((0, 2, 3, 5), (1, 2, 4, 5), (0, 1, 3, 4))
-    return tuple(
-        AffineMap.select(6 + batch, [*range(batch), *(batch + n for n in p)]) for p in picks
-    )
+    loops = ([*range(batch), *(batch + n for n in pick)] for pick in picks)
+    return tuple(AffineMap.select(6 + batch, used) for used in loops)
 
 
 _MMT4D = {_mmt4d_maps(0): Spelling("linalg.mmt4d"), _mmt4d_maps(1): Spelling("linalg.batch_mmt4d")}
@@ -100,12 +86,8 @@ def _tiled_maps(
     counts = [affine.dim(order.index(loop)) for loop in range(len(order))]
     tiled = []
     for map, level in zip(maps, levels):
-        expected = {
-            (axis, tiles[loop])
-            for axis, result in enumerate(map.results)
-            for loop in affine.dims_in(result)
-            if loop in tiles
-        }
+        used = ((axis, loop) for axis, i in enumerate(map.results) for loop in affine.dims_in(i))
+        expected = {(axis, tiles[loop]) for axis, loop in used if loop in tiles}
         if None in tiles or expected != set(level.tiles):
             return None
         outer = [map(counts)[axis] for axis in level.outer]
@@ -178,10 +160,8 @@ class _Materializer(Deduplicating):
                 value = build.reshape(self, value, out_shape)
                 continue
             tiles, out = dict(level.tiles), build.empty(self, out_shape, value.element)
-            sizes = build.sizes(self, list(tiles.values()))
-            value = self.value(
-                Pack(tuple(tiles), level.outer), value, out, *sizes, *filter(None, [fill])
-            )
+            operands = [value, out, *build.sizes(self, list(tiles.values())), *filter(None, [fill])]
+            value = self.value(Pack(tuple(tiles), level.outer), *operands)
         return _Stored(value, layout, shape, padding)
 
     def keep(self, old: Value, stored: _Stored) -> Value:
@@ -206,8 +186,7 @@ class _Materializer(Deduplicating):
                 size = storage_bytes(kind.measured(self.mapped(op.operands)), self.target)
                 return [build.index_value(self, size)]
             case Dim():
-                axis = op.operands[1].size
-                assert isinstance(axis, int)
+                axis = access.as_int(op.operands[1].size)
                 return [build.index_value(self, self.get(op.operands[0]).shape[axis])]
             case Constant(type=TensorType() as type) | FromElements(type) | Parameter(type=type):
                 return self.add(replace(kind, type=type.encoded(None)), self.mapped(op.operands))
@@ -310,14 +289,9 @@ class _Materializer(Deduplicating):
             padding = _padding_of_result(op, stored)
             spelling = kind.spelling if kind.name == "linalg.fill" else None
         ins, out = [s.value for s in stored[:-1]], stored[-1]
+        body, kernel = op.regions[0], self._kernel(op, stored)
         (result,) = build.generic(
-            self,
-            ins,
-            [out.value],
-            maps,
-            lambda *args: self.body(op.regions[0], args),
-            spelling,
-            self._kernel(op, stored),
+            self, ins, [out.value], maps, lambda *args: self.body(body, args), spelling, kernel
         )
         return replace(out, value=result, padding=padding)
 
@@ -346,9 +320,7 @@ class _Materializer(Deduplicating):
                     within = self.value(LoopIndex(len(level.outer) + position))
                     at = build.index_value(self, count.size * size + within.size)
                     real = build.compare(self, "slt", at, limits[axis])
-                    value = build.scalar(
-                        self, "arith.select", real, value, build.constant(self, element, 0)
-                    )
+                    value = build.select(self, real, value, build.constant(self, element, 0))
             return value
 
         limits = {axis: build.index_value(self, stored.shape[axis]) for axis in axes}

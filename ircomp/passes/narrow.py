@@ -10,23 +10,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from ircomp.analysis.bodies import (
-    EXTENSIONS,
-    Contraction,
-    as_contraction,
-    is_elementwise,
-    scalar_of,
-    uses_position,
-)
+from ircomp.analysis.bodies import EXTENSIONS, as_contraction, is_elementwise, is_map, uses_position
 from ircomp.analysis.ranges import Range, Ranges
 from ircomp.analysis.uses import users_in
 from ircomp.ir import I8, I16, I32, AffineMap, Block, Module, Op, ScalarType, Size, Value, index
+from ircomp.lib.formula import Term, compute, size_term
 from ircomp.ops import build
 from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.scalar import scalar_of
 from ircomp.ops.structured import generic_of
 from ircomp.passes.canonical import with_all_extents
-from ircomp.passes.expose import inputs_of, multiply_add, part_of_body
+from ircomp.passes.expose import inputs_of, part_of_body
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,12 +38,10 @@ class _Factor:
 
 
 def _narrowest(range: Range) -> tuple[ScalarType, bool] | None:
-    choices = (
-        (Range.signed(8), I8, False),
-        (Range.unsigned(8), I8, True),
-        (Range.signed(16), I16, False),
-    )
-    return next(((type, unsigned) for fits, type, unsigned in choices if range.within(fits)), None)
+    for type, unsigned in ((I8, False), (I8, True), (I16, False)):
+        if range.within(Range.unsigned(type.bits) if unsigned else Range.signed(type.bits)):
+            return type, unsigned
+    return None
 
 
 def _only_truncated(value: Value, users: Sequence[Op | None]) -> bool:
@@ -57,10 +51,8 @@ def _only_truncated(value: Value, users: Sequence[Op | None]) -> bool:
             return False
         (body,) = user.regions
         args = {arg for arg, operand in zip(body.args, user.operands) if operand is value}
-        readers = [op for op in body.ops if not args.isdisjoint(op.inputs)]
-        if not args.isdisjoint(body.results) or any(
-            op.kind.name != "arith.trunci" for op in readers
-        ):
+        readers = {op.kind.name for op in body.ops if not args.isdisjoint(op.inputs)}
+        if not args.isdisjoint(body.results) or not readers <= {"arith.trunci"}:
             return False
     return True
 
@@ -78,82 +70,53 @@ class _Narrower(Rewriter):
         return super().body(block, args)
 
     def _range(self, tensor: Value, unsigned: bool) -> Range:
-        return (
-            self.ranges.of(tensor).as_unsigned(tensor.element)
-            if unsigned
-            else self.ranges.of(tensor)
-        )
+        signed = self.ranges.of(tensor)
+        return signed.as_unsigned(tensor.element) if unsigned else signed
 
     def _factor(
         self, tensor: Value, map: AffineMap, unsigned: bool, summed: Sequence[int]
     ) -> _Factor | None:
         op, whole = tensor.owner, self._range(tensor, unsigned)
         narrowest = _narrowest(whole)
-        if (
-            op
-            and is_elementwise(op)
-            and len(op.results) == 1
-            and not (op.has_effect or uses_position(op))
-            and whole == self.ranges.of(tensor)
-        ):
-            self.ranges.enter(op)
-            main, zero_point = op.regions[0].results[0], None
-            while (step := scalar_of(main))[0] == "arith.extsi":
-                (main,) = step[1]
+        if not op or not is_map(op) or uses_position(op) or whole != self.ranges.of(tensor):
+            return narrowest and _Factor(tensor, *narrowest)
+        self.ranges.enter(op)
+        main = op.regions[0].results[0]
+        name, parts = scalar_of(main)
+        while name == "arith.extsi":
+            (main,) = parts
             name, parts = scalar_of(main)
-            if name == "arith.subi":
-                x, z = (self.ranges.of(part) for part in parts)
-                loops = generic_of(op).maps[-1].inverse().after(map)
-                varies = {
-                    loop
-                    for n in inputs_of(op, parts[1])
-                    for loop in generic_of(op).maps[n].after(loops).used
-                }
-                fits, exact = _narrowest(x), x.minus(z).within(Range.signed(main.element.bits))
-                needed = z == (0, 0) or not narrowest or narrowest[0] is not I8
-                if (
-                    fits
-                    and fits[0] is I8
-                    and exact
-                    and needed
-                    and varies.isdisjoint(summed)
-                    and map.is_projection
-                ):
-                    main, zero_point, narrowest = parts[0], None if z == (0, 0) else parts[1], fits
-            return narrowest and _Factor(tensor, *narrowest, main, zero_point)
-        return narrowest and _Factor(tensor, *narrowest)
+        if name == "arith.subi" and map.is_projection:
+            x, z = (self.ranges.of(part) for part in parts)
+            maps = generic_of(op).maps
+            loops = maps[-1].inverse().after(map)
+            varies = {loop for n in inputs_of(op, parts[1]) for loop in maps[n].after(loops).used}
+            fits, exact = _narrowest(x), x.minus(z).within(Range.signed(main.element.bits))
+            needed = z == (0, 0) or not narrowest or narrowest[0] is not I8
+            if fits and fits[0] is I8 and exact and needed and varies.isdisjoint(summed):
+                return _Factor(tensor, *fits, parts[0], None if z == (0, 0) else parts[1])
+        return narrowest and _Factor(tensor, *narrowest, main)
 
     def visit(self, op: Op) -> Sequence[Value]:
         contraction = as_contraction(op)
         if not contraction or op.result.element.kind != "int" or op.result.element.bits < 32:
             return self.copy(op)
-        kind, summed = generic_of(op), contraction.roles.k
-        found = [
-            self._factor(*given, summed)
-            for given in zip(op.operands, kind.maps, contraction.unsigned)
-        ]
+        kind, summed, signs = generic_of(op), contraction.roles.k, contraction.unsigned
+        found = (self._factor(*given, summed) for given in zip(op.operands, kind.maps, signs))
         factors = [factor for factor in found if factor]
         narrower = any(factor.type.bits < factor.tensor.element.bits for factor in factors)
         extents = kind.extents([value.shape for value in self.mapped(op.operands)])
-        if (
-            len(factors) < 2
-            or not (narrower or op.result.element.bits > 32)
-            or not self._fits_32_bits(op, contraction, extents)
-        ):
+        count = index.product(extents[loop] for loop in summed)
+        gains = len(factors) == 2 and (narrower or op.result.element.bits > 32)
+        if not gains or not self._fits_32_bits(op, signs, count):
             return self.copy(op)
-        return [
-            self._narrowed(op, factors, extents, index.product(extents[loop] for loop in summed))
-        ]
+        return [self._narrowed(op, factors, list(map(self._bytes, factors, signs)), extents, count)]
 
-    def _fits_32_bits(self, op: Op, contraction: Contraction, extents: Sequence[Size]) -> bool:
-        left, right = map(self._range, op.operands[:2], contraction.unsigned)
-        count = index.product(extents[loop] for loop in contraction.roles.k)
-        small = isinstance(count, int) and left.times(right).times(Range(0, count)).within(
-            Range.signed(32)
-        )
-        return (
-            op.result.element is I32 or small or _only_truncated(op.result, self.users[op.result])
-        )
+    def _fits_32_bits(self, op: Op, unsigned: Sequence[bool], count: Size) -> bool:
+        if op.result.element is I32 or _only_truncated(op.result, self.users[op.result]):
+            return True
+        product = Range.times(*map(self._range, op.operands[:2], unsigned))
+        return isinstance(count, int) and product.times(Range(0, count)).within(Range.signed(32))
 
     def _part(
         self, factor: _Factor, part: Value, type: ScalarType, dropped: Sequence[int] = ()
@@ -173,34 +136,23 @@ class _Narrower(Rewriter):
         if as_given and maps[0] == AffineMap.identity(len(shape)):
             return ins[0]
 
-        def compute(*given: Value) -> Value:
+        def body(*given: Value) -> Value:
             return build.convert(self, part_of_body(self, op, part, dict(zip(args, given))), type)
 
         key = ("part", part, type, tuple(dropped))
-        if key not in self.available:
-            self.available[key] = (build.elementwise(self, ins, type, compute, shape, maps),)
-        return self.available[key][0]
+        return build.once(self, key, lambda: build.elementwise(self, ins, type, body, shape, maps))
 
     def _bytes(self, factor: _Factor, unsigned: bool) -> Value:
-        tensor = self[factor.tensor]
         if factor.main:
             return self._part(factor, factor.main, factor.type)
+        convert = partial(build.convert, self, to=factor.type, unsigned=unsigned)
+        tensor = self[factor.tensor]
         if tensor.element is factor.type:
             return tensor
-        return build.elementwise(
-            self,
-            [tensor],
-            factor.type,
-            lambda x: build.convert(self, x, factor.type, unsigned),
-        )
+        return build.elementwise(self, [tensor], factor.type, convert)
 
     def _sums(
-        self,
-        tensor: Value,
-        unsigned: bool,
-        map: AffineMap,
-        out_map: AffineMap,
-        extents: Sequence[Size],
+        self, x: Value, unsigned: bool, map: AffineMap, out_map: AffineMap, extents: Sequence[Size]
     ) -> tuple[Value, AffineMap]:
         """The sums of one factor along K, and their map from the result's dims."""
         loops = map.used
@@ -209,77 +161,42 @@ class _Narrower(Rewriter):
         maps = [map.after(onto), kept.after(onto)]
         extra, extra_maps = with_all_extents(self, maps, [extents[loop] for loop in loops])
         zeros = build.full(self, [extents[loop] for loop in kept.used], I32, 0)
-
-        def add(*args: Value) -> list[Value]:
-            return [
-                build.scalar(
-                    self, "arith.addi", args[-1], build.convert(self, args[0], I32, unsigned)
-                )
-            ]
-
-        (sums,) = build.generic(
-            self, [tensor, *extra], [zeros], [maps[0], *extra_maps, maps[1]], add
-        )
+        ins, maps = [x, *extra], [maps[0], *extra_maps, maps[1]]
+        sums = compute(self, ins, zeros, maps, lambda *args: args[-1] + args[0].to(I32, unsigned))
         return sums, kept.after(out_map.inverse())
 
     def _narrowed(
-        self, op: Op, factors: Sequence[_Factor], extents: Sequence[Size], count: Size
+        self, op: Op, factors: list[_Factor], ins: list[Value], extents: Sequence[Size], count: Size
     ) -> Value:
+        """``ins`` hold the factors in their narrow types, without their zero points."""
         maps, initial = generic_of(op).maps, self[op.operands[2]]
-        contraction = as_contraction(op)
-        assert contraction
-        tensors, whole = (
-            list(map(self._bytes, factors, contraction.unsigned)),
-            AffineMap.identity(len(initial.shape)),
-        )
 
-        def product(x: Value, y: Value, total: Value) -> list[Value]:
-            wide = (
-                build.convert(self, v, I32, factor.unsigned) for v, factor in zip((x, y), factors)
-            )
-            return multiply_add(self, *wide, total)  # type: ignore[call-arg]
+        def multiply_add(x: Term, y: Term, total: Term) -> Term:
+            return total + x.to(I32, factors[0].unsigned) * y.to(I32, factors[1].unsigned)
 
-        (raw,) = build.generic(
-            self, tensors, [build.full(self, initial.shape, I32, 0)], maps, product
-        )
-        corrections: list[tuple[Value, AffineMap]] = []
-        for side, factor in enumerate(factors):
-            if factor.zero_point:
+        raw = compute(self, ins, build.full(self, initial.shape, I32, 0), maps, multiply_add)
+        whole = AffineMap.identity(len(initial.shape))
+        parts = [(initial, whole), (raw, whole)]
+        for side, other in ((0, 1), (1, 0)):
+            if zero_point := factors[side].zero_point:
                 places = maps[side].after(maps[2].inverse())
                 dropped = [axis for axis, place in enumerate(places.results) if place == 0]
-                corrections.append((self._part(factor, factor.zero_point, I32, dropped), places))
-                corrections.append(
-                    self._sums(
-                        tensors[1 - side],
-                        factors[1 - side].unsigned,
-                        maps[1 - side],
-                        maps[2],
-                        extents,
-                    )
-                )
+                parts.append((self._part(factors[side], zero_point, I32, dropped), places))
+                unsigned = factors[other].unsigned
+                parts.append(self._sums(ins[other], unsigned, maps[other], maps[2], extents))
+        depth = size_term(self, count)
 
-        def corrected(start: Value, total: Value, *terms: Value) -> Value:
-            for zero_point, sums in zip(terms[::2], terms[1::2]):
-                total = build.scalar(
-                    self, "arith.subi", total, build.scalar(self, "arith.muli", zero_point, sums)
-                )
-            if len(terms) == 4:
-                both = build.scalar(self, "arith.muli", terms[0], terms[2])
-                (total,) = multiply_add(self, both, build.convert(self, depth, I32), total)
-            return build.scalar(
-                self, "arith.addi", start, build.convert(self, total, start.element)
-            )
+        def corrected(start: Term, total: Term, *rest: Term) -> Term:
+            zero_points, sums = rest[:-1:2], rest[1::2]
+            for zero_point, of_other in zip(zero_points, sums):
+                total -= zero_point * of_other
+            if len(zero_points) == 2:
+                total += zero_points[0] * zero_points[1] * depth.to(I32)
+            return start + total.to(start.type)
 
-        depth = build.index_value(self, count)
-        ins = [initial, raw, *(tensor for tensor, _ in corrections)]
-        return build.elementwise(
-            self,
-            ins,
-            initial.element,
-            corrected,
-            raw.shape,
-            [whole, whole, *(m for _, m in corrections)],
-        )
+        tensors, read = zip(*parts)
+        out = build.empty(self, raw.shape, initial.element)
+        return compute(self, tensors, out, [*read, whole], corrected)
 
 
 def narrow_contractions(module: Module) -> Module:

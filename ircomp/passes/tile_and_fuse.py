@@ -15,6 +15,7 @@ from ircomp.plan import spans
 from ircomp.plan.spans import Box, Span
 from ircomp.plan.tiling import Nest, Place, Plan, Read
 
+#: In characters of one affine expression, well under the parser's limit.
 _LONGEST_TEXT = 200
 
 
@@ -81,11 +82,8 @@ class _Tiler(Rewriter):
                 half = index.polynomial(dict(terms[: len(terms) // 2]))
                 name, left, right = "addi", half, size - half
             elif not isinstance(atom, index.Compound):
-                name, left, right = (
-                    "muli",
-                    monomial[0].expr,
-                    index.polynomial({monomial[1:]: scale}),
-                )
+                name, left = "muli", monomial[0].expr
+                right = index.polynomial({monomial[1:]: scale})
             elif atom.operator == "mod":
                 quotient = self._short(self._short(atom.left) // self._short(atom.right))
                 name, left, right = "subi", atom.left, quotient * self._short(atom.right)
@@ -169,11 +167,9 @@ class _Tiler(Rewriter):
             return source
         if isinstance(value.kind, Empty):
             return build.empty(self, shape, value.element)
+        offsets = self.sizes(span.start - outer.start for span, outer in zip(box, held))
         key = "slice", source, box
-        if key not in self.available:
-            offsets = self.sizes(span.start - outer.start for span, outer in zip(box, held))
-            self.available[key] = (build.extract_slice(self, source, offsets, shape),)
-        return self.available[key][0]
+        return build.once(self, key, lambda: build.extract_slice(self, source, offsets, shape))
 
     def _gather(self, ranges: Mapping[Leaf, Span], pieces: Sequence[Piece]) -> Value:
         """A tensor over ``ranges`` that holds the first piece that applies."""
@@ -195,7 +191,7 @@ class _Tiler(Rewriter):
                     chosen = build.extract(self, chosen, within)
                 for bound in bounds:
                     holds = build.compare(self, "sge", number(bound), number(0))
-                    chosen = build.scalar(self, "arith.select", holds, chosen, found or chosen)
+                    chosen = build.select(self, holds, chosen, found or chosen)
                 found = chosen
             assert found
             return found
@@ -218,9 +214,8 @@ class _Tiler(Rewriter):
         a remainder does, is applied beforehand."""
         ranges, piece = place.ranges, read.piece
         point = {leaf: span.start + affine.dim(n) for n, (leaf, span) in enumerate(ranges.items())}
-        local = [
-            index.substitute(i, point) - (spans.ends(i, ranges) or (0, 0))[0] for i in piece.at
-        ]
+        starts = ((spans.ends(i, ranges) or (0, 0))[0] for i in piece.at)
+        local = [index.substitute(i, point) - start for i, start in zip(piece.at, starts)]
         alike = index.leaves(*local).issubset(affine.dim_leaves(len(ranges)))
         if alike and not any(spans.compounds(*piece.at)):
             return self._slice(piece.value, read.box), AffineMap(len(ranges), tuple(local))

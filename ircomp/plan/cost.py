@@ -18,7 +18,7 @@ from ircomp.analysis.ranges import Ranges
 from ircomp.ir import Module, Op, Value
 from ircomp.ops.movement import AnyReshape
 from ircomp.ops.scalar import Constant
-from ircomp.plan import blocking, tiling
+from ircomp.plan import tiling
 from ircomp.plan.blocking import MatrixProblem, choose_blocks
 from ircomp.plan.kernels import choose_tiles, encoding_of
 from ircomp.plan.tiling import Figures, Plan, Tile
@@ -119,17 +119,12 @@ def kernel_tiling(
         return None
     roles, rhs = contraction.roles, product.operands[tiles.rhs]
     sides = (roles.m, roles.n) if tiles.rhs else (roles.n, roles.m)
-    batch, m, n, k = (
-        access.volume([extents[loop] for loop in loops]) for loops in (roles.batch, *sides, roles.k)
-    )
+    by_role = (roles.batch, *sides, roles.k)
+    batch, m, n, k = (access.volume([extents[loop] for loop in loops]) for loops in by_role)
     fills_lhs = fused is not None and fused is not rhs
     fills_rhs = not isinstance(storage(rhs).kind, Constant)
     shape = MatrixProblem(batch, m, n, k, tiles.instruction, tiles.vectors, fills_lhs, fills_rhs)
-    blocks = choose_blocks(shape, target)
-    rows, columns, depth = (
-        min(access.estimate(blocking.evaluate(size, {blocking.THREADS: threads})), whole)
-        for size, whole in ((blocks.rows, m), (blocks.columns, n), (blocks.depth, k))
-    )
+    rows, columns, depth = map(min, choose_blocks(shape, target).estimates(threads), (m, n, k))
     upright = (rows, columns) if tiles.rhs else (columns, rows)
     named = {"rows": rows, "columns": columns, "depth": depth}
     return in_blocks(ops, product, *upright, depth), named

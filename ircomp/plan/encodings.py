@@ -7,13 +7,13 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from ircomp.analysis.access import volume
-from ircomp.analysis.bodies import is_copy, is_matrix_product, is_reduction
+from ircomp.analysis.bodies import has_windows, is_copy, is_matrix_product, is_reduction
 from ircomp.analysis.reuse import is_repeatable
 from ircomp.ir import Block, Encoding, Function, Op, Value
 from ircomp.ops.control import Dispatch
 from ircomp.ops.encoding import AnyEncodingChange, SetEncoding
 from ircomp.ops.movement import InsertSlice
-from ircomp.ops.structured import Generic, generic_of
+from ircomp.ops.structured import Generic
 from ircomp.plan.layouts import fits
 
 
@@ -31,9 +31,9 @@ def _feeding(value: Value, local: set[Op]) -> list[Op] | None:
 
 def _fills_panels(dispatch: Op) -> bool:
     """Whether the dispatch can pack a factor block by block, each element about once."""
-    first, *others = [op for op in dispatch.regions[0].ops if is_reduction(op)] or [dispatch]
-    is_product = not others and is_matrix_product(first)
-    return is_product and not any(map.has_windows for map in generic_of(first).maps)
+    reductions = list(filter(is_reduction, dispatch.regions[0].ops))
+    is_product = len(reductions) == 1 and is_matrix_product(reductions[0])
+    return is_product and not has_windows(reductions[0])
 
 
 def plan_hoisting(block: Block, constants: set[Value]) -> dict[Op, list[Op]]:
@@ -70,14 +70,8 @@ def plan_hoisting(block: Block, constants: set[Value]) -> dict[Op, list[Op]]:
 
 
 def _outside_dispatches(block: Block) -> list[Op]:
-    nested = [
-        op
-        for outer in block.ops
-        if not isinstance(outer.kind, Dispatch)
-        for region in outer.regions
-        for op in _outside_dispatches(region)
-    ]
-    return [*block.ops, *nested]
+    regions = (x for op in block.ops if not isinstance(op.kind, Dispatch) for x in op.regions)
+    return [*block.ops, *(op for region in regions for op in _outside_dispatches(region))]
 
 
 def _convolution_input(body: Block, value: Value) -> Encoding | None:
@@ -95,11 +89,10 @@ class Forms:
     """The encodings that a function wants of each tensor, once they are hoisted."""
 
     def __init__(self, function: Function) -> None:
-        outside = _outside_dispatches(function.body)
         self.wanted: dict[Value, dict[Encoding, None]] = defaultdict(dict)
         self._read_by_dispatches: set[Value] = set()
         self._needed_plain = set(function.body.results)
-        for op in outside:
+        for op in _outside_dispatches(function.body):
             if isinstance(op.kind, SetEncoding):
                 self.wanted[op.operands[0]][op.kind.encoding] = None
             elif isinstance(op.kind, Dispatch):

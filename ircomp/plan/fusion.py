@@ -10,8 +10,8 @@ import heapq
 import math
 from collections.abc import Iterator, Sequence
 
-from ircomp.analysis import access
-from ircomp.analysis.bodies import body_cost, is_elementwise, is_matrix_product, is_reduction
+from ircomp.analysis import access, bodies
+from ircomp.analysis.bodies import body_cost, has_windows, is_matrix_product, is_reduction
 from ircomp.analysis.overwrites import next_overwrites, reads_only_what_it_writes
 from ircomp.analysis.reuse import is_repeatable, largest_input, widens
 from ircomp.ir import Block, Op, Value
@@ -20,7 +20,7 @@ from ircomp.ops.structured import Generic, generic_of
 from ircomp.ops.tensor import Empty
 from ircomp.plan import cost, tiling
 from ircomp.plan.groups import Group, Grouping
-from ircomp.plan.schedule import schedule, scratch_elements
+from ircomp.plan.schedule import schedule
 
 #: Bounds on a dispatch, which keep compile time linear in the program.
 _MOST_INSTRUCTIONS, _MOST_OPS, _MOST_PATHS = 400, 32, 16
@@ -101,7 +101,8 @@ class _Fusion(Grouping):
                 break
             known[op.result] = piece
             taken.append(op)
-            kept = kept if waiting else len(taken)
+            if not waiting:  # Nothing else reads the ops so far, so the group may end here.
+                kept = len(taken)
         self.assign(Group([], root), taken[:kept])
 
     # 2. Producers of other ops
@@ -112,11 +113,8 @@ class _Fusion(Grouping):
             most, paths = 0.0, 0
             for user, times in self._reads(op):
                 group = self.group_of.get(user)
-                once = (
-                    is_reduction(user)
-                    or not is_tensor_work(user)
-                    or bool(group and group.contraction)
-                )
+                is_stored = not is_tensor_work(user) or (group and group.contraction)
+                once = is_stored or is_reduction(user)
                 outer, ways = (1, 1) if once else self._repeats(user)
                 most, paths = max(most, outer * times), paths + ways
             self.repeats[op] = most, paths
@@ -213,7 +211,7 @@ class _Fusion(Grouping):
 
     def _factor_refusal(self, ops: Sequence[Op], sink: Group, contraction: Op) -> str:
         last = ops[-1]
-        source = largest_input(last) if is_elementwise(last) else None
+        source = largest_input(last) if bodies.is_elementwise(last) else None
         if any(is_reduction(op) or _must_be_stored(op) for op in ops):
             return "it has loops of its own"
         if any(op in self.overwriter for op in ops):
@@ -222,8 +220,7 @@ class _Fusion(Grouping):
             return "it is computed at compile time"
         if source is None or source.element.bits > last.result.element.bits:
             return "its result is cheaper to read than its input"
-        windows = any(map.has_windows for map in generic_of(contraction).maps)
-        if windows or sum(map(is_reduction, sink.ops)) > 1:
+        if has_windows(contraction) or sum(map(is_reduction, sink.ops)) > 1:
             return "each element would be computed many times"
         times = self._repeats_in_panels(last, contraction)
         if cost.worth_recomputing(ops, times):
@@ -268,11 +265,8 @@ def _stages_refusal(ops: Sequence[Op]) -> str:
     serial = plan and plan.stages and not plan.shared
     if not plan or (serial and any(cost.worth_threads(op) for op in ops if is_reduction(op))):
         return "its loops cannot be shared"
-    footprint = sum(
-        access.estimate(scratch_elements(stage)) * value.element.bytes
-        for stage in plan.stages
-        for value in stage.op.results
-    )
+    held = (stage.elements * v.element.bytes for stage in plan.stages for v in stage.op.results)
+    footprint = sum(map(access.estimate, held))
     return "" if cost.stays_cached(footprint) else "its results would not stay in cache"
 
 

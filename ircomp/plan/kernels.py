@@ -69,6 +69,7 @@ def register_vectors(
 ) -> int:
     """The width of the register tile that takes the fewest cycles for these extents."""
     lanes = instruction.lanes(target)
+    # In vectors: the width that large matrices get, and the widest that is worth trying.
     usual = max(1, (2 if target.registers < 32 else 4) // instruction.m)
     widest = 4 if rows and rows <= NARROW else 3 if usual == 2 else usual
 

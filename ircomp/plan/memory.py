@@ -10,14 +10,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from ircomp.analysis import overwrites
 from ircomp.analysis.access import volume
-from ircomp.analysis.overwrites import (
-    captures_read,
-    destinations,
-    reads_only_what_it_writes,
-    storage,
-    tensors_read,
-)
+from ircomp.analysis.overwrites import destinations, storage
 from ircomp.analysis.signatures import shape_ops
 from ircomp.errors import Error
 from ircomp.ir import Block, Function, Op, Size, Value, index
@@ -39,6 +34,10 @@ def stored_bits(value: Value) -> int | None:
     """What an element takes if several share a byte, as they do in narrow constants."""
     is_packed = value.element.bits in (2, 4) and isinstance(storage(value).kind, Constant)
     return value.element.bits if is_packed else None
+
+
+def element_bits(value: Value) -> int:
+    return stored_bits(value) or 8 * value.element.bytes
 
 
 def _tensors(values: Sequence[Value]) -> list[Value]:
@@ -87,7 +86,7 @@ class MemoryPlan:
 
     def _block(self, block: Block, owned: dict[Value, int]) -> dict[Value, int]:
         """``owned`` has the tensors that end with this block. Returns those that it yields."""
-        reads = list(map(tensors_read, block.ops))
+        reads = list(map(overwrites.tensors_read, block.ops))
         last_use = {value: n for n, values in enumerate(reads) for value in values}
         last_use |= dict.fromkeys(map(storage, block.results), len(reads))
 
@@ -133,14 +132,14 @@ class MemoryPlan:
     def _result(self, op: Op, result: Value, dying: dict[Value, int]) -> int:
         if isinstance(op.kind, FromElements):
             return self._take(result)
-        (body,), (large, *_) = op.regions, [*destinations(op), None]
+        (body,), large = op.regions, next(iter(destinations(op)), None)
         last = body.results[0].owner if len(body.results) == 1 else None
-        if large and large in dying and last and reads_only_what_it_writes(body.ops, last):
+        if large in dying and last and overwrites.reads_only_what_it_writes(body.ops, last):
             return dying.pop(large)
         return CALLERS_MEMORY if result in self._returned else self._take(result)
 
     def _loop(self, op: Op, dying: dict[Value, int]) -> list[int]:
-        read_inside = {value: dying.pop(value) for value in captures_read(op) if value in dying}
+        read_inside = {v: dying.pop(v) for v in overwrites.captures_read(op) if v in dying}
         carried = self._take_over(op, op.operands, dying)
         outside, passed = self._busy - set(carried), [carried]
         for block in op.regions:

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ircomp.analysis import access
+from ircomp.analysis import access, bodies
 from ircomp.analysis.bodies import as_contraction, body_cost, is_elementwise, is_reduction
 from ircomp.ir import Leaf, Op, Size, Value, index
 from ircomp.ops.movement import Index, InsertSlice, Pack, Piece, Unpack
@@ -49,6 +49,11 @@ class Stage:
         if contraction := as_contraction(op):
             loops = list(contraction.roles.k)
         return Stage(op, unpack, at, free, point, (*access.leaves_of([point[n] for n in loops]),))
+
+    @property
+    def elements(self) -> Size:
+        """How many it holds in scratch memory for one step of the shared loops."""
+        return index.product(leaf.count for leaf in self.free.values())
 
     def element(self, result: Value, at: Index | None = None) -> Piece:
         """The element of one of the op's results that belongs to the plain index."""
@@ -97,10 +102,8 @@ def _following_unpack(op: Op, ops: Sequence[Op], results: Sequence[Value]) -> Op
         if known.keys().isdisjoint(later.inputs):
             continue
         if isinstance(later.kind, Unpack) and later.operands[0] in known:
-            same = found is None or (found.kind, found.result.shape) == (
-                later.kind,
-                later.result.shape,
-            )
+            first = found or later
+            same = first.kind == later.kind and first.result.shape == later.result.shape
             if not same or known[later.operands[0]].at != start.at:
                 return None
             found = later
@@ -124,9 +127,8 @@ def _root(
     if not reached or not all(value in reached for value in results):
         return None
     # Following the root reaches only part of these, and the rest is filled in in memory.
-    partial = {
-        v for v in reached if v.owner in ops[ops.index(op) + (not inserts) :] and has_border(v)
-    }
+    following = ops[ops.index(op) :] if inserts else ops[ops.index(op) + 1 :]
+    partial = {value for value in reached if value.owner in following and has_border(value)}
     return None if any(not partial.isdisjoint(later.inputs) for later in ops) else (stage, reached)
 
 
@@ -134,10 +136,8 @@ def has_border(value: Value) -> bool:
     """Whether ``value`` has elements besides those of its op's first operand."""
     if not value.owner or not isinstance(value.kind, Pack | InsertSlice):
         return False
-    source = value.owner.operands[0]
-    return isinstance(value.kind, InsertSlice) or index.product(value.shape) != index.product(
-        source.shape
-    )
+    grows = index.product(value.shape) != index.product(value.owner.operands[0].shape)
+    return grows or isinstance(value.kind, InsertSlice)
 
 
 def _bind(op: Op, unpack: Op | None, reads: Sequence[Piece], shared: set[Leaf]) -> Stage | None:
@@ -193,26 +193,21 @@ def _is_costly(op: Op, reads: Sequence[Piece]) -> bool:
 
 def schedule(ops: Sequence[Op], results: Sequence[Value]) -> Schedule | None:
     """A schedule that produces all of ``results`` in one pass, if there is one."""
-    tensor_ops = [op for op in ops if op.results and op.result.is_tensor]
-    forced = [op for op in tensor_ops if op.has_effect or isinstance(op.kind, InsertSlice)]
-    last_reduction = [op for op in tensor_ops if is_reduction(op)][-1:]
+    ops = bodies.tensor_ops(ops)
+    forced = [op for op in ops if op.has_effect or isinstance(op.kind, InsertSlice)]
+    last_reduction = [op for op in ops if is_reduction(op)][-1:]
     # Starting before a pack lets the loops follow the tensor that is read.
-    computing = [op for op in tensor_ops if is_elementwise(op) and body_cost(op)][-1:]
-    for op in forced[:1] or [*last_reduction, *computing, *reversed(tensor_ops)]:
-        if found := _root(op, tensor_ops, results):
+    computing = [op for op in ops if is_elementwise(op) and body_cost(op)][-1:]
+    for op in forced[:1] or [*last_reduction, *computing, *reversed(ops)]:
+        if found := _root(op, ops, results):
             break
     else:
         return None
     root, reached = found
     loops = list(root.free.values())
-    if not any(is_reduction(op) and op is not root.op for op in tensor_ops):
+    if not any(is_reduction(op) and op is not root.op for op in ops):
         return Schedule(root, reached, (), ())
     for count in range(len(loops), -1, -1):
-        if (stages := _stages(root, reached, tensor_ops, set(loops[:count]))) is not None:
+        if (stages := _stages(root, reached, ops, set(loops[:count]))) is not None:
             return Schedule(root, reached, tuple(loops[:count]), tuple(stages))
     raise AssertionError("with no shared loops, every stage is computed whole")
-
-
-def scratch_elements(stage: Stage) -> Size:
-    """How many elements a stage holds for one step of the shared loops."""
-    return index.product(leaf.count for leaf in stage.free.values())

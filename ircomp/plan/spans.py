@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from ircomp.analysis.access import as_int, on_arrays
 from ircomp.ir import Leaf, Size, index
 from ircomp.ir.index import Compound
 
@@ -16,12 +17,6 @@ from ircomp.ir.index import Compound
 _MOST_COMPOUNDS = 40
 #: Steps that are gone through one by one, and how often a longer range is cut before sampling it.
 _LISTED_STEPS, _MOST_CUTS = 1 << 14, 200
-_ON_ARRAYS: dict[str, Callable[..., Any]] = {
-    "floordiv": np.floor_divide,
-    "mod": np.mod,
-    "min": np.minimum,
-    "max": np.maximum,
-}
 
 
 class Span(NamedTuple):
@@ -62,7 +57,8 @@ def ends(size: Size, ranges: Mapping[Leaf, Span]) -> tuple[Size, Size] | None:
         rising = not moving or index.nonnegative(factor)
         if found is None or len(moving) > 1 or not (rising or index.nonnegative(-factor)):
             return None
-        low, high = low + factor * found[not rising], high + factor * found[rising]
+        least, greatest = found if rising else reversed(found)
+        low, high = low + factor * least, high + factor * greatest
     return low, high
 
 
@@ -76,10 +72,8 @@ def _atom_ends(atom: index.Atom, ranges: Mapping[Leaf, Span]) -> tuple[Size, Siz
     (low, high), divisor, apply = left, right[0], index.OPERATORS[atom.operator]
     if atom.operator == "mod" and low // divisor != high // divisor:
         # If the range wraps around, these come to 0 and divisor - 1.
-        return (
-            index.maximum(low - high // divisor * divisor, 0),
-            index.minimum(high - low // divisor * divisor, divisor - 1),
-        )
+        least = index.maximum(low - high // divisor * divisor, 0)
+        return least, index.minimum(high - low // divisor * divisor, divisor - 1)
     return apply(low, right[0]), apply(high, right[1])
 
 
@@ -114,11 +108,6 @@ class Tally(NamedTuple):
     exact: bool = True
 
 
-def number(size: Size | None) -> int:
-    assert isinstance(size, int)
-    return size
-
-
 def tally(shape: Sequence[Size], counters: Sequence[Leaf]) -> Tally:
     """``shape`` depends on ``counters`` alone. Axes that share no counter are counted apart."""
     parts: dict[frozenset[Leaf], list[Size]] = {}
@@ -127,12 +116,9 @@ def tally(shape: Sequence[Size], counters: Sequence[Leaf]) -> Tally:
         sizes = [size, *(other for used in linked for other in parts.pop(used))]
         parts[index.leaves(*sizes)] = sizes
     found = [_Counter().count(sizes, sorted(used)) for used, sizes in parts.items()]
-    idle = math.prod(number(leaf.extent) for leaf in set(counters) - index.leaves(*shape))
-    return Tally(
-        idle * math.prod(part.total for part in found),
-        math.prod(part.largest for part in found),
-        all(part.exact for part in found),
-    )
+    idle = math.prod(as_int(leaf.extent) for leaf in set(counters) - index.leaves(*shape))
+    total, largest = math.prod(x.total for x in found), math.prod(x.largest for x in found)
+    return Tally(idle * total, largest, all(part.exact for part in found))
 
 
 class _Counter:
@@ -144,16 +130,16 @@ class _Counter:
 
     def count(self, shape: Sequence[Size], counters: Sequence[Leaf]) -> Tally:
         used = sorted(index.leaves(*shape))
-        steps = math.prod(number(leaf.extent) for leaf in counters)
+        steps = math.prod(as_int(leaf.extent) for leaf in counters)
         if not used or not steps:
-            volume = math.prod(map(number, shape)) if steps else 0
+            volume = math.prod(map(as_int, shape)) if steps else 0
             return Tally(steps * volume, volume)
-        distinct = math.prod(number(leaf.extent) for leaf in used)
+        distinct = math.prod(as_int(leaf.extent) for leaf in used)
         if distinct <= _LISTED_STEPS or self.cuts >= _MOST_CUTS:
             return _listed(shape, used, steps)
         self.cuts += 1
-        leaf = max(used, key=lambda leaf: number(leaf.extent))
-        others, extent = [other for other in counters if other is not leaf], number(leaf.extent)
+        leaf = max(used, key=lambda leaf: as_int(leaf.extent))
+        others, extent = [other for other in counters if other is not leaf], as_int(leaf.extent)
         period = _period(shape, leaf)
         if not 1 < period <= extent // 2:
             period = extent // 2
@@ -176,11 +162,9 @@ def _factored(size: Size) -> Size:
     def factor(atom: index.Atom) -> Size:
         if not isinstance(atom, Compound):
             return atom.expr
-        left, right, common = _factored(atom.left), _factored(atom.right), index.total([])
-        if atom.operator in ("min", "max"):
-            common = index.polynomial(
-                dict(index.terms_of(left).items() & index.terms_of(right).items())
-            )
+        left, right = _factored(atom.left), _factored(atom.right)
+        shared = index.terms_of(left).items() & index.terms_of(right).items()
+        common = index.polynomial(dict(shared)) if atom.operator in ("min", "max") else 0
         return common + index.OPERATORS[atom.operator](left - common, right - common)
 
     return index.total(index.product(map(factor, m)) * c for m, c in index.terms_of(size).items())
@@ -198,22 +182,12 @@ def _period(shape: Sequence[Size], leaf: Leaf) -> int:
 
 
 def _listed(shape: Sequence[Size], used: Sequence[Leaf], steps: int) -> Tally:
-    extents = [number(leaf.extent) for leaf in used]
+    extents = [as_int(leaf.extent) for leaf in used]
     exact = math.prod(extents) <= _LISTED_STEPS
     if exact:
         points = np.indices(extents).reshape(len(used), -1)
     else:
         points = np.random.default_rng(0).integers(0, extents, (_LISTED_STEPS, len(used))).T
     values = dict(zip(used, points))
-
-    def evaluate(size: Size) -> Any:
-        return sum(math.prod(map(factor, m)) * c for m, c in index.terms_of(size).items())
-
-    def factor(atom: index.Atom) -> Any:
-        if isinstance(atom, Leaf):
-            return values[atom]
-        assert isinstance(atom, Compound)
-        return _ON_ARRAYS[atom.operator](evaluate(atom.left), evaluate(atom.right))
-
-    volumes = np.asarray(math.prod(np.asarray(evaluate(size)).astype(object) for size in shape))
+    volumes = np.asarray(math.prod(on_arrays(size, values).astype(object) for size in shape))
     return Tally(int(volumes.sum()) * steps // volumes.size, int(volumes.max()), exact)

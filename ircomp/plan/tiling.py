@@ -53,10 +53,9 @@ def is_tileable(op: Op) -> bool:
         return False
     if any(value.tensor.encoding for value in (*op.operands, *op.results) if value.is_tensor):
         return False
-    return len({tuple(map.used) for map in result_maps(op)}) == 1 and all(
-        map.is_projection and all(p is not None or n == 1 for p, n in zip(map.positions, v.shape))
-        for map, v in zip(result_maps(op), op.results)
-    )
+    maps = result_maps(op)
+    same_loops = len({tuple(map.used) for map in maps}) == 1
+    return same_loops and all(map.covers(value.shape) for map, value in zip(maps, op.results))
 
 
 def keeps_order(op: Op, tile: Sequence[int]) -> bool:
@@ -326,12 +325,9 @@ def measure(plan: Plan, known: Mapping[Leaf, Size] | None = None) -> Figures:
     for place in reversed(nest.places):
         op, box = place.op, place.box
         iterations = meter.count(box, place.depth).total
-        ops[op] = OpFigures(
-            tuple(loop.position for loop in nest.loops_of(box)),
-            nest.least_depth(box),
-            iterations,
-            meter.per_element(iterations, extents_of(op)),
-        )
+        loops = tuple(loop.position for loop in nest.loops_of(box))
+        recompute = meter.per_element(iterations, extents_of(op))
+        ops[op] = OpFigures(loops, nest.least_depth(box), iterations, recompute)
         in_steps = not inside.isdisjoint(op.results)
         for result in op.results:
             written, size = place.result_box(result), result.element.bytes
@@ -343,17 +339,18 @@ def measure(plan: Plan, known: Mapping[Leaf, Size] | None = None) -> Figures:
                 continue
             else:
                 handed_on += meter.count(written, place.depth).total * size
-            footprint += meter.count(written).largest * size * in_steps
+            footprint += meter.count(written).largest * size if in_steps else 0
         for read in filter(None, place.reads):
             inputs[read.piece.value, read.box] = held = in_steps and not read.accumulator
-            inside.update([read.piece.value] * held)
+            if held:
+                inside.add(read.piece.value)
         # A body may extract any element, but only one in each iteration.
         for value in (value for value in op.captures if value.is_tensor):
             traffic += iterations * value.element.bytes
     for (value, box), held in inputs.items():
         if value.is_tensor and value.owner not in ops and not isinstance(value.kind, Empty):
             traffic += meter.count(box).total * value.element.bytes
-            footprint += meter.count(box).largest * value.element.bytes * held
+            footprint += meter.count(box).largest * value.element.bytes if held else 0
     summed = summed_loops(nest.last)
     parallel = [c for loop, c in zip(nest.loops, meter.counters) if loop.position not in summed]
     steps, tasks = (spans.tally([], counters).total for counters in (meter.counters, parallel))

@@ -22,6 +22,8 @@ _LANE_STORE, _IRREGULAR, _MASKED = 1.5, 2, 3
 _BROADCAST, _FROM_WORDS = 0.25, 2
 #: Taking the variable of a flattened loop apart again, and combining the lanes of a reduction.
 _DIVISIONS, _COMBINING_LANES = 8, 8
+#: Entering a vector loop costs this part of one step. A loop with fewer steps stays scalar.
+_LOOP_START, _FEWEST_LANES = 0.5, 4
 #: A body with arithmetic between these waits on its own results unless it runs several vectors.
 _SHORT_BODY, _LONG_BODY = 10, 80
 #: Outer loops are merged until there are so many steps for threads to share.
@@ -71,9 +73,7 @@ def flattened(leaves: Sequence[Leaf]) -> Axis:
         return Axis.over(leaves[0])
     extents = [leaf.count for leaf in leaves]
     flat = Leaf("flat", index.product(extents))
-    return replace(
-        Axis.over(flat), aliases=dict(zip(leaves, index.delinearize(flat.expr, extents)))
-    )
+    return Axis(flat, 0, flat.count, dict(zip(leaves, index.delinearize(flat.expr, extents))))
 
 
 def flattened_axes(axes: Sequence[Axis], name: str) -> Axis:
@@ -137,14 +137,15 @@ class Workload:
     def cost(self, axis: Axis) -> float:
         """Instructions for one step of ``axis``, if it is the vector loop."""
         extent = max(1, axis.span if isinstance(axis.span, int) else estimate(axis.leaf.count))
-        vectors = math.ceil(extent / self.lanes) + 0.5
+        vectors = math.ceil(extent / self.lanes) + _LOOP_START
         return (self.access_cost(axis, self.lanes) + self.arithmetic) * vectors / extent
 
     def vectorized(self, axis: Axis, chains: int) -> Axis:
         """``axis`` as the vector loop, up to ``chains`` hardware vectors wide to hide latency."""
         extent, lanes = axis.leaf.extent, self.lanes
         if isinstance(extent, int) and extent < lanes:
-            return replace(axis, lanes=1 if extent < 4 else 1 << (extent - 1).bit_length())
+            power_of_two = 1 << (extent - 1).bit_length()
+            return replace(axis, lanes=1 if extent < _FEWEST_LANES else power_of_two)
         base = self.access_cost(axis, lanes)
         gathers = base > _MASKED * sum(access.times for access in self.accesses)
         for width in (lanes * chains, lanes * chains // 2):

@@ -13,14 +13,16 @@ from ircomp.targets.target import Target
 
 #: Two products of this with an unsigned byte add up within 16 signed bits.
 SMALL = 64
+#: Each row of a register tile takes a general register for its pointer.
+_MOST_ROWS = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Instruction:
     """Updates one vector of accumulators, an ``m`` by ``n`` tile, with ``k`` products each.
 
-    ``llvm`` computes ``{r}`` from the accumulators ``{c}``, the ``n`` by ``k`` right operand
-    ``{b}`` and the ``m`` by ``k`` left operand ``{a}``, which is repeated to the same length.
+    ``llvm`` computes ``{r}`` from the accumulators ``{c}``, the ``n`` by ``k`` RHS
+    ``{b}`` and the ``m`` by ``k`` LHS ``{a}``, which is repeated to the same length.
     ``{C}`` and ``{B}`` are their types, ``{n}`` counts the lanes of ``{c}``, and ``{w}`` is the
     vector's width in bits.
     """
@@ -32,11 +34,11 @@ class Instruction:
     llvm: str
     k: int = 1
     m: int = 1
-    #: Whether the left and the right operand are unsigned.
+    #: Whether the LHS and the RHS are unsigned.
     unsigned: tuple[bool, bool] = (False, False)
     #: Registers that it needs for intermediate values.
     temporaries: int = 0
-    #: It is exact only if the right operand is at most ``SMALL`` in magnitude.
+    #: It is exact only if the RHS is at most ``SMALL`` in magnitude.
     saturates: bool = False
 
     @property
@@ -52,8 +54,8 @@ class Instruction:
         """The height of the tallest register tile that is ``vectors`` wide."""
         width = vectors * self.m
         free = target.registers - 1 - self.temporaries
-        # One row uses each right-hand vector once, so that it need not stay in a register.
-        return self.m * max(1, min((free - width) // width, 8 // self.m))
+        # A tile of one row always fits: it uses each RHS vector once, straight from memory.
+        return self.m * max(1, min((free - width) // width, _MOST_ROWS // self.m))
 
     def reference(self, c: Array, a: Array, b: Array) -> Array:
         """What the instruction means, for ``c[m, n]``, ``a[m, k]`` and ``b[n, k]``."""
@@ -97,10 +99,8 @@ def _pairs(feature: str, intrinsic: str) -> Instruction:
 def _vnni(feature: str) -> list[Instruction]:
     quads, pairs = "x86.avx512.vpdpbusd.{w}", "x86.avx512.vpdpwssd.{w}"
     return [
-        Instruction("vpdpbusd", feature, I8, I32, _call(quads), 4, unsigned=(True, False)),
-        Instruction(
-            "vpdpbusd", feature, I8, I32, _call(quads, _SWAPPED), 4, unsigned=(False, True)
-        ),
+        Instruction("vpdpbusd", feature, I8, I32, _call(quads), 4, 1, (True, False)),
+        Instruction("vpdpbusd", feature, I8, I32, _call(quads, _SWAPPED), 4, 1, (False, True)),
         Instruction("vpdpwssd", feature, I16, I32, _call(pairs), k=2),
     ]
 
@@ -156,13 +156,16 @@ def _computes(
         return operand.bits == max(32, out.bits)
     if operand is accumulator:
         return accumulator.bits == max(32, out.bits)
-    fits = [
-        type.kind == "int" and type.bits + is_unsigned <= operand.bits + wants_unsigned
-        and (is_unsigned or not wants_unsigned)
-        for type, is_unsigned, wants_unsigned in zip(types, unsigned, instruction.unsigned)
-    ]  # fmt: skip
-    # Left bytes of the other sign are shifted by 128, and the kernel's caller corrects the sums.
-    return fits[1] and (fits[0] or (operand is I8 and lhs.kind == "int" and lhs.bits <= 8))
+
+    def fits(side: int) -> bool:
+        type, is_unsigned = types[side], unsigned[side]
+        if type.kind != "int" or (instruction.unsigned[side] and not is_unsigned):
+            return False
+        needs_sign_bit = is_unsigned and not instruction.unsigned[side]
+        return type.bits < operand.bits if needs_sign_bit else type.bits <= operand.bits
+
+    # LHS bytes of the other sign are shifted by 128, and the kernel's caller corrects the sums.
+    return fits(1) and (fits(0) or (operand is I8 and lhs.kind == "int" and lhs.bits <= 8))
 
 
 def available_instructions(target: Target) -> list[Instruction]:
@@ -178,7 +181,7 @@ def select_instruction(
     small: bool = False,
 ) -> Instruction | None:
     """The best instruction for factors and a result of these types. ``small`` says that no element
-    of the right factor exceeds ``SMALL`` in magnitude."""
+    of the RHS exceeds ``SMALL`` in magnitude."""
     usable = (i for i in available_instructions(target) if small or not i.saturates)
     return next((i for i in usable if _computes(i, types, unsigned)), None)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -36,11 +36,7 @@ EXTENSIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "avx512vnni": (*_X86_V4, "avx512vnni"),
         "avx512bf16": (*_X86_V4, "avx512bf16"),
     },
-    "aarch64": {
-        "simd": (),
-        "fp16": ("fullfp16",),
-        **{f: (f,) for f in ("dotprod", "i8mm", "bf16")},
-    },
+    "aarch64": {"simd": (), "fp16": ("fullfp16",)} | {f: (f,) for f in ("dotprod", "i8mm", "bf16")},
     "gpu": {},
 }
 
@@ -90,9 +86,8 @@ def _target(name: str, arch: str, listed: Iterable[str]) -> Target:
     wide = "avx512f" in features
     vector_bytes = 64 if wide else 32 if "avx2" in features else 16
     registers = 32 if wide or arch != "x86_64" else 16
-    return Target(
-        name, arch, features, vector_bytes, registers, 32 << 10, (1024 if wide else 512) << 10
-    )
+    l1_bytes, l2_bytes = 32 << 10, (1024 if wide else 512) << 10
+    return Target(name, arch, features, vector_bytes, registers, l1_bytes, l2_bytes)
 
 
 def _cache_bytes(level: int) -> int | None:
@@ -115,11 +110,8 @@ def host_target() -> Target:
     sets = [features for a, features in BASES.values() if a == arch] + [*EXTENSIONS[arch].values()]
     usable = {feature for features in sets if present.issuperset(features) for feature in features}
     host = _target("host", arch, usable)
-    return Target(
-        "host", arch, host.features, host.vector_bytes, host.registers,
-        _cache_bytes(1) or host.l1_bytes, _cache_bytes(2) or host.l2_bytes,
-        llvm.get_host_cpu_name(),
-    )  # fmt: skip
+    l1, l2 = _cache_bytes(1) or host.l1_bytes, _cache_bytes(2) or host.l2_bytes
+    return replace(host, l1_bytes=l1, l2_bytes=l2, tune=llvm.get_host_cpu_name())
 
 
 def parse_target(name: str) -> Target:

@@ -42,10 +42,8 @@ def with_tuning(target: Target, path: str | os.PathLike[str]) -> Target:
         contents = json.loads(Path(path).read_bytes())
         if contents["format"] != FORMAT:
             raise KeyError("format")
-        if contents["version"] > VERSION:
-            raise Error(
-                f"{name} has format version {contents['version']}: upgrade ircomp to read it"
-            )
+        if (version := contents["version"]) > VERSION:
+            raise Error(f"{name} has format version {version}: upgrade ircomp to read it")
         tuning = tuple((key, _choice(name, key, f)) for key, f in contents["contractions"].items())
         fits = (contents["arch"], contents["vector_bytes"]) == (target.arch, target.vector_bytes)
     except OSError as error:

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from ircomp.backend.emit.indices import Indices, Placed
 from ircomp.backend.llvm.code import (
+    CACHE_LINE,
     Code,
     Operand,
     constant,
     i64,
     literal,
-    mangled,
     memory_type,
     register_type,
 )
@@ -53,9 +53,8 @@ class Expressions(Indices):
     def start_vector(self, lanes: int, steps_left: Size | None) -> Size:
         """Until further notice there are several lanes. Returns the variable that counts them."""
         self.lane, self.lanes, code = Leaf("lane", lanes), lanes, self.code
-        self.bind(
-            self.lane, Operand("i64", f"<{', '.join(str(i64(n)) for n in range(lanes))}>", lanes)
-        )
+        ramp = ", ".join(f"i64 {lane}" for lane in range(lanes))
+        self.bind(self.lane, Operand("i64", f"<{ramp}>", lanes))
 
         def is_below(*sides: Operand) -> Operand:
             lane, count = (code.cast("trunc", side, "i32") for side in sides)
@@ -97,11 +96,9 @@ class Expressions(Indices):
             case Load():
                 return self._load(node)
             case nodes.Apply():
-                kind, types = node.kind, [operand.type for operand in node.operands]
-                operands = map(self.node, node.operands)
-                return self.combine(
-                    kind, lambda *xs: emit_scalar(self.code, kind, types, xs), *operands
-                )
+                types = [operand.type for operand in node.operands]
+                emit = partial(emit_scalar, self.code, node.kind, types)
+                return self.combine(node.kind, lambda *xs: emit(xs), *map(self.node, node.operands))
         assert isinstance(node, nodes.Guarded)
         condition = self.condition(node.bounds)
         if condition is None or self._reads_zero_outside(node):
@@ -119,7 +116,7 @@ class Expressions(Indices):
         offset = self.resolve(load.offset)
         inside = index.nonnegative(offset) and index.at_most(offset + 1, load.buffer.size)
         # An index from data is within its extent only if that is not zero.
-        clamped = (x.extent for x in index.leaves(offset) if isinstance(x, nodes.Computed))
+        clamped = (leaf.extent for leaf in nodes.from_data(offset))
         exists = all(extent is None or index.at_most(1, extent) for extent in clamped)
         return None if inside and exists else load.guard
 
@@ -127,18 +124,15 @@ class Expressions(Indices):
         resolved = [self.resolve(bound) for bound in bounds if bound not in self.assumed]
         # A bound that falls between vectors is the same for all lanes.
         coarse = [b // self.lanes if self.lane in index.leaves(b) else b for b in resolved]
-        return self.all_hold(
-            [b if self.lane in index.leaves(c) else c for b, c in zip(resolved, coarse)]
-        )
+        tests = [b if self.lane in index.leaves(c) else c for b, c in zip(resolved, coarse)]
+        return self.all_hold(tests)
 
     def _active(self, bounds: Bounds, mask: Placed | None) -> _Active | None:
         tests = [test for bound in bounds if (test := self.condition((bound,)))]
         tests.sort(key=lambda test: test.depth)
-        active = _Active(
-            self.both(*(test for test in tests if test.operand.lanes == 1)),
-            self.both(*(test for test in tests if test.operand.lanes > 1), mask),
-        )
-        return active if any(active) else None
+        uniform = self.both(*(test for test in tests if test.operand.lanes == 1))
+        mask = self.both(*(test for test in tests if test.operand.lanes > 1), mask)
+        return _Active(uniform, mask) if uniform or mask else None
 
     # Memory
 
@@ -154,12 +148,10 @@ class Expressions(Indices):
         fixed = index.terms_of(offset).get((), 0)
         for part in (offset - fixed, fixed):
             if part != 0:
-                count, start = self.resolved(part), base.operand
-                base = self.place(
-                    ("offset", start, scalar, count.operand),
-                    max(base.depth, count.depth),
-                    lambda start=start, count=count: self.code.offset(start, scalar, count.operand),  # type: ignore[misc]
-                )
+                count = self.resolved(part)
+                key = "offset", base.operand, scalar, count.operand
+                emit = partial(self.code.offset, base.operand, scalar, count.operand)
+                base = self.place(key, max(base.depth, count.depth), emit)
         return base
 
     def address(self, address: Address) -> Operand:
@@ -168,8 +160,7 @@ class Expressions(Indices):
 
     def stride(self, offset: Size) -> Size | None:
         """How a resolved offset changes from lane to lane, if that is uniform."""
-        computed = (leaf for leaf in index.leaves(offset) if isinstance(leaf, nodes.Computed))
-        if any(self.leaf(leaf).operand.lanes > 1 for leaf in computed):
+        if any(self.leaf(leaf).operand.lanes > 1 for leaf in nodes.from_data(offset)):
             return None
         return index.stride_of(offset, self.lane) if self.lane else 0
 
@@ -183,8 +174,7 @@ class Expressions(Indices):
             active = self._active(load.guard, None)
             if stride != 0 or (active and active.mask):
                 active = self._active(load.guard, self.mask)
-        bits = buffer.bits or 8 * buffer.element.bytes
-        code, wanted = self.code, register_type(load.type)
+        code, bits, wanted = self.code, buffer.element_bits, register_type(load.type)
         if isinstance(stride, int) and wanted[0] == "i" and self._in_words(buffer, offset, stride):
             words = self._read(buffer, f"i{bits * stride}", offset // stride, active)
             shift = self.resolved(offset % stride * bits)
@@ -207,12 +197,8 @@ class Expressions(Indices):
 
     def _in_words(self, buffer: Buffer, offset: Size, stride: int) -> bool:
         """Whether each lane's element lies in a word of its own, and the words are contiguous."""
-        word = stride * (buffer.bits or 8 * buffer.element.bytes)
-        if (
-            stride < 2
-            or word not in (8, 16, 32, 64)
-            or not (buffer.bits or buffer.size % stride == 0)
-        ):
+        is_word = stride > 1 and stride * buffer.element_bits in (8, 16, 32, 64)
+        if not is_word or not (buffer.bits or buffer.size % stride == 0):
             return False
         return self.stride(offset // stride) == 1 and self.stride(offset % stride) == 0
 
@@ -225,10 +211,8 @@ class Expressions(Indices):
         """For each lane of contiguous narrow elements, the 32-bit word that holds it."""
         per_word, code = 32 // bits, self.code
         words = [self._read(buffer, "i32", first + n, None) for n in range(self.lanes // per_word)]
-        lanes = range(self.lanes)
-        return self.combine(
-            "spread", lambda *w: code.vector([w[n // per_word] for n in lanes]), *words
-        )
+        order = [lane // per_word for lane in range(self.lanes)]
+        return self.combine("spread", lambda *w: code.vector([w[n] for n in order]), *words)
 
     def _read(self, buffer: Buffer, scalar: str, offset: Size, active: _Active | None) -> Placed:
         code, stride = self.code, self.stride(offset)
@@ -240,10 +224,10 @@ class Expressions(Indices):
             ]
             return self.combine("vector", lambda *xs: code.vector(xs), *parts)
         pointer = self._pointer(buffer, scalar, self.in_lane(offset, 0) if stride == 1 else offset)
-        pins = [found.depth for leaf in buffer.rewritten_in if (found := self.find(("in", leaf)))]
+        # A load stays inside the loops that rewrite its buffer, and below its guards.
+        loops = [self.find(("in", leaf)) for leaf in buffer.rewritten_in]
         mask = mask and self._hidden(mask)
-        pins += [part.depth for part in (uniform, mask) if part]
-        depth = max(pointer.depth, self.guarded_depth, *pins)
+        depth = max(self.guarded_depth, *(x.depth for x in (pointer, uniform, mask, *loops) if x))
 
         def read() -> Operand:
             address = pointer.operand
@@ -252,47 +236,32 @@ class Expressions(Indices):
                 address = code.select(next(sides), address, next(sides))
             if lanes > 1 and (mask or stride != 1):
                 enabled = mask.operand if mask else literal("i1", 1, lanes)
-                zeros = literal(scalar, 0, lanes)
                 address = address if stride == 1 else code.splat(address, lanes)
-                name = f"llvm.masked.{'load' if stride == 1 else 'gather'}.{mangled(scalar, lanes)}"
-                return code.call(
-                    scalar,
-                    lanes,
-                    f"{name}.{mangled('ptr', address.lanes)}",
-                    address,
-                    enabled,
-                    zeros,
-                )
+                return code.masked_load(scalar, address, enabled)
             return code.load(scalar, lanes, address)
 
-        return self.place(
-            ("read", buffer.value, pointer.operand, scalar, lanes, active), depth, read
-        )
+        key = "read", buffer.value, pointer.operand, scalar, lanes, active
+        return self.place(key, depth, read)
 
     def _is_gather(self, offset: Size) -> bool:
         return self.stride(self.in_lane(offset, 0)) is None
 
     def _nowhere(self) -> Operand:
         """Memory that may be read in place of an element that does not exist."""
-        self.code.declarations["nowhere"] = (
-            "@nowhere = internal constant [1024 x i8] zeroinitializer"
-        )
+        definition = "@nowhere = internal constant [1024 x i8] zeroinitializer"
+        self.code.declarations["nowhere"] = definition
         return Operand("ptr", "@nowhere")
 
     def prefetch(self, address: Address) -> None:
         """The cache lines of a vector, if its lanes lie close together."""
         offset, buffer = self.resolve(address.offset), address.buffer
-        bits, stride = buffer.bits or 8 * buffer.element.bytes, self.stride(offset)
+        bits, stride = buffer.element_bits, self.stride(offset)
         if not isinstance(stride, int) or not 0 < stride * bits <= 64:
             return
         start = self.in_lane(offset, 0) * bits // 32 * 4
-        for line in range(0, self.lanes * stride * bits // 8, 64):
-            pointer = self._pointer(buffer, "i8", start + line)
-            self.place(
-                ("prefetch", pointer.operand),
-                pointer.depth,
-                partial(self._ask_for, pointer.operand),
-            )
+        for line in range(0, self.lanes * stride * bits // 8, CACHE_LINE):
+            pointer, depth = self._pointer(buffer, "i8", start + line)
+            self.place(("prefetch", pointer), depth, partial(self._ask_for, pointer))
 
     def _ask_for(self, pointer: Operand) -> Operand:
         self.code.prefetch(pointer, level=1)
@@ -315,9 +284,7 @@ class Expressions(Indices):
                 self._store_first_lanes(value, pointers[0])
             elif mask:
                 pointer = pointers[0] if stride == 1 else code.splat(pointers[0], self.lanes)
-                name = f"{'store' if stride == 1 else 'scatter'}.{mangled(scalar, self.lanes)}"
-                name = f"llvm.masked.{name}.{mangled('ptr', pointer.lanes)}"
-                code.call("void", 1, name, value, pointer, mask.operand)
+                code.masked_store(value, pointer, mask.operand)
             else:
                 for lane, pointer in enumerate(pointers):
                     code.store(value if stride == 1 else code.lane(value, lane), pointer)

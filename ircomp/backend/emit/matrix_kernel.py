@@ -1,6 +1,6 @@
 """The one generator of matrix kernels. It reads an instruction's record and a tile's shape.
 
-A kernel multiplies some rows of the left operand by one packed tile of columns of the right. It
+A kernel multiplies some rows of the LHS by one packed tile of columns of the RHS. It
 finds the rows through a table of pointers, one for each row and each contiguous *segment* of K.
 So it reads plain matrices, panels, and the windows of a convolution alike, with no copy.
 """
@@ -11,15 +11,15 @@ import itertools
 import re
 from types import SimpleNamespace
 
-from ircomp.backend.llvm.code import Code, Operand, i64, literal, memory_type
+from ircomp.backend.llvm.code import CACHE_LINE, Code, Operand, i64, literal, memory_type
 from ircomp.backend.llvm.scalars import emit_scalar
 from ircomp.ir import BF16, F16, ScalarType
 from ircomp.loops.nodes import MULTIPLY_PARAMETERS, TileShape
 from ircomp.ops.scalar import Scalar
 from ircomp.targets.instructions import Instruction
 
+#: Steps along K in one round of the inner loop.
 _UNROLL = 4
-_LINE = 64
 _X86_NAMES = {16: "xmm", 32: "ymm", 64: "zmm"}
 #: ``Multiply`` says what the parameters of a strip are.
 STRIP_PARAMETERS = ", ".join(f"{type} %{name}" for name, type in MULTIPLY_PARAMETERS.items())
@@ -42,9 +42,8 @@ def apply_instruction(
         n=c.lanes, w=c.lanes * instruction.accumulator.bits,
     )  # fmt: skip
     for type, name, arguments in re.findall(r"call (<.*?>) @([\w.]+)\((.*)\)", text):
-        code.declarations[name] = (
-            f"declare {type} @{name}({', '.join(re.findall('<.*?>', arguments))})"
-        )
+        parameters = ", ".join(re.findall("<.*?>", arguments))
+        code.declarations[name] = f"declare {type} @{name}({parameters})"
     code.line(text)
     return result
 
@@ -67,11 +66,11 @@ class _Tile:
         self.instruction = instruction = shape.instruction
         self.lanes = instruction.lanes(code.target)
         self.operand, self.sum = _native(instruction.operand), _native(instruction.accumulator)
-        groups, width = -(-height // instruction.m), shape.vectors * instruction.m
-        self.sums = [
-            [code.local(self.sum, self.lanes) for _ in range(width)] for _ in range(groups)
-        ]
-        self.next, self.c = code.local("ptr"), _P.sums
+        groups, width = range(-(-height // instruction.m)), range(shape.vectors * instruction.m)
+        self.accumulators = [[code.local(self.sum, self.lanes) for _ in width] for _ in groups]
+        #: Where to prefetch next, and where the current tile's sums go.
+        self.next, self.sums = code.local("ptr"), _P.sums
+        self.stored = memory_type(shape.stored)
         self.step = shape.vectors * self.lanes * instruction.k
 
     def rows_of(self, group: int) -> list[int]:
@@ -79,8 +78,8 @@ class _Tile:
         m = self.instruction.m
         return [min(group * m + row, self.height - 1) for row in range(m)]
 
-    def c_pointer(self, row: int, vector: int) -> Operand:
-        start = self.code.offset(self.c, self.sum, self.code.binary("mul", _P.sums_pitch, row))
+    def sums_at(self, row: int, vector: int) -> Operand:
+        start = self.code.offset(self.sums, self.sum, self.code.binary("mul", _P.sums_pitch, row))
         return self.code.offset(start, self.sum, vector * self.lanes)
 
     def transposed(self, parts: list[Operand]) -> list[Operand]:
@@ -88,29 +87,28 @@ class _Tile:
         if len(parts) == 1:
             return parts
         half = self.lanes // 2
-        orders = (
-            [*range(n, n + half), *range(self.lanes + n, self.lanes + n + half)] for n in (0, half)
-        )
+        firsts = (range(n, n + half) for n in (0, half))
+        orders = ([*first, *(self.lanes + lane for lane in first)] for first in firsts)
         return [self.code.shuffle(parts[0], parts[1], order) for order in orders]
 
     def start(self) -> None:
         """Earlier sums are fetched now and added at the end, so that nothing waits for them."""
         code = self.code
-        for slot in (slot for slots in self.sums for slot in slots):
+        for slot in (slot for slots in self.accumulators for slot in slots):
             code.store(Operand(self.sum, "zeroinitializer", self.lanes), slot)
-        vectors = range(0, self.shape.vectors, max(1, _LINE // code.target.vector_bytes))
+        vectors = range(0, self.shape.vectors, max(1, CACHE_LINE // code.target.vector_bytes))
         for row, vector in itertools.product(range(self.height), vectors):
-            code.prefetch(self.c_pointer(row, vector), level=1)
+            code.prefetch(self.sums_at(row, vector), level=1)
 
     def finish(self) -> None:
         code, m = self.code, self.instruction.m
         results: dict[tuple[int, int], Operand] = {}
-        for group, slots in enumerate(self.sums):
+        for group, slots in enumerate(self.accumulators):
             for vector in range(self.shape.vectors):
                 tiles = [code.load(self.sum, self.lanes, slot) for slot in slots[vector * m :][:m]]
                 rows = zip(self.rows_of(group), self.transposed(tiles))
                 results |= {(row, vector): values for row, values in rows}
-        pointers = [self.c_pointer(*place) for place in results]
+        pointers = [self.sums_at(*place) for place in results]
         add = "fadd" if self.instruction.accumulator.kind == "float" else "add"
         done = code.fresh("done")
         with code.when(code.binary("icmp ne", _P.accumulate, 0)):
@@ -122,16 +120,14 @@ class _Tile:
             code.store(values, pointer)
         code.start(done)
 
-    def right(self, pointer: Operand, count: int) -> Operand:
+    def rhs(self, pointer: Operand, count: int) -> Operand:
         code, shape = self.code, self.shape
         if not shape.extension:
             return code.load(self.operand, count, pointer)
-        narrow = code.load(memory_type(shape.stored), count, pointer)
-        return emit_scalar(
-            code, Scalar(shape.extension, self.instruction.operand), [shape.stored], [narrow]
-        )
+        extend = Scalar(shape.extension, self.instruction.operand)
+        return emit_scalar(code, extend, [shape.stored], [code.load(self.stored, count, pointer)])
 
-    def left(self, pointers: list[Operand], count: int) -> Operand:
+    def lhs(self, pointers: list[Operand], count: int) -> Operand:
         """A few elements of each row, repeated to fill a vector."""
         code, k = self.code, self.instruction.k
         word = self.operand if k == 1 else f"i{k * self.instruction.operand.bits}"
@@ -147,29 +143,24 @@ class _Tile:
         return code.cast("bitcast", repeated, self.operand, count)
 
     def multiply(self, rows: list[Operand], b: Operand, position: Operand, step: int) -> None:
-        code, instruction, stored = self.code, self.instruction, memory_type(self.shape.stored)
+        code, instruction, operand = self.code, self.instruction, self.operand
         count = self.lanes // instruction.m * instruction.k
-        rights = [
-            self.right(code.offset(b, stored, step * self.step + n * count), count)
-            for n in range(len(self.sums[0]))
-        ]
+        offsets = (step * self.step + n * count for n in range(len(self.accumulators[0])))
+        vectors = [self.rhs(code.offset(b, self.stored, offset), count) for offset in offsets]
         registers = itertools.count(code.target.registers - 1, -1)
-        for group, slots in enumerate(self.sums):
-            starts = [code.offset(rows[row], self.operand, position) for row in self.rows_of(group)]
-            left = self.left(
-                [code.offset(p, self.operand, step * instruction.k) for p in starts], count
-            )
-            for slot, right in zip(slots, rights):
+        for group, slots in enumerate(self.accumulators):
+            starts = [code.offset(rows[row], operand, position) for row in self.rows_of(group)]
+            lhs = self.lhs([code.offset(p, operand, step * instruction.k) for p in starts], count)
+            for slot, rhs in zip(slots, vectors):
                 if instruction.temporaries:  # One product at a time.
-                    left = _pinned(code, left)
-                total = apply_instruction(
-                    code, instruction, code.load(self.sum, self.lanes, slot), left, right
-                )
+                    lhs = _pinned(code, lhs)
+                total = code.load(self.sum, self.lanes, slot)
+                total = apply_instruction(code, instruction, total, lhs, rhs)
                 code.store(_pinned(code, total, next(registers)), slot)
 
     def accumulate(self, rows: list[Operand], b_slot: Operand) -> None:
         """One segment of K."""
-        code, k, stored = self.code, self.instruction.k, memory_type(self.shape.stored)
+        code, k, stored = self.code, self.instruction.k, self.stored
         whole = code.binary("and", _P.run, -_UNROLL * k)
         with code.loop(i64(0), whole, _UNROLL * k) as position:
             ahead, b = code.load("ptr", 1, self.next), code.load("ptr", 1, b_slot)
@@ -184,16 +175,15 @@ class _Tile:
             code.store(code.offset(b, stored, self.step), b_slot)
 
     def emit(self) -> None:
-        code, stored, b_slot = self.code, memory_type(self.shape.stored), self.code.local("ptr")
+        code, stored, b_slot = self.code, self.stored, self.code.local("ptr")
         code.store(_P.upcoming, self.next)
         with code.loop(i64(0), _P.tiles) as tile:
             table = code.offset(_P.table, "ptr", code.binary("mul", tile, _P.table_step))
             b = code.offset(_P.rhs, stored, code.binary("mul", tile, _P.rhs_step))
-            self.c = code.offset(_P.sums, self.sum, code.binary("mul", tile, _P.sums_step))
+            self.sums = code.offset(_P.sums, self.sum, code.binary("mul", tile, _P.sums_step))
             # Going across, each of the first tiles fetches one of the rows that come next.
-            entry = code.binary(
-                "add", code.intrinsic("umin", tile, i64(self.height - 1)), self.height
-            )
+            upcoming = code.intrinsic("umin", tile, i64(self.height - 1))
+            entry = code.binary("add", upcoming, self.height)
             across = code.binary("icmp eq", _P.table_step, 0)
             with code.when(across):
                 code.store(code.load("ptr", 1, code.offset(table, "ptr", entry)), self.next)
@@ -213,33 +203,32 @@ def emit_tile(code: Code, shape: TileShape, height: int) -> None:
     _Tile(code, shape, height).emit()
 
 
-def emit_strip(code: Code, shape: TileShape, tiles: dict[int, str], tallest: int) -> None:
+def emit_strip(code: Code, shape: TileShape, tiles: dict[int, str]) -> None:
     """The body of a function that covers any number of rows with the given tile functions."""
-    instruction = shape.instruction
+    instruction, tallest = shape.instruction, shape.instruction.rows(shape.vectors, code.target)
     consumed = _UNROLL * shape.vectors * code.target.vector_bytes // instruction.accumulator.bytes
     consumed *= instruction.k * shape.stored.bytes
     # The prefetches for the next tile of columns are spread over all of these rows.
     rows = code.cast("trunc", code.intrinsic("smax", _P.rows, i64(1)), "i32")
     pace = code.binary("udiv", literal("i32", consumed * tallest), rows)
-    pace = code.intrinsic("umin", code.binary("add", code.cast("zext", pace, "i64"), 1), i64(_LINE))
+    pace = code.binary("add", code.cast("zext", pace, "i64"), 1)
+    pace = code.intrinsic("umin", pace, i64(CACHE_LINE))
     done, ahead = code.local("i64"), code.local("ptr")
     code.store(i64(0), done)
     code.store(_P.upcoming, ahead)
     code.start("more")
     row = code.load("i64", 1, done)
     left = code.binary("sub", _P.rows, row)
-    shared = code.intrinsic(
-        "smin", code.binary("lshr", code.binary("add", left, 1), 1), i64(tallest)
-    )
+    half = code.binary("lshr", code.binary("add", left, 1), 1)
+    shared = code.intrinsic("smin", half, i64(tallest))
     height = code.select(code.binary("icmp sle", left, tallest), left, shared)
-    # With no step for ``b``, a strip repeats downwards, all but its last two tiles in one call.
+    # With no step for the RHS, a strip repeats downwards, all but its last two tiles in one call.
     downwards = code.binary("icmp eq", _P.rhs_step, 0)
     tall = code.binary("sub", code.binary("udiv", left, tallest), 1)
     repeats = code.select(downwards, code.intrinsic("smax", tall, i64(1)), i64(1))
     code.store(code.binary("add", row, code.binary("mul", height, repeats)), done)
-    c = code.offset(
-        _P.sums, _native(instruction.accumulator), code.binary("mul", row, _P.sums_pitch)
-    )
+    skipped = code.binary("mul", row, _P.sums_pitch)
+    sums = code.offset(_P.sums, _native(instruction.accumulator), skipped)
     width = shape.vectors * instruction.lanes(code.target)
     down_or_across = {
         "tiles": (repeats, _P.tiles),
@@ -249,9 +238,8 @@ def emit_strip(code: Code, shape: TileShape, tiles: dict[int, str], tallest: int
     }
     arguments = vars(_P) | {k: code.select(downwards, *v) for k, v in down_or_across.items()}
     table, upcoming = code.offset(_P.table, "ptr", row), code.load("ptr", 1, ahead)
-    listed = ", ".join(
-        map(str, (arguments | {"table": table, "sums": c, "upcoming": upcoming}).values())
-    )
+    arguments |= {"table": table, "sums": sums, "upcoming": upcoming}
+    listed = ", ".join(map(str, arguments.values()))
     cases = " ".join(f"i64 {n}, label %rows{n}" for n in tiles)
     code.line(f"switch {height}, label %done [{cases}]")
     for n, function in tiles.items():

@@ -13,23 +13,7 @@ from ircomp.backend.llvm.scalars import emit_scalar
 from ircomp.ir import Leaf, Size, Value, index
 from ircomp.loops import nodes
 from ircomp.loops.dispatch import Launch
-from ircomp.loops.nodes import (
-    Address,
-    Check,
-    Computed,
-    Guarded,
-    Load,
-    Loop,
-    Multiply,
-    Prefetch,
-    Reduce,
-    Statement,
-    Store,
-    StoreAddress,
-    Update,
-    Variable,
-    When,
-)
+from ircomp.loops.nodes import Address, Guarded, Load, Loop, Reduce, Statement, Store, Variable
 from ircomp.ops.scalar import Scalar
 from ircomp.plan.vectors import Axis
 
@@ -51,8 +35,7 @@ def _least_bounds(body: Sequence[Statement]) -> Iterator[tuple[Size, Size | None
             if isinstance(node, Load | Guarded):
                 bounds += node.guard if isinstance(node, Load) else node.bounds
         for bound in bounds:
-            from_data = any(isinstance(leaf, Computed) for leaf in index.leaves(bound))
-            yield bound, None if from_data else bound
+            yield bound, None if nodes.from_data(bound) else bound
 
 
 def _least_along(axis: Axis, size: Size) -> Size | None:
@@ -87,22 +70,22 @@ class _Statements:
                     self._loop(statement)
                 case Reduce():
                     self._reduce(statement)
-                case Update():
+                case nodes.Update():
                     self._update(statement)
-                case When():
+                case nodes.When():
                     condition = operand_or_true(values.condition(statement.bounds))
                     values.branch(condition, partial(self.run, statement.body), lambda: None)
-                case Check():
+                case nodes.Check():
                     self._check(statement)
-                case StoreAddress():
+                case nodes.StoreAddress():
                     address = values.address(statement.address)
                     if statement.otherwise and (valid := values.condition(statement.guard)):
                         otherwise = values.address(statement.otherwise)
                         address = code.select(valid.operand, address, otherwise)
                     code.store(address, values.address(statement.entry))
-                case Prefetch():
+                case nodes.Prefetch():
                     values.prefetch(statement.address)
-                case Multiply():
+                case nodes.Multiply():
                     function = self.unit.matrix_kernel(statement.shape, statement.heights)
                     arguments = [
                         values.address(x) if isinstance(x, Address) else values.size(x).operand
@@ -110,7 +93,7 @@ class _Statements:
                     ]
                     code.call("void", 1, function, *arguments)
 
-    def _check(self, check: Check) -> None:
+    def _check(self, check: nodes.Check) -> None:
         """The first failure is kept, and the loops run on."""
         values, code, lanes = self.values, self.code, self.values.lanes
         holds = values.widened(values.node(check.condition), lanes).operand
@@ -134,9 +117,8 @@ class _Statements:
         if (high - origin) % step != 0:
             lanes = axis.tail_lanes or axis.lanes
             block = Leaf("block", None if extent is None else index.ceildiv(extent, lanes))
-            rest = Axis(
-                block, whole * (step // lanes), index.ceildiv(high - origin, lanes), {}, lanes
-            )
+            first, last = whole * (step // lanes), index.ceildiv(high - origin, lanes)
+            rest = Axis(block, first, last, lanes=lanes)
             end = None if (high - origin) % lanes == 0 else high
             self._steps(loop, rest, origin + block.expr * lanes, end)
 
@@ -158,7 +140,8 @@ class _Statements:
                     scope.aliases[axis.leaf] = position + step
                     scope.aliases |= {x: values.resolve(size) for x, size in axis.aliases.items()}
                     values.bind(("in", axis.leaf), count)
-                    (self._interior_first if lanes > 1 and end is None else self.run)(loop.body)
+                    run = self._interior_first if lanes > 1 and end is None else self.run
+                    run(loop.body)
             if lanes > 1:
                 values.lane, values.lanes, values.mask = None, 1, None
 
@@ -172,7 +155,7 @@ class _Statements:
 
     def _interior_first(self, body: Sequence[Statement]) -> None:
         """Vectors that lie wholly inside their guards skip them."""
-        if not all(isinstance(s, Store | Prefetch | Reduce) for s in body):
+        if not all(isinstance(s, Store | nodes.Prefetch | Reduce) for s in body):
             return self.run(body)
         found = [(bound, self._in_worst_lane(least)) for bound, least in _least_bounds(body)]
         tested = {bound for bound, _ in found} - {bound for bound, end in found if end is None}
@@ -204,7 +187,7 @@ class _Statements:
     def _current(self, variable: Variable, lanes: int) -> Operand:
         return self.code.load(register_type(variable.type), lanes, self.accumulators[variable])
 
-    def _update(self, update: Update) -> None:
+    def _update(self, update: nodes.Update) -> None:
         """The narrower steps at the end of a loop update the first lanes of the accumulators."""
         values = self.values
         with values.scope():

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from ircomp.backend.emit.matrix_kernel import (
-    STRIP_PARAMETERS,
-    TILE_PARAMETERS,
-    emit_strip,
-    emit_tile,
-)
+from ircomp.backend.emit import matrix_kernel
+from ircomp.backend.emit.matrix_kernel import STRIP_PARAMETERS, TILE_PARAMETERS
 from ircomp.backend.generated import Generated, Variant
 from ircomp.backend.llvm.code import Code
 from ircomp.errors import Error
@@ -33,35 +29,26 @@ class Unit:
         """Add a function, and return its name."""
         body = code.text()
         if (parameters, body) not in self._names:
-            name = self._names[parameters, body] = (
-                f"{stem}.{self.number}.{len(self.variant.definitions)}"
-            )
+            name = f"{stem}.{self.number}.{len(self.variant.definitions)}"
+            self._names[parameters, body] = name
             head = f"define internal {result} @{name}({parameters}) noinline #{self.number}"
             self.variant.definitions.append(f"{head} {{\n{body}\n}}\n")
         return self._names[parameters, body]
 
-    def _once(
-        self, key: object, stem: str, result: str, parameters: str, emit: Callable[[Code], None]
-    ) -> str:
-        if key not in self._names:
-            emit(code := self.code())
-            self._names[key] = self.define(stem, result, parameters, code)
-        return self._names[key]
-
     def tile(self, shape: TileShape, height: int) -> str:
-        stem = f"mmt4d.{shape.instruction.mnemonic}.{height}x{shape.vectors}"
-        return self._once(
-            (shape, height), stem, "ptr", TILE_PARAMETERS,
-            lambda code: emit_tile(code, shape, height),
-        )  # fmt: skip
+        if (shape, height) not in self._names:
+            code, stem = self.code(), f"mmt4d.{shape.instruction.mnemonic}.{height}x{shape.vectors}"
+            matrix_kernel.emit_tile(code, shape, height)
+            self._names[shape, height] = self.define(stem, "ptr", TILE_PARAMETERS, code)
+        return self._names[shape, height]
 
     def matrix_kernel(self, shape: TileShape, heights: Iterable[int]) -> str:
-        tiles = {height: self.tile(shape, height) for height in sorted(set(heights))}
-        tallest = shape.instruction.rows(shape.vectors, self.target)
-        return self._once(
-            (shape, tuple(tiles)), "strip", "void", STRIP_PARAMETERS,
-            lambda code: emit_strip(code, shape, tiles, tallest),
-        )  # fmt: skip
+        tiles = {height: self.tile(shape, height) for height in sorted(heights)}
+        if (key := (shape, tuple(tiles))) not in self._names:
+            code = self.code()
+            matrix_kernel.emit_strip(code, shape, tiles)
+            self._names[key] = self.define("strip", "void", STRIP_PARAMETERS, code)
+        return self._names[key]
 
     def status(self, error: Error) -> int:
         key = (error.message, error.location)

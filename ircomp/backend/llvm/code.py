@@ -13,6 +13,8 @@ import numpy as np
 from ircomp.ir import F32, F64, Array, ScalarType, Value
 from ircomp.targets import Target
 
+CACHE_LINE = 64
+
 
 class Operand(NamedTuple):
     """An LLVM value: a vector of ``lanes`` times ``scalar``, or with one lane a plain scalar."""
@@ -113,9 +115,8 @@ class Code:
     def call(self, scalar: str, lanes: int, name: str, *args: Operand) -> Operand:
         """Call a function, declaring it unless the module defines it."""
         result = vector_type(scalar, lanes)
-        self.declarations.setdefault(
-            name, f"declare {result} @{name}({', '.join(arg.type for arg in args)})"
-        )
+        parameters = ", ".join(arg.type for arg in args)
+        self.declarations.setdefault(name, f"declare {result} @{name}({parameters})")
         instruction = f"call {result} @{name}({', '.join(map(str, args))})"
         if scalar == "void":
             self.line(instruction)
@@ -133,26 +134,23 @@ class Code:
 
     def shuffle(self, a: Operand, b: Operand | None, order: Sequence[int]) -> Operand:
         mask = f"<{len(order)} x i32> <{', '.join(f'i32 {lane}' for lane in order)}>"
-        return self.emit(
-            a.scalar, len(order), f"shufflevector {a}, {b or f'{a.type} poison'}, {mask}"
-        )
+        second = b or f"{a.type} poison"
+        return self.emit(a.scalar, len(order), f"shufflevector {a}, {second}, {mask}")
 
     def lane(self, a: Operand, number: int) -> Operand:
         return a if a.lanes == 1 else self.emit(a.scalar, 1, f"extractelement {a}, i32 {number}")
 
     def lanes(self, a: Operand, first: int, count: int) -> Operand:
-        return (
-            self.shuffle(a, None, range(first, first + count)) if count > 1 else self.lane(a, first)
-        )
+        order = range(first, first + count)
+        return self.shuffle(a, None, order) if count > 1 else self.lane(a, first)
 
     def vector(self, parts: Sequence[Operand]) -> Operand:
         if len(parts) == 1:
             return parts[0]
         result = Operand(parts[0].scalar, "poison", len(parts))
         for number, part in enumerate(parts):
-            result = self.emit(
-                part.scalar, len(parts), f"insertelement {result}, {part}, i32 {number}"
-            )
+            instruction = f"insertelement {result}, {part}, i32 {number}"
+            result = self.emit(part.scalar, len(parts), instruction)
         return result
 
     def splat(self, a: Operand, lanes: int) -> Operand:
@@ -162,11 +160,8 @@ class Code:
             return Operand(a.scalar, f"splat ({a})", lanes)
         type = vector_type(a.scalar, lanes)
         first = self.emit(a.scalar, lanes, f"insertelement {type} poison, {a}, i32 0")
-        return self.emit(
-            a.scalar,
-            lanes,
-            f"shufflevector {first}, {type} poison, <{lanes} x i32> zeroinitializer",
-        )
+        order = f"<{lanes} x i32> zeroinitializer"
+        return self.emit(a.scalar, lanes, f"shufflevector {first}, {type} poison, {order}")
 
     # Memory
 
@@ -182,6 +177,17 @@ class Code:
 
     def store(self, value: Operand, pointer: Operand) -> None:
         self.line(f"store {value}, {pointer}, align 1")
+
+    def masked_load(self, scalar: str, pointer: Operand, mask: Operand) -> Operand:
+        """A vector of pointers makes it a gather. Lanes that are masked off are zero."""
+        name, lanes = "load" if pointer.lanes == 1 else "gather", mask.lanes
+        name = f"llvm.masked.{name}.{mangled(scalar, lanes)}.{mangled('ptr', pointer.lanes)}"
+        return self.call(scalar, lanes, name, pointer, mask, literal(scalar, 0, lanes))
+
+    def masked_store(self, value: Operand, pointer: Operand, mask: Operand) -> None:
+        types = f"{mangled(value.scalar, value.lanes)}.{mangled('ptr', pointer.lanes)}"
+        name = f"llvm.masked.{'store' if pointer.lanes == 1 else 'scatter'}.{types}"
+        self.call("void", 1, name, value, pointer, mask)
 
     def prefetch(self, pointer: Operand, level: int) -> None:
         hints = (literal("i32", number) for number in (0, 4 - level, 1))

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import re
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ircomp.backend.llvm.code import Code, Operand, literal, mangled
+
+
+def _operator(on_integers: str, on_floats: str = "") -> Callable[[Lanes, Lanes | float], Lanes]:
+    return lambda x, other: x.op(on_floats if x.is_float else on_integers, other)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,36 +83,13 @@ class Lanes:
         return self.op("fcmp uno", self)
 
     def __neg__(self) -> Lanes:
-        return Lanes(
-            self.code, self.code.emit(self.scalar, self.operand.lanes, f"fneg {self.operand}")
-        )
+        negated = self.code.emit(self.scalar, self.operand.lanes, f"fneg {self.operand}")
+        return Lanes(self.code, negated)
 
     def __abs__(self) -> Lanes:
         return self.intrinsic("fabs")
 
-    def __add__(self, other: Lanes | float) -> Lanes:
-        return self.op("fadd" if self.is_float else "add", other)
-
-    def __sub__(self, other: Lanes | float) -> Lanes:
-        return self.op("fsub" if self.is_float else "sub", other)
-
-    def __mul__(self, other: Lanes | float) -> Lanes:
-        return self.op("fmul" if self.is_float else "mul", other)
-
-    def __truediv__(self, other: Lanes | float) -> Lanes:
-        return self.op("fdiv", other)
-
-    def __and__(self, other: Lanes | int) -> Lanes:
-        return self.op("and", other)
-
-    def __or__(self, other: Lanes | int) -> Lanes:
-        return self.op("or", other)
-
-    def __xor__(self, other: Lanes | int) -> Lanes:
-        return self.op("xor", other)
-
-    def __lshift__(self, other: Lanes | int) -> Lanes:
-        return self.op("shl", other)
-
-    def __rshift__(self, other: Lanes | int) -> Lanes:
-        return self.op("lshr", other)
+    __add__, __sub__ = _operator("add", "fadd"), _operator("sub", "fsub")
+    __mul__, __truediv__ = _operator("mul", "fmul"), _operator("sdiv", "fdiv")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")

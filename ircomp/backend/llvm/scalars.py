@@ -23,6 +23,8 @@ _INTRINSICS = {
     **{name: name for name in ("ctpop", "copysign", "sqrt", "fma")},
     **{name: name for name in ("floor", "ceil", "trunc", "round", "roundeven")},
 }  # fmt: skip
+#: A whole exponent up to this becomes multiplications.
+_LONGEST_PRODUCT = 64
 #: These take a flag that allows poison for one input.
 _FLAGGED_INTRINSICS = {"absi": "abs", "ctlz": "ctlz", "cttz": "cttz"}
 
@@ -133,7 +135,7 @@ def _integer_power(base: Lanes, exponent: Lanes, bits: int) -> Lanes:
 
 def _float_power(x: Lanes, exponent: Lanes) -> Lanes:
     count = exponent.known
-    if count is not None and abs(count) <= 64 and count == int(count):
+    if count is not None and abs(count) <= _LONGEST_PRODUCT and count == int(count):
         # Longer products round too often, or overflow too early, in the operand's own type.
         short = -1 <= count <= 4
         if short or x.scalar == "float":
@@ -168,7 +170,7 @@ def _to_integer(x: Lanes, to: ScalarType, is_signed: bool) -> Lanes:
     if x.code.target.arch != "x86_64":
         return x.converted(f"{opcode}.sat", f"i{bits}").resized(register_type(to))
     # For x86 LLVM would saturate lane by lane.
-    limit = math.ldexp(1, bits - is_signed)
+    limit = math.ldexp(1, bits - 1 if is_signed else bits)
     low = -limit if is_signed else 0
     too_high = x.op("fcmp oge", limit)
     if to.bits < 32:  # The limits wrap to 0 and -1.

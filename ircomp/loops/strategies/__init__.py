@@ -16,7 +16,6 @@ from ircomp.plan.schedule import Stage
 
 @dataclass(frozen=True)
 class Strategy:
-    name: str
     #: Cycles for each vector of multiply-adds that the IR states; infinite if it is not legal.
     cost: Callable[[Problem], float]
     lower: Callable[[Work], Nest]
@@ -28,13 +27,11 @@ def _vector_loops_cost(problem: Problem) -> float:
 
 
 #: Matrix-vector products on a computed matrix, depthwise convolutions and untiled contractions.
-VECTOR_LOOPS = Strategy("vector-loops", _vector_loops_cost, lower_reduction)
-STRATEGIES = {
-    strategy.name: strategy for strategy in (VECTOR_LOOPS, Strategy("gemm", gemm.cost, gemm.lower))
-}
+VECTOR_LOOPS = Strategy(_vector_loops_cost, lower_reduction)
+STRATEGIES = {"vector-loops": VECTOR_LOOPS, "gemm": Strategy(gemm.cost, gemm.lower)}
 
 
 def strategy_of(stage: Stage) -> Strategy:
-    """Vector loops also serve reductions that are no contractions."""
+    """Vector loops also serve reductions that are not contractions."""
     kernel = generic_of(stage.op).kernel if kernel_column(stage) else None
     return STRATEGIES[kernel.strategy] if kernel else VECTOR_LOOPS

@@ -1,7 +1,7 @@
 """The packed GEMM strategy, which also reads the windows of convolutions.
 
 Loops around the matrix kernel: blocks for the caches, panels for fused producers, and the
-consumers, which run on a block of sums while it is still in cache.
+epilogue, which runs on a block of sums while it is still in cache.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from ircomp.loops.strategies import operands
 from ircomp.loops.strategies.panels import Panels
 from ircomp.loops.strategies.product import Product
 from ircomp.loops.work import STAGGER, Body, Nest, Work
-from ircomp.plan.blocking import MatrixProblem, choose_blocks, derived
+from ircomp.plan.blocking import DEPTH_UNIT, MatrixProblem, choose_blocks, derived
 from ircomp.plan.kernels import Problem
 from ircomp.plan.vectors import Axis, flattened, flattened_axes
 
@@ -65,7 +65,7 @@ class _Gemm:
             fills_lhs=not found,
             fills_rhs=not self.tiles,
             rhs_is_packed=not operands.lies_in_rows(rhs, column, summed),
-            depth_unit=found.run if found and found.segments else 8,
+            depth_unit=found.run if found and found.segments else DEPTH_UNIT,
             parallel=work.parallel,
         )
         self.blocks = choose_blocks(self.problem, work.target)
@@ -139,9 +139,9 @@ class _Gemm:
         call = replace(call, tiles=1, rhs_step=0, upcoming=following)
         return [Loop(tiles, [*rhs.fill_tile, call])]
 
-    def _plain_store(self, after: Body, total: Node) -> tuple[Store, Size] | None:
+    def _plain_store(self, epilogue: Body, total: Node) -> tuple[Store, Size] | None:
         """If the sums are only stored, in rows: that store, and the distance of its rows."""
-        store = after[0] if len(after) == 1 else None
+        store = epilogue[0] if len(epilogue) == 1 else None
         if not isinstance(store, Store) or store.value is not total or store.guard:
             return None
         offset = index.substitute(store.offset, self.rows.aliases)
@@ -160,34 +160,30 @@ class _Gemm:
         # Sums that later rounds add to are held for the whole block.
         origin, held = (top, blocks.strip) if self.round.count == 1 else (rows.low, blocks.rows)
         pitch, column = blocks.columns + STAGGER, columns.leaf.expr - columns.low
-        size, pins = (
-            (held + int(product.shifted)) * pitch,
-            (self.block.leaf, self.round, self.strip),
-        )
-        sums = scratch.take(product.instruction.accumulator, size, pins, reserve=False)
+        size = (held + product.extra_rows) * pitch
+        rewritten_in = self.block.leaf, self.round, self.strip
+        sums = scratch.take(product.instruction.accumulator, size, rewritten_in, reserve=False)
         place = (rows.leaf.expr - origin) * pitch + column
         total: Node = Load(sums.element, sums, place)
         if product.shifted:  # One more row holds the shift alone, and gives what it adds to a sum.
             total = nodes.apply("arith.subi", total, Load(total.type, sums, held * pitch + column))
-        after = self.work.finish([product.result(total)])
+        epilogue = self.work.finish([product.result(total)])
         corner = {rows.leaf: top, columns.leaf: self.tile.expr * width}
         work: Body = []
-        if not product.shifted and (plain := self._plain_store(after, total)):
+        if not product.shifted and (plain := self._plain_store(epilogue, total)):
             store, distance = plain  # Whole tiles go straight to where they belong.
             has_room = n % width == 0 or scratch.pitches.get(store.buffer) == round_up(n, width)
             whole = tiles if has_room else replace(tiles, high=columns.high // width)
             start = Address(store.buffer, index.substitute(store.offset, corner))
             work = self._multiply(strip, whole, start, distance)
-            tiles, columns = (
-                replace(tiles, low=whole.high),
-                replace(columns, low=whole.high * width),
-            )
+            tiles = replace(tiles, low=whole.high)
+            columns = replace(columns, low=whole.high * width)
         if tiles.low != tiles.high:
             scratch.reserve(sums)
             start = Address(sums, index.substitute(place, corner))
             work += self._multiply(strip, tiles, start, pitch)
             is_last = (self.round.expr + 1 - self.round.count, columns.span - 1)
-            work.append(When(is_last, nests.nest([strip, columns], after, self.work.target)))
+            work.append(When(is_last, nests.nest([strip, columns], epilogue, self.work.target)))
         if product.shifted:
             extra = replace(rows, low=rows.low + blocks.rows, high=rows.low + blocks.rows + 1)
             start = Address(sums, index.substitute(place, corner | {rows.leaf: origin + held}))

@@ -14,11 +14,13 @@ from ircomp.targets.instructions import Instruction
 
 #: Shorter runs of K spend more time on pointers than a copy into a panel would take.
 _SHORTEST_RUN = 8
+#: The kernel widens an RHS of these types as it loads it.
+_WIDENED = (I8, F16)
 
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """A left factor in memory. ``load`` is the start of a run along K, of which there is one for
+    """An LHS in memory. ``load`` is the start of a run along K, of which there is one for
     each value of ``segments``. Where its guard fails, the run is zeros."""
 
     load: Load
@@ -49,7 +51,7 @@ def rows_in_memory(node: Node, summed: Sequence[Leaf], instruction: Instruction)
 
 @dataclass(frozen=True, slots=True)
 class PackedTiles:
-    """A right factor that is stored as the kernel reads it. ``load`` is where ``tile`` starts."""
+    """An RHS that is stored as the kernel reads it. ``load`` is where ``tile`` starts."""
 
     load: Load
     tile: Leaf
@@ -60,11 +62,7 @@ def tiles_in_memory(
     node: Node, column: Leaf, summed: Sequence[Leaf], width: int, instruction: Instruction
 ) -> PackedTiles | None:
     extension = ""
-    if (
-        isinstance(node, Apply)
-        and node.kind.op in EXTENSIONS
-        and node.operands[0].type in (I8, F16)
-    ):
+    if isinstance(node, Apply) and node.kind.op in EXTENSIONS and node.operands[0].type in _WIDENED:
         extension, node = node.kind.op, node.operands[0]
     if not isinstance(node, Load) or node.guard or node.buffer.bits:
         return None
@@ -78,20 +76,17 @@ def tiles_in_memory(
     start = index.substitute(offset, {step: 0, lane: 0, within: 0})
     packed = start + (step.expr * width + lane.expr) * k + within.expr
     unit = {leaf: 0 for leaf in (step, within) if leaf.extent == 1}
-    if index.substitute(offset - packed, unit) != 0 or not index.at_most(
-        packed + 1, node.buffer.size
-    ):
+    is_inside = index.at_most(packed + 1, node.buffer.size)
+    if index.substitute(offset - packed, unit) != 0 or not is_inside:
         return None
     return PackedTiles(Load(node.type, node.buffer, start), tile, extension)
 
 
 def lies_in_rows(node: Node, column: Leaf, summed: Sequence[Leaf]) -> bool:
-    """Whether a right factor is made from plain rows, which are best read from end to end."""
-    offsets = [load.offset for load in nodes.walk(node) if isinstance(load, Load)]
-    return any(
-        index.stride_of(offset, column) == 1 and not index.leaves(offset).isdisjoint(summed[-1:])
-        for offset in offsets
-    )
+    """Whether an RHS is made from plain rows, which are best read from end to end."""
+    offsets = (load.offset for load in nodes.walk(node) if isinstance(load, Load))
+    along_k = (offset for offset in offsets if not index.leaves(offset).isdisjoint(summed[-1:]))
+    return any(index.stride_of(offset, column) == 1 for offset in along_k)
 
 
 def word_type(instruction: Instruction) -> ScalarType:

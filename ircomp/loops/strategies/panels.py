@@ -10,17 +10,7 @@ from typing import NamedTuple
 from ircomp.ir import I64, Leaf, Size, index
 from ircomp.ir.index import round_up
 from ircomp.loops import nests, nodes
-from ircomp.loops.nodes import (
-    Address,
-    Buffer,
-    Load,
-    Loop,
-    Node,
-    Statement,
-    Store,
-    StoreAddress,
-    When,
-)
+from ircomp.loops.nodes import Address, Buffer, Load, Node, Statement, Store, StoreAddress, When
 from ircomp.loops.strategies import operands
 from ircomp.loops.strategies.product import Product
 from ircomp.loops.work import STAGGER, Body, Work
@@ -29,6 +19,8 @@ from ircomp.plan.vectors import Axis, flattened
 
 #: The most lanes that a mask can have.
 _WIDEST_VECTOR = 64
+#: Steps along K that are written out, which makes the shifts that unpack narrow weights constant.
+_UNROLL = 8
 
 
 class Lhs(NamedTuple):
@@ -66,7 +58,7 @@ class Panels:
 
     def _table(self, segments: Size) -> tuple[Buffer, Size]:
         """The kernel looks one tile of rows past the end, for something to prefetch."""
-        pitch = self.blocks.rows + int(self.product.shifted)
+        pitch = self.blocks.rows + self.product.extra_rows
         return self.work.scratch.take(I64, segments * pitch + self.product.height), pitch
 
     def _filled(self, buffer: Buffer, start: Size, count: Size, value: int) -> Body:
@@ -85,7 +77,7 @@ class Panels:
             fill += self._filled(panel, self.blocks.rows * pitch, depth.span, -128)
         row = Leaf("row", height)
         point = StoreAddress(Address(table, row.expr), Address(panel, row.expr * pitch))
-        return Lhs([*fill, Loop(Axis.over(row), [point])], table, height, 1, depth.span)
+        return Lhs(fill + nests.wrap([Axis.over(row)], [point]), table, height, 1, depth.span)
 
     def lhs_in_place(self, found: operands.Rows) -> Lhs:
         load, depth, segments = found.load, self.depth, flattened(found.segments)
@@ -126,8 +118,8 @@ class Panels:
         k, step = instruction.k, Leaf("step", self.depth.leaf.count // instruction.k)
         steps, word = Axis(step, self.depth.low // k, self.depth.high // k), self._word(step)
         narrow = any(isinstance(node, Load) and node.buffer.bits for node in nodes.walk(word))
-        if narrow and steps.low % 8 == 0 and step.count % 8 == 0:
-            steps = replace(steps, unroll=8, high=steps.high // 8 * 8)  # Makes the shifts constant.
+        if narrow and steps.low % _UNROLL == 0 and step.count % _UNROLL == 0:
+            steps = replace(steps, unroll=_UNROLL, high=steps.high // _UNROLL * _UNROLL)
         if per_tile:
             columns = columns.part(tile * width, width)
         lanes, tail = min(width & -width, _WIDEST_VECTOR), instruction.lanes(self.work.target)

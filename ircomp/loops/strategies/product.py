@@ -41,13 +41,14 @@ class Product:
         fits_both = self._unsigned[lhs] and contraction.types[lhs].bits < 8
         differs = self._unsigned[lhs] != self.instruction.unsigned[0]
         self.shifted = self.instruction.operand is I8 and differs and not fits_both
+        #: The correction is the product of one more row of the LHS, which holds the shift alone.
+        self.extra_rows = 1 if self.shifted else 0
 
     def _operand(self, number: int, replaced: Mapping[Leaf, Size]) -> Node:
         op = self.stage.op
         at = generic_of(op).maps[number](self.stage.point)
-        return self.elements.at(
-            op.operands[number], tuple(index.substitute(i, replaced) for i in at)
-        )
+        moved = tuple(index.substitute(i, replaced) for i in at)
+        return self.elements.at(op.operands[number], moved)
 
     def _factor(self, number: int, replaced: Mapping[Leaf, Size]) -> Node:
         element = self._operand(number, replaced)
@@ -66,6 +67,5 @@ class Product:
         initial = self._operand(-1, {})
         if isinstance(initial, Const) and initial.is_zero:
             return converted(total, initial.type)
-        return added_to(
-            initial, total, "arith.addf" if total.type.kind == "float" else "arith.addi"
-        )
+        add = "arith.addf" if total.type.kind == "float" else "arith.addi"
+        return added_to(initial, total, add)
