@@ -73,9 +73,8 @@ class Clauses:
             name = r.word()
             if r.sees("("):
                 inner = r.group("(")
-                self.fields[name] = (
-                    inner.typed_values() if inner.sees("VALUE") else inner.attribute()
-                )
+                read = inner.typed_values if inner.sees("VALUE") else inner.attribute
+                self.fields[name] = read()
                 inner.finish()
             else:
                 self.fields[name] = r.attribute() if r.accept("=") else True
@@ -97,14 +96,10 @@ class Clauses:
     def keywords(self, name: str) -> list[str]:
         """The words in a field such as ``"parallel"`` or ``[#linalg.iterator_type<parallel>]``."""
         found = self.get(name, str | DialectAttribute | list, [])
-        words = self.r.field(
-            {name: found if isinstance(found, list) else [found]}, name, [str | DialectAttribute]
-        )
+        listed = found if isinstance(found, list) else [found]
         return [
-            self.r.nested(word.contents or self.r.parent).word()
-            if isinstance(word, DialectAttribute)
-            else word
-            for word in words
+            x if isinstance(x, str) else self.r.nested(x.contents or self.r.parent).word()
+            for x in self.r.field({name: listed}, name, [str | DialectAttribute])
         ]
 
     @property
@@ -154,7 +149,7 @@ class Clauses:
         block = self.at_region().region()
         for what, values, wanted in (("take", block.args, takes), ("yield", block.results, gives)):
             if wanted is not None and [value.type for value in values] != list(wanted):
-                require(False, f"its region must {what} ({', '.join(map(str, wanted))})")
+                raise Error(f"its region must {what} ({', '.join(map(str, wanted))})")
         on_tensors = any(value.is_tensor for op in block.walk() for value in op.results)
         require(takes is None or not on_tensors, "its region must compute scalars")
         return block

@@ -10,18 +10,9 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from ircomp.errors import Error, Location
 from ircomp.frontends.mlir import literals
-from ircomp.ir import (
-    I1,
-    INDEX,
-    SCALAR_TYPES,
-    AffineMap,
-    Encoding,
-    Leaf,
-    ScalarType,
-    TensorType,
-    Type,
-)
+from ircomp.ir import AffineMap, Leaf
 from ircomp.ir.limits import MAX_NESTING
+from ircomp.ir.types import I1, INDEX, SCALAR_TYPES, Encoding, ScalarType, TensorType, Type
 from ircomp.ops.builder import check_limits
 
 T = TypeVar("T")
@@ -174,10 +165,17 @@ class Cursor:
         self.expect(*texts)
         return True
 
-    def expect(self, *texts: str) -> None:
+    def expect(self, *texts: str) -> Self:
+        """Skip these words or marks. The cursor is returned, to read what follows them."""
         for text in texts:
             if not self.sees(text):
                 raise self.unexpected(f"'{text}'")
+            self.position += 1
+        return self
+
+    def skip(self, *kinds_or_texts: str) -> None:
+        """Skip any number of items that ``sees`` would find."""
+        while self.sees(*kinds_or_texts):
             self.position += 1
 
     def skip_to(self, mark: str) -> None:
@@ -212,6 +210,10 @@ class Cursor:
     def listed(self, bracket: str, read: Callable[[Self], T]) -> list[T]:
         """Any number, in brackets, with commas between them."""
         return self.enclosed(bracket, lambda inner: [] if inner.done else inner.separated(read))
+
+    def optional(self, bracket: str, read: Callable[[Self], T]) -> list[T]:
+        """Like ``listed``, where the brackets may be missing."""
+        return self.listed(bracket, read) if self.sees(bracket) else []
 
     def word(self) -> str:
         return self.take("WORD", "a keyword").text
@@ -462,10 +464,8 @@ def _read_encoding(c: Cursor) -> Encoding | None:
     types = tuple(scalar_type(name.replace("i7", "i8")) for name in names)
     factors = [*names, "", ""][:2]
     signs, small = tuple(n.startswith("ui") for n in factors), tuple("i7" in n for n in factors)
-    chains = [
-        m if isinstance(m, list) else [m]
-        for m in c.field(fields, "user_indexing_maps", [object], ())
-    ]
+    stated = c.field(fields, "user_indexing_maps", [object], ())
+    chains = [m if isinstance(m, list) else [m] for m in stated]
     chains = chains or [[AffineMap.select(3, dims)] for dims in ((0, 2), (2, 1), (0, 1))]
     if not all(chain and all(isinstance(m, AffineMap) for m in chain) for chain in chains):
         raise c.error("user_indexing_maps must hold affine maps", c.parent)

@@ -22,9 +22,6 @@ from ircomp.ops.scalar import PREDICATES
 
 _DYNAMIC = str(-(2**63))
 _SLICE = "$static_offsets+s{} $static_sizes+s{} $static_strides+s{}"
-_WINDOW = (
-    ", offsets = $static_offsets+s{} , sizes = $static_sizes+s{} , strides = $static_strides+s{}"
-)
 _TILES = (
     "|? outer_dims_perm = $outer_dims_perm | inner_dims_pos = $inner_dims_pos "
     "inner_tiles = $static_inner_tiles+{} into %1 : t0 -> r:"
@@ -138,18 +135,12 @@ class _GenericOp:
         self.properties = {entry[0].text.strip('"') for entry in entries}
         self.regions = _split(c.take().children) if c.sees("(") else []
         self.dictionaries += [c.take()] if c.sees("{") else []
-        c.expect(":")
-        self.types = _split(c.take("(").children)
+        self.types = _split(c.expect(":").take("(").children)
         c.expect("->")
         self.results = _split(c.take().children if c.sees("(") else c.items[c.position :])
-        self.attributes = {
-            entry[0].text.strip('"'): entry[2:]
-            for dictionary in self.dictionaries
-            for entry in _split(dictionary.children)
-        }
-        sizes = self.attributes.get("operandSegmentSizes") or self.attributes.get(
-            "operand_segment_sizes"
-        )
+        entries = (entry for group in self.dictionaries for entry in _split(group.children))
+        self.attributes = found = {entry[0].text.strip('"'): entry[2:] for entry in entries}
+        sizes = found.get("operandSegmentSizes") or found.get("operand_segment_sizes")
         listed = c.nested(self.group("", sizes)).attribute() if sizes else []
         self.segments: Sequence[int] = c.field({"segments": listed}, "segments", [int])
 
@@ -211,21 +202,19 @@ class _GenericOp:
         if sigil == "@":
             return [self.token(f"@{item.text}") for item in self.attributes.get(rest, [])]
         if word == "~r:":
-            return self.joined(self.results) * self.name.endswith("dynamic_constant")
-        return (
-            self.keyword(rest)
-            if sigil == "!"
-            else self.shaped_results(rest)
-            if sigil == "~"
-            else None
-        )
+            return self.joined(self.results) if self.name.endswith("dynamic_constant") else []
+        if sigil == "!":
+            return self.keyword(rest)
+        return self.shaped_results(rest) if sigil == "~" else None
 
     def filled(self, template: str) -> list[Item]:
         stack: list[list[Item]] = [[]]
         for part in template.split("|"):
             words = part.removeprefix("?").split()
             found = [self.placeholder(word) for word in words]
-            for word, items in [] if part[0] == "?" and [] in found else zip(words, found):
+            if part[0] == "?" and [] in found:
+                continue
+            for word, items in zip(words, found):
                 if word in BRACKETS:
                     stack.append([])
                     stack[-2].append(self.group(word, stack[-1]))

@@ -11,8 +11,9 @@ import numpy as np
 
 from ircomp.dtypes import rounded
 from ircomp.errors import Error
-from ircomp.ir import F32, F64, Array, ScalarType, Type
+from ircomp.ir import F64, Array, ScalarType, Type
 from ircomp.ir.types import sign_extended
+from ircomp.ops.scalar import real_type
 
 #: What stands between the quotes where a long hex string was cut out, before its number.
 BLOB_MARK = "\x00blob"
@@ -53,7 +54,7 @@ def _floats(tokens: Sequence[str], element: ScalarType) -> Array:
 def _elements(tokens: Sequence[str], element: ScalarType) -> Array:
     try:
         if element.kind == "complex":
-            return _floats(tokens, F32 if element.bits == 64 else F64).view(element.dtype)
+            return _floats(tokens, real_type(element)).view(element.dtype)
         return (_integers if element.kind == "int" else _floats)(tokens, element)
     except ValueError:
         raise Error(f"expected elements of type {element}") from None

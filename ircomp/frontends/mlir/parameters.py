@@ -114,9 +114,8 @@ def _from_array(given: Any) -> Stored:
     array = np.asarray(given)
     if array.dtype.hasobject:
         raise Error("it is not an array of numbers")
-    array = array.astype(
-        array.dtype.newbyteorder("=") if array.dtype.kind in "iufc" else array.dtype, copy=False
-    )
+    if array.dtype.kind in "iufc":
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
     raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     return Stored(raw, raw.size, array.dtype.name.removeprefix("u"), array.shape)
 

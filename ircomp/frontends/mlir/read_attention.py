@@ -56,10 +56,8 @@ class _Attention:
         scoring = {loop for map in (query, key, *self.maps[4 : len(c.ins)]) for loop in map.used}
         self.queries = [loop for loop in self.outer if loop in scoring]
         self.depth = [loop for loop in sorted(scoring) if loop not in self.outer + self.keys]
-        self.rows, self.scores = (
-            AffineMap.select(query.dims, loops)
-            for loops in (self.queries, self.queries + self.keys)
-        )
+        self.rows = AffineMap.select(query.dims, self.queries)
+        self.scores = AffineMap.select(query.dims, self.queries + self.keys)
         shapes = [operand.shape for operand in (*c.ins, *c.outs)]
         self.extents = Generic(self.maps, (False,) * query.dims, len(c.ins)).extents(shapes)
 
@@ -88,9 +86,8 @@ class _Attention:
             return score if factor == 1 else score * factor
 
         maps = _over(loops, self.scores, *self.maps[3 : len(c.ins)], self.scores)
-        return compute(
-            b, [products, *c.ins[3:]], build.empty(b, products.shape, wide), maps, formula
-        )
+        out = build.empty(b, products.shape, wide)
+        return compute(b, [products, *c.ins[3:]], out, maps, formula)
 
     def weighted_values(self, weights: Value, total: Value) -> Value:
         maps = _over(self.outer + self.keys, self.scores, self.maps[2], self.result)
@@ -120,12 +117,12 @@ def _online_attention(c: Clauses) -> list[Value]:
     peak_rows, total_rows = _over(a.queries + a.keys, *a.maps[-2:])
     peak, weights = exponentials(b, a.masked_scores(a.unit), peak_rows, old_peak, a.exp)
 
+    def rescale(old: Term, new: Term, x: Term) -> Term:
+        return x * (old - new).op(a.exp).to(x.type)
+
     def rescaled(earlier: Value, map: AffineMap) -> Value:
         maps = _over(map.used, a.maps[-2], a.maps[-2], map)
-        return compute(
-            b, [old_peak, peak], earlier, maps,
-            lambda old, new, x: x * (old - new).op(a.exp).to(x.type),
-        )  # fmt: skip
+        return compute(b, [old_peak, peak], earlier, maps, rescale)
 
     total = row_sums(b, weights, total_rows, rescaled(total, a.maps[-1]))
     return [a.weighted_values(weights, rescaled(values, a.result)), peak, total]

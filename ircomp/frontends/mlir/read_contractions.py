@@ -32,6 +32,7 @@ _CONTRACTIONS = {
     "quantized_batch_matmul": "bmnk: bmk bkn . . bmn",
     "matmul_unsigned": "mnk: mk kn mn",
 }
+UNSIGNED_CAST = "{cast = #linalg.type_fn<cast_unsigned>}"
 _TAKE_MAPS = ("matmul", "batch_matmul", "batch_reduce_matmul", "contract")
 
 _WINDOWED = """
@@ -78,8 +79,8 @@ def _contraction(c: Clauses) -> Value:
     else:
         maps = _default_maps(given)
     c.takes(len(maps) - 1)
-    words = [maps_text(maps)] * (name == "contract" or maps != _default_maps(name))
-    words += ["{cast = #linalg.type_fn<cast_unsigned>}"] * unsigned
+    words = [maps_text(maps)] if name == "contract" or maps != _default_maps(name) else []
+    words += [UNSIGNED_CAST] if unsigned else []
     spelling = Spelling(f"linalg.{name}", " ".join(words))
     body = on_terms(c.b, multiply_add(unsigned))
     return build.generic(c.b, c.ins, c.outs, maps, body, spelling, c.kernel)[0]
@@ -126,7 +127,8 @@ def _windowed(c: Clauses) -> Value:
         formula = _pool(words[2], words[-1] == "unsigned")
     else:
         image, kernel = words[2:4] or ["dhw"[-int(words[1][0]) :]] * 2
-        result = image.replace("c", "f") if "f" in kernel else image + "m" * ("m" in kernel)
+        multiplier = "m" if "m" in kernel else ""
+        result = image.replace("c", "f") if "f" in kernel else image + multiplier
         formula = multiply_add()
     spatial = [letter for letter in image if letter in "dhw"]
     kernel = "".join(letter.upper() if letter in spatial else letter for letter in kernel)
@@ -136,7 +138,7 @@ def _windowed(c: Clauses) -> Value:
         x: affine.dim(loops.index(x)) * stride + affine.dim(loops.index(x.upper())) * dilation
         for x, stride, dilation in zip(spatial, steps["strides"], steps["dilations"])
     }
-    operands = [image, kernel, *".." * (words[-1] == "q"), result]
+    operands = [image, kernel, ".", ".", result] if words[-1] == "q" else [image, kernel, result]
     c.takes(len(operands) - 1)
     stated = ", ".join(
         f"{name} = dense<{list(step)}> : tensor<{len(step)}xi64>"

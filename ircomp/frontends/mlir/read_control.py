@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import reduce
 
+from ircomp.frontends.mlir import read_core
 from ircomp.frontends.mlir.cursor import IntegerSet
-from ircomp.frontends.mlir.read_core import assignment, insert_slice_into, map_operands
+from ircomp.frontends.mlir.read_core import branches, carried_values, map_operands
 from ircomp.frontends.mlir.read_scalars import applied_map
 from ircomp.frontends.mlir.reader import Reader, reads
 from ircomp.ir import I1, INDEX, Block, Size, Value, index
@@ -26,33 +27,26 @@ def _bound(r: Reader, keyword: str, extreme: Callable[[Term, Term], Term]) -> Va
 @reads("affine.for")
 def _affine_for(r: Reader) -> Sequence[Value]:
     counter = r.take("VALUE", "a value such as %i").text[1:]
-    r.expect("=")
-    low = _bound(r, "max", Term.max)
-    r.expect("to")
-    high = _bound(r, "min", Term.min)
+    low, high = _bound(r.expect("="), "max", Term.max), _bound(r.expect("to"), "min", Term.min)
     step = build.index_value(r.b, r.integer() if r.accept("step") else 1)
-    carried = r.listed("(", assignment) if r.accept("iter_args") else []
-    types = r.arrow_types() or []
-    inits = r.check_all([value for _, value in carried], types)
-    body = r.region([(counter, INDEX), *zip((name for name, _ in carried), types)])
+    inits, carried = carried_values(r, "iter_args")
+    body = r.region([(counter, INDEX), *carried])
     return r.b.add(For(), [low, high, step, *inits], [body])
 
 
 @reads("affine.if")
 def _affine_if(r: Reader) -> Sequence[Value]:
     conditions = r.field({"condition": r.attribute()}, "condition", IntegerSet)
-    operands = r.listed("(", Reader.value) + (r.listed("[", Reader.value) if r.sees("[") else [])
+    operands = r.listed("(", Reader.value) + r.optional("[", Reader.value)
     holds = Term(r.b, build.constant(r.b, I1, True))
     for slack, exact in zip(applied_map(r.b, conditions.slacks, operands), conditions.exact):
         holds &= slack.equals(0) if exact else slack >= 0
-    types, then = r.arrow_types() or [], r.region()
-    otherwise = r.region() if r.accept("else") else Block((), (), ())
-    return r.results(r.b.add(If(), [holds.value], [then, otherwise]), types)
+    return branches(r, holds.value)
 
 
 @reads("scf.execute_region")
 def _execute(r: Reader) -> Sequence[Value]:
-    types = r.arrow_types() or []
+    types = r.arrow_types()
     r.accept("no_inline")
     return r.results(r.statements(r.region_item(), []), types)
 
@@ -60,7 +54,7 @@ def _execute(r: Reader) -> Sequence[Value]:
 @reads("scf.index_switch")
 def _switch(r: Reader) -> Sequence[Value]:
     """One ``scf.if`` after the other, so that many cases do not nest deeply."""
-    b, chosen, types = r.b, Term(r.b, r.check(r.value(), INDEX)), r.arrow_types() or []
+    b, chosen, types = r.b, Term(r.b, r.check(r.value(), INDEX)), r.arrow_types()
     cases = []
     while r.accept("case"):
         cases.append((chosen.equals(r.integer()), r.region()))
@@ -80,7 +74,7 @@ def _switch(r: Reader) -> Sequence[Value]:
 @reads("scf.forall")
 def _forall(r: Reader) -> Sequence[Value]:
     """The iterations run in order, and each inserts its slices into the shared results."""
-    b, names = r.b, [item.text[1:] for item in r.take("(").children if item.kind == "VALUE"]
+    b, names = r.b, r.value_names()
 
     def bounds(keyword: str, default: int) -> Sequence[Size]:
         return sizes_of(r.mixed("(")) if r.accept(keyword) else [default] * len(names)
@@ -92,8 +86,7 @@ def _forall(r: Reader) -> Sequence[Value]:
     require(len(names) == len(lows) == len(highs) == len(steps), "expected bounds for each index")
     require(all(not isinstance(n, int) or n > 0 for n in steps), "the steps must be positive")
     counts = [index.maximum(index.ceildiv(z - a, n), 0) for a, z, n in zip(lows, highs, steps)]
-    shared = r.listed("(", assignment) if r.accept("shared_outs") else []
-    types, region = r.arrow_types() or [], r.region_item()
+    (inits, shared), region = carried_values(r, "shared_outs"), r.region_item()
 
     def body(counter: Value, *outs: Value) -> list[Value]:
         at = zip(lows, index.delinearize(counter.size, counts), steps)
@@ -103,8 +96,7 @@ def _forall(r: Reader) -> Sequence[Value]:
         r.statements(region, zip([*names, *(name for name, _ in shared)], [*indices, *outs]))
         return [latest[out, id(b.ops)] for out in outs]
 
-    inits = r.check_all([value for _, value in shared], types)
-    return r.results(build.loop(b, index.product(counts), inits, body), types)
+    return r.results(build.loop(b, index.product(counts), inits, body), [t for _, t in shared])
 
 
 @reads("scf.forall.in_parallel")
@@ -114,9 +106,8 @@ def _in_parallel(r: Reader) -> Sequence[Value]:
 
 @reads("tensor.parallel_insert_slice")
 def _parallel_insert(r: Reader) -> Sequence[Value]:
-    small = r.value()
-    r.expect("into")
-    shared, latest = (r.value(), id(r.b.ops)), r.scope.notes.get("shared", {})
+    small, large = r.value(), r.expect("into").value()
+    shared, latest = (large, id(r.b.ops)), r.scope.notes.get("shared", {})
     require(shared in latest, "expected a shared result of the enclosing scf.forall")
-    latest[shared] = insert_slice_into(r, small, latest[shared])
+    latest[shared] = read_core.insert_slice_into(r, small, latest[shared])
     return []

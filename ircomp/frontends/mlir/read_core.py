@@ -8,21 +8,10 @@ from dataclasses import replace
 from ircomp.frontends.mlir.cursor import Cursor, DialectAttribute, Rounding
 from ircomp.frontends.mlir.reader import Reader, reads
 from ircomp.ir import I1, INDEX, AffineMap, Block, Size, TensorType, Type, Value, index
-from ircomp.ops import build
+from ircomp.ops import build, movement
 from ircomp.ops.builder import Builder, require, sizes_of, tensor_of
 from ircomp.ops.control import Assert, Call, Dispatch, For, If, While
 from ircomp.ops.encoding import SetEncoding, SizeOf, UnsetEncoding
-from ircomp.ops.movement import (
-    CollapseShape,
-    Concat,
-    ExpandShape,
-    ExtractSlice,
-    InsertSlice,
-    Pack,
-    Pad,
-    Reshape,
-    Unpack,
-)  # fmt: skip
 from ircomp.ops.scalar import PREDICATES, SIGNATURES, AffineApply, Constant, Poison, Scalar
 from ircomp.ops.structured import LoopIndex
 from ircomp.ops.tensor import Barrier, Dim, Empty, Extract, FromElements, Parameter
@@ -37,8 +26,7 @@ def constant_kind(r: Reader) -> Constant | Parameter:
         inner = r.nested(named.contents or r.parent)
         first = inner.string()
         scope, key = (first, inner.string()) if inner.accept("::") else ("", first)
-        r.expect(":")
-        return Parameter(scope, key, r.tensor_type())
+        return Parameter(scope, key, r.expect(":").tensor_type())
     return Constant(*r.literal())
 
 
@@ -49,8 +37,7 @@ def read_constant(r: Reader) -> Value:
 
 @reads("ub.poison")
 def _poison(r: Reader) -> Value:
-    r.expect(":")
-    type = r.type()
+    type = r.expect(":").type()
     value = r.b.value(Poison(type.element))
     return build.fill(r.b, value, empty_of(r, type, [])) if isinstance(type, TensorType) else value
 
@@ -67,8 +54,7 @@ def skip_flags(r: Reader) -> None:
     """Flags such as ``overflow<nsw>`` only permit shortcuts, so they can be ignored."""
     while r.sees("fastmath", "overflow", "exact", "nneg", "to_nearest_even"):
         r.take()
-        if r.sees("<"):
-            r.take()
+        r.accept("<")
     if r.sees("downward", "upward", "toward_zero", "to_nearest_away"):
         raise r.error(f"unsupported rounding mode {r.items[r.position].text}")
     r.attributes()
@@ -83,12 +69,8 @@ def _scalar(r: Reader) -> Value:
     operands = r.values()
     require(operands, f"{r.name} needs operands")
     skip_flags(r)
-    r.expect(":")
-    types = r.separated(Cursor.type)
-    to = None
-    if SIGNATURES[r.name][-1].isupper():
-        r.expect("to")
-        to = r.type().element
+    types = r.expect(":").separated(Cursor.type)
+    to = r.expect("to").type().element if SIGNATURES[r.name][-1].isupper() else None
     result = apply_scalar(r.b, Scalar(r.name, to, predicate), operands)
     stated = {"complex.create": [result], "math.fpowi": operands}.get(r.name, operands[-1:])
     r.check_all(stated, types[-len(stated) :])
@@ -98,8 +80,7 @@ def _scalar(r: Reader) -> Value:
 def map_operands(r: Reader) -> tuple[AffineMap, list[Value]]:
     """``#map(%d0)[%s0]``."""
     map = r.field({"map": r.attribute()}, "map", AffineMap)
-    operands = r.listed("(", Reader.value)
-    return map, operands + (r.listed("[", Reader.value) if r.sees("[") else [])
+    return map, r.listed("(", Reader.value) + r.optional("[", Reader.value)
 
 
 @reads("affine.apply")
@@ -126,15 +107,13 @@ def empty_of(r: Reader, type: TensorType, dynamic: Sequence[Value]) -> Value:
     return r.b.value(Empty(type.element, type.encoding), *r.extents(type, dynamic))
 
 
-def colon_type(r: Reader) -> Type:
-    """``: T``."""
-    r.expect(":")
-    return r.type()
+def colon_tensor(r: Reader) -> TensorType:
+    return tensor_of(Value(r.expect(":").type()))
 
 
 def conversion(r: Reader, source: Value, *keywords: str) -> TensorType:
     """``: A to B``, where A is the type of ``source``. Returns B."""
-    r.check(source, colon_type(r))
+    r.stated(source)
     r.dims()
     if not any(r.accept(keyword) for keyword in keywords):
         raise r.unexpected(f"'{keywords[0]}'")
@@ -144,7 +123,7 @@ def conversion(r: Reader, source: Value, *keywords: str) -> TensorType:
 @reads("tensor.empty")
 def _empty(r: Reader) -> Value:
     dynamic = r.listed("(", Reader.value)
-    return empty_of(r, tensor_of(Value(colon_type(r))), dynamic)
+    return empty_of(r, colon_tensor(r), dynamic)
 
 
 def dim_of(b: Builder, source: Value, axis: Value) -> Value:
@@ -157,22 +136,20 @@ def dim_of(b: Builder, source: Value, axis: Value) -> Value:
 
 @reads("tensor.dim")
 def _dim(r: Reader) -> Value:
-    source = r.value()
-    r.expect(",")
-    axis = r.value()
-    return dim_of(r.b, r.check(source, colon_type(r)), axis)
+    source, axis = r.value(), r.expect(",").value()
+    return dim_of(r.b, r.stated(source), axis)
 
 
 @reads("tensor.extract")
 def _extract(r: Reader) -> Value:
     source, at = r.value(), r.listed("[", Reader.value)
-    return r.b.value(Extract(), r.check(source, colon_type(r)), *at)
+    return r.b.value(Extract(), r.stated(source), *at)
 
 
 @reads("tensor.from_elements")
 def _from_elements(r: Reader) -> Value:
     elements, buffers = r.values(), r.field(r.attributes(), "ircomp.buffers", [int], None)
-    return r.b.value(FromElements(tensor_of(Value(colon_type(r))), buffers), *elements)
+    return r.b.value(FromElements(colon_tensor(r), buffers), *elements)
 
 
 @reads("util.optimization_barrier", "util.do_not_optimize")
@@ -187,30 +164,22 @@ def _barrier(r: Reader) -> list[Value]:
 def _reshape(r: Reader) -> Value:
     source = r.value()
     type = conversion(r, source, "->")
-    return r.check(r.b.value(Reshape(), source, *r.extents(type, r.dims())), type)
+    return r.check(r.b.value(movement.Reshape(), source, *r.extents(type, r.dims())), type)
 
 
-def expand_shape(
-    r: Reader,
-    source: Value,
-    groups: tuple[tuple[int, ...], ...],
-    type: TensorType,
-    extents: Sequence[Value] | None,
-) -> Value:
-    """Without ``extents``, as older text has it, a group's dynamic extent is a quotient."""
-    if extents is None:
-        shape: list[Size] = list(type.shape)
-        for group, whole in zip(groups, source.shape):
-            require(all(0 <= axis < len(shape) for axis in group), "no such dimension")
-            known = index.product(shape[a] for a in group if isinstance(shape[a], int))
-            unknown = [axis for axis in group if not isinstance(shape[axis], int)]
-            require(len(unknown) < 2, "output_shape is needed for two dynamic extents in a group")
-            for axis in unknown:
-                shape[axis] = whole // known if known != 0 else 0
-        listed = {axis for group in groups[: len(source.shape)] for axis in group}
-        require(all(isinstance(n, int) or a in listed for a, n in enumerate(shape)), "bad groups")
-        extents = build.sizes(r.b, shape)
-    return r.result(r.b.value(ExpandShape(groups), source, *extents), type)
+def _expanded_sizes(source: Value, groups: Sequence[Sequence[int]], type: TensorType) -> list[Size]:
+    """Older text has no ``output_shape``, and a group's dynamic extent is then a quotient."""
+    shape = list(type.shape)
+    for group, whole in zip(groups, source.shape):
+        require(all(0 <= axis < len(shape) for axis in group), "no such dimension")
+        known = index.product(shape[a] for a in group if isinstance(shape[a], int))
+        unknown = [axis for axis in group if not isinstance(shape[axis], int)]
+        require(len(unknown) < 2, "output_shape is needed for two dynamic extents in a group")
+        for axis in unknown:
+            shape[axis] = whole // known if known != 0 else 0
+    listed = {axis for group in groups[: len(source.shape)] for axis in group}
+    require(all(isinstance(n, int) or a in listed for a, n in enumerate(shape)), "bad groups")
+    return shape
 
 
 @reads("tensor.expand_shape", "tensor.collapse_shape")
@@ -218,9 +187,11 @@ def _regroup(r: Reader) -> Value:
     source, groups = r.value(), tuple(r.listed("[", Cursor.integers))
     extents = r.mixed() if r.accept("output_shape") else None
     type = conversion(r, source, "into")
-    if r.name == "tensor.expand_shape":
-        return expand_shape(r, source, groups, type, extents)
-    return r.result(r.b.value(CollapseShape(groups), source), type)
+    if r.name == "tensor.collapse_shape":
+        return r.result(r.b.value(movement.CollapseShape(groups), source), type)
+    if extents is None:
+        extents = build.sizes(r.b, _expanded_sizes(source, groups, type))
+    return r.result(r.b.value(movement.ExpandShape(groups), source, *extents), type)
 
 
 def dropped_axes(sizes: Sequence[Value], small: Type) -> tuple[int, ...]:
@@ -238,7 +209,7 @@ def dropped_axes(sizes: Sequence[Value], small: Type) -> tuple[int, ...]:
                 if size.size == extent:
                     steps.append((n + 1, (unlike, dropped)))
                 elif not (static and isinstance(size.size, int)):
-                    steps.append((n + 1, (unlike + (size.is_literal != static), dropped)))
+                    steps.append((n + 1, (unlike + int(size.is_literal != static), dropped)))
         ways = dict(sorted(steps, key=lambda step: -step[1][0]))
     require(len(small.shape) in ways, f"the slice's sizes do not give {small}")
     return ways[len(small.shape)][1]
@@ -248,21 +219,19 @@ def dropped_axes(sizes: Sequence[Value], small: Type) -> tuple[int, ...]:
 def _extract_slice(r: Reader) -> Value:
     source, offsets, sizes, strides = r.value(), r.mixed(), r.mixed(), r.mixed()
     type = conversion(r, source, "to")
-    kind = ExtractSlice(dropped_axes(sizes, type))
+    kind = movement.ExtractSlice(dropped_axes(sizes, type))
     return r.result(r.b.value(kind, source, *offsets, *sizes, *strides), type)
 
 
 @reads("tensor.insert_slice")
 def _insert_slice(r: Reader) -> Value:
-    small = r.value()
-    r.expect("into")
-    return insert_slice_into(r, small, r.value())
+    return insert_slice_into(r, r.value(), r.expect("into").value())
 
 
 def insert_slice_into(r: Reader, small: Value, large: Value) -> Value:
     offsets, sizes, strides = r.mixed(), r.mixed(), r.mixed()
     r.check(large, conversion(r, small, "into"))
-    kind = InsertSlice(dropped_axes(sizes, small.type))
+    kind = movement.InsertSlice(dropped_axes(sizes, small.type))
     return r.b.value(kind, small, large, *offsets, *sizes, *strides)
 
 
@@ -273,7 +242,7 @@ def pad_with_region(
     require(len(body.args) == len(low) == len(high), "expected an index for each dimension")
     used = {value for op in body.ops for value in op.inputs} | set(body.results)
     if used.isdisjoint(body.args):
-        return b.value(Pad(), source, *b.inline(body, body.args), *low, *high)
+        return b.value(movement.Pad(), source, *b.inline(body, body.args), *low, *high)
     shape = [a.size + n + z.size for a, n, z in zip(low, source.shape, high)]
     border = build.generate(b, shape, source.element, lambda *at: b.inline(body, at)[0])
     return build.insert_slice(b, source, border, [amount.size for amount in low])
@@ -283,46 +252,38 @@ def pad_with_region(
 def _pad(r: Reader) -> Value:
     source = r.value()
     r.accept("nofold")
-    r.expect("low")
-    low = r.mixed()
-    r.expect("high")
-    padded = pad_with_region(r.b, source, low, r.mixed(), r.region())
+    low, high = r.expect("low").mixed(), r.expect("high").mixed()
+    padded = pad_with_region(r.b, source, low, high, r.region())
     return r.result(padded, conversion(r, source, "to"))
 
 
 @reads("tensor.concat")
 def _concat(r: Reader) -> list[Value]:
-    r.expect("dim")
-    axis, operands = r.enclosed("(", Cursor.integer), r.values()
-    inputs, outputs = r.signature()
-    return r.results(r.b.add(Concat(axis), r.check_all(operands, inputs)), outputs)
+    axis, operands = r.expect("dim").enclosed("(", Cursor.integer), r.values()
+    outputs = r.signature(operands)
+    return r.results(r.b.add(movement.Concat(axis), operands), outputs)
 
 
 @reads("linalg.pack", "linalg.unpack", "tensor.pack", "tensor.unpack")
 def _pack(r: Reader) -> Value:
     source, padding = r.value(), r.operands("padding_value")
     outer = r.integers() if r.accept("outer_dims_perm", "=") else ()
-    r.expect("inner_dims_pos", "=")
-    inner = r.integers()
-    r.expect("inner_tiles", "=")
-    tiles = r.mixed()
-    r.expect("into")
-    destination = r.value()
+    inner = r.expect("inner_dims_pos", "=").integers()
+    tiles, destination = r.expect("inner_tiles", "=").mixed(), r.expect("into").value()
     type = conversion(r, source, "->")
     packs = r.name.endswith(".pack")
     require(len(tiles) == len(inner), "expected a tile for each position")
-    require(len(padding) <= packs, "unexpected padding_value")
+    require(len(padding) <= (1 if packs else 0), "unexpected padding_value")
     outer = outer or tuple(range(len((source if packs else destination).shape)))
-    kind = (Pack if packs else Unpack)(inner, outer)
+    kind = movement.Pack(inner, outer) if packs else movement.Unpack(inner, outer)
     return r.result(r.b.value(kind, source, destination, *tiles, *padding), type)
 
 
 # Encodings
 
 
-@reads(
-    *(f"{d}.{op}set_encoding" for d in ("iree_encoding", "iree_linalg_ext") for op in ("", "un"))
-)
+@reads("iree_encoding.set_encoding", "iree_linalg_ext.set_encoding")
+@reads("iree_encoding.unset_encoding", "iree_linalg_ext.unset_encoding")
 def _change_encoding(r: Reader) -> Value:
     source = r.value()
     if r.accept("encoding_dims"):
@@ -342,71 +303,68 @@ def _sizeof(r: Reader) -> Value:
     rounding = r.attributes().get("encoding.round_dims_to")
     if encoding and isinstance(rounding, Rounding) and encoding.round_dims_to is None:
         encoding = replace(encoding, round_dims_to=rounding.multiples)
-    return r.check(r.b.value(SizeOf(type.element, encoding), *extents), colon_type(r))
+    return r.stated(r.b.value(SizeOf(type.element, encoding), *extents))
 
 
 # Control
 
 
-def assignment(r: Reader) -> tuple[str, Value]:
-    name = r.take("VALUE", "a value such as %x").text[1:]
-    r.expect("=")
-    return name, r.value()
+def _assignment(r: Reader) -> tuple[str, Value]:
+    return r.take("VALUE", "a value such as %x").text[1:], r.expect("=").value()
+
+
+def carried_values(r: Reader, keyword: str) -> tuple[list[Value], list[tuple[str, Type]]]:
+    """``keyword(%x = %first) -> (T)``: the first values, and the arguments of the loop's body."""
+    carried, types = r.listed("(", _assignment) if r.accept(keyword) else [], r.arrow_types()
+    inits = r.check_all([value for _, value in carried], types)
+    return inits, [(name, type) for (name, _), type in zip(carried, types)]
 
 
 @reads("scf.for")
 def _for(r: Reader) -> Sequence[Value]:
     require(not r.sees("unsigned"), "unsupported unsigned bounds")
-    counter, low = assignment(r)
-    r.expect("to")
-    high = r.value()
-    r.expect("step")
-    step = r.value()
-    carried = r.listed("(", assignment) if r.accept("iter_args") else []
-    types = r.arrow_types() or []
-    inits = r.check_all([value for _, value in carried], types)
-    counter_type = r.type() if r.accept(":") else INDEX
-    body = r.region([(counter, counter_type), *zip((name for name, _ in carried), types)])
+    (counter, low), high, step = _assignment(r), r.expect("to").value(), r.expect("step").value()
+    inits, carried = carried_values(r, "iter_args")
+    body = r.region([(counter, r.type() if r.accept(":") else INDEX), *carried])
     return r.b.add(For(), [low, high, step, *inits], [body])
 
 
-@reads("scf.if")
-def _if(r: Reader) -> Sequence[Value]:
-    condition, types = r.check(r.value(), I1), r.arrow_types() or []
-    then = r.region()
+def branches(r: Reader, condition: Value) -> Sequence[Value]:
+    types, then = r.arrow_types(), r.region()
     otherwise = r.region() if r.accept("else") else Block((), (), ())
     return r.results(r.b.add(If(), [condition], [then, otherwise]), types)
 
 
+@reads("scf.if")
+def _if(r: Reader) -> Sequence[Value]:
+    return branches(r, r.check(r.value(), I1))
+
+
 @reads("scf.while")
 def _while(r: Reader) -> Sequence[Value]:
-    carried = r.listed("(", assignment) if r.sees("(") else []
-    inputs, outputs = r.signature()
+    carried = r.optional("(", _assignment)
+    inputs, outputs = r.expect(":").listed("(", Cursor.type), r.expect("->").types()
     inits = r.check_all([value for _, value in carried], inputs)
     before = r.region(list(zip((name for name, _ in carried), inputs)))
-    r.expect("do")
-    results = r.b.add(While(), inits, [before, r.region()])
-    return r.results(results, outputs)
+    return r.results(r.b.add(While(), inits, [before, r.expect("do").region()]), outputs)
 
 
 @reads("func.call", "call", "util.call")
 def _call(r: Reader) -> Sequence[Value]:
     callee, operands = r.scope.function(r.symbol()), r.listed("(", Reader.value)
-    inputs, outputs = r.signature()
-    return r.results(r.b.add(Call.of(callee), r.check_all(operands, inputs)), outputs)
+    outputs = r.signature(operands)
+    return r.results(r.b.add(Call.of(callee), operands), outputs)
 
 
 @reads("cf.assert")
 def _assert(r: Reader) -> Sequence[Value]:
-    condition = r.value()
-    r.expect(",")
-    return r.b.add(Assert(r.string()), [condition])
+    condition, message = r.value(), r.expect(",").string()
+    return r.b.add(Assert(message), [condition])
 
 
 @reads("flow.dispatch.region")
 def _dispatch(r: Reader) -> Sequence[Value]:
-    if r.sees("["):
-        r.mixed()
+    r.optional("[", Reader.size)
 
     def shaped(inner: Reader) -> tuple[Type, list[Value]]:
         type = inner.type()

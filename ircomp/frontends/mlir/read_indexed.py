@@ -9,30 +9,10 @@ from ircomp import lib
 from ircomp.frontends.mlir.clauses import Clauses, lowers
 from ircomp.frontends.mlir.reader import Reader, reads
 from ircomp.ir import I1, INDEX, AffineMap, Size, Value
-from ircomp.lib.formula import (
-    Term,
-    applied,
-    compute,
-    element_at,
-    loop_index,
-    size_term,
-    tabulate,
-)
-from ircomp.lib.indexing import Place
+from ircomp.lib.formula import Term, applied, compute, element_at, loop_index, size_term, tabulate
 from ircomp.lib.tensor import Formula, Tensor
 from ircomp.ops import build
 from ircomp.ops.builder import Builder, require, tensor_of
-
-
-def _scatter(
-    b: Builder,
-    updates: Value,
-    batch: Sequence[Size],
-    window: Sequence[Size],
-    into: Value,
-    place: Place,
-) -> Value:
-    return lib.scatter(Tensor(b, into), Tensor(b, updates), batch, window, place).value
 
 
 def _coordinates(
@@ -43,10 +23,8 @@ def _coordinates(
     rank = len(indices.shape)
     fits = indices.shape[len(at) :] == (len(axes),) or (rank == len(at) and len(axes) == 1)
     require(fits, f"{indices.type} does not hold {len(axes)} coordinates for each window")
-    return {
-        axis: element_at(b, indices, [*at, size_term(b, n)][:rank]).to(INDEX)
-        for n, axis in enumerate(axes)
-    }
+    places = ([*at, size_term(b, n)][:rank] for n in range(len(axes)))
+    return {axis: element_at(b, indices, place).to(INDEX) for axis, place in zip(axes, places)}
 
 
 def _offsets(found: dict[int, Term], rank: int) -> list[Size]:
@@ -69,8 +47,8 @@ def _batch_rank(c: Clauses, small: Value, large: Value) -> tuple[tuple[int, ...]
     if not 0 <= rank <= len(indices.shape):  # Older windows may extend along indexed axes.
         rank = len(indices.shape) - 1
     require(0 <= len(small.shape) - rank <= len(large.shape) and rank >= 0, "the ranks do not fit")
-    for mine, theirs in zip(small.shape[:rank], indices.shape):
-        build.assert_equal(c.b, mine, theirs, "the number of indices is not that of the windows")
+    message = "the number of indices is not that of the windows"
+    build.assert_shape(c.b, small.shape[:rank], indices.shape, message)
     return axes, rank
 
 
@@ -90,7 +68,8 @@ def _scatter_windows(c: Clauses) -> Value:
         offsets = _offsets(_coordinates(c.b, c.ins[1], at, axes), len(window))
         return offsets, lambda new, old: _masked(c, at, applied(region, new, old)[0], old)
 
-    return _scatter(c.b, updates, updates.shape[:rank], window, into, place)
+    batch = updates.shape[:rank]
+    return lib.scatter(Tensor(c.b, into), Tensor(c.b, updates), batch, window, place).value
 
 
 @lowers("iree_linalg_ext.gather")
@@ -140,7 +119,8 @@ def _map_store(c: Clauses) -> Value:
         *where, stores = b.inline(region, [i.value for i in at])
         return [i.size for i in where], Term(b, stores).select
 
-    return _scatter(b, source, source.shape, [1] * len(into.shape), into, place)
+    window = [1] * len(into.shape)
+    return lib.scatter(Tensor(b, into), Tensor(b, source), source.shape, window, place).value
 
 
 @lowers("iree_linalg_ext.scan")
@@ -151,12 +131,10 @@ def _scan(c: Clauses) -> Sequence[Value]:
     axis, inclusive = c.axis(source), c.get("inclusive", bool)
     region = c.body([source.element] * 2, [source.element])
     require(len(out.shape) == len(start.shape) + 1 == len(source.shape), "the ranks do not fit")
-    for mine, theirs in zip(source.shape, out.shape):
-        build.assert_equal(b, mine, theirs, "a scan's result must have its operand's shape")
+    build.assert_shape(b, source.shape, out.shape, "a scan's result must have its operand's shape")
     terms, first = c.tensors([source, start])
-    result = lib.scan(
-        terms, axis, lambda *xs: applied(region, *xs)[0], None if inclusive else first
-    )
+    initial = None if inclusive else first
+    result = lib.scan(terms, axis, lambda *xs: applied(region, *xs)[0], initial)
     length = source.shape[axis]
 
     def last(*at: Term) -> Term:
@@ -170,8 +148,7 @@ def _scan(c: Clauses) -> Sequence[Value]:
 
 
 def _indexed(r: Reader, keyword: str, large: Value, indices: Value) -> tuple[int, ...]:
-    r.expect(keyword)
-    axes = r.enclosed("(", Reader.integers)
+    axes = r.expect(keyword).enclosed("(", Reader.integers)
     r.accept("unique")
     _check_axes(axes, large)
     require(tensor_of(indices).shape[-1:] == (len(axes),), f"expected {len(axes)} coordinates")
@@ -182,8 +159,7 @@ def _indexed(r: Reader, keyword: str, large: Value, indices: Value) -> tuple[int
 def _gather(r: Reader) -> Sequence[Value]:
     b, source, indices = r.b, r.value(), r.enclosed("[", Reader.value)
     axes, batch = _indexed(r, "gather_dims", source, indices), indices.shape[:-1]
-    inputs, outputs = r.signature()
-    r.check_all([source, indices], inputs)
+    outputs = r.signature([source, indices])
 
     def element(*at: Term) -> Term:
         where = dict(enumerate(at[len(batch) :])) | _coordinates(b, indices, at[: len(batch)], axes)
@@ -200,14 +176,13 @@ def _gather(r: Reader) -> Sequence[Value]:
 @reads("tensor.scatter")
 def _scatter_slices(r: Reader) -> Sequence[Value]:
     b, updates = r.b, r.value()
-    r.expect("into")
-    into, indices = r.value(), r.enclosed("[", Reader.value)
+    into, indices = r.expect("into").value(), r.enclosed("[", Reader.value)
     axes = _indexed(r, "scatter_dims", into, indices)
-    inputs, outputs = r.signature()
-    r.check_all([updates, into, indices], inputs)
+    outputs = r.signature([updates, into, indices])
     window = [1 if axis in axes else n for axis, n in enumerate(into.shape)]
 
     def place(at: Sequence[Term]) -> tuple[list[Size], Formula]:
         return _offsets(_coordinates(b, indices, at, axes), len(window)), lambda new, _: new
 
-    return r.results([_scatter(b, updates, indices.shape[:-1], window, into, place)], outputs)
+    result = lib.scatter(Tensor(b, into), Tensor(b, updates), indices.shape[:-1], window, place)
+    return r.results([result.value], outputs)

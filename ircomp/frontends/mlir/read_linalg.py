@@ -8,7 +8,7 @@ from operator import methodcaller
 
 from ircomp import lib
 from ircomp.frontends.mlir.clauses import Clauses, lowers
-from ircomp.frontends.mlir.read_contractions import maps_text
+from ircomp.frontends.mlir.read_contractions import UNSIGNED_CAST, maps_text
 from ircomp.frontends.mlir.read_scalars import scalar_formula
 from ircomp.ir import I32, AffineMap, Value
 from ircomp.lib.formula import Term, compute, loop_index
@@ -28,7 +28,7 @@ def _generic(c: Clauses) -> Sequence[Value]:
 
 def _pointwise_maps(c: Clauses) -> list[AffineMap]:
     rank = len(c.outs[0].shape)
-    return [AffineMap.select(rank, range(rank * bool(v.shape))) for v in (*c.ins, *c.outs)]
+    return [AffineMap.select(rank, range(rank) if v.shape else ()) for v in (*c.ins, *c.outs)]
 
 
 def _without(rank: int, axes: Sequence[int]) -> AffineMap:
@@ -43,7 +43,7 @@ def _without(rank: int, axes: Sequence[int]) -> AffineMap:
 def _copy(c: Clauses) -> Value:
     c.takes(1)
     unsigned = c.casts_unsigned
-    spelling = Spelling(c.name, "{cast = #linalg.type_fn<cast_unsigned>}" * unsigned)
+    spelling = Spelling(c.name, UNSIGNED_CAST if unsigned else "")
     maps = _pointwise_maps(c)
     return compute(c.b, c.ins, c.outs[0], maps, lambda x, out: x.to(out.type, unsigned), spelling)
 
@@ -56,9 +56,9 @@ def _rearrange(c: Clauses) -> Value:
     axes = c.get(field, [int])
     if field == "permutation":
         require(sorted(axes) == list(range(rank)), f"expected a permutation of {rank} dimensions")
-    source = (
-        AffineMap.select(rank, axes).inverse() if field == "permutation" else _without(rank, axes)
-    )
+        source = AffineMap.select(rank, axes).inverse()
+    else:
+        source = _without(rank, axes)
     spelling = Spelling(c.name, after=f"{field} = {list(axes)}", arrow=False)
     maps = [source, AffineMap.identity(rank)]
     return compute(c.b, c.ins, c.outs[0], maps, lambda x, _: x, spelling)
@@ -66,14 +66,14 @@ def _rearrange(c: Clauses) -> Value:
 
 @lowers("linalg.fill_rng_2d")
 def _fill_random(c: Clauses) -> Value:
+    """With MLIR's linear congruential generator and its constants."""
     c.takes(3)
 
     def formula(low: Term, high: Term, seed: Term, out: Term) -> Term:
         for loop in (0, 1):
             seed = (loop_index(c.b, loop).to(I32) + seed) * 1103515245 + 12345
-        return ((seed.to(low.type) + 2147483647) * ((high - low) * 2.3283064e-10) + low).to(
-            out.type
-        )
+        scaled = (seed.to(low.type) + 2147483647) * ((high - low) * 2.3283064e-10)
+        return (scaled + low).to(out.type)
 
     return compute(c.b, c.ins, c.outs[0], _pointwise_maps(c), formula, Spelling(c.name))
 
@@ -117,13 +117,14 @@ def _elementwise(c: Clauses) -> Value:
     c.takes(arity)
     maps = list(c.maps(arity + 1)) if "indexing_maps" in c.fields else _pointwise_maps(c)
     out, unsigned = c.outs[0], c.casts_unsigned
-    kept = int(name == "select")
+    kept = 1 if name == "select" else 0  # A condition is not converted.
 
     def formula(*terms: Term) -> Term:
         return function(*terms[:kept], *(x.to(out.element, unsigned) for x in terms[kept:-1]))
 
     plain = all(map == AffineMap.identity(len(out.shape)) for map in maps)
-    spelling = Spelling("linalg.elementwise", f"<{name}>" + f" {maps_text(maps)}" * (not plain))
+    stated_maps = "" if plain else f" {maps_text(maps)}"
+    spelling = Spelling("linalg.elementwise", f"<{name}>{stated_maps}")
     converts = any(value.element is not out.element for value in c.ins[kept:])
     return compute(c.b, c.ins, out, maps, formula, None if converts else spelling)
 
@@ -135,11 +136,13 @@ def _short_or_full_body(c: Clauses, reduces: bool) -> build.Body:
         arguments = r.listed("(", type(r).argument)
     elif (first := r.take().children[0]).kind != "label":
         apply = partial(scalar_formula, c.b, first.text, c.outs[0].element)
-        return lambda *args: apply([*args[count:] * reduces, *args[:count]])
+        return lambda *args: apply([*args[count:], *args[:count]] if reduces else args[:count])
     else:
         r, arguments = c.at_region(), []
     block = r.region(arguments)
-    operands = [*c.ins, *c.outs][: max(len(block.args), count + reduces * len(c.outs))]
+    operands = [*c.ins, *c.outs]
+    if not reduces:  # Only newer text has an argument for the output.
+        operands = operands[: max(len(block.args), count)]
     r.check_all(block.args, [value.element for value in operands])
     return lambda *args: c.b.inline(block, args[: len(block.args)])
 
@@ -165,6 +168,6 @@ def _softmax(c: Clauses) -> Value:
     c.takes(1)
     (source,), out = c.tensors(c.ins), c.outs[0]
     require(source.rank == len(out.shape), "the ranks must be equal")
-    for mine, theirs in zip(source.shape, out.shape):
-        build.assert_equal(c.b, mine, theirs, "a softmax's result must have its operand's shape")
+    message = "a softmax's result must have its operand's shape"
+    build.assert_shape(c.b, source.shape, out.shape, message)
     return lib.softmax(source, c.axis(c.ins[0])).to(out.element).value

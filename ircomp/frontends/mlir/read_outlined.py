@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ircomp.errors import Error
 from ircomp.frontends.mlir.cursor import Item
-from ircomp.frontends.mlir.read_core import colon_type, dim_of, dropped_axes, empty_of
+from ircomp.frontends.mlir.read_core import dim_of, dropped_axes, empty_of
 from ircomp.frontends.mlir.reader import Reader, operations, reads
 from ircomp.ir import I32, INDEX, Op, Value
 from ircomp.ops import build
@@ -46,17 +46,12 @@ def _results(r: Reader, operands: Sequence[Value]) -> list[Value | int]:
     return r.listed("(", result) if r.sees("(") else [result(r)]
 
 
-def _names(r: Reader) -> list[str]:
-    """The names in a list of arguments. Their types follow from what is passed."""
-    return [item.text[1:] for item in r.take("(").children if item.kind == "VALUE"]
-
-
 def _inline(
     r: Reader, operands: Sequence[Value], results: Sequence[Value | int], body: Reader
 ) -> list[Value]:
     require("dispatch" not in r.scope.notes, "a dispatch cannot hold another")
     passed = [*operands, *(value for value in results if isinstance(value, Value))]
-    names = _names(body)
+    names = body.value_names()  # Their types follow from what is passed.
     require(len(names) == len(passed), f"the dispatch takes {len(names)} values, not {len(passed)}")
     if body.accept("attributes"):
         body.take("{")
@@ -78,8 +73,7 @@ def _entry_point(r: Reader) -> Reader:
     found = r.scope.definitions.get(executable)
     functions = {}
     for inner in map(r.nested, _nested_ops(found) if found else []):
-        while inner.sees("WORD"):
-            inner.take()
+        inner.skip("WORD")
         if inner.parent.text.endswith("func"):
             functions[inner.symbol()] = inner
         elif inner.sees("SYMBOL"):
@@ -94,8 +88,7 @@ def _entry_point(r: Reader) -> Reader:
 @reads("flow.dispatch", "flow.dispatch.workgroups")
 def _dispatch(r: Reader) -> list[Value]:
     body = _entry_point(r) if r.name == "flow.dispatch" else r
-    if r.sees("["):
-        r.mixed()
+    r.optional("[", Reader.size)
     operands = r.listed("(", Reader.value)
     results = _results(r, operands)
     if body is r:
@@ -117,9 +110,8 @@ def _binding(r: Reader) -> _Binding:
 
 def _window(r: Reader, whole: Value) -> tuple[list[Value], list[Value]]:
     """The sizes, and all three lists. Both are empty where the window is the whole tensor."""
-    lists = []
-    for name in ("offsets", "sizes", "strides"):
-        lists.append(r.mixed() if r.accept(",", name, "=") else [])
+    names = ("offsets", "sizes", "strides")
+    lists = [r.mixed() if r.accept(",", name, "=") else [] for name in names]
     offsets, sizes, strides = map(sizes_of, lists)
     if set(offsets) <= {0} and set(strides) <= {1} and sizes in ((), whole.shape):
         return [], []
@@ -145,15 +137,11 @@ def _whole(sizes: Sequence[Value]) -> list[Value]:
 
 @reads(*(f"{dialect}.dispatch.tensor.store" for dialect in _DIALECTS))
 def _store(r: Reader) -> Sequence[Value]:
-    value = r.value()
-    r.expect(",")
-    binding = _binding(r)
-    require(
-        binding.block is r.b.ops, "a dispatch that stores inside a loop or branch is tiled already"
-    )
-    into = binding.contents
+    value, binding = r.value(), _binding(r.expect(","))
+    into, is_tiled = binding.contents, binding.block is not r.b.ops
+    require(not is_tiled, "a dispatch that stores inside a loop or branch is tiled already")
     sizes, window = _window(r, into)
-    r.check(value, colon_type(r))
+    r.stated(value)
     r.skip_rest()
     if window or value.shape != into.shape or value.element is not into.element:
         sizes = sizes or build.sizes(r.b, into.shape)
@@ -163,14 +151,10 @@ def _store(r: Reader) -> Sequence[Value]:
     return []
 
 
-@reads(
-    "flow.dispatch.tie_shape",
-    "hal.tensor.export",
-    *(f"{dialect}.dispatch.workload.ordinal" for dialect in _DIALECTS),
-)
+@reads("flow.dispatch.tie_shape", "hal.tensor.export")
+@reads(*(f"{dialect}.dispatch.workload.ordinal" for dialect in _DIALECTS))
 def _first_operand(r: Reader) -> Value:
-    while r.sees("WORD", "(", "=>"):
-        r.take()
+    r.skip("WORD", "(", "=>")
     value = r.value()
     r.skip_rest()
     return value
@@ -181,8 +165,7 @@ def _first_operand(r: Reader) -> Value:
 
 def imported(r: Reader) -> str:
     """Step over hal.tensor.import up to its type, and return the name of what it imports."""
-    while r.sees("WORD", "(", "=>"):
-        r.take()
+    r.skip("WORD", "(", "=>")
     name = r.take("VALUE", "a buffer view").text[1:]
     r.skip_to("->")
     return name
@@ -202,7 +185,7 @@ def _import(r: Reader) -> Value:
 @reads("hal.buffer_view.dim")
 def _buffer_dim(r: Reader) -> Value:
     view, axis = r.enclosed("<", Reader.typed_value), r.enclosed("[", Reader.size)
-    return r.check(dim_of(r.b, view, build.index_value(r.b, axis.size)), colon_type(r))
+    return r.stated(dim_of(r.b, view, build.index_value(r.b, axis.size)))
 
 
 @reads("hal.tensor.barrier")

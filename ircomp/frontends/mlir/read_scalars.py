@@ -10,7 +10,7 @@ from ircomp.dtypes import float_info
 from ircomp.errors import Error
 from ircomp.frontends.mlir import literals
 from ircomp.frontends.mlir.cursor import Cursor
-from ircomp.frontends.mlir.read_core import colon_type, map_operands, skip_flags
+from ircomp.frontends.mlir.read_core import map_operands, skip_flags
 from ircomp.frontends.mlir.reader import Reader, reads
 from ircomp.ir import F32, F64, I32, I64, INDEX, SCALAR_TYPES, AffineMap, ScalarType, Value
 from ircomp.lib.formula import Term, on_terms
@@ -222,7 +222,8 @@ def scalar_formula(b: Builder, name: str, to: ScalarType, args: Sequence[Value])
     require(len(args) == arity, f"{name} takes {arity} operands")
     alike = name in CASTS or name == "complex.powi" or len({arg.element for arg in args}) == 1
     require(alike, f"the operands of {name} must have one type")
-    return on_terms(b, lambda *terms: formula(*terms, *[to] * (name in CASTS)))(*args)
+    result_type = [to] if name in CASTS else []
+    return on_terms(b, lambda *terms: formula(*terms, *result_type))(*args)
 
 
 @reads(*FORMULAS, *CASTS)
@@ -232,8 +233,7 @@ def _formula(r: Reader) -> Sequence[Value]:
         operands += r.listed("[", Reader.value)
     require(operands, f"{r.name} needs operands")
     skip_flags(r)
-    r.expect(":")
-    r.check(operands[0], r.separated(Cursor.type)[0])
+    r.check(operands[0], r.expect(":").separated(Cursor.type)[0])
     to = r.type().element if r.name in CASTS and r.accept("to") else operands[0].element
 
     def body(*args: Value) -> Sequence[Value]:
@@ -255,7 +255,7 @@ def _complex_constant(r: Reader) -> Value:
             inner.type()
         return text
 
-    parts, type = r.listed("[", part), colon_type(r)
+    parts, type = r.listed("[", part), r.expect(":").type()
     require(len(parts) == 2 and type is SCALAR_TYPES.get(str(type)), "expected a complex number")
     require(type.element.kind == "complex", "expected a complex type")
     real, imaginary = (literals.number(text, real_type(type.element)) for text in parts)
@@ -286,10 +286,8 @@ def _basis(r: Reader) -> list[Term]:
 @reads("affine.delinearize_index")
 def _delinearize(r: Reader) -> list[Value]:
     rest = Term(r.b, r.check(r.value(), INDEX))
-    r.expect("into")
-    basis = _basis(r)
-    r.expect(":")
-    count, digits = len(r.types()), []
+    basis = _basis(r.expect("into"))
+    count, digits = len(r.expect(":").types()), []
     require(count - len(basis) in (0, 1), "expected a result for each element of the basis")
     for extent in basis[::-1][: count - 1]:
         quotient = rest.op("arith.floordivsi", extent)
@@ -302,10 +300,9 @@ def _delinearize(r: Reader) -> list[Value]:
 def _linearize(r: Reader) -> Value:
     r.accept("disjoint")
     digits = [Term(r.b, r.check(value, INDEX)) for value in r.listed("[", Reader.value)]
-    r.expect("by")
-    basis = _basis(r)
+    basis = _basis(r.expect("by"))
     require(digits and len(digits) - len(basis) in (0, 1), "expected a basis for each index")
     total = digits[0]
     for digit, extent in zip(digits[1:], basis[len(basis) - len(digits) + 1 :]):
         total = total * extent + digit
-    return r.check(total.value, colon_type(r))
+    return r.stated(total.value)

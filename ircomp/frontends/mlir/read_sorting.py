@@ -8,13 +8,7 @@ from ircomp import lib
 from ircomp.analysis.bodies import needed_values
 from ircomp.frontends.mlir.clauses import Clauses, lowers
 from ircomp.ir import I1, I64, AffineMap, Block, Value
-from ircomp.lib.formula import (
-    Term,
-    applied,
-    loop_index,
-    on_terms,
-    tabulate,
-)
+from ircomp.lib.formula import Term, applied, loop_index, on_terms, tabulate
 from ircomp.lib.sorting import Order
 from ircomp.ops import build
 from ircomp.ops.builder import require, tensor_of
@@ -25,9 +19,8 @@ def _order(region: Block, by_last: bool) -> Order:
     """Where the region cannot tell two elements apart, one with a NaN goes last. Then the last
     tensor decides, if asked to."""
     used = needed_values(region, region.results)
-    keys = [
-        n // 2 for n, arg in enumerate(region.args) if arg in used and arg.element.kind == "float"
-    ]
+    floats = (n for n, arg in enumerate(region.args) if arg in used and arg.element.kind == "float")
+    keys = {n // 2 for n in floats}
 
     def says(a: Sequence[Term], b: Sequence[Term]) -> Term:
         return applied(region, *[x for pair in zip(a, b) for x in pair][: len(region.args)])[0]
@@ -35,7 +28,7 @@ def _order(region: Block, by_last: bool) -> Order:
     def precedes(a: Sequence[Term], b: Sequence[Term]) -> Term:
         mine, theirs = says(a, b), says(b, a)
         ahead = a[-1] < b[-1] if by_last else mine.like(False)
-        for key in sorted(set(keys), reverse=True):
+        for key in sorted(keys, reverse=True):
             ahead = a[key].is_nan().equals(b[key].is_nan()).select(ahead, b[key].is_nan())
         return mine.equals(theirs).select(ahead, mine)
 
@@ -62,7 +55,7 @@ def _sort(c: Clauses) -> Sequence[Value]:
 def _top(c: Clauses) -> Sequence[Value]:
     """The initial results compete too in the first version, and are ignored in the second."""
     is_first = c.name.endswith("topk")
-    c.takes(range(1, 3), range(1 + is_first, 3))
+    c.takes(range(1, 3), 2 if is_first else range(1, 3))
     _same_ranks([*c.ins, *c.outs])
     b, values, axis = c.b, c.ins[0], c.axis(c.ins[0])
     region = c.body([values.element] * 2, [I1])

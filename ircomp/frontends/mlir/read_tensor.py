@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from ircomp.errors import Error
-from ircomp.frontends.mlir.read_core import colon_type, conversion, empty_of
+from ircomp.frontends.mlir.read_core import colon_tensor, conversion, empty_of
 from ircomp.frontends.mlir.reader import Reader, reads
 from ircomp.ir import INDEX, SCALAR_TYPES, ScalarType, Size, TensorType, Value, index
 from ircomp.lib.formula import Term, element_at, tabulate
@@ -17,8 +17,11 @@ from ircomp.ops.scalar import constant_of, real_type
 from ircomp.ops.tensor import FromElements, Insert
 
 
-def colon_tensor(r: Reader) -> TensorType:
-    return tensor_of(Value(colon_type(r)))
+def _shaped(r: Reader, tensor: Value) -> Value:
+    """``tensor``, checked against the ``: T{%m, %n}`` that follows."""
+    r.check(tensor, colon_tensor(r))
+    r.dims()
+    return tensor
 
 
 def shape_of(r: Reader, type: TensorType, dynamic: Sequence[Value]) -> tuple[Size, ...]:
@@ -48,8 +51,7 @@ def _listed_size(b: Builder, sizes: Value, position: int) -> Size:
 @reads("tensor.reshape")
 def _reshape(r: Reader) -> Value:
     source, sizes = r.value(), r.enclosed("(", Reader.value)
-    inputs, outputs = r.signature()
-    r.check_all([source, sizes], inputs)
+    outputs = r.signature([source, sizes])
     wanted = tensor_of(Value(outputs[0])).shape if outputs else ()
     fits = sizes.shape == (len(wanted),) and sizes.element.kind == "int" and source.is_tensor
     require(fits, f"expected a tensor and a list of {len(wanted)} sizes")
@@ -68,8 +70,7 @@ def _generate(r: Reader) -> Value:
 
 @reads("tensor.splat", "flow.tensor.splat")
 def _splat(r: Reader) -> Value:
-    value, dynamic = r.value(), r.listed("[", Reader.value) if r.sees("[") else []
-    type = colon_tensor(r)
+    value, dynamic, type = r.value(), r.optional("[", Reader.value), colon_tensor(r)
     return build.fill(r.b, r.check(value, type.element), empty_of(r, type, dynamic + r.dims()))
 
 
@@ -81,40 +82,30 @@ def _init_tensor(r: Reader) -> Value:
 
 @reads("flow.tensor.empty", "flow.tensor.alloca", "bufferization.alloc_tensor")
 def _allocate(r: Reader) -> Value:
-    dynamic = r.listed("(", Reader.value) if r.sees("(") else []
+    dynamic = r.optional("(", Reader.value)
     if r.accept("copy"):
         return r.result(r.enclosed("(", Reader.value), colon_tensor(r))
     return empty_of(r, colon_tensor(r), dynamic + r.dims())
-
-
-def _position(r: Reader) -> list[Value]:
-    return r.listed("[", Reader.value) if r.sees("[") else []
 
 
 @reads("tensor.insert", "flow.tensor.store")
 def _insert(r: Reader) -> Value:
     element = r.value()
     r.expect("into" if r.name == "tensor.insert" else ",")
-    into, at = r.value(), _position(r)
-    r.check(into, colon_tensor(r))
-    r.dims()
-    return r.b.value(Insert(), element, into, *at)
+    into, at = r.value(), r.optional("[", Reader.value)
+    return r.b.value(Insert(), element, _shaped(r, into), *at)
 
 
 @reads("flow.tensor.load")
 def _load(r: Reader) -> Value:
-    source, at = r.value(), _position(r)
-    r.check(source, colon_tensor(r))
-    r.dims()
-    return build.extract(r.b, source, at)
+    source, at = r.value(), r.optional("[", Reader.value)
+    return build.extract(r.b, _shaped(r, source), at)
 
 
 @reads("flow.tensor.slice")
 def _slice(r: Reader) -> Value:
     source, inner = r.value(), r.group("[")
-    offsets = inner.values()
-    inner.expect("for")
-    shape = sizes_of(inner.values())
+    offsets, shape = inner.values(), sizes_of(inner.expect("for").values())
     inner.finish()
     type = conversion(r, source, "->")
     r.dims()
@@ -123,11 +114,9 @@ def _slice(r: Reader) -> Value:
 
 @reads("flow.tensor.update")
 def _update(r: Reader) -> Value:
-    update = r.value()
-    r.expect(",")
-    into, offsets = r.value(), sizes_of(_position(r))
-    r.check(update, colon_tensor(r))
-    r.dims()
+    update, into = r.value(), r.expect(",").value()
+    offsets = sizes_of(r.optional("[", Reader.value))
+    _shaped(r, update)
     r.expect("->")
     if r.sees("VALUE"):
         r.value()
@@ -144,9 +133,7 @@ def _update(r: Reader) -> Value:
 )  # fmt: skip
 def _unchanged(r: Reader) -> Value:
     """These say where a tensor lives or what its sizes are, which is known already."""
-    source = r.value()
-    r.check(source, colon_tensor(r))
-    r.dims()
+    source = _shaped(r, r.value())
     if r.accept("to") or r.accept("on"):
         r.attribute()
     elif r.accept("->") and (encoding := r.tensor_type().encoding):

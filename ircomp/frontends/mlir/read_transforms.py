@@ -79,10 +79,8 @@ def _winograd(c: Clauses) -> Value:
     arrange = AffineMap.select(4, order)
     if image is source:
         needed = arrange([batch, rows * 6 + 2, columns * 6 + 2, channels])
-        extra = [
-            index.maximum(a - n, 0) * (axis in axes)
-            for axis, (a, n) in enumerate(zip(needed, image.shape))
-        ]
+        lacking = [index.maximum(a - n, 0) for a, n in zip(needed, image.shape)]
+        extra = [n if axis in axes else 0 for axis, n in enumerate(lacking)]
         padded = build.pad(b, image, build.constant(b, image.element, 0), [0] * 4, extra)
         reads = arrange([d[2], d[3] * 6 + d[6], d[4] * 6 + d[7], d[5]])
         return _both_sides(c, _input_matrix(), padded, reads, range(6), tiles.shape)

@@ -22,8 +22,7 @@ GLOBALS = ("util.global", "ml_program.global")
 
 def global_definition(r: Reader) -> tuple[Type, Constant | Parameter | None]:
     """A global's type, and its initial value if it states one."""
-    while r.sees("WORD"):
-        r.take()
+    r.skip("WORD")
     r.symbol()
     r.attributes()
     initial = r.enclosed("(", constant_kind) if r.sees("(") else None
@@ -53,10 +52,8 @@ def _address(r: Reader) -> Value:
     return handle
 
 
-@reads(
-    "util.global.load", "util.global.load.indirect",
-    "ml_program.global_load", "ml_program.global_load_const",
-)  # fmt: skip
+@reads("util.global.load", "util.global.load.indirect")
+@reads("ml_program.global_load", "ml_program.global_load_const")
 def _load_global(r: Reader) -> Value:
     r.accept("immutable")
     loaded = r.b.value(r.scope.load_global(_global_named(r)))
@@ -83,9 +80,7 @@ def _assume(r: Reader) -> list[Value]:
         r.take("[" if r.sees("[") else "<")
         return value
 
-    values = r.separated(assumed)
-    r.expect(":")
-    return r.check_all(values, r.types())
+    return r.check_all(r.separated(assumed), r.expect(":").types())
 
 
 @reads("util.unfoldable_constant", "flow.tensor.dynamic_constant")
@@ -122,13 +117,10 @@ def _close(x: Term, y: Term, atol: float, rtol: float) -> Term:
     return x.equals(y) | both_nan | (abs(x - y) < abs(y) * rtol + atol) | (abs(x - y) <= atol)
 
 
-@reads(
-    *(f"check.expect_{what}" for what in ("true", "false", "all_true")),
-    *(f"check.expect_{how}eq{const}" for how in ("", "almost_") for const in ("", "_const")),
-)
+@reads(*(f"check.expect_{what}" for what in ("true", "false", "all_true")))
+@reads(*(f"check.expect_{how}eq{const}" for how in ("", "almost_") for const in ("", "_const")))
 def _check(r: Reader) -> Sequence[Value]:
-    if r.sees("<"):
-        r.take()
+    r.accept("<")
     b, inner = r.b, r.group("(")
     values = [inner.value()]
     if "eq" in r.name:
@@ -137,12 +129,10 @@ def _check(r: Reader) -> Sequence[Value]:
     tolerances = _tolerances(inner)
     inner.finish()
     r.attributes()
-    r.expect(":")
-    r.check(values[0], r.separated(Cursor.type)[0])
+    r.check(values[0], r.expect(":").separated(Cursor.type)[0])
     got, wanted, message = values[0], values[-1], f"{r.name} failed"
     require(compatible(got.type, wanted.type), f"cannot compare {got.type} with {wanted.type}")
-    for left, right in zip(got.shape, wanted.shape):
-        build.assert_equal(b, left, right, f"{message}: the shapes differ")
+    build.assert_shape(b, got.shape, wanted.shape, f"{message}: the shapes differ")
 
     def check(x: Term, y: Term, *_: Term) -> Term:
         if "eq" not in r.name:

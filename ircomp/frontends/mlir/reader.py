@@ -84,14 +84,12 @@ class Reader(Cursor):
         """Any number of values. A comma before something else is left unread."""
         found = [self.value()] if self.sees("VALUE") else []
         while self.sees(",") and (item := self.peek(1)) and item.kind == "VALUE":
-            self.expect(",")
-            found.append(self.value())
+            found.append(self.expect(",").value())
         return found
 
     def check(self, value: Value, declared: Type) -> Value:
-        if not compatible(value.type, declared) and not (
-            declared is BUFFER_VIEW and value.is_tensor
-        ):
+        is_viewed = declared is BUFFER_VIEW and value.is_tensor
+        if not is_viewed and not compatible(value.type, declared):
             what = f"%{value.name}" if value.name else "the result"
             raise self.error(f"{what} has type {value.type}, not {declared}", self.parent)
         return value
@@ -110,17 +108,18 @@ class Reader(Cursor):
         self.check_all(values, declared)
         return [self.result(value, type) for value, type in zip(values, declared)]
 
+    def stated(self, value: Value) -> Value:
+        """``value``, checked against the ``: T`` that follows."""
+        return self.check(value, self.expect(":").type())
+
     def typed_value(self) -> Value:
-        value = self.value()
-        self.expect(":")
-        return self.check(value, self.type())
+        return self.stated(self.value())
 
     def typed_values(self) -> list[Value]:
         """``%a, %b : A, B``, or nothing."""
         values = self.values()
         if values:
-            self.expect(":")
-            self.check_all(values, self.separated(Cursor.type))
+            self.check_all(values, self.expect(":").separated(Cursor.type))
         return values
 
     def operands(self, keyword: str) -> list[Value]:
@@ -149,22 +148,24 @@ class Reader(Cursor):
             return self.listed("{", Reader.value)
         return []
 
-    def signature(self) -> tuple[list[Type], list[Type]]:
-        """``: (A, B) -> C``."""
-        self.expect(":")
-        inputs = self.listed("(", Cursor.type)
-        self.expect("->")
-        return inputs, self.types()
+    def signature(self, operands: Sequence[Value]) -> list[Type]:
+        """``: (A, B) -> C``. The operands are checked, and the result types returned."""
+        inputs, outputs = self.expect(":").listed("(", Cursor.type), self.expect("->").types()
+        self.check_all(operands, inputs)
+        return outputs
 
-    def arrow_types(self) -> list[Type] | None:
-        return self.types() if self.accept("->") else None
+    def arrow_types(self) -> list[Type]:
+        return self.types() if self.accept("->") else []
+
+    def value_names(self) -> list[str]:
+        """The names in a list in parentheses, whatever else it holds."""
+        return [item.text[1:] for item in self.take("(").children if item.kind == "VALUE"]
 
     # Regions
 
     def argument(self) -> tuple[str, Type]:
         name = self.take("VALUE", "an argument such as %x").text[1:]
-        self.expect(":")
-        type = self.type()
+        type = self.expect(":").type()
         self.attributes()
         self.skip_location()
         return name, type
@@ -193,10 +194,8 @@ class Reader(Cursor):
         for last in item.children[-1:]:
             if last.text.strip('"') in _RETURNS:
                 raise self.error("only a function's own region may return", last)
-        names = [name for name, _ in arguments]
-        return self.b.block(
-            [type for _, type in arguments], lambda *args: self.statements(item, zip(names, args))
-        )
+        names, types = [name for name, _ in arguments], [type for _, type in arguments]
+        return self.b.block(types, lambda *args: self.statements(item, zip(names, args)))
 
     def label_arguments(self, region: Item) -> list[tuple[str, Type]]:
         first = region.children[0] if region.children else None

@@ -19,6 +19,8 @@ from ircomp.ir import AffineMap, Size, affine, index
 from ircomp.ir.limits import MAX_LOOPS, MAX_NESTING
 
 _CHUNK = 1 << 22
+#: In characters of one affine expression.
+_LONGEST_EXPRESSION = 600
 _BLOB_START = re.compile(rb'"0x[0-9a-fA-F]{128}')
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*"?)|//[^\n]*')
 
@@ -73,7 +75,8 @@ def _item(part: Token | Item) -> Item:
 
 def _parent(kind: str, head: Token, parts: list[Any], results: str = "") -> Item:
     children = [_item(part) for part in parts]
-    depth = max((child.depth for child in children), default=0) + (kind != "operation")
+    deepest = max((child.depth for child in children), default=0)
+    depth = deepest if kind == "operation" else deepest + 1
     item = Item(kind, head.value, head.line or 1, head.column or 1, children, results, depth)
     if depth > MAX_NESTING:
         place = Location("", item.line, item.column)
@@ -131,7 +134,7 @@ def _affine_expression(node: Any, names: dict[str, Size], depth: int) -> Size:
             raise Error(f"the divisor of {operator} must be a positive number or a symbol")
         else:
             result = (index.OPERATORS | {"ceildiv": index.ceildiv})[str(operator)](result, other)
-        if len(str(result)) > 600:
+        if len(str(result)) > _LONGEST_EXPRESSION:
             raise Error("this affine expression is too long")
     return -result if node.data == "negative" else result
 
@@ -158,7 +161,7 @@ def _refuse_other_dialects(text: str) -> None:
     if match := _OTHER_DIALECT.search(text):
         start = match.start("name")
         place = Location("", text.count("\n", 0, start) + 1, start - text.rfind("\n", 0, start))
-        flag = " --iree-torch-emit-async-entry-points=false" * ("torch" in match["name"])
+        flag = " --iree-torch-emit-async-entry-points=false" if "torch" in match["name"] else ""
         command = f"iree-compile --compile-to=input{flag} FILE -o model.ir"
         raise Error(f"unsupported {match['name']}: lower it to linalg with `{command}`", place)
 
