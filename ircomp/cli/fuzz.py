@@ -31,8 +31,8 @@ def run(args: Namespace) -> int:
     for seed in itertools.count(first):
         trial = campaign.random_trial(seed)
         fault = trial.fault()
-        failures += bool(fault)
         if fault:
+            failures += 1
             print(f"seed {seed} fails: {campaign.symptom(fault)}", flush=True)
             if campaign.symptom(fault) not in symptoms:
                 symptoms.add(campaign.symptom(fault))
@@ -48,4 +48,4 @@ def run(args: Namespace) -> int:
         if time.monotonic() >= deadline:
             break
     print(f"tried {seed - first + 1} programs, of which {failures} failed")
-    return int(failures > 0)
+    return 1 if failures else 0

@@ -13,9 +13,8 @@ def run(args: Namespace) -> int:
     target, module = files.load_target(args.target), files.read_module(args.file)
     name = args.function and files.choose_function(files.signatures_of(module), args.function).name
     found = entries(module, args.tile, target, name)
-    print(
-        json.dumps(list(map(entry_data, found)), indent=2)
-        if args.json
-        else entries_text(found).rstrip()
-    )
+    if args.json:
+        print(json.dumps(list(map(entry_data, found)), indent=2))
+    else:
+        print(entries_text(found).rstrip())
     return 0

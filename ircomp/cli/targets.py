@@ -43,15 +43,11 @@ def target_text(target: Target) -> str:
         return f"{target.name}: layouts only, for tiles of {'x'.join(map(str, shape))}"
     rows = [("product", "instruction", "tile MxNxK")]
     rows += [("{} x {} -> {}".format(*p.split()), *_kernel(target, p)) for p in _PRODUCTS]
-    return "\n".join(
-        [
-            f"{target.name}: {target.arch}, tuned for {target.tune}, {target.registers} registers "
-            f"of {8 * target.vector_bytes} bits, "
-            f"L1 {target.l1_bytes >> 10} KiB, L2 {target.l2_bytes >> 10} KiB",
-            f"features: {' '.join(sorted(target.features))}",
-            *(f"  {line}" for line in table(rows, "<<<")),
-        ]
-    )
+    registers = f"{target.registers} registers of {8 * target.vector_bytes} bits"
+    caches = f"L1 {target.l1_bytes >> 10} KiB, L2 {target.l2_bytes >> 10} KiB"
+    head = f"{target.name}: {target.arch}, tuned for {target.tune}, {registers}, {caches}"
+    features = f"features: {' '.join(sorted(target.features))}"
+    return "\n".join([head, features, *(f"  {line}" for line in table(rows, "<<<"))])
 
 
 def _overview() -> str:
@@ -59,10 +55,8 @@ def _overview() -> str:
     for name in BASES:
         base = parse_target(name)
         same[base.arch, base.features].append(base)
-    extended = (
-        *("x86-64-v3+avxvnni", "x86-64-v4+avx512vnni", "x86-64-v4+avx512vnni+avx512bf16"),
-        *("armv8.2-a+dotprod+fp16",),
-    )
+    extended = ["x86-64-v3+avxvnni", "x86-64-v4+avx512vnni", "x86-64-v4+avx512vnni+avx512bf16"]
+    extended += ["armv8.2-a+dotprod+fp16"]
     groups = [*same.values(), *([parse_target(name)] for name in extended)]
     shown = ("f32 f32 f32", "i8 i8 i32", "bf16 bf16 f32")
     rows, notes = [["target", "runs here", *(product.split()[0] for product in shown)]], []
@@ -74,11 +68,9 @@ def _overview() -> str:
         rows.append([target.name, "yes" if runs_here(target) else "no", *kernels])
         if others:
             notes.append(f"the same as {target.name}: {', '.join(other.name for other in others)}")
-    notes += [
-        f"extensions of {arch}: {', '.join(f'+{name}' for name in names)}"
-        for arch, names in EXTENSIONS.items()
-        if names
-    ]
+    for arch, names in EXTENSIONS.items():
+        if names:
+            notes.append(f"extensions of {arch}: {', '.join(f'+{name}' for name in names)}")
     return "\n".join([*table(rows, "<<<<<"), "", *sorted(notes, reverse=True)])
 
 

@@ -11,7 +11,6 @@ from dataclasses import replace
 import numpy as np
 from tqdm import tqdm
 
-from ircomp.analysis.access import estimate
 from ircomp.backend.library import jit
 from ircomp.cli import files
 from ircomp.cli.signals import stoppable
@@ -25,6 +24,8 @@ from ircomp.targets.tuning import tuning_text
 #: A choice has to beat the cost model's by this factor, so that noise is not stored.
 _MARGIN = 0.98
 _SECONDS, _LEAST_RUNS = 0.3, 5
+#: Candidates are several times a block, and must stay within the limits of a tuning file.
+_LARGEST_BLOCK = 4096
 
 
 class _Build:
@@ -42,9 +43,8 @@ class _Build:
             for problem, blocks in (m for launch in versions[-1].launches for m in launch.matrices):
                 if problem.parallel:
                     key = self.key_of[counter] = tuning_key(problem.n, problem.k)
-                    sizes = (blocks.rows, blocks.columns, blocks.depth)
-                    numbers = (estimate(blocking.evaluate(n, {blocking.THREADS: 1})) for n in sizes)
-                    self.blocks[key] = Choice(0, *(min(number, 4096) for number in numbers))
+                    sizes = (min(size, _LARGEST_BLOCK) for size in blocks.estimates())
+                    self.blocks[key] = Choice(0, *sizes)
 
 
 def _compare(builds: Sequence[_Build], name: str, inputs: Sequence[Array]) -> list[Counter[str]]:
@@ -74,18 +74,14 @@ def run(args: argparse.Namespace) -> int:
     best: dict[str, tuple[float, Choice]] = {}
     for candidates in tqdm(rounds, "tuning", unit="candidate", disable=None, leave=False):
         choices = dict(zip(usual.blocks, candidates))
-        before, after = _compare(
-            [usual, _Build(module, target, choices, args.threads)], signature.name, inputs
-        )
+        builds = [usual, _Build(module, target, choices, args.threads)]
+        before, after = _compare(builds, signature.name, inputs)
         for key, choice in choices.items():
             if 0 < after[key] < before[key] * best.get(key, (_MARGIN,))[0]:
                 best[key] = after[key] / before[key], choice
-    files.write_text(
-        args.output, tuning_text(target, {key: choice for key, (_, choice) in best.items()})
-    )
+    chosen = {key: choice for key, (_, choice) in best.items()}
+    files.write_text(args.output, tuning_text(target, chosen))
     for key in usual.blocks:
-        outcome = (
-            f"{1 - best[key][0]:.0%} faster" if key in best else "the cost model's tiles are best"
-        )
-        print(f"N×K = {key.replace('x', '×')}: {outcome}")
+        gain = f"{1 - best[key][0]:.0%} faster" if key in best else None
+        print(f"N×K = {key.replace('x', '×')}:", gain or "the cost model's tiles are best")
     return 0

@@ -7,21 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ircomp.analysis.access import volume
-from ircomp.analysis.bodies import as_contraction, is_copy, is_elementwise, is_reduction
+from ircomp.analysis.bodies import as_contraction, is_copy, is_elementwise, is_reduction, tensor_ops
 from ircomp.analysis.overwrites import storage
 from ircomp.analysis.uses import users_in
 from ircomp.errors import Location
-from ircomp.ir import (
-    Array,
-    Block,
-    Encoding,
-    LoopRoles,
-    Op,
-    Size,
-    TensorType,
-    Value,
-    index,
-)
+from ircomp.ir import Array, Block, Encoding, LoopRoles, Op, Size, TensorType, Value, index
 from ircomp.loops.functions import LoweredFunction
 from ircomp.ops.control import Dispatch
 from ircomp.ops.movement import AnyReshape, ExtractSlice, InsertSlice, Movement, Pack, Unpack
@@ -30,9 +20,10 @@ from ircomp.ops.structured import Generic, generic_of, loop_extents
 from ircomp.ops.tensor import Empty, Extract
 from ircomp.plan.blocking import Blocks, MatrixProblem
 from ircomp.plan.layouts import resolve
-from ircomp.plan.memory import CALLERS_MEMORY, byte_size, is_in_place, stored_bits
-from ircomp.report.layouts import Tiling, shape_text
+from ircomp.plan.memory import CALLERS_MEMORY, byte_size, element_bits, is_in_place
+from ircomp.report.layouts import Tiling
 from ircomp.report.sizes import Sizes, total
+from ircomp.report.text import type_text
 from ircomp.targets import Target
 
 
@@ -76,7 +67,7 @@ class FunctionReport:
 
 
 def _work(dispatch: Op) -> list[Op]:
-    ops = (op for op in dispatch.regions[0].ops if op.results and op.result.is_tensor)
+    ops = tensor_ops(dispatch.regions[0].ops)
     return [op for op in ops if op.operands and not isinstance(op.kind, Empty)]
 
 
@@ -121,20 +112,21 @@ def _elements_read(value: Value, users: dict[Value, list[Op | None]], in_place: 
 
 
 def _plain_shapes(op: Op, encoding: Encoding, body: Block) -> list[tuple[Size, ...]]:
-    """Of a contraction's operands without tiles. A dynamic K is taken with its padding."""
+    """A contraction's loop extents and then its operands' shapes, all as before tiling. A dynamic
+    K is taken with its padding."""
     plain, unpacks = op.result, (x for x in body.ops if isinstance(x.kind, Unpack))
     if len(op.result.shape) > len(encoding.maps[2].results):
         plain = next((x.result for x in unpacks if x.operands[0].shape == plain.shape), plain)
     extents: dict[int | None, Size] = dict(zip(encoding.maps[2].positions, plain.shape))
     kind, tiled, summed = generic_of(op), loop_extents(op), LoopRoles.of(encoding.maps).k
     counts = [tiled[loop] for loop in LoopRoles.of(kind.maps).k]
-    extents |= dict(
-        zip(summed, [*counts[: len(summed) - 1], index.product(counts[len(summed) - 1 :])])
-    )
+    innermost = len(summed) - 1  # Only that loop was split into tiles.
+    extents |= zip(summed, [*counts[:innermost], index.product(counts[innermost:])])
     static = encoding.iteration_sizes or ()
     extents |= {loop: n for loop, n in enumerate(static) if n is not None}
     last = [extents[loop] - 1 for loop in range(encoding.maps[0].dims)]
-    return [(*(i + 1 for i in last),), *((*(i + 1 for i in map(last)),) for map in encoding.maps)]
+    corners = [last, *(map(last) for map in encoding.maps)]
+    return [tuple(i + 1 for i in corner) for corner in corners]
 
 
 class _Reporter:
@@ -152,7 +144,7 @@ class _Reporter:
         for value in body.results:
             written = value.owner.operands[0] if in_place and value.owner else value
             counts.append((value, index.product(written.shape)))
-        bits = (count * (stored_bits(v) or 8 * v.element.bytes) for v, count in counts)
+        bits = (count * element_bits(v) for v, count in counts)
         return self.sizes.number(index.total(bits) // 8)
 
     def matrix(self, problem: MatrixProblem, blocks: Blocks) -> MatrixReport:
@@ -161,8 +153,8 @@ class _Reporter:
             instruction.mnemonic,
             lanes * instruction.k,
             (instruction.rows(problem.vectors, self.target), problem.vectors * lanes),
-            tuple(map(self.sizes.number, (blocks.rows, blocks.columns, blocks.depth))),
-            problem.fills_lhs + problem.fills_rhs,
+            self.sizes.numbers((blocks.rows, blocks.columns, blocks.depth)),
+            [problem.fills_lhs, problem.fills_rhs].count(True),
         )
 
     def add_work(self, report: DispatchReport, body: Block) -> None:
@@ -173,12 +165,10 @@ class _Reporter:
             if kernel and kernel.encoding:
                 extents, *shapes = _plain_shapes(op, kernel.encoding, body)
                 for number, role in enumerate(("lhs", "rhs", "result")):
-                    element, encoding = (
-                        op.operands[number].element,
-                        replace(kernel.encoding, operand=number),
-                    )
+                    element = op.operands[number].element
+                    encoding = replace(kernel.encoding, operand=number)
                     layout = resolve(TensorType(shapes[number], element, encoding), self.target)
-                    shape = tuple(map(self.sizes.number, shapes[number]))
+                    shape = self.sizes.numbers(shapes[number])
                     report.layouts.append((role, Tiling(shape, element.name, layout)))
                 unpadded[op.result.shape] = shapes[2]
                 report.not_tiled += filter(None, [kernel.why_untiled])
@@ -201,10 +191,7 @@ class _Reporter:
             location=op.location,
             lines=sorted({x.location.line for x in own if x.location}),
             ops=[_op_text(inner) for inner in work if not isinstance(inner.kind, AnyReshape)],
-            results=[
-                "x".join([*(shape_text((self.sizes.number(n),)) for n in v.shape), v.element.name])
-                for v in op.results
-            ],
+            results=[type_text(self.sizes.numbers(v.shape), v.element.name) for v in op.results],
             producers=sorted({self.numbers[x] for x in sources if x and x in self.numbers}),
             conditional=op not in self.unconditional,
             operations=None,
@@ -220,23 +207,14 @@ class _Reporter:
         for value, buffer in lowered.buffers.items():
             held[buffer].append(byte_size(value))
         launches = (x for versions in lowered.dispatches.values() for x in versions[-1].launches)
-        held[CALLERS_MEMORY] = [
-            launch.scratch.bytes for launch in launches
-        ]  # Counted in its place.
-        constants = (
-            op.result for op in lowered.function.body.walk() if isinstance(op.kind, Constant)
-        )
-        bits = (
-            volume(v.shape) * (stored_bits(v) or 8 * v.element.bytes)
-            for v in constants
-            if v.is_tensor
-        )
-        return FunctionReport(
-            lowered.function.name,
-            total(map(self.sizes.largest, held.values())),
-            sum(-(-size // 8) for size in bits),
-            list(map(self.dispatch, lowered.dispatches)),
-        )
+        # The caller's memory is no part of the workspace, and scratch memory is.
+        held[CALLERS_MEMORY] = [launch.scratch.bytes for launch in launches]
+        ops = lowered.function.body.walk()
+        constants = [op.result for op in tensor_ops(ops) if isinstance(op.kind, Constant)]
+        stored = sum(-(-volume(value.shape) * element_bits(value) // 8) for value in constants)
+        workspace = total(map(self.sizes.largest, held.values()))
+        dispatches = list(map(self.dispatch, lowered.dispatches))
+        return FunctionReport(lowered.function.name, workspace, stored, dispatches)
 
 
 def report(

@@ -7,9 +7,8 @@ import textwrap
 from collections.abc import Sequence
 
 from ircomp.report.explain import DispatchReport, FunctionReport, MatrixReport
-from ircomp.report.layouts import shape_text
 from ircomp.report.sizes import total
-from ircomp.report.text import printable, quantity, table
+from ircomp.report.text import counted, printable, quantity, shape_text, table
 
 _WIDTH = 100
 
@@ -17,7 +16,7 @@ _WIDTH = 100
 def _ranges(numbers: Sequence[int]) -> str:
     runs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     spans = ([number for _, number in run] for _, run in runs)
-    return ", ".join(str(span[0]) + f"-{span[-1]}" * (len(span) > 1) for span in spans)
+    return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
 
 
 def _kernel(matrix: MatrixReport) -> str:
@@ -27,10 +26,10 @@ def _kernel(matrix: MatrixReport) -> str:
 
 
 def summary(report: FunctionReport) -> str:
-    count = len(report.dispatches)
+    count = counted(len(report.dispatches), "dispatch", "es")
     operations = total(dispatch.operations for dispatch in report.dispatches)
     return (
-        f"{count} dispatch{'es' * (count != 1)}, arithmetic {quantity(operations, 'FLOP')}, "
+        f"{count}, arithmetic {quantity(operations, 'FLOP')}, "
         f"workspace {quantity(report.workspace_bytes, 'B')}, "
         f"constants {quantity(report.constant_bytes, 'B')}"
     )
@@ -43,10 +42,13 @@ def facts(dispatch: DispatchReport) -> list[tuple[str, str]]:
         ("ops", ", ".join(dispatch.ops)),
         ("lines", _ranges(dispatch.lines)),
         ("reads", ", ".join(f"#{number}" for number in dispatch.producers)),
-        ("runs", "in a loop or branch; the figures are for one time" * dispatch.conditional),
+        (
+            "runs",
+            "in a loop or branch; the figures are for one time" if dispatch.conditional else "",
+        ),
         *((role, str(tiling)) for role, tiling in dispatch.layouts),
         *(("kernel", _kernel(matrix)) for matrix in dispatch.matrices),
-        ("kernel", "vector loops on the tiles" * (is_tiled and not dispatch.matrices)),
+        ("kernel", "vector loops on the tiles" if is_tiled and not dispatch.matrices else ""),
         *(("not fused", note) for note in dispatch.not_fused),
         *(("not tiled", note) for note in dispatch.not_tiled),
     ]
@@ -68,14 +70,13 @@ def report_text(report: FunctionReport, target: str) -> str:
     rows = [[f"#{number}", *row(dispatch)] for number, dispatch in enumerate(report.dispatches)]
     head, *tabled = table([heading, *rows], "<<><>>")
     lines = [f"@{printable(report.name)} for {target}: {summary(report)}"]
-    lines += ["", head] * bool(rows)
+    lines += ["", head] if rows else []
     for line, dispatch in zip(tabled, report.dispatches):
         lines.append(line)
         for label, text in facts(dispatch):
             lead = f"      {label:11}"
-            lines += textwrap.wrap(
-                printable(text), _WIDTH, initial_indent=lead, subsequent_indent=" " * len(lead)
-            )
+            wrapper = textwrap.TextWrapper(_WIDTH, lead, " " * len(lead))
+            lines += wrapper.wrap(printable(text))
     if report.workspace_bytes is None or any(d.bytes is None for d in report.dispatches):
         lines += ["", "? depends on dynamic sizes, which --input supplies"]
     return "\n".join(lines)

@@ -6,15 +6,19 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ircomp.analysis.access import as_int
 from ircomp.ir import Module, Op, Value, index
 from ircomp.ops.control import Dispatch
 from ircomp.ops.encoding import AnyEncodingChange
 from ircomp.ops.movement import AnyPack, Pack
 from ircomp.plan.layouts import Layout, Level, packed_shape, resolve
+from ircomp.report.text import shape_text, type_text
 from ircomp.targets import Target
 
 #: Drawings give a dynamic extent this many tiles and a half.
 _DYNAMIC_TILES = 4
+#: More rows or columns of tiles than this are drawn as the first two and the last.
+_MOST_BANDS = 4
 #: The most characters that one tile is drawn with, down and across.
 _TILE_LINES, _TILE_CHARACTERS = 4, 16
 
@@ -35,10 +39,6 @@ class Grid(NamedTuple):
     axes: tuple[int | None, int]
     rows: list[Band | None]
     columns: list[Band | None]
-
-
-def shape_text(shape: tuple[object, ...]) -> str:
-    return "x".join(str(extent) if isinstance(extent, int) else "?" for extent in shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +67,7 @@ class Tiling:
         return not deeper and order == sorted(order) and not level.padded_axes(self._sizes())
 
     def __str__(self) -> str:
-        plain = shape_text(self.shape) + "x" * bool(self.shape) + self.element
+        plain = type_text(self.shape, self.element)
         if self.moves_nothing:
             return f"{plain}, row-major"
         packed = packed_shape(self.layout, self._sizes())
@@ -89,19 +89,20 @@ class Tiling:
             n or _DYNAMIC_TILES * tiles.get(axis, 1) + (tiles.get(axis, 1) + 1) // 2
             for axis, n in enumerate(self.shape)
         ]
-        counts = dict(zip(level.outer, map(int, map(str, level.packed_shape(shape)))))
+        counts = dict(zip(level.outer, map(as_int, level.packed_shape(shape))))
 
         def bands(axis: int | None) -> list[Band | None]:
             if axis is None:
                 return [Band(0, 1, 1, 0)]
             size, count = tiles.get(axis, 1), counts[axis]
             step = math.prod(counts[a] for a in level.outer[level.outer.index(axis) + 1 :])
-            return [
-                None
-                if n is None
-                else Band(n * size, size, min(max(shape[axis] - n * size, 0), size), n * step)
-                for n in (range(count) if count <= 4 else (0, 1, None, count - 1))
-            ]
+
+            def band(n: int) -> Band:
+                return Band(n * size, size, min(max(shape[axis] - n * size, 0), size), n * step)
+
+            if count > _MOST_BANDS:
+                return [band(0), band(1), None, band(count - 1)]
+            return [band(n) for n in range(count)]
 
         telling = sorted(range(len(shape)), key=lambda a: (tiles.get(a, 0), shape[a] > 1, a))
         *others, across = sorted(telling[-2:])
@@ -113,7 +114,8 @@ class Tiling:
         if grid is None:
             return ""
         down, across = grid.axes
-        legend = f"dim {down} runs down and " * (down is not None) + f"dim {across} runs across"
+        legend = "" if down is None else f"dim {down} runs down and "
+        legend += f"dim {across} runs across"
         legend += "; # is data, . is padding, and a number is a tile's place in memory"
         if len(self.layout) > 1:
             legend += "\nfurther packs reorder the elements within each tile"
@@ -136,7 +138,7 @@ def _changed_by(op: Op | None, target: Target) -> list[Tiling]:
         tiles = op.kind.tiles(op.operands)
         fixed = tuple((axis, size) for axis, size in tiles.items() if isinstance(size, int))
         plain = op.operands[0] if isinstance(op.kind, Pack) else op.result
-        return [_tiling(plain, (Level(op.kind.outer, fixed),))] * (len(fixed) == len(tiles))
+        return [_tiling(plain, (Level(op.kind.outer, fixed),))] if len(fixed) == len(tiles) else []
     return []
 
 
@@ -155,7 +157,7 @@ def tilings_of(value: Value, module: Module, target: Target) -> list[Tiling]:
 def _marks(band: Band, most: int) -> list[bool]:
     """Whether each character of a tile shows data. Scaling never hides data or padding."""
     count = min(band.size, most)
-    filled = max(band.filled * count // band.size, band.filled > 0)
+    filled = max(band.filled * count // band.size, 1) if band.filled else 0
     return [n < filled for n in range(count)]
 
 
@@ -181,9 +183,7 @@ def _boxes(grid: Grid) -> str:
         places = [f" {row.position + column.position} " for column in columns]
         lines.append(line("", "├┼┤" if row.start else "┌┬┐", places, "─"))
         for number, real in enumerate(_marks(row, _TILE_LINES)):
-            cells = [
-                "".join(".#"[real and mark] * stretch for mark in _marks(column, characters))
-                for column in columns
-            ]
+            marks = (_marks(column, characters) for column in columns)
+            cells = ["".join(("#" if real and x else ".") * stretch for x in m) for m in marks]
             lines.append(line("" if number else row.start, "│││", cells))
     return "\n".join([*lines, line("", "└┴┘", [""] * len(columns), "─")])

@@ -52,9 +52,8 @@ class Listing(Writer):
         blocks: list[Block] = [function.body for function in self.module.functions]
         while blocks:
             ops = [op for block in blocks for op in block.ops]
-            values = [v for block in blocks for v in block.args] + [
-                v for x in ops for v in x.results
-            ]
+            values = [arg for block in blocks for arg in block.args]
+            values += [result for op in ops for result in op.results]
             if found := [value for value in values if self.names.get(value) == name]:
                 return found
             blocks = [region for op in ops for region in op.regions]
@@ -77,9 +76,13 @@ def _shortest_edit(old: Sequence[str], new: Sequence[str]) -> list[str]:
         rows.append((rows[-1] + matched | rows[-1] - matched) & rows[0])
     marks, i, j = [], len(old), len(new)
     while i or j:
-        same = i and j and old[i - 1] == new[j - 1]
-        marks.append(" " if same else "+" if j and rows[i] >> j - 1 & 1 else "-")
-        i, j = i - (marks[-1] != "+"), j - (marks[-1] != "-")
+        if i and j and old[i - 1] == new[j - 1]:
+            mark, i, j = " ", i - 1, j - 1
+        elif j and rows[i] >> j - 1 & 1:
+            mark, j = "+", j - 1
+        else:
+            mark, i = "-", i - 1
+        marks.append(mark)
     return marks[::-1]
 
 

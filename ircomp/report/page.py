@@ -34,31 +34,16 @@ def page(title: str, modules: Mapping[str, Module], reports: Sequence[FunctionRe
     stages, previous = [], listings["input"]
     for name, listing in listings.items():
         marked, previous = changes(previous, listing), listing
-        stages.append(
-            {
-                "name": name,
-                "summary": "the program as it was read"
-                if name == "input"
-                else find_pass(name).summary,
-                "marks": "".join(mark for mark, _ in marked),
-                "lines": [numbers.setdefault(line, len(numbers)) for _, line in marked],
-            }
-        )
-    compiled = {
-        function.name: [op for op in function.body.walk() if isinstance(op.kind, Dispatch)]
-        for function in previous.module.functions
-    }
-    functions = [
-        {
-            "name": report.name,
-            "summary": explain_text.summary(report),
-            "dispatches": [
-                _dispatch(dispatch, previous.with_aliases(previous.ops[op]))
-                for dispatch, op in zip(report.dispatches, compiled[report.name])
-            ],
-        }
-        for report in reports
-    ]
+        summary = "the program as it was read" if name == "input" else find_pass(name).summary
+        marks = "".join(mark for mark, _ in marked)
+        lines = [numbers.setdefault(line, len(numbers)) for _, line in marked]
+        stages.append({"name": name, "summary": summary, "marks": marks, "lines": lines})
+    bodies, functions = {f.name: f.body for f in previous.module.functions}, []
+    for report in reports:
+        ops = (op for op in bodies[report.name].walk() if isinstance(op.kind, Dispatch))
+        texts = (previous.with_aliases(previous.ops[op]) for op in ops)
+        summary, shown = explain_text.summary(report), [*map(_dispatch, report.dispatches, texts)]
+        functions.append({"name": report.name, "summary": summary, "dispatches": shown})
     data = {
         "title": title,
         "token": highlight.TOKEN.pattern.replace("(?P<", "(?<"),

@@ -15,7 +15,7 @@ from ircomp.ir import Function, Module, Op, index
 from ircomp.plan import cost, tiling
 from ircomp.plan.cost import Candidate, Machine
 from ircomp.plan.tiling import Figures, Tile
-from ircomp.report.text import printable, quantity, table
+from ircomp.report.text import counted, printable, quantity, shape_text, table
 from ircomp.targets import Target
 
 _SHOWN_CANDIDATES, _SHOWN_OPS = 3, 12
@@ -99,7 +99,8 @@ def _times(ratio: Fraction) -> int | float:
 
 def _label(figures: Figures) -> str:
     tile = figures.plan.tile
-    return (",".join(map(str, tile)) if any(tile) else "untiled") + " hoisted" * figures.hoists
+    label = ",".join(map(str, tile)) if any(tile) else "untiled"
+    return f"{label} hoisted" if figures.hoists else label
 
 
 def _candidate_data(entry: Entry, candidate: Candidate) -> dict[str, Any]:
@@ -157,7 +158,7 @@ def _given_lines(entry: Entry) -> list[str]:
 
 def _compared_lines(entry: Entry) -> list[str]:
     candidates = entry.candidates
-    labels = [_label(f) + "*" * (f.plan.tile == entry.compiled) for f, _ in candidates]
+    labels = [_label(f) + ("*" if f.plan.tile == entry.compiled else "") for f, _ in candidates]
     rows: list[list[object]] = [["tile", *labels]]
     for op in _listed_ops(entry)[:-1]:
         times = (f"{float(c.figures.ops[op].recompute):.4g}x" for c in candidates)
@@ -174,16 +175,15 @@ def _compared_lines(entry: Entry) -> list[str]:
 
 def _entry_text(entry: Entry) -> str:
     *_, last = ops = list(entry.names)
-    extents = tiling.extents_of(last)
-    loops = "x".join(str(n) if isinstance(n, int) else "?" for n in extents) or "none"
+    loops = shape_text(tiling.extents_of(last)) or "none"
     lines = _compared_lines(entry) if entry.reason else _given_lines(entry)
     if len(ops) > _SHOWN_OPS:
         lines.append(f"{len(ops) - _SHOWN_OPS} more ops are repeated no more; --json lists them.")
-    if symbols := index.leaves(*(extent for op in ops for extent in tiling.extents_of(op))):
-        lines.append(f"Each ? is taken to be {access.estimate(min(symbols).expr)}.")
+    if index.leaves(*(extent for op in ops for extent in tiling.extents_of(op))):
+        lines.append(f"Each ? is taken to be {access.TYPICAL_SIZE}.")
     if not all(candidate.figures.exact for candidate in entry.candidates):
         lines.append("Some tiles are too many and too irregular to count, and were sampled.")
-    count = f"{len(ops)} op{'s' * (len(ops) != 1)}"
+    count = counted(len(ops), "op")
     head = f"@{entry.function.name}: {count} ending in {entry.names[last]}, loops {loops}"
     return "\n  ".join(map(printable, [head, *lines])) + "\n"
 

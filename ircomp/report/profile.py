@@ -14,13 +14,13 @@ from ircomp.backend.peak import measure_peak
 from ircomp.ir import Array
 from ircomp.loops.functions import LoweredFunction
 from ircomp.report.explain import DispatchReport, report
-from ircomp.report.text import printable, quantity, table
+from ircomp.report.text import counted, printable, quantity, table
 from ircomp.runtime.library import Compiled
 from ircomp.targets import Target
 
 _SECONDS, _FEWEST_CALLS = 0.5, 5
-#: Copies are measured up to 2 to this power in bytes, which is beyond the caches.
-_LARGEST_COPY = 27
+#: Copies are measured between 2 to these powers in bytes: from within L1 to beyond the caches.
+_SMALLEST_COPY, _LARGEST_COPY = 15, 27
 
 
 @cache
@@ -36,13 +36,13 @@ def _fastest(program: Compiled, call: Callable[[], object]) -> tuple[Array, floa
     """The least seconds of each counter and of a whole call, and the number of calls."""
     program.counters()
     whole: list[float] = []
-    counted, end = [], time.perf_counter() + _SECONDS
+    counters, end = [], time.perf_counter() + _SECONDS
     while len(whole) < _FEWEST_CALLS or time.perf_counter() < end:
         start = time.perf_counter()
         call()
         whole.append(time.perf_counter() - start)
-        counted.append(program.counters())
-    return np.min(counted, axis=0) / 1e9, min(whole), len(whole)
+        counters.append(program.counters())
+    return np.min(counters, axis=0) / 1e9, min(whole), len(whole)
 
 
 def _speed(
@@ -53,7 +53,7 @@ def _speed(
         return ["", ""]
     products = max((matrix.products for matrix in dispatch.matrices), default=lanes)
     computing = dispatch.operations / (flops_per_product * products)
-    size = min(max(dispatch.bytes.bit_length() - 1, 15), _LARGEST_COPY)
+    size = min(max(dispatch.bytes.bit_length() - 1, _SMALLEST_COPY), _LARGEST_COPY)
     moving = dispatch.bytes / _copy_speed(size)
     amount, unit = (dispatch.operations, "FLOP") if computing > moving else (dispatch.bytes, "B")
     share = max(computing, moving) / threads / seconds
@@ -69,8 +69,8 @@ def profile_text(
 ) -> str:
     """``program`` has that one function, and counts the time of its dispatches."""
     name = lowered.function.name
-    counted, whole, calls = _fastest(program, lambda: program[name](*inputs))
-    times, peak, lanes = counted.tolist(), measure_peak(target), target.vector_bytes // 4
+    counters, whole, calls = _fastest(program, lambda: program[name](*inputs))
+    times, peak, lanes = counters.tolist(), measure_peak(target), target.vector_bytes // 4
     rows = [["#", "source", "kind", "result", "time", "share", "rate", "of limit"]]
     for n, (dispatch, seconds) in enumerate(zip(report(lowered, target, inputs).dispatches, times)):
         place = dispatch.location
@@ -78,12 +78,7 @@ def profile_text(
         spent = [f"{seconds * 1e6:,.1f} µs", f"{seconds / (sum(times) or 1):.1%}"]
         speed = _speed(dispatch, seconds, peak * 1e9 / lanes, lanes, threads)
         rows.append([f"#{n}", source, dispatch.kind, ", ".join(dispatch.results), *spent, *speed])
-    return "\n".join(
-        [
-            *table(rows, "<<<<>>>>"),
-            f"@{printable(name)}: {whole * 1e3:.3f} ms on {threads} thread{'s' * (threads > 1)}, "
-            f"the best of {calls} calls",
-            f"limits of one core: {peak:.1f} GFLOP/s in f32, "
-            f"{quantity(_copy_speed(_LARGEST_COPY), 'B/s')} from memory",
-        ]
-    )
+    timing = f"{whole * 1e3:.3f} ms on {counted(threads, 'thread')}, the best of {calls} calls"
+    memory = quantity(_copy_speed(_LARGEST_COPY), "B/s")
+    limits = f"limits of one core: {peak:.1f} GFLOP/s in f32, {memory} from memory"
+    return "\n".join([*table(rows, "<<<<>>>>"), f"@{printable(name)}: {timing}", limits])

@@ -24,9 +24,8 @@ class Sizes:
             for size, number in [(value.size, array)] if scalar else zip(value.shape, array.shape):
                 if isinstance(symbol := index.as_atom(size), Symbol):
                     # In a loop, the largest is the one that decides how much memory it takes.
-                    self._known[symbol] = index.maximum(
-                        int(number), self._known.get(symbol, int(number))
-                    )
+                    earlier = self._known.get(symbol, int(number))
+                    self._known[symbol] = index.maximum(int(number), earlier)
 
     def _observe(self, op: Op, operands: Sequence[Array], results: Sequence[Array]) -> None:
         self._learn((*op.operands, *op.results), (*operands, *results))
@@ -40,8 +39,11 @@ class Sizes:
             return self.number(size)
         return found if isinstance(found, int) else None
 
+    def numbers(self, sizes: Iterable[Size]) -> tuple[int | None, ...]:
+        return tuple(map(self.number, sizes))
+
     def largest(self, sizes: Iterable[Size]) -> int | None:
-        numbers = list(map(self.number, sizes))
+        numbers = self.numbers(sizes)
         return None if None in numbers else max(filter(None, numbers), default=0)
 
 

@@ -14,10 +14,20 @@ def table(rows: Sequence[Sequence[object]], alignments: str) -> list[str]:
     """``alignments`` has ``<`` or ``>`` for each column."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
-    return [
-        "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, alignments, widths)).rstrip()
-        for row in cells
-    ]
+    padded = ((f"{c:{a}{w}}" for c, a, w in zip(row, alignments, widths)) for row in cells)
+    return ["  ".join(row).rstrip() for row in padded]
+
+
+def counted(count: int, noun: str, ending: str = "s") -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}{ending}"
+
+
+def shape_text(shape: Sequence[object]) -> str:
+    return "x".join(str(extent) if isinstance(extent, int) else "?" for extent in shape)
+
+
+def type_text(shape: Sequence[object], element: str) -> str:
+    return f"{shape_text(shape)}x{element}" if shape else element
 
 
 def quantity(number: float | None, unit: str) -> str:

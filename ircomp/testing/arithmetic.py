@@ -3,26 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ircomp.ir import (
-    F32,
-    F64,
-    I1,
-    I8,
-    I16,
-    I32,
-    I64,
-    INDEX,
-    SCALAR_TYPES,
-    AffineMap,
-    ScalarType,
-    Size,
-    Value,
-    affine,
-)
+from ircomp.ir import AffineMap, Size, Value, affine
+from ircomp.ir.types import F32, F64, I1, I8, I16, I32, I64, INDEX, SCALAR_TYPES, ScalarType
+from ircomp.lib.formula import Term, loop_index, on_terms
+from ircomp.lib.tensor import Formula
 from ircomp.ops import build
 from ircomp.ops.control import Assert, If
 from ircomp.ops.movement import CollapseShape
@@ -48,13 +36,17 @@ def _arith(d: Draft, name: str, *operands: Value) -> Value:
     return build.scalar(d, f"arith.{name}", *operands)
 
 
+def _maps(rank: int, *picks: Iterable[int]) -> list[AffineMap]:
+    return [select(rank, axes) for axes in picks]
+
+
 def _apply(
-    d: Draft, x: Value, others: Sequence[tuple[Value, Sequence[int]]], body: Callable[..., Value]
+    d: Draft, x: Value, others: Sequence[tuple[Value, Sequence[int]]], formula: Formula
 ) -> Value:
     """An elementwise op on ``x`` and on tensors that have some of its axes."""
-    ins, rank = [x, *(value for value, _ in others)], len(x.shape)
-    maps = [AffineMap.identity(rank), *(select(rank, axes) for _, axes in others)]
-    return build.elementwise(d, ins, x.element, body, x.shape, maps)
+    ins, body = [x, *(value for value, _ in others)], on_terms(d, formula)
+    maps = _maps(len(x.shape), range(len(x.shape)), *(axes for _, axes in others))
+    return build.elementwise(d, ins, x.element, lambda *args: body(*args)[0], x.shape, maps)
 
 
 def _along(d: Draft, x: Value, type: ScalarType, percent: int = 60) -> tuple[Value, list[int]]:
@@ -115,20 +107,20 @@ def elementwise(d: Draft, x: Value) -> Value:
     """With operands that are broadcast or transposed, and at times two results or an assertion."""
     rank, type = len(x.shape), x.element
     others = [_along(d, x, type, d.pick([100, 50])) for _ in range(d.pick([1, 0, 1, 2]))]
-    orders = [d.shuffled(range(rank), 40) for _ in range(1 + d.chance(10))]
+    orders = [d.shuffled(range(rank), 40) for _ in range(2 if d.chance(10) else 1)]
     outs = [build.empty(d, [x.shape[axis] for axis in order], type) for order in orders]
     reads_out = d.chance(8)
     if reads_out:
         outs[-1] = d.operand(d.shape(outs[-1]), type)
 
     def body(*args: Value) -> list[Value]:
-        values = [*args[: -len(outs)], *args[-1:] * reads_out]
+        values = [*args[: -len(outs)], *(args[-1:] if reads_out else ())]
         if d.chance(3):
             always = build.compare(d, "ueq" if type.kind == "float" else "eq", args[0], args[0])
             d.add(Assert("a number differs from itself"), [always])
         return [_expression(d, values, rank) for _ in outs]
 
-    maps = [select(rank, axes) for axes in (range(rank), *(a for _, a in others), *orders)]
+    maps = _maps(rank, range(rank), *(axes for _, axes in others), *orders)
     *more, result = build.generic(d, [x, *(value for value, _ in others)], outs, maps, body)
     d.pool += more
     return result
@@ -142,17 +134,15 @@ def dequantized(d: Draft, shape: Sequence[int], type: ScalarType, axis: int) -> 
     stored, unsigned = SCALAR_TYPES[d.pick(["i8", "i4", "i4", "i2"])], d.chance(50)
     group = d.pick([0, *(n for n in (2, 3, 4, 8, 16, 32, 64) if shape[axis] % n == 0)])
     wide = [*shape[:axis], shape[axis] // group, group, *shape[axis + 1 :]] if group else shape
-    rank = len(wide)
-    axes = [a for a in range(rank) if a != axis + bool(group) and not d.chance(15)]
+    rank, within = len(wide), axis + 1 if group else axis
+    axes = [a for a in range(rank) if a != within and not d.chance(15)]
     axes = [*range(rank)][axis : axis + 1] if d.chance(10) else axes
     ins = [d.operand(wide, stored), d.operand([wide[a] for a in axes], type)]
     ins += [d.operand([wide[a] for a in axes], t) for t in d.pick([[], [type], [stored]])]
 
     def body(number: Value, scale: Value, zero: Value | None = None) -> Value:
         if zero and zero.element is stored:
-            number = _arith(
-                d, "subi", *(build.convert(d, v, I32, unsigned) for v in (number, zero))
-            )
+            number = (Term(d, number).to(I32, unsigned) - Term(d, zero).to(I32, unsigned)).value
         elif d.chance(70):
             number = build.convert(d, number, I32, unsigned)
         number = build.convert(d, number, type, unsigned and number.element is stored)
@@ -173,20 +163,15 @@ def _less_zero_point(d: Draft, x: Value) -> Value:
     unsigned = d.chance(50)
     zero, axes = _along(d, x, x.element, 20)
     x, zero = (converted(d, value, I32, unsigned) for value in (x, zero))
-    return _apply(d, x, [(zero, axes)], lambda a, b: _arith(d, "subi", a, b))
+    return _apply(d, x, [(zero, axes)], Term.__sub__)
 
 
 def quantize(d: Draft, x: Value) -> Value:
-    x = _floating(d, x)
-
     def body(number: Value) -> Value:
-        scaled = _arith(d, "divf", number, build.constant(d, x.element, 0.03))
-        rounded = build.scalar(d, "math.roundeven", scaled)
-        for name, limit in (("maximumf", -128), ("minimumf", d.pick([127, 255]))):
-            rounded = _arith(d, name, rounded, build.constant(d, x.element, limit))
-        return build.convert(d, rounded, I8)
+        rounded = (Term(d, number) / 0.03).op("math.roundeven")
+        return rounded.max(-128).min(d.pick([127, 255])).to(I8).value
 
-    return build.elementwise(d, [x], I8, body)
+    return build.elementwise(d, [_floating(d, x)], I8, body)
 
 
 # Sums of products
@@ -203,7 +188,7 @@ def _factor(d: Draft, shape: Sequence[int], like: ScalarType, axis: int) -> Valu
             return build.elementwise(d, [source], like, lambda v: v, shape, [map])
         case 8:
             x = d.operand(shape, like)
-            return _apply(d, x, [], lambda v: _expression(d, [v], len(shape)))
+            return build.elementwise(d, [x], like, lambda v: _expression(d, [v], len(shape)))
         case 9:
             other = d.operand(shape, d.pick(FLOATS if like.kind == "float" else INTEGERS))
             return converted(d, other, like, d.chance(50)) if d.chance(50) else other
@@ -211,8 +196,8 @@ def _factor(d: Draft, shape: Sequence[int], like: ScalarType, axis: int) -> Valu
 
 
 def _shifted(d: Draft, x: Value) -> Value:
-    number = build.constant(d, x.element, d.pick([1, -3]))
-    return _apply(d, x, [], lambda v: _arith(d, f"add{x.element.kind[0]}", v, number))
+    number = Term(d, build.constant(d, x.element, d.pick([1, -3])))
+    return _apply(d, x, [], lambda v: v.by_kind("addf", "addi", number))
 
 
 def _sum_of_products(
@@ -220,9 +205,8 @@ def _sum_of_products(
 ) -> Value:
     bits, kind = max(value.element.bits for value in ins), ins[0].element.kind
     if kind == "float":
-        type = d.pick(
-            [F64 if bits == 64 else F32, *(v.element for v in ins if v.element.bits == bits)]
-        )
+        widest = (value.element for value in ins if value.element.bits == bits)
+        type = d.pick([F64 if bits == 64 else F32, *widest])
     elif all(value.element is I8 for value in ins) and d.chance(25):
         ins, type = [_less_zero_point(d, value) for value in ins], d.pick([I64, I32])
     else:
@@ -247,10 +231,8 @@ def contraction(d: Draft, x: Value) -> Value:
     if not rank:
         return x
     last = rank - 1 - (d.below(rank) if d.chance(25) else 0)
-    roles = [
-        "k" if axis == last else d.pick("mmmbbk" if rank > 2 else "mmmmmmbk")
-        for axis in range(rank)
-    ]
+    others = "mmmbbk" if rank > 2 else "mmmmmmbk"
+    roles = ["k" if axis == last else d.pick(others) for axis in range(rank)]
     batch, m, k = ([a for a in range(rank) if roles[a] == role] for role in "bmk")
     volumes = [max(math.prod(extents[a] for a in axes), 1) for axes in (batch + m, batch + k)]
     most = min(MOST_ELEMENTS / max(volumes), _MOST_PRODUCTS / max(math.prod(extents), 1))
@@ -268,10 +250,8 @@ def contraction(d: Draft, x: Value) -> Value:
         y = _factor(d, *weights)
     order = d.shuffled([*batch, *m, *n, *k], 15)
     maps = [select(len(order), map(order.index, axes)) for axes in (range(rank), right, out)]
-    shape = [
-        x.shape[a] if a < rank else y.shape[right.index(a)] if a in right else extents[a]
-        for a in out
-    ]
+    sizes = dict(enumerate(extents)) | dict(zip(right, y.shape)) | dict(enumerate(x.shape))
+    shape = [sizes[axis] for axis in out]
     return _sum_of_products(d, [x, y], maps, shape)
 
 
@@ -280,11 +260,12 @@ def window(d: Draft, x: Value) -> Value:
     rank = len(x.shape)
     if rank < 2:
         return x
-    first = int(rank > 2 and not d.chance(20))
+    first = 1 if rank > 2 and not d.chance(20) else 0
     channel = d.pick([rank - 1, first])
     spatial = [axis for axis in range(first, rank) if axis != channel][-2:]
     if d.chance(60):
-        low, high = ([d.pick([1, 0, 2]) * (a in spatial) for a in range(rank)] for _ in range(2))
+        amounts = [[d.pick([1, 0, 2]) for _ in range(rank)] for _ in range(2)]
+        low, high = ([n if a in spatial else 0 for a, n in enumerate(side)] for side in amounts)
         fill = d.number(x.element) if d.chance(15) else build.constant(d, x.element, 0)
         x = build.pad(d, x, fill, low, high)
     style, extents = d.pick(["dense", "dense", "dense", "depthwise", "grouped", "pool"]), d.shape(x)
@@ -341,7 +322,7 @@ def _combined(
 
 
 def _reduced(d: Draft, x: Value, kept: Sequence[int], name: str) -> Value:
-    maps = [AffineMap.identity(len(x.shape)), select(len(x.shape), kept)]
+    maps = _maps(len(x.shape), range(len(x.shape)), kept)
     return _combined(d, [x], maps, [x.shape[axis] for axis in kept], name)
 
 
@@ -358,16 +339,14 @@ def reduction(d: Draft, x: Value) -> Value:
     if d.chance(25):
         results, shape = [*results, 0], [*shape, 1]
     others = [_along(d, x, type) for _ in range(d.pick([0, 0, 1, 2]))]
-    outs = [d.filled(shape, type, d.pick([0, 1])) for _ in range(1 + d.chance(15))]
+    outs = [d.filled(shape, type, d.pick([0, 1])) for _ in range(2 if d.chance(15) else 1)]
 
     def body(*args: Value) -> list[Value]:
         names = [d.pick(_COMBINERS[type.kind].split()) for _ in outs]
-        terms = list(args[: -len(outs)])
-        return [
-            _arith(d, n, _expression(d, terms, rank), a) for n, a in zip(names, args[len(terms) :])
-        ]
+        terms, totals = list(args[: -len(outs)]), args[-len(outs) :]
+        return [_arith(d, n, _expression(d, terms, rank), total) for n, total in zip(names, totals)]
 
-    maps = [select(rank, axes) for axes in (range(rank), *(axes for _, axes in others))]
+    maps = _maps(rank, range(rank), *(axes for _, axes in others))
     maps += [AffineMap(rank, tuple(results))] * len(outs)
     *more, result = build.generic(d, [x, *(value for value, _ in others)], outs, maps, body)
     d.pool += more
@@ -382,39 +361,33 @@ def argmax(d: Draft, x: Value) -> Value:
     kept = [a for a in range(rank) if a != axis]
     outs = [d.filled([x.shape[a] for a in kept], t, -1) for t in (type, I64)]
 
-    def body(number: Value, best: Value, place: Value) -> list[Value]:
-        better = build.compare(d, "ogt" if type.kind == "float" else "sgt", number, best)
-        here = build.convert(d, d.value(LoopIndex(axis)), I64)
-        return [_arith(d, "select", better, *pair) for pair in ((number, best), (here, place))]
+    def formula(number: Term, best: Term, place: Term) -> list[Term]:
+        better = number.compare("ogt" if type.kind == "float" else "sgt", best)
+        here = loop_index(d, axis).to(I64)
+        return [better.select(number, best), better.select(here, place)]
 
-    maps = [AffineMap.identity(rank), select(rank, kept), select(rank, kept)]
-    return d.pick(build.generic(d, [x], outs, maps, body))
+    maps = _maps(rank, range(rank), kept, kept)
+    return d.pick(build.generic(d, [x], outs, maps, on_terms(d, formula)))
 
 
 def softmax(d: Draft, x: Value, kept: Sequence[int] | None = None) -> Value:
     x, kept = _floating(d, x), _kept_axes(d, x) if kept is None else kept
     peak = _reduced(d, x, kept, "maximumf")
-    shifted = _apply(d, x, [(peak, kept)], lambda a, b: _arith(d, "subf", a, b))
-    powers = _apply(d, shifted, [], lambda a: build.scalar(d, "math.exp", a))
+    shifted = _apply(d, x, [(peak, kept)], Term.__sub__)
+    powers = _apply(d, shifted, [], lambda a: a.op("math.exp"))
     total = _reduced(d, powers, kept, "addf")
-    d.pool += [peak, powers, total] * d.chance(20)
-    return _apply(d, powers, [(total, kept)], lambda a, b: _arith(d, "divf", a, b))
+    d.pool += [peak, powers, total] if d.chance(20) else []
+    return _apply(d, powers, [(total, kept)], Term.__truediv__)
 
 
 def normalization(d: Draft, x: Value) -> Value:
     x, kept = _floating(d, x), _kept_axes(d, x)
-    small = build.constant(d, x.element, 0.03)
+    small = Term(d, build.constant(d, x.element, 0.03))
     if d.chance(60):
-        total = _reduced(d, x, kept, "addf")
-        x = _apply(
-            d, x, [(total, kept)], lambda a, b: _arith(d, "subf", a, _arith(d, "mulf", b, small))
-        )
-    squares = _reduced(d, _apply(d, x, [], lambda a: _arith(d, "mulf", a, a)), kept, "addf")
-    scale = _apply(
-        d, squares, [], lambda a: build.scalar(d, "math.rsqrt", _arith(d, "addf", a, small))
-    )
-    others = [(scale, kept), _along(d, x, x.element)]
-    return _apply(d, x, others, lambda a, b, c: _arith(d, "mulf", _arith(d, "mulf", a, b), c))
+        x = _apply(d, x, [(_reduced(d, x, kept, "addf"), kept)], lambda a, b: a - b * small)
+    squares = _reduced(d, _apply(d, x, [], lambda a: a * a), kept, "addf")
+    scale = _apply(d, squares, [], lambda a: (a + small).op("math.rsqrt"))
+    return _apply(d, x, [(scale, kept), _along(d, x, x.element)], lambda a, b, c: a * b * c)
 
 
 def attention(d: Draft, x: Value) -> Value:
@@ -427,25 +400,20 @@ def attention(d: Draft, x: Value) -> Value:
     m, n, k = range(rank - 2, rank + 1)
 
     def product(left: Value, summed: int, columns: int) -> Value:
-        shared = d.chance(15)
-        axes = [*outer[shared:], *d.shuffled([k, n])]
+        axes = [*(outer[1:] if d.chance(15) else outer), *d.shuffled([k, n])]
         extents = [*batch, rows, columns, summed]
         shape = [extents[axis] for axis in axes]
         right = d.argument(d.data(shape, left.element), left.element)
-        maps = [select(rank + 1, a) for a in ([*outer, m, k], axes, [*outer, m, n])]
+        maps = _maps(rank + 1, [*outer, m, k], axes, [*outer, m, n])
         result = [*left.shape[:-1], right.shape[axes.index(n)]]
         return _sum_of_products(d, [left, right], maps, result)
 
     scores = product(_floating(d, x), depth, keys)
     if d.chance(50):
-        low = build.constant(d, scores.element, d.pick([-1e4, -np.inf]))
-        mask = _along(d, scores, I1, 80)
-        scores = _apply(d, scores, [mask], lambda a, keep: _arith(d, "select", keep, a, low))
-    return product(
-        softmax(d, scores, range(rank - 1)),
-        keys,
-        d.extent(min(most * depth / max(keys, depth, 1), 65)),
-    )
+        low = Term(d, build.constant(d, scores.element, d.pick([-1e4, -np.inf])))
+        scores = _apply(d, scores, [_along(d, scores, I1, 80)], lambda a, keep: keep.select(a, low))
+    weights = softmax(d, scores, range(rank - 1))
+    return product(weights, keys, d.extent(min(most * depth / max(keys, depth, 1), 65)))
 
 
 def scatter(d: Draft, x: Value) -> Value:
@@ -454,9 +422,9 @@ def scatter(d: Draft, x: Value) -> Value:
         return x
     i, j = affine.dim(0), affine.dim(1)
     place = d.pick([(i + j,), (i, j // 2), (j,), (j, j)])
-    out = d.operand(
-        [sum(d.shape(x)) if at == i + j else d.shape(x)[at != i] for at in place], x.element
-    )
+    rows, columns = d.shape(x)
+    shape = [rows + columns if at == i + j else rows if at == i else columns for at in place]
+    out = d.operand(shape, x.element)
     maps = [AffineMap.identity(2), AffineMap(2, place)]
     return build.generic(d, [x], [out], maps, lambda v, a: [_expression(d, [a, v], 2)])[0]
 
@@ -465,7 +433,7 @@ def with_scalar(d: Draft, x: Value) -> Value:
     """One element is taken out, changed, and applied to all."""
     number = build.extract(d, x, [d.below(n + 1) for n in d.shape(x)])
     number = _expression(d, [number], 0)
-    return _apply(d, x, [], lambda v: _expression(d, [v, number], len(x.shape)))
+    return build.elementwise(d, [x], x.element, lambda v: _expression(d, [v, number], len(x.shape)))
 
 
 def gather(d: Draft, x: Value) -> Value:
@@ -478,9 +446,8 @@ def gather(d: Draft, x: Value) -> Value:
     extents[axis] = d.extent(min(MOST_ELEMENTS / max(math.prod(extents), 1), 65))
     axes = list(range(rank)) if d.chance(25) else [axis]
     data = d.data([extents[a] for a in axes], type)
-    indices = d.given(
-        data if d.chance(40) else (data.astype(np.int64) % (n + 2) - 1).astype(type.dtype), type
-    )
+    near = (data.astype(np.int64) % (n + 2) - 1).astype(type.dtype)
+    indices = d.given(data if d.chance(40) else near, type)
 
     def body(place: Value) -> Value:
         at = [d.value(LoopIndex(loop)) for loop in range(rank)]

@@ -82,7 +82,7 @@ def guarded(array: Array, at_end: bool) -> Array:
     page = mmap.PAGESIZE
     room = -(-array.nbytes // page) * page
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
-    start = page + (room - array.nbytes) * at_end
+    start = page + room - array.nbytes if at_end else page
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     protect = ctypes.CDLL(None).mprotect

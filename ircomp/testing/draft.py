@@ -9,22 +9,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from ircomp.analysis.access import as_int
 from ircomp.frontends import mlir
 from ircomp.interp.scalars import wrapped
-from ircomp.ir import (
-    INDEX,
-    SCALAR_TYPES,
-    Array,
-    Block,
-    Function,
-    Leaf,
-    Module,
-    ScalarType,
-    Size,
-    TensorType,
-    Value,
-    index,
-)
+from ircomp.ir import Block, Function, Leaf, Module, Size, Value, index
+from ircomp.ir.types import INDEX, SCALAR_TYPES, Array, ScalarType, TensorType
 from ircomp.ops import build
 from ircomp.ops.builder import Builder
 
@@ -35,41 +24,11 @@ Choose = Callable[[int], int]
 FLOATS = [SCALAR_TYPES[name] for name in ["f32"] * 7 + ["f16", "bf16", "f64"]]
 INTEGERS = [SCALAR_TYPES[f"i{bits}"] for bits in (32, 8, 8, 8, 8, 32, 16, 64, 4, 2, 1)]
 MOST_ELEMENTS = 12_000
-_EXTENTS = (
-    2,
-    1,
-    *range(3, 10),
-    12,
-    13,
-    15,
-    16,
-    17,
-    24,
-    25,
-    31,
-    32,
-    33,
-    48,
-    49,
-    64,
-    65,
-    97,
-    128,
-    257,
-)
+#: Small ones, and those around the edges of vectors and tiles.
+_EXTENTS = [2, 1, *range(3, 10), 12, 13, 15, 16, 17, 24, 25, 31, 32, 33, 48, 49, 64, 65]
+_EXTENTS += [97, 128, 257]
 #: Each program prefers one set of these, so that rare extents meet each other.
-_FAVOURITES: Sequence[list[int]] = (
-    [],
-    [],
-    [1],
-    [1, 2],
-    [0, 1, 3],
-    [8, 16, 32],
-    [8, 16, 32],
-    [4],
-    [9, 17],
-    [1, 2100, 5000],
-)
+_FAVOURITES = [[], [], [1], [1, 2], [0, 1, 3], *[[8, 16, 32]] * 2, [4], [9, 17], [1, 2100, 5000]]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -131,7 +90,7 @@ class Draft(Builder):
 
     def shape(self, value: Value) -> list[int]:
         """The extents that ``value`` has for this case's arguments."""
-        return [int(str(index.substitute(extent, self._symbols))) for extent in value.shape]
+        return [as_int(index.substitute(extent, self._symbols)) for extent in value.shape]
 
     def data(self, shape: Sequence[int], type: ScalarType) -> Array:
         if type.kind == "int":
@@ -189,9 +148,7 @@ class Draft(Builder):
     def filled(self, shape: Sequence[Size], type: ScalarType, number: float) -> Value:
         """One fill serves as the ``outs`` of many ops, as in exported models."""
         key = (tuple(shape), type, number)
-        if key not in self.available:
-            self.available[key] = (build.full(self, shape, type, number),)
-        return self.available[key][0]
+        return build.once(self, key, lambda: build.full(self, shape, type, number))
 
     def finish(self, results: Sequence[Value]) -> Case:
         body = Block(tuple(self.arguments), tuple(self.ops), tuple(results))

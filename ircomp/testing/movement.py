@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from ircomp.analysis.access import as_int
 from ircomp.ir import INDEX, AffineMap, Size, Value, affine, index
 from ircomp.ops import build
 from ircomp.ops.movement import CollapseShape, Concat, ExtractSlice, InsertSlice
@@ -21,7 +22,7 @@ def _room(d: Draft, x: Value) -> float:
 def transpose(d: Draft, x: Value) -> Value:
     """At times it also broadcasts, or reverses an axis."""
     rank, shape = len(x.shape), list(x.shape)
-    shape += d.extents(int(rank < 5 and d.chance(30)), min(_room(d, x), 17))
+    shape += d.extents(1 if rank < 5 and d.chance(30) else 0, min(_room(d, x), 17))
     order = d.shuffled(range(len(shape)))
     reads = [affine.dim(order.index(axis)) for axis in range(rank)]
     if rank and d.chance(10) and isinstance(shape[-1], int) and len(shape) == rank:
@@ -88,9 +89,8 @@ def insert_slice(d: Draft, x: Value) -> Value:
     old = d.value(ExtractSlice(dropped), x, *window)
     if d.chance(50):
         name = "arith.addf" if x.element.kind == "float" else "arith.addi"
-        other = d.value(
-            ExtractSlice(dropped), x, *[Value.literal(0)] * len(x.shape), *window[len(x.shape) :]
-        )
+        origin = build.sizes(d, [0] * len(x.shape))
+        other = d.value(ExtractSlice(dropped), x, *origin, *window[len(x.shape) :])
         ins = [d.pick([old, other]), d.operand(d.shape(old), x.element)]
         new = build.elementwise(d, ins, x.element, lambda a, b: build.scalar(d, name, a, b))
     else:
@@ -140,6 +140,6 @@ def unpack(d: Draft, x: Value) -> Value:
     if not count or not all(isinstance(n, int) and n for n in x.shape[rank:]) or 0 in d.shape(x):
         return x
     tiles, outer = dict(zip(d.shuffled(range(rank)), x.shape[rank:])), d.shuffled(range(rank), 40)
-    sizes = [int(str(tiles.get(axis, 1))) for axis in range(rank)]
+    sizes = [as_int(tiles.get(axis, 1)) for axis in range(rank)]
     shape = [x.shape[outer.index(axis)] * n - d.below(n) for axis, n in enumerate(sizes)]
     return build.unpack(d, x, tiles, outer, shape)

@@ -24,22 +24,16 @@ def random_target(choose: Choose, runnable: bool = True) -> Target:
     runs = [t for t in others if t.arch == host.arch and t.features <= host.features]
     options = [host, host, *runs] if runnable else others
     target = options[choose(len(options))]
-    if (
-        runnable
-        and "avx2" in target.features
-        and "avx512f" not in target.features
-        and pick(0, 0, 1)
-    ):
+    if runnable and target.vector_bytes == 32 and pick(0, 0, 1):
         # LLVM splits wide vectors, but not the intrinsics that these two features bring.
         narrow = target.features - {"avx2", "sse2", "avxvnni"}
         target = replace(target, features=narrow, vector_bytes=64, registers=32)
-    choice = Choice(
-        pick(0, 0, 1, 2, 3, 4), pick(0, 1, 5, 12), pick(0, 1, 16, 40), pick(0, 1, 8, 20)
-    )
+    vectors, rows = pick(0, 0, 1, 2, 3, 4), pick(0, 1, 5, 12)
+    choice = Choice(vectors, rows, columns=pick(0, 1, 16, 40), depth=pick(0, 1, 8, 20))
     return replace(
         target,
         l1_bytes=pick(target.l1_bytes, 256, 2048),
         l2_bytes=pick(target.l2_bytes, 1024, 4096, 32768),
         smallest_task=pick(target.smallest_task, 1, 50),
-        tuning=(("*", choice),) * pick(0, 1),
+        tuning=(("*", choice),) if pick(0, 1) else (),
     )

@@ -14,6 +14,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
+from ircomp.analysis.access import as_int
 from ircomp.analysis.bodies import combiner, needed_ops
 from ircomp.interp import scalars
 from ircomp.interp.machine import Machine
@@ -31,7 +32,6 @@ _ULPS = {
     **dict.fromkeys(("arith.divf", "math.rsqrt"), 3),
     **dict.fromkeys(("math.exp", "math.log", "math.tanh", "math.erf"), 5),
 }
-_SUMS, _EXTREMES = ("arith.addf",), ("maximumf", "minimumf", "maxnumf", "minnumf")
 
 
 def _rounding(size: Array, type: ScalarType, ulps: float) -> Array:
@@ -62,12 +62,11 @@ def _scalar_bound(op: Op, xs: Sequence[Array], bounds: Sequence[Array]) -> Array
         return np.where(unknown | ((reach > 0) & (np.abs(xs[0] - xs[1]) <= reach)), np.inf, 0)
     wide = replace(kind, to=F64) if kind.to and to.kind == "float" else kind
     ends = [(x - e, x + e) if e.any() else (x,) for x, e in zip(xs, bounds)]
-    centre, *corners = (
-        scalars.evaluate(wide, [F64] * len(xs), at) for at in (xs, *itertools.product(*ends))
-    )
+    points = (xs, *itertools.product(*ends))
+    centre, *corners = (scalars.evaluate(wide, [F64] * len(xs), at) for at in points)
     if to.kind == "int":  # Narrow integers wrap, so equal ends prove nothing of a wide interval.
-        differs = sum(corner != centre for corner in corners) + (bounds[0] >= 1)
-        return np.where(unknown | (differs > 0), np.inf, 0)
+        differs = np.any([corner != centre for corner in corners], axis=0)
+        return np.where(unknown | differs | (bounds[0] >= 1), np.inf, 0)
     if kind.op in ("arith.divf", "math.rsqrt"):
         unknown = unknown | (np.abs(xs[-1]) <= bounds[-1])
     spread = np.max(np.broadcast_arrays(*(_distance(c, centre) for c in corners)), axis=0)
@@ -130,16 +129,16 @@ class _Bounding(Machine):
 
     def _generic(self, op: Op, arrays: Sequence[Array]) -> list[Array]:
         kind, (body,) = generic_of(op), op.regions
-        extents = [int(str(n)) for n in kind.extents([array.shape for array in arrays])]
+        extents = [as_int(n) for n in kind.extents([array.shape for array in arrays])]
         if 0 in extents:
             return [self.bound(array) for array in arrays[kind.inputs :]]
         regular = all(map.is_projection for map in kind.output_maps)
         summed = tuple(loop for loop in range(kind.rank) if kind.reductions[loop])
         combiners = [combiner(op, n) if summed else ("", v) for n, v in enumerate(body.results)]
         if not regular or not all(combiners) or any(inner.regions for inner in body.ops):
-            inexact = any(inner.kind.name in _ULPS for inner in body.walk()) or any(
-                self.bound(array).any() for array in (*arrays, *map(self.__getitem__, op.captures))
-            )
+            read = (*arrays, *(self[value] for value in op.captures))
+            rounds = any(inner.kind.name in _ULPS for inner in body.walk())
+            inexact = rounds or any(self.bound(array).any() for array in read)
             return [np.asarray(np.inf if inexact else 0.0)] * len(op.results)
         args = [
             self._with(*(_over_loops(x, map, extents) for x in (array, self.bound(array))))
@@ -150,7 +149,7 @@ class _Bounding(Machine):
         found = []
         for name, term, start, result in zip(names, terms, args[kind.inputs :], op.results):
             bound = np.broadcast_to(self.bound(term), extents)
-            if name in _SUMS:
+            if name == "arith.addf":
                 bound = bound.sum(summed, keepdims=True) + self.bound(start)
                 bound += _sum_bound(np.broadcast_to(term, extents), start, summed, result.element)
             elif name:

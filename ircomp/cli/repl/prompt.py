@@ -50,7 +50,7 @@ class _Editor(Completer, Lexer):
         if not command:
             return {name: summary for name, (_, summary) in COMMANDS.items()}
         if command in ("until", "step"):
-            extra = pipeline.OTHER_PASSES * (command == "step")
+            extra = pipeline.OTHER_PASSES if command == "step" else []
             return {entry.name: entry.summary for entry in (*pipeline.PASSES, *extra)}
         if command == "target":
             return dict.fromkeys(["host", *BASES], "")
@@ -71,16 +71,15 @@ class _Editor(Completer, Lexer):
                 yield Completion(choice, -len(word), display_meta=description)
         if command in ("load", "save", "run", "loops", "llvm", "asm"):
             for found in PathCompleter(expanduser=True).get_completions(Document(word), event):
-                slash = "/" * found.display_text.endswith("/")
+                slash = "/" if found.display_text.endswith("/") else ""
                 yield Completion(found.text + slash, display=found.display)
 
     def lex_document(self, document: Document) -> Callable[[int], StyleAndTextTuples]:
         def line(number: int) -> StyleAndTextTuples:
             text = document.lines[number]
             plain = self.repl.in_python or text.partition(" ")[0] in COMMANDS
-            return to_formatted_text(
-                text if plain or not text.isprintable() else ANSI(as_ansi(text))
-            )
+            is_ir = not plain and text.isprintable()
+            return to_formatted_text(ANSI(as_ansi(text)) if is_ir else text)
 
         return line
 

@@ -30,7 +30,7 @@ from ircomp.report.explain_text import report_text
 from ircomp.report.layouts import tilings_of
 from ircomp.report.listing import Listing, changes
 from ircomp.report.plan import plan_text
-from ircomp.report.text import table
+from ircomp.report.text import counted, table
 from ircomp.targets import Options, Target, parse_target
 
 _CONTEXT_LINES = 3
@@ -55,7 +55,8 @@ class State:
 
     def after(self, entry: Pass, target: Target) -> State:
         is_next = PASSES[self.done : self.done + 1] == [entry]
-        return State(entry.name, entry.run(self.module, Options(target)), self.done + is_next)
+        done = self.done + 1 if is_next else self.done
+        return State(entry.name, entry.run(self.module, Options(target)), done)
 
 
 def _show_ir(text: str) -> None:
@@ -97,7 +98,7 @@ class Session:
             self.history.append(new)
             dispatches = len(new.listing.dispatches())
             size = f"{len(new.listing.ops)} ops"
-            size += f", {dispatches} dispatch{'es' * (dispatches > 1)}" * bool(dispatches)
+            size += f", {counted(dispatches, 'dispatch', 'es')}" if dispatches else ""
             print(f"{entry.name}: {'no change' if old.listing.text == new.listing.text else size}")
 
     def _values(self, name: str) -> list[Value]:
@@ -128,9 +129,8 @@ class Session:
         elif what.removeprefix("#").isdecimal():
             dispatches, number = listing.dispatches(), int(what.removeprefix("#"))
             if number >= len(dispatches):
-                known = (
-                    f"0 to {len(dispatches) - 1}" if dispatches else "none before form-dispatches"
-                )
+                last = len(dispatches) - 1
+                known = f"0 to {last}" if dispatches else "none before form-dispatches"
                 raise Error(f"there is no dispatch {number}: there are {known}")
             _show_ir(listing.with_aliases(listing.ops[dispatches[number]]))
         else:
@@ -147,7 +147,7 @@ class Session:
         ]
         lines = [] if op else [f"// {name} is an argument of type {listing.type(value.type)}"]
         for title, ops in parts:
-            lines += [f"// {title}", *(listing.ops[other] for other in ops)] * bool(ops)
+            lines += [f"// {title}", *(listing.ops[other] for other in ops)] if ops else []
         if any(value in function.body.results for function in listing.module.functions):
             lines.append(f"// {name} is returned")
         return "\n".join(lines)
@@ -195,9 +195,8 @@ class Session:
         colours = {"+": "\x1b[32m", "-": "\x1b[31m"} if uses_colour() else {}
         for shown, lines in itertools.groupby(enumerate(marked), lambda line: line[0] in near):
             for _, (mark, line) in lines if shown else [(0, (" ", "…"))]:
-                print(
-                    f"{colours[mark]}{mark} {line}\x1b[0m" if mark in colours else f"{mark} {line}"
-                )
+                text = f"{mark} {line}"
+                print(f"{colours[mark]}{text}\x1b[0m" if mark in colours else text)
 
     def do_target(self, name: str = "") -> None:
         """target [T]: describe the target, or change it and redo the passes that depend on it"""
@@ -223,10 +222,8 @@ class Session:
             found = [t for v in later for t in tilings_of(v, encoded, self.machine)]
         if not found:
             hint = ": `until fuse-encodings` shows the layouts of constants and inner values"
-            print(
-                f"nothing here packs or encodes {name}"
-                + hint * (self.state.done > len(pipeline.PORTABLE_PASSES))
-            )
+            is_resolved = self.state.done > len(pipeline.PORTABLE_PASSES)
+            print(f"nothing here packs or encodes {name}{hint if is_resolved else ''}")
         for tiling in dict.fromkeys(found):
             print(f"{name} on {self.machine.name}: {tiling}\n{tiling.drawing()}".rstrip())
 
@@ -257,7 +254,7 @@ class Session:
             return results_of(signature, call(*inputs))
 
         expected = results(Interpreted(original.module, self.machine)[signature.name])
-        print(f"the original, interpreted{' on random inputs' * bool(inputs and not paths)}:")
+        print(f"the original, interpreted{' on random inputs' if inputs and not paths else ''}:")
         print(results_text(signature, expected))
         if state is not original:
             found = results(Interpreted(state.module, self.machine)[signature.name])
