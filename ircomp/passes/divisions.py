@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ircomp.analysis.bodies import as_contraction, combiner, is_elementwise, is_map, is_reduction
+from ircomp.analysis.overwrites import storage
 from ircomp.ir import AffineMap, Module, Op, Value, index
 from ircomp.lib.formula import Term, compute, size_term
 from ircomp.ops import build
@@ -23,6 +24,19 @@ def _sums_of(op: Op | None, terms: Value) -> bool:
     return combiner(op) == ("arith.addf", op.regions[0].args[0])
 
 
+def _is_exp_below_maximum(op: Op) -> bool:
+    """Whether ``op`` is ``exp(x - maximum)``. That is at most 1, so the sums cannot overflow."""
+    (body,) = op.regions
+    name, exponent = scalar_of(body.results[0])
+    difference, sides = scalar_of(exponent[0]) if name == "math.exp" else ("", ())
+    if difference != "arith.subf" or sides[1] not in body.args:
+        return False
+    subtracted = storage(op.operands[body.args.index(sides[1])])
+    peak = subtracted.owner
+    found = peak and is_reduction(peak) and combiner(peak, peak.results.index(subtracted))
+    return bool(found and found[0] in ("arith.maximumf", "arith.maxnumf"))
+
+
 def _softmax_parts(op: Op | None) -> tuple[int, int] | None:
     """The operands that are the numerators and their sums, if ``op`` divides the two."""
     if op is None or not is_map(op):
@@ -35,9 +49,7 @@ def _softmax_parts(op: Op | None) -> tuple[int, int] | None:
     exp = op.operands[top].owner
     if not exp or not is_elementwise(exp) or not _sums_of(op.operands[bottom].owner, exp.result):
         return None
-    # Less the maximum, the numerators are at most 1, and so cannot make the sums overflow.
-    name, exponent = scalar_of(exp.regions[0].results[0])
-    if name != "math.exp" or scalar_of(exponent[0])[0] != "arith.subf":
+    if not _is_exp_below_maximum(exp):
         return None
     return (top, bottom) if maps[top] == maps[-1] and maps[bottom].is_projection else None
 

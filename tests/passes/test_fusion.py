@@ -136,6 +136,18 @@ def test_attention_is_fused_and_right_even_for_extreme_scores(as_one_op):
     np.testing.assert_allclose(compiled[0, 3], v.data[0, -1], 1e-5, 1e-5)
 
 
+def test_a_softmax_that_subtracts_no_maximum_is_divided_before_its_product():
+    """Its numerators are near the largest f32, so their products with the values would overflow."""
+    s = Sketch()
+    scores = s.input(8, 16, data=np.full((8, 16), 86, np.float32))
+    shift, values = s.input(8, data=np.ones(8, np.float32)), s.input(16, 8)
+    values.data[:] = 100
+    powers = s.unary("math.exp", s.binary("subf", scores, shift, "ij,i->ij"), np.exp)
+    weights = s.binary("divf", powers, s.sum("ij->i", powers), "ij,i->ij")
+    s.returns(s.matmul(weights, values)).after(until="defer-divisions")
+    s.run_compiled()
+
+
 # Convolution
 
 
