@@ -32,7 +32,7 @@ def widens(op: Op) -> bool:
 
 
 def is_repeatable(op: Op) -> bool:
-    """Whether each consumer had better compute this op for itself than read its result."""
+    """Whether each consumer should compute this op for itself, rather than read its result."""
     if isinstance(op.kind, Movement | Empty):
         return not isinstance(op.kind, InsertSlice)
     return widens(op) or (is_copy(op) and len(op.results) == 1)

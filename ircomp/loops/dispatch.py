@@ -158,7 +158,7 @@ class _Lowering:
         return body + (nests.wrap(held, per_row) if per_row else [])
 
     def _contiguous_loop(self) -> Leaf | None:
-        """The shared loop along which the first reduction had better have its vectors."""
+        """The shared loop along which the first reduction should be vectorized, if any."""
         stage = next((stage for stage in self.plan.stages if is_reduction(stage.op)), None)
         if stage is None or not self.plan.shared:
             return None

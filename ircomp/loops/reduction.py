@@ -19,7 +19,7 @@ from ircomp.plan.blocking import THREADS, balanced, derived
 from ircomp.plan.vectors import LONGEST_SUM, ROWS_AT_ONCE, ROWS_TOGETHER, Axis
 from ircomp.targets import Target
 
-#: Of windows and of words that hold narrow weights.
+#: The extents of short windows, and of the words that hold narrow weights.
 _UNROLLED_EXTENTS = (2, 3, 4, 8, 16)
 
 
@@ -178,18 +178,18 @@ def lower_reduction(work: Work) -> Nest:
     def done(combined: Node) -> Body:
         return work.finish([added_to(initial[0], signed(combined), found[0])])
 
-    term, after = term_at({}), done(total)
+    term, epilogue = term_at({}), done(total)
     in_order = Reduce([total], [_identity(name, total.type)], _in_order(summed, name, term, total))
     one_term = nests.workload([Update([total], [nodes.apply(name, total, term)])], target)
-    whole = nests.workload([in_order, *after], target)
-    order = one_term.lanes_share_terms(summed, whole, nests.workload(after, target), axes)
+    whole = nests.workload([in_order, *epilogue], target)
+    order = one_term.lanes_share_terms(summed, whole, nests.workload(epilogue, target), axes)
     if not order:
         arranged = whole.arranged(axes)
         if arranged and len(summed) == 1 and one_term.strides_far(summed[0], arranged[-1]):
             return _row_by_row(work, arranged, summed[0], name, term, done)
-        return Nest(arranged, [in_order, *after])
+        return Nest(arranged, [in_order, *epilogue])
     if not axes or not one_term.shares_a_load(axes[-1], summed[-1]):
-        return Nest(axes, [_in_lanes(name, {total: term}, order, target), *after])
+        return Nest(axes, [_in_lanes(name, {total: term}, order, target), *epilogue])
     *outer, row = axes
     group = Leaf("group", index.ceildiv(row.high, ROWS_TOGETHER))
     first, last = group.expr * ROWS_TOGETHER, row.high - 1

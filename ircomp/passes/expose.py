@@ -30,7 +30,7 @@ def inputs_of(op: Op, value: Value) -> list[int]:
 
 
 def _multiply_add(lhs: Term, rhs: Term, total: Term) -> Term:
-    """Not with operators, which on ``i1`` are and and or."""
+    """Not written with operators: ``+`` on ``i1`` is a logical or, where ``arith.addi`` wraps."""
     return total.by_kind("addf", "addi", lhs.by_kind("mulf", "muli", rhs))
 
 

@@ -54,7 +54,7 @@ class _Fuser(Rewriter):
         self.forms = Forms(function)
         self.encoded: dict[tuple[Value, Encoding], Value] = {}
         #: For a tensor that is kept only in encoded form, that form.
-        self.stand_in: dict[Value, Value] = {}
+        self.only_form: dict[Value, Value] = {}
         return super().function(function)
 
     def body(self, block: Block, args: Sequence[Value]) -> list[Value]:
@@ -76,7 +76,7 @@ class _Fuser(Rewriter):
                     encode = partial(self.add, SetEncoding(encoding), [self[value]])
                     (self.encoded[value, encoding],) = build.dispatch(self, encode)
                     if isinstance(value.kind, Constant):
-                        self.stand_in.setdefault(value, self.encoded[value, encoding])
+                        self.only_form.setdefault(value, self.encoded[value, encoding])
 
     def visit(self, op: Op) -> Sequence[Value]:
         if not isinstance(op.kind, Dispatch):
@@ -89,9 +89,9 @@ class _Fuser(Rewriter):
         ]
 
         def inside() -> list[Value]:
-            borrowed = {value: self[value] for value in op.captures if value in self.stand_in}
+            borrowed = {value: self[value] for value in op.captures if value in self.only_form}
             for value in borrowed:
-                self.mapping[value] = self.value(UnsetEncoding(), self.stand_in[value])
+                self.mapping[value] = self.value(UnsetEncoding(), self.only_form[value])
             self.copier().body(body, [])
             results = [self.value(SetEncoding(e), self[v]) if e else self[v] for _, v, e in outputs]
             self.mapping.update(borrowed)
@@ -103,9 +103,9 @@ class _Fuser(Rewriter):
                 plain[outer] = result
                 continue
             self.encoded[outer, encoding] = result
-            if outer not in plain and (encoding.operand == 0 or outer not in self.stand_in):
-                self.stand_in[outer] = result
-        return [plain.get(outer) or self.stand_in[outer] for outer in op.results]
+            if outer not in plain and (encoding.operand == 0 or outer not in self.only_form):
+                self.only_form[outer] = result
+        return [plain.get(outer) or self.only_form[outer] for outer in op.results]
 
 
 def fuse_encodings(module: Module) -> Module:

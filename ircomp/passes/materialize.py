@@ -97,7 +97,7 @@ def _tiled_maps(
 
 
 def _padding_of_result(op: Op, operands: Sequence[_Stored]) -> dict[int, Array]:
-    """Of an elementwise op that runs on tiles."""
+    """What is known of the padding of an elementwise op that runs on tiles, by axis."""
     maps, out, found = generic_of(op).maps, operands[-1], {}
     for axis in out.layout[0].padded_axes(out.shape) if out.layout else ():
         given = [s.padding_along(maps[-1].positions[axis], m) for s, m in zip(operands, maps)]
@@ -283,7 +283,7 @@ class _Materializer(Deduplicating):
             for v, level in zip(op.operands, levels)
         ]
         if contraction:
-            stored[:2] = self._neutral(op, stored[:2])
+            stored[:2] = self._masked_factors(op, stored[:2])
             padding, spelling = {}, None if any(contraction.unsigned) else _MMT4D.get(maps)
         else:
             padding = _padding_of_result(op, stored)
@@ -295,7 +295,7 @@ class _Materializer(Deduplicating):
         )
         return replace(out, value=result, padding=padding)
 
-    def _neutral(self, op: Op, factors: Sequence[_Stored]) -> list[_Stored]:
+    def _masked_factors(self, op: Op, factors: Sequence[_Stored]) -> list[_Stored]:
         """The factors, masked so that padding adds nothing to the sums."""
         kind, result = generic_of(op), list(factors)
         for number, (stored, map) in enumerate(zip(factors, kind.maps)):

@@ -110,7 +110,8 @@ class _Narrower(Rewriter):
         gains = len(factors) == 2 and (narrower or op.result.element.bits > 32)
         if not gains or not self._fits_32_bits(op, signs, count):
             return self.copy(op)
-        return [self._narrowed(op, factors, list(map(self._bytes, factors, signs)), extents, count)]
+        ins = list(map(self._narrow_factor, factors, signs))
+        return [self._narrowed(op, factors, ins, extents, count)]
 
     def _fits_32_bits(self, op: Op, unsigned: Sequence[bool], count: Size) -> bool:
         if op.result.element is I32 or _only_truncated(op.result, self.users[op.result]):
@@ -142,7 +143,7 @@ class _Narrower(Rewriter):
         key = ("part", part, type, tuple(dropped))
         return build.once(self, key, lambda: build.elementwise(self, ins, type, body, shape, maps))
 
-    def _bytes(self, factor: _Factor, unsigned: bool) -> Value:
+    def _narrow_factor(self, factor: _Factor, unsigned: bool) -> Value:
         if factor.main:
             return self._part(factor, factor.main, factor.type)
         convert = partial(build.convert, self, to=factor.type, unsigned=unsigned)

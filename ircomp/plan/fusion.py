@@ -149,7 +149,7 @@ class _Fusion(Grouping):
         return False
 
     def place(self, op: Op) -> None:
-        """``op``'s users have their places."""
+        """Put ``op`` in its users' group or in a new one, or clone it. They are placed already."""
         sinks, group = self.sinks(op), self.only_sink(op)
         if self._comes_too_late(op):
             reason = "what it reads is overwritten before then"

@@ -38,7 +38,7 @@ class Grouping:
         return {reader for user in self.users_of(op) for reader in self._readers.get(user, [user])}
 
     def clone(self, op: Op) -> None:
-        """Leave ``op``, whose users have their places, to be cloned into each of them."""
+        """Leave ``op``, whose users are placed already, to be cloned into each of them."""
         self._readers[op] = self.readers_of(op)
 
     def sinks(self, op: Op) -> set[Group | None]:
@@ -50,7 +50,7 @@ class Grouping:
         return sinks.pop() if len(sinks) == 1 else None
 
     def closed(self, ops: Iterable[Op]) -> list[Op]:
-        """With the ops between them, in order."""
+        """``ops`` and all that lie on a path between them, in the block's order."""
         found = set(ops)
         last = max(found, key=self.position.__getitem__)
         pending = [op for op in found if op is not last]

@@ -32,6 +32,8 @@ _ENOUGH_STEPS = 16
 LONGEST_SUM = 4096
 #: The rows that stream past a strip of totals at once, and those that share each load of a vector.
 ROWS_AT_ONCE, ROWS_TOGETHER = 8, 4
+#: Up to so many such groups of rows, a plain loop is used instead.
+_FEW_GROUPS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,18 +188,18 @@ class Workload:
     # Reductions, where this is the workload of one term
 
     def lanes_share_terms(
-        self, summed: Sequence[Leaf], whole: Workload, ending: Workload, axes: Sequence[Axis]
+        self, summed: Sequence[Leaf], whole: Workload, epilogue: Workload, axes: Sequence[Axis]
     ) -> list[Axis]:
-        """The order of the summed loops if the lanes had better share out the terms of one result.
-        Else nothing: each lane then computes a ``whole`` result of its own."""
+        """The order of the summed loops, if it is cheapest to vectorize the last of them. Empty if
+        each lane should compute a ``whole`` result instead."""
         along, order = self.best(list(map(Axis.over, summed)))
         count = max(1, volume([leaf.count for leaf in summed]))
-        shared = along * count + ending.instructions + _COMBINING_LANES
+        shared = along * count + epilogue.instructions + _COMBINING_LANES
         return order if shared < whole.best(axes)[0] else []
 
     def strides_far(self, row: Leaf, columns: Axis) -> bool:
         """Whether going down a vector's columns would touch a page for every cache line."""
-        if any(index.at_most(n, 4 * ROWS_AT_ONCE) for n in (row.count, columns.high)):
+        if any(index.at_most(n, _FEW_GROUPS * ROWS_AT_ONCE) for n in (row.count, columns.high)):
             return False
         offsets = [index.substitute(access.offset, columns.aliases) for access in self.accesses]
         return columns.is_whole and any(
@@ -210,7 +212,7 @@ class Workload:
         """Whether all rows read one vector, as in a matrix-vector product."""
         loads = (index.leaves(a.offset, *a.guard) | a.through_data for a in self.accesses)
         shared = any(summed in used and row.leaf not in used for used in loads)
-        return shared and row.is_whole and not index.at_most(row.high, 4 * ROWS_TOGETHER)
+        return shared and row.is_whole and not index.at_most(row.high, _FEW_GROUPS * ROWS_TOGETHER)
 
     def contiguous_loop(self, own: Sequence[Leaf], shared: Sequence[Leaf]) -> Leaf | None:
         """The shared loop along which the terms are much cheaper to read than along their ``own``

@@ -51,7 +51,7 @@ class Expressions(Indices):
         self.guarded_depth = 0
 
     def start_vector(self, lanes: int, steps_left: Size | None) -> Size:
-        """Until further notice there are several lanes. Returns the variable that counts them."""
+        """Emit vectors from here to the end of the loop. Returns the variable for the lane."""
         self.lane, self.lanes, code = Leaf("lane", lanes), lanes, self.code
         ramp = ", ".join(f"i64 {lane}" for lane in range(lanes))
         self.bind(self.lane, Operand("i64", f"<{ramp}>", lanes))

@@ -102,7 +102,7 @@ class _Gemm:
             self.rhs = panels.rhs_panel(per_tile, self.problem.rhs_is_packed)
 
     def _heights(self) -> frozenset[int]:
-        """Of the register tiles that will be needed."""
+        """The heights of the register tiles that the kernel will be called with."""
         m, block, strip = self.problem.m, self.blocks.rows, self.blocks.strip
         heights = set(range(1, self.product.height + 1))
         if self.m.is_whole and isinstance(m, int):
