@@ -28,7 +28,10 @@ def _vector_loops_cost(problem: Problem) -> float:
 
 #: Matrix-vector products on a computed matrix, depthwise convolutions and untiled contractions.
 VECTOR_LOOPS = Strategy(_vector_loops_cost, lower_reduction)
-STRATEGIES = {"vector-loops": VECTOR_LOOPS, "gemm": Strategy(gemm.cost, gemm.lower)}
+STRATEGIES = {
+    "vector-loops": VECTOR_LOOPS,
+    "gemm": Strategy(gemm.cost, gemm.lower),
+}
 
 
 def strategy_of(stage: Stage) -> Strategy:
