@@ -9,7 +9,7 @@ from dataclasses import replace
 from ircomp.analysis.access import volume
 from ircomp.analysis.bodies import has_windows, is_copy, is_matrix_product, is_reduction
 from ircomp.analysis.reuse import is_repeatable
-from ircomp.ir import Block, Encoding, Function, Op, Value
+from ircomp.ir import I8, Block, Encoding, Function, Op, Value
 from ircomp.ops.control import Dispatch
 from ircomp.ops.encoding import AnyEncodingChange, SetEncoding
 from ircomp.ops.movement import InsertSlice
@@ -81,6 +81,8 @@ def _convolution_input(body: Block, value: Value) -> Encoding | None:
             encoding = op.operands[0].tensor.encoding if op.operands[0].is_tensor else None
             if encoding and encoding.operand == 0 and encoding.maps[0].has_windows:
                 wanted = replace(encoding, bcast_map=None, element_types=(value.element,) * 3)
+                if value.element is not I8:  # The signs and ranges were those of other types.
+                    wanted = replace(wanted, unsigned=(False, False), small=(False, False))
                 return wanted if fits(wanted, value.shape) else None
     return None
 

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from both_ways import check, function, random
+from sketch import Sketch
 
 import ircomp
 from ircomp.backend.library import assembly
@@ -166,3 +167,28 @@ def test_a_tensor_inserted_into_itself():
     }"""
     a = random(24, 1)
     check(text, [a, np.int64(0)], [a, 2 * a])
+
+
+def test_the_float_result_of_an_unsigned_convolution_has_an_encoding_that_parses_back():
+    s = Sketch()
+    image, weights = s.input(1, 6, 3, element="i8"), s.input(1, 3, 8, element="i8")
+    sums = s.op(
+        f"""linalg.generic {{indexing_maps = [affine_map<(n, w, f, k, c) -> (n, w + k, c)>,
+            affine_map<(n, w, f, k, c) -> (k, c, f)>, affine_map<(n, w, f, k, c) -> (n, w, f)>],
+            iterator_types = ["parallel", "parallel", "parallel", "reduction", "reduction"]}}
+            ins({image.name}, {weights.name} : {image.type}, {weights.type})
+            outs({s.fill(s.empty((1, 6, 8), "i32")).name} : $T) {{
+        ^bb0(%a: i8, %b: i8, %out: i32):
+          %x = arith.extui %a : i8 to i32
+          %y = arith.extsi %b : i8 to i32
+          %p = arith.muli %x, %y : i32
+          %r = arith.addi %out, %p : i32
+          linalg.yield %r : i32
+        }} -> $T""",
+        image.data.view(np.uint8).astype(np.int32) @ weights.data[0].astype(np.int32),
+    )
+    body = "%f = arith.sitofp %a : i32 to f32; %r = arith.negf %f : f32"
+    floats = s.map("nwf->nwf", [sums], body, lambda a: -a.astype(np.float32))
+    s.returns(s.sum("nwf->f", floats), s.sum("nwf->w", floats))
+    module = s.after(until="fuse-encodings")
+    assert "element_types = [f32, f32, f32]" in str(module)
