@@ -12,11 +12,16 @@ from typing import TYPE_CHECKING
 from ircomp.errors import Error
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Mapping, Sequence
+    from typing import TypeAlias
+
+    from onnx import ModelProto
 
     from ircomp.frontends.mlir.parameters import Parameters
     from ircomp.ir import Module
     from ircomp.runtime.signature import Program
+
+    Source: TypeAlias = Module | str | os.PathLike[str] | ModelProto
 
 __all__ = ["Error", "compile", "interpret", "load", "parse", "read"]
 
@@ -28,23 +33,23 @@ def parse(text: str) -> Module:
     return mlir.parse(text)
 
 
-def read(path: str | os.PathLike[str]) -> Module:
-    """Parse and verify a file of MLIR text."""
-    from ircomp.frontends import mlir
+def read(path: Source, dims: Mapping[str, int] | None = None) -> Module:
+    """Read an ONNX model or a file of MLIR text. ``dims`` fixes a model's dynamic dims by name."""
+    from ircomp import frontends
 
-    return mlir.read(path)
+    return frontends.read(path, dims)
 
 
 def compile(
-    module: Module,
+    module: Source,
     threads: int | None = None,
     target: str | Sequence[str] = "host",
     parameters: Parameters = None,
+    state: Mapping[str, str] | None = None,
 ) -> Program:
     """Compile in this process, with no linker. ``threads`` defaults to the cores that the process
     may use. ``parameters`` are files of weights, or a mapping from names to arrays."""
     from ircomp.backend.library import jit
-    from ircomp.frontends.mlir.parameters import bind_parameters
     from ircomp.pipeline import generate
     from ircomp.targets import Options, parse_target
 
@@ -52,7 +57,7 @@ def compile(
     if not targets:
         raise Error("name at least one target")
     options = Options(targets[0], tuple(targets[1:]))
-    return jit(generate(bind_parameters(_checked(module), parameters), options)[0], threads)
+    return jit(generate(_prepared(module, parameters, state), options)[0], threads)
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Program:
@@ -62,17 +67,17 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Program:
     return library.load(path, threads)
 
 
-def interpret(module: Module, parameters: Parameters = None) -> Program:
+def interpret(
+    module: Source, parameters: Parameters = None, state: Mapping[str, str] | None = None
+) -> Program:
     """The NumPy reference, called as a compiled program is."""
-    from ircomp.frontends.mlir.parameters import bind_parameters
     from ircomp.interp import Interpreted
 
-    return Interpreted(bind_parameters(_checked(module), parameters))
+    return Interpreted(_prepared(module, parameters, state))
 
 
-def _checked(module: object) -> Module:
-    from ircomp.ir import Module
+def _prepared(source: Source, parameters: Parameters, state: Mapping[str, str] | None) -> Module:
+    from ircomp.frontends.mlir.parameters import bind_parameters
+    from ircomp.passes.state_pairs import with_state
 
-    if not isinstance(module, Module):
-        raise Error(f"expected a module from ircomp.read or parse, not a {type(module).__name__}")
-    return module
+    return with_state(bind_parameters(read(source), parameters), state)

@@ -1,4 +1,4 @@
-"""NumPy types by name. ``ml_dtypes`` takes most of a second to import, so only programs that have
+"""NumPy types by name. ``ml_dtypes`` is slow to import, so only programs that have
 its types load it."""
 
 from __future__ import annotations
@@ -19,9 +19,13 @@ DTYPES = {
     **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "bf16": "bfloat16",
     **{f"f8{form}": f"float8_{form.lower()}" for form in _EIGHT_BIT_FLOATS},
+    "f6E2M3FN": "float6_e2m3fn",
+    "f6E3M2FN": "float6_e3m2fn",
     "f4E2M1FN": "float4_e2m1fn",
     "complex<f32>": "complex64",
     "complex<f64>": "complex128",
+    # Only arguments and results have these.
+    **{f"ui{bits}": f"uint{bits}" if bits >= 8 else "int8" for bits in (2, 4, 8, 16, 32, 64)},
 }
 
 

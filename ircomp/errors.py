@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 
 _EXCERPT_WIDTH = 160
@@ -9,19 +10,29 @@ _EXCERPT_WIDTH = 160
 
 @dataclass(frozen=True, slots=True)
 class Location:
-    """A place in a source file. Lines and columns count from 1."""
+    """A place in a source file. Lines and columns count from 1. In a graph there are none: the
+    line is then the number of a ``node``, which is given by its type and name."""
 
     file: str
     line: int
     column: int
     text: str = field(default="", repr=False, compare=False)
+    node: str = ""
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}:{self.column}"
+        if self.node:
+            return f"{self.file}: {self.node}"
+        return f"{self.file}:{self.line}:{self.column}" if self.line else self.file
 
     @property
     def short(self) -> str:
-        return f"line {self.line}"
+        return self.node or f"line {self.line}"
+
+    @property
+    def op_type(self) -> str:
+        """Of the node, or else the first op that the line names."""
+        named = re.search(r"(?<![%#@!\w.])[a-z_]+\.[\w.]+", self.text)
+        return self.node.partition(" ")[0] or (named[0] if named else "")
 
     def excerpt(self) -> str:
         """The source line, cut to a readable width, with a caret under the column."""
@@ -49,6 +60,10 @@ class Error(Exception):
             return f"error: {self.message}"
         excerpt = f"\n{self.location.excerpt()}" if self.location.text else ""
         return f"{self.location}: error: {self.message}{excerpt}"
+
+
+class Unsupported(Error):
+    """The input may well be sound, but ircomp cannot read it."""
 
 
 #: Endings of messages about two sizes, for where they must be equal and where in order.

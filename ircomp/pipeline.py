@@ -137,4 +137,4 @@ def generate(
             progress("generate-code")
         decided.append(lower_module(planned, variant))
         emit_variant(decided[-1], generated, variant)
-    return generated, decided[0]
+    return generated, [lowered for lowered in decided[0] if lowered.function.public]

@@ -2,27 +2,45 @@
 
 from __future__ import annotations
 
-from ircomp.ir import Function, Op, Size, Symbol, Value, index
+import itertools
+from collections.abc import Iterable, Sequence
+
+from ircomp.dtypes import DTYPES
+from ircomp.errors import Error
+from ircomp.ir import Function, Label, Op, Size, Symbol, Value, index
 from ircomp.ops.scalar import AffineApply, Constant, Scalar
 from ircomp.ops.tensor import Dim
 from ircomp.runtime.signature import Port, Signature
 
 
 def signature_of(function: Function) -> Signature:
-    names: dict[Size, str] = {}
-    for arg in function.body.args:
-        for extent in arg.shape:
-            if not isinstance(extent, int):
-                names.setdefault(extent, f"s{len(names)}")
+    body, names = function.body, dict[Size, str]()
+    for arg, label in zip(body.args, function.argument_labels):
+        for extent, name in zip(arg.shape, label.dims):
+            names |= {extent: name} if name and extent not in names else {}
+    spare = (name for n in itertools.count() if (name := f"s{n}") not in names.values())
+    for extent in (extent for arg in body.args for extent in arg.shape):
+        if not isinstance(extent, int) and extent not in names:
+            names[extent] = next(spare)
 
-    def port(value: Value, name: str) -> Port:
+    def port(value: Value, label: Label, has_sign: bool) -> Port:
         shape = tuple(n if isinstance(n, int) else names.get(n) for n in value.shape)
-        return Port(name, value.element.name, value.element.dtype.name, shape, value.is_tensor)
+        element = f"u{value.element}" if label.unsigned else value.element.name
+        if element not in DTYPES:
+            raise Error(
+                f"{label.name} is {value.type}, which cannot be unsigned", function.location
+            )
+        return Port(label.name, element, DTYPES[element], shape, value.is_tensor, has_sign)
+
+    def ports(
+        values: Sequence[Value], labels: Sequence[Label], names: Iterable[str]
+    ) -> tuple[Port, ...]:
+        return tuple(port(*pair, bool(labels)) for pair in zip(values, labels or map(Label, names)))
 
     return Signature(
         function.name,
-        tuple(port(arg, arg.name) for arg in function.body.args),
-        tuple(port(value, f"result{n}") for n, value in enumerate(function.body.results)),
+        ports(body.args, function.argument_labels, (arg.name for arg in body.args)),
+        ports(body.results, function.result_labels, (f"result{n}" for n in itertools.count())),
     )
 
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from ircomp.ir import Block, Kind, Op, Value
+from ircomp.ops.control import GlobalLoad
 from ircomp.ops.scalar import Constant
 from ircomp.ops.tensor import Barrier
 
@@ -31,7 +32,7 @@ def constant_values(block: Block) -> set[Value]:
         data = [value for value in op.inputs if value.is_tensor or value in op.captures]
         data = data if any(result.is_tensor for result in op.results) else list(op.inputs)
         sourced = op.inputs or isinstance(op.kind, Constant) or any(r.is_tensor for r in op.results)
-        if sourced and not isinstance(op.kind, Barrier) and found.issuperset(data):
+        if sourced and not isinstance(op.kind, Barrier | GlobalLoad) and found.issuperset(data):
             found.update(op.results)
     return found
 

@@ -54,6 +54,7 @@ def describe(generated: Generated, prefix: str) -> Description:
         tuple(exports),
         tuple(map(error_fields, generated.errors)),
         generated.counters,
+        generated.state_words > 0,
     )
 
 
@@ -103,6 +104,7 @@ def _data(generated: Generated, description: Description, linkage: str) -> Itera
     yield f"@rt.guard_pages = {linkage} constant i1 {int(generated.options.guard_pages)}"
     yield f"@rt.buffer_count = {linkage} constant i64 {generated.buffers}"
     yield f"@rt.counter_count = {linkage} constant i64 {generated.counters}"
+    yield f"@rt.state_count = {linkage} constant i64 {max(generated.state_words, 1)}"
     messages = [f"{e.location}: {e.message}" if e.location else e.message for e in generated.errors]
     joined = "\0".join(message.replace("\0", r"\0") for message in ["", *messages])
     yield f"@rt.messages = {linkage} constant {_bytes(joined)}"
@@ -147,6 +149,7 @@ def _interface(generated: Generated, description: Description) -> Iterator[str]:
     yield f"define ptr @{prefix}_description() nounwind {{ ret ptr @rt.json }}"
     yield _forwarded(f"{prefix}_context_create", "rt.context_create", "ptr", "i32")
     yield _forwarded(f"{prefix}_context_destroy", "rt.context_destroy", "void")
+    yield _forwarded(f"{prefix}_context_reset", "rt.context_reset", "void")
     yield _forwarded(f"{prefix}_context_error", "rt.context_error", "ptr")
     yield _forwarded(f"{prefix}_result_free", "free", "void")
     if generated.counters:

@@ -104,3 +104,5 @@ class Generated:
     errors: list[Error] = field(default_factory=lambda: [Error("out of memory")])
     buffers: int = 0
     counters: int = 0
+    #: How many words ``ptr @rt.state(ptr context)`` has, which are zero at first.
+    state_words: int = 0

@@ -20,7 +20,7 @@ _C_TYPES = {
     "bool": "uint8_t, 0 or 1",
     "complex64": "pairs of float",
     "complex128": "pairs of double",
-    **{f"int{bits}": f"int{bits}_t" for bits in (8, 16, 32, 64)},
+    **{f"{u}int{bits}": f"{u}int{bits}_t" for u in ("", "u") for bits in (8, 16, 32, 64)},
 }
 
 
@@ -41,8 +41,9 @@ def _function(prefix: str, export: Export) -> str:
     for number, port in enumerate(signature.arguments):
         lines.append(_port(f"arguments[{number}] %{_commented(port.name)}", port))
     for number, (port, allocated) in enumerate(zip(signature.results, export.allocated)):
-        note = "; allocated by the library" * allocated
-        lines.append(_port(f"results[{number}]", port, note))
+        note = "; allocated by the library" if allocated else ""
+        name = f" %{_commented(port.name)}" if port.has_sign else ""
+        lines.append(_port(f"results[{number}]{name}", port, note))
     parameters = (
         f"{prefix}_context *context,\n    const ircomp_tensor *arguments, ircomp_tensor *results"
     )
@@ -77,7 +78,7 @@ typedef struct ircomp_tensor {{
 #error "headers of different versions of ircomp's interface are included together"
 #endif
 
-/* Threads and working memory. It serves one call at a time: concurrent callers use one each. */
+/* Threads, working memory and state. It serves one call at a time, so use one for each caller. */
 typedef struct {prefix}_context {prefix}_context;
 
 /* The IRCOMP_INTERFACE_VERSION that the library was built with. */
@@ -89,6 +90,9 @@ const char *{prefix}_description(void);
 {prefix}_context *{prefix}_context_create(int threads);
 /* Joins the context's threads and frees its memory. NULL is ignored. */
 void {prefix}_context_destroy({prefix}_context *context);
+/* Puts the context's state back to what it was before the first call. */
+void {prefix}_context_reset({prefix}_context *context);
+
 /* Why the context's last call failed, or "" if it did not; for NULL, why creation failed.
  * The text lasts as long as the library is loaded. */
 const char *{prefix}_context_error(const {prefix}_context *context);

@@ -31,9 +31,18 @@ def tile(text: str) -> tuple[int, ...]:
 
 def dim(text: str) -> tuple[str, int]:
     name, _, size = text.rpartition("=")
-    if not name or not size.isdecimal() or not 0 < int(size) < 1 << 48:
-        raise argparse.ArgumentTypeError("expected a name and a positive size, such as batch=1")
+    if not name or not size.isdecimal() or int(size) >= 1 << 48:
+        raise argparse.ArgumentTypeError("expected a name and a size, such as batch=1")
     return name, int(size)
+
+
+def pair(text: str) -> tuple[str, str]:
+    taken, _, given = text.partition("=")
+    if not taken or not given:
+        raise argparse.ArgumentTypeError(
+            "expected an argument and a result, such as past.*=present.*"
+        )
+    return taken, given
 
 
 def _repeated(metavar: str, help: str, **more: Any) -> dict[str, Any]:
@@ -42,11 +51,18 @@ def _repeated(metavar: str, help: str, **more: Any) -> dict[str, Any]:
 
 #: Options that mean the same in several commands.
 _SHARED: dict[str, dict[str, Any]] = {
-    "file": {"metavar": "FILE", "help": "MLIR text, or - for standard input"},
+    "file": {
+        "metavar": "FILE",
+        "help": "an ONNX model, MLIR text, or - for text on standard input",
+    },
     "--target": {"default": "host", "metavar": "T", "help": _TARGET},
     "--parameters": _repeated("FILE", "a .safetensors or .irpa file of named weights"),
     "--function": {"metavar": "F", "help": "default: the only public function, or else main"},
-    "--input": _repeated("X", "the next argument: a .npy file, or a number for a scalar"),
+    "--input": _repeated(
+        "X", "a .npy file or a number: the next argument, or with NAME=X that one"
+    ),
+    "--dim": _repeated("NAME=SIZE", "fix a dynamic dim of a model", type=dim),
+    "--state": _repeated("IN=OUT", "keep result OUT as the next call's argument IN", type=pair),
     "--threads": {"type": count, "metavar": "N", "help": "default: the cores that may be used"},
     "--tile": {"type": tile, "metavar": "1,4,7", "help": "a tile size for each loop"},
     "--tuning": {"metavar": "FILE", "help": "use the tiles that `ircomp tune` found"},
@@ -65,7 +81,7 @@ class _Version(argparse.Action):
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="ircomp",
-        description="Compile linalg MLIR text to fast CPU shared libraries.",
+        description="Compile ONNX models and linalg MLIR text to fast CPU shared libraries.",
         epilog="`ircomp COMMAND --help` lists a command's options.",
     )
     top.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
@@ -74,35 +90,42 @@ def parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str, shared: str, module: str = "") -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
         sub = commands.add_parser(name, help=summary, description=description)
-        sub.set_defaults(module=module or name, usage_error=sub.error)
-        for option in shared.split():
+        sub.set_defaults(module=module or name, usage_error=sub.error, parameters=[], state=[])
+        for option in shared.replace("SOURCE", "--dim --state --parameters").split():
             sub.add_argument(option, **_SHARED[option])
         return sub
 
     def output(sub: argparse.ArgumentParser, metavar: str, help: str) -> None:
         sub.add_argument("-o", "--output", type=Path, required=True, metavar=metavar, help=help)
 
-    sub = command("import", "turn an exported model into linalg text", "", module="import_model")
+    sub = command(
+        "import", "turn an exported model into linalg text", "--dim", module="import_model"
+    )
     sub.add_argument("file", metavar="FILE", help="ONNX, or .mlir of torch or StableHLO ops")
     output(sub, "OUT.ir", "where to write the text")
-    sub.add_argument("--dim", **_repeated("NAME=SIZE", "fix a dynamic dim", type=dim))
 
-    sub = command("compile", "write a shared library and its header", "file --parameters --tuning")
+    sub = command("compile", "write a shared library and its header", "file SOURCE --tuning")
     output(sub, "OUT.so", "a shared library, or with .o an object file; OUT.h is written too")
     sub.add_argument("--target", **_repeated("T", _TARGET))
 
     sub = command(
         "run",
         "call a function, on random inputs if none are given",
-        "--function --input --threads --target --parameters --tuning",
+        "--function --input --threads --target SOURCE --tuning",
     )
-    sub.add_argument("file", metavar="FILE", help="MLIR text, a compiled library, or -")
+    sub.add_argument("file", metavar="FILE", help="a model, MLIR text, a compiled library, or -")
     sub.add_argument("--output", **_repeated("Y.npy", "save the next result", type=Path))
     modes = sub.add_mutually_exclusive_group()
     modes.add_argument("--interpret", action="store_true", help="use the NumPy reference")
     modes.add_argument("--profile", action="store_true", help="print the time of each dispatch")
 
-    sub = command("opt", "run passes and print the IR", "--target --parameters --tile")
+    command(
+        "check",
+        "compare the compiled code with the source's own runtime, and time it",
+        "file --function --input --threads --target --dim --parameters",
+    )
+
+    sub = command("opt", "run passes and print the IR", "--target SOURCE --tile")
     sub.add_argument("file", nargs="?", **_SHARED["file"])
     which = sub.add_mutually_exclusive_group()
     which.add_argument("--passes", metavar="A,B,C", help="default: the whole pipeline")
@@ -115,14 +138,18 @@ def parser() -> argparse.ArgumentParser:
     sub = command(
         "explain",
         "show the dispatches, layouts and memory",
-        "file --target --parameters --tuning --function --input --json",
+        "file --target SOURCE --tuning --function --input --json",
     )
     sub.add_argument("--html", type=Path, metavar="FILE", help="write a self-contained page")
 
-    command("plan", "show what a tiling would cost", "file --tile --json --target --function")
+    command(
+        "plan",
+        "show what a tiling would cost",
+        "file --tile --json --target --function --dim --state",
+    )
 
-    sub = command("repl", "step through the passes interactively", "--target --parameters")
-    sub.add_argument("file", nargs="?", metavar="FILE", help="MLIR text to load")
+    sub = command("repl", "step through the passes interactively", "--target SOURCE")
+    sub.add_argument("file", nargs="?", metavar="FILE", help="a model or MLIR text to load")
 
     sub = command("targets", "list the targets, their instructions and tiles", "")
     sub.add_argument("names", nargs="*", metavar="T", help="show these targets in full")
@@ -130,7 +157,7 @@ def parser() -> argparse.ArgumentParser:
     sub = command(
         "tune",
         "measure candidate tiles and keep the best",
-        "file --target --parameters --input --function --threads",
+        "file --target SOURCE --input --function --threads",
     )
     output(sub, "tuning.json", "where to write them, for `compile --tuning`")
 

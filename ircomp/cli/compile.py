@@ -1,4 +1,5 @@
-"""``ircomp compile``: MLIR text to a shared library or an object file, and its header."""
+"""``ircomp compile``: a model or MLIR text to a shared library or an object file, and its
+header."""
 
 from __future__ import annotations
 
@@ -22,7 +23,7 @@ def run(args: Namespace) -> int:
     options = Options(targets[0], tuple(targets[1:]))
     with compiling(len(targets)) as step:
         # No variable holds the module, so that its weights are freed once they are packed.
-        generated = generate(files.load_module(args.file, args.parameters), options, step)[0]
+        generated = generate(files.load_module(args), options, step)[0]
         step("machine-code")
         write_library(generated, args.output)
     return 0

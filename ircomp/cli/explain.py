@@ -33,7 +33,7 @@ def run(args: Namespace) -> int:
     target = files.load_target(args.target, args.tuning)
     files.refuse_overwriting(args.file, *filter(None, [args.html]))
     with compiling() as step:
-        module = files.load_module(args.file, args.parameters)
+        module = files.load_module(args)
         signatures, inputs = files.signatures_of(module), {}
         names = list(signatures)
         if args.input or args.function:

@@ -7,6 +7,7 @@ import math
 import re
 import sys
 import tempfile
+from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,13 +16,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from ircomp import frontends
 from ircomp.analysis.signatures import signature_of
 from ircomp.dtypes import named_dtype
 from ircomp.errors import Error
-from ircomp.frontends import mlir
 from ircomp.frontends.mlir.parameters import bind_parameters
 from ircomp.ir import Array, Module
-from ircomp.runtime.signature import NARROW_INTEGERS, Port, Signature, checked_arguments
+from ircomp.passes.state_pairs import with_state
+from ircomp.runtime.signature import NARROW_INTEGERS, Port, Signature, checked_arguments, in_order
 from ircomp.targets import Target, parse_target
 
 #: What a dynamic extent is in random inputs.
@@ -35,24 +37,25 @@ def is_library(path: str) -> bool:
         return file.read(4) == b"\x7fELF"
 
 
-def _read(path: str) -> Module:
-    if path == "-":
-        return mlir.read_stream(sys.stdin.buffer, "<stdin>")
+def _read(path: str, dims: Mapping[str, int]) -> Module:
     if is_library(path):
-        raise Error(f"{path} is compiled code, but MLIR text is needed here")
-    if path.endswith(".onnx"):
-        raise Error(f"{path} must be imported first: ircomp import {path} -o model.ir")
-    return mlir.read(path)
+        raise Error(f"{path} is compiled code, but a model or MLIR text is needed here")
+    if path != "-":
+        return frontends.read(path, dims)
+    from ircomp.frontends import mlir
+
+    return frontends.read(mlir.read_stream(sys.stdin.buffer, "<stdin>"), dims)
 
 
-def read_module(path: str, parameters: Sequence[str] = ()) -> Module:
-    """``-`` is standard input. Without ``parameters``, named weights stay names."""
-    return load_module(path, parameters) if parameters else _read(path)
+def read_module(args: Namespace) -> Module:
+    """What the command line names. Without ``--parameters``, named weights stay names."""
+    module = with_state(_read(args.file or "-", dict(args.dim)), dict(args.state))
+    return bind_parameters(module, args.parameters) if args.parameters else module
 
 
-def load_module(path: str, parameters: Sequence[str] = ()) -> Module:
+def load_module(args: Namespace) -> Module:
     """The module with its named weights in place, ready to compile."""
-    return bind_parameters(_read(path), parameters)
+    return bind_parameters(read_module(args), None)
 
 
 def load_target(name: str, tuning: str | None = None) -> Target:
@@ -109,7 +112,7 @@ def _load_input(text: str, port: Port) -> Any:
         raise Error(f"{text} is not a sound .npy file ({error})") from None
     if array.dtype.kind != "V":
         return array
-    dtype = named_dtype(f"int{port.element[1]}" if port.element in NARROW_INTEGERS else port.dtype)
+    dtype = named_dtype(NARROW_INTEGERS.get(port.element, port.dtype))
     return array.view(dtype) if dtype.isbuiltin != 1 and dtype.itemsize == array.itemsize else array
 
 
@@ -127,16 +130,19 @@ def random_inputs(signature: Signature, seed: int = 0) -> list[Array]:
     rng = np.random.default_rng(seed)
 
     def random(port: Port) -> Array:
-        shape = [n if isinstance(n, int) else RANDOM_EXTENT for n in port.shape]
+        # A dim's name may be a sum of others.
+        shape = [
+            n if isinstance(n, int) else RANDOM_EXTENT * len(str(n).split("+")) for n in port.shape
+        ]
         dtype = named_dtype(port.dtype)
         if math.prod(shape) >= 1 << 40:
             raise MemoryError
-        if dtype.kind not in "ib":
+        if dtype.kind not in "iub":
             return rng.standard_normal(shape, np.float32).astype(dtype)
         if dtype.kind == "b" or dtype.itemsize >= 4:
             return rng.integers(0, 2, shape, dtype)
-        half = 1 << int(port.element[1:]) - 1
-        return rng.integers(-half, half, shape, dtype)
+        half = 1 << int(port.element.lstrip("ui")) - 1
+        return rng.integers(-half, half, shape).astype(dtype)
 
     return list(map(random, signature.arguments))
 
@@ -145,8 +151,16 @@ def load_inputs(signature: Signature, given: Sequence[str]) -> list[Array]:
     """Checked arguments from .npy files and numbers, or random ones if none are given."""
     if not given:
         return random_inputs(signature)
-    if len(given) != len(signature.arguments):
-        raise Error(f"{signature} takes {len(signature.arguments)} inputs, not {len(given)}")
+    names, in_turn, named = [port.name for port in signature.arguments], [], dict[str, str]()
+    for text in given:
+        name = next((name for name in names if text.startswith(f"{name}=")), text.partition("=")[0])
+        if "=" not in text or Path(text).exists():
+            in_turn.append(text)
+        elif named.setdefault(name, file := text[len(name) + 1 :]) != file:
+            raise Error(f"{name!r} is given twice")
+    given = in_order(signature, in_turn, named) if named else in_turn
+    if len(given) != len(names):
+        raise Error(f"{signature} takes {len(names)} inputs, not {len(given)}")
     # A number will do for a tensor of rank 0 too.
     ports = tuple(replace(port, is_tensor=bool(port.shape)) for port in signature.arguments)
     loaded = list(map(_load_input, given, ports))

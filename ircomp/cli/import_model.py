@@ -1,4 +1,4 @@
-"""``ircomp import``: an exported model to linalg text, through IREE's importers."""
+"""``ircomp import``: an exported model to linalg text."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from typing import Any
 
 from ircomp.cli import files
 from ircomp.cli.terminal import progress
-from ircomp.errors import Error
+from ircomp.errors import Error, Unsupported
+from ircomp.report.text import printable
 
 #: IREE cannot lower some ops of older sets, so those are converted first.
 _OLDEST_OPSET = 17
@@ -25,45 +26,23 @@ _TO_LINALG = (
     "--iree-input-demote-f64-to-f32=false",
     "--mlir-disable-threading",
 )
+_OTHER_DIALECTS = (".mlir", ".mlirbc")
 _SHOWN_LINES, _SHOWN_WIDTH = 6, 240
 
 
-def _load(path: str) -> Any:
-    import onnx
+def _with_dims(path: str, sizes: Mapping[str, int]) -> bytes:
+    """The model, with those dims fixed wherever it names them."""
+    from ircomp.frontends.onnx.files import load_model
 
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
-    except Exception:  # Which one depends on the implementation of protobuf.
-        model = onnx.ModelProto()
-    if not model.graph.output:
-        raise Error(f"{path} is not an ONNX model, or it is damaged")
-    return model
-
-
-def _fix_dims(graph: Any, sizes: Mapping[str, int]) -> list[str]:
-    """Return the names of the inputs' dims that stay dynamic. One without a name of its own is
-    called after its input and axis, as in ``x:0``."""
-
-    def dynamic(values: Any) -> list[tuple[str, Any]]:
-        return [
-            (dim.dim_param or f"{value.name}:{axis}", dim)
-            for value in values
-            for axis, dim in enumerate(value.type.tensor_type.shape.dim)
-            if not dim.HasField("dim_value") or dim.dim_value < 0
-        ]
-
-    names = list(dict.fromkeys(name for name, _ in dynamic(graph.input)))
-    for name in sizes:
-        if name not in names:
-            raise Error(
-                f"the model has no dynamic dim '{name}': it has {', '.join(names) or 'none'}"
-            )
-    for name, dim in dynamic([*graph.input, *graph.output, *graph.value_info]):
-        if name in sizes:
-            dim.dim_value = sizes[name]
-    return [name for name in names if name not in sizes]
+    model = load_model(path)
+    graph = model.graph
+    graph.name = "main"  # It becomes the function's name.
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+            if (name := dim.dim_param or f"{value.name}:{axis}") in sizes:
+                dim.dim_value = sizes[name]
+    contents: bytes = model.SerializeToString()
+    return contents
 
 
 def _run_tool(what: str, module: str, *arguments: object) -> None:
@@ -82,41 +61,56 @@ def _run_tool(what: str, module: str, *arguments: object) -> None:
         raise Error(f"IREE cannot {what}:{shown}")
 
 
-def _import_onnx(path: str, sizes: Mapping[str, int], imported: Path) -> list[str]:
-    """Write the model in the torch dialect, and return the dims that stay dynamic."""
-    model, fixed = _load(path), imported.with_suffix(".onnx")
-    model.graph.name = "main"  # It becomes the function's name.
-    dynamic = _fix_dims(model.graph, sizes)
-    fixed.write_bytes(model.SerializeToString())
-    del model
-    flags = f"--data-dir={Path(path).absolute().parent}", f"--opset-version={_OLDEST_OPSET}"
-    _run_tool(f"import {path}", "import_onnx", fixed, *flags, "-o", imported)
-    return dynamic
+def _through_iree(args: Namespace, output: Path) -> None:
+    source = Path(args.file).absolute()
+    with tempfile.TemporaryDirectory(prefix="ircomp-") as folder:
+        if source.suffix not in _OTHER_DIALECTS:
+            fixed, data = Path(folder, "fixed.onnx"), f"--data-dir={source.parent}"
+            fixed.write_bytes(_with_dims(args.file, dict(args.dim)))
+            source, opset = Path(folder, "torch.mlir"), f"--opset-version={_OLDEST_OPSET}"
+            _run_tool(f"import {args.file}", "import_onnx", fixed, data, opset, "-o", source)
+        what = f"lower {args.file} to linalg"
+        _run_tool(what, "scripts.iree_compile", source, *_TO_LINALG, "-o", output.absolute())
+
+
+def _import_model(args: Namespace, output: Path, has_iree: bool) -> None:
+    from ircomp.frontends import onnx
+
+    try:
+        module = onnx.read(args.file, dict(args.dim))
+    except Unsupported as refusal:
+        if not has_iree:
+            raise
+        reason = str(refusal).replace("error: ", "", 1)
+        print(
+            f"warning: IREE's importer takes over, so check the results. {reason}", file=sys.stderr
+        )
+        _through_iree(args, output)
+        return
+    output.write_text(str(module), encoding="utf-8")
+    if dims := dict.fromkeys(
+        n for label in module.functions[0].argument_labels for n in label.dims if n
+    ):
+        names = printable(", ".join(dims))
+        print(f"note: these dims stay dynamic, unless --dim fixes them: {names}", file=sys.stderr)
 
 
 def run(args: Namespace) -> int:
-    source, dynamic = Path(args.file).absolute(), []
-    is_mlir = source.suffix in (".mlir", ".mlirbc")
+    is_mlir, has_iree = (
+        Path(args.file).suffix in _OTHER_DIALECTS,
+        bool(importlib.util.find_spec("iree")),
+    )
     if is_mlir and args.dim:
         args.usage_error("--dim is for ONNX models")
-    if not source.is_file():
+    if not Path(args.file).is_file():
         raise Error(f"cannot read {args.file}: there is no such file")
-    if not all(map(importlib.util.find_spec, ("onnx", "iree"))):
-        raise Error("`ircomp import` needs IREE's importer: pip install 'ircomp[onnx]'")
+    if is_mlir and not has_iree:
+        raise Error("torch and StableHLO text needs IREE's importer: pip install 'ircomp[iree]'")
     files.refuse_overwriting(args.file, args.output)
-    with (
-        files.replacing(args.output) as output,
-        tempfile.TemporaryDirectory(prefix="ircomp-") as folder,
-        progress(2) as step,
-    ):
+    with files.replacing(args.output) as output, progress(1) as step:
         step("import")
-        if not is_mlir:
-            source = Path(folder, "torch.mlir")
-            dynamic = _import_onnx(args.file, dict(args.dim), source)
-        step("lower to linalg")
-        what = f"lower {args.file} to linalg"
-        _run_tool(what, "scripts.iree_compile", source, *_TO_LINALG, "-o", output.absolute())
-    if dynamic:
-        names = ", ".join(dynamic)
-        print(f"note: these dims stay dynamic, unless --dim fixes them: {names}", file=sys.stderr)
+        if is_mlir:
+            _through_iree(args, output)
+        else:
+            _import_model(args, output, has_iree)
     return 0

@@ -31,7 +31,7 @@ def run(args: Namespace) -> int:
     if args.file is None and sys.stdin.isatty():
         args.usage_error("name a FILE, or pipe the IR in")
     options, passes = Options(files.load_target(args.target)), _passes(args)
-    module = after = files.read_module(args.file or "-", args.parameters)
+    module = after = files.read_module(args)
     if args.print_after_all:
         for entry in passes:
             after = entry.run(after, options)

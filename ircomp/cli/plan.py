@@ -10,7 +10,7 @@ from ircomp.report.plan import entries, entries_text, entry_data
 
 
 def run(args: Namespace) -> int:
-    target, module = files.load_target(args.target), files.read_module(args.file)
+    target, module = files.load_target(args.target), files.read_module(args)
     name = args.function and files.choose_function(files.signatures_of(module), args.function).name
     found = entries(module, args.tile, target, name)
     if args.json:

@@ -16,6 +16,7 @@ from ircomp.cli import files
 from ircomp.cli.signals import stoppable
 from ircomp.errors import Error
 from ircomp.ir import Array
+from ircomp.report.text import printable
 from ircomp.runtime.signature import NARROW_INTEGERS, Signature
 
 
@@ -23,7 +24,9 @@ def results_of(signature: Signature, returned: Any) -> list[Array]:
     """What a call returned, as a list. Narrow integers become bytes, which .npy files can hold."""
     arrays = [returned] if len(signature.results) == 1 else returned or ()
     return [
-        array.astype(np.int8) if port.element in NARROW_INTEGERS else array
+        array.astype(np.uint8 if port.element[0] == "u" else np.int8)
+        if port.element in NARROW_INTEGERS
+        else array
         for port, array in zip(signature.results, arrays)
     ]
 
@@ -32,7 +35,8 @@ def results_text(signature: Signature, results: Sequence[Array]) -> str:
     lines = []
     for number, (port, array) in enumerate(zip(signature.results, results)):
         sizes = "".join(f"{extent}x" for extent in array.shape)
-        lines.append(f"result {number}: {sizes}{port.element}")
+        name = printable(port.name) if port.has_sign else f"result {number}"
+        lines.append(f"{name}: {sizes}{port.element}")
         lines.append(np.array2string(array, max_line_width=100, precision=5, threshold=200))
     return "\n".join(lines or ["no results"])
 
@@ -56,9 +60,9 @@ def _arguments(args: Namespace, signature: Signature) -> list[Array]:
 
 
 def _call_library(args: Namespace) -> tuple[Signature, Any]:
-    if args.interpret or args.profile or args.parameters or args.tuning or args.target != "host":
-        options = "--interpret, --profile, --parameters, --tuning and --target"
-        raise Error(f"{args.file} is compiled already: {options} need the MLIR text")
+    for option in ("interpret", "profile", "parameters", "tuning", "dim", "state", "target"):
+        if getattr(args, option) and getattr(args, option) != "host":
+            raise Error(f"{args.file} is compiled already: --{option} needs the model or MLIR text")
     program = ircomp.load(args.file, args.threads)
     signature = files.choose_function(program.signatures, args.function)
     inputs = _arguments(args, signature)
@@ -77,7 +81,7 @@ def _call_text(args: Namespace) -> tuple[Signature, Any]:
     target = files.load_target(args.target, args.tuning)
     threads = args.threads or (1 if args.profile else None)
     with compiling() as step:
-        module = files.load_module(args.file, args.parameters)
+        module = files.load_module(args)
         signature = files.choose_function(files.signatures_of(module), args.function)
         inputs = _arguments(args, signature)
         if args.interpret:

@@ -65,7 +65,7 @@ def _compare(builds: Sequence[_Build], name: str, inputs: Sequence[Array]) -> li
 
 def run(args: argparse.Namespace) -> int:
     files.refuse_overwriting(args.file, args.output)
-    module, target = files.load_module(args.file, args.parameters), files.load_target(args.target)
+    module, target = files.load_module(args), files.load_target(args.target)
     signature = files.choose_function(files.signatures_of(module), args.function)
     module, inputs = files.only(module, signature.name), files.load_inputs(signature, args.input)
     usual = _Build(module, target, {}, args.threads)

@@ -1,1 +1,47 @@
-"""Each front end reads one format and builds its ops with ``ircomp.lib``."""
+"""Each front end reads one format and builds its ops with ``ircomp.lib``.
+
+A front end is imported only once a source needs it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from ircomp.errors import Error
+from ircomp.ir import Module
+
+#: An ONNX model starts with the number of its first field, which is no character of text.
+_ONNX_START = b"\x08"
+
+
+def format_of(source: object) -> str:
+    """The name of the front end for a path or a model."""
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        if path.suffix.lower() == ".onnx":
+            return "onnx"
+        if path.is_file() and os.access(path, os.R_OK):
+            with open(path, "rb") as file:
+                return "onnx" if file.read(1) == _ONNX_START else "mlir"
+        return "mlir"
+    if "onnx" in sys.modules and isinstance(source, sys.modules["onnx"].ModelProto):
+        return "onnx"
+    raise Error(f"expected a module, a path or a model, not a {type(source).__name__}")
+
+
+def read(source: object, dims: Mapping[str, int] | None = None) -> Module:
+    if not isinstance(source, Module) and (format := format_of(source)) != "mlir":
+        module: Module = importlib.import_module(f"ircomp.frontends.{format}").read(
+            source, dims or {}
+        )
+        return module
+    if dims:
+        raise Error("dims can be fixed only in ONNX and PyTorch models, not in IR")
+    if not isinstance(source, Module):
+        source = importlib.import_module("ircomp.frontends.mlir").read(source)
+    assert isinstance(source, Module)
+    return source

@@ -2,29 +2,56 @@
 
 from __future__ import annotations
 
+import threading
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ircomp.analysis.signatures import signature_of
+from ircomp.dtypes import named_dtype
 from ircomp.interp.machine import Machine
-from ircomp.ir import Module
-from ircomp.runtime.signature import Program, Signature, checked_arguments, returned
+from ircomp.ir import Array, Module
+from ircomp.runtime.signature import Program, Signature, checked_arguments, in_order, returned
 from ircomp.targets import Target
 
 
 class Interpreted(Program):
-    """``target`` matters only to ``stream.tensor.sizeof``."""
+    """``target`` matters only to ``stream.tensor.sizeof``. A call that fails changes no state."""
+
+    #: The values of the globals, once a call has succeeded.
+    _state: dict[str, Array] | None = None
+    _turn = threading.RLock()
 
     def __init__(self, module: Module, target: Target | None = None) -> None:
         self.module, self.target = module, target
         signatures = [signature_of(function) for function in module.functions if function.public]
         super().__init__(signatures, [partial(self._call, signature) for signature in signatures])
 
-    def _call(self, signature: Signature, *arguments: Any) -> Any:
-        arrays = checked_arguments(signature, arguments)
-        machine = Machine(self.module, self.target)
-        machine.initialize()
-        results = machine.call(signature.name, arrays)
-        return returned(signature, [np.array(result, order="C") for result in results])
+    def context(self) -> Interpreted:
+        return Interpreted(self.module, self.target)
+
+    def reset(self) -> None:
+        self._state = None
+
+    def _call(self, signature: Signature, /, *positional: Any, **named: Any) -> Any:
+        given = in_order(signature, positional, named) if named else positional
+        arrays = checked_arguments(signature, given)
+        # The IR's integers are held as signed.
+        arrays = [x.view(f"i{x.itemsize}") if x.dtype.kind == "u" else x for x in arrays]
+        with self._turn if self.module.globals else nullcontext():
+            machine = Machine(self.module, self.target)
+            if self._state is None:
+                machine.initialize()
+            machine.globals |= self._state or {}
+            results = machine.call(signature.name, arrays)
+            self._state = machine.globals
+        typed = zip(results, signature.results)
+        return returned(
+            signature, [np.array(x, order="C").view(named_dtype(p.dtype)) for x, p in typed]
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """As with compiled programs, a pickle starts afresh."""
+        return vars(self) | {"_state": None}

@@ -118,7 +118,7 @@ class Machine:
             case GlobalLoad():
                 return [self.globals[kind.symbol]]
             case GlobalStore():
-                (self.globals[kind.symbol],) = operands
+                self.globals[kind.symbol] = np.array(operands[0])  # The caller may change its own.
                 return []
             case Empty():
                 zero = np.zeros((), kind.element.dtype)

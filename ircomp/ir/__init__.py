@@ -1,10 +1,11 @@
 """Types, symbolic sizes, affine maps, values and the op base."""
 
 from ircomp.ir.affine import AffineMap, LoopRoles
-from ircomp.ir.core import Block, Function, Kind, Module, Op, Requirement, Symbol, Value
+from ircomp.ir.core import Block, Function, Kind, Label, Module, Op, Requirement, Symbol, Value
 from ircomp.ir.index import Expr, Leaf, Size
 from ircomp.ir.types import (
     BF16,
+    DYNAMIC,
     F16,
     F32,
     F64,
@@ -24,8 +25,8 @@ from ircomp.ir.types import (
 )
 
 __all__ = [
-    "BF16", "F16", "F32", "F64", "I1", "I8", "I16", "I32", "I64", "INDEX", "SCALAR_TYPES",
-    "AffineMap", "Array", "Block", "Encoding", "Expr", "Function", "Kind", "Leaf", "LoopRoles",
-    "Module", "Op", "Requirement", "ScalarType", "Size", "Symbol", "TensorType",
-    "Type", "Value", "compatible",
+    "BF16", "DYNAMIC", "F16", "F32", "F64", "I1", "I8", "I16", "I32", "I64", "INDEX",
+    "SCALAR_TYPES", "AffineMap", "Array", "Block", "Encoding", "Expr", "Function", "Kind", "Label",
+    "Leaf", "LoopRoles", "Module", "Op", "Requirement", "ScalarType", "Size", "Symbol",
+    "TensorType", "Type", "Value", "compatible",
 ]  # fmt: skip

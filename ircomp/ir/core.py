@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
@@ -20,7 +21,8 @@ class Symbol(Leaf):
 
     def __init__(self, source: Value, axis: int | None = None) -> None:
         name = f"%{source.name or '_'}" + ("" if axis is None else f".{axis}")
-        super().__init__(name, nonnegative=axis is not None)
+        is_magnitude = source.type is INDEX and source.kind and source.kind.name == "math.absi"
+        super().__init__(name, nonnegative=axis is not None or bool(is_magnitude))
         self.source, self.axis = source, axis
 
 
@@ -186,6 +188,38 @@ class Op:
         return f"{list(self.results)} = {self.kind.name}{list(self.operands)}"
 
 
+#: The name of the function that initializes. No other can have it by chance.
+INITIALIZER = "<initializer>"
+
+
+class Label(NamedTuple):
+    """What a model says of an argument or a result, beyond its type."""
+
+    name: str
+    unsigned: bool = False
+    #: A name for each dim, or the empty string. Dims of arguments that share one are equal.
+    dims: tuple[str, ...] = ()
+
+
+def labelled_arguments(types: Sequence[Type], labels: Sequence[Label]) -> list[Value]:
+    """New arguments, whose dims of the same name have the same symbol."""
+    args, symbols = [], dict[str, Size]()
+    for type, label in zip(types, labels):
+        args.append(arg := Value.fresh(type, printable_name(label.name)))
+        if isinstance(arg.type, TensorType) and label.dims:
+            named = zip(label.dims, arg.shape)
+            shape = [
+                n if isinstance(n, int) or not x else symbols.setdefault(x, n) for x, n in named
+            ]
+            arg.type = arg.type.resized(shape)
+    return args
+
+
+def printable_name(text: str) -> str:
+    """As near to any text as a value's name can be."""
+    return "_".join(re.findall(r"[\w.]+", text, re.ASCII))[-48:]
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Function:
     name: str
@@ -194,6 +228,9 @@ class Function:
     location: Location | None = None
     #: It gives the module's globals their first values, and no one calls it.
     initializes: bool = False
+    #: One for each argument and result, or none at all.
+    argument_labels: tuple[Label, ...] = ()
+    result_labels: tuple[Label, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -10,10 +10,13 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from ircomp.dtypes import DTYPES, named_dtype
+from ircomp.errors import Error
 from ircomp.ir.affine import AffineMap
-from ircomp.ir.index import Size
+from ircomp.ir.index import Leaf, Size
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+#: An extent in a declared type, before a value gives it a symbol.
+DYNAMIC = Leaf("?").expr
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -55,7 +58,7 @@ def _scalar_type(name: str) -> ScalarType:
     return ScalarType(name, "complex" if name[0] == "c" else "float", bits, DTYPES[name])
 
 
-SCALAR_TYPES = {name: _scalar_type(name) for name in DTYPES}
+SCALAR_TYPES = {name: _scalar_type(name) for name in DTYPES if not name.startswith("u")}
 I1, I8, I16, I32, I64, INDEX, F16, BF16, F32, F64 = (
     SCALAR_TYPES[name]
     for name in ("i1", "i8", "i16", "i32", "i64", "index", "f16", "bf16", "f32", "f64")
@@ -124,3 +127,10 @@ def sign_extended(data: Array, element: ScalarType) -> Array:
         return (data & 1).astype(bool)
     spare = 8 - element.bits
     return (data.astype(np.int8) << spare) >> spare
+
+
+def static_shape(type: Type) -> tuple[int, ...]:
+    shape = tuple(extent for extent in type.shape if isinstance(extent, int))
+    if len(shape) != len(type.shape):
+        raise Error(f"a constant needs a static shape, not {type}")
+    return shape

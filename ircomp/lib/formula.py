@@ -88,11 +88,33 @@ class Term:
             return _complex_quotient(*self.parts, *self.like(other).parts)
         return self.by_kind("divf", "divsi", other)
 
+    def __radd__(self, other: float) -> Term:
+        return self.like(other) + self
+
+    def __rsub__(self, other: float) -> Term:
+        return self.like(other) - self
+
+    def __rmul__(self, other: float) -> Term:
+        return self.like(other) * self
+
+    def __rtruediv__(self, other: float) -> Term:
+        return self.like(other) / self
+
+    def math(self, name: str, *others: Operand) -> Term:
+        return self.op(f"math.{name}", *others)
+
+    def clamp(self, low: Operand, high: Operand) -> Term:
+        return self.max(low).min(high)
+
     def __neg__(self) -> Term:
         return self.like(0) - self if self.type.kind == "int" else self.op("arith.negf")
 
     def __abs__(self) -> Term:
-        return self.op("math.absi" if self.type.kind == "int" else "math.absf")
+        return (
+            self
+            if self.unsigned
+            else self.op("math.absi" if self.type.kind == "int" else "math.absf")
+        )
 
     def __and__(self, other: Operand) -> Term:
         return self.op("arith.andi", other)

@@ -1,4 +1,5 @@
-"""Scatters and scans: the operations that go through a tensor in order."""
+"""Gathers, scatters and scans. An index may count from the end, and one out of range is an
+error."""
 
 from __future__ import annotations
 
@@ -6,17 +7,96 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias, cast
 
-from ircomp.ir import Size, index
+from ircomp.errors import Error
+from ircomp.ir import I1, I64, INDEX, AffineMap, Requirement, Size, index
 from ircomp.lib.control import repeat, unless_empty
-from ircomp.lib.formula import Term
-from ircomp.lib.tensor import Formula, Tensor, apply
+from ircomp.lib.folding import as_extent, size_of
+from ircomp.lib.formula import Term, loop_index, size_term
+from ircomp.lib.movement import wrapped
+from ircomp.lib.reductions import sum_of, widened
+from ircomp.lib.tensor import Formula, Tensor, apply, broadcast_map, full, structured
+from ircomp.ops import build
 from ircomp.ops.builder import require
+from ircomp.ops.control import Assert
 
 #: For a position in a batch: where its window starts, and how a new and an old element merge.
 Place: TypeAlias = Callable[[Sequence[Term]], tuple[Sequence[Size], Formula]]
 
 #: Slices of fewer elements than this are not worth a launch each.
 _SHORTEST_SLICE = 8
+
+
+def checked(indices: Tensor, extent: Size) -> Tensor:
+    """The indices, counted from the start."""
+    b, data, message = indices.b, indices.data, "an index is out of range"
+    require(indices.element.kind == "int", "indices must be integers")
+    if data is not None and data.size:
+        build.check(
+            b, Requirement.at_most(max(int(data.max()) + 1, -int(data.min())), extent, message)
+        )
+        if data.min() >= 0:
+            return indices
+
+    def formula(given: Term) -> Term:
+        i, limit = given.cast(I64), size_term(b, extent).cast(I64)
+        i = (i < 0).select(i + limit, i)
+        if data is None:
+            b.add(Assert(message), [i.compare("ult", limit).value])
+        return i
+
+    return apply(formula, indices)
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    axis = x.axis(axis)
+    shape, places = x.resized(axis, *indices.shape), checked(indices, x.shape[axis])
+    if (data := indices.data) is not None and data.size == 1:
+        return x.slice(axis, wrapped(x.b, int(data.flat[0]), x.shape[axis]), 1).reshape(shape)
+
+    def formula(place: Term) -> Term:
+        at = [loop_index(x.b, loop) for loop in range(len(shape))]
+        return x.at(*at[:axis], place, *at[axis + indices.rank :])
+
+    own = AffineMap.select(len(shape), range(axis, axis + indices.rank))
+    return structured(x.b, [(places, own)], shape, formula)[0]
+
+
+def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    axis = _fitting_axis(x, indices, axis)
+
+    def formula(place: Term) -> Term:
+        return x.at(*(place if n == axis else loop_index(x.b, n) for n in range(x.rank)))
+
+    return apply(formula, checked(indices, x.shape[axis]))
+
+
+def _fitting_axis(x: Tensor, indices: Tensor, axis: int) -> int:
+    require(indices.rank == x.rank, "the indices must have the rank of the tensor")
+    for given, extent in zip(indices.without(axis), x.without(axis)):
+        build.check(x.b, Requirement.at_most(given, extent, "there are too many indices"))
+    return x.axis(axis)
+
+
+def coordinates(x: Tensor, indices: Tensor, first: int = 0) -> list[Tensor]:
+    """The last axis of ``indices`` holds places along the axes of ``x`` from ``first`` on."""
+    count = indices.shape[-1] if indices.rank else None
+    if not isinstance(count, int) or first + count > x.rank:
+        raise Error(f"{indices.value.type} does not hold a known number of coordinates")
+    parts = (indices.slice(-1, n, 1).reshape(indices.shape[:-1]) for n in range(count))
+    return [checked(part, extent) for part, extent in zip(parts, x.shape[first:])]
+
+
+def gather(x: Tensor, places: Sequence[Tensor], batch: Sequence[Size], shared: int = 0) -> Tensor:
+    """``x[..., *places]``, where the first ``shared`` axes of ``batch`` are also those of ``x``."""
+    shape = [*batch, *x.shape[shared + len(places) :]]
+
+    def formula(*found: Term) -> Term:
+        at = [loop_index(x.b, loop) for loop in range(len(shape))]
+        return x.at(*at[:shared], *found, *at[len(batch) :])
+
+    outer = AffineMap.select(len(shape), range(len(batch)))
+    reads = [(place, map.after(outer)) for place, map in (broadcast_map(p, batch) for p in places)]
+    return structured(x.b, reads, shape, formula)[0]
 
 
 def _for_each(
@@ -53,6 +133,65 @@ def scatter(
 
     steps = [unless_empty(extent, updates) for extent in batch[:1]]
     return _for_each([*steps, *batch[1:]], into, merge_one)
+
+
+def put(
+    x: Tensor, places: Sequence[Tensor], batch: Sequence[Size], updates: Tensor, merge: Formula
+) -> Tensor:
+    """``x[*places] = merge(updates, x[*places])``, in order."""
+    rest, places = x.shape[len(places) :], [place.broadcast_to(batch) for place in places]
+
+    def place(at: Sequence[Term]) -> tuple[list[Size], Formula]:
+        return [*(size_of(found.at(*at)) for found in places), *[0] * len(rest)], merge
+
+    return scatter(x, updates, batch, [*[1] * len(places), *rest], place)
+
+
+def put_along_axis(
+    x: Tensor, indices: Tensor, updates: Tensor, axis: int, merge: Formula
+) -> Tensor:
+    axis = _fitting_axis(x, indices, axis)
+    places = checked(indices, x.shape[axis])
+
+    def place(at: Sequence[Term]) -> tuple[list[Size], Formula]:
+        return [size_of(places.at(*at) if n == axis else i) for n, i in enumerate(at)], merge
+
+    return scatter(x, updates, indices.shape, [1] * x.rank, place)
+
+
+def put_runs(x: Tensor, runs: Tensor, starts: Tensor, axis: int) -> Tensor:
+    """Write each batch's run at its own start along an axis, as a cache is written."""
+    room = x.shape[axis] - runs.shape[axis]
+
+    def place(at: Sequence[Term]) -> tuple[list[Size], Formula]:
+        start = starts.at(*at).cast(INDEX)
+        fits = (start >= 0) & (start <= size_term(x.b, room))
+        x.b.add(Assert("the update does not fit in the cache"), [fits.value])
+        offsets = [size_of(start) if n == axis else 0 for n in range(1, x.rank)]
+        return [size_of(at[0]), *offsets], lambda new, old: new
+
+    window = [1, *x.resized(axis, runs.shape[axis])[1:]]
+    return scatter(x, runs, x.shape[:1], window, place)
+
+
+def flat_nonzero(x: Tensor) -> Tensor:
+    """The row-major positions of the elements that are not zero."""
+    b, flags = x.b, x.to(I1).to(I64).reshape([index.product(x.shape)])
+    count = as_extent(b, size_of(sum_of(flags, [0], keep=False).at()))
+
+    def step(i: Term, found: Term, places: Tensor) -> list[Term | Tensor]:
+        return [found + flags.at(i).cast(INDEX), places.with_element([found], i.cast(I64))]
+
+    # Each position is written, and the next one overwrites it unless it counts.
+    places: Tensor = repeat(flags.shape[0], [size_term(b, 0), flags.zeros([count + 1])], step)[1]
+    return places.slice(0, 0, count)
+
+
+def cumulative(x: Tensor, axis: int, combine: Formula, first: float | None = None) -> Tensor:
+    """An inclusive scan, or with ``first`` an exclusive one. Narrow floats run as f32."""
+    wide = widened(x)
+    start = None if first is None else full(x.b, x.without(axis), wide.element, first)
+    return scan(wide, axis, combine, start).to(x.element, x.unsigned)
 
 
 def scan(x: Tensor, axis: int, combine: Formula, start: Tensor | None = None) -> Tensor:

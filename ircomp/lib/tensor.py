@@ -2,16 +2,38 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import TypeAlias
 
-from ircomp.ir import INDEX, AffineMap, ScalarType, Size, Value, affine
-from ircomp.lib.formula import Term, compute, loop_index, size_term
+import numpy as np
+
+from ircomp.ir import (
+    I1,
+    INDEX,
+    AffineMap,
+    Array,
+    ScalarType,
+    Size,
+    TensorType,
+    Value,
+    affine,
+    index,
+)
+from ircomp.ir.types import static_shape
+from ircomp.lib.folding import SHAPE_LIKE, element_of
+from ircomp.lib.formula import Term, loop_index, size_term
 from ircomp.ops import build
 from ircomp.ops.builder import Builder, require
+from ircomp.ops.movement import ExtractSlice
+from ircomp.ops.scalar import Constant, constant_of
 from ircomp.ops.structured import Generic
-from ircomp.ops.tensor import Insert
+from ircomp.ops.tensor import FromElements, Insert
+
+#: The most pieces that a list may have, such as the sizes of a split.
+_LONGEST_LIST = 4096
 
 Formula: TypeAlias = Callable[..., Term]
 
@@ -44,6 +66,11 @@ class Tensor:
         return len(self.value.shape)
 
     @property
+    def data(self) -> Array | None:
+        """The elements, if this is a constant."""
+        return constant_of(self.value)
+
+    @property
     def element(self) -> ScalarType:
         return self.value.element
 
@@ -58,7 +85,7 @@ class Tensor:
     __add__, __radd__ = _operator(Term.__add__), _operator(Term.__add__, swapped=True)
     __sub__, __rsub__ = _operator(Term.__sub__), _operator(Term.__sub__, swapped=True)
     __mul__, __rmul__ = _operator(Term.__mul__), _operator(Term.__mul__, swapped=True)
-    __truediv__ = _operator(Term.__truediv__)
+    __truediv__, __rtruediv__ = _operator(Term.__truediv__), _operator(Term.__truediv__, True)
 
     def to(self, element: ScalarType, unsigned: bool = False) -> Tensor:
         """As NumPy's ``astype``."""
@@ -68,6 +95,43 @@ class Tensor:
 
     def reshape(self, shape: Sequence[Size]) -> Tensor:
         return self.like(build.reshape(self.b, self.value, shape))
+
+    def unsqueeze(self, *axes: int) -> Tensor:
+        """The axes count in the result."""
+        rank, rest = self.rank + len(axes), iter(self.shape)
+        added = {axis % rank for axis in axes if -rank <= axis < rank}
+        require(len(added) == len(axes), f"{list(axes)} are not distinct axes of the result")
+        return self.reshape([1 if axis in added else next(rest) for axis in range(rank)])
+
+    def without(self, *axes: int) -> list[Size]:
+        """The shape, less some axes."""
+        dropped = set(map(self.axis, axes))
+        return [extent for axis, extent in enumerate(self.shape) if axis not in dropped]
+
+    def resized(self, axis: int, *extents: Size) -> list[Size]:
+        """The shape, with some extents in place of one axis."""
+        return [*self.shape[: self.axis(axis)], *extents, *self.shape[self.axis(axis) + 1 :]]
+
+    def along(self, axis: int, like: Tensor) -> Tensor:
+        """These elements as a list along one axis of ``like``, so that they broadcast against
+        it."""
+        return self.reshape([index.product(self.shape), *[1] * (like.rank - 1 - like.axis(axis))])
+
+    def slice(self, axis: int, start: Size, count: Size, step: Size = 1) -> Tensor:
+        axis = self.axis(axis)
+        offsets, steps = (
+            [n if a == axis else other for a in range(self.rank)]
+            for n, other in ((start, 0), (step, 1))
+        )
+        if (start, count, step) == (0, self.shape[axis], 1):
+            return self
+        lists = build.sizes(self.b, [*offsets, *self.resized(axis, count), *steps])
+        return self.like(self.b.value(ExtractSlice(), self.value, *lists))
+
+    def broadcast_to(self, shape: Sequence[Size]) -> Tensor:
+        if self.shape == tuple(shape):
+            return self
+        return structured(self.b, [broadcast_map(self, shape)], shape, lambda x: x)[0]
 
     def transpose(self, order: Sequence[int]) -> Tensor:
         require(sorted(order) == list(range(self.rank)), f"{list(order)} is not an order of axes")
@@ -116,7 +180,9 @@ def structured(
     terms: list[Term] = []
 
     def body(*args: Value) -> list[Value]:
-        found = formula(*(Term(b, arg, x.unsigned) for arg, (x, _) in zip(args, inputs)))
+        found = formula(
+            *(Term(b, arg, x.unsigned or x.element is I1) for arg, (x, _) in zip(args, inputs))
+        )
         terms.extend([found] if isinstance(found, Term) else found)
         return [term.value for term in terms]
 
@@ -126,7 +192,10 @@ def structured(
     block = replace(block, args=(*block.args, *(Value(term.type) for term in terms)))
     kind = Generic(maps, (False,) * len(shape), len(inputs))
     results = b.add(kind, [*(x.value for x, _ in inputs), *outs], [block])
-    return [Tensor(b, value, term.unsigned) for value, term in zip(results, terms)]
+    return [
+        Tensor(b, value, term.unsigned and term.type is not I1)
+        for value, term in zip(results, terms)
+    ]
 
 
 def generate(b: Builder, shape: Sequence[Size], formula: Formula) -> Tensor:
@@ -136,40 +205,109 @@ def generate(b: Builder, shape: Sequence[Size], formula: Formula) -> Tensor:
     )[0]
 
 
-def broadcast_shape(*tensors: Tensor) -> list[Size]:
-    rank = max(x.rank for x in tensors)
-    extents = zip(*([*[1] * (rank - x.rank), *x.shape] for x in tensors))
-    return [next((n for n in choices if n != 1), 1) for choices in extents]
+def constant(b: Builder, data: Array, element: ScalarType, unsigned: bool = False) -> Tensor:
+    return Tensor(b, build.constant(b, TensorType(data.shape, element), data), unsigned)
+
+
+def full(b: Builder, shape: Sequence[Size], element: ScalarType, number: float) -> Tensor:
+    return Tensor(b, build.full(b, shape, element, number))
+
+
+def from_scalars(terms: Sequence[Term], shape: Sequence[Size], element: ScalarType) -> Tensor:
+    """There is at least one term."""
+    b, data = terms[0].b, [constant_of(term.value) for term in terms]
+    type = TensorType(tuple(shape), element)
+    if any(x is None for x in data):
+        return Tensor(b, b.value(FromElements(type), *(x.value for x in terms)), terms[0].unsigned)
+    return constant(b, np.array(data).reshape(static_shape(type)), element, terms[0].unsigned)
+
+
+def _must_equal(small: Size, large: Size) -> bool:
+    """Whether ``small`` is ``large`` cut to a length above 1, and so is 1 only where that is."""
+    atom = index.as_atom(small)
+    if not isinstance(atom, index.Compound) or atom.operator != "min":
+        return False
+    limits = {atom.left, atom.right} - {large}
+    return len(limits) == 1 and index.at_most(2, limits.pop())
+
+
+def _common_extent(b: Builder, x: Size, y: Size) -> Size:
+    """Two dynamic extents may be equal, or either may turn out to be 1."""
+    if x == y or y == 1 or (isinstance(x, int) and x != 1) or _must_equal(y, x):
+        return x
+    if isinstance(y, int) or x == 1 or _must_equal(x, y):
+        return y
+    key = ("common extent", frozenset((x, y)))
+    if key not in b.available:
+        first = size_term(b, x)
+        b.available[key] = (common,) = (abs(first.equals(1).select(size_term(b, y), first)).value,)
+        b.available.update(
+            {("common extent", frozenset((n, common.size))): (common,) for n in (x, y)}
+        )
+    return b.available[key][0].size
+
+
+def broadcast_shape(b: Builder, *shapes: Sequence[Size]) -> list[Size]:
+    rank = max(map(len, shapes))
+    choices = zip(*([*[1] * (rank - len(shape)), *shape] for shape in shapes))
+    return [reduce(partial(_common_extent, b), extents) for extents in choices]
+
+
+def check_stretch(b: Builder, own: Size, extent: Size) -> bool:
+    """Assert that ``own`` is 1 or ``extent``. True if only the run can tell which."""
+    if own in (1, extent):
+        return False
+    is_open = not (isinstance(own, int) or _must_equal(own, extent) or extent == 1)
+    if is_open:
+        given = size_term(b, own)
+        own = given.equals(1).select(size_term(b, extent), given).value.size
+    build.assert_equal(b, own, extent, "the shapes cannot be broadcast")
+    return is_open
+
+
+def stretched(x: Tensor, axis: int, extent: Size) -> Tensor:
+    """``x`` with that extent along an axis, unless its own is known to be 1."""
+    own = x.shape[axis]
+    step = index.clamp(own - 1, 1) if check_stretch(x.b, own, extent) else 1
+    return x if own == 1 else x.slice(axis, 0, extent, step)
 
 
 def broadcast_map(x: Tensor, shape: Sequence[Size]) -> tuple[Tensor, AffineMap]:
     """How loops over ``shape`` read ``x``."""
+    require(x.rank <= len(shape), f"{x.value.type} cannot be broadcast to rank {len(shape)}")
     loops = range(len(shape) - x.rank, len(shape))
-    results = (0 if n == 1 else affine.dim(loop) for loop, n in zip(loops, x.shape))
+    for axis, loop in enumerate(loops):
+        x = stretched(x, axis, shape[loop])
+    results = (affine.dim(loop) if n == shape[loop] else 0 for loop, n in zip(loops, x.shape))
     return x, AffineMap(len(shape), tuple(results))
 
 
 def apply(formula: Formula, *tensors: Tensor) -> Tensor:
     """``formula`` of an element of each tensor, which are broadcast against each other."""
-    shape = broadcast_shape(*tensors)
+    shape = broadcast_shape(tensors[0].b, *(x.shape for x in tensors))
     return structured(tensors[0].b, [broadcast_map(x, shape) for x in tensors], shape, formula)[0]
 
 
-def reduce_axes(
-    x: Tensor,
-    axes: Sequence[int],
-    combine: Formula,
-    start: float,
-    element: ScalarType | None = None,
-) -> Tensor:
-    """``combine(total, term)`` along ``axes``, which the result keeps with an extent of 1."""
-    b, summed, element = x.b, set(map(x.axis, axes)), element or x.element
-    kept = AffineMap.select(x.rank, [axis for axis in range(x.rank) if axis not in summed])
+def scalars_of(x: Tensor) -> list[Term]:
+    """Each element of a small tensor, as well known as can be."""
+    shape = [extent for extent in x.shape if isinstance(extent, int)]
+    require(len(shape) == x.rank, f"the length of {x.value.type} must be known when compiling")
+    require(math.prod(shape) <= _LONGEST_LIST, f"{x.value.type} is too long for a list of sizes")
+    found = ((element_of(x.b, x.value, at, floats=True), at) for at in np.ndindex(*shape))
+    return [Term(x.b, value, x.unsigned) if value else x.at(*at) for value, at in found]
 
-    def formula(term: Term, total: Term) -> Term:
-        term = Term(b, term.value, x.unsigned).cast(element, x.unsigned)
-        return combine(Term(b, total.value, x.unsigned), term)
 
-    first = build.full(b, kept(x.shape), element, start)
-    total = compute(b, [x.value], first, [AffineMap.identity(x.rank), kept], formula)
-    return x.like(total).reshape([1 if axis in summed else n for axis, n in enumerate(x.shape)])
+def is_listed(x: Tensor) -> bool:
+    """Whether each element is at hand as a scalar."""
+    return isinstance(x.value.kind, Constant | FromElements)
+
+
+def listed(x: Tensor) -> Tensor:
+    """``x`` as a list of scalars, if it is small and they can be worked out."""
+    count = index.product(x.shape)
+    if is_listed(x) or not isinstance(count, int) or not 0 < count <= SHAPE_LIKE:
+        return x
+    places = np.ndindex(*static_shape(x.value.type))
+    found = [element_of(x.b, x.value, at, floats=True) for at in places]
+    terms = [Term(x.b, value, x.unsigned) for value in found if value]
+    return from_scalars(terms, x.shape, x.element) if len(terms) == count else x

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from ircomp.analysis.uses import fingerprint
 from ircomp.errors import Error
-from ircomp.ir import Block, Function, Kind, Leaf, Module, Op, Size, Symbol, Value, index
+from ircomp.ir import Block, Function, Kind, Leaf, Module, Op, Size, Symbol, Type, Value, index
 from ircomp.loops.dispatch import Launch, lower_dispatch
 from ircomp.loops.nodes import Bounds
 from ircomp.ops import build
@@ -34,6 +34,8 @@ class Version(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class LoweredFunction:
     function: Function
+    #: The module's globals.
+    state: Mapping[str, Type]
     buffers: dict[Value, int]
     #: The first version whose bounds hold is run. The last is the general one.
     dispatches: dict[Op, list[Version]]
@@ -118,14 +120,15 @@ class _Lowerer:
             for version in versions
         ]
 
-    def function(self, function: Function) -> LoweredFunction:
-        buffers, dispatches = planned_buffers(function.body), {}
+    def function(self, function: Function, state: Mapping[str, Type]) -> LoweredFunction:
+        buffers, dispatches = planned_buffers(function.body, list(state)), {}
         for op in function.body.walk():
             if isinstance(op.kind, Dispatch):
                 dispatches[op] = self.versions(op, is_in_place(op, buffers))
-        return LoweredFunction(function, buffers, dispatches)
+        return LoweredFunction(function, state, buffers, dispatches)
 
 
 def lower_module(module: Module, options: Options) -> list[LoweredFunction]:
     """``module`` has been through all the passes."""
-    return list(map(_Lowerer(options).function, module.functions))
+    lowerer = _Lowerer(options)
+    return [lowerer.function(function, module.globals) for function in module.functions]

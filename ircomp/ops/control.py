@@ -6,7 +6,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ircomp.errors import Error, split_sizes
-from ircomp.ir import I1, INDEX, Block, Function, Kind, Op, Requirement, Type, Value, compatible
+from ircomp.ir import (
+    DYNAMIC,
+    I1,
+    INDEX,
+    Block,
+    Function,
+    Kind,
+    Op,
+    Requirement,
+    Type,
+    Value,
+    compatible,
+)
 from ircomp.ops.builder import require, sizes_of
 from ircomp.ops.writer import Writer
 
@@ -67,9 +79,13 @@ class If(Kind):
         then, otherwise = regions
         check_types(operands, [I1], "a condition")
         require(not then.args and not otherwise.args, "its regions take no arguments")
-        check_types(otherwise.results, [value.type for value in then.results], "yielded values")
+        ranked = [
+            v.tensor.resized([DYNAMIC] * len(v.shape)) if v.is_tensor else v.type
+            for v in then.results
+        ]
+        check_types(otherwise.results, ranked, "yielded values")
         return [
-            a.tensor.resized([y if isinstance(x, int) else x for x, y in zip(a.shape, b.shape)])
+            a.tensor.resized([x if x == y else DYNAMIC for x, y in zip(a.shape, b.shape)])
             if a.is_tensor
             else a.type
             for a, b in zip(then.results, otherwise.results)

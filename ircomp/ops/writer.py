@@ -14,6 +14,7 @@ from ircomp.ir import (
     Block,
     Encoding,
     Function,
+    Label,
     Module,
     Op,
     ScalarType,
@@ -145,7 +146,8 @@ class Writer:
                 self._line(f"{number} = arith.constant {axis} : index"),
                 self._line(f"{dim} = tensor.dim {self.value(tensor)}, {number} : {type}"),
             ]
-        return type + f"{{{', '.join(self._dims[tensor, axis] for axis in axes)}}}" * bool(axes)
+        dims = ", ".join(self._dims[tensor, axis] for axis in axes)
+        return f"{type}{{{dims}}}" if dims else type
 
     def string(self, text: str) -> str:
         encoded = text.encode(errors="surrogateescape")
@@ -191,15 +193,25 @@ class Writer:
         if name == "arith.constant" and text.startswith("["):
             name = "complex.constant"
         space = "" if name == "tensor.empty" else " "
-        return f"{results} = " * bool(results) + f"{name}{space}{text}"
+        return f"{results} = {name}{space}{text}" if results else f"{name}{space}{text}"
 
     def _terminator(self, name: str, values: Sequence[Value]) -> str:
         if name == "scf.condition":
             name, values = f"{name}({self.value(values[0])})", values[1:]
         return f"{name} {self.typed(values)}" if values else name
 
-    def _arguments(self, args: Sequence[Value]) -> str:
-        return ", ".join(f"{self.define(arg)}: {self.type(arg.type)}" for arg in args)
+    def _labelled(self, values: Sequence[Value], labels: Sequence[Label] = ()) -> list[str]:
+        texts = [self.type(value.type) for value in values]
+        for number, (name, unsigned, dims) in enumerate(labels):
+            fields = [f"ircomp.name = {self.string(name)}"]
+            fields += [f"ircomp.dims = [{', '.join(map(self.string, dims))}]"] if any(dims) else []
+            fields += ["ircomp.unsigned = true"] if unsigned else []
+            texts[number] += f" {{{', '.join(fields)}}}"
+        return texts
+
+    def _arguments(self, args: Sequence[Value], labels: Sequence[Label] = ()) -> str:
+        typed = zip(args, self._labelled(args, labels))
+        return ", ".join(f"{self.define(arg)}: {type}" for arg, type in typed)
 
     def region(self, block: Block, terminator: str, label: bool = False) -> str:
         # Names may repeat in sibling regions, which keeps bodies short.
@@ -234,8 +246,12 @@ class Writer:
         body = function.body
         if function.initializes:
             return f"util.initializer {self.region(body, 'util.return')}\n"
-        head = f"{self.symbol(function.name)}({self._arguments(body.args)})"
-        arrow = f" -> {self.result_types(body.results)}" * bool(body.results)
+        head = (
+            f"{self.symbol(function.name)}({self._arguments(body.args, function.argument_labels)})"
+        )
+        arrow = f" -> {self.result_types(body.results)}" if body.results else ""
+        if function.result_labels:
+            arrow = f" -> ({', '.join(self._labelled(body.results, function.result_labels))})"
         visibility = "" if function.public else "private "
         return f"func.func {visibility}{head}{arrow} {self.region(body, 'return')}\n"
 

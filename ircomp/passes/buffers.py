@@ -15,8 +15,12 @@ from ircomp.plan.memory import MemoryPlan
 
 
 class _Annotator(Rewriter):
+    def module(self, module: Module) -> Module:
+        self.state = list(module.globals)
+        return super().module(module)
+
     def function(self, function: Function) -> Function:
-        self.plan = MemoryPlan(function)
+        self.plan = MemoryPlan(function, self.state)
         return super().function(function)
 
     def _copied(self, user: Op | Block, old: Sequence[Value]) -> list[Value]:

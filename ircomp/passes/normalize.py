@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ircomp.analysis.bodies import is_elementwise
 from ircomp.analysis.overwrites import reads_first
-from ircomp.interp import scalars
-from ircomp.ir import Block, Function, Kind, Module, Op, Size, TensorType, Value, index
+from ircomp.ir import Block, Function, Module, Op, Size, TensorType, Value, index
+from ircomp.lib.folding import element_of, folded
 from ircomp.ops import build
+from ircomp.ops.builder import sizes_of
 from ircomp.ops.control import Assert, Call, Dispatch, If
 from ircomp.ops.encoding import AnyEncodingChange
 from ircomp.ops.movement import AnyReshape, Concat, ExtractSlice, InsertSlice, Movement, Pad
@@ -22,17 +22,12 @@ from ircomp.ops.scalar import (
     Constant,
     Scalar,
     constant_of,
-    is_wide_integer,
-    made_of_extents,
 )
-from ircomp.ops.structured import generic_of
 from ircomp.ops.tensor import Dim, Empty, Extract, FromElements, Parameter
 from ircomp.passes.canonical import StructuredNormalizer
 from ircomp.passes.common import inline_call
 from ircomp.passes.state import thread_globals
 
-#: Tensors up to this size may be lists of extents, whose elements are worth following.
-_SHAPE_LIKE = 16
 #: Beyond this many pieces, each is stored on its own rather than chosen for every element.
 _FEW_PIECES = 4
 
@@ -108,34 +103,14 @@ class _Normalizer(StructuredNormalizer):
             case Dim():
                 return [build.index_value(self, kind.result_size(operands) or 0)]
             case Scalar() | AffineApply():
-                return [self._folded(kind, operands)]
-            case Extract() if found := self._element(
-                operands[0], [i.size for i in operands[1:]], 12
-            ):
+                return [folded(self, kind, operands)]
+            case Extract() if found := element_of(self, operands[0], sizes_of(operands[1:])):
                 return [found]
             case Concat() if len(operands) > _FEW_PIECES:
                 return [self._piece_by_piece(kind, operands)]
             case Movement():
                 return [self._moved(kind, operands)]
         return super().visit(op)
-
-    def _folded(self, kind: Kind, operands: Sequence[Value]) -> Value:
-        data = [constant_of(value) for value in operands]
-        if isinstance(kind, Scalar):
-            types = [value.element for value in operands]
-            if all(x is not None for x in data):
-                folded = scalars.evaluate(kind, types, [x for x in data if x is not None])
-                return build.constant(self, kind.result_type(types), folded)
-            if kind.op == "arith.select" and (data[0] is not None or operands[1] is operands[2]):
-                return operands[1 if data[0] else 2]
-            if kind.op == "arith.cmpi" and is_wide_integer(types[0]):
-                sizes = [value.size for value in operands]
-                if made_of_extents(*sizes) and (outcome := kind.decide(*sizes)) is not None:
-                    return build.constant(self, kind.result_type(types), outcome)
-        result = self.value(kind, *operands)
-        if is_wide_integer(result.type) and isinstance(result.size, int):
-            return build.constant(self, result.type, result.size)
-        return result
 
     def _moved(self, kind: Movement, operands: Sequence[Value]) -> Value:
         result, source = self.value(kind, *operands), operands[0]
@@ -172,42 +147,9 @@ class _Normalizer(StructuredNormalizer):
             offsets[kind.axis] += piece.shape[kind.axis]
         return joined
 
-    def _element(self, tensor: Value, at: Sequence[Size], depth: int) -> Value | None:
-        """A fixed element as a scalar, so that sizes are followed through tensors."""
-        op, key = tensor.owner, ("element", tensor, tuple(at))
-        place = [index.clamp(i, n - 1) for i, n in zip(at, tensor.shape)]
-        flat, count = index.linearize(place, tensor.shape), index.product(tensor.shape)
-        if not tensor.is_tensor or key in self.available:
-            return self.available[key][0] if tensor.is_tensor else tensor
-        if op is None or not isinstance(flat, int) or not isinstance(count, int) or not count:
-            return None
-        if isinstance(op.kind, Constant):
-            return build.constant(self, tensor.element, op.kind.data[(*place, ...)])  # type: ignore[arg-type]
-        if isinstance(op.kind, FromElements):
-            return op.operands[flat]
-        if not depth or count > _SHAPE_LIKE or any(v.element.kind != "int" for v in op.inputs):
-            return None
-
-        def inner(value: Value, at: Sequence[Size]) -> Value:
-            found = self._element(value, at, depth - 1)
-            return found or build.extract(self, value, [build.index_value(self, i) for i in at])
-
-        found = None
-        if isinstance(op.kind, Movement) and not isinstance(op.kind, InsertSlice):
-            pieces = op.kind.pull(op, tuple(place))
-            if all(isinstance(bound, int) for piece in pieces for bound in piece.bounds):
-                first = next(p for p in pieces if all(map(index.nonnegative, p.bounds)))
-                found = inner(first.value, first.at)
-        elif is_elementwise(op) and not op.has_effect and len(op.results) == 1:
-            loops = generic_of(op).maps[-1].inverse()(place)
-            args = [inner(v, map(loops)) for v, map in zip(op.operands[:-1], generic_of(op).maps)]
-            (found,) = self.body_at(op.regions[0], args, loops)
-        if found:
-            self.available[key] = (found,)
-        return found
-
 
 def normalize(module: Module) -> Module:
     module = thread_globals(module)
     normalizer = _Normalizer(module)
-    return module.with_functions([normalizer.normalized(f) for f in module.functions if f.public])
+    kept = (function for function in module.functions if function.public or function.initializes)
+    return module.with_functions(list(map(normalizer.normalized, kept)))

@@ -1,4 +1,5 @@
-"""Turn the loads and stores of globals into plain values, through calls, loops and branches."""
+"""Turn globals into plain values, through calls, loops and branches. A function then loads its
+state once, at its start, and stores it once, at its end."""
 
 from __future__ import annotations
 
@@ -7,6 +8,7 @@ from dataclasses import replace
 
 from ircomp.errors import Error
 from ircomp.ir import Block, Function, Module, Op, TensorType, Value
+from ircomp.ir.core import INITIALIZER
 from ircomp.ops import build
 from ircomp.ops.control import Call, Dispatch, For, GlobalLoad, GlobalStore, If, While
 from ircomp.ops.rewrite import Rewriter
@@ -84,21 +86,34 @@ class _Threader(Rewriter):
             if function.initializes:
                 self.body(function.body, [])
 
-    def threaded(self, function: Function) -> Function:
-        if names := self.stored_in(function.body):
-            raise Error(f"@{function.name} stores to @{names[0]}", function.location)
+    def threaded(self, function: Function, state: Sequence[str]) -> Function:
+        """It loads the ``state`` first and stores it last. Other globals keep their first
+        values."""
 
         def body(*args: Value) -> list[Value]:
             self.start()
-            return self.body(function.body, args)
+            if function.initializes:
+                results, stored = [], state
+            else:
+                self.current |= {
+                    name: self.value(GlobalLoad(name, self.types[name])) for name in state
+                }
+                results, stored = self.body(function.body, args), self.stored_in(function.body)
+            for name in stored:
+                self.add(GlobalStore(name), [self.current[name]])
+            return results
 
+        self.location = function.location
         return replace(function, body=self.block_of(self.arguments(function.body.args), body))
 
 
 def thread_globals(module: Module) -> Module:
-    """The public functions, each of which computes what the initializer would have stored."""
+    """The public functions, and an initializer if any of them stores to a global."""
     if not module.globals:
         return module
-    threader = _Threader(module)
-    functions = tuple(threader.threaded(f) for f in module.functions if f.public)
-    return replace(module, functions=functions, globals={})
+    threader, functions = _Threader(module), [f for f in module.functions if f.public]
+    stored = threader.stored_in(*(function.body for function in functions))
+    state = {name: type for name, type in module.globals.items() if name in stored}
+    functions += [Function(INITIALIZER, Block((), (), ()), False, None, True)] if state else []
+    threaded = tuple(threader.threaded(function, list(state)) for function in functions)
+    return replace(module, functions=threaded, globals=state)

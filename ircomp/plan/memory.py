@@ -16,7 +16,7 @@ from ircomp.analysis.overwrites import destinations, storage
 from ircomp.analysis.signatures import shape_ops
 from ircomp.errors import Error
 from ircomp.ir import Block, Function, Op, Size, Value, index
-from ircomp.ops.control import Dispatch, For, If, While
+from ircomp.ops.control import Dispatch, For, GlobalLoad, GlobalStore, If, While
 from ircomp.ops.scalar import Constant
 from ircomp.ops.tensor import FromElements, Insert
 
@@ -45,12 +45,17 @@ def _tensors(values: Sequence[Value]) -> list[Value]:
 
 
 class MemoryPlan:
-    def __init__(self, function: Function) -> None:
+    """The first buffers are those of the ``state``, one for each global, and hold nothing else."""
+
+    def __init__(self, function: Function, state: Sequence[str]) -> None:
         #: The buffer of each tensor that a dispatch or ``tensor.from_elements`` makes.
         self.buffers: dict[Value, int] = {}
         #: The operands of ops, and the results of blocks, that are copied first; and to where.
         self.copies: dict[tuple[Op | Block, int], int] = {}
-        self._capacities: list[int] = []
+        self._state, self._capacities = state, [0] * len(state)
+        self._stored = {
+            op.kind.symbol for op in function.body.ops if isinstance(op.kind, GlobalStore)
+        }
         self._busy: set[int] = set()
         body, (_, allocated) = function.body, shape_ops(function)
         later = {storage(v) for v, is_allocated in zip(body.results, allocated) if is_allocated}
@@ -63,9 +68,10 @@ class MemoryPlan:
     def _take(self, value: Value) -> int:
         """The free buffer that fits best, which is the largest if none is large enough."""
         need, capacities = volume(value.shape) * value.element.bytes, self._capacities
-        if len(self._busy) == len(capacities):
+        free = [n for n in range(len(self._state), len(capacities)) if n not in self._busy]
+        if not free:
+            free.append(len(capacities))
             capacities.append(0)
-        free = (n for n in range(len(capacities)) if n not in self._busy)
         best = min(free, key=lambda n: (capacities[n] < need, abs(capacities[n] - need)))
         capacities[best] = max(capacities[best], need)
         self._busy.add(best)
@@ -116,7 +122,9 @@ class MemoryPlan:
                 for result in op.results:
                     self.buffers[result] = self._result(op, result, dying)
                 return [self.buffers[result] for result in op.results]
-            case Insert():
+            case GlobalLoad() if op.kind.symbol in self._stored:
+                return [self._state.index(op.kind.symbol)]
+            case Insert() | GlobalStore():
                 return self._take_over(op, op.operands, dying)
             case If():
                 before = set(self._busy)
@@ -150,7 +158,9 @@ class MemoryPlan:
         return results
 
 
-def planned_buffers(block: Block, found: dict[Value, int] | None = None) -> dict[Value, int]:
+def planned_buffers(
+    block: Block, state: Sequence[str] = (), found: dict[Value, int] | None = None
+) -> dict[Value, int]:
     """The buffer of each tensor in the workspace, as IR whose memory is planned states it."""
     buffers = {} if found is None else found
 
@@ -163,11 +173,13 @@ def planned_buffers(block: Block, found: dict[Value, int] | None = None) -> dict
             if op.kind.buffers is None:
                 raise Error("code is generated after plan-memory", op.location)
             buffers.update(zip(op.results, op.kind.buffers))
+        elif isinstance(op.kind, GlobalLoad) and op.result.is_tensor:
+            buffers[op.result] = state.index(op.kind.symbol)
         elif isinstance(op.kind, Insert | For | While | If):
             passed = op.operands
             for region in op.regions:
                 share(region.args, passed)
-                planned_buffers(region, buffers)
+                planned_buffers(region, state, buffers)
                 passed = region.results
             from_region = isinstance(op.kind, While | If)
             share(op.results, op.regions[0].results if from_region else op.operands)

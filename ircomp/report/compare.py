@@ -1,8 +1,9 @@
-"""How far two sets of results are apart, in words."""
+"""How far two sets of results are apart."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,21 +11,39 @@ from ircomp.dtypes import float_info
 from ircomp.ir import Array
 
 
+class Difference(NamedTuple):
+    #: The largest, as it is and as a share of the largest expected value.
+    absolute: float
+    relative: float
+    cosine: float
+    #: How many elements are further apart than is allowed.
+    wrong: int
+
+
+def difference(found: Array, expected: Array, allowed: float | None = None) -> Difference:
+    """Of arrays of one shape. Unless a relative difference is ``allowed``, integers must be equal,
+    and floats may differ in the later half of their digits, since sums are reordered."""
+    is_exact = "float" not in expected.dtype.name and expected.dtype.kind != "c"
+    a, b = (x.astype(complex if x.dtype.kind == "c" else float).ravel() for x in (found, expected))
+    with np.errstate(all="ignore"):
+        differs = (found != expected).ravel() & ~(np.isnan(a) & np.isnan(b))
+        distance, finite = abs(a[differs] - b[differs]), np.isfinite(b)
+        scale, largest = float(abs(b[finite]).max(initial=0)), float(distance.max(initial=0))
+        a, b = a[finite] / (scale or 1), b[finite] / (scale or 1)
+        lengths = np.linalg.norm(a) * np.linalg.norm(b)
+        cosine = float(np.vdot(a, b).real / lengths) if lengths else float(not largest)
+    if allowed is None and not is_exact:
+        allowed = float(float_info(expected.dtype).eps) ** 0.5
+    wrong = len(distance) if allowed is None else int((~(distance <= scale * allowed)).sum())
+    return Difference(largest, largest / (scale or 1), cosine, wrong)
+
+
 def verdict(found: Sequence[Array], expected: Sequence[Array]) -> str:
-    """Integers must be equal. Floats may differ in the later half of their digits, counted from
-    the largest expected value, since sums are reordered."""
     if [x.shape for x in found] != [x.shape for x in expected]:
         return "DIFFERS in the shapes of its results"
-    largest = 0.0
-    for number, (ours, theirs) in enumerate(zip(found, expected)):
-        wrong = ours != theirs
-        if theirs.dtype.kind not in "iub":
-            a, b = (x.astype(complex if x.dtype.kind == "c" else float) for x in (ours, theirs))
-            wrong &= ~(np.isnan(a) & np.isnan(b))
-            distance = abs(a[wrong] - b[wrong])
-            largest = max(largest, distance.max(initial=0))
-            scale = abs(b[np.isfinite(b)]).max(initial=0)
-            wrong = ~(distance <= scale * float(float_info(theirs.dtype).eps) ** 0.5)
-        if wrong.any():
-            return f"DIFFERS in {wrong.sum()} of the {theirs.size} elements of result {number}"
+    differences = list(map(difference, found, expected))
+    for number, (apart, x) in enumerate(zip(differences, expected)):
+        if apart.wrong:
+            return f"DIFFERS in {apart.wrong} of the {x.size} elements of result {number}"
+    largest = max((apart.absolute for apart in differences), default=0)
     return f"matches, within {largest:.2g}" if largest else "matches exactly"

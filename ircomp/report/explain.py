@@ -43,7 +43,9 @@ class MatrixReport:
 class DispatchReport:
     kind: str
     location: Location | None
+    #: The lines of the text, or else the nodes of the model, that it computes.
     lines: list[int]
+    nodes: list[str]
     ops: list[str]
     results: list[str]
     #: The numbers of the dispatches whose results it reads.
@@ -69,6 +71,11 @@ class FunctionReport:
 def _work(dispatch: Op) -> list[Op]:
     ops = tensor_ops(dispatch.regions[0].ops)
     return [op for op in ops if op.operands and not isinstance(op.kind, Empty)]
+
+
+def _root(work: Sequence[Op], dispatch: Op) -> Op:
+    """The op that a dispatch goes by."""
+    return next(filter(as_contraction, work), dispatch)
 
 
 def _kind(ops: Sequence[Op]) -> str:
@@ -186,10 +193,12 @@ class _Reporter:
         sources = (storage(value).owner for value in op.captures)
         # Packs take the place of whatever made their operand, which is not in this dispatch.
         own = (x for x in (op, *work) if not isinstance(x.kind, Pack | AnyReshape))
+        places = sorted({x.location for x in own if x.location}, key=lambda place: place.line)
         report = DispatchReport(
             kind=_kind(work),
-            location=op.location,
-            lines=sorted({x.location.line for x in own if x.location}),
+            location=_root(work, op).location,
+            lines=sorted({place.line for place in places if not place.node}),
+            nodes=[place.node for place in places if place.node],
             ops=[_op_text(inner) for inner in work if not isinstance(inner.kind, AnyReshape)],
             results=[type_text(self.sizes.numbers(v.shape), v.element.name) for v in op.results],
             producers=sorted({self.numbers[x] for x in sources if x and x in self.numbers}),

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ircomp.report.explain import DispatchReport, FunctionReport, MatrixReport
 from ircomp.report.sizes import total
-from ircomp.report.text import counted, printable, quantity, shape_text, table
+from ircomp.report.text import counted, printable, quantity, shape_text, source_text, table
 
 _WIDTH = 100
 
@@ -41,6 +41,7 @@ def facts(dispatch: DispatchReport) -> list[tuple[str, str]]:
     listed = [
         ("ops", ", ".join(dispatch.ops)),
         ("lines", _ranges(dispatch.lines)),
+        ("nodes", ", ".join(dispatch.nodes)),
         ("reads", ", ".join(f"#{number}" for number in dispatch.producers)),
         (
             "runs",
@@ -58,7 +59,7 @@ def facts(dispatch: DispatchReport) -> list[tuple[str, str]]:
 def row(dispatch: DispatchReport) -> list[str]:
     return [
         dispatch.kind,
-        str(dispatch.location.line) if dispatch.location else "",
+        source_text(dispatch.location),
         ", ".join(dispatch.results),
         quantity(dispatch.operations, "FLOP"),
         quantity(dispatch.bytes, "B"),
@@ -66,9 +67,9 @@ def row(dispatch: DispatchReport) -> list[str]:
 
 
 def report_text(report: FunctionReport, target: str) -> str:
-    heading = ["#", "kind", "line", "result", "arithmetic", "traffic"]
+    heading = ["#", "kind", "source", "result", "arithmetic", "traffic"]
     rows = [[f"#{number}", *row(dispatch)] for number, dispatch in enumerate(report.dispatches)]
-    head, *tabled = table([heading, *rows], "<<><>>")
+    head, *tabled = table([heading, *rows], "<<<<>>")
     lines = [f"@{printable(report.name)} for {target}: {summary(report)}"]
     lines += ["", head] if rows else []
     for line, dispatch in zip(tabled, report.dispatches):

@@ -15,7 +15,7 @@ from ircomp.ir import Function, Module, Op, index
 from ircomp.plan import cost, tiling
 from ircomp.plan.cost import Candidate, Machine
 from ircomp.plan.tiling import Figures, Tile
-from ircomp.report.text import counted, printable, quantity, shape_text, table
+from ircomp.report.text import counted, printable, quantity, shape_text, source_text, table
 from ircomp.targets import Target
 
 _SHOWN_CANDIDATES, _SHOWN_OPS = 3, 12
@@ -44,8 +44,7 @@ class Entry:
         """The ops that one line of the source expands to have no names of their own."""
         names, seen = {}, Counter[str]()
         for op in self.candidates[0].figures.ops:
-            line = op.location.line if op.location else 0
-            name = f"%{op.result.name}" if op.result.name else f"line {line}"
+            name = f"%{op.result.name}" if op.result.name else source_text(op.location)
             seen[name] += 1
             names[op] = name if seen[name] == 1 else f"{name} ({seen[name]})"
         return names

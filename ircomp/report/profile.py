@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import timeit
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -14,7 +15,7 @@ from ircomp.backend.peak import measure_peak
 from ircomp.ir import Array
 from ircomp.loops.functions import LoweredFunction
 from ircomp.report.explain import DispatchReport, report
-from ircomp.report.text import counted, printable, quantity, table
+from ircomp.report.text import counted, printable, quantity, source_text, table
 from ircomp.runtime.library import Compiled
 from ircomp.targets import Target
 
@@ -72,13 +73,37 @@ def profile_text(
     counters, whole, calls = _fastest(program, lambda: program[name](*inputs))
     times, peak, lanes = counters.tolist(), measure_peak(target), target.vector_bytes // 4
     rows = [["#", "source", "kind", "result", "time", "share", "rate", "of limit"]]
-    for n, (dispatch, seconds) in enumerate(zip(report(lowered, target, inputs).dispatches, times)):
+    found = enumerate(zip(report(lowered, target, inputs).dispatches, times))
+    by_op = defaultdict[str, list[float]](list)
+
+    def spent(seconds: float) -> list[str]:
+        return [f"{seconds * 1e6:,.1f} µs", f"{seconds / (sum(times) or 1):.1%}"]
+
+    for n, (dispatch, seconds) in sorted(found, key=lambda entry: -entry[1][1]):
         place = dispatch.location
-        source = f"{Path(place.file).name}:{place.line}" if place else ""
-        spent = [f"{seconds * 1e6:,.1f} µs", f"{seconds / (sum(times) or 1):.1%}"]
+        source = (
+            f"{Path(place.file).name}:{place.line}"
+            if place and not place.node
+            else source_text(place)
+        )
         speed = _speed(dispatch, seconds, peak * 1e9 / lanes, lanes, threads)
-        rows.append([f"#{n}", source, dispatch.kind, ", ".join(dispatch.results), *spent, *speed])
+        rows.append(
+            [f"#{n}", source, dispatch.kind, ", ".join(dispatch.results), *spent(seconds), *speed]
+        )
+        by_op[(place and place.op_type) or dispatch.kind].append(seconds)
+    totals = [["source op", "dispatches", "time", "share"]]
+    for op, each in sorted(by_op.items(), key=lambda entry: -sum(entry[1])):
+        totals.append([op, str(len(each)), *spent(sum(each))])
     timing = f"{whole * 1e3:.3f} ms on {counted(threads, 'thread')}, the best of {calls} calls"
     memory = quantity(_copy_speed(_LARGEST_COPY), "B/s")
     limits = f"limits of one core: {peak:.1f} GFLOP/s in f32, {memory} from memory"
-    return "\n".join([*table(rows, "<<<<>>>>"), f"@{printable(name)}: {timing}", limits])
+    return "\n".join(
+        [
+            *table(rows, "<<<<>>>>"),
+            "",
+            *table(totals, "<>>>"),
+            "",
+            f"@{printable(name)}: {timing}",
+            limits,
+        ]
+    )

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ircomp.errors import Location
+
+_SOURCE_WIDTH = 48
+
 
 def printable(text: str) -> str:
     """Names from the user's files must not drive the terminal."""
@@ -38,3 +42,10 @@ def quantity(number: float | None, unit: str) -> str:
     while number >= 999.5 and len(prefixes) > 1:
         number, prefixes = number / 1000, prefixes[1:]
     return f"{number:.3g} {prefixes[0]}{unit}"
+
+
+def source_text(place: Location | None) -> str:
+    """For a column of a table. The end of a node's name says the most."""
+    if place is None or len(place.short) <= _SOURCE_WIDTH:
+        return place.short if place else ""
+    return f"{place.op_type} …{place.short[len(place.op_type) + 2 - _SOURCE_WIDTH :]}"

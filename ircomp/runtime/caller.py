@@ -6,6 +6,7 @@ import ctypes
 import math
 import re
 import struct
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 from ircomp.dtypes import named_dtype
 from ircomp.errors import Error
 from ircomp.runtime.description import MAX_INTERFACE_RANK, Description, Export
-from ircomp.runtime.signature import NARROW_INTEGERS, checked_arguments, returned
+from ircomp.runtime.signature import NARROW_INTEGERS, checked_arguments, in_order, returned
 
 MAX_THREADS = 1024
 _TENSOR_WORDS = 1 + MAX_INTERFACE_RANK
@@ -44,14 +45,16 @@ class Image(ABC):
 
 
 class Contexts:
-    """As many contexts as there have been calls at the same time."""
+    """As many contexts as there have been calls at the same time; or, if they hold state, one,
+    for which callers take turns."""
 
     def __init__(self, image: Image, threads: int | None) -> None:
         if threads is not None and not (
             isinstance(threads, int | np.integer) and 0 <= threads <= MAX_THREADS
         ):
             raise Error(f"threads must be from 1 to {MAX_THREADS}, or 0 for all, not {threads!r}")
-        self.image, self._threads = image, int(threads or 0)
+        self.image, self.threads = image, int(threads or 0)
+        self.turn = threading.Lock() if image.description.has_state else None
         self._all: list[int] = []
         self.free_result = self._bind("result_free", None, c_void_p)
         destroy = self._bind("context_destroy", None, c_void_p)
@@ -65,11 +68,16 @@ class Contexts:
         return CFUNCTYPE(result, *parameters)(address)
 
     def create(self) -> int:
-        context: int | None = self._bind("context_create", c_void_p, c_int)(self._threads)
+        context: int | None = self._bind("context_create", c_void_p, c_int)(self.threads)
         if context is None:
             raise Error(self._bind("context_error", c_char_p, c_void_p)(None).decode())
         self._all.append(context)
         return context
+
+    def reset(self) -> None:
+        if self.turn:
+            with self.turn:
+                self._bind("context_reset", None, c_void_p)(self._all[0])
 
     def failure(self, context: int, status: int) -> Error:
         """The description has the error's place, and the library's text adds any sizes."""
@@ -90,7 +98,7 @@ class Contexts:
         return list(map(int, total))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Contexts, (self.image, self._threads)
+        return Contexts, (self.image, self.threads)
 
 
 def _destroy_all(destroy: Callable[[int], None], contexts: list[int], image: Image) -> None:
@@ -139,7 +147,8 @@ class Function:
         #: Result shapes by argument shapes that passed the check; empty if it takes a query.
         self._known: dict[tuple[Shape, ...], list[Shape]] = {}
 
-    def __call__(self, *given: Any) -> Any:
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        given = in_order(self.signature, positional, named) if named else positional
         arrays = given if self._are_exact(given) else self._converted(given)
         key = tuple([array.shape for array in arrays])
         shapes = self._known.get(key)
@@ -201,6 +210,11 @@ class Function:
 
     def _run(self, entry: Callable[..., int], arguments: bytes, tensors: Any) -> None:
         contexts = self._contexts
+        if contexts.turn:
+            with contexts.turn:
+                if status := entry(contexts.idle[0], arguments, tensors):
+                    raise contexts.failure(contexts.idle[0], status)
+            return
         try:
             context = contexts.idle.pop()
         except IndexError:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ircomp.dtypes import DTYPES
 from ircomp.errors import Error, Location
-from ircomp.runtime.signature import Port, Signature
+from ircomp.runtime.signature import Port, Signature, restore_fields
 
 INTERFACE_VERSION = 1
 SECTION = ".ircomp.description"
@@ -37,6 +37,10 @@ class Description:
     #: Status ``n`` is ``errors[n - 1]``, in the form of ``error_fields``.
     errors: tuple[dict[str, Any], ...]
     counters: int
+    #: Whether a context holds anything from one call to the next.
+    has_state: bool = False
+
+    __setstate__ = restore_fields
 
     def to_json(self) -> str:
         return json.dumps({"interface_version": INTERFACE_VERSION, **asdict(self)})
@@ -56,6 +60,7 @@ class Description:
             tuple(map(_export, fields["functions"])),
             tuple(fields["errors"]),
             fields["counters"],
+            fields.get("has_state", False),
         )
         description._check()
         return description
@@ -80,8 +85,8 @@ class Description:
         if "file" not in fields:
             return Error(fields["message"])
         cut = " " * (fields["column"] - _SOURCE_MARGIN) if fields["source"] else ""
-        place = Location(fields["file"], fields["line"], fields["column"], cut + fields["source"])
-        return Error(fields["message"], place)
+        place = fields["file"], fields["line"], fields["column"], cut + fields["source"]
+        return Error(fields["message"], Location(*place, fields.get("node", "")))
 
 
 def error_fields(error: Error) -> dict[str, Any]:
@@ -89,7 +94,7 @@ def error_fields(error: Error) -> dict[str, Any]:
         return {"message": error.message}
     source = at.text[max(0, at.column - _SOURCE_MARGIN) : at.column + _SOURCE_MARGIN]
     place = {"file": at.file, "line": at.line, "column": at.column, "source": source}
-    return {"message": error.message, **place}
+    return {"message": error.message, **place, "node": at.node}
 
 
 def _export(fields: dict[str, Any]) -> Export:

@@ -30,6 +30,12 @@ class Compiled(Program):
             [Function(self._contexts, export) for export in exports],
         )
 
+    def context(self) -> Compiled:
+        return Compiled(self._contexts.image, self._contexts.threads)
+
+    def reset(self) -> None:
+        self._contexts.reset()
+
     def counters(self) -> list[int]:
         """What profiling code has counted since this was last asked."""
         return self._contexts.take_counters()

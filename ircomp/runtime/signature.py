@@ -5,7 +5,7 @@ from __future__ import annotations
 import cmath
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,16 @@ from ircomp.dtypes import named_dtype, rounded
 from ircomp.errors import Error
 from ircomp.runtime.foreign import as_array
 
-#: Element types whose arrays differ from their memory form.
-NARROW_INTEGERS = ("i2", "i4")
+#: Element types whose arrays differ from their memory form, with the NumPy types of those arrays.
+NARROW_INTEGERS = {"i2": "int2", "i4": "int4", "ui2": "uint2", "ui4": "uint4"}
+
+
+def restore_fields(record: Any, state: Sequence[Any]) -> None:
+    """Unpickle a record that may have been stored before its last fields were added."""
+    for number, field in enumerate(fields(record)):
+        object.__setattr__(
+            record, field.name, state[number] if number < len(state) else field.default
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +38,10 @@ class Port:
     dtype: str
     shape: tuple[int | str | None, ...]
     is_tensor: bool
+    #: Whether the source says what sign its integers have. MLIR does not, so either is taken.
+    has_sign: bool = False
+
+    __setstate__ = restore_fields
 
     def __str__(self) -> str:
         sizes = "".join(f"{extent if isinstance(extent, int) else '?'}x" for extent in self.shape)
@@ -49,7 +61,7 @@ class Signature:
 
 def _from_python_number(port: Port, number: complex) -> NDArray[Any]:
     dtype = named_dtype(port.dtype)
-    if dtype.kind in "ib":
+    if dtype.kind in "iub":
         if not isinstance(number, int):
             raise ValueError(type(number).__name__)
         bits = 64 if port.element == "index" else int(port.element.lstrip("sui"))
@@ -69,20 +81,34 @@ def _from_python_number(port: Port, number: complex) -> NDArray[Any]:
 
 def _in_memory(port: Port, given: Any) -> NDArray[Any]:
     """A ``ValueError`` says what was given instead."""
-    if not port.is_tensor and type(given) in (bool, int, float, complex):
+    is_scalar = not port.is_tensor or (port.has_sign and not port.shape)
+    if is_scalar and type(given) in (bool, int, float, complex):
         return _from_python_number(port, given)
     array, dtype = as_array(given), named_dtype(port.dtype)
     if port.element in NARROW_INTEGERS:
-        if array.dtype.name.lstrip("u") in ("int8", f"int{port.element[1]}"):
-            spare = 8 - int(port.element[1])
+        if array.dtype.name.lstrip("u") in ("int8", f"int{port.element[-1]}"):
+            spare = 8 - int(port.element[-1])
             return np.asarray((array.view(np.int8) << spare) >> spare)
     elif array.dtype == dtype:
         return array
-    elif array.dtype.kind in "iu" and dtype.kind == "i" and array.itemsize == dtype.itemsize:
+    elif array.dtype.name == f"u{dtype.name}" and not port.has_sign:
         return array.view(dtype) if array.dtype.isnative else array.astype(dtype)
     elif array.dtype.name == dtype.name:
         return array.astype(dtype)
     raise ValueError(type(given).__name__ if array.dtype.kind in "OUS" else str(array.dtype))
+
+
+def in_order(signature: Signature, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    """Positional and keyword arguments as one list."""
+    names = [port.name for port in signature.arguments]
+    wanted, listed = names[len(given) :], ", ".join(map(repr, names)) or "none"
+    for name in named:
+        if name not in wanted:
+            problem = "is given twice" if name in names else "is not an argument"
+            raise Error(f"{name!r} {problem}: @{signature.name} takes {listed}")
+    if missing := [name for name in wanted if name not in named]:
+        raise Error(f"{missing[0]!r} is missing: @{signature.name} takes {listed}")
+    return [*given, *(named[name] for name in wanted)]
 
 
 def checked_arguments(signature: Signature, given: Sequence[Any]) -> list[NDArray[Any]]:
@@ -113,14 +139,27 @@ def checked_arguments(signature: Signature, given: Sequence[Any]) -> list[NDArra
     return arrays
 
 
+class Results(tuple[NDArray[Any], ...]):
+    """Several results: a tuple that can also be indexed by their ``names``."""
+
+    names: Sequence[str] = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) and key not in self.names:
+            raise NoSuchName(f"there is no result {key!r}: there is {', '.join(self.names)}")
+        return super().__getitem__(self.names.index(key) if isinstance(key, str) else key)
+
+
+def as_returned(port: Port, array: NDArray[Any]) -> NDArray[Any]:
+    """From its memory form."""
+    narrow = NARROW_INTEGERS.get(port.element)
+    return array.astype(named_dtype(narrow)) if narrow else array
+
+
 def returned(signature: Signature, arrays: Sequence[NDArray[Any]]) -> Any:
     """One array, a tuple for several, None for none."""
-    results = tuple(
-        array.astype(named_dtype(f"int{port.element[1]}"))
-        if port.element in NARROW_INTEGERS
-        else array
-        for port, array in zip(signature.results, arrays)
-    )
+    results = Results(map(as_returned, signature.results, arrays))
+    results.names = [port.name for port in signature.results]
     return results[0] if len(results) == 1 else results or None
 
 
@@ -135,7 +174,7 @@ class Program(Mapping[str, Callable[..., Any]]):
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
         if name not in self._functions:
-            raise NoSuchFunction(f"there is no public function @{name}; there is {self._names()}")
+            raise NoSuchName(f"there is no public function @{name}; there is {self._names()}")
         return self._functions[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -144,6 +183,14 @@ class Program(Mapping[str, Callable[..., Any]]):
     def __len__(self) -> int:
         return len(self._functions)
 
+    def context(self) -> Program:
+        """The same functions with a state of their own. The weights are shared."""
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Go back to the state before the first call."""
+        raise NotImplementedError
+
     def _names(self) -> str:
         return ", ".join(f"@{name}" for name in self) or "none"
 
@@ -151,5 +198,5 @@ class Program(Mapping[str, Callable[..., Any]]):
         return f"<ircomp.Program {self._names()}>"
 
 
-class NoSuchFunction(Error, KeyError):
+class NoSuchName(Error, KeyError):
     pass

@@ -140,7 +140,7 @@ def check(cases, target_name, inputs=mixed_inputs):
         expected = evaluate(case.kind, case.types, xs)
         bits = [x.view(np.uint8).reshape(len(x), -1) for x in (actual, expected.copy())]
         right = (bits[0] == bits[1]).all(axis=1) | (np.isnan(actual) & np.isnan(expected))
-        if actual.dtype == ml_dtypes.float4_e2m1fn and not case.kind.to:
+        if actual.dtype.name.startswith(("float4", "float6")) and not case.kind.to:
             right |= (actual == 0) & (expected == 0)  # NaN, of either sign, becomes a zero.
         if case.kind.op.partition(".")[2] in INEXACT:
             close = ulps(actual, expected) <= (4 if actual.itemsize >= 4 else 1)

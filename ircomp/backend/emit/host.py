@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TypeAlias
 
 from ircomp.analysis.overwrites import destinations, storage
 from ircomp.analysis.signatures import shape_ops, signature_of
+from ircomp.backend.emit.host_state import HostState, state_layout
 from ircomp.backend.emit.host_values import CONTEXT, PARAMETERS, RESULTS, HostValues, symbol_of
 from ircomp.backend.emit.indices import operand_or_true
 from ircomp.backend.emit.statements import SLOT, emit_launch
@@ -18,7 +19,7 @@ from ircomp.errors import Error
 from ircomp.ir import Block, Function, Leaf, Op, Symbol, Value, index
 from ircomp.loops.dispatch import Launch
 from ircomp.loops.functions import LoweredFunction, Version
-from ircomp.ops.control import Assert, Dispatch, For, If, While
+from ircomp.ops.control import Assert, Dispatch, For, GlobalLoad, GlobalStore, If, While
 from ircomp.ops.movement import AnyReshape
 from ircomp.ops.scalar import Constant, is_wide_integer
 from ircomp.ops.tensor import Barrier, FromElements, Insert
@@ -48,6 +49,9 @@ class _Host:
         self.closure, self.closure_slots = self.code.opaque(Operand("ptr", "%slots")), 1
         self.records = self.code.call("ptr", 1, "rt.buffers", CONTEXT)
         self.weights = self.code.call("ptr", 1, "rt.weights")
+        self.state = HostState(self.values, lowered.state)
+        #: What the function stores to globals. That happens last, when nothing can fail any more.
+        self.stores: dict[str, Value] = {}
 
     # Buffers
 
@@ -65,18 +69,27 @@ class _Host:
             code.return_if(lacking, literal("i32", OUT_OF_MEMORY))
         self.values.define(value, code.load("ptr", 1, record))
 
-    def exchange(self, values: Sequence[Value], to: Sequence[Value]) -> None:
-        """Give the buffers of ``to`` the memory that holds ``values``."""
-        buffers, code = self.lowered.buffers, self.code
-        held, wanted = ([buffers[storage(v)] for v in side if v.is_tensor] for side in (values, to))
+    def buffers(self, values: Iterable[Value]) -> list[int]:
+        return [self.lowered.buffers[storage(value)] for value in values if value.is_tensor]
+
+    def exchange(self, values: Iterable[Value], wanted: Sequence[int]) -> None:
+        """Give the ``wanted`` buffers the memory that holds ``values``."""
+        held, code = self.buffers(values), self.code
         for number, second in enumerate(wanted):
             if (first := held[number]) != second:
+                self.state.will_overwrite(min(first, second))
                 records = [self.record(first), self.record(second)]
-                for contents, record in zip(
-                    [code.load("i64", 2, r) for r in records], records[::-1]
-                ):
-                    code.store(contents, record)
+                contents = [code.load("i64", 2, record) for record in records]
+                code.store(contents[0], records[1])
+                code.store(contents[1], records[0])
                 held = [first if buffer == second else buffer for buffer in held]
+
+    def store_state(self) -> None:
+        names = list(self.lowered.state)
+        for name, value in self.stores.items():
+            self.state.store(name, value)
+        wanted = [names.index(name) for name, value in self.stores.items() if value.is_tensor]
+        self.exchange(self.stores.values(), wanted)
 
     # Ops
 
@@ -99,7 +112,13 @@ class _Host:
                     data, scalar = values.operand(op.result), memory_type(op.result.element)
                     for position, value in enumerate(op.operands):
                         self.store_scalar(value, code.offset(data, scalar, position))
+                case GlobalLoad():
+                    record = self.record(list(self.lowered.state).index(kind.symbol))
+                    self.state.load(kind.symbol, op.result, record)
+                case GlobalStore():
+                    (self.stores[kind.symbol],) = op.operands
                 case Insert():
+                    self.state.will_overwrite(*self.buffers(op.results))
                     values.define(op.result, values.operand(op.operands[1]))
                     values.store(op.operands[0], op.result, op.operands[2:])
                 case Assert():
@@ -133,11 +152,13 @@ class _Host:
                 values.scalar_op(inner)
             self.check_sizes(inner)
         if is_in_place(op, self.lowered.buffers):
+            self.state.will_overwrite(*self.buffers(op.results))
             values.define(op.result, values.operand(destinations(op)[0]))
         else:
             for result in op.results:
                 self.allocate(result)
-        start = code.call("i64", 1, "rt.clock") if self.unit.options.profile else None
+        is_timed = self.unit.options.profile and self.lowered.function.public
+        start = code.call("i64", 1, "rt.clock") if is_timed else None
         self.launch_first_of(self.lowered.dispatches[op])
         if start:  # The counters are in the order of the dispatches.
             counters = code.call("ptr", 1, "rt.counters", CONTEXT)
@@ -190,7 +211,7 @@ class _Host:
     def run_and_yield(self, block: Block, to: Sequence[Value], slots: Slots) -> None:
         self.run(block)
         self.send(block.results, slots)
-        self.exchange(block.results, to)
+        self.exchange(block.results, self.buffers(to))
 
     def _if(self, op: Op, out: Slots) -> None:
         arms = (partial(self.run_and_yield, block, op.results, out) for block in op.regions)
@@ -279,18 +300,28 @@ def emit_variant(
     """Add the code for one target."""
     unit = Unit(generated, options)
     emitted: dict[Launch, tuple[str, list[Leaf | Value]]] = {}
-    for lowered in functions:
+    initializer = ""
+    for lowered in sorted(functions, key=lambda lowered: not lowered.function.initializes):
         function, body = lowered.function, lowered.function.body
         if any(len(value.shape) > MAX_INTERFACE_RANK for value in (*body.args, *body.results)):
             message = f"arguments and results may have at most {MAX_INTERFACE_RANK} dimensions"
             raise Error(message, function.location)
         (ops, allocated), host = shape_ops(function), _Host(unit, lowered, emitted)
         host.values.read_arguments(with_data=True)
+        if initializer:
+            host.state.enter(initializer)
         host.run(body)
         host.write_results(allocated)
+        host.store_state()
+        if initializer:
+            host.state.leave()
         host.code.line("ret i32 0")
         host.code.entry.append(f"%slots = alloca [{host.closure_slots} x i128]")
         call = unit.define("call", "i32", PARAMETERS, host.code)
-        shapes = _shapes_function(unit, function, ops, allocated)
-        unit.variant.entries.append(Entry(signature_of(function), tuple(allocated), call, shapes))
-        generated.buffers = max(generated.buffers, 1 + max(lowered.buffers.values(), default=-1))
+        buffers = max(len(lowered.state), 1 + max(lowered.buffers.values(), default=-1))
+        generated.buffers = max(generated.buffers, buffers)
+        if function.initializes:
+            initializer, generated.state_words = call, state_layout(lowered.state)[1]
+        else:
+            shapes = _shapes_function(unit, function, ops, allocated)
+            unit.variant.entries.append(Entry(signature_of(function), (*allocated,), call, shapes))

@@ -36,6 +36,7 @@
 @rt.guard_pages = external constant i1
 @rt.buffer_count = external constant i64
 @rt.counter_count = external constant i64
+@rt.state_count = external constant i64
 @rt.messages = external constant i8
 @rt.least_features = external constant %Feature
 @rt.unfit = external global i8
@@ -475,6 +476,20 @@ define internal ptr @rt.counters(ptr %context) alwaysinline nounwind {
   ret ptr %counters
 }
 
+define internal ptr @rt.state(ptr %context) alwaysinline nounwind {
+  %counters = call ptr @rt.counters(ptr %context)
+  %count = load i64, ptr @rt.counter_count
+  %state = getelementptr i64, ptr %counters, i64 %count
+  ret ptr %state
+}
+
+; The next call initializes the state, in the memory that it has now.
+define internal void @rt.context_reset(ptr %context) nounwind {
+  %state = call ptr @rt.state(ptr %context)
+  store i64 0, ptr %state
+  ret void
+}
+
 @rt.quota_file = private constant [23 x i8] c"/sys/fs/cgroup/cpu.max\00"
 @rt.quota_mode = private constant [3 x i8] c"re\00"
 @rt.quota_format = private constant [8 x i8] c"%lu %lu\00"
@@ -526,7 +541,7 @@ done:
   ret i64 %some
 }
 
-; One block holds the context, then from byte 640 its threads, buffers and counters.
+; One block holds the context, then from byte 640 its threads, buffers, counters and state.
 define internal ptr @rt.context_create(i32 %wanted) nounwind {
   %variant = call i32 @rt.best_variant()
   %unfit = icmp slt i32 %variant, 0
@@ -546,7 +561,9 @@ allocate:
   %threads.end = getelementptr %Thread, ptr inttoptr (i64 640 to ptr), i64 %threads
   %buffers.end = getelementptr %Buffer, ptr %threads.end, i64 %buffer_count
   %counters.end = getelementptr i64, ptr %buffers.end, i64 %counter_count
-  %bytes = ptrtoint ptr %counters.end to i64
+  %state_count = load i64, ptr @rt.state_count
+  %state.end = getelementptr i64, ptr %counters.end, i64 %state_count
+  %bytes = ptrtoint ptr %state.end to i64
   %context = call ptr @rt.allocate(i64 %bytes)
   %refused = icmp eq ptr %context, null
   br i1 %refused, label %failed, label %fill

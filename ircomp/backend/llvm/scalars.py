@@ -149,7 +149,7 @@ def _float_power(x: Lanes, exponent: Lanes) -> Lanes:
 def _convert(name: str, x: Lanes, source: ScalarType, to: ScalarType) -> Lanes:
     scalar = register_type(to)
     if name == "bitcast":
-        # Four-bit floats are held in a byte.
+        # Narrower floats are held in a byte.
         return x.resized(scalar) if to.bits < 8 else x.cast("bitcast", scalar)
     if source.kind == "float":
         x = widen(x, source)

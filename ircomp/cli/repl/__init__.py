@@ -166,7 +166,7 @@ def run(args: Namespace) -> int:
     if args.file == "-":
         args.usage_error("standard input is for commands, among which IR may be pasted")
     if args.file:
-        repl.session.do_load(args.file, *args.parameters)
+        repl.session.load(args)
     try:
         if sys.stdin.isatty():
             from ircomp.cli.repl.prompt import line_reader

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import shlex
 import sys
-from argparse import ArgumentTypeError
+from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -109,13 +109,16 @@ class Session:
 
     def do_load(self, file: str, *parameters: str) -> None:
         """load FILE [WEIGHTS]...: read a program, and files of its named weights"""
-        paths = [str(Path(path).expanduser()) for path in (file, *parameters)]
+        path, *weights = (str(Path(path).expanduser()) for path in (file, *parameters))
         if file == "-":
             raise Error("paste the IR instead")
+        self.load(Namespace(file=path, parameters=weights, dim=[], state=[]))
+
+    def load(self, source: Namespace) -> None:
         with progress(1) as step:
             step("read")
-            module = files.read_module(paths[0], paths[1:])
-        self.start(Path(file).name, module)
+            module = files.read_module(source)
+        self.start(Path(source.file).name, module)
 
     def do_print(self, what: str = "") -> None:
         """print [@F | N | %V]: all, a function, dispatch N, or a value's producers and users"""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from ircomp.errors import Error, Location
 from ircomp.frontends.mlir import literals
-from ircomp.ir import AffineMap, Leaf
+from ircomp.ir import DYNAMIC, AffineMap
 from ircomp.ir.limits import MAX_NESTING
 from ircomp.ir.types import I1, INDEX, SCALAR_TYPES, Encoding, ScalarType, TensorType, Type
 from ircomp.ops.builder import check_limits
@@ -18,7 +18,6 @@ from ircomp.ops.builder import check_limits
 T = TypeVar("T")
 
 #: The extent ``?`` of a type as it is written. Values get inferred extents in its place.
-UNKNOWN = Leaf("?").expr
 #: ``!hal.buffer_view``, which stands for whatever tensor it holds. It is compared by identity.
 BUFFER_VIEW = TensorType((), I1)
 _HAL_TYPES: dict[str, Type] = {
@@ -108,7 +107,7 @@ def _tensor_type(sizes: str, element: ScalarType) -> TensorType:
     extents = "".join(sizes.split()).split("x")[:-1]
     if "*" in extents:
         raise Error("unranked tensors are not supported")
-    shape = tuple(UNKNOWN if extent == "?" else int(extent[:30]) for extent in extents)
+    shape = tuple(DYNAMIC if extent == "?" else int(extent[:30]) for extent in extents)
     check_limits(type := TensorType(shape, element))
     return type
 

@@ -12,7 +12,7 @@ import numpy as np
 from ircomp.dtypes import rounded
 from ircomp.errors import Error
 from ircomp.ir import F64, Array, ScalarType, Type
-from ircomp.ir.types import sign_extended
+from ircomp.ir.types import sign_extended, static_shape
 from ircomp.ops.scalar import real_type
 
 #: What stands between the quotes where a long hex string was cut out, before its number.
@@ -22,13 +22,6 @@ BLOB_MARK = "\x00blob"
 class Literal(NamedTuple):
     type: Type
     data: Array
-
-
-def static_shape(type: Type) -> tuple[int, ...]:
-    shape = tuple(extent for extent in type.shape if isinstance(extent, int))
-    if len(shape) != len(type.shape):
-        raise Error(f"a constant needs a static shape, not {type}")
-    return shape
 
 
 def _integers(tokens: Sequence[str], element: ScalarType) -> Array:

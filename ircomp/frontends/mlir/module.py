@@ -12,9 +12,11 @@ from ircomp.frontends.mlir.cursor import BUFFER_VIEW, Cursor, Item, Source, unqu
 from ircomp.frontends.mlir.read_outlined import imported
 from ircomp.frontends.mlir.read_util import GLOBALS, global_definition
 from ircomp.frontends.mlir.reader import Reader, Scope, normalized, operations, reader_for
-from ircomp.ir import Function, Module, Type, Value
+from ircomp.ir import Function, Label, Module, Type, Value
+from ircomp.ir.core import INITIALIZER, labelled_arguments
 from ircomp.ir.limits import MAX_EXPANDED_OPS, MAX_NESTING
 from ircomp.ops import build
+from ircomp.ops.builder import require
 from ircomp.ops.control import GlobalLoad, GlobalStore, check_types
 from ircomp.ops.scalar import Constant
 from ircomp.ops.tensor import Parameter
@@ -102,7 +104,7 @@ class ModuleReader:
             return []
 
         body = r.b.block([], run_all)
-        return [Function("<initializer>", body, False, r.b.location, True)] if body.ops else []
+        return [Function(INITIALIZER, body, False, r.b.location, True)] if body.ops else []
 
     def _collect(self, items: Sequence[Item]) -> None:
         for item in items:
@@ -172,7 +174,9 @@ class ModuleReader:
         r.symbol()
         if not any(part.kind in ("region", "{") for part in item.children):
             raise Error(f"@{name} has no body: external functions are not supported")
+        argument_labels = _labels(r, r.peek())
         arguments = r.listed("(", Reader.argument)
+        result_labels = _labels(r, r.peek(1) if r.sees("->") else None)
         declared: list[Type] = []
         if r.accept("->"):
             declared = r.listed("(", _result_type) if r.sees("(") else [r.type()]
@@ -199,7 +203,15 @@ class ModuleReader:
             if type is BUFFER_VIEW:
                 type = viewed.get(argument) or self._reflected(r, attributes, position)
             args.append(Value.fresh(type, argument))
-        return Function(name, r.b.block_of(args, body), public, location)
+        if argument_labels:
+            ranks = [len(label.dims or arg.shape) for label, arg in zip(argument_labels, args)]
+            require(ranks == [len(arg.shape) for arg in args], "expected a name for each dim")
+            args, names = labelled_arguments([arg.type for arg in args], argument_labels), args
+            for arg, written in zip(args, names):
+                arg.name = written.name
+        require(len(result_labels) in (0, len(declared)), "expected a name for each result")
+        block = r.b.block_of(args, body)
+        return Function(name, block, public, location, False, argument_labels, result_labels)
 
     def _viewed(self, outer: Reader, function: Item) -> dict[str, Type]:
         """The tensor type of each buffer view, from where it is imported or passed on."""
@@ -245,3 +257,19 @@ def _stored_globals(item: Item) -> Iterator[str]:
         yield from symbols(item)
     for child in item.children:
         yield from _stored_globals(child) if child.children else ()
+
+
+def _labels(r: Reader, listed: Item | None) -> tuple[Label, ...]:
+    """What the dictionaries in a list of arguments or results say of their names."""
+    found = (
+        r.nested(item).fields() for item in (listed.children if listed else ()) if item.kind == "{"
+    )
+    return tuple(
+        Label(
+            r.field(fields, "ircomp.name", str),
+            r.field(fields, "ircomp.unsigned", bool, False),
+            r.field(fields, "ircomp.dims", [str], ()),
+        )
+        for fields in found
+        if "ircomp.name" in fields
+    )

@@ -15,6 +15,7 @@ import numpy as np
 from ircomp.errors import Error
 from ircomp.frontends.mlir import literals
 from ircomp.ir import Array, Module, Op, TensorType, Value
+from ircomp.ir.types import static_shape
 from ircomp.ops.rewrite import Rewriter
 from ircomp.ops.scalar import Constant
 from ircomp.ops.tensor import Parameter
@@ -122,7 +123,7 @@ def _from_array(given: Any) -> Stored:
 
 def _is_packed(stored: Stored, type: TensorType) -> bool:
     """Whether elements share bytes, by the rule of the format. Checks the type and the shape."""
-    shape, element = literals.static_shape(type), type.element
+    shape, element = static_shape(type), type.element
     if stored.dtype is None:  # IREE's runtime gives an i1 a whole byte.
         return element.bits in (2, 4)
     same = (element.dtype.name, "int8" if element.bits < 8 else "", f"int{element.bits}")
@@ -137,7 +138,7 @@ def _is_packed(stored: Stored, type: TensorType) -> bool:
 
 
 def _as_tensor(stored: Stored, type: TensorType) -> Array:
-    packed, element, shape = _is_packed(stored, type), type.element, literals.static_shape(type)
+    packed, element, shape = _is_packed(stored, type), type.element, static_shape(type)
     wanted = literals.packed_bytes(type) if packed else math.prod(shape) * element.bytes
     if stored.size != wanted:
         raise Error(f"it has {stored.size} bytes, not {wanted}")

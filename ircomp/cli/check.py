@@ -1,0 +1,94 @@
+"""``ircomp check``: the compiled code's error against its source, its time and its size."""
+
+from __future__ import annotations
+
+import re
+import sys
+import timeit
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from ircomp import frontends
+from ircomp.backend.library import jit
+from ircomp.cli import files, references
+from ircomp.cli.compiling import compiling
+from ircomp.cli.signals import stoppable
+from ircomp.interp import Interpreted
+from ircomp.ir import Array, Module
+from ircomp.lib import random
+from ircomp.pipeline import generate
+from ircomp.report.compare import difference
+from ircomp.report.text import printable, quantity, table, type_text
+from ircomp.runtime.signature import Signature, as_returned
+from ircomp.targets import Options
+
+_SECONDS, _FEWEST_CALLS = 0.5, 3
+#: Where a model rounds to levels, a last digit may tip a level, and later layers spread that.
+_QUANTIZED_ERROR = 0.05
+_QUANTIZING = re.compile("Quantize|QLinear|QGemm")
+
+
+def _listed(signature: Signature, returned: Any) -> list[Array]:
+    return [returned] if len(signature.results) == 1 else list(returned or ())
+
+
+def _expected(
+    path: str, module: Module, signature: Signature, inputs: Sequence[Array]
+) -> tuple[str, list[Array]]:
+    if path != "-" and frontends.format_of(path) == "onnx":
+        arrays = map(as_returned, signature.arguments, inputs)
+        return references.onnx_results(
+            path, dict(zip((p.name for p in signature.arguments), arrays))
+        )
+    return "the interpreter", _listed(signature, Interpreted(module)[signature.name](*inputs))
+
+
+def _rounds_to_levels(module: Module) -> bool:
+    ops = (op for function in module.functions for op in function.body.walk())
+    return any(
+        _QUANTIZING.search(op.location.op_type) and op.kind.name == "math.roundeven"
+        for op in ops
+        if op.location
+    )
+
+
+def run(args: Namespace) -> int:
+    options = Options(files.load_target(args.target))
+    with compiling() as step:
+        module = files.load_module(args)
+        signature = files.choose_function(files.signatures_of(module), args.function)
+        module, inputs = (
+            files.only(module, signature.name),
+            files.load_inputs(signature, args.input),
+        )
+        generated = generate(module, options, step)[0]
+        step("machine-code")
+        function = jit(generated, args.threads)[signature.name]
+    with stoppable():
+        found = _listed(signature, function(*inputs))
+        once = timeit.timeit(lambda: function(*inputs), number=1)
+        calls = max(_FEWEST_CALLS, min(1000, int(_SECONDS / once)))
+        seconds = min(timeit.repeat(lambda: function(*inputs), number=1, repeat=calls))
+    source, expected = _expected(args.file, module, signature, inputs)
+    allowed = _QUANTIZED_ERROR if _rounds_to_levels(module) else None
+    rows, agrees = [["result", "type", "error", "relative", "cosine", ""]], True
+    for port, ours, theirs in zip(signature.results, found, expected):
+        cells = ["", "", "", f"DIFFERS: expected {type_text(theirs.shape, theirs.dtype.name)}"]
+        if (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype):
+            apart = difference(ours, theirs, allowed)
+            outcome = f"DIFFERS in {apart.wrong} elements" if apart.wrong else "agrees"
+            cells = [
+                f"{apart.absolute:.2g}",
+                f"{apart.relative:.2g}",
+                f"{apart.cosine:.6f}",
+                outcome,
+            ]
+        agrees = agrees and cells[-1] == "agrees"
+        rows.append([printable(port.name), type_text(ours.shape, port.element), *cells])
+    print(f"Against {source}{'' if args.input else ', on random inputs'}:")
+    print("\n".join(table(rows, "<<>>><")))
+    print(f"{seconds * 1e3:.3f} ms a call, {quantity(generated.weights.size, 'B')} of weights")
+    if random.COUNTER in module.globals:
+        print("note: the model draws random numbers, which no two runtimes share", file=sys.stderr)
+    return 0 if agrees else 1

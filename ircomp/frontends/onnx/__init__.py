@@ -1,0 +1,33 @@
+"""ONNX models to IR. docs/onnx.md says what is supported."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from onnx import ModelProto
+
+from ircomp.frontends.onnx import (  # noqa: F401  (each registers its readers)
+    read_attention,
+    read_control,
+    read_elementwise,
+    read_images,
+    read_indexing,
+    read_layers,
+    read_quantized,
+    read_reductions,
+    read_shapes,
+    read_signals,
+    read_windows,
+)
+from ircomp.frontends.onnx.files import load_model
+from ircomp.frontends.onnx.model import read_model
+from ircomp.ir import Module
+
+
+def read(source: str | os.PathLike[str] | ModelProto, dims: Mapping[str, int]) -> Module:
+    """``dims`` fixes dynamic dims of the inputs, by name."""
+    if isinstance(source, ModelProto):
+        return read_model(source, "<model>", None, dims)
+    return read_model(load_model(source), os.fspath(source), Path(source).parent, dims)

@@ -1,0 +1,243 @@
+"""Reading graphs node by node: by a node's reader, or else by its function body."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
+
+from ircomp.errors import Error, Location, Unsupported
+from ircomp.frontends.onnx.files import as_text, read_tensor, type_code
+from ircomp.frontends.onnx.readers import READERS, Item, Node, Reader, Subgraph
+from ircomp.frontends.onnx.survey import (
+    MAX_NODES,
+    Opsets,
+    describe,
+    full_name,
+    has_body,
+    in_order,
+    local_functions,
+    opsets_of,
+    parameters_of,
+    schema_of,
+    unread_part,
+)
+from ircomp.ir.core import printable_name
+from ircomp.lib.folding import FoldingBuilder
+from ircomp.lib.tensor import Tensor, is_listed, listed
+from ircomp.ops.builder import require
+
+#: What a reader raises where a node's inputs or attributes make no sense.
+_MISFITS = (
+    ValueError,
+    TypeError,
+    IndexError,
+    KeyError,
+    AttributeError,
+    ArithmeticError,
+    StopIteration,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    opsets: Opsets
+    values: ChainMap[str, Item] = field(default_factory=ChainMap)
+    #: Within a function: the attributes of its caller.
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    #: Within the body of a standard op, whose nodes the user has never seen.
+    is_hidden: bool = False
+
+    def __getitem__(self, name: str) -> Item:
+        require(not name or name in self.values, f"nothing defines {as_text(name)!r}")
+        return self.values[name] if name else None
+
+
+class GraphReader:
+    def __init__(self, model: ModelProto, file: str, folder: Path | None) -> None:
+        self.b, self.file, self.folder = FoldingBuilder(), file, folder
+        self.functions, self.numbers = local_functions(model), itertools.count(1)
+
+    def graph(self, graph: GraphProto, outer: Scope, *inputs: Item) -> list[Item]:
+        scope, declared = replace(outer, values=outer.values.new_child()), real_inputs(graph)
+        require(len(inputs) == len(declared), f"expected a graph with {len(inputs)} inputs")
+        scope.values.update(zip((value.name for value in declared), inputs))
+        for tensor in graph.initializer:
+            scope.values[tensor.name] = read_tensor(self.b, tensor, self.folder)
+        for sparse in graph.sparse_initializer:
+            scope.values[sparse.values.name] = read_tensor(self.b, sparse, self.folder)
+        self._nodes(graph.node, scope)
+        return [scope[value.name] for value in graph.output]
+
+    def _nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
+        outer = self.b.location
+        for node in in_order(nodes):
+            number = next(self.numbers)
+            if not scope.is_hidden:
+                self.b.location = Location(self.file, number, 0, node=describe(node))
+            try:
+                require(number <= MAX_NODES, f"a model may expand to at most {MAX_NODES} nodes")
+                inputs = [scope[name] for name in node.input]
+            except Error as error:
+                raise error.at(self.b.location) from None
+            try:
+                results = self._node(_with_attributes(node, scope.attributes), inputs, scope)
+                require(
+                    not any(node.output[len(results) :]), f"output {len(results)} is not supported"
+                )
+            except Error as error:
+                raise Unsupported(error.message, error.location or self.b.location) from None
+            except _MISFITS as error:
+                message = f"its inputs and attributes do not fit together ({error})"
+                raise Unsupported(message, self.b.location) from error
+            for name, result in zip(node.output, results):
+                scope.values[name] = result
+                if isinstance(result, Tensor) and not (scope.is_hidden or result.value.name):
+                    result.value.name = printable_name(as_text(name))
+        self.b.location = outer
+
+    def _node(self, node: NodeProto, inputs: Sequence[Item], scope: Scope) -> Sequence[Item]:
+        if function := self.functions.get((node.domain, node.op_type, node.overload)):
+            return self._call(function, function.attribute_proto, node, inputs, scope)
+        name, opset = full_name(node), scope.opsets.get("", 0)
+        reader, schema = READERS.get(name), schema_of(name, opset)
+        defaults = _checked_defaults(node, schema) if schema else []
+        unread = unread_part(node, reader, schema) if reader else "it"
+        if reader and not unread:
+            found = self._by_reader(reader, defaults, node, inputs, scope)
+            if found is not NotImplemented:
+                return self._worked_out(found if isinstance(found, tuple) else (found,), inputs)
+        require(has_body(schema), f"{name} is not supported: there is no reader for {unread}")
+        body = _function_body(schema, opset, node, inputs)
+        return self._call(body, defaults, node, inputs, replace(scope, is_hidden=True))
+
+    def _call(
+        self,
+        function: FunctionProto,
+        defaults: Sequence[AttributeProto],
+        node: NodeProto,
+        inputs: Sequence[Item],
+        outer: Scope,
+    ) -> list[Item]:
+        values = dict.fromkeys(function.input) | dict(zip(function.input, inputs))
+        attributes = {attribute.name: attribute for attribute in (*defaults, *node.attribute)}
+        opsets = {**outer.opsets, **opsets_of(function)}
+        scope = Scope(opsets, ChainMap(values), attributes, outer.is_hidden)
+        self._nodes(function.node, scope)
+        return [scope.values.get(name) for name in function.output]
+
+    def _by_reader(
+        self,
+        reader: Reader,
+        defaults: Sequence[AttributeProto],
+        node: NodeProto,
+        inputs: Sequence[Item],
+        scope: Scope,
+    ) -> Any:
+        parameters, given = parameters_of(reader), list(inputs)
+        named = {
+            attribute.name: self._attribute(attribute, scope)
+            for attribute in (*defaults, *node.attribute)
+            if attribute.name in parameters
+        }
+        if "node" in parameters:
+            named["node"] = Node(self.b, scope.opsets.get("", 0), [bool(x) for x in node.output])
+        while given and given[-1] is None:
+            given.pop()
+        for item, parameter in zip(given, parameters.values()):
+            is_needed = parameter.default is inspect.Parameter.empty
+            is_listed = parameter.kind is inspect.Parameter.VAR_POSITIONAL
+            if (
+                item is None
+                and is_needed
+                and not is_listed
+                and "None" not in str(parameter.annotation)
+            ):
+                raise Error(f"its input '{parameter.name}' is missing")
+        return reader(*given, **named)
+
+    def _attribute(self, attribute: AttributeProto, scope: Scope) -> Any:
+        value = helper.get_attribute_value(attribute)
+        match attribute.type:
+            case AttributeProto.STRING:
+                return as_text(value)
+            case AttributeProto.STRINGS:
+                return list(map(as_text, value))
+            case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
+                return read_tensor(self.b, value, self.folder)
+            case AttributeProto.GRAPH:
+                return Subgraph(partial(self.graph, value, scope))
+        return value
+
+    def _worked_out(self, results: Sequence[Item], inputs: Sequence[Item]) -> Sequence[Item]:
+        """Arithmetic on short lists of constants and sizes is done now, element by element."""
+        if not inputs or not all(
+            x is None or (isinstance(x, Tensor) and is_listed(x)) for x in inputs
+        ):
+            return results
+        return [listed(x) if isinstance(x, Tensor) else x for x in results]
+
+
+def real_inputs(graph: GraphProto) -> list[Any]:
+    """Old files list their weights as inputs too."""
+    constants = {tensor.name for tensor in graph.initializer}
+    return [value for value in graph.input if value.name not in constants]
+
+
+def _with_attributes(node: NodeProto, given: Mapping[str, AttributeProto]) -> NodeProto:
+    """``node`` with the attributes of its function's caller that it refers to."""
+    if not any(attribute.ref_attr_name for attribute in node.attribute):
+        return node
+    bound = NodeProto()
+    bound.CopyFrom(node)
+    del bound.attribute[:]
+    for attribute in node.attribute:
+        if value := given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute:
+            bound.attribute.append(value)
+            bound.attribute[-1].name = attribute.name
+    return bound
+
+
+def _checked_defaults(node: NodeProto, schema: Any) -> list[AttributeProto]:
+    """Check ``node`` against its schema, and give the default attributes."""
+    count, declared = len(node.input), schema.attributes
+    require(schema.min_input <= count <= schema.max_input, f"it cannot take {count} inputs")
+    given = {attribute.name: attribute.type for attribute in node.attribute}
+    for name, attribute in declared.items():
+        require(name in given or not attribute.required, f"its attribute '{name}' is missing")
+        is_typed = given.get(name, attribute.type.value) == attribute.type.value
+        require(is_typed, f"its attribute '{name}' must be of type {attribute.type.name.lower()}")
+    return [entry.default_value for entry in declared.values() if entry.default_value.type]
+
+
+def _type_of(item: Item) -> TypeProto:
+    if isinstance(item, list):
+        return helper.make_sequence_type_proto(_type_of(item[0] if item else None))
+    if item is None:
+        return TypeProto()
+    shape = [extent if isinstance(extent, int) else None for extent in item.shape]
+    return helper.make_tensor_type_proto(type_code(item.element, item.unsigned), shape)
+
+
+def _function_body(
+    schema: Any, opset: int, node: NodeProto, inputs: Sequence[Item]
+) -> FunctionProto:
+    versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
+    version = max((n for n in versions if n <= opset), default=min(versions))
+    if schema.function_opset_versions:
+        body = schema.get_function_with_opset_version(version)
+    else:
+        types = [_type_of(item).SerializeToString() for item in inputs]
+        body = schema.get_context_dependent_function_with_opset_version(
+            version, node.SerializeToString(), types
+        )
+    require(body, "ONNX does not define it for these inputs and attributes")
+    function: FunctionProto = FunctionProto.FromString(body)
+    return function

@@ -1,0 +1,86 @@
+"""A model as a module: its inputs and outputs, their names, and their dims."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from onnx import ModelProto, ValueInfoProto
+
+from ircomp.errors import Error, Location, Unsupported
+from ircomp.frontends.models import fix_dims, module_of
+from ircomp.frontends.onnx.files import as_text, element_type
+from ircomp.frontends.onnx.graph import GraphReader, Scope, real_inputs
+from ircomp.frontends.onnx.survey import opsets_of, survey
+from ircomp.ir import DYNAMIC, Function, Label, Module, TensorType, Value
+from ircomp.ir.core import labelled_arguments
+from ircomp.lib.tensor import Tensor
+from ircomp.ops.builder import check_limits, require
+from ircomp.ops.rewrite import without_dead_ops
+
+#: What exporters write for a dim that has no name.
+_NAMELESS = ("", "?", "None", "-1")
+
+
+def _dims(value: ValueInfoProto) -> list[int | str]:
+    """A dynamic dim without a name is called after its input and axis, as in ``x:0``."""
+    name, type = as_text(value.name), value.type.tensor_type
+    if not type.HasField("shape"):
+        raise Unsupported(f"input {name!r} must be a tensor, and state its rank")
+    return [
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else f"{name}:{axis}"
+        if dim.dim_param in _NAMELESS
+        else as_text(dim.dim_param)
+        for axis, dim in enumerate(type.shape.dim)
+    ]
+
+
+def _arguments(
+    inputs: Sequence[ValueInfoProto], fixed: Mapping[str, int]
+) -> tuple[list[Value], list[Label]]:
+    shapes, types, labels = fix_dims(list(map(_dims, inputs)), fixed), [], []
+    for value, shape in zip(inputs, shapes):
+        element, unsigned = element_type(value.type.tensor_type.elem_type)
+        types.append(
+            TensorType(tuple(n if isinstance(n, int) else DYNAMIC for n in shape), element)
+        )
+        names = tuple("" if isinstance(n, int) else n for n in shape)
+        labels.append(Label(as_text(value.name), unsigned, names if any(names) else ()))
+        check_limits(types[-1])
+    require(len({label.name for label in labels}) == len(labels), "two inputs have the same name")
+    return labelled_arguments(types, labels), labels
+
+
+def _main(model: ModelProto, reader: GraphReader, dims: Mapping[str, int]) -> Function:
+    graph, b = model.graph, reader.b
+    args, labels = _arguments(real_inputs(graph), dims)
+    result_labels = []
+
+    def body(*args: Value) -> Iterator[Value]:
+        inputs = [Tensor(b, arg, label.unsigned) for arg, label in zip(args, labels)]
+        for output, x in zip(graph.output, reader.graph(graph, Scope(opsets_of(model)), *inputs)):
+            name = as_text(output.name)
+            if not isinstance(x, Tensor):
+                raise Unsupported(f"output {name!r} must be a tensor")
+            result_labels.append(Label(name, x.unsigned))
+            yield x.value
+
+    block = without_dead_ops(b.block_of(args, lambda *args: list(body(*args))))
+    return Function("main", block, True, b.location, False, tuple(labels), tuple(result_labels))
+
+
+def read_model(
+    model: ModelProto, file: str, folder: Path | None, dims: Mapping[str, int]
+) -> Module:
+    """``file`` stands for the model in messages, and ``folder`` holds its external data."""
+    reader = GraphReader(model, file, folder)
+    reader.b.location = Location(file, 0, 0)
+    try:
+        is_whole = model.graph.output and model.opset_import
+        require(is_whole, "it has no outputs or no opset: it is truncated, or not an ONNX model")
+        survey(model)
+        return module_of(_main(model, reader, dims))
+    except Error as error:
+        raise error.at(Location(file, 0, 0)) from None

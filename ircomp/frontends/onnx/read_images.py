@@ -1,0 +1,215 @@
+"""Resizing, sampling, and the ops of detectors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial, reduce
+
+import numpy as np
+
+from ircomp import lib
+from ircomp.errors import Error
+from ircomp.frontends.onnx.read_windows import Ints, windows_of
+from ircomp.frontends.onnx.readers import Node, choice, is_given, reads, scalar, size, sizes
+from ircomp.ir import F32, Size, index
+from ircomp.lib import detection, resize
+from ircomp.lib.formula import Term
+from ircomp.lib.tensor import Formula, Tensor
+from ircomp.ops.builder import Builder, require
+from ircomp.ops.scalar import constant_of
+
+#: A scale with a denominator up to this gives a size that the index algebra can follow.
+_PLAIN_DENOMINATOR = 64
+
+_ROUNDINGS: dict[str, Formula] = {
+    "round_prefer_floor": lambda x: (x - 0.5).math("ceil"),
+    "round_prefer_ceil": lambda x: (x + 0.5).math("floor"),
+    "floor": lambda x: x.math("floor"),
+    "ceil": lambda x: x.math("ceil"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class _Axis:
+    """One axis of a resize. All but ``count`` are f32."""
+
+    count: Size
+    extent: Term
+    scale: Term
+    start: Term
+    end: Term
+
+    def source(self, mode: str, i: Term) -> Term:
+        count, last = lib.size_term(i.b, self.count).cast(F32), self.extent - 1
+        centre = (i + 0.5) / self.scale - 0.5
+        cropped = self.start * last + i * (self.end - self.start) * last / (count - 1)
+        places = {
+            "half_pixel": centre,
+            "half_pixel_symmetric": (self.extent - count / self.scale) * 0.5 + centre,
+            "pytorch_half_pixel": (count > 1).select(centre, 0),
+            "align_corners": (count > 1).select(i * last / (count - 1), 0),
+            "asymmetric": i / self.scale,
+            "tf_half_pixel_for_nn": (i + 0.5) / self.scale,
+            "tf_crop_and_resize": (count > 1).select(cropped, (self.start + self.end) * 0.5 * last),
+        }
+        return choice(places, mode)
+
+
+def _scaled(extent: Size, scale: Term) -> Size:
+    data = constant_of(scale.value)
+    require(data is None or data > 0, "scales must be positive")
+    if data is not None and (ratio := Fraction(float(data))).denominator <= _PLAIN_DENOMINATOR:
+        return extent * ratio.numerator // ratio.denominator
+    return lib.size_of(lib.size_term(scale.b, extent).cast(F32) * scale)
+
+
+def _ratio(b: Builder, count: Size, extent: Size) -> Term:
+    is_whole = extent != 0 and count % extent == 0
+    above, below = (count // extent, 1) if is_whole else (count, extent)
+    return lib.size_term(b, above).cast(F32) / lib.size_term(b, below).cast(F32)
+
+
+def _resized_axes(
+    x: Tensor,
+    axes: Sequence[int],
+    roi: Tensor | None,
+    scales: Tensor | None,
+    counts: Tensor | None,
+    policy: str,
+) -> list[_Axis]:
+    b, extents = x.b, [lib.size_term(x.b, x.shape[axis]).cast(F32) for axis in axes]
+    if is_given(counts):
+        wanted = sizes(counts)
+        factors = [
+            _ratio(b, count, x.shape[axis]) for count, axis in zip(wanted, axes, strict=True)
+        ]
+        if policy != "stretch":
+            common = reduce(
+                choice({"not_larger": Term.min, "not_smaller": Term.max}, policy), factors
+            )
+            factors, wanted = [common] * len(axes), [lib.size_of(common * n + 0.5) for n in extents]
+    elif is_given(scales):
+        factors = lib.scalars_of(scales)
+        wanted = [_scaled(x.shape[axis], s) for axis, s in zip(axes, factors, strict=True)]
+    else:
+        raise Error("expected scales or sizes")
+    ends = (
+        lib.scalars_of(roi.to(F32))
+        if is_given(roi)
+        else [extents[0].like(n) for n in (0, 1) for _ in axes]
+    )
+    fields = zip(wanted, extents, factors, ends, ends[len(axes) :], strict=False)
+    return [_Axis(lib.as_extent(b, count), *rest) for count, *rest in fields]
+
+
+@reads("Resize", "Upsample")
+def resize_image(
+    x: Tensor, roi: Tensor | None = None, scales: Tensor | Sequence[float] | None = None,
+    counts: Tensor | None = None, *, node: Node, mode: str, axes: Sequence[int] = (),
+    coordinate_transformation_mode: str = "asymmetric", nearest_mode: str = "floor",
+    antialias: int = 0, exclude_outside: int = 0, cubic_coeff_a: float = -0.75,
+    extrapolation_value: float = 0, keep_aspect_ratio_policy: str = "stretch",
+) -> Tensor:  # fmt: skip
+    if isinstance(scales, Sequence):
+        scales = lib.constant(x.b, np.array(scales, np.float32), F32)
+    if node.opset < 11:
+        roi, scales = None, scales or roi
+    placing, axes = coordinate_transformation_mode, list(map(x.axis, axes or range(x.rank)))
+    crops, y = placing == "tf_crop_and_resize", x
+    if mode != "nearest":
+        y = x.to(F32) if x.element.kind == "int" else lib.widened(x)
+    found = _resized_axes(x, axes, roi if crops else None, scales, counts, keep_aspect_ratio_policy)
+    # The last axis goes first, since its gathers cost the most and the image is then at its
+    # smallest.
+    for axis, a in sorted(zip(axes, found), key=lambda pair: -pair[0]):
+        scale, place = constant_of(a.scale.value), partial(a.source, placing)
+        if scale == 1 and not crops and placing != "tf_half_pixel_for_nn":
+            continue
+        if mode != "nearest":
+            is_cubic = choice({"linear": False, "bilinear": False, "cubic": True}, mode)
+            weight = (
+                partial(resize.cubic_weight, a=cubic_coeff_a) if is_cubic else resize.linear_weight
+            )
+            shrink, reach = a.scale.min(1) if antialias else None, 2 if is_cubic else 1
+            y = resize.resize_weighted(
+                y, axis, a.count, place, weight, reach, shrink, bool(exclude_outside)
+            )
+        elif scale is not None and scale == int(scale) and _repeats(placing, nearest_mode):
+            y = lib.repeat_each(y, axis, int(scale))
+        else:
+            is_old_shrink = node.opset == 10 and scale is not None and scale < 1
+            rounding = choice(_ROUNDINGS, "ceil" if is_old_shrink else nearest_mode)
+            y = resize.resize_nearest(y, axis, a.count, place, rounding)
+    for axis, a in zip(axes, found if crops else ()):
+        y = lib.apply(partial(_extrapolated, a, axis, extrapolation_value), y)
+    if x.element.kind == "int" and mode != "nearest":
+        return lib.apply(lambda v: lib.saturated(v.math("roundeven"), x.element, x.unsigned), y)
+    return y.to(x.element, x.unsigned)
+
+
+def _repeats(placing: str, rounding: str) -> bool:
+    """Whether a whole scale repeats each element that many times."""
+    if placing in ("asymmetric", "tf_half_pixel_for_nn"):
+        return rounding == "floor"
+    return "half_pixel" in placing and rounding.startswith("round")
+
+
+def _extrapolated(a: _Axis, axis: int, fill: float, element: Term) -> Term:
+    place = a.source("tf_crop_and_resize", lib.loop_index(element.b, axis).cast(F32))
+    return ((place >= 0) & (place <= a.extent - 1)).select(element, fill)
+
+
+@reads("GridSample")
+def grid_sample(
+    x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_corners: int
+) -> Tensor:
+    return resize.grid_sample(x, grid, mode.removeprefix("bi"), padding_mode, bool(align_corners))
+
+
+@reads("RoiAlign")
+def roi_align(
+    x: Tensor, rois: Tensor, batches: Tensor, *, mode: str, output_height: int, output_width: int,
+    sampling_ratio: int, spatial_scale: float,
+    coordinate_transformation_mode: str = "output_half_pixel",
+) -> Tensor:  # fmt: skip
+    is_aligned = choice(
+        {"half_pixel": True, "output_half_pixel": False}, coordinate_transformation_mode
+    )
+    boxes, takes_maximum = (
+        lib.widened(rois) * spatial_scale,
+        choice({"avg": False, "max": True}, mode),
+    )
+    bins = output_height, output_width
+    return detection.roi_align(x, boxes, batches, bins, sampling_ratio, is_aligned, takes_maximum)
+
+
+@reads("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Tensor, scores: Tensor, most: Tensor | None = None, overlap: Tensor | None = None,
+    least: Tensor | None = None, *, center_point_box: int,
+) -> Tensor:  # fmt: skip
+    first, second = lib.chunks(boxes.reshape([*boxes.shape[:2], 4]), 2, 2)
+    if center_point_box:
+        low, high = first - second * 0.5, first + second * 0.5
+    else:
+        low, high = lib.apply(Term.min, first, second), lib.apply(Term.max, first, second)
+    limit = size(most) if is_given(most) else 0
+    thresholds = (scalar(x) if is_given(x) else None for x in (overlap, least))
+    return detection.suppress(low, high, scores, limit, next(thresholds) or 0, next(thresholds))
+
+
+@reads("DeformConv")
+def deform_conv(
+    x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None = None, mask: Tensor | None = None,
+    *, group: int, offset_group: int, kernel_shape: Ints = None, strides: Ints = None,
+    dilations: Ints = None, pads: Ints = None,
+) -> Tensor:  # fmt: skip
+    windows = windows_of(x.shape[2:], w.shape[2:], strides, dilations, pads)
+    samples = detection.deformed_windows(x, offsets, mask, windows, offset_group)
+    batch, (features, *rest), counts = x.shape[0], w.shape, samples.shape[3:]
+    columns = samples.reshape([batch, group, index.product(rest), index.product(counts)])
+    filters = lib.widened(w).reshape([group, features // group, index.product(rest)])
+    y = lib.matmul(filters, columns).reshape([batch, features, *counts])
+    return (y + bias.to(y.element).along(1, y) if bias else y).to(x.element)

@@ -1,0 +1,164 @@
+"""Gathers, scatters, sorting, and ops whose sizes depend on data."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+from ircomp import lib
+from ircomp.frontends.onnx.readers import choice, reads, size
+from ircomp.ir import F64, I64, INDEX, index
+from ircomp.lib.activations import remainder
+from ircomp.lib.formula import Term
+from ircomp.lib.indexing import put_runs
+from ircomp.lib.sorting import unique_rows
+from ircomp.lib.tensor import Formula, Tensor
+from ircomp.ops import build
+from ircomp.ops.builder import require
+
+_MERGES: dict[str, Formula] = {
+    "none": lambda new, old: new,
+    "add": operator.add,
+    "mul": operator.mul,
+    "max": Term.max,
+    "min": Term.min,
+}
+
+
+@reads("Gather")
+def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    return lib.take(x, indices, axis)
+
+
+@reads("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    return lib.take_along_axis(x, indices, axis)
+
+
+@reads("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    for own, given in zip(x.shape[:batch_dims], indices.shape):
+        build.assert_equal(x.b, own, given, "the batch dims differ")
+    return lib.gather(x, lib.coordinates(x, indices, batch_dims), indices.shape[:-1], batch_dims)
+
+
+def _scattered(
+    x: Tensor, updates: Tensor, reduction: str, put: Callable[[Tensor, Tensor, Formula], Tensor]
+) -> Tensor:
+    if reduction != "mean":
+        return put(x, updates, choice(_MERGES, reduction))
+    wide = I64 if x.element.kind == "int" else F64
+    ones = (lib.full(x.b, like.shape, wide, 1) for like in (x, updates))
+    counts = put(next(ones), next(ones), operator.add)
+    totals = put(x.to(wide, x.unsigned), updates.to(wide, x.unsigned), operator.add)
+    floor = "divui" if x.unsigned else "floordivsi"
+    return lib.apply(
+        lambda s, n: s.by_kind("divf", floor, n).cast(x.element, x.unsigned), totals, counts
+    )
+
+
+@reads("Scatter", "ScatterElements")
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none"
+) -> Tensor:
+    return _scattered(
+        x,
+        updates,
+        reduction,
+        lambda x, new, merge: lib.put_along_axis(x, indices, new, axis, merge),
+    )
+
+
+@reads("ScatterND")
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    places = lib.coordinates(x, indices)
+    return _scattered(
+        x,
+        updates,
+        reduction,
+        lambda x, new, merge: lib.put(x, places, indices.shape[:-1], new, merge),
+    )
+
+
+@reads("TensorScatter")
+def tensor_scatter(
+    cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int, mode: str
+) -> Tensor:
+    b, axis = cache.b, cache.axis(axis)
+    require(axis > 0, "the first axis is the batch")
+    room, count = cache.shape[axis], update.shape[axis]
+    first = (starts or lib.full(b, cache.shape[:1], I64, 0)).reshape([cache.shape[0], 1])
+    if choice({"linear": False, "circular": True}, mode):
+        steps = lib.generate(b, [count], lambda i: i.cast(I64))
+        places = lib.apply(
+            lambda i: remainder(i, lib.size_term(b, room).cast(I64), True), first + steps
+        )
+        places = places.reshape(
+            [cache.shape[0], *(count if n == axis else 1 for n in range(1, cache.rank))]
+        )
+        return lib.put_along_axis(
+            cache, places.broadcast_to(update.shape), update, axis, _MERGES["none"]
+        )
+    return put_runs(cache, update, first.reshape(cache.shape[:1]), axis)
+
+
+@reads("OneHot")
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int) -> Tensor:
+    b, count = indices.b, lib.as_extent(indices.b, size(depth))
+    off, on = lib.scalars_of(values)
+    spread = indices.unsqueeze(axis)
+
+    def formula(given: Term) -> Term:
+        i = given.cast(INDEX)
+        place = (i < 0).select(i + lib.size_term(b, count), i)
+        return place.equals(lib.loop_index(b, spread.axis(axis))).select(on, off)
+
+    return lib.apply(formula, spread.broadcast_to(spread.resized(axis, count)))
+
+
+@reads("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int) -> Tensor:
+    def place(length: Term) -> Term:
+        t = lib.loop_index(x.b, x.axis(time_axis)).cast(I64)
+        return (t < length).select(length - 1 - t, t)
+
+    places = lib.apply(place, lengths.along(batch_axis, x).broadcast_to(x.shape))
+    return lib.take_along_axis(x, places, time_axis)
+
+
+@reads("NonZero")
+def nonzero(x: Tensor) -> Tensor:
+    flat, shape = lib.flat_nonzero(x), x.shape or (1,)
+
+    def along(axis: int) -> Tensor:
+        inner, extent = (
+            lib.size_term(x.b, n).cast(I64) for n in (index.product(shape[axis + 1 :]), shape[axis])
+        )
+        return lib.apply(lambda i: (i / inner).op("arith.remsi", extent), flat)
+
+    return lib.stack([along(axis) for axis in range(len(shape))]).slice(0, 0, x.rank)
+
+
+@reads("Compress")
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    x = x if axis is not None else x.reshape([index.product(x.shape)])
+    return lib.take(x, lib.flat_nonzero(condition), axis or 0)
+
+
+@reads("TopK")
+def top_k(
+    x: Tensor, k: Tensor | int, *, axis: int, largest: int = 1, sorted: int = 1
+) -> tuple[Tensor, ...]:
+    return tuple(lib.largest(x, axis, lib.as_extent(x.b, size(k)), bool(largest)))
+
+
+@reads("Unique")
+def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> tuple[Tensor, ...]:
+    x, axis = (x, axis) if axis is not None else (x.reshape([index.product(x.shape)]), 0)
+    rows = x.moveaxis(axis, 0).reshape([x.shape[axis], index.product(x.without(axis))])
+    firsts, inverse, counts = unique_rows(rows)
+    if not sorted:
+        firsts, order = lib.largest(firsts, 0, firsts.shape[0], descending=False)
+        ranks = lib.largest(order, 0, order.shape[0], descending=False)[1]
+        inverse, counts = lib.take(ranks, inverse, 0), lib.take(counts, order, 0)
+    return lib.take(x, firsts, axis), firsts, inverse, counts

@@ -1,0 +1,272 @@
+"""Quantized ops: the standard ones, and those that ONNX Runtime's quantizer writes."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ircomp import lib
+from ircomp.analysis.bodies import accumulator_type
+from ircomp.errors import Error
+from ircomp.frontends.onnx.files import element_type
+from ircomp.frontends.onnx.read_layers import along_axis
+from ircomp.frontends.onnx.read_reductions import transposed_if
+from ircomp.frontends.onnx.read_windows import Ints, windows_of
+from ircomp.frontends.onnx.readers import READERS, Reader, microsoft, reads
+from ircomp.frontends.onnx.survey import parameters_of
+from ircomp.ir import F32, I8, SCALAR_TYPES, ScalarType, index
+from ircomp.ir.types import sign_extended
+from ircomp.lib.formula import Term
+from ircomp.lib.tensor import Tensor
+from ircomp.ops import build
+from ircomp.ops.builder import require
+
+Maybe: TypeAlias = Tensor | None
+
+
+def _zero_like(scale: Tensor, element: ScalarType, unsigned: bool) -> Tensor:
+    return lib.full(scale.b, scale.shape, element, 0).to(element, unsigned)
+
+
+@reads("QuantizeLinear", microsoft("QuantizeLinear"))
+def quantize_linear(
+    x: Tensor, scale: Tensor, zero: Maybe = None, *, axis: int = 1, block_size: int = 0,
+    saturate: int = 1, output_dtype: int = 0, precision: int = 0,
+) -> Tensor:  # fmt: skip
+    scale = scale.to(*element_type(precision)) if precision else scale
+    zero = zero or _zero_like(scale, *(element_type(output_dtype) if output_dtype else (I8, True)))
+    return lib.quantize(x, scale, zero, axis, block_size, bool(saturate))
+
+
+@reads("DequantizeLinear", microsoft("DequantizeLinear"))
+def dequantize_linear(
+    x: Tensor,
+    scale: Tensor,
+    zero: Maybe = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    element = element_type(output_dtype)[0] if output_dtype else scale.element
+    return lib.dequantize(x, scale, zero, element, axis, block_size)
+
+
+@reads("DynamicQuantizeLinear")
+def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    scale, zero = lib.dynamic_parameters(x)
+    return lib.quantize(x, scale, zero), scale, zero
+
+
+@reads("MatMulInteger")
+def matmul_integer(a: Tensor, b: Tensor, a_zero: Maybe = None, b_zero: Maybe = None) -> Tensor:
+    return lib.matmul(lib.centred(a, a_zero, -2), lib.centred(b, b_zero, -1))
+
+
+@reads("ConvInteger")
+def conv_integer(
+    x: Tensor, w: Tensor, x_zero: Maybe = None, w_zero: Maybe = None, *, group: int, auto_pad: str,
+    kernel_shape: Ints = None, strides: Ints = None, dilations: Ints = None, pads: Ints = None,
+) -> Tensor:  # fmt: skip
+    windows = windows_of(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
+    return lib.convolution(lib.centred(x, x_zero, 1), lib.centred(w, w_zero, 0), windows, group)
+
+
+def _scales(scale: Tensor, axis: int, like: Tensor) -> Tensor:
+    """As f32. A list of them runs along ``axis``."""
+    if index.product(scale.shape) == 1:
+        return scale.reshape([]).to(F32)
+    return (scale.along(axis, like) if scale.rank == 1 else scale).to(F32)
+
+
+def _requantized(sums: Tensor, factors: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    def formula(total: Term, factor: Term, point: Term) -> Term:
+        level = (total.cast(F32) * factor).math("roundeven") + point.cast(F32)
+        return lib.saturated(level, point.type, point.unsigned)
+
+    require(zero.element.kind == "int", "only integers are supported")
+    return lib.apply(formula, sums, factors / scale.reshape([]).to(F32), zero.reshape([]))
+
+
+@reads("QLinearMatMul")
+def qlinear_matmul(
+    a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor,
+    scale: Tensor, zero: Tensor,
+) -> Tensor:  # fmt: skip
+    sums = matmul_integer(a, b, a_zero, b_zero)
+    return _requantized(sums, _scales(a_scale, -2, sums) * _scales(b_scale, -1, sums), scale, zero)
+
+
+@reads("QLinearConv")
+def qlinear_conv(
+    x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor,
+    scale: Tensor, zero: Tensor, bias: Maybe = None, *, group: int, auto_pad: str,
+    kernel_shape: Ints = None, strides: Ints = None, dilations: Ints = None, pads: Ints = None,
+) -> Tensor:  # fmt: skip
+    sums = conv_integer(
+        x, w, x_zero, w_zero,
+        group=group, auto_pad=auto_pad, strides=strides, dilations=dilations, pads=pads,
+    )  # fmt: skip
+    sums = sums + bias.along(1, sums) if bias else sums
+    return _requantized(sums, _scales(x_scale, 1, sums) * _scales(w_scale, 1, sums), scale, zero)
+
+
+@reads(microsoft("QGemm"))
+def quantized_gemm(
+    a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor,
+    c: Maybe = None, scale: Maybe = None, zero: Maybe = None, *,
+    alpha: float = 1, transA: int = 0, transB: int = 0,
+) -> Tensor:  # fmt: skip
+    sums = matmul_integer(transposed_if(a, transA), transposed_if(b, transB), a_zero, b_zero)
+    sums = sums + c if c else sums
+    factors = _scales(a_scale, 0, sums) * alpha * _scales(b_scale, 1, sums)
+    return _requantized(sums, factors, scale, zero) if scale and zero else sums.to(F32) * factors
+
+
+@reads(microsoft("MatMulIntegerToFloat"))
+def matmul_integer_to_float(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor,
+    a_zero: Maybe = None, b_zero: Maybe = None, bias: Maybe = None,
+) -> Tensor:  # fmt: skip
+    sums = matmul_integer(a, b, a_zero, b_zero)
+    y = sums.to(F32) * (_scales(a_scale, -1, sums) * _scales(b_scale, -1, sums))
+    return (y + bias.to(F32) if bias else y).to(a_scale.element)
+
+
+@reads(microsoft("DynamicQuantizeMatMul"))
+def dynamic_quantize_matmul(
+    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Maybe = None, bias: Maybe = None
+) -> Tensor:
+    levels, scale, zero = dynamic_quantize_linear(a)
+    return matmul_integer_to_float(levels, b, scale, b_scale, zero, b_zero, bias)
+
+
+# Float ops between a dequantization and a quantization
+
+
+def _reals(triples: Sequence[Any]) -> list[Tensor]:
+    """From tensors that are each followed by their scale and their zero point."""
+    parts = zip(triples[::3], triples[1::3], triples[2::3], strict=True)
+    return [lib.dequantize(x, scale, zero, F32) for x, scale, zero in parts]
+
+
+def _between(function: Reader, inputs: int = 1) -> Reader:
+    """``function`` takes the inputs as floats, and the attributes."""
+
+    def read(*given: Any, **attributes: Any) -> Tensor:
+        y = function(*_reals(given[: 3 * inputs]), **attributes)
+        scale, zero = given[3 * inputs], next(iter(given[3 * inputs + 1 :]), None)
+        return lib.quantize(
+            y, scale, zero or _zero_like(scale, given[0].element, given[0].unsigned)
+        )
+
+    attributes = [p for p in parameters_of(function).values() if p.kind is p.KEYWORD_ONLY]
+    listed = inspect.Parameter("inputs", inspect.Parameter.VAR_POSITIONAL)
+    read.__signature__ = inspect.Signature([listed, *attributes])  # type: ignore[attr-defined]
+    return read
+
+
+def _channels_first(x: Tensor, channels_last: int, pool: Callable[[Tensor], Tensor]) -> Tensor:
+    return pool(x.moveaxis(-1, 1)).moveaxis(1, -1) if channels_last else pool(x)
+
+
+def _average_pool(
+    x: Tensor, *, kernel_shape: Sequence[int], auto_pad: str = "NOTSET", strides: Ints = None,
+    pads: Ints = None, ceil_mode: int = 0, count_include_pad: int = 0, channels_last: int = 0,
+) -> Tensor:  # fmt: skip
+    extents = x.shape[1:-1] if channels_last else x.shape[2:]
+    windows = windows_of(extents, kernel_shape, strides, None, pads, auto_pad, ceil_mode)
+    return _channels_first(
+        x, channels_last, lambda y: lib.average_pool(y, windows, bool(count_include_pad))
+    )
+
+
+_BETWEEN: dict[str, Reader] = {
+    "Add": _between(operator.add, 2),
+    "Mul": _between(operator.mul, 2),
+    "Sigmoid": _between(READERS["Sigmoid"]),
+    "LeakyRelu": _between(READERS["LeakyRelu"]),
+    "Softmax": _between(lambda x, *, opset, axis=-1: along_axis(lib.softmax, x, axis, opset)),
+    "ReduceMean": _between(lambda x, *, axes, keepdims: lib.mean_of(x, axes, keepdims)),
+    "AveragePool": _between(_average_pool),
+    "GlobalAveragePool": _between(
+        lambda x, *, channels_last=0: _channels_first(
+            x, channels_last, READERS["GlobalAveragePool"]
+        )
+    ),
+}
+READERS.update({microsoft(f"QLinear{name}"): reader for name, reader in _BETWEEN.items()})
+
+
+@reads(microsoft("QLinearConcat"))
+def qlinear_concat(scale: Tensor, zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
+    return lib.quantize(lib.concatenate(_reals(triples), axis), scale, zero)
+
+
+@reads(microsoft("QLinearWhere"))
+def qlinear_where(condition: Tensor, *given: Tensor) -> Tensor:
+    return lib.quantize(lib.apply(Term.select, condition, *_reals(given[:6])), given[6], given[7])
+
+
+# Weights of few bits, with a scale for each block
+
+
+def _unpacked(x: Tensor, bits: int) -> Tensor:
+    """The unsigned fields of a constant's bytes, lowest first, along the last axis."""
+    if x.element is not I8 or bits == 8:
+        return x
+    if x.data is None or bits not in (2, 4):
+        raise Error("packed weights must be constants of 2, 4 or 8 bits")
+    element = SCALAR_TYPES[f"i{bits}"]
+    fields = sign_extended(np.stack([x.data >> n for n in range(0, 8, bits)], -1), element)
+    return lib.constant(x.b, fields.reshape(*x.data.shape[:-1], -1), element, unsigned=True)
+
+
+def _block_values(levels: Tensor, scales: Tensor, zeros: Tensor | int) -> Tensor:
+    wide = accumulator_type(scales.element)
+    return (levels.to(wide) - (zeros if isinstance(zeros, int) else zeros.to(wide))) * scales.to(
+        wide
+    )
+
+
+@reads(microsoft("MatMulNBits"))
+def matmul_n_bits(
+    a: Tensor, b: Tensor, scales: Tensor, zeros: Maybe = None, order: Maybe = None,
+    bias: Maybe = None, *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,
+) -> Tensor:  # fmt: skip
+    """``accuracy_level`` permits less accuracy than this has."""
+    require(order is None, "weights in the order of g_idx are not supported")
+    blocks = -(-K // block_size)
+    levels = _unpacked(b, bits).reshape([N, blocks, block_size])
+    points: Tensor | int = 1 << bits - 1
+    if zeros:
+        points = lib.reshape(_unpacked(zeros, bits), [N, -1, 1]).slice(1, 0, blocks)
+    weights = _block_values(levels, scales.reshape([N, blocks, 1]), points)
+    build.assert_equal(a.b, a.shape[-1], K, "the input does not fit the weights")
+    padded = lib.pad_axis(lib.widened(a), -1, 0, blocks * block_size - K)
+    rows = range(a.rank - 1)
+    grouped = padded.reshape(a.resized(-1, blocks, block_size))
+    y = lib.einsum([(grouped, [*rows, "g", "k"]), (weights, "ngk")], [*rows, "n"])
+    return (y + bias.to(y.element) if bias else y).to(a.element)
+
+
+@reads(microsoft("GatherBlockQuantized"))
+def gather_block_quantized(
+    data: Tensor, indices: Tensor, scales: Tensor, zeros: Maybe = None, *,
+    bits: int = 4, block_size: int = 128, gather_axis: int = 0, quantize_axis: int = 1,
+) -> Tensor:  # fmt: skip
+    levels, along = _unpacked(data, bits), data.axis(quantize_axis)
+    require(data.element.kind == "int" and block_size > 0, "expected blocks of integers")
+
+    def gathered(x: Tensor, times: int = block_size) -> Tensor:
+        each = lib.repeat_each(x, along, times).slice(along, 0, levels.shape[along])
+        return lib.take(each, indices, gather_axis)
+
+    points: Tensor | int = 1 << bits - 1 if data.element is I8 else 0
+    if zeros:
+        points = gathered(_unpacked(zeros, bits).window([0] * scales.rank, scales.shape))
+    return _block_values(gathered(levels, 1), gathered(scales), points).to(scales.element)

@@ -1,0 +1,137 @@
+"""Reductions, scans and products."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+from ircomp import lib
+from ircomp.frontends.onnx.readers import READERS, Integers, Reader, known, microsoft, reads
+from ircomp.ir import F64, INDEX, index
+from ircomp.lib.formula import Term
+from ircomp.lib.tensor import Formula, Tensor
+
+
+def _math(name: str, x: Tensor) -> Tensor:
+    """Integers go through the function as f64."""
+    return lib.apply(lambda v: v.math(name), x.to(F64) if x.element.kind == "int" else x)
+
+
+def _squares(x: Tensor) -> Tensor:
+    return lib.apply(lambda v: v * v, x)
+
+
+_REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int], bool], Tensor]] = {
+    "Sum": lib.sum_of,
+    "Prod": lib.product_of,
+    "Max": lib.maximum_of,
+    "Min": lib.minimum_of,
+    "Mean": lib.mean_of,
+    "L1": lambda x, *how: lib.sum_of(lib.apply(abs, x), *how),
+    "L2": lambda x, *how: _math("sqrt", lib.sum_of(_squares(x), *how)),
+    "SumSquare": lambda x, *how: lib.sum_of(_squares(x), *how),
+    "LogSum": lambda x, *how: _math("log", lib.sum_of(x, *how)),
+    "LogSumExp": lambda x, *how: lib.log_sum_exp(x.to(F64) if x.element.kind == "int" else x, *how),
+}
+
+
+def _reduction(name: str) -> Reader:
+    def read(
+        x: Tensor, axes: Integers | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
+    ) -> Tensor:
+        chosen = known(axes or []) or range(0 if noop_with_empty_axes else x.rank)
+        wide = x if name in ("Max", "Min") else lib.widened(x)
+        return _REDUCTIONS[name](wide, chosen, bool(keepdims)).to(x.element, x.unsigned)
+
+    return read
+
+
+def _arg_extreme(largest: bool) -> Reader:
+    def read(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+        return lib.arg_extreme(x, axis, largest, bool(select_last_index), bool(keepdims))
+
+    return read
+
+
+def _scan(combine: Formula, first: float) -> Reader:
+    def read(x: Tensor, axis: Tensor, *, reverse: int, exclusive: int) -> Tensor:
+        (along,) = known(axis)
+        x = lib.flip(x, along) if reverse else x
+        result = lib.cumulative(x, along, combine, first if exclusive else None)
+        return lib.flip(result, along) if reverse else result
+
+    return read
+
+
+READERS.update({f"Reduce{name}": _reduction(name) for name in _REDUCTIONS})
+READERS.update(ArgMax=_arg_extreme(True), ArgMin=_arg_extreme(False))
+READERS.update(CumSum=_scan(operator.add, 0), CumProd=_scan(operator.mul, 1))
+READERS["MatMul"] = lib.matmul
+READERS["Einsum"] = lambda *inputs, equation: lib.einsum_text(equation, inputs)
+
+
+def transposed_if(x: Tensor, condition: int) -> Tensor:
+    return x.moveaxis(-1, -2) if condition else x
+
+
+@reads("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
+) -> Tensor:
+    def scaled(x: Tensor, factor: float) -> Tensor:
+        return x if factor == 1 else (x.to(F64) if x.element.kind == "int" else x) * factor
+
+    left = lib.widened(transposed_if(a, transA and a.rank > 1))
+    y = scaled(lib.matmul(left, lib.widened(transposed_if(b, transB))), alpha)
+    if c and beta:
+        y += scaled(lib.widened(c), beta).to(y.element).broadcast_to(y.shape)
+    return y.to(a.element, a.unsigned)
+
+
+@reads(microsoft("FusedMatMul"))
+def fused_matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Tensor:
+    a, b = a.moveaxis(0, -2) if transBatchA else a, b.moveaxis(0, -2) if transBatchB else b
+    return lib.matmul(transposed_if(a, transA), transposed_if(b, transB)) * alpha
+
+
+@reads("Det")
+def determinant(x: Tensor) -> Tensor:
+    """By Gaussian elimination, with the largest pivot of each column."""
+    b, count = x.b, x.shape[-1]
+    matrices = lib.widened(x).reshape([index.product(x.shape[:-2]), count, count])
+
+    def eliminate(k: Term, a: Tensor, product: Tensor) -> list[Tensor]:
+        weights = lib.generate(b, a.shape[:2], lambda n, i: (i >= k).select(abs(a.at(n, i, k)), -1))
+        pivots = lib.arg_extreme(weights, 1, largest=True, keep=False)
+
+        def reduced(n: Term, i: Term, j: Term) -> Term:
+            p = pivots.at(n).cast(INDEX)
+            row, pivot = i.equals(p).select(k, i), a.at(n, p, k)
+            factor = pivot.equals(0).select(pivot, a.at(n, row, k) / pivot)
+            return a.at(n, row, j) - factor * a.at(n, p, j)
+
+        def times_pivot(n: Term) -> Term:
+            p = pivots.at(n).cast(INDEX)
+            return product.at(n) * p.equals(k).select(a.at(n, p, k), -a.at(n, p, k))
+
+        return [lib.generate(b, a.shape, reduced), lib.generate(b, product.shape, times_pivot)]
+
+    ones = lib.full(b, matrices.shape[:1], matrices.element, 1)
+    result: Tensor = lib.repeat(count, [matrices, ones], eliminate)[1]
+    return result.reshape(x.shape[:-2]).to(x.element)

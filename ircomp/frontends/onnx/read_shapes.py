@@ -1,0 +1,216 @@
+"""Constants, sizes, and ops that only move elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ircomp import lib
+from ircomp.frontends.onnx.files import element_type
+from ircomp.frontends.onnx.readers import (
+    Integers,
+    Node,
+    choice,
+    is_given,
+    known,
+    reads,
+    scalar,
+    size,
+    sizes,
+)
+from ircomp.ir import F32, F64, I64, Size, index
+from ircomp.lib.tensor import Tensor, check_stretch, listed
+from ircomp.ops import build
+from ircomp.ops.builder import Builder, require
+from ircomp.ops.control import Assert
+from ircomp.ops.scalar import made_of_extents
+
+
+@reads("Constant")
+def constant(
+    *,
+    node: Node,
+    value: Tensor | None = None,
+    sparse_value: Tensor | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+) -> Tensor:
+    given = [(value_float, F32), (value_floats, F32), (value_int, I64), (value_ints, I64)]
+    listed = [lib.constant(node.b, np.array(x, e.dtype), e) for x, e in given if x is not None]
+    (result,) = filter(None, [value, sparse_value, *listed])
+    return result
+
+
+def _extents(shape: Tensor) -> list[Size]:
+    return [lib.as_extent(shape.b, extent) for extent in sizes(shape)]
+
+
+@reads("ConstantOfShape")
+def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
+    if value is None:
+        return lib.full(shape.b, _extents(shape), F32, 0)
+    return value.like(build.fill(shape.b, scalar(value).value, value.zeros(_extents(shape)).value))
+
+
+@reads("EyeLike")
+def eye_like(x: Tensor, *, k: int, dtype: int | None = None) -> Tensor:
+    type = element_type(dtype) if dtype else (x.element, x.unsigned)
+    return lib.generate(x.b, x.shape, lambda i, j: j.equals(i + k).cast(*type))
+
+
+@reads("Range")
+def arange(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    first, end, step = map(scalar, (start, limit, delta))
+    stride = lib.size_of(step) if step.type.kind == "int" else None
+    if isinstance(stride, int):
+        require(stride, "the step must not be 0")
+        span = (lib.size_of(end) - lib.size_of(first)) * (1 if stride > 0 else -1)
+        count = index.ceildiv(span, abs(stride))
+    else:
+        count = lib.size_of(((end.cast(F64) - first.cast(F64)) / step.cast(F64)).math("ceil"))
+    return lib.arange(first, lib.as_extent(start.b, index.maximum(count, 0)), step)
+
+
+def size_list(b: Builder, listed: Sequence[Size]) -> Tensor:
+    if not listed:
+        return lib.constant(b, np.zeros(0, np.int64), I64)
+    return lib.from_scalars([lib.size_term(b, n).cast(I64) for n in listed], [len(listed)], I64)
+
+
+@reads("Shape")
+def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return size_list(x.b, x.shape[start:end])
+
+
+@reads("Size")
+def size_of_tensor(x: Tensor) -> Tensor:
+    return listed(size_list(x.b, [index.product(x.shape)]).reshape([]))
+
+
+@reads("Reshape")
+def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    wanted = sizes(shape)
+    for axis, (given, own) in enumerate(zip(wanted, () if allowzero else x.shape)):
+        if given == 0:
+            wanted[axis] = own
+        elif not made_of_extents(given):
+            term = lib.size_term(x.b, given)
+            wanted[axis] = lib.size_of(term.equals(0).select(lib.size_term(x.b, own), term))
+    return lib.reshape(x, wanted)
+
+
+@reads("Flatten")
+def flatten(x: Tensor, *, axis: int) -> Tensor:
+    require(abs(axis) <= x.rank, f"{x.value.type} has no axis {axis}")
+    return x.reshape([index.product(x.shape[:axis]), index.product(x.shape[axis:])])
+
+
+@reads("Squeeze")
+def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
+    """Without axes the rank would depend on the sizes, so dynamic ones are taken not to be 1."""
+    chosen = known(axes) if axes is not None else []
+    if not chosen:
+        chosen = [axis for axis, extent in enumerate(x.shape) if extent == 1]
+        for extent in x.shape:
+            if not isinstance(extent, int):
+                message = "without axes, a dynamic dim of 1 cannot be squeezed: fix it with --dim"
+                x.b.add(Assert(message), [(~lib.size_term(x.b, extent).equals(1)).value])
+    for axis in chosen:
+        build.assert_equal(x.b, x.shape[x.axis(axis)], 1, "only dims of 1 can be squeezed")
+    return x.reshape(x.without(*chosen))
+
+
+@reads("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Integers) -> Tensor:
+    return x.unsqueeze(*known(axes))
+
+
+@reads("Transpose")
+def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+    return x.transpose(range(x.rank)[::-1] if perm is None else perm)
+
+
+@reads("Expand")
+def expand(x: Tensor, shape: Tensor) -> Tensor:
+    wanted = _extents(shape)
+    common = lib.broadcast_shape(x.b, x.shape, wanted)
+    for given, extent in zip(wanted[::-1], common[::-1]):
+        check_stretch(x.b, given, extent)
+    return x.broadcast_to(common)
+
+
+@reads("Tile")
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    return lib.tile(x, sizes(repeats))
+
+
+@reads("Concat")
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    return lib.concatenate(parts, axis)
+
+
+@reads("Split")
+def split(
+    x: Tensor, split: Integers | None = None, *, node: Node, axis: int, num_outputs: int = 0
+) -> tuple[Tensor, ...]:
+    if split is not None and (parts := sizes(split)):
+        return tuple(lib.split(x, axis, parts))
+    require(num_outputs in (0, len(node.outputs)), f"expected {num_outputs} outputs")
+    return tuple(lib.chunks(x, axis, len(node.outputs)))
+
+
+@reads("Slice")
+def slice_of(
+    x: Tensor,
+    starts: Integers,
+    ends: Integers,
+    axes: Integers | None = None,
+    steps: Tensor | None = None,
+) -> Tensor:
+    firsts = sizes(starts)
+    chosen = range(len(firsts)) if axes is None else known(axes)
+    strides = sizes(steps) if steps else [1] * len(firsts)
+    for axis, first, end, step in zip(chosen, firsts, sizes(ends), strides, strict=True):
+        x = lib.slice_between(x, axis, first, end, step)
+    return x
+
+
+@reads("Pad")
+def pad(
+    x: Tensor,
+    pads: Integers,
+    constant_value: Tensor | None = None,
+    axes: Tensor | None = None,
+    *,
+    mode: str,
+    value: float = 0,
+) -> Tensor:
+    chosen, amounts = list(map(x.axis, known(axes)) if axes else range(x.rank)), sizes(pads)
+    require(len(amounts) == 2 * len(chosen), f"expected {2 * len(chosen)} pads")
+    sides = dict(zip(chosen, amounts)), dict(zip(chosen, amounts[len(chosen) :]))
+    low, high = ([side.get(axis, 0) for axis in range(x.rank)] for side in sides)
+    if mode != "constant":
+        return lib.pad_from_inside(x, low, high, mode)
+    return lib.pad(x, low, high, scalar(constant_value) if is_given(constant_value) else value)
+
+
+@reads("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    return lib.depth_to_space(x, blocksize, choice({"DCR": False, "CRD": True}, mode))
+
+
+@reads("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, channels, height, width = x.shape
+    rows, columns = height // blocksize, width // blocksize
+    order = choice({"DCR": [0, 3, 5, 1, 2, 4], "CRD": [0, 1, 3, 5, 2, 4]}, mode)
+    parts = x.reshape([batch, channels, rows, blocksize, columns, blocksize]).transpose(order)
+    return parts.reshape([batch, channels * blocksize**2, rows, columns])
+
+
+@reads("Trilu")
+def trilu(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
+    return lib.triangle(x, size(k) if k else 0, bool(upper))

@@ -1,0 +1,149 @@
+"""Fourier transforms, and random numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ircomp import lib
+from ircomp.frontends.onnx.files import element_type
+from ircomp.frontends.onnx.readers import Node, known, reads, scalar, size
+from ircomp.ir import F32, F64, I1
+from ircomp.lib import random, signal
+from ircomp.lib.formula import Term
+from ircomp.lib.tensor import Tensor
+
+
+@reads("DFT")
+def dft(
+    x: Tensor,
+    dft_length: Tensor | None = None,
+    axis: Tensor | int | None = None,
+    *,
+    inverse: int,
+    onesided: int,
+) -> Tensor:
+    (along,) = known(axis) if isinstance(axis, Tensor) else [-2 if axis is None else axis]
+    extent, is_real = x.shape[x.axis(along)], inverse and onesided
+    length = (
+        lib.as_extent(x.b, size(dft_length))
+        if dft_length
+        else 2 * extent - 2
+        if is_real
+        else extent
+    )
+    if not is_real:
+        return signal.dft(x, along, length, length // 2 + 1 if onesided else length, bool(inverse))
+
+    def with_mirror(term: Term) -> Term:
+        """The terms that are left out are the conjugates of those given."""
+        twice, whole = lib.loop_index(x.b, x.axis(along)) * 2, lib.size_term(x.b, length)
+        return term * (
+            (twice <= whole).cast(x.element) + ((twice > 0) & (twice < whole)).cast(x.element)
+        )
+
+    return signal.dft(lib.apply(with_mirror, x), along, length, length, inverse=True).slice(
+        -1, 0, 1
+    )
+
+
+@reads("STFT")
+def stft(
+    x: Tensor,
+    step: Tensor,
+    window: Tensor | None = None,
+    frame_length: Tensor | None = None,
+    *,
+    onesided: int,
+) -> Tensor:
+    x = x.unsqueeze(2) if x.rank == 2 else x
+    length = (
+        window.shape[0]
+        if window
+        else lib.as_extent(x.b, size(frame_length))
+        if frame_length
+        else x.shape[1]
+    )
+    frames = signal.frames(x, length, lib.as_extent(x.b, size(step)))
+    frames = frames * window.along(2, frames) if window else frames
+    return signal.dft(frames, 2, length, length // 2 + 1 if onesided else length)
+
+
+@reads("MelWeightMatrix")
+def mel_weight_matrix(
+    bins: Tensor,
+    dft_length: Tensor,
+    rate: Tensor,
+    lowest: Tensor,
+    highest: Tensor,
+    *,
+    output_datatype: int,
+) -> Tensor:
+    b, count = bins.b, lib.as_extent(bins.b, size(bins))
+    low, high = ((scalar(edge).cast(F64) / 700).math("log1p") for edge in (lowest, highest))
+    step = (high - low) / lib.size_term(b, count + 2).cast(F64)
+
+    def place(band: Term) -> Term:
+        hertz = (band.cast(F64) * step + low).math("expm1") * 700
+        return ((scalar(dft_length).cast(F64) + 1) * hertz / scalar(rate).cast(F64)).math("floor")
+
+    def weight(row: Term, band: Term) -> Term:
+        j, (first, centre, last) = row.cast(F64), (place(band + n) for n in range(3))
+        slope = (j < centre).select((j - first) / (centre - first), (last - j) / (last - centre))
+        return j.equals(centre).select(j.like(1), slope.max(0)).cast(*element_type(output_datatype))
+
+    return lib.generate(b, [lib.as_extent(b, size(dft_length)) // 2 + 1, count], weight)
+
+
+def _seed(seed: float) -> int:
+    return int(np.float32(seed).view(np.uint32))
+
+
+@reads("RandomUniform", "RandomUniformLike")
+def random_uniform(
+    like: Tensor | None = None, *, node: Node, low: float, high: float,
+    shape: Sequence[int] = (), dtype: int = 0, seed: float = 0,
+) -> Tensor:  # fmt: skip
+    drawn = random.uniform(node.b, like.shape if like else shape, _seed(seed))
+    return (drawn * (high - low) + low).to(
+        like.element if like and not dtype else element_type(dtype)[0]
+    )
+
+
+@reads("RandomNormal", "RandomNormalLike")
+def random_normal(
+    like: Tensor | None = None, *, node: Node, mean: float, scale: float,
+    shape: Sequence[int] = (), dtype: int = 0, seed: float = 0,
+) -> Tensor:  # fmt: skip
+    drawn = random.normal(node.b, like.shape if like else shape, _seed(seed))
+    return (drawn * scale + mean).to(like.element if like and not dtype else element_type(dtype)[0])
+
+
+@reads("Bernoulli")
+def bernoulli(x: Tensor, *, dtype: int = 0, seed: float = 0) -> Tensor:
+    type = element_type(dtype) if dtype else (x.element, False)
+    drawn = random.uniform(x.b, x.shape, _seed(seed))
+    return lib.apply(lambda u, p: (u < p.cast(F32)).cast(*type), drawn, x)
+
+
+@reads("Multinomial")
+def multinomial(x: Tensor, *, dtype: int, sample_size: int, seed: float = 0) -> Tensor:
+    return random.categorical(x, sample_size, _seed(seed)).to(*element_type(dtype))
+
+
+@reads("Dropout")
+def dropout(
+    x: Tensor,
+    ratio: Tensor | float | None = None,
+    training: Tensor | None = None,
+    *,
+    node: Node,
+    seed: int = 0,
+) -> tuple[Tensor, Tensor]:
+    if training is None or (training.data is not None and not training.data.any()):
+        return x, lib.full(x.b, x.shape, I1 if node.opset >= 10 else x.element, 1)
+    is_on = scalar(training).cast(F32)
+    share = is_on * (scalar(ratio).cast(F32) if isinstance(ratio, Tensor) else 0.5)
+    kept = lib.apply(lambda u: u >= share, random.uniform(x.b, x.shape, seed))
+    return lib.apply(lambda v, keeps: keeps.select(v / (1 - share).cast(v.type), 0), x, kept), kept

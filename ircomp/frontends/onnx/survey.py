@@ -1,0 +1,159 @@
+"""A look at a whole model before any of it is read: what defines each op, and what is refused."""
+
+from __future__ import annotations
+
+import graphlib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, TypeAlias
+
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
+
+from ircomp.errors import Error, Unsupported
+from ircomp.frontends.onnx.files import as_text
+from ircomp.frontends.onnx.readers import READERS, Reader
+from ircomp.ops.builder import require
+
+OLDEST_OPSET = 7
+#: How deep subgraphs and functions may nest, and how many nodes there may be with calls expanded.
+MAX_GRAPH_NESTING = 16
+MAX_NODES = 200_000
+
+Opsets: TypeAlias = Mapping[str, int]
+
+
+def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in owner.opset_import}
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else as_text(name)
+
+
+def full_name(node: NodeProto) -> str:
+    return f"{_domain(node.domain)}.{as_text(node.op_type)}".removeprefix(".")
+
+
+def describe(node: NodeProto) -> str:
+    """A node without a name goes by its first output."""
+    name = as_text(node.name or next(iter(node.output), ""))
+    return f"{repr(as_text(node.op_type))[1:-1]} {name!r}"
+
+
+def local_functions(model: ModelProto) -> dict[tuple[str, str, str], FunctionProto]:
+    return {(f.domain, f.name, f.overload): f for f in model.functions}
+
+
+@cache
+def schema_of(name: str, opset: int) -> Any:
+    """None outside the default domain."""
+    return onnx.defs.get_schema(name, opset) if onnx.defs.has(name, opset) else None
+
+
+@cache
+def parameters_of(reader: Reader) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(reader).parameters
+
+
+def has_body(schema: Any) -> bool:
+    return bool(schema and (schema.has_function or schema.has_context_dependent_function))
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
+def _used_names(node: NodeProto) -> Iterator[str]:
+    yield from node.input
+    for graph in subgraphs(node):
+        local = {*(value.name for value in (*graph.input, *graph.initializer))}
+        local.update(name for inner in graph.node for name in inner.output)
+        used = (name for inner in graph.node for name in _used_names(inner))
+        yield from {*used, *(value.name for value in graph.output)} - local
+
+
+def in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
+    """Each node after those that it needs. Some tools save them in another order."""
+    makers: dict[str, int] = {}
+    for number, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            require(makers.setdefault(name, number) == number, f"two nodes give {as_text(name)!r}")
+    needs = [{makers[name] for name in _used_names(node) if name in makers} for node in nodes]
+    if all(max(needed, default=-1) < number for number, needed in enumerate(needs)):
+        return nodes
+    try:
+        return [nodes[n] for n in graphlib.TopologicalSorter(dict(enumerate(needs))).static_order()]
+    except graphlib.CycleError as cycle:
+        raise Error(f"the graph has a cycle through {describe(nodes[cycle.args[1][0]])}") from None
+
+
+def unread_part(node: NodeProto, reader: Reader, schema: Any) -> str:
+    """An attribute or an input that ``reader`` has no parameter for, if there is one."""
+    parameters = parameters_of(reader)
+    kinds = [parameter.kind for parameter in parameters.values()]
+    for attribute in node.attribute:
+        declared = schema.attributes.get(attribute.name) if schema else None
+        default = declared.default_value if declared else None
+        if attribute.name in parameters or as_text(attribute.name).startswith("_"):
+            continue
+        if not (default and default.type and _same_value(attribute, default)):
+            return f"its attribute {as_text(attribute.name)!r}"
+    if inspect.Parameter.VAR_POSITIONAL not in kinds:
+        taken = len(kinds) - kinds.count(inspect.Parameter.KEYWORD_ONLY)
+        return next((f"its input {n}" for n in range(taken, len(node.input)) if node.input[n]), "")
+    return ""
+
+
+def _same_value(a: AttributeProto, b: AttributeProto) -> bool:
+    """An attribute of a function's caller is looked at once it is known."""
+    return bool(a.ref_attr_name or helper.get_attribute_value(a) == helper.get_attribute_value(b))
+
+
+def _refusal(node: NodeProto, opsets: Opsets) -> str:
+    name, opset = full_name(node), opsets.get("", 0)
+    schema, reader = schema_of(name, opset), READERS.get(name)
+    oldest = schema_of(name, OLDEST_OPSET)
+    if oldest and oldest.since_version > opset:
+        return f"{name} of opset {opset} (the oldest that is supported is {OLDEST_OPSET})"
+    if has_body(schema):
+        return ""
+    unread = unread_part(node, reader, schema) if reader else ""
+    return f"{name} with {unread}" if unread else "" if reader else name
+
+
+def survey(model: ModelProto) -> None:
+    """Refuse a model that is too large or nests too deeply, or with all its unsupported ops."""
+    functions, refused = local_functions(model), dict[str, list[NodeProto]]()
+    too_deep = f"subgraphs and functions may nest at most {MAX_GRAPH_NESTING} deep"
+
+    @cache
+    def called(key: tuple[str, str, str], depth: int) -> int:
+        function = functions[key]
+        return count(function.node, opsets_of(model) | opsets_of(function), depth)
+
+    def count(nodes: Sequence[NodeProto], opsets: Opsets, depth: int) -> int:
+        require(depth <= MAX_GRAPH_NESTING, too_deep)
+        total = len(nodes)
+        for node in nodes:
+            total += sum(count(graph.node, opsets, depth + 1) for graph in subgraphs(node))
+            if (key := (node.domain, node.op_type, node.overload)) in functions:
+                total += called(key, depth + 1)
+            elif reason := _refusal(node, opsets):
+                refused.setdefault(reason, []).append(node)
+        return total
+
+    total = count(model.graph.node, opsets_of(model), 0)
+    require(total <= MAX_NODES, f"a model may have at most {MAX_NODES} nodes, with calls expanded")
+    lines = [
+        f"\n  {repr(reason)[1:-1]}: {len(nodes)} of them, first {describe(nodes[0])}"
+        for reason, nodes in sorted(refused.items())
+    ]
+    if refused:
+        raise Unsupported(f"these ops are not supported:{''.join(lines)}")
+    newest = onnx.defs.onnx_opset_version()
+    require(
+        opsets_of(model).get("", 0) <= newest,
+        f"the onnx package knows opsets up to {newest} only: pip install --upgrade onnx",
+    )

@@ -1,0 +1,230 @@
+"""Convolutions and pooling, on tensors of batch, channels and any number of spatial axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ircomp.analysis.bodies import accumulator_type
+from ircomp.ir import I1, I64, AffineMap, ScalarType, Size, affine, index
+from ircomp.lib.contraction import contract, linear
+from ircomp.lib.formula import Term, loop_index, on_terms, size_term
+from ircomp.lib.movement import flip, pad, pad_axis
+from ircomp.lib.reductions import limits, mean_of, widened
+from ircomp.lib.tensor import Tensor, apply, generate
+from ircomp.ops import build
+from ircomp.ops.builder import require
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """Along one axis: ``size`` taps that are ``dilation`` apart, on an axis with padding."""
+
+    size: Size
+    stride: int = 1
+    dilation: int = 1
+    low: Size = 0
+    high: Size = 0
+    #: Whether a last window that sticks out beyond the padding counts.
+    ceil: bool = False
+
+    @property
+    def span(self) -> Size:
+        return (self.size - 1) * self.dilation + 1
+
+    def count(self, extent: Size) -> Size:
+        room = extent + self.low + self.high - self.span
+        if not self.ceil:
+            return room // self.stride + 1
+        # None may start in the padding at the end.
+        return (
+            index.minimum(index.ceildiv(room, self.stride), (extent + self.low - 1) // self.stride)
+            + 1
+        )
+
+
+def _slid(x: Tensor, windows: Sequence[Window], fill: Term | float) -> tuple[Tensor, list[Size]]:
+    """``x``, padded as far as the windows reach; and how many there are along each axis."""
+    require(all(w.stride > 0 and w.dilation > 0 for w in windows), "steps must be positive")
+    require(windows and x.rank >= len(windows) + 2, "expected a batch, channels and spatial axes")
+    spatial, outer = x.shape[-len(windows) :], [0] * (x.rank - len(windows))
+    counts = [window.count(extent) for window, extent in zip(windows, spatial)]
+    high = [
+        index.maximum((count - 1) * w.stride + w.span - w.low - extent, 0) if w.ceil else w.high
+        for w, count, extent in zip(windows, counts, spatial)
+    ]
+    return pad(x, [*outer, *(w.low for w in windows)], [*outer, *high], fill), counts
+
+
+def _places(windows: Sequence[Window], outputs: Sequence[Size], taps: Sequence[Size]) -> list[Size]:
+    return [at * w.stride + tap * w.dilation for w, at, tap in zip(windows, outputs, taps)]
+
+
+def convolution(x: Tensor, filters: Tensor, windows: Sequence[Window], groups: int = 1) -> Tensor:
+    """``filters`` is output channels by input channels of a group by taps. Narrow floats give
+    f32."""
+    rank, (features, depth, *sizes) = len(windows), filters.shape
+    require(x.rank == filters.rank == rank + 2 and groups > 0, "the filters do not fit the input")
+    build.assert_equal(x.b, x.shape[1], depth * groups, "the filters do not fit the channels")
+    x = x.reshape(x.resized(1, depth * groups))
+    padded, counts = _slid(x, windows, 0)
+    # Only the loops that do any work are kept: a depthwise convolution sums over no channels.
+    extents = {"g": groups, "f": features // groups, "c": depth}
+    letters = [name for name, n in extents.items() if (n != 1 if groups > 1 else name != "g")]
+    summed = [name for name in letters if name == "c"]
+    loops = [
+        "n",
+        *(name for name in letters if name != "c"),
+        *range(rank),
+        *summed,
+        *range(-rank, 0),
+    ]
+    dims = {name: affine.dim(position) for position, name in enumerate(loops)}
+    outputs, taps = [dims[n] for n in range(rank)], [dims[n] for n in range(-rank, 0)]
+
+    def channels(names: str) -> tuple[list[Size], list[Size]]:
+        kept = [name for name in names if name in letters]
+        return [extents[name] for name in kept], [dims[name] for name in kept]
+
+    (x_shape, x_dims), (w_shape, w_dims), (y_shape, y_dims) = map(channels, ("gc", "gfc", "gf"))
+    reads = (
+        [dims["n"], *x_dims, *_places(windows, outputs, taps)],
+        [*w_dims, *taps],
+        [dims["n"], *y_dims, *outputs],
+    )
+    maps = [AffineMap(len(loops), tuple(results)) for results in reads]
+    factors = padded.reshape(padded.resized(1, *x_shape)), filters.reshape([*w_shape, *sizes])
+    return contract(*factors, maps, [x.shape[0], *y_shape, *counts]).reshape(
+        [x.shape[0], features, *counts]
+    )
+
+
+def transposed_convolution(
+    x: Tensor, filters: Tensor, windows: Sequence[Window], groups: int = 1
+) -> Tensor:
+    """``filters`` is input channels by output channels of a group by taps, and the windows' padding
+    is cropped from the result.
+
+    The outputs at each offset within a stride come from taps that are a stride apart. So this is
+    one plain convolution with that many times the channels, which are then interleaved. No zeros
+    are inserted.
+    """
+    rank, (depth, features, *_) = len(windows), filters.shape
+    require(x.rank == filters.rank == rank + 2 and groups > 0, "the filters do not fit the input")
+    require(all(w.stride > 0 and w.dilation > 0 for w in windows), "steps must be positive")
+    plain = []
+    for w in windows:  # Each axis of taps in turn becomes two at the end: taps and offsets.
+        count, moved = index.ceildiv(w.span, w.stride), filters.moveaxis(2, -1).unsqueeze(-1)
+        dilated = pad_axis(moved, -1, 0, w.dilation - 1)
+        dilated = dilated.reshape([*moved.shape[:-2], w.size * w.dilation])
+        whole = pad_axis(dilated, -1, 0, count * w.stride - w.size * w.dilation)
+        filters = flip(whole.reshape(whole.resized(-1, count, w.stride)), -2)
+        plain.append(Window(count, low=count - 1, high=count - 1))
+    filters = filters.reshape(filters.resized(0, groups, depth // groups))
+    taps, offsets = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
+    strides, sizes = [w.stride for w in windows], [w.size for w in plain]
+    filters = filters.transpose([0, *offsets, 2, 1, *taps])
+    filters = filters.reshape([groups * math.prod(strides) * features, depth // groups, *sizes])
+    y = convolution(x, filters, plain, groups)
+    batch, _, *counts = y.shape
+    order = [n for axis in range(rank) for n in (3 + rank + axis, 2 + axis)]
+    y = y.reshape([batch, groups, *strides, features, *counts]).transpose([0, 1, 2 + rank, *order])
+    y = y.reshape([batch, groups * features, *(n * stride for n, stride in zip(counts, strides))])
+    for axis, w in enumerate(windows, 2):
+        length = (x.shape[axis] - 1) * w.stride + w.span - w.low - w.high
+        missing = index.maximum(w.low + length - y.shape[axis], 0)
+        y = pad_axis(y, axis, index.maximum(-w.low, 0), missing)
+        y = y.slice(axis, index.maximum(w.low, 0), length)
+    return y
+
+
+def _pooled(
+    x: Tensor,
+    windows: Sequence[Window],
+    starts: Sequence[tuple[ScalarType, float]],
+    combine: Callable[..., Any],
+) -> list[Tensor]:
+    """``combine(term, *totals)`` over each window. The padding is the first of the ``starts``."""
+    b, (padded, counts), rank = x.b, _slid(x, windows, starts[0][1]), x.rank + len(windows)
+    dims = [affine.dim(loop) for loop in range(rank)]
+    reads = AffineMap(rank, (*dims[:2], *_places(windows, dims[2 : x.rank], dims[x.rank :])))
+    maps = [reads, AffineMap.select(rank, range(x.rank, rank))]
+    maps += [AffineMap.select(rank, range(x.rank))] * len(starts)
+    ins = [padded.value, build.empty(b, [w.size for w in windows], I1)]
+    outs = [build.full(b, [*x.shape[:2], *counts], *start) for start in starts]
+
+    def formula(term: Term, _: Term, *totals: Term) -> Any:
+        return combine(Term(b, term.value, x.unsigned), *totals)
+
+    return [x.like(value) for value in build.generic(b, ins, outs, maps, on_terms(b, formula))]
+
+
+def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    return _pooled(x, windows, [(x.element, limits(x.element, x.unsigned)[0])], Term.max)[0]
+
+
+def max_pool_places(x: Tensor, windows: Sequence[Window], strides: Sequence[Size]) -> Tensor:
+    """Where the first maximum of each window is, if the axes of ``x`` have those strides."""
+
+    def combine(term: Term, best: Term, where: Term) -> list[Term]:
+        at = [loop_index(x.b, loop).value.size for loop in range(x.rank + len(windows))]
+        places = [
+            i - w.low for i, w in zip(_places(windows, at[2 : x.rank], at[x.rank :]), windows)
+        ]
+        wins = (term.max(best).equals(best) | best.is_nan()).select(where < 0, True)
+        for place, extent in zip(places, x.shape[2:]):
+            wins &= size_term(x.b, place).compare("ult", size_term(x.b, extent))
+        flat = index.total(i * stride for i, stride in zip([*at[:2], *places], strides))
+        return [wins.select(term, best), wins.select(size_term(x.b, flat).cast(I64), where)]
+
+    starts = [(x.element, limits(x.element, x.unsigned)[0]), (I64, -1)]
+    return _pooled(x, windows, starts, combine)[1].to(I64)
+
+
+def sum_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """Narrow floats give f32."""
+    return _pooled(
+        x, windows, [(wide := accumulator_type(x.element), 0)], lambda v, s: s + v.cast(wide)
+    )[0]
+
+
+def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool) -> Tensor:
+    total = sum_pool(x, windows)
+
+    def taps(*at: Term) -> Term:
+        count: Size = 1
+        for w, i, extent in zip(windows, at, x.shape[2:]):
+            first, end = (0, w.low + extent + w.high) if count_padding else (w.low, w.low + extent)
+            ends = (
+                index.ceildiv(edge - i.value.size * w.stride, w.dilation) for edge in (first, end)
+            )
+            before, within = (index.clamp(n, w.size) for n in ends)
+            count *= within - before
+        return size_term(x.b, count).cast(total.element)
+
+    is_whole = all(not w.ceil and (count_padding or w.low == w.high == 0) for w in windows)
+    size = size_term(x.b, index.product(w.size for w in windows))
+    if is_whole:
+        return apply(lambda s: (s / size.cast(s.type)).cast(x.element), total)
+    return (total / generate(x.b, total.shape[2:], taps)).to(x.element)
+
+
+def adaptive_average_pool(x: Tensor, sizes: Sequence[Size]) -> Tensor:
+    """Window ``i`` of ``n`` runs from ``floor(i * extent / n)`` to ``ceil((i + 1) * extent /
+    n)``."""
+    y, wide = widened(x), accumulator_type(x.element)
+    for axis, count in enumerate(sizes, x.rank - len(sizes)):
+        extent = x.shape[axis]
+        if isinstance(count, int) and count and extent % count == 0:
+            y = mean_of(y.reshape(y.resized(axis, count, extent // count)), [axis + 1], keep=False)
+            continue
+
+        def weight(i: Term, j: Term, extent: Size = extent, count: Size = count) -> Term:
+            first = size_term(x.b, i.value.size * extent // count)
+            end = size_term(x.b, index.ceildiv((i.value.size + 1) * extent, count))
+            return ((first <= j) & (j < end)).select(1 / (end - first).cast(wide), 0)
+
+        y = linear(y.moveaxis(axis, -1), generate(x.b, [count, extent], weight)).moveaxis(-1, axis)
+    return y.to(x.element)

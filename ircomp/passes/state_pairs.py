@@ -1,0 +1,131 @@
+"""``--state IN=OUT``: an argument and a result become a global that carries one to the other."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
+
+from ircomp.analysis.signatures import signature_of
+from ircomp.errors import Error
+from ircomp.ir import Function, Module, Size, Type, Value, index
+from ircomp.lib import size_term
+from ircomp.ops import build
+from ircomp.ops.builder import Builder, require
+from ircomp.ops.control import Call, GlobalLoad, GlobalStore, If
+from ircomp.ops.rewrite import Rewriter
+from ircomp.runtime.signature import Signature
+
+
+def _matches(signature: Signature, patterns: Mapping[str, str]) -> dict[int, int]:
+    """For the position of each argument that is state, that of its result."""
+    arguments, results = (
+        [port.name for port in side] for side in (signature.arguments, signature.results)
+    )
+    names = f"the arguments are {_listed(arguments)}, and the results are {_listed(results)}"
+    pairs: dict[int, int] = {}
+    for taken, given in patterns.items():
+        require(
+            taken.count("*") == given.count("*"), f"{taken}={given} needs as many * on each side"
+        )
+        pattern = re.compile("(.*)".join(map(re.escape, taken.split("*"))), re.DOTALL)
+        found = [
+            (n, match) for n, name in enumerate(arguments) if (match := pattern.fullmatch(name))
+        ]
+        require(found, f"no argument matches {taken!r}: {names}")
+        for number, match in found:
+            result = "".join(
+                part + text for part, text in zip(given.split("*"), [*match.groups(), ""])
+            )
+            require(result in results, f"there is no result {result!r} for {match[0]!r}: {names}")
+            require(
+                pairs.setdefault(number, results.index(result)) == results.index(result),
+                f"{match[0]!r} is paired twice",
+            )
+    for number, result_number in pairs.items():
+        a, b = signature.arguments[number], signature.results[result_number]
+        sizes = [
+            (m, n) for m, n in zip(a.shape, b.shape) if isinstance(m, int) and isinstance(n, int)
+        ]
+        agree = (a.element, a.is_tensor, len(a.shape)) == (b.element, b.is_tensor, len(b.shape))
+        require(
+            agree and all(m == n for m, n in sizes),
+            f"{b.name!r} is {b}, and cannot become {a.name!r}, which is {a}: {names}",
+        )
+    return pairs
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names)) or "none"
+
+
+def _loaded(
+    b: Builder, name: str, type: Type, shared: Container[Size], known: dict[Size, Size]
+) -> Value:
+    """The state, with the extents that are ``known`` from other states or ``shared`` with
+    arguments."""
+    state = b.value(GlobalLoad(name, type))
+    is_growing = any(not isinstance(n, int) and n not in shared for n in type.shape)
+    shape = [
+        n if isinstance(n, int) else known.setdefault(n, own)
+        for n, own in zip(type.shape, state.shape)
+    ]
+    if not is_growing and tuple(shape) != state.shape:
+        is_new = size_term(b, index.product(state.shape)).equals(0)
+        zeros = b.block([], lambda: [build.full(b, shape, type.element, 0)])
+        (state,) = b.add(If(), [is_new.value], [zeros, b.block([], lambda: [state])])
+    volume = index.product(state.shape)
+    for own, wanted in zip(state.shape, shape):  # An empty state takes any extents.
+        checked = index.minimum(volume, 1)
+        build.assert_equal(b, own * checked, wanted * checked, f"the state {name} has other sizes")
+    return build.reshape(b, state, shape)
+
+
+def _with_pairs(
+    function: Function, pairs: Mapping[int, int], variables: dict[str, Type]
+) -> Function:
+    b, old, signature = Rewriter(), function.body, signature_of(function)
+    kept = [n for n in range(len(old.args)) if n not in pairs]
+    returned = [n for n in range(len(old.results)) if n not in pairs.values()]
+    names = {n: f"state.{signature.arguments[n].name}" for n in pairs}
+    for n, name in names.items():
+        require(name not in variables, f"there is a global @{name} already")
+        variables[name] = old.args[n].type
+
+    def body(*args: Value) -> list[Value]:
+        given = dict(zip(kept, args))
+        shared = {a: c for n, arg in given.items() for a, c in zip(old.args[n].shape, arg.shape)}
+        known = dict(shared)
+        for n, name in names.items():
+            given[n] = _loaded(b, name, old.args[n].type, shared.keys(), known)
+        results = b.body(old, [given[n] for n in range(len(old.args))])
+        for n, name in names.items():
+            b.add(GlobalStore(name), [build.cast(b, results[pairs[n]], old.args[n].type)])
+        return [results[n] for n in returned]
+
+    b.location = function.location
+    return replace(
+        function,
+        body=b.block_of(b.arguments([old.args[n] for n in kept]), body),
+        argument_labels=tuple(x for n, x in enumerate(function.argument_labels) if n in kept),
+        result_labels=tuple(x for n, x in enumerate(function.result_labels) if n in returned),
+    )
+
+
+def with_state(module: Module, patterns: Mapping[str, str] | None) -> Module:
+    """The pairs are those of the only public function, or else of ``main``."""
+    if not patterns:
+        return module
+    public = [function for function in module.functions if function.public]
+    chosen = next((f for f in public if f.name == "main" or len(public) == 1), None)
+    if chosen is None:
+        raise Error("state needs one public function, or one that is called main")
+    calls = (op.kind for f in module.functions for op in f.body.walk() if isinstance(op.kind, Call))
+    require(
+        all(call.callee != chosen.name for call in calls),
+        f"@{chosen.name} is called by others, so it cannot have state",
+    )
+    variables = dict(module.globals)
+    changed = _with_pairs(chosen, _matches(signature_of(chosen), patterns), variables)
+    functions = tuple(changed if f is chosen else f for f in module.functions)
+    return replace(module, functions=functions, globals=variables)
