@@ -194,7 +194,9 @@ def cut(g, x, shape):
 def join(g, x, shape):
     axis = any_axis(g, shape)
     shape[axis] = g.r.randint(0, 3)
-    return g.add("Concat", *g.r.sample([x, g.operand(*shape), x], 3)[: g.r.randint(2, 3)], axis=axis)
+    return g.add(
+        "Concat", *g.r.sample([x, g.operand(*shape), x], 3)[: g.r.randint(2, 3)], axis=axis
+    )
 
 
 @step(range(1, 6))
@@ -392,7 +394,9 @@ def recurrent(g, x, shape):
 
 @step(range(1, 4), opset=13)
 def loop(g, x, shape):
-    g.need(HAS_RUNTIME)  # The reference stacks a loop's items along an axis of their own only if they are vectors.
+    g.need(
+        HAS_RUNTIME
+    )  # The reference stacks a loop's items along an axis of their own only if they are vectors.
     tag = len(g.arrays)
     i, on, carried, same, new, item = (f"{name}{tag}" for name in "i on s same new item".split())
     grows = g.maybe()
@@ -403,11 +407,19 @@ def loop(g, x, shape):
         else helper.make_node("Add", [carried, carried], [new]),
         helper.make_node("ReduceMax", [new], [item], keepdims=0),
     ]
-    types = (i, TensorProto.INT64, []), (on, TensorProto.BOOL, []), (carried, TensorProto.FLOAT, None)
+    types = (
+        (i, TensorProto.INT64, []),
+        (on, TensorProto.BOOL, []),
+        (carried, TensorProto.FLOAT, None),
+    )
     inputs = [helper.make_tensor_value_info(*entry) for entry in types]
-    body = helper.make_graph(nodes, "body", inputs, [onnx.ValueInfoProto(name=n) for n in (same, new, item)])
+    body = helper.make_graph(
+        nodes, "body", inputs, [onnx.ValueInfoProto(name=n) for n in (same, new, item)]
+    )
     count = (g.input if g.maybe() else g.constant)(np.array(g.r.randint(1, 3)))
-    return g.add("Loop", count, g.input(np.array(True)) if g.maybe() else "", x, body=body, outputs=2)
+    return g.add(
+        "Loop", count, g.input(np.array(True)) if g.maybe() else "", x, body=body, outputs=2
+    )
 
 
 def random_graph(random):
