@@ -1,9 +1,7 @@
-"""compile, run, opt, targets and import, with good input and bad."""
+"""compile, run, opt and targets, with good input and bad."""
 
-import importlib.util
 import os
 import re
-import runpy
 import subprocess
 import sys
 
@@ -53,7 +51,7 @@ def test_compile_is_silent_in_a_pipe_and_its_library_runs(folder):
     assert process("compile", "-", "-o", "two.so", stdin=TWO_FUNCTIONS) == (0, "", "")
     assert "two_call_scale" in (folder / "two.h").read_text()
     assert output("run", "two.so", *SCALE).endswith("result 1: i32\n49\n")
-    assert "need the MLIR text" in command("run", "two.so", "--interpret").err
+    assert "needs the model or MLIR text" in command("run", "two.so", "--interpret").err
     assert "is compiled code" in command("opt", "two.so").err
 
 
@@ -71,7 +69,8 @@ def test_run_says_when_inputs_are_random():
 
 def test_profile_has_a_row_for_each_dispatch():
     rows = output("run", EXAMPLES / "matmul.ir", "--profile").splitlines()
-    assert re.search(r"matmul.ir:8 +contraction +32x100xf32 .* µs .* G(FLOP|B)/s +\d+%", rows[-3])
+    assert re.search(r"matmul.ir:8 +contraction +32x100xf32 .* µs .* G(FLOP|B)/s +\d+%", rows[1])
+    assert re.fullmatch(r"linalg.matmul +1 .* µs +100.0%", rows[4])
     assert "limits of one core" in rows[-1]
 
 
@@ -90,7 +89,8 @@ def test_a_fault_in_the_text_is_located_and_spares_the_output(folder):
         ("compile missing.ir -o a.so", "cannot read missing.ir"),
         ("compile . -o a.so", "cannot read ."),
         ("compile x.npy -o a.so", "x.npy:1:1"),
-        ("compile model.onnx -o a.so", "ircomp import"),
+        ("compile model.onnx -o a.so", "cannot read model.onnx"),
+        ("compile two.ir -o a.so --dim batch=1", "only in ONNX and PyTorch models"),
         ("compile two.ir -o nowhere/a.so", "cannot write nowhere/a.so"),
         ("compile two.ir -o two.ir", "it is the input"),
         ("compile two.ir -o a.so --target z80", "unknown target"),
@@ -180,24 +180,3 @@ def test_modules_display_in_notebooks():
       return %w : tensor<100xi8> }}""")
     page = module._repr_html_()
     assert "&lt;b&gt;" in page and "<b>" not in page and "elided" in page and "000102" not in page
-
-
-def test_import_names_the_extra_that_it_needs(monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnx", None)
-    assert "pip install 'ircomp[onnx]'" in command("import", "x.npy", "-o", "a.ir").err
-
-
-@pytest.mark.skipif(
-    not all(map(importlib.util.find_spec, ("onnx", "iree"))), reason="it needs the extra `onnx`"
-)
-def test_import_fixes_dims_and_refuses_other_files(folder):
-    runpy.run_path(str(EXAMPLES / "make_onnx.py"))
-    assert command("import", "model.onnx", "-o", "a.ir", "--dim", "batch=1") == (0, "", "")
-    assert "tensor<1x4xf32>" in (folder / "a.ir").read_text()
-    y = ircomp.interpret(ircomp.read("a.ir"))["main"](np.float32([[1, 2, 3, 4]]))
-    assert y.tolist() == [[1.5, 0, 10]]
-    assert "it has batch" in command("import", "model.onnx", "-o", "b.ir", "--dim", "n=1").err
-    assert "not an ONNX model" in command("import", "two.ir", "-o", "b.ir").err
-    (folder / "bad.mlir").write_text("nonsense")
-    assert "IREE cannot lower" in command("import", "bad.mlir", "-o", "b.ir").err
-    assert not (folder / "b.ir").exists()

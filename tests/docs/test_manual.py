@@ -1,7 +1,8 @@
 """The manual's commands and code are run, page by page, in a folder with the examples.
 
-A comment before a block says that it `needs` packages, or that it is `not run`. Text blocks must be
-part of what the block before them printed.
+A comment before a block says that it `needs` packages, or that it is `not run`. A page whose packages
+are missing runs its other blocks, and then counts as skipped. Text blocks must be part of what the
+block before them printed.
 """
 
 import importlib.util
@@ -41,11 +42,14 @@ def test_page(page, tmp_path, monkeypatch):
         pytest.skip("there is no C compiler")
     shutil.copytree(EXAMPLES, tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    names, printed = {}, ""
+    names, printed, missing = {}, "", set()
     blocks = BLOCK.findall((ROOT / "docs" / f"{page}.md").read_text())
     assert blocks
     for note, language, text in blocks:
-        if note == "not run" or not all(map(is_installed, note.split()[1:])):
+        needed = note.split()[1:] if note.startswith("needs ") else []
+        absent = {name for name in needed if not is_installed(name)}
+        missing |= absent
+        if note == "not run" or absent:
             continue
         if language == "python":
             exec(text, names)
@@ -53,3 +57,5 @@ def test_page(page, tmp_path, monkeypatch):
             printed = "".join(map(run_line, text.splitlines()))
         else:
             assert text in printed
+    if missing:
+        pytest.skip(f"some blocks need {', '.join(sorted(missing))}")

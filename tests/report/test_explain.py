@@ -80,7 +80,7 @@ def test_a_workspace_that_depends_on_data(tmp_path):
 
 def test_the_table_gives_layouts_instructions_and_reasons():
     text = output("explain", EXAMPLES / "mlp.ir", "--target", "x86-64-v3")
-    assert re.search(r"contraction +10 +64x500xf32 +12.9 MFLOP", text)
+    assert re.search(r"contraction +line 10 +64x500xf32 +12.9 MFLOP", text)
     assert re.search(r"rhs +200x500xf32 as \S+, tiles of 1x\d+, [\d.]+% padding", text)
     assert re.search(r"kernel +vfmadd", text) and re.search(r"not fused +%hidden \(line 12\)", text)
 
