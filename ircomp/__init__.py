@@ -16,12 +16,14 @@ if TYPE_CHECKING:
     from typing import TypeAlias
 
     from onnx import ModelProto
+    from torch.export import ExportedProgram
 
     from ircomp.frontends.mlir.parameters import Parameters
     from ircomp.ir import Module
+    from ircomp.runtime.library import Compiled
     from ircomp.runtime.signature import Program
 
-    Source: TypeAlias = Module | str | os.PathLike[str] | ModelProto
+    Source: TypeAlias = Module | str | os.PathLike[str] | ModelProto | ExportedProgram
 
 __all__ = ["Error", "compile", "interpret", "load", "parse", "read"]
 
@@ -34,7 +36,7 @@ def parse(text: str) -> Module:
 
 
 def read(path: Source, dims: Mapping[str, int] | None = None) -> Module:
-    """Read an ONNX model or a file of MLIR text. ``dims`` fixes a model's dynamic dims by name."""
+    """Read an ONNX or PyTorch model, or a file of MLIR text. ``dims`` fixes dims by name."""
     from ircomp import frontends
 
     return frontends.read(path, dims)
@@ -46,10 +48,13 @@ def compile(
     target: str | Sequence[str] = "host",
     parameters: Parameters = None,
     state: Mapping[str, str] | None = None,
+    cache: str | os.PathLike[str] | None = None,
 ) -> Program:
     """Compile in this process, with no linker. ``threads`` defaults to the cores that the process
-    may use. ``parameters`` are files of weights, or a mapping from names to arrays."""
+    may use. ``parameters`` are files of weights, or a mapping from names to arrays. ``cache``
+    is a folder that keeps compiled code for later calls and other processes."""
     from ircomp.backend.library import jit
+    from ircomp.cache import cached, key_of
     from ircomp.pipeline import generate
     from ircomp.targets import Options, parse_target
 
@@ -57,7 +62,14 @@ def compile(
     if not targets:
         raise Error("name at least one target")
     options = Options(targets[0], tuple(targets[1:]))
-    return jit(generate(_prepared(module, parameters, state), options)[0], threads)
+    prepared = _prepared(module, parameters, state)
+
+    def compiled() -> Compiled:
+        return jit(generate(prepared, options)[0], threads)
+
+    if cache is None:
+        return compiled()
+    return cached(cache, key_of(prepared, options), threads, compiled)
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Program:
