@@ -22,9 +22,6 @@ class AnyEncodingChange(Movement):
     def push(self, op: Op, at: Index) -> Piece | None:
         return Piece(op.result, at)
 
-    def write(self, op: Op, writer: Writer) -> str:
-        return f"{writer.typed(op.operands)} -> {writer.type(op.result.type)}"
-
 
 @dataclass(frozen=True, slots=True)
 class SetEncoding(AnyEncodingChange):
@@ -34,6 +31,10 @@ class SetEncoding(AnyEncodingChange):
     def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
         return [tensor_of(operands[0]).encoded(self.encoding)]
 
+    def write(self, op: Op, writer: Writer) -> str:
+        source = writer.values(op.operands) + writer.encoding_dims(op.result)
+        return f"{source} : {writer.types(op.operands)} -> {writer.types(op.results)}"
+
 
 @dataclass(frozen=True, slots=True)
 class UnsetEncoding(AnyEncodingChange):
@@ -41,6 +42,11 @@ class UnsetEncoding(AnyEncodingChange):
 
     def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
         return [tensor_of(operands[0]).encoded(None)]
+
+    def write(self, op: Op, writer: Writer) -> str:
+        source = writer.values(op.operands) + writer.encoding_dims(op.operands[0])
+        result = writer.types(op.results) + writer.dims(op.operands[0])
+        return f"{source} : {writer.types(op.operands)} -> {result}"
 
 
 @dataclass(frozen=True, slots=True)

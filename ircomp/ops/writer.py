@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ircomp.ir import (
+    INDEX,
     AffineMap,
     Array,
     Block,
@@ -18,10 +19,10 @@ from ircomp.ir import (
     Module,
     Op,
     ScalarType,
-    Size,
     Type,
     Value,
 )
+from ircomp.ops.encoding_dims import Extents, loop_extents
 
 _LISTED_ELEMENTS = 64
 
@@ -56,7 +57,10 @@ class Writer:
         self._taken: dict[str, int] = {}
         self._depth = 0
         self._lines: list[str] = []
-        self._dims: ChainMap[tuple[Value, Size], str] = ChainMap()
+        self._written: ChainMap[object, str] = ChainMap()
+        self._in_scope: set[Value] = set()
+        self._body = Block((), (), ())
+        self._loop_extents: dict[Value, Extents] | None = None
 
     # Values
 
@@ -135,19 +139,50 @@ class Writer:
         dynamic = self.dynamic(sizes)
         return self.type(type) + (f"{{{dynamic}}}" if dynamic else "")
 
-    def measured(self, tensor: Value) -> str:
-        """Like ``shaped``, for an operand. Where no op gives an extent yet, one is written."""
+    def _once(self, key: object, hint: str, op: Callable[[], str]) -> str:
+        """The result of an op that only the text needs. It is written unless one is in scope."""
+        if key not in self._written:
+            text = op()
+            self._written[key] = self._unique(hint)
+            self._lines.append(self._line(f"{self._written[key]} = {text}"))
+        return self._written[key]
+
+    def _dim(self, tensor: Value, axis: int) -> str:
+        def op() -> str:
+            number = self._unique("axis")
+            self._lines.append(self._line(f"{number} = arith.constant {axis} : index"))
+            return f"tensor.dim {self.value(tensor)}, {number} : {self.type(tensor.type)}"
+
+        return self._once((tensor, axis), "dim", op)
+
+    def dims(self, tensor: Value) -> str:
+        """The dynamic extents in braces, as the flow dialect writes them after a type."""
         axes = [axis for axis, extent in enumerate(tensor.shape) if not isinstance(extent, int)]
-        type = self.type(tensor.type)
-        for axis in (axis for axis in axes if (tensor, axis) not in self._dims):
-            number, dim = self._unique("axis"), self._unique("dim")
-            self._dims[tensor, axis] = dim
-            self._lines += [
-                self._line(f"{number} = arith.constant {axis} : index"),
-                self._line(f"{dim} = tensor.dim {self.value(tensor)}, {number} : {type}"),
-            ]
-        dims = ", ".join(self._dims[tensor, axis] for axis in axes)
-        return f"{type}{{{dims}}}" if dims else type
+        return f"{{{', '.join(self._dim(tensor, axis) for axis in axes)}}}" if axes else ""
+
+    def measured(self, tensor: Value) -> str:
+        """Like ``shaped``, for an operand."""
+        return self.type(tensor.type) + self.dims(tensor)
+
+    def encoding_dims(self, encoded: Value) -> str:
+        """The extents of the dynamic loops of a tensor's encoding. One that no tensor in scope
+        has is poison."""
+        sizes = encoded.tensor.encoding.iteration_sizes if encoded.tensor.encoding else None
+        if not sizes or None not in sizes:
+            return ""
+        if self._loop_extents is None:
+            self._loop_extents = loop_extents(self._body)
+        known = self._loop_extents[encoded]
+        plain_first = sorted(known, key=lambda dim: dim[0].tensor.encoding is not None)
+
+        def extent(loop: int) -> str:
+            for tensor, axis in plain_first:
+                if known[tensor, axis] == loop and tensor in self._in_scope:
+                    return self._dim(tensor, axis)
+            return self._once("ub.poison", "unknown", lambda: "ub.poison : index")
+
+        dynamic = [extent(loop) for loop, size in enumerate(sizes) if size is None]
+        return f" encoding_dims{{{', '.join(dynamic)}}}"
 
     def string(self, text: str) -> str:
         encoded = text.encode(errors="surrogateescape")
@@ -189,7 +224,9 @@ class Writer:
         text = op.kind.write(op, self)
         name = op.kind.name
         if name == "tensor.dim":
-            self._dims[op.operands[0], op.operands[1].size] = results
+            self._written[op.operands[0], op.operands[1].size] = results
+        if name == "ub.poison" and op.result.type is INDEX:
+            self._written[name] = results
         if name == "arith.constant" and text.startswith("["):
             name = "complex.constant"
         space = "" if name == "tensor.empty" else " "
@@ -219,12 +256,15 @@ class Writer:
         counts = {hint: self._taken.get(hint) for hint in ("", *self._hints(block))}
         lines = [self._line(f"^bb0({self._arguments(block.args)}):")] if label else []
         self._depth += 1
-        around = self._lines, self._dims
-        self._lines, self._dims = lines, self._dims.new_child()
+        around = self._lines, self._written
+        self._lines, self._written = lines, self._written.new_child()
+        self._in_scope.update(block.args)
         for op in block.ops:
             text = self.op(op)
             lines.append(self._line(text))
-        self._lines, self._dims = around
+            self._in_scope.update(op.results)
+        self._in_scope.difference_update(block.args, *(op.results for op in block.ops))
+        self._lines, self._written = around
         lines.append(self._line(self._terminator(terminator, block.results)))
         self._depth -= 1
         while len(self._taken) > outer:
@@ -243,7 +283,8 @@ class Writer:
 
     def function(self, function: Function) -> str:
         self._taken = {}
-        body = function.body
+        self._body = body = function.body
+        self._loop_extents = None
         if function.initializes:
             return f"util.initializer {self.region(body, 'util.return')}\n"
         head = (

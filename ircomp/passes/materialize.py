@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,7 +30,17 @@ from ircomp.ops.structured import Generic, Kernel, LoopIndex, Spelling, generic_
 from ircomp.ops.tensor import Dim, Empty, FromElements, Parameter
 from ircomp.passes.common import Deduplicating
 from ircomp.plan.kernels import Problem, Tiles, choose_kernel, choose_tiles
-from ircomp.plan.layouts import Layout, Level, packed_shape, resolve, storage_bytes, tile_level
+from ircomp.plan.layouts import (
+    Digit,
+    Layout,
+    Level,
+    digits_of,
+    fits_instruction,
+    packed_shape,
+    resolve,
+    storage_bytes,
+    tile_digits,
+)
 from ircomp.targets import Target
 
 
@@ -76,24 +88,66 @@ def _summed_axes(encoding: Encoding) -> set[int]:
     return {a for a, r in enumerate(encoding.tensor_map.results) if summed & set(affine.dims_in(r))}
 
 
-def _tiled_maps(
-    maps: Sequence[AffineMap], levels: Sequence[Level], order: Sequence[int]
-) -> tuple[AffineMap, ...] | None:
-    """The maps of an op whose loops run over tiles in ``order``, and then within them. None if
-    the operands disagree on the tiles."""
-    tiles = {map.positions[a]: size for map, level in zip(maps, levels) for a, size in level.tiles}
-    inner: list[int | None] = [loop for loop in order if loop in tiles]
+class _Tiled(NamedTuple):
+    """An op's loops over tiles and within them."""
+
+    maps: tuple[AffineMap, ...]
+    #: The extent of each loop within a tile, by its position.
+    inner: dict[int, int]
+
+    def shape(self, number: int, stored: _Stored) -> list[Size]:
+        """That of an operand, with a dim for each of its loops."""
+        rank = len(stored.shape)
+        tiles = (d for d in tile_digits(stored.layout, rank) if d.radix is None)
+        return [
+            self.inner[loop]
+            if loop is not None and loop in self.inner
+            else index.ceildiv(stored.shape[(tile := next(tiles)).axis], tile.weight)
+            for loop in self.maps[number].positions
+        ]
+
+
+def _tiled(
+    maps: Sequence[AffineMap], layouts: Sequence[Layout], order: Sequence[int]
+) -> _Tiled | None:
+    """Loops that run over tiles in ``order``, and then within them. None if the operands disagree
+    on the tiles. Within a tile, a loop is split wherever one of the operands splits it."""
+    operands = [(map, tile_digits(layout, len(map.results))) for map, layout in zip(maps, layouts)]
+    cuts: dict[int | None, set[int]] = {}
+    for map, digits in operands:
+        for axis, weight, radix in digits:
+            if radix is not None:
+                cuts.setdefault(map.positions[axis], set()).update((weight, weight * radix))
+    if None in cuts:
+        return None
+    # Here a digit's axis is a loop. A tile of one element has a loop too, as linalg.mmt4d does.
+    inner = [
+        Digit(loop, low, high // low)
+        for loop in order
+        if loop in cuts
+        for high, low in list(pairwise(sorted(cuts[loop], reverse=True))) or [(1, 1)]
+    ]
     counts = [affine.dim(order.index(loop)) for loop in range(len(order))]
     tiled = []
-    for map, level in zip(maps, levels):
+    for map, digits in operands:
         used = ((axis, loop) for axis, i in enumerate(map.results) for loop in affine.dims_in(i))
-        expected = {(axis, tiles[loop]) for axis, loop in used if loop in tiles}
-        if None in tiles or expected != set(level.tiles):
+        expected = {(axis, max(cuts[loop])) for axis, loop in used if loop in cuts}
+        split = {digit.axis for digit in digits if digit.radix}
+        if expected != {(d.axis, d.weight) for d in digits if d.radix is None and d.axis in split}:
             return None
-        outer = [map(counts)[axis] for axis in level.outer]
-        within = [affine.dim(len(order) + inner.index(map.positions[a])) for a, _ in level.tiles]
-        tiled.append(AffineMap(len(order) + len(inner), (*outer, *within)))
-    return tuple(tiled)
+        results = []
+        for axis, weight, radix in digits:
+            if radix is None:
+                results.append(map(counts)[axis])
+                continue
+            results += [
+                affine.dim(number)
+                for number, part in enumerate(inner, len(order))
+                if part.axis == map.positions[axis]
+                and weight <= part.weight <= weight * radix // (part.radix or 1)
+            ]
+        tiled.append(AffineMap(len(order) + len(inner), tuple(results)))
+    return _Tiled(tuple(tiled), {n: d.radix or 1 for n, d in enumerate(inner, len(order))})
 
 
 def _padding_of_result(op: Op, operands: Sequence[_Stored]) -> dict[int, Array]:
@@ -207,7 +261,9 @@ class _Materializer(Deduplicating):
         if encoding is None or self.target.arch == "gpu":
             return None
         tiles, is_ready = choose_tiles(encoding, self.target), False
-        if factors:
+        if tiles.instruction and not fits_instruction(encoding, self.target):
+            tiles = Tiles(None, why_untiled="round_dims_to is smaller than the kernel's tiles")
+        elif factors:
             rhs = factors[tiles.rhs].value
             is_ready = storage(rhs).owner not in self.ops and rhs.element.bits >= 8
         elif tiles.instruction:
@@ -254,46 +310,40 @@ class _Materializer(Deduplicating):
             views.append(self.keep(outer, replace(stored, value=view)))
         return views
 
-    def _levels(self, op: Op) -> list[Level] | None:
-        """The one level in which each operand is used, if any operand has a layout."""
-        levels = []
-        for value in op.operands:
-            layout = resolve(value.tensor, self.target) if value.is_tensor else ()
-            if layout and (len(layout) > 1 or layout[0].multiples) and value.tensor.encoding:
-                layout = (tile_level(value.tensor.encoding, self.target) or layout[0],)
-            levels.append(layout[0] if layout else None)
-        if not any(levels):
-            return None
-        return [level or Level(tuple(range(len(v.shape)))) for level, v in zip(levels, op.operands)]
+    def _layouts(self, op: Op) -> list[Layout]:
+        return [resolve(v.tensor, self.target) if v.is_tensor else () for v in op.operands]
 
     def _on_tiles(self, op: Op) -> _Stored | None:
-        """The op with each tiled loop split in two, if all operands agree on the tiles."""
-        kind, contraction, levels = generic_of(op), as_contraction(op), self._levels(op)
-        if not levels or op.has_effect or uses_position(op):
+        """The op on its operands as they are stored, if they all agree on the tiles."""
+        kind, contraction, layouts = generic_of(op), as_contraction(op), self._layouts(op)
+        if not any(layouts) or op.has_effect or uses_position(op):
             return None
         if contraction:
             roles = contraction.roles
-            maps = _tiled_maps(kind.maps, levels, [*roles.batch, *roles.m, *roles.n, *roles.k])
+            tiled = _tiled(kind.maps, layouts, [*roles.batch, *roles.m, *roles.n, *roles.k])
         else:
-            maps = _tiled_maps(kind.maps, levels, range(kind.rank)) if is_elementwise(op) else None
-        if maps is None:
+            tiled = _tiled(kind.maps, layouts, range(kind.rank)) if is_elementwise(op) else None
+        if tiled is None:
             return None
         stored = [
-            self.packed(v, (level,), v.tensor.encoding) if v.is_tensor else self.get(v)
-            for v, level in zip(op.operands, levels)
+            self.packed(v, layout or (Level(tuple(range(len(v.shape)))),), v.tensor.encoding)
+            if v.is_tensor
+            else self.get(v)
+            for v, layout in zip(op.operands, layouts)
         ]
         if contraction:
             stored[:2] = self._masked_factors(op, stored[:2])
-            padding, spelling = {}, None if any(contraction.unsigned) else _MMT4D.get(maps)
+            padding, spelling = {}, None if any(contraction.unsigned) else _MMT4D.get(tiled.maps)
         else:
             padding = _padding_of_result(op, stored)
             spelling = kind.spelling if kind.name == "linalg.fill" else None
-        ins, out = [s.value for s in stored[:-1]], stored[-1]
+        *ins, out = (build.reshape(self, s.value, tiled.shape(n, s)) for n, s in enumerate(stored))
         body, kernel = op.regions[0], self._kernel(op, stored)
         (result,) = build.generic(
-            self, ins, [out.value], maps, lambda *args: self.body(body, args), spelling, kernel
+            self, ins, [out], tiled.maps, lambda *args: self.body(body, args), spelling, kernel
         )
-        return replace(out, value=result, padding=padding)
+        result = build.reshape(self, result, stored[-1].value.shape)
+        return replace(stored[-1], value=result, padding=padding)
 
     def _masked_factors(self, op: Op, factors: Sequence[_Stored]) -> list[_Stored]:
         """The factors, masked so that padding adds nothing to the sums."""
@@ -311,16 +361,14 @@ class _Materializer(Deduplicating):
         return result
 
     def _masked(self, stored: _Stored, axes: Sequence[int]) -> _Stored:
-        (level,), element = stored.layout, stored.value.element
+        digits, element = digits_of(stored.layout, len(stored.shape)), stored.value.element
 
         def body(value: Value) -> Value:
-            for position, (axis, size) in enumerate(level.tiles):
-                if axis in axes:
-                    count = self.value(LoopIndex(level.outer.index(axis)))
-                    within = self.value(LoopIndex(len(level.outer) + position))
-                    at = build.index_value(self, count.size * size + within.size)
-                    real = build.compare(self, "slt", at, limits[axis])
-                    value = build.select(self, real, value, build.constant(self, element, 0))
+            for axis in axes:
+                own = [(n, digit.weight) for n, digit in enumerate(digits) if digit.axis == axis]
+                at = sum(self.value(LoopIndex(n)).size * weight for n, weight in own)
+                real = build.compare(self, "slt", build.index_value(self, at), limits[axis])
+                value = build.select(self, real, value, build.constant(self, element, 0))
             return value
 
         limits = {axis: build.index_value(self, stored.shape[axis]) for axis in axes}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -56,11 +57,13 @@ class MatrixCore(NamedTuple):
 # Each of 64 lanes holds 4 neighbours along K of one row, or 4 along M of one column of results.
 _MFMA_OPERAND = (Level((1, 0), ((1, 4),)),)
 # Lane 4 * r + c of 32 holds pairs at column 2 * c of row r, and of that row and column plus 8.
-_MMA_PAIRS = Level((0, 1), ((0, 8), (1, 8)))
-_MMA_LANES = Level((2, 3, 1, 0), ((3, 2),))
+# The operands split each dim alike, so that a contraction reads them as they are.
+_MMA_LHS = (Level((0, 1), ((0, 8), (1, 8))), Level((2, 3, 1, 0), ((3, 2),)))
+_MMA_RHS = (Level((0, 1), ((0, 2), (1, 8))), Level((0, 2, 3, 1), ((3, 2),)))
+_MMA_RESULT = (Level((0, 1), ((0, 8),)), Level((2, 1, 0), ((1, 2),)))
 MATRIX_CORES = {
     "mfma": MatrixCore((16, 16, 16), (_MFMA_OPERAND, _MFMA_OPERAND, (Level((0, 1), ((0, 4),)),))),
-    "mma": MatrixCore((16, 8, 16), ((_MMA_PAIRS, _MMA_LANES),) * 3),
+    "mma": MatrixCore((16, 8, 16), (_MMA_LHS, _MMA_RHS, _MMA_RESULT)),
 }
 
 
@@ -68,8 +71,7 @@ def _matrix_core(target: Target) -> MatrixCore | None:
     return next((core for name, core in MATRIX_CORES.items() if name in target.features), None)
 
 
-def loop_tiles(encoding: Encoding, target: Target) -> Mapping[int, int] | None:
-    """The tile size of each tiled loop of the contraction, or None to leave everything as it is."""
+def _preferred_tiles(encoding: Encoding, target: Target) -> Mapping[int, int] | None:
     core, roles = _matrix_core(target), LoopRoles.of(encoding.maps)
     if not encoding.maps[2].is_projection:
         return None
@@ -78,6 +80,30 @@ def loop_tiles(encoding: Encoding, target: Target) -> Mapping[int, int] | None:
     if not (roles.m and roles.n and roles.k) or any(map.has_windows for map in encoding.maps):
         return None
     return dict(zip((roles.m[-1], roles.n[-1], roles.k[-1]), core.shape))
+
+
+def _rounding(encoding: Encoding) -> dict[int | None, int]:
+    """The multiple that ``round_dims_to`` gives each loop of M, N and K."""
+    roles = LoopRoles.of(encoding.maps)
+    by_role = zip((roles.m, roles.n, roles.k), (encoding.round_dims_to or ()) * 3)
+    return {loop: multiple for loops, multiple in by_role for loop in loops}
+
+
+def loop_tiles(encoding: Encoding, target: Target) -> Mapping[int, int] | None:
+    """The tile size of each tiled loop of the contraction, or None to leave everything as it is.
+
+    ``round_dims_to`` promises a size to code that knows no target, so tiles shrink to divide it.
+    """
+    tiles = _preferred_tiles(encoding, target)
+    if tiles is None or not encoding.round_dims_to:
+        return tiles
+    multiples = _rounding(encoding)
+    return {loop: math.gcd(size, multiples.get(loop, 1)) for loop, size in tiles.items()}
+
+
+def fits_instruction(encoding: Encoding, target: Target) -> bool:
+    """Whether the tiles are those that the target's matrix instruction reads."""
+    return loop_tiles(encoding, target) == _preferred_tiles(encoding, target)
 
 
 # From loops to the tensor's dims
@@ -90,7 +116,7 @@ def _loop_order(encoding: Encoding) -> tuple[int, ...]:
     return (*roles.batch, *roles.m, *roles.n, *roles.k)
 
 
-def tile_level(encoding: Encoding, target: Target) -> Level | None:
+def _tile_level(encoding: Encoding, target: Target) -> Level | None:
     """A layout's first level: the tensor's dims in the order of their loops, then its tiles."""
     tiles = loop_tiles(encoding, target)
     if tiles is None:
@@ -117,36 +143,57 @@ def tile_level(encoding: Encoding, target: Target) -> Level | None:
     return Level(tuple(sorted(range(len(map.results)), key=place)), tuple(found.items()))
 
 
-class _Digit(NamedTuple):
+class Digit(NamedTuple):
     """One packed dim: it counts ``axis`` in steps of ``weight``, up to ``radix`` if bounded."""
 
     axis: int
     weight: int
     radix: int | None
 
-    def in_tiles(self, size: int) -> _Digit:
-        return _Digit(self.axis, self.weight * size, self.radix and self.radix // size)
+    def in_tiles(self, size: int) -> Digit:
+        return Digit(self.axis, self.weight * size, self.radix and self.radix // size)
+
+
+def digits_of(layout: Layout, rank: int) -> list[Digit]:
+    """What each dim of a packed tensor counts, in a layout that does not pad within its tiles."""
+    digits = [Digit(axis, 1, None) for axis in range(rank)]
+    for level in layout:
+        tiles = dict(level.tiles)
+        counts = [digits[axis].in_tiles(tiles.get(axis, 1)) for axis in level.outer]
+        digits = counts + [digits[axis]._replace(radix=size) for axis, size in level.tiles]
+    return digits
+
+
+def tile_digits(layout: Layout, rank: int) -> list[Digit]:
+    """Like ``digits_of``, but a dim that is padded to a multiple is split there, so that each
+    unbounded digit counts whole tiles."""
+    multiples = dict(layout[0].multiples) if layout else {}
+    digits = []
+    for axis, weight, radix in digits_of(layout, rank):
+        if radix is None and axis in multiples:
+            digits.append(Digit(axis, multiples[axis], None))
+            radix = multiples[axis] // weight
+        digits.append(Digit(axis, weight, radix))
+    return digits
 
 
 def coalesce(layout: Layout) -> Layout:
     """One pack that places every element as ``layout`` does, if there is one."""
     if len(layout) < 2:
         return layout
-    digits = [_Digit(axis, 1, None) for axis in range(len(layout[0].outer))]
-    for level in layout:
+    rank = len(layout[0].outer)
+    for count, level in enumerate(layout):
+        digits = digits_of(layout[:count], rank)
         if level.multiples or any((digits[axis].radix or 0) % size for axis, size in level.tiles):
             return layout  # It pads within a tile.
-        tiles = dict(level.tiles)
-        counts = [digits[axis].in_tiles(tiles.get(axis, 1)) for axis in level.outer]
-        digits = counts + [digits[axis]._replace(radix=size) for axis, size in level.tiles]
-    merged: list[_Digit] = []
+    digits = digits_of(layout, rank)
+    merged: list[Digit] = []
     for digit in (digit for digit in digits if digit.radix != 1):
         last = merged[-1] if merged else None
         if last and last.axis == digit.axis and last.weight == digit.weight * (digit.radix or 0):
             merged[-1] = digit._replace(radix=last.radix and last.radix * (digit.radix or 0))
         else:
             merged.append(digit)
-    rank = len(layout[0].outer)
     outer, inner = merged[:rank], merged[rank:]
     if any(d.radix for d in outer) or any(d.weight != 1 for d in inner):
         return layout
@@ -169,11 +216,11 @@ def resolve(type: TensorType, target: Target) -> Layout:
     if not fits(encoding, type.shape):
         without_map = replace(encoding, bcast_map=None) if encoding.bcast_map else None
         return resolve(type.encoded(without_map), target)
-    first = tile_level(encoding, target)
+    first = _tile_level(encoding, target)
     if first is None:
         return ()
     layout, core, rank = [first], _matrix_core(target), len(type.shape)
-    if core and len(first.tiles) == 2:
+    if core and len(first.tiles) == 2 and fits_instruction(encoding, target):
         for level in core.fragments[encoding.operand]:
             outer = (*range(rank), *(rank + axis for axis in level.outer))
             layout.append(Level(outer, tuple((rank + axis, size) for axis, size in level.tiles)))
@@ -186,12 +233,15 @@ def storage_bytes(type: TensorType, target: Target) -> Size:
     bcast = encoding.bcast_map if encoding and not fits(encoding, type.shape) else None
     if bcast and bcast.dims == len(type.shape):  # The type is that of the broadcast's result.
         type = type.resized([1 if axis is None else type.shape[axis] for axis in bcast.positions])
-    shape = packed_shape(resolve(type, target), type.shape)
+    layout = resolve(type, target)
+    shape = packed_shape(layout, type.shape)
     if encoding and encoding.round_dims_to:
-        roles = LoopRoles.of(encoding.maps)
-        by_role = zip((roles.m, roles.n, roles.k), encoding.round_dims_to * 3)
-        multiples: dict[int | None, int] = {loop: n for loops, n in by_role for loop in loops}
-        loops = (*encoding.tensor_map.positions, *[None] * len(type.shape))
-        shape = tuple(index.round_up(n, multiples.get(p, 1)) for n, p in zip(type.shape, loops))
+        multiples, loops = _rounding(encoding), encoding.tensor_map.positions
+        steps = [multiples.get(loop, 1) for loop in (*loops, *[None] * len(type.shape))]
+        # A dim that a reshape has made of several loops is not rounded, yet it may have a tile.
+        for axis, tile, radix in tile_digits(layout, len(type.shape)):
+            if radix is None:
+                steps[axis] = math.lcm(steps[axis], tile)
+        shape = tuple(map(index.round_up, type.shape, steps))
     bits = 8 if type.element.bits == 1 else type.element.bits
     return index.ceildiv(index.product(shape) * bits, 8)

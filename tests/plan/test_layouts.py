@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sketch import CPUS, TARGETS, Sketch, ops
+from sketch import CPUS, TARGETS, Sketch, contractions, ops
 
 import ircomp
 from ircomp import cli, pipeline
 from ircomp.interp import Interpreted
 from ircomp.ir import SCALAR_TYPES, AffineMap, Encoding, TensorType
-from ircomp.plan.layouts import Level, coalesce, packed_shape, resolve
+from ircomp.plan.layouts import Level, coalesce, packed_shape, resolve, storage_bytes
 from ircomp.targets import Options, parse_target
 
 MATMUL = ((0, 2), (2, 1), (0, 1))
@@ -163,7 +163,7 @@ def test_opt_packs_weights_for_a_gpu_and_compile_refuses(target, levels, tmp_pat
     assert cli.main(["opt", str(path), "--target", target, "--until", "evaluate-constants"]) == 0
     module = ircomp.parse(capsys.readouterr().out)
     s.assert_computed_by(ircomp.interpret(module))
-    assert ops(module, "linalg.mmt4d")
+    assert len(contractions(module)) == 1
     assert len(layouts((19, 20, 21), "f16 f16 f32", target)[1]) == levels
 
     (packed,) = (op.kind.data for op in ops(module, "constant") if op.result.is_tensor)
@@ -172,6 +172,32 @@ def test_opt_packs_weights_for_a_gpu_and_compile_refuses(target, levels, tmp_pat
 
     assert cli.main(["compile", str(path), "--target", target, "-o", str(tmp_path / "x.so")]) == 1
     assert "CPU code only" in capsys.readouterr().err
+
+
+def _ancestors(value):
+    return [value.owner, *_ancestors(value.owner.operands[0])] if value.owner else []
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("target", "packs", "unpacks"), [("cdna3", 1, 2), ("sm_80", 3, 3)])
+def test_one_contraction_reads_a_gpu_layout_as_it_is(target, packs, unpacks, dynamic):
+    s = Sketch()
+    s.returns(s.matmul(s.input(19, 21, dynamic=dynamic), s.input(21, 37, dynamic=dynamic)))
+    module = s.after(until="materialize-encodings", target=target)
+    (product,) = contractions(module)
+    for factor in product.operands[:2]:
+        steps = [op.kind.name for op in _ancestors(factor)]
+        assert [name for name in steps if "reshape" not in name] == ["linalg.pack"] * packs
+    assert (len(ops(module, ".pack")), len(ops(module, ".unpack"))) == (2 * packs, unpacks)
+
+
+@pytest.mark.parametrize(("target", "unpacks"), [("cdna3", 2), ("sm_80", 3)])
+def test_dequantization_masks_and_epilogues_run_in_a_gpu_layout(target, unpacks):
+    s = Sketch()
+    w = s.dequantize("kn,n,k->kn", s.input(21, 37, element="i8"), s.input(37), s.input(21))
+    y = s.binary("addf", s.matmul(s.input(19, 21), w), s.input(37), "mn,n->mn")
+    module = s.returns(s.relu(y)).after(until="materialize-encodings", target=target)
+    assert ops(module, "arith.select") and len(ops(module, ".unpack")) == unpacks
 
 
 # stream.tensor.sizeof
@@ -228,6 +254,28 @@ NO_BATCH = ", bcast_map = affine_map<(b, m, k) -> (m, k)>"
 def test_round_dims_to_fixes_the_size_on_every_target(arguments, elements):
     module = measuring(*arguments)
     assert {size_on(target, module) for target in TARGETS} == {4 * elements}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("multiples", ["1", "3", "4, 8, 16", "16", "24", "64"])
+def test_no_layout_outgrows_round_dims_to(multiples, target):
+    s = Sketch()
+    s.returns(s.matmul(s.input(9, 15), s.input(15, 37)))
+    rounded = f"37, 15], round_dims_to = array<i64: {multiples}>>"
+    module = ircomp.parse(str(s.after("set-encoding")).replace("37, 15]>", rounded))
+    machine = parse_target(target)
+    for op in ops(module, ".set_encoding"):
+        type = op.result.tensor
+        assert type.encoding.round_dims_to
+        needed = laid_out(np.zeros(type.shape, np.float32), resolve(type, machine)).nbytes
+        assert needed <= storage_bytes(type, machine) == storage_bytes(type, parse_target("sm_80"))
+    resolved = pipeline.find_pass("materialize-encodings").run(module, Options(machine))
+    s.assert_computed_by(Interpreted(resolved, machine))
+
+
+def test_a_merged_dim_counts_its_tile():
+    merged = ", bcast_map = affine_map<(k, n) -> (k, k * 32 + n)>, round_dims_to = 16 : index"
+    assert size_on("cdna3", measuring(encoding(1, merged))) == 32 * 32 * 4
 
 
 @pytest.mark.parametrize("target", TARGETS)

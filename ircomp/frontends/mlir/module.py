@@ -147,7 +147,8 @@ class ModuleReader:
                 self.sizes[name] = sum(map(self._expanded_size, operations(self.definitions[name])))
             return self.sizes[name]
         parts = operations(item) if item.text in _FUNCTIONS else item.children
-        return (item.kind == "operation") + sum(map(self._expanded_size, parts))
+        own = 1 if item.kind == "operation" else 0
+        return own + sum(map(self._expanded_size, parts))
 
     def function(self, name: str) -> Function:
         if name not in self.functions:
