@@ -18,6 +18,8 @@ import ircomp
 
 ORACLES = [by_runtime, by_reference] if HAS_RUNTIME else [by_reference]
 STEPS = []
+#: Tensors have fewer elements than this.
+LARGEST = 20_000
 
 
 class Graph(NamedTuple):
@@ -96,7 +98,7 @@ class Draft:
             results = ORACLES[0](model_of([node], feeds, names, opset=self.opset), feeds)
         except Exception as error:
             raise Unfit from error
-        self.need(all(x.size < 20_000 and (abs(x.astype(float)) < 1e4).all() for x in results))
+        self.need(all(x.size < LARGEST and (abs(x.astype(float)) < 1e4).all() for x in results))
         self.nodes.append(node)
         self.arrays.update(zip(names, results))
         is_coarse = all((x.astype(float) * 64 % 1 == 0).all() for x in results)
@@ -235,6 +237,7 @@ def scatter(g, x, shape):
     axis, reduction = any_axis(g, shape), g.r.choice(["add", "mul", "max", "min"])
     if g.maybe():
         places = g.input(g.rng.integers(0, shape[0], (3, 1)))
+        g.dims[places][-1] = 1  # It decides the rank of the updates.
         return g.add("ScatterND", x, places, g.operand(3, *shape[1:]), reduction="add")
     places = g.input(g.rng.integers(-shape[axis], shape[axis], shape))
     return g.add("ScatterElements", x, places, g.operand(*shape), axis=axis, reduction=reduction)
@@ -394,9 +397,8 @@ def recurrent(g, x, shape):
 
 @step(range(1, 4), opset=13)
 def loop(g, x, shape):
-    g.need(
-        HAS_RUNTIME
-    )  # The reference stacks a loop's items along an axis of their own only if they are vectors.
+    # The reference stacks a loop's items along an axis of their own only if they are vectors.
+    g.need(HAS_RUNTIME)
     tag = len(g.arrays)
     i, on, carried, same, new, item = (f"{name}{tag}" for name in "i on s same new item".split())
     grows = g.maybe()
@@ -425,7 +427,8 @@ def loop(g, x, shape):
 def random_graph(random):
     g = Draft(random)
     extents = [1, 2, 2, 3, 4, 5, 8, 17]
-    x = g.input(g.data([random.choice(extents) for _ in range(random.choice([4, 3, 2, 1]))]))
+    shape = [random.choice(extents) for _ in range(random.choice([4, 3, 2, 1]))]
+    x = g.input(g.data(shape if math.prod(shape) < LARGEST else shape[1:]))
     outputs = [g.add("Identity", x)]
     for _ in range(random.randint(2, 10)):
         try:

@@ -16,7 +16,8 @@ X = np.arange(12, dtype=np.float32)
 
 
 class Exported:
-    """Speaks DLPack and nothing else. ``code`` overrides the kind of its elements."""
+    """Speaks DLPack and nothing else. ``code`` overrides the kind of its elements, or as a tuple
+    their kind, bits and lanes."""
 
     def __init__(self, array, code=None, versioned=True):
         self.array, self.code, self.versioned = array, code, versioned
@@ -28,7 +29,8 @@ class Exported:
         if self.code:
             name = foreign._capsule_name(capsule)
             tensor = foreign._capsule_pointer(capsule, name) + 32 * name.endswith(b"versioned")
-            ctypes.c_uint8.from_address(tensor + 20).value = self.code
+            fields = bytes(np.uint8(self.code).flat)
+            ctypes.memmove(tensor + 20, fields, len(fields))
         return capsule
 
 
@@ -75,6 +77,32 @@ def test_dlpack_is_not_copied(versioned):
     halves = X.astype(ml_dtypes.bfloat16)
     seen = checked("bf16", "bfloat16", Exported(halves.view(np.uint16), 4, versioned), (12,))
     assert np.shares_memory(seen, halves) and np.array_equal(seen, halves)
+
+
+@pytest.mark.parametrize(
+    ("element", "dtype", "code"),
+    [
+        ("f8E3M4", "float8_e3m4", 7),
+        ("f8E4M3", "float8_e4m3", 8),
+        ("f8E4M3B11FNUZ", "float8_e4m3b11fnuz", 9),
+        ("f8E4M3FN", "float8_e4m3fn", 10),
+        ("f8E4M3FNUZ", "float8_e4m3fnuz", 11),
+        ("f8E5M2", "float8_e5m2", 12),
+        ("f8E5M2FNUZ", "float8_e5m2fnuz", 13),
+        ("f8E8M0FNU", "float8_e8m0fnu", 14),
+    ],
+)
+def test_dlpack_has_floats_of_a_byte(element, dtype, code):
+    x = np.array([0.5, 1, 4], getattr(ml_dtypes, dtype))
+    seen = checked(element, dtype, Exported(x.view(np.uint8), code), (3,))
+    assert np.shares_memory(seen, x) and seen.tolist() == [0.5, 1, 4]
+    with pytest.raises(Error, match=f"not {dtype}"):
+        checked("i8", "int8", Exported(x.view(np.uint8), code), (3,))
+
+
+def test_dlpack_has_pairs_of_four_bit_floats():
+    pairs = Exported(np.uint8([[0x21, 0xF4]]), (17, 4, 2))
+    assert checked("f4E2M1FN", "float4_e2m1fn", pairs, (1, 4)).tolist() == [[0.5, 1, 2, -6]]
 
 
 @pytest.mark.parametrize(

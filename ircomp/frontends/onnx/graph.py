@@ -115,6 +115,12 @@ class GraphReader:
             if found is not NotImplemented:
                 return self._worked_out(found if isinstance(found, tuple) else (found,), inputs)
         require(has_body(schema), f"{name} is not supported: there is no reader for {unread}")
+        for attribute in node.attribute:
+            given = as_text(attribute.name)
+            require(
+                given in schema.attributes or given.startswith("_"),
+                f"it has no attribute {given!r}",
+            )
         body = _function_body(schema, opset, node, inputs)
         return self._call(body, defaults, node, inputs, replace(scope, is_hidden=True))
 

@@ -12,11 +12,13 @@ from ircomp.frontends.models import fix_dims, module_of
 from ircomp.frontends.onnx.files import as_text, element_type
 from ircomp.frontends.onnx.graph import GraphReader, Scope, real_inputs
 from ircomp.frontends.onnx.survey import opsets_of, survey
-from ircomp.ir import DYNAMIC, Function, Label, Module, TensorType, Value
+from ircomp.ir import DYNAMIC, Block, Function, Label, Module, TensorType, Value
 from ircomp.ir.core import labelled_arguments
 from ircomp.lib.tensor import Tensor
 from ircomp.ops.builder import check_limits, require
+from ircomp.ops.control import Assert
 from ircomp.ops.rewrite import without_dead_ops
+from ircomp.ops.scalar import constant_of
 
 #: What exporters write for a dim that has no name.
 _NAMELESS = ("", "?", "None", "-1")
@@ -53,6 +55,13 @@ def _arguments(
     return labelled_arguments(types, labels), labels
 
 
+def _refuse_certain_failure(block: Block) -> None:
+    """Inside a branch or a loop, such a check may never be reached."""
+    for op in block.ops:
+        if isinstance(op.kind, Assert) and constant_of(op.operands[0]) == 0:
+            raise Error(op.kind.message, op.location)
+
+
 def _main(model: ModelProto, reader: GraphReader, dims: Mapping[str, int]) -> Function:
     graph, b = model.graph, reader.b
     args, labels = _arguments(real_inputs(graph), dims)
@@ -68,6 +77,7 @@ def _main(model: ModelProto, reader: GraphReader, dims: Mapping[str, int]) -> Fu
             yield x.value
 
     block = without_dead_ops(b.block_of(args, lambda *args: list(body(*args))))
+    _refuse_certain_failure(block)
     return Function("main", block, True, b.location, False, tuple(labels), tuple(result_labels))
 
 

@@ -142,7 +142,7 @@ def _converted(
     is_narrowed = x.element.kind == "float" and element.kind == "int" and 1 < element.bits < 8
     # ONNX leaves open what does not fit. Its reference does what ml_dtypes does, which is to wrap
     # around before version 0.7 and to give zero since.
-    if is_narrowed and rounded(np.float32([9]), named_dtype("int4")) == 0:
+    if is_narrowed and rounded(np.array([9.0], np.float32), named_dtype("int4")) == 0:
         low, high = lib.limits(element, unsigned)
         x = lib.apply(lambda v: ((v >= low) & (v <= high)).select(v, 0), lib.widened(x))
     return x.to(element, unsigned)

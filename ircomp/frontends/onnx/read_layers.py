@@ -11,7 +11,7 @@ from ircomp.frontends.onnx.read_elementwise import ACTIVATIONS
 from ircomp.frontends.onnx.read_windows import lp_norms
 from ircomp.frontends.onnx.readers import READERS, Node, Reader, choice, microsoft, reads
 from ircomp.frontends.onnx.survey import parameters_of
-from ircomp.ir import INDEX, index
+from ircomp.ir import I32, INDEX, index
 from ircomp.lib import recurrent
 from ircomp.lib.tensor import Formula, Tensor
 
@@ -102,6 +102,21 @@ def skip_rms_norm(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Tensor, ...]:
     return skip_layer_norm(x, skip, gamma, None, bias, epsilon=epsilon, centred=False)
+
+
+@reads(microsoft("EmbedLayerNormalization"))
+def embed_and_normalize(
+    words: Tensor, segments: Tensor | None, by_word: Tensor, by_position: Tensor,
+    by_segment: Tensor | None, gamma: Tensor, beta: Tensor, mask: Tensor | None = None,
+    positions: Tensor | None = None, *, epsilon: float = 1e-12, mask_index_type: int = 0,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    batch, length = words.shape
+    positions = positions or lib.generate(words.b, [length], lambda i: i.cast(I32))
+    total = lib.take(by_word, words, 0) + lib.take(by_position, positions, 0)
+    if segments and by_segment:
+        total += lib.take(by_segment, segments, 0)
+    lengths = lib.sum_of(mask, [1], keep=False) if mask else lib.full(words.b, [batch], I32, 0)
+    return lib.layer_norm(total, [-1], gamma, beta, epsilon)[0], lengths, total
 
 
 @reads("LpNormalization")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ircomp import lib
+from ircomp.dtypes import float_info
 from ircomp.frontends.onnx.files import element_type
 from ircomp.frontends.onnx.readers import Node, known, reads, scalar, size
 from ircomp.ir import F32, F64, I1
@@ -67,7 +68,19 @@ def stft(
     )
     frames = signal.frames(x, length, lib.as_extent(x.b, size(step)))
     frames = frames * window.along(2, frames) if window else frames
-    return signal.dft(frames, 2, length, length // 2 + 1 if onesided else length)
+    return _off_the_cut(signal.dft(frames, 2, length, length // 2 + 1 if onesided else length))
+
+
+def _off_the_cut(terms: Tensor) -> Tensor:
+    """Turn complex numbers by far less than their rounding, so that a negative real one gets a
+    positive imaginary part. PyTorch gives it the phase pi, but exports atan2 with a test that gives
+    -pi where that part is exactly zero, as it is in the first and last bins of a real signal."""
+    angle = float(float_info(terms.element.dtype).eps) / 1024
+
+    def formula(part: Term, real: Term) -> Term:
+        return lib.loop_index(terms.b, terms.rank - 1).equals(0).select(part, part - real * angle)
+
+    return lib.apply(formula, terms, terms.slice(-1, 0, 1))
 
 
 @reads("MelWeightMatrix")
