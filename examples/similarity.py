@@ -1,6 +1,6 @@
 """Find the sentences nearest in meaning to a question, with MiniLM compiled by ircomp.
 
-    pip install 'ircomp[onnx]' huggingface_hub tokenizers
+    pip install ircomp huggingface_hub tokenizers
     python similarity.py "How do I keep my bread from going stale?"
 
 The first run downloads the model (90 MB) and leaves minilm.so in the current folder.
@@ -28,12 +28,11 @@ SENTENCES = [
 
 
 def compiled_model() -> Path:
-    text, library = Path("minilm.ir"), Path("minilm.so")
+    library = Path("minilm.so")
     if not library.exists():
         model = hf_hub_download(REPOSITORY, "onnx/model.onnx")
-        for command in (["import", model, "-o", text], ["compile", text, "-o", library]):
-            subprocess.run([sys.executable, "-m", "ircomp", *command], check=True)
-        text.unlink()
+        command = ["ircomp", "compile", model, "-o", library]
+        subprocess.run([sys.executable, "-m", *command], check=True)
     return library
 
 
@@ -46,7 +45,8 @@ def embed(sentences: list[str]) -> np.ndarray:
         np.array([getattr(tokens, field) for tokens in batch])
         for field in ("ids", "attention_mask", "type_ids")
     )
-    states = ircomp.load(compiled_model())["main"](ids, mask, types)
+    main = ircomp.load(compiled_model())["main"]
+    states = main(input_ids=ids, attention_mask=mask, token_type_ids=types)
     sums = (states * mask[:, :, None]).sum(axis=1)
     return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
