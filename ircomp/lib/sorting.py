@@ -1,4 +1,4 @@
-"""Sorting and selection, as scalar loops. Elements that tie keep their order."""
+"""Sorting and selection, by value or in an order that a function gives. Ties keep their order."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from ircomp.ir import I64, INDEX, Requirement, Size, index
 from ircomp.lib.control import repeat, repeat_while, unless_empty
 from ircomp.lib.formula import Term, loop_index, size_term
 from ircomp.lib.indexing import cumulative, flat_nonzero, put, take
-from ircomp.lib.reductions import maximum_of
+from ircomp.lib.movement import around
+from ircomp.lib.reductions import arg_extreme, maximum_of
+from ircomp.lib.selection import first_places, sort_key
 from ircomp.lib.tensor import Tensor, apply, generate
 from ircomp.ops import build
 
@@ -127,8 +129,17 @@ def by_value(descending: bool) -> Order:
 
 def largest(x: Tensor, axis: int, k: Size, descending: bool = True) -> list[Tensor]:
     """The first ``k`` elements in order, and their positions."""
-    positions = generate(x.b, x.shape, lambda *at: at[x.axis(axis)].cast(I64))
-    return top_k([x, positions], axis, k, by_value(descending))
+    axis, key = x.axis(axis), partial(sort_key, descending)
+    build.check(x.b, Requirement.at_most(k, x.shape[axis], "k exceeds the extent"))
+    if k == 1:
+        places = arg_extreme(apply(key, x), axis, largest=False)
+    else:
+        places = first_places(around(x, axis), key, k).reshape(x.resized(axis, k))
+
+    def element(place: Term) -> Term:
+        return x.at(*(place if n == axis else loop_index(x.b, n) for n in range(x.rank)))
+
+    return [apply(element, places), places]
 
 
 def unique_rows(rows: Tensor) -> list[Tensor]:
