@@ -11,6 +11,7 @@ from ircomp.analysis.access import as_int
 from ircomp.errors import Error, split_sizes
 from ircomp.interp import scalars
 from ircomp.interp.movement import move
+from ircomp.interp.scan import run_scan
 from ircomp.interp.structured import apply_map, run_generic
 from ircomp.ir import INDEX, Array, Block, Module, Op, TensorType, Value
 from ircomp.ops.builder import Builder
@@ -18,6 +19,7 @@ from ircomp.ops.control import Assert, Call, Dispatch, For, GlobalLoad, GlobalSt
 from ircomp.ops.encoding import SizeOf
 from ircomp.ops.movement import Movement
 from ircomp.ops.scalar import AffineApply, Constant, Poison, Scalar, poison_data
+from ircomp.ops.scan import Scan
 from ircomp.ops.structured import Generic, LoopIndex
 from ircomp.ops.tensor import Barrier, Dim, Empty, Extract, FromElements, Insert, Parameter
 from ircomp.plan.layouts import storage_bytes
@@ -110,6 +112,8 @@ class Machine:
                 return run_generic(op, operands, lambda *rest: self._body(op.regions[0], *rest))
             case Movement():
                 return [move(op, operands, _checked_shape(op, operands))]
+            case Scan():
+                return [run_scan(kind, op.result.element, operands[0])]
             case Insert():
                 element, into, *at = operands
                 changed = np.array(into).reshape(_checked_shape(op, operands))

@@ -7,17 +7,20 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias, cast
 
+from ircomp.analysis.bodies import accumulator_type
 from ircomp.errors import Error
 from ircomp.ir import I1, I64, INDEX, AffineMap, Requirement, Size, index
 from ircomp.lib.control import repeat, unless_empty
 from ircomp.lib.folding import as_extent, size_of
 from ircomp.lib.formula import Term, loop_index, size_term
-from ircomp.lib.movement import wrapped
+from ircomp.lib.movement import concatenate, wrapped
 from ircomp.lib.reductions import sum_of, widened
 from ircomp.lib.tensor import Formula, Tensor, apply, broadcast_map, full, structured
 from ircomp.ops import build
 from ircomp.ops.builder import require
 from ircomp.ops.control import Assert
+from ircomp.ops.scalar import scalar_of
+from ircomp.ops.scan import SCANNED, Scan
 
 #: For a position in a batch: where its window starts, and how a new and an old element merge.
 Place: TypeAlias = Callable[[Sequence[Term]], tuple[Sequence[Size], Formula]]
@@ -194,10 +197,32 @@ def cumulative(x: Tensor, axis: int, combine: Formula, first: float | None = Non
     return scan(wide, axis, combine, start).to(x.element, x.unsigned)
 
 
+def _combiner_of(x: Tensor, combine: Formula) -> str | None:
+    """The scalar op that is all there is to ``combine``, if a scan may regroup its terms."""
+    b = x.b
+    block = b.block(
+        [x.element] * 2, lambda *xs: [combine(*(Term(b, v, x.unsigned) for v in xs)).value]
+    )
+    name, operands = scalar_of(block.results[0])
+    is_plain = len(block.ops) == 1 and set(operands) == set(block.args)
+    is_wide = accumulator_type(x.element) is x.element
+    return name if is_plain and is_wide and name in SCANNED else None
+
+
 def scan(x: Tensor, axis: int, combine: Formula, start: Tensor | None = None) -> Tensor:
     """The running ``combine(total, term)`` along an axis. With ``start``, which lacks that axis,
     each result leaves its own term out."""
     axis = x.axis(axis)
+    if (name := _combiner_of(x, combine)) is None:
+        return _scan_in_order(x, axis, combine, start)
+    if start:
+        x = concatenate([x.like(start.value).reshape(x.resized(axis, 1)), x], axis).slice(
+            axis, 0, x.shape[axis]
+        )
+    return x.like(x.b.value(Scan(name, axis), x.value))
+
+
+def _scan_in_order(x: Tensor, axis: int, combine: Formula, start: Tensor | None) -> Tensor:
     outer, length, inner = (
         index.product(x.shape[:axis]),
         x.shape[axis],

@@ -40,7 +40,9 @@ def reshape(x: Tensor, sizes: Sequence[Size]) -> Tensor:
 def around(x: Tensor, axis: int) -> Tensor:
     """With three axes: all those before ``axis`` as one, itself, and all those after it."""
     axis = x.axis(axis)
-    return x.reshape([index.product(x.shape[:axis]), x.shape[axis], index.product(x.shape[axis + 1 :])])
+    return x.reshape(
+        [index.product(x.shape[:axis]), x.shape[axis], index.product(x.shape[axis + 1 :])]
+    )
 
 
 def wrapped(b: Builder, position: Size, extent: Size) -> Size:

@@ -14,10 +14,12 @@ from ircomp.ir.index import ceildiv
 from ircomp.loops import nests, nodes
 from ircomp.loops.elements import Elements
 from ircomp.loops.nodes import Bounds, Buffer, Load, Loop, Node, Statement, Store, Update, When
+from ircomp.loops.scan import lower_scan
 from ircomp.loops.strategies import VECTOR_LOOPS, strategy_of
 from ircomp.loops.strategies.product import kernel_column
 from ircomp.loops.work import STAGGER, Body, Finish, Nest, Scratch, Work
 from ircomp.ops.movement import Index, InsertSlice, Pack, Piece
+from ircomp.ops.scan import Scan
 from ircomp.ops.structured import Generic, generic_of
 from ircomp.plan import blocking
 from ircomp.plan.blocking import Blocks, MatrixProblem
@@ -99,6 +101,8 @@ class _Lowering:
             nest = strategy_of(stage).lower(work)
             self.launch.matrices += filter(None, [nest.blocks])
             return nest
+        if isinstance(op.kind, Scan):
+            return lower_scan(Work(stage, axes, finish, elements, self.scratch, parallel))
         if isinstance(op.kind, InsertSlice):
             body = finish([elements.at(op.operands[0], stage.at)])
         else:

@@ -31,7 +31,7 @@ def converted(node: Node, to: ScalarType, unsigned: bool = False) -> Node:
     return nodes.apply(f"arith.{name if to.bits != node.type.bits else 'index_cast'}", node, to=to)
 
 
-def _identity(name: str, type: ScalarType) -> Const:
+def identity_of(name: str, type: ScalarType) -> Const:
     top = 2 ** (type.bits - 1)
     known = {
         "addf": -0.0, "mulf": 1, "muli": 1, "maximumf": -np.inf, "minimumf": np.inf,
@@ -43,7 +43,7 @@ def _identity(name: str, type: ScalarType) -> Const:
 
 def added_to(initial: Node, total: Node, name: str) -> Node:
     """A reduction's result, from its initial value and the combination of its terms."""
-    identity = _identity(name, initial.type).data.tobytes()
+    identity = identity_of(name, initial.type).data.tobytes()
     if isinstance(initial, Const) and initial.data.tobytes() == identity:
         return converted(total, initial.type)
     return converted(nodes.apply(name, converted(initial, total.type), total), initial.type)
@@ -84,7 +84,7 @@ def _in_order(leaves: Sequence[Leaf], name: str, term: Node, total: Variable) ->
             inner = Variable(total.type)
             rest = _product([factor for factor in factors if factor not in scales])
             summing = _in_order(leaves[depth:], name, rest, inner)
-            part = Reduce([inner], [_identity(name, total.type)], summing)
+            part = Reduce([inner], [identity_of(name, total.type)], summing)
             update = Update([total], [nodes.apply(name, total, _product([inner, *scales]))])
             return _summing([Axis.over(leaf) for leaf in leaves[:depth]], [part, update])
     return _summing(_unrolled(leaves), [Update([total], [nodes.apply(name, total, term)])])
@@ -103,7 +103,7 @@ def _row_by_row(
     rows = Axis.over(row).part(group.expr * ROWS_AT_ONCE, ROWS_AT_ONCE)
     totals = work.scratch.take(term.type, width, [columns.leaf])
     part, place = Variable(term.type), columns.leaf.expr - columns.low
-    identity, held = _identity(name, term.type), Load(term.type, totals, place)
+    identity, held = identity_of(name, term.type), Load(term.type, totals, place)
     step: Body = [
         Reduce([part], [identity], [Loop(rows, [Update([part], [nodes.apply(name, part, term)])])]),
         Store(totals, place, nodes.apply(name, held, part)),
@@ -121,7 +121,7 @@ def _in_lanes(
 ) -> Reduce:
     """Each lane combines its share of the terms, and then the lanes are combined."""
     totals = list(terms)
-    identities = [_identity(name, total.type) for total in totals]
+    identities = [identity_of(name, total.type) for total in totals]
 
     def update(variables: Sequence[Variable], values: Iterable[Node]) -> Update:
         return Update(variables, [nodes.apply(name, *pair) for pair in zip(variables, values)])
@@ -179,7 +179,9 @@ def lower_reduction(work: Work) -> Nest:
         return work.finish([added_to(initial[0], signed(combined), found[0])])
 
     term, epilogue = term_at({}), done(total)
-    in_order = Reduce([total], [_identity(name, total.type)], _in_order(summed, name, term, total))
+    in_order = Reduce(
+        [total], [identity_of(name, total.type)], _in_order(summed, name, term, total)
+    )
     one_term = nests.workload([Update([total], [nodes.apply(name, total, term)])], target)
     whole = nests.workload([in_order, *epilogue], target)
     order = one_term.lanes_share_terms(summed, whole, nests.workload(epilogue, target), axes)

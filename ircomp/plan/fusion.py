@@ -16,6 +16,7 @@ from ircomp.analysis.overwrites import next_overwrites, reads_only_what_it_write
 from ircomp.analysis.reuse import is_repeatable, largest_input, widens
 from ircomp.ir import Block, Op, Value
 from ircomp.ops.movement import AnyReshape, InsertSlice, Movement, Pad, Piece
+from ircomp.ops.scan import Scan
 from ircomp.ops.structured import Generic, generic_of
 from ircomp.ops.tensor import Empty
 from ircomp.plan import cost, tiling
@@ -29,11 +30,11 @@ _MOST_CLONED, _MOST_BETWEEN = 16, 8
 
 
 def is_tensor_work(op: Op) -> bool:
-    return isinstance(op.kind, Generic | Movement | Empty)
+    return isinstance(op.kind, Generic | Movement | Empty | Scan)
 
 
 def _must_be_stored(op: Op) -> bool:
-    return op.has_effect or isinstance(op.kind, InsertSlice)
+    return op.has_effect or isinstance(op.kind, InsertSlice | Scan)
 
 
 def _is_convolution(op: Op | None) -> bool:

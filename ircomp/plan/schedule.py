@@ -16,6 +16,7 @@ from ircomp.analysis import access, bodies
 from ircomp.analysis.bodies import as_contraction, body_cost, is_elementwise, is_reduction
 from ircomp.ir import Leaf, Op, Size, Value, index
 from ircomp.ops.movement import Index, InsertSlice, Pack, Piece, Unpack
+from ircomp.ops.scan import Scan
 from ircomp.ops.structured import Generic
 
 #: A value that costs more instructions than this is stored rather than computed twice.
@@ -194,7 +195,7 @@ def _is_costly(op: Op, reads: Sequence[Piece]) -> bool:
 def schedule(ops: Sequence[Op], results: Sequence[Value]) -> Schedule | None:
     """A schedule that produces all of ``results`` in one pass, if there is one."""
     ops = bodies.tensor_ops(ops)
-    forced = [op for op in ops if op.has_effect or isinstance(op.kind, InsertSlice)]
+    forced = [op for op in ops if op.has_effect or isinstance(op.kind, InsertSlice | Scan)]
     last_reduction = [op for op in ops if is_reduction(op)][-1:]
     # Starting before a pack lets the loops follow the tensor that is read.
     computing = [op for op in ops if is_elementwise(op) and body_cost(op)][-1:]

@@ -13,6 +13,7 @@ from ircomp.ops.builder import Builder, require, sizes_of, tensor_of
 from ircomp.ops.control import Assert, Call, Dispatch, For, If, While
 from ircomp.ops.encoding import SetEncoding, SizeOf, UnsetEncoding
 from ircomp.ops.scalar import PREDICATES, SIGNATURES, AffineApply, Constant, Poison, Scalar
+from ircomp.ops.scan import Scan
 from ircomp.ops.structured import LoopIndex
 from ircomp.ops.tensor import Barrier, Dim, Empty, Extract, FromElements, Parameter
 
@@ -155,6 +156,14 @@ def _from_elements(r: Reader) -> Value:
 @reads("util.optimization_barrier", "util.do_not_optimize")
 def _barrier(r: Reader) -> list[Value]:
     return [r.b.value(Barrier(), value) for value in r.typed_values()]
+
+
+@reads("ircomp.scan")
+def _scan(r: Reader) -> Value:
+    kind = Scan(r.string(), r.expect("dimension").enclosed("(", Cursor.integer))
+    terms = r.typed_values()
+    require(len(terms) == 1, "expected one operand")
+    return r.b.value(kind, *terms)
 
 
 # Data movement
