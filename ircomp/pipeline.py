@@ -22,6 +22,7 @@ from ircomp.passes.materialize import materialize_encodings
 from ircomp.passes.narrow import narrow_contractions
 from ircomp.passes.normalize import normalize
 from ircomp.passes.tile_and_fuse import apply_plans
+from ircomp.passes.views import fold_views
 from ircomp.plan.cost import Machine, choose_plans
 from ircomp.targets import Options, Target
 
@@ -45,6 +46,7 @@ def _for_target(name: str, summary: str, run: Callable[[Module, Target], Module]
 PORTABLE_PASSES = [
     _plain("normalize", "inline calls, fold scalars and sizes, merge equal ops", normalize),
     _plain("fuse-elementwise", "merge elementwise ops into their consumers", fuse_elementwise),
+    _plain("fold-views", "read tensors through maps, not reshapes and broadcasts", fold_views),
     _plain("defer-divisions", "divide a softmax after its contraction", defer_divisions),
     _plain("expose-contractions", "split off the factors that a sum computes", expose_contractions),
     _plain("narrow-contractions", "multiply integers at their ranges' width", narrow_contractions),

@@ -13,7 +13,7 @@ from ircomp.ir import Leaf, Op, Size, Value, index
 from ircomp.ir.index import ceildiv
 from ircomp.loops import nests, nodes
 from ircomp.loops.elements import Elements
-from ircomp.loops.nodes import Bounds, Buffer, Load, Loop, Node, Statement, Store, Update, When
+from ircomp.loops.nodes import Bounds, Buffer, Load, Loop, Node, Statement, Store, Update
 from ircomp.loops.scan import lower_scan
 from ircomp.loops.strategies import VECTOR_LOOPS, strategy_of
 from ircomp.loops.strategies.product import kernel_column
@@ -23,7 +23,7 @@ from ircomp.ops.scan import Scan
 from ircomp.ops.structured import Generic, generic_of
 from ircomp.plan import blocking
 from ircomp.plan.blocking import Blocks, MatrixProblem
-from ircomp.plan.schedule import Schedule, Stage, has_border, plain_index, schedule
+from ircomp.plan.schedule import Schedule, Stage, has_border, piece_by_piece, plain_index, schedule
 from ircomp.plan.vectors import Axis, flattened, flattened_axes
 from ircomp.targets import Options, Target
 
@@ -217,19 +217,19 @@ def _copy(elements: Elements, source: Value, into: Value) -> Launch:
 
 
 def _padding(elements: Elements, pack: Op, into: Value) -> Launch:
-    """Write the padding of a pack whose other elements the root's loops have stored."""
+    """Fill the tiles of a pack that hold padding. The root's loops then store its other
+    elements."""
     kind, launch, shape = pack.kind, Launch(), pack.result.shape
     assert isinstance(kind, Pack)
-    tiles, counts = kind.tiles(pack.operands), dict(zip(kind.outer, shape))
-    leaves = [Leaf("i", counts[axis] * tiles.get(axis, 1)) for axis in sorted(counts)]
-    offset = index.linearize(kind.to_packed(pack, tuple(leaf.expr for leaf in leaves)), shape)
+    tiles, leaves = kind.tiles(pack.operands), [Leaf("i", extent) for extent in shape]
+    offset = index.linearize([leaf.expr for leaf in leaves], shape)
     fill = kind.padding(pack.operands)
-    for padded, extent in zip(leaves, pack.operands[0].shape):
-        if fill and padded.count != extent:
-            axes = [Axis(leaf, extent if leaf is padded else 0, leaf.count) for leaf in leaves]
+    for counter, axis in zip(leaves, kind.outer):
+        extent, tile = pack.operands[0].shape[axis], tiles.get(axis, 1)
+        if fill and counter.count * tile != extent:
+            axes = [Axis(x, extent // tile if x is counter else 0, x.count) for x in leaves]
             store = Store(elements.buffer(into), offset, elements.at(fill))
-            nest = nests.nest(axes, [store], elements.options.target)
-            launch.body.append(When((padded.count - extent - 1,), nest))
+            launch.body += nests.nest(axes, [store], elements.options.target)
     return launch.unless_empty(shape)
 
 
@@ -250,7 +250,8 @@ def lower_dispatch(dispatch: Op, in_place: bool, options: Options) -> list[Launc
                     launches.append(_copy(Elements(ops, options), inner.owner.operands[1], outer))
             elif inner.owner and inner.owner is not plan.root.op and has_border(inner):
                 launches.append(_padding(Elements(ops, options), inner.owner, outer))
-        if 0 not in (shape := [leaf.count for leaf in plan.root.free.values()]):
-            launch = _Lowering(Elements(ops, options), plan, stored).lower()
-            launches.append(launch.unless_empty(shape))
+        for part in piece_by_piece(plan, ops):
+            if 0 not in (shape := [leaf.count for leaf in part.root.free.values()]):
+                launch = _Lowering(Elements(ops, options), part, stored).lower()
+                launches.append(launch.unless_empty(shape))
     return [launch for launch in launches if launch.tasks != 0]

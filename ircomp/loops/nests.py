@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 from ircomp.analysis.access import estimate
@@ -18,26 +19,42 @@ def wrap(axes: Sequence[Axis], body: Sequence[Statement]) -> list[Statement]:
     return list(body)
 
 
-def _innermost(body: Sequence[Statement], times: int) -> Iterator[tuple[Statement, int]]:
+def _innermost(
+    body: Sequence[Statement], loops: tuple[Axis, ...] = ()
+) -> Iterator[tuple[Statement, tuple[Axis, ...]]]:
     for statement in body:
-        if isinstance(statement, Loop | Reduce | When):
-            steps = estimate(statement.axis.leaf.count) if isinstance(statement, Loop) else 1
-            yield from _innermost(statement.body, times * max(1, steps))
+        if isinstance(statement, Loop):
+            yield from _innermost(statement.body, (*loops, statement.axis))
+        elif isinstance(statement, Reduce | When):
+            yield from _innermost(statement.body, loops)
         else:
-            yield statement, times
+            yield statement, loops
+
+
+def _steps(loops: Sequence[Axis]) -> int:
+    return math.prod(max(1, estimate(axis.leaf.count)) for axis in loops)
+
+
+def _loops_around(load: Load, loops: Sequence[Axis]) -> Sequence[Axis]:
+    """A load is emitted outside the inner loops that it does not depend on."""
+    needed = nodes.dependencies(load).union(load.buffer.rewritten_in)
+    while loops and needed.isdisjoint((loops[-1].leaf, *loops[-1].aliases)):
+        loops = loops[:-1]
+    return loops
 
 
 def workload(body: Sequence[Statement], target: Target) -> Workload:
     accesses, arithmetic = [], 0
-    for statement, times in _innermost(body, 1):
+    for statement, loops in _innermost(body):
         touched: list[Store | Load] = [statement] if isinstance(statement, Store) else []
         for node in nodes.walk(*nodes.evaluated(statement)):
             if isinstance(node, Load):
                 touched.append(node)
             elif isinstance(node, Apply):
-                arithmetic += times * scalar_cost(node.kind.op)
+                arithmetic += _steps(loops) * scalar_cost(node.kind.op)
         for x in touched:
             is_store, from_data = isinstance(x, Store), nodes.through_data(x.offset)
+            times = _steps(_loops_around(x, loops) if isinstance(x, Load) else loops)
             accesses.append(Access(x.offset, x.guard, is_store, x.buffer.element, from_data, times))
     return Workload(accesses, arithmetic, any(isinstance(s, Reduce) for s in body), target)
 

@@ -45,7 +45,7 @@ def _result_groups(op: Op) -> list[list[int]]:
     return groups
 
 
-def _uniform_value(value: Value) -> Value | Constant | None:
+def uniform_value(value: Value) -> Value | Constant | None:
     """The one scalar that all of an operand's elements are."""
     if not value.is_tensor:
         return value
@@ -152,7 +152,7 @@ class StructuredNormalizer(Deduplicating):
             if arg not in needed or (reduces and number in written):
                 continue
             is_kept = keeps_operands and (value.is_tensor or not reduces)
-            scalar = None if is_kept else _uniform_value(value)
+            scalar = None if is_kept else uniform_value(value)
             if scalar is None:
                 ins.setdefault((value, map), len(ins))
             else:

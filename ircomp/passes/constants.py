@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ircomp.analysis.access import volume
-from ircomp.analysis.bodies import combiner
+from ircomp.analysis.bodies import as_contraction, combiner
 from ircomp.errors import Error
 from ircomp.interp.machine import Machine
 from ircomp.ir import Module, Op, Value
@@ -21,6 +21,8 @@ from ircomp.ops.tensor import Extract, FromElements
 _GROWTH, _SLACK = 3, 1 << 18
 #: The interpreter's budget for one dispatch, in elements, and what a step in Python counts for.
 _MOST_STEPS, _PYTHON_STEP = 1 << 28, 10**5
+#: NumPy does so many multiply-adds of a contraction in the time of another step.
+_PRODUCTS_PER_STEP = 128
 
 
 def _bytes(values: Sequence[Value]) -> int:
@@ -32,6 +34,8 @@ def _steps(op: Op) -> int:
     if not isinstance(op.kind, Generic):
         return 0
     extents = loop_extents(op)
+    if as_contraction(op):
+        return volume(extents) // _PRODUCTS_PER_STEP
     if all(combiner(op, output) for output in range(len(op.results))):
         return volume(extents)
     summed = [extent for extent, reduces in zip(extents, op.kind.reductions) if reduces]

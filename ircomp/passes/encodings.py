@@ -10,7 +10,8 @@ from ircomp.analysis.bodies import is_map, is_matrix_product, is_reduction, uses
 from ircomp.analysis.ranges import Ranges
 from ircomp.analysis.reuse import is_repeatable
 from ircomp.analysis.uses import users_in
-from ircomp.ir import AffineMap, Block, Encoding, Module, Op, Value, affine, index
+from ircomp.analysis.views import as_map
+from ircomp.ir import AffineMap, Block, Encoding, Module, Op, Value
 from ircomp.ops import build
 from ircomp.ops.encoding import AnyEncodingChange, SetEncoding, UnsetEncoding
 from ircomp.ops.movement import AnyReshape, Pad, reindex
@@ -136,11 +137,7 @@ class _Propagator(Rewriter):
         if not isinstance(op.kind, AnyReshape):
             return whole if isinstance(op.kind, Pad) else None
         ranged = access.variables(op.result.shape)
-        at = reindex(ranged, op.result.shape, op.operands[0].shape)
-        dims = {x: affine.dim(axis) for axis, i in enumerate(ranged) for x in index.leaves(i)}
-        if not index.leaves(*at) <= set(dims):
-            return None
-        return AffineMap(whole.dims, tuple(index.substitute(size, dims) for size in at))
+        return as_map(reindex(ranged, op.result.shape, op.operands[0].shape), ranged)
 
 
 def propagate_encodings(module: Module) -> Module:

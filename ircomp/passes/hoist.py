@@ -85,7 +85,7 @@ class _Fuser(Rewriter):
         outputs = [
             (outer, inner, form)
             for outer, inner in zip(op.results, body.results)
-            for form in self.forms.stored(body, outer, inner)
+            for form in self.forms.stored(op, outer, inner)
         ]
 
         def inside() -> list[Value]:

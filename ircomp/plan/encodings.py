@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
 
+from ircomp.analysis import access
 from ircomp.analysis.access import volume
-from ircomp.analysis.bodies import has_windows, is_copy, is_matrix_product, is_reduction
+from ircomp.analysis.bodies import has_windows, is_copy, is_matrix_product, is_reduction, tensor_ops
 from ircomp.analysis.reuse import is_repeatable
-from ircomp.ir import I8, Block, Encoding, Function, Op, Value
+from ircomp.ir import AffineMap, Block, Encoding, Function, LoopRoles, Op, Value, affine, index
 from ircomp.ops.control import Dispatch
 from ircomp.ops.encoding import AnyEncodingChange, SetEncoding
-from ircomp.ops.movement import InsertSlice
-from ircomp.ops.structured import Generic
+from ircomp.ops.movement import InsertSlice, Piece
+from ircomp.ops.structured import Generic, generic_of
 from ircomp.plan.layouts import fits
+
+#: Fewer would not fill a vector, and are better left ahead of the spatial dims.
+_FEWEST_CHANNELS = 8
 
 
 def _feeding(value: Value, local: set[Op]) -> list[Op] | None:
@@ -74,17 +77,38 @@ def _outside_dispatches(block: Block) -> list[Op]:
     return [*block.ops, *(op for region in regions for op in _outside_dispatches(region))]
 
 
-def _convolution_input(body: Block, value: Value) -> Encoding | None:
-    """The encoding that a further convolution would want of this dispatch's result."""
-    for op in body.ops:
-        if isinstance(op.kind, Generic) and op.results and op.result.shape == value.shape:
-            encoding = op.operands[0].tensor.encoding if op.operands[0].is_tensor else None
-            if encoding and encoding.operand == 0 and encoding.maps[0].has_windows:
-                wanted = replace(encoding, bcast_map=None, element_types=(value.element,) * 3)
-                if value.element is not I8:  # The signs and ranges were those of other types.
-                    wanted = replace(wanted, unsigned=(False, False), small=(False, False))
-                return wanted if fits(wanted, value.shape) else None
-    return None
+def _channel_loop(maps: Sequence[AffineMap], operand: int) -> int | None:
+    """The loop of a convolution along which an operand is best contiguous."""
+    roles = LoopRoles.of(maps)
+    own = (roles.k if operand == 0 else roles.n) if roles.m and roles.n else roles.batch
+    return own[-1] if own and maps[0].has_windows else None
+
+
+def _channel_axis(encoding: Encoding) -> int | None:
+    """Which dim of a convolution's input its encoding puts last."""
+    loop, positions = _channel_loop(encoding.maps, 0), encoding.tensor_map.positions
+    is_there = encoding.operand == 0 and loop is not None and loop in positions
+    return positions.index(loop) if is_there else None
+
+
+def _channels_last(value: Value, axis: int) -> Encoding:
+    """That of a depthwise convolution's input, which has no tiles on any target."""
+    rank = len(value.shape)
+    *dims, tap = (affine.dim(loop) for loop in range(rank + 1))
+    reads = ([*dims[:-1], dims[-1] + tap], [dims[axis], tap], dims)
+    return Encoding(0, (value.element,) * 3, tuple(AffineMap(rank + 1, (*x,)) for x in reads))
+
+
+def _computed_along(body: Block, convolution: Op, value: Value) -> int | None:
+    """The dim of a dispatch's result that its convolution's vectors run along."""
+    maps, at = generic_of(convolution).maps, access.variables(convolution.result.shape)
+    ops = tensor_ops(body.ops[body.ops.index(convolution) :])
+    reached, loop = access.follow_all(ops, [Piece(convolution.result, at)]), _channel_loop(maps, 2)
+    if not reached or value not in reached or loop is None:
+        return None
+    channels = access.leaves_of([at[maps[2].positions.index(loop)]])
+    axes = [n for n, i in enumerate(reached[value].at) if not index.leaves(i).isdisjoint(channels)]
+    return axes[-1] if axes else None
 
 
 class Forms:
@@ -93,6 +117,8 @@ class Forms:
     def __init__(self, function: Function) -> None:
         self.wanted: dict[Value, dict[Encoding, None]] = defaultdict(dict)
         self._read_by_dispatches: set[Value] = set()
+        #: For each tensor that is stored with its channels last, the dim that they are.
+        self._channels: dict[Value, int] = {}
         self._needed_plain = set(function.body.results)
         for op in _outside_dispatches(function.body):
             if isinstance(op.kind, SetEncoding):
@@ -102,16 +128,43 @@ class Forms:
             else:
                 self._needed_plain.update(op.operands, *(block.results for block in op.regions))
 
-    def stored(self, body: Block, outer: Value, inner: Value) -> list[Encoding | None]:
-        """The encodings in which a dispatch stores a result. None is the plain form."""
+    def _natural_axis(self, dispatch: Op, inner: Value) -> int | None:
+        """Channels stay last from one convolution to the next, through all that lies between."""
+        (body,) = dispatch.regions
+        if products := list(filter(is_matrix_product, body.ops)):
+            return _computed_along(body, products[-1], inner)
+        sources = (value for value in dispatch.captures if value in self._channels)
+        source = max(sources, key=lambda value: volume(value.shape), default=None)
+        if source is None or len(source.shape) != len(inner.shape):
+            return None
+        axis = self._channels[source]
+        return axis if source.shape[axis] == inner.shape[axis] else None
+
+    def _unasked(self, dispatch: Op, inner: Value) -> Encoding | None:
+        axis = self._natural_axis(dispatch, inner)
+        if axis is None or volume(inner.shape[axis + 1 :]) == 1:
+            return None
+        is_wide = volume([inner.shape[axis]]) >= _FEWEST_CHANNELS
+        return _channels_last(inner, axis) if is_wide else None
+
+    def _choose(self, dispatch: Op, outer: Value, inner: Value) -> list[Encoding | None]:
         if not inner.is_tensor or inner.tensor.encoding or isinstance(inner.kind, InsertSlice):
             return [None]
         wanted = self.wanted[outer]
         if outer in self._needed_plain:
             return [None, *wanted]
         if not wanted:
-            return [_convolution_input(body, inner)]
+            return [self._unasked(dispatch, inner)]
         # Other dispatches read an LHS's layout as easily as the plain one.
         if outer in self._read_by_dispatches and all(e.operand != 0 for e in wanted):
             return [None, *wanted]
         return [*wanted]
+
+    def stored(self, dispatch: Op, outer: Value, inner: Value) -> list[Encoding | None]:
+        """The encodings in which a dispatch stores a result. None is the plain form. This is to
+        be asked of the dispatches in their order."""
+        forms = self._choose(dispatch, outer, inner)
+        for form in filter(None, forms if None not in forms else ()):
+            if fits(form, outer.shape) and (axis := _channel_axis(form)) is not None:
+                self._channels[outer] = axis
+        return forms

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ircomp.analysis import access, bodies
 from ircomp.analysis.bodies import body_cost, has_windows, is_matrix_product, is_reduction
 from ircomp.analysis.overwrites import next_overwrites, reads_only_what_it_writes
 from ircomp.analysis.reuse import is_repeatable, largest_input, widens
 from ircomp.ir import Block, Op, Value
-from ircomp.ops.movement import AnyReshape, InsertSlice, Movement, Pad, Piece
+from ircomp.ops.movement import AnyReshape, Concat, InsertSlice, Movement, Pad, Piece
 from ircomp.ops.scan import Scan
 from ircomp.ops.structured import Generic, generic_of
 from ircomp.ops.tensor import Empty
@@ -54,13 +54,23 @@ class _Fusion(Grouping):
         self.repeatable: dict[Op | None, int] = {}
         for op in filter(is_repeatable, block.ops):
             chain = 1 + sum(self.repeatable.get(value.owner, 0) for value in op.operands)
-            if chain <= _MOST_CLONED and not self._pads_an_input(op):
+            if chain <= _MOST_CLONED and not self._is_better_stored(op):
                 self.repeatable[op] = chain
 
-    def _pads_an_input(self, op: Op) -> bool:
-        """An input is copied into a convolution's layout anyway, and may as well be padded then."""
+    def _is_better_stored(self, op: Op) -> bool:
+        """A convolution reads each element many times, and can only do so in place. An input is
+        copied into its layout anyway, and may as well be padded then."""
+        if isinstance(op.kind, Concat):
+            return self._reaches(op, _is_convolution)
         pads = isinstance(op.kind, Pad) and op.operands[0].owner is None
         return pads and all(map(_is_convolution, self.users_of(op)))
+
+    def _reaches(self, op: Op, is_wanted: Callable[[Op], bool], depth: int = _MOST_CLONED) -> bool:
+        """Whether such an op reads this one, directly or through ops that would be cloned."""
+        return depth > 0 and any(
+            is_wanted(user) or (is_repeatable(user) and self._reaches(user, is_wanted, depth - 1))
+            for user in filter(None, self.users_of(op))
+        )
 
     def _reads(self, op: Op, hoisted: bool = True) -> Iterator[tuple[Op, float]]:
         """Each read of ``op``: the reader, and how often it would have each element computed."""
@@ -74,17 +84,11 @@ class _Fusion(Grouping):
 
     # 1. Consumers of contractions
 
-    def _feeds_contraction(self, op: Op) -> bool:
-        return any(
-            is_matrix_product(user) or (user in self.repeatable and self._feeds_contraction(user))
-            for user in filter(None, self.users_of(op))
-        )
-
     def _may_follow(self, op: Op) -> bool:
         """A widening op is better left to the contraction that reads it."""
         if op in self.group_of or _must_be_stored(op) or not is_tensor_work(op):
             return False
-        return not (widens(op) and self._feeds_contraction(op))
+        return not (widens(op) and self._reaches(op, is_matrix_product))
 
     def take_consumers(self, root: Op) -> None:
         """For as long as each element of the sums leads to one element of theirs."""

@@ -8,14 +8,15 @@ step of the *shared* outer loops at a time. So the scores of an attention never 
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ircomp.analysis import access, bodies
 from ircomp.analysis.bodies import as_contraction, body_cost, is_elementwise, is_reduction
 from ircomp.ir import Leaf, Op, Size, Value, index
-from ircomp.ops.movement import Index, InsertSlice, Pack, Piece, Unpack
+from ircomp.ops.movement import Concat, Index, InsertSlice, Pack, Piece, Unpack
 from ircomp.ops.scan import Scan
 from ircomp.ops.structured import Generic
 
@@ -212,3 +213,45 @@ def schedule(ops: Sequence[Op], results: Sequence[Value]) -> Schedule | None:
         if (stages := _stages(root, reached, ops, set(loops[:count]))) is not None:
             return Schedule(root, reached, tuple(loops[:count]), tuple(stages))
     raise AssertionError("with no shared loops, every stage is computed whole")
+
+
+def _seams(plan: Schedule, ops: Sequence[Op]) -> tuple[Leaf, list[Size]] | None:
+    """A loop of the root that runs along a concatenation, and the pieces' extents."""
+    root = plan.root
+    reads: dict[Value, set[Index]] = defaultdict(set, {root.op.result: {root.at}})
+    if isinstance(root.op.kind, InsertSlice):
+        reads = defaultdict(set, {root.op.operands[0]: {root.at}})
+    for op in reversed(ops):
+        for at in reads.pop(op.result, ()):
+            if isinstance(op.kind, Concat):
+                leaf = index.as_atom(at[op.kind.axis])
+                if isinstance(leaf, Leaf) and leaf in root.free.values():
+                    extents = [value.shape[op.kind.axis] for value in op.operands]
+                    if leaf.count == index.total(extents):
+                        return leaf, extents
+            for source in access.sources(op, op.result, at):
+                reads[source.value].add(source.at)
+    return None
+
+
+def _restricted(plan: Schedule, leaf: Leaf, first: Size, count: Size) -> Schedule:
+    part, root = Leaf(leaf.name, count), plan.root
+
+    def moved(at: Index) -> Index:
+        return tuple(index.substitute(i, {leaf: part.expr + first}) for i in at)
+
+    free = {axis: part if x is leaf else x for axis, x in root.free.items()}
+    reached = {v: Piece(v, moved(at), moved(bounds)) for v, at, bounds in plan.reached.values()}
+    root = replace(root, at=moved(root.at), free=free, point=moved(root.point))
+    return replace(plan, root=root, reached=reached)
+
+
+def piece_by_piece(plan: Schedule, ops: Sequence[Op]) -> list[Schedule]:
+    """Schedules that together do the work of one. Each covers one piece of a concatenation, and so
+    needs no guard to choose among them."""
+    found = None if any(map(is_reduction, ops)) else _seams(plan, ops)
+    if found is None:
+        return [plan]
+    leaf, extents = found
+    firsts = itertools.accumulate(extents, initial=0)
+    return [_restricted(plan, leaf, first, count) for count, first in zip(extents, firsts)]
