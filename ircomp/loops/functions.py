@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+from ircomp.analysis.overwrites import storage
 from ircomp.analysis.uses import fingerprint
 from ircomp.errors import Error
 from ircomp.ir import Block, Function, Kind, Leaf, Module, Op, Size, Symbol, Type, Value, index
@@ -15,7 +16,7 @@ from ircomp.loops.nodes import Bounds
 from ircomp.ops import build
 from ircomp.ops.builder import Builder
 from ircomp.ops.control import Dispatch
-from ircomp.ops.scalar import is_wide_integer
+from ircomp.ops.scalar import Constant, is_wide_integer
 from ircomp.ops.structured import Generic, Kernel
 from ircomp.plan.kernels import FEW_COLUMNS, ONE_ROW, few_columns_bound
 from ircomp.plan.memory import is_in_place, planned_buffers, stored_bits
@@ -105,7 +106,7 @@ class _Lowerer:
         tensors = [value for value in (*op.captures, *op.results) if value.is_tensor]
         key = (
             fingerprint(Dispatch(), (), op.regions, {value: n for n, value in enumerate(tensors)}),
-            tuple((value.type, stored_bits(value)) for value in tensors),
+            tuple((v.type, stored_bits(v), isinstance(storage(v).kind, Constant)) for v in tensors),
             in_place,
             op if op.has_effect else None,  # Each assertion reports its own location.
         )

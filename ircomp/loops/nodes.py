@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import TypeAlias
 
 import numpy as np
 
 from ircomp.errors import Error
-from ircomp.ir import I1, Array, Leaf, ScalarType, Size, Value, index
+from ircomp.ir import I1, Array, Leaf, ScalarType, Size, Type, Value, index
 from ircomp.ops.scalar import Scalar
 from ircomp.plan.vectors import Axis
 from ircomp.targets.instructions import Instruction
 
 Bounds: TypeAlias = tuple[Size, ...]
+
+
+class Prepared(Value):
+    """A constant in the form that one strategy reads, which takes the place of ``source``."""
+
+    __slots__ = ("prepare", "source")
+
+    def __init__(self, type: Type, source: Value, prepare: Callable[[Array], Array]) -> None:
+        super().__init__(type, "prepared")
+        self.source, self.prepare = source, prepare
 
 
 @dataclass(frozen=True, slots=True, eq=False)

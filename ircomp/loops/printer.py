@@ -28,6 +28,8 @@ class _Printer:
         self.definitions: list[str] = []
 
     def value(self, value: Value) -> str:
+        if isinstance(value, nodes.Prepared):
+            return f"prepared({self.value(value.source)})"
         return self.writer.value(self.values.get(value, value))
 
     def fresh(self, key: object, stem: str) -> str:

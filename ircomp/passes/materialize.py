@@ -17,8 +17,9 @@ from ircomp.analysis import access
 from ircomp.analysis.bodies import as_contraction, is_elementwise, uses_position
 from ircomp.analysis.overwrites import storage
 from ircomp.analysis.padding import needs_mask, padding_after
+from ircomp.analysis.uses import constant_values
 from ircomp.interp import scalars
-from ircomp.ir import AffineMap, Block, LoopRoles, Module, Op, Size, Value, affine, index
+from ircomp.ir import AffineMap, Block, Function, LoopRoles, Module, Op, Size, Value, affine, index
 from ircomp.ir.types import Array, Encoding, TensorType, Type
 from ircomp.loops.strategies import STRATEGIES
 from ircomp.ops import build
@@ -168,6 +169,10 @@ class _Materializer(Deduplicating):
         #: For the result of an unpack, what it unpacked.
         self.origin: dict[Value, _Stored] = {}
 
+    def function(self, function: Function) -> Function:
+        self.constants = constant_values(function.body)
+        return super().function(function)
+
     def arguments(self, old: Sequence[Value]) -> list[Value]:
         new = super().arguments(old)
         for arg in new:
@@ -269,7 +274,8 @@ class _Materializer(Deduplicating):
         elif tiles.instruction:
             tiles = Tiles(None, why_untiled="its maps cannot be split into tiles")
         costs = {name: strategy.cost for name, strategy in STRATEGIES.items()}
-        return choose_kernel(Problem(encoding, tiles, self.target, is_ready), costs)
+        is_constant = is_ready and op.operands[tiles.rhs] in self.constants
+        return choose_kernel(Problem(encoding, tiles, self.target, is_ready, is_constant), costs)
 
     def _on_plain(self, op: Op) -> Sequence[Value]:
         """The op as it is, with its inputs unpacked for it alone."""

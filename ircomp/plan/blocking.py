@@ -106,6 +106,8 @@ _STREAMED_COLUMNS, _COLUMNS_PER_PANEL = 64, 256
 _FEW_ROWS = 64
 #: A panel that few rows use stays small: this many elements for each row, and for 12 rows more.
 _PANEL_PER_ROW, _EXTRA_ROWS = 2048, 12
+#: Winograd's filters stream past once for each block, which therefore has at least so many tiles.
+_FEWEST_TILES = 24
 #: The height of most register tiles, and how many times its L2 a core's scratch memory may be.
 _USUAL_HEIGHT, _SCRATCH_OVER_L2 = 6, 4
 
@@ -142,6 +144,19 @@ def choose_blocks(p: MatrixProblem, target: Target) -> Blocks:
     rows = balanced(p.m, choice.rows or _ROWS_PER_STREAM, 1)
     widest = _COLUMNS_PER_PANEL if p.fills_lhs or p.fills_rhs else _STREAMED_COLUMNS
     return Blocks(rows, balanced(p.n, choice.columns or widest, nr, parts), depth, rows)
+
+
+def winograd_blocks(p: MatrixProblem, target: Target) -> Blocks:
+    """The rows are tiles of the image, and the batch is the positions in a tile. All positions of
+    a block's transformed input and of one tile of its sums are to stay in L2."""
+    lanes, choice = p.instruction.lanes(target), target.choice(p.n, p.k)
+    mr, nr = p.instruction.rows(p.vectors, target), p.vectors * lanes
+    fitting = target.l2_bytes // 2 // (p.batch * (p.k + nr) * p.instruction.operand.bytes)
+    most = index.maximum(index.minimum(fitting, _ROWS_IN_L1), _FEWEST_TILES)
+    threads = _worth_sharing(p.batch * p.m * p.n * p.k // lanes // 2, target)
+    down = derived(minimum(threads, ceildiv(maximum(p.m, 1), _FEWEST_TILES)))
+    rows = balanced(p.m, choice.rows or most, mr, down)
+    return Blocks(rows, balanced(p.n, p.n, nr, derived(ceildiv(threads, down))), p.k, rows)
 
 
 def candidate_choices(blocks: Choice) -> list[Choice]:

@@ -148,6 +148,7 @@ class Problem:
     target: Target
     #: Whether the RHS lies in memory in its tiles, and so need not be computed or unpacked.
     rhs_is_ready: bool
+    rhs_is_constant: bool = False
 
     @property
     def rows(self) -> int:

@@ -19,11 +19,12 @@ from ircomp.errors import Error
 from ircomp.ir import Block, Function, Leaf, Op, Symbol, Value, index
 from ircomp.loops.dispatch import Launch
 from ircomp.loops.functions import LoweredFunction, Version
+from ircomp.loops.nodes import Prepared
 from ircomp.ops.control import Assert, Dispatch, For, GlobalLoad, GlobalStore, If, While
 from ircomp.ops.movement import AnyReshape
-from ircomp.ops.scalar import Constant, is_wide_integer
+from ircomp.ops.scalar import Constant, constant_of, is_wide_integer
 from ircomp.ops.tensor import Barrier, FromElements, Insert
-from ircomp.plan.memory import CALLERS_MEMORY, byte_size, is_in_place, stored_bits
+from ircomp.plan.memory import CALLERS_MEMORY, byte_size, is_in_place
 from ircomp.runtime.description import MAX_INTERFACE_RANK
 from ircomp.targets import Options
 
@@ -48,7 +49,6 @@ class _Host:
         # LLVM walks all the uses of an alloca whenever one changes, so it is shown only one.
         self.closure, self.closure_slots = self.code.opaque(Operand("ptr", "%slots")), 1
         self.records = self.code.call("ptr", 1, "rt.buffers", CONTEXT)
-        self.weights = self.code.call("ptr", 1, "rt.weights")
         self.state = HostState(self.values, lowered.state)
         #: What the function stores to globals. That happens last, when nothing can fail any more.
         self.stores: dict[str, Value] = {}
@@ -101,9 +101,7 @@ class _Host:
                 case Dispatch():
                     self.dispatch(op)
                 case Constant() if op.result.is_tensor:
-                    bits = stored_bits(op.result) or 8 * op.result.element.bytes
-                    offset = self.unit.generated.weights.add(kind.data, bits)
-                    values.define(op.result, code.offset(self.weights, "i8", offset))
+                    pass  # It joins the weights where something first reads it.
                 case AnyReshape() | Barrier():
                     extents = list(map(values.number, op.operands[0].shape))
                     values.define(op.result, values.operand(op.operands[0]), extents)
@@ -167,6 +165,15 @@ class _Host:
             code.store(code.binary("add", code.load("i64", 1, counter), elapsed), counter)
             generated.counters += 1
 
+    def argument(self, item: Leaf | Value, version: Version) -> Operand:
+        if isinstance(item, Leaf):
+            return self.values.number(item.expr)
+        if isinstance(item, Prepared):
+            data = constant_of(storage(version.values[item.source]))
+            assert data is not None
+            return self.values.weight(item.prepare(data), 8 * item.element.bytes)
+        return self.values.operand(version.values.get(item, item))
+
     def launch_first_of(self, versions: Sequence[Version]) -> None:
         first, *others = versions
         if others:
@@ -180,12 +187,9 @@ class _Host:
             name, needs = self.emitted[launch]
             self.closure_slots = max(self.closure_slots, len(needs))
             for position, item in enumerate(needs):
-                given = (
-                    values.number(item.expr)
-                    if isinstance(item, Leaf)
-                    else values.operand(first.values.get(item, item))
+                code.store(
+                    self.argument(item, first), code.offset(self.closure, "i8", SLOT * position)
                 )
-                code.store(given, code.offset(self.closure, "i8", SLOT * position))
             counts = values.number(launch.tasks), values.number(launch.scratch.bytes)
             task = Operand("ptr", f"@{name}")
             status = code.call("i32", 1, "rt.parallel", CONTEXT, task, self.closure, *counts)

@@ -8,12 +8,13 @@ from ircomp.backend.emit.expressions import Expressions
 from ircomp.backend.emit.unit import Unit
 from ircomp.backend.llvm.code import Operand, i64, literal, memory_type, register_type
 from ircomp.errors import NOT_EQUAL, Error, Location, split_sizes
-from ircomp.ir import Function, Leaf, Op, Requirement, Size, Symbol, Value, index
+from ircomp.ir import Array, Function, Leaf, Op, Requirement, Size, Symbol, Value, index
 from ircomp.ir.limits import MAX_ELEMENTS
 from ircomp.loops.elements import Elements, clamped_index
 from ircomp.loops.nodes import Store
-from ircomp.ops.scalar import is_wide_integer
+from ircomp.ops.scalar import Constant, is_wide_integer
 from ircomp.plan.blocking import THREADS, Derived
+from ircomp.plan.memory import element_bits
 from ircomp.runtime.description import MAX_INTERFACE_RANK
 
 CONTEXT, ARGUMENTS, RESULTS = (
@@ -32,11 +33,18 @@ class HostValues:
 
     def __init__(self, unit: Unit, function: Function) -> None:
         self.unit, self.function, self.code = unit, function, unit.code()
-        self.emit = Expressions(self.code, self._thread_count)
+        self.emit = Expressions(self.code, self._from_outside)
 
-    def _thread_count(self, item: Leaf | Value) -> Operand:
+    def _from_outside(self, item: Leaf | Value) -> Operand:
+        if isinstance(item, Value) and isinstance(item.kind, Constant):
+            return self.weight(item.kind.data, element_bits(item))
         assert item is THREADS, f"{item} is not defined"
         return self.code.call("i64", 1, "rt.threads", CONTEXT)
+
+    def weight(self, data: Array, bits: int) -> Operand:
+        """The address of ``data``, which becomes part of the library."""
+        offset = self.unit.generated.weights.add(data, bits)
+        return self.code.offset(self.code.call("ptr", 1, "rt.weights"), "i8", offset)
 
     def number(self, size: Size) -> Operand:
         for leaf in sorted(index.leaves(size)):

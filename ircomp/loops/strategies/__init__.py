@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ircomp.loops.reduction import lower_reduction
-from ircomp.loops.strategies import gemm
+from ircomp.loops.strategies import gemm, winograd
 from ircomp.loops.strategies.product import kernel_column
 from ircomp.loops.work import Nest, Work
 from ircomp.ops.structured import generic_of
 from ircomp.plan.kernels import Problem
 from ircomp.plan.schedule import Stage
+from ircomp.plan.winograd import cost as winograd_cost
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ VECTOR_LOOPS = Strategy(_vector_loops_cost, lower_reduction)
 STRATEGIES = {
     "vector-loops": VECTOR_LOOPS,
     "gemm": Strategy(gemm.cost, gemm.lower),
+    "winograd-4": Strategy(partial(winograd_cost, 4), partial(winograd.lower, 4)),
+    "winograd-6": Strategy(partial(winograd_cost, 6), partial(winograd.lower, 6)),
 }
 
 

@@ -1,0 +1,140 @@
+"""Winograd's minimal filtering: its matrices, how each axis is tiled, and when it pays.
+
+Along one axis, ``outputs`` results of a filter with ``taps`` taps take ``outputs + taps - 1``
+multiplications, between a transform of the input and one of the filter.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ircomp.ir import F32, AffineMap, Array, LoopRoles, Size, affine, index
+from ircomp.plan.kernels import Problem
+
+#: Where the polynomials are evaluated, besides infinity. These keep the rounding errors small.
+_POINTS = {1: (), 4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+#: What a dynamic spatial extent is taken to be.
+_TYPICAL_EXTENT = 56
+#: Cycles to transform one vector of a tile, on the way in and on the way out.
+_TRANSFORM_IN, _TRANSFORM_OUT = 3.5, 4
+#: Fetching a weight from memory takes as long as multiplying it with so many rows.
+_FETCH_ROWS = 7
+#: It has to win by this factor, since it takes more memory and rounds more.
+_MARGIN = 1.15
+
+
+class Window(NamedTuple):
+    """An input dim, read at ``output * stride + tap * dilation``. The first two are loops."""
+
+    output: int
+    tap: int
+    stride: int
+    dilation: int
+
+
+def windows_of(maps: Sequence[AffineMap]) -> list[Window] | None:
+    """Those of a convolution's input, unless one has another form."""
+    roles, leaves, found = LoopRoles.of(maps), affine.dim_leaves(maps[0].dims), []
+    for result in maps[0].results:
+        if len(loops := affine.dims_in(result)) > 1:
+            output, tap = sorted(loops, key=roles.k.__contains__)[:2]
+            stride, dilation = (index.stride_of(result, leaves[n]) for n in (output, tap))
+            if not isinstance(stride, int) or not isinstance(dilation, int) or dilation < 1:
+                return None
+            is_plain = result == affine.dim(output) * stride + affine.dim(tap) * dilation
+            uses = sum(n in affine.dims_in(other) for other in maps[0].results for n in loops)
+            if not is_plain or output not in roles.m or tap not in roles.k or uses != 2:
+                return None
+            found.append(Window(output, tap, stride, dilation))
+    return found
+
+
+@dataclass(frozen=True, slots=True)
+class Transform:
+    """How one axis is done. A longer filter is cut into ``pieces``, whose products add up."""
+
+    window: Window
+    outputs: int
+    taps: int
+    pieces: int
+
+    @property
+    def size(self) -> int:
+        return self.outputs + self.taps - 1
+
+    def tiles(self, extent: Size) -> Size:
+        """With a dilation, that many tiles are interleaved."""
+        step = self.window.dilation if self.size > 1 else 1
+        return index.ceildiv(extent, self.outputs * step) * step
+
+    def first(self, tile: Size) -> Size:
+        """The position of a tile's first result."""
+        step = self.window.dilation if self.size > 1 else 1
+        return tile // step * step * self.outputs + tile % step
+
+    def _powers(self, count: int) -> Array:
+        finite = [[point**n for n in range(count)] for point in _POINTS[self.size]]
+        return np.array([*finite, [0] * (count - 1) + [1]], np.float64)
+
+    @property
+    def of_input(self) -> Array:
+        points = _POINTS[self.size]
+        roots = [*([p for p in points if p != own] for own in points), points]
+        rows = (np.atleast_1d(np.poly(np.array(some)))[::-1] for some in roots)
+        return np.array([np.pad(row, (0, self.size - len(row))) for row in rows])
+
+    @property
+    def of_filter(self) -> Array:
+        points = _POINTS[self.size]
+        divisors = [math.prod(own - p for p in points if p != own) for own in points]
+        return np.asarray(self._powers(self.taps) / np.array([*divisors, 1])[:, None])
+
+    @property
+    def of_result(self) -> Array:
+        return self._powers(self.outputs).T
+
+
+def choose_transforms(
+    windows: Sequence[Window], extents: Sequence[Size | None], size: int
+) -> list[Transform]:
+    """The fewest multiplications with tiles of ``size``. Only the last two axes are transformed,
+    since the code of a transform is written out."""
+    chosen = []
+    for window in windows:
+        taps = extents[window.tap]
+        assert isinstance(taps, int)
+        options = [Transform(window, 1, 1, taps)]
+        if window.stride == 1 and window in windows[-2:]:
+            options += [Transform(window, size + 1 - r, r, -(-taps // r)) for r in range(2, size)]
+        chosen.append(min(options, key=lambda t: t.size * t.pieces / t.outputs))
+    return chosen
+
+
+def cost(size: int, problem: Problem) -> float:
+    """In cycles for each vector of multiply-adds of the direct convolution."""
+    encoding, tiles = problem.encoding, problem.tiles
+    roles, sizes = LoopRoles.of(encoding.maps), encoding.iteration_sizes
+    is_float = tiles.instruction and tiles.instruction.operand is F32 and tiles.rhs == 1
+    windows = windows_of(encoding.maps) if is_float and problem.rhs_is_constant else None
+    if not windows or not sizes or any(sizes[loop] != 1 for loop in (*roles.batch, *roles.n[:-1])):
+        return math.inf
+    _, features, depth = tiles.extents
+    if not features or not depth or F32 is not encoding.element_types[1]:
+        return math.inf
+    transforms = choose_transforms(windows, sizes, size)
+    extents = [sizes[w.output] or _TYPICAL_EXTENT ** (2 // len(windows) or 1) for w in windows]
+    others = math.prod(sizes[n] or 1 for n in roles.m if all(w.output != n for w in windows))
+    rows = others * math.prod(t.tiles(n) for t, n in zip(transforms, extents))
+    assert isinstance(rows, int)
+    channels = depth // math.prod(sizes[w.tap] or 1 for w in windows)
+    terms = channels * math.prod(t.pieces for t in transforms)
+    lanes = problem.target.vector_bytes // F32.bytes
+    moved = _TRANSFORM_IN * terms * (lanes / min(channels, lanes)) + _TRANSFORM_OUT * features
+    cycles = (rows + _FETCH_ROWS) * terms * features / 2 + rows * moved
+    direct = (others * math.prod(extents) + _FETCH_ROWS) * depth * features
+    return _MARGIN * math.prod(t.size for t in transforms) * cycles / direct
