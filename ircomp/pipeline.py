@@ -21,6 +21,7 @@ from ircomp.passes.hoist import fuse_encodings, hoist_encodings
 from ircomp.passes.materialize import materialize_encodings
 from ircomp.passes.narrow import narrow_contractions
 from ircomp.passes.normalize import normalize
+from ircomp.passes.state_encodings import encode_state
 from ircomp.passes.tile_and_fuse import apply_plans
 from ircomp.passes.views import fold_views
 from ircomp.plan.cost import Machine, choose_plans
@@ -50,6 +51,7 @@ PORTABLE_PASSES = [
     _plain("defer-divisions", "divide a softmax after its contraction", defer_divisions),
     _plain("expose-contractions", "split off the factors that a sum computes", expose_contractions),
     _plain("narrow-contractions", "multiply integers at their ranges' width", narrow_contractions),
+    _plain("encode-state", "store growing state as its contraction reads it", encode_state),
     _plain("form-dispatches", "group ops into flow.dispatch.region", form_dispatches),
     _plain("clone-producers", "copy cheap producers into each dispatch", clone_producers),
     _plain("set-encoding", "mark the operands of contractions", set_encoding),

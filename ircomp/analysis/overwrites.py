@@ -10,9 +10,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ircomp.analysis import access
+from ircomp.analysis.bodies import is_reduction, tensor_ops
 from ircomp.ir import Block, Op, Value, index
 from ircomp.ops.control import Dispatch, For, If, While
-from ircomp.ops.movement import AnyReshape, Index, InsertSlice
+from ircomp.ops.movement import AnyReshape, Concat, Index, InsertSlice, Movement, Piece, Unpack
 from ircomp.ops.tensor import Barrier, Dim, Insert
 
 #: How many ops may move ahead of an update, so that their reads come first.
@@ -96,6 +97,31 @@ def reads_only_what_it_writes(ops: Sequence[Op], insert: Op) -> bool:
     is_one_to_one = all(isinstance(step, int) and step for _, _, step in kind.window(insert))
     written = index.linearize(kind.in_large(insert, at), large.shape)
     return not read or (is_one_to_one and read == {written})
+
+
+def appended_to(dispatch: Op) -> tuple[Value, Op] | None:
+    """The memory that a dispatch could extend, and its concatenation that does so. Each element of
+    the first piece must have the same place in the result as it has there."""
+    (body,) = dispatch.regions
+    concat = next((op for op in reversed(body.ops) if isinstance(op.kind, Concat)), None)
+    if concat is None or len(body.results) != 1 or dispatch.has_effect:
+        return None
+    ops, (result,) = tensor_ops(body.ops), body.results
+    after, at = ops[ops.index(concat) :], access.variables(concat.operands[0].shape)
+    reached = access.follow_all(after, [Piece(concat.result, at)]) or {}
+    only_moves = all(isinstance(op.kind, Movement) for op in after if op.result in reached)
+    if result not in reached or not only_moves or any(map(is_reduction, ops)):
+        return None
+    source, path = Piece(concat.operands[0], at), [concat]
+    while (op := source.value.owner) in ops and op and isinstance(op.kind, AnyReshape | Unpack):
+        (source,) = op.kind.pull(op, source.at)
+        path.append(op)
+    large, passed = storage(source.value), {op.operands[0] for op in path}
+    others = [*concat.operands[1:], *(v for op in ops if op not in path for v in op.inputs)]
+    if op in ops or any(value in passed or storage(value) is large for value in others):
+        return None
+    places = (index.linearize(x.at, x.value.shape) for x in (source, reached[result]))
+    return (large, concat) if len(set(places)) == 1 else None
 
 
 def reads_first(block: Block) -> Block:

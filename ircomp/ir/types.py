@@ -83,6 +83,8 @@ class Encoding:
     #: For each factor: whether it is extended with zeros, and whether it stays within ±64.
     unsigned: tuple[bool, ...] = (False, False)
     small: tuple[bool, ...] = (False, False)
+    #: The loop along which a factor grows from call to call. Its layout leaves room for that.
+    growing: int | None = None
 
     @property
     def tensor_map(self) -> AffineMap:
@@ -111,6 +113,10 @@ class TensorType:
 
 
 Type: TypeAlias = ScalarType | TensorType
+
+
+def unencoded(type: Type) -> Type:
+    return type.encoded(None) if isinstance(type, TensorType) else type
 
 
 def compatible(a: Type, b: Type) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 
 from ircomp.analysis import access
 from ircomp.analysis.bodies import is_reduction, tensor_ops
+from ircomp.analysis.overwrites import appended_to
 from ircomp.errors import Error
 from ircomp.ir import Leaf, Op, Size, Value, index
 from ircomp.ir.index import ceildiv
@@ -23,7 +25,15 @@ from ircomp.ops.scan import Scan
 from ircomp.ops.structured import Generic, generic_of
 from ircomp.plan import blocking
 from ircomp.plan.blocking import Blocks, MatrixProblem
-from ircomp.plan.schedule import Schedule, Stage, has_border, piece_by_piece, plain_index, schedule
+from ircomp.plan.schedule import (
+    Schedule,
+    Stage,
+    has_border,
+    new_pieces,
+    piece_by_piece,
+    plain_index,
+    schedule,
+)
 from ircomp.plan.vectors import Axis, flattened, flattened_axes
 from ircomp.targets import Options, Target
 
@@ -182,15 +192,27 @@ class _Lowering:
         body = Loop(Axis.over(step), self._stage_by_stage(rows, [step]))
         return self.launch.share(Nest([flattened(outer)], [body]), self.target)
 
+    def _rows(self) -> list[Leaf]:
+        """The innermost shared loops. All that no kernel's RHS depends on are rows of its LHS,
+        as the heads that share a key are."""
+        varying: set[Leaf] = set()
+        for stage in filter(_takes_rows, (*self.plan.stages, self.plan.root)):
+            kind = generic_of(stage.op)
+            varying |= index.leaves(*kind.maps[kind.kernel.rhs if kind.kernel else 1](stage.point))
+        *outer, last = self.plan.shared
+        return [*reversed(list(takewhile(lambda x: x not in varying, reversed(outer)))), last]
+
     def _with_matrices(self) -> Launch:
-        *outer, row = self.plan.shared
+        inner = self._rows()
+        outer, all_rows = self.plan.shared[: -len(inner)], flattened(inner)
         sizes = (s.elements * s.op.result.element.bytes for s in self.plan.stages)
-        batch = index.product(leaf.count for leaf in outer)
-        height = blocking.rows_per_step(row.count, batch, index.total(sizes), self.target)
-        self.scratch.rows, part = height, Leaf("part", blocking.derived(ceildiv(row.count, height)))
+        batch, count = index.product(leaf.count for leaf in outer), all_rows.high
+        height = blocking.rows_per_step(count, batch, index.total(sizes), self.target)
+        self.scratch.rows, part = height, Leaf("part", blocking.derived(ceildiv(count, height)))
         block = flattened_axes(list(map(Axis.over, [*outer, part])), "block")
-        rows = Axis.over(row).part(part.expr * height, height)
-        return self.launch.one_task_each(block, self._stage_by_stage(rows, [block.leaf, row]))
+        rows = all_rows.part(part.expr * height, height)
+        body = self._stage_by_stage(rows, [block.leaf, rows.leaf])
+        return self.launch.one_task_each(block, body)
 
     def lower(self) -> Launch:
         plan = self.plan
@@ -216,26 +238,50 @@ def _copy(elements: Elements, source: Value, into: Value) -> Launch:
     return Launch().share(Nest(axes, [store]), target).unless_empty(source.shape)
 
 
-def _padding(elements: Elements, pack: Op, into: Value) -> Launch:
-    """Fill the tiles of a pack that hold padding. The root's loops then store its other
-    elements."""
+def _padding(elements: Elements, pack: Op, into: Value, kept: Sequence[Size] = ()) -> Launch:
+    """Fill the tiles of a pack that hold padding. The root's loops then store its other elements.
+    ``kept`` is the shape of what is in place already, whose tiles are left alone."""
     kind, launch, shape = pack.kind, Launch(), pack.result.shape
     assert isinstance(kind, Pack)
     tiles, leaves = kind.tiles(pack.operands), [Leaf("i", extent) for extent in shape]
     offset = index.linearize([leaf.expr for leaf in leaves], shape)
     fill = kind.padding(pack.operands)
-    for counter, axis in zip(leaves, kind.outer):
-        extent, tile = pack.operands[0].shape[axis], tiles.get(axis, 1)
+    counters, plain = dict(zip(kind.outer, leaves)), pack.operands[0].shape
+    grown = ((axis, n) for axis, n in enumerate(kept) if n != plain[axis])
+    firsts = {counters[axis]: ceildiv(n, tiles.get(axis, 1)) for axis, n in grown}
+    for axis, counter in counters.items():
+        extent, tile = plain[axis], tiles.get(axis, 1)
         if fill and counter.count * tile != extent:
-            axes = [Axis(x, extent // tile if x is counter else 0, x.count) for x in leaves]
+            lows = firsts | {counter: index.maximum(extent // tile, firsts.get(counter, 0))}
+            axes = [Axis(leaf, lows.get(leaf, 0), leaf.count) for leaf in leaves]
             store = Store(elements.buffer(into), offset, elements.at(fill))
             launch.body += nests.nest(axes, [store], elements.options.target)
     return launch.unless_empty(shape)
 
 
+def _launches(
+    plan: Schedule, ops: Sequence[Op], stored: Sequence[tuple[Value, Value]], options: Options
+) -> Iterator[Launch]:
+    for part in piece_by_piece(plan, ops):
+        if 0 not in (shape := [leaf.count for leaf in part.root.free.values()]):
+            yield _Lowering(Elements(ops, options), part, stored).lower().unless_empty(shape)
+
+
+def _append(dispatch: Op, concat: Op, options: Options) -> Iterator[Launch]:
+    """The first piece of the concatenation is in the result's memory already."""
+    (body,), outer = dispatch.regions, dispatch.result
+    ops, (inner,) = tensor_ops(body.ops), body.results
+    if inner.owner and has_border(inner):
+        yield _padding(Elements(ops, options), inner.owner, outer, concat.operands[0].shape)
+    for plan in new_pieces(concat, ops, [inner]):
+        yield from _launches(plan, ops, [(inner, outer)], options)
+
+
 def lower_dispatch(dispatch: Op, in_place: bool, options: Options) -> list[Launch]:
     """Launches to run in turn. With ``in_place``, the result's memory already holds the tensor
-    that a slice is inserted into."""
+    that a slice is inserted into, or that is appended to."""
+    if in_place and (found := appended_to(dispatch)):
+        return list(_append(dispatch, found[1], options))
     (body,) = dispatch.regions
     ops, outputs = tensor_ops(body.ops), list(zip(body.results, dispatch.results))
     together = schedule(ops, body.results)
@@ -250,8 +296,5 @@ def lower_dispatch(dispatch: Op, in_place: bool, options: Options) -> list[Launc
                     launches.append(_copy(Elements(ops, options), inner.owner.operands[1], outer))
             elif inner.owner and inner.owner is not plan.root.op and has_border(inner):
                 launches.append(_padding(Elements(ops, options), inner.owner, outer))
-        for part in piece_by_piece(plan, ops):
-            if 0 not in (shape := [leaf.count for leaf in part.root.free.values()]):
-                launch = _Lowering(Elements(ops, options), part, stored).lower()
-                launches.append(launch.unless_empty(shape))
+        launches += _launches(plan, ops, stored, options)
     return [launch for launch in launches if launch.tasks != 0]

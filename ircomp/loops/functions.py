@@ -19,7 +19,7 @@ from ircomp.ops.control import Dispatch
 from ircomp.ops.scalar import Constant, is_wide_integer
 from ircomp.ops.structured import Generic, Kernel
 from ircomp.plan.kernels import FEW_COLUMNS, ONE_ROW, few_columns_bound
-from ircomp.plan.memory import is_in_place, planned_buffers, stored_bits
+from ircomp.plan.memory import is_appended_in_place, is_in_place, planned_buffers, stored_bits
 from ircomp.targets import Options
 
 
@@ -125,7 +125,8 @@ class _Lowerer:
         buffers, dispatches = planned_buffers(function.body, list(state)), {}
         for op in function.body.walk():
             if isinstance(op.kind, Dispatch):
-                dispatches[op] = self.versions(op, is_in_place(op, buffers))
+                in_place = is_in_place(op, buffers) or is_appended_in_place(op, buffers)
+                dispatches[op] = self.versions(op, in_place)
         return LoweredFunction(function, state, buffers, dispatches)
 
 

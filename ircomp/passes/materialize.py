@@ -19,13 +19,26 @@ from ircomp.analysis.overwrites import storage
 from ircomp.analysis.padding import needs_mask, padding_after
 from ircomp.analysis.uses import constant_values
 from ircomp.interp import scalars
-from ircomp.ir import AffineMap, Block, Function, LoopRoles, Module, Op, Size, Value, affine, index
-from ircomp.ir.types import Array, Encoding, TensorType, Type
+from ircomp.ir import (
+    INDEX,
+    AffineMap,
+    Block,
+    Function,
+    LoopRoles,
+    Module,
+    Op,
+    Size,
+    Value,
+    affine,
+    index,
+)
+from ircomp.ir.types import Array, Encoding, TensorType, Type, unencoded
 from ircomp.loops.strategies import STRATEGIES
 from ircomp.ops import build
-from ircomp.ops.control import Call, Dispatch
+from ircomp.ops.builder import sizes_of
+from ircomp.ops.control import Call, Dispatch, GlobalLoad, GlobalStore
 from ircomp.ops.encoding import SetEncoding, SizeOf, UnsetEncoding
-from ircomp.ops.movement import AnyReshape, Pack
+from ircomp.ops.movement import AnyReshape, Pack, Reshape
 from ircomp.ops.scalar import Constant, Poison, constant_of
 from ircomp.ops.structured import Generic, Kernel, LoopIndex, Spelling, generic_of
 from ircomp.ops.tensor import Dim, Empty, FromElements, Parameter
@@ -62,8 +75,26 @@ class _Stored:
         return self.padding.get(map.positions.index(loop)) if loop in map.positions else None
 
 
-def _unencoded(type: Type) -> Type:
-    return type.encoded(None) if isinstance(type, TensorType) else type
+class _State(NamedTuple):
+    """A global. If it is packed, further globals hold its dynamic ``extents``, by axis."""
+
+    type: Type
+    encoding: Encoding | None
+    layout: Layout
+    extents: dict[int, str]
+
+    @staticmethod
+    def of(name: str, type: Type, target: Target) -> _State:
+        if not isinstance(type, TensorType) or not (layout := resolve(type, target)):
+            return _State(type, None, (), {})
+        dynamic = (axis for axis, n in enumerate(type.shape) if not isinstance(n, int))
+        return _State(type, type.encoding, layout, {n: f"{name}.extent{n}" for n in dynamic})
+
+    @property
+    def packed(self) -> Type:
+        if not isinstance(self.type, TensorType):
+            return self.type
+        return TensorType(packed_shape(self.layout, self.type.shape), self.type.element)
 
 
 def _keeps_order(level: Level, shape: Sequence[Size]) -> bool:
@@ -176,11 +207,11 @@ class _Materializer(Deduplicating):
     def arguments(self, old: Sequence[Value]) -> list[Value]:
         new = super().arguments(old)
         for arg in new:
-            arg.type = _unencoded(arg.type)
+            arg.type = unencoded(arg.type)
         return new
 
     def region(self, block: Block) -> Block:
-        types = [_unencoded(arg.type) for arg in block.args]
+        types = [unencoded(arg.type) for arg in block.args]
         return self.block(types, lambda *args: self.body(block, args))
 
     def body(self, block: Block, args: Sequence[Value]) -> list[Value]:
@@ -227,6 +258,33 @@ class _Materializer(Deduplicating):
         self.stored[old] = stored
         return stored.value
 
+    # State
+
+    def _shaped(self, value: Value, layout: Layout, shape: Sequence[Size]) -> _Stored:
+        return _Stored(build.reshape(self, value, packed_shape(layout, shape)), layout, (*shape,))
+
+    def _load(self, name: str) -> _Stored:
+        state = self.state[name]
+        shape = list(state.type.shape)
+        for axis, extent in state.extents.items():
+            shape[axis] = build.scalar(
+                self, "math.absi", self.value(GlobalLoad(extent, INDEX))
+            ).size
+        return self._shaped(self.value(GlobalLoad(name, state.packed)), state.layout, shape)
+
+    def _store(self, name: str, old: Value) -> Sequence[Value]:
+        state = self.state[name]
+        stored = self.packed(old, state.layout, state.encoding)
+        for axis, extent in state.extents.items():
+            self.add(GlobalStore(extent), [build.index_value(self, stored.shape[axis])])
+        return self.add(GlobalStore(name), [stored.value])
+
+    def module(self, module: Module) -> Module:
+        self.state = {n: _State.of(n, type, self.target) for n, type in module.globals.items()}
+        types = {name: state.packed for name, state in self.state.items()}
+        types |= {name: INDEX for state in self.state.values() for name in state.extents.values()}
+        return replace(super().module(module), globals=types)
+
     # Ops
 
     def visit(self, op: Op) -> Sequence[Value]:
@@ -250,8 +308,18 @@ class _Materializer(Deduplicating):
             case Constant(type=TensorType() as type) | FromElements(type) | Parameter(type=type):
                 return self.add(replace(kind, type=type.encoded(None)), self.mapped(op.operands))
             case Call():
-                types = (tuple(map(_unencoded, part)) for part in (kind.arguments, kind.results))
+                types = (tuple(map(unencoded, part)) for part in (kind.arguments, kind.results))
                 return self.add(Call(kind.callee, *types), list(map(self.plain, op.operands)))
+            case GlobalLoad() if self.state[kind.symbol].layout:
+                return [self.keep(op.result, self._load(kind.symbol))]
+            case GlobalStore() if self.state[kind.symbol].layout:
+                return self._store(kind.symbol, op.operands[0])
+            case GlobalLoad():
+                return self.add(replace(kind, type=unencoded(kind.type)))
+            case Reshape() if isinstance(op.operands[0].kind, GlobalLoad):
+                if (state := self.get(op.operands[0])).layout:  # It only renames the extents.
+                    shape = sizes_of(self.mapped(op.operands[1:]))
+                    return [self.keep(op.result, self._shaped(state.value, state.layout, shape))]
             case Dispatch():
                 return self._dispatch(op)
             case Generic() if len(op.results) == 1 and (tiled := self._on_tiles(op)):

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ircomp.errors import Error
 from ircomp.ir import Block, Function, Module, Op, TensorType, Value
 from ircomp.ir.core import INITIALIZER
+from ircomp.ir.types import unencoded
 from ircomp.ops import build
 from ircomp.ops.control import Call, Dispatch, For, GlobalLoad, GlobalStore, If, While
 from ircomp.ops.rewrite import Rewriter
@@ -20,7 +21,8 @@ class _Threader(Rewriter):
 
     def __init__(self, module: Module) -> None:
         super().__init__()
-        self.types, self.current = module.globals, dict[str, Value]()
+        self.types = {name: unencoded(type) for name, type in module.globals.items()}
+        self.current = dict[str, Value]()
         self.functions = {function.name: function for function in module.functions}
         self.stores: dict[Block, list[str]] = {}
 
@@ -113,7 +115,7 @@ def thread_globals(module: Module) -> Module:
         return module
     threader, functions = _Threader(module), [f for f in module.functions if f.public]
     stored = threader.stored_in(*(function.body for function in functions))
-    state = {name: type for name, type in module.globals.items() if name in stored}
+    state = {name: type for name, type in threader.types.items() if name in stored}
     functions += [Function(INITIALIZER, Block((), (), ()), False, None, True)] if state else []
     threaded = tuple(threader.threaded(function, list(state)) for function in functions)
     return replace(module, functions=threaded, globals=state)

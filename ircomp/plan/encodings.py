@@ -91,7 +91,7 @@ def _channel_axis(encoding: Encoding) -> int | None:
     return positions.index(loop) if is_there else None
 
 
-def _channels_last(value: Value, axis: int) -> Encoding:
+def channels_last(value: Value, axis: int) -> Encoding:
     """That of a depthwise convolution's input, which has no tiles on any target."""
     rank = len(value.shape)
     *dims, tap = (affine.dim(loop) for loop in range(rank + 1))
@@ -145,7 +145,7 @@ class Forms:
         if axis is None or volume(inner.shape[axis + 1 :]) == 1:
             return None
         is_wide = volume([inner.shape[axis]]) >= _FEWEST_CHANNELS
-        return _channels_last(inner, axis) if is_wide else None
+        return channels_last(inner, axis) if is_wide else None
 
     def _choose(self, dispatch: Op, outer: Value, inner: Value) -> list[Encoding | None]:
         if not inner.is_tensor or inner.tensor.encoding or isinstance(inner.kind, InsertSlice):

@@ -15,6 +15,7 @@ from ircomp.analysis.bodies import body_cost, has_windows, is_matrix_product, is
 from ircomp.analysis.overwrites import next_overwrites, reads_only_what_it_writes
 from ircomp.analysis.reuse import is_repeatable, largest_input, widens
 from ircomp.ir import Block, Op, Value
+from ircomp.ops.encoding import SetEncoding
 from ircomp.ops.movement import AnyReshape, Concat, InsertSlice, Movement, Pad, Piece
 from ircomp.ops.scan import Scan
 from ircomp.ops.structured import Generic, generic_of
@@ -266,7 +267,8 @@ def _count(times: float) -> str:
 
 def _stages_refusal(ops: Sequence[Op]) -> str:
     """Why reductions should not be computed a few rows at a time within their consumer's loops."""
-    plan = None if isinstance(ops[-1].kind, InsertSlice) else schedule(ops, ops[-1].results)
+    updates = isinstance(ops[-1].kind, InsertSlice | SetEncoding)  # The latter is of state.
+    plan = None if updates else schedule(ops, ops[-1].results)
     serial = plan and plan.stages and not plan.shared
     if not plan or (serial and any(cost.worth_threads(op) for op in ops if is_reduction(op))):
         return "its loops cannot be shared"

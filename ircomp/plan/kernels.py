@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ircomp.analysis.bodies import as_contraction
 from ircomp.analysis.ranges import Range, Ranges
 from ircomp.analysis.reuse import is_repeatable, largest_input, widens
 from ircomp.ir import I8, Encoding, LoopRoles, Op, ScalarType, Size, Value, index
+from ircomp.ops.encoding import UnsetEncoding
 from ircomp.ops.movement import Movement
 from ircomp.ops.structured import Kernel, generic_of, loop_extents
 from ircomp.ops.tensor import Empty
@@ -29,6 +30,9 @@ _MULTIPLIES, _LOADS, _LATENCY = 2, 1.75, 4
 _MARGIN = 1.03
 #: What a dynamic M and N are taken to be.
 _TYPICAL_ROWS, _TYPICAL_COLUMNS = 64, 4096
+
+#: A factor that grows along K does so by tiles this deep, each of which the kernel reads in a call.
+GROWTH_TILE = 64
 
 #: The versions that a kernel may have besides its general one.
 ONE_ROW, ONE_COLUMN, FEW_COLUMNS = "one row", "one column", "few columns"
@@ -56,7 +60,17 @@ def encoding_of(op: Op, operand: int, ranges: Ranges) -> Encoding:
         small.append(value.element is I8 and ranges.of(value).within(Range(least, SMALL)))
     sizes = tuple(n if isinstance(n, int) else None for n in loop_extents(op))
     maps, signs = generic_of(op).maps, contraction.unsigned
-    return Encoding(operand, tuple(types), maps, None, sizes, None, signs, tuple(small))
+    encoding = Encoding(operand, tuple(types), maps, None, sizes, None, signs, tuple(small))
+    for number, value in enumerate(op.operands[:2]):  # State has its encoding already.
+        given = _encoding_of_state(value)
+        if given and replace(encoding, operand=number, growing=given.growing) == given:
+            return replace(encoding, growing=given.growing)
+    return encoding
+
+
+def _encoding_of_state(value: Value) -> Encoding | None:
+    op = value.owner
+    return op.operands[0].tensor.encoding if op and isinstance(op.kind, UnsetEncoding) else None
 
 
 def _extent(encoding: Encoding, loops: Sequence[int]) -> int | None:
@@ -134,6 +148,8 @@ def choose_tiles(encoding: Encoding, target: Target) -> Tiles:
     sizes = {**dict.fromkeys(rows[-1:], 1), columns[-1]: vectors * instruction.lanes(target)}
     in_words = _word_depth(types[rhs].bits, _extent(encoding, roles.k[-1:]))
     sizes[roles.k[-1]] = max(instruction.k, in_words)
+    if encoding.growing == roles.k[-1]:
+        sizes[roles.k[-1]] = GROWTH_TILE
     if any(windows):
         sizes = {loop: size for loop, size in sizes.items() if size > 1}
     return Tiles(sizes, instruction, vectors, rhs, (height, width, depth))

@@ -126,12 +126,16 @@ def _tile_level(encoding: Encoding, target: Target) -> Level | None:
     windows = encoding.maps[encoding.operand].has_windows
 
     def place(axis: int) -> int:
+        if encoding.growing in affine.dims_in(map.results[axis]):
+            return -2  # New tiles then come after all the old ones.
         places = [order.index(loop) for loop in affine.dims_in(map.results[axis])]
         fastest = [p for p in places if index.stride_of(map.results[axis], leaves[order[p]]) == 1]
         return min(places, default=-1) if windows else max(fastest or places, default=-1)
 
     found: dict[int, int] = {}
-    for loop in sorted(tiles, key=order.index):
+    # A deep tile of K lies outside the RHS's columns, as the whole of K otherwise does.
+    is_deep = encoding.operand == 1 and encoding.growing == order[-1]
+    for loop in sorted(tiles, key=order.index, reverse=is_deep):
         within = Leaf("within", max(tiles[loop], 2) if tiles[loop] > 1 else None)
         split = {leaves[loop]: leaves[loop].expr * tiles[loop] + within.expr}
         for axis, result in enumerate(map.results):

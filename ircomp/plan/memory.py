@@ -2,8 +2,9 @@
 
 A buffer is used again as soon as its tensor is dead, and grows to the largest that it has held. So
 one plan serves static, dynamic and data-dependent sizes, and a repeated call allocates nothing.
-An update overwrites its destination. A loop keeps each tensor that it carries in the buffer of
-the initial value, and a block that yields from another buffer exchanges the two.
+An update overwrites its destination, and state that grows is extended where it lies. A loop keeps
+each tensor that it carries in the buffer of the initial value, and a block that yields from
+another buffer exchanges the two.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from collections.abc import Mapping, Sequence
 
 from ircomp.analysis import overwrites
 from ircomp.analysis.access import volume
-from ircomp.analysis.overwrites import destinations, storage
+from ircomp.analysis.overwrites import appended_to, destinations, storage
 from ircomp.analysis.signatures import shape_ops
 from ircomp.errors import Error
 from ircomp.ir import Block, Function, Op, Size, Value, index
@@ -144,6 +145,13 @@ class MemoryPlan:
         last = body.results[0].owner if len(body.results) == 1 else None
         if large in dying and last and overwrites.reads_only_what_it_writes(body.ops, last):
             return dying.pop(large)
+        is_state = any(0 <= buffer < len(self._state) for buffer in dying.values())
+        if (
+            is_state
+            and (found := appended_to(op))
+            and 0 <= dying.get(found[0], -1) < len(self._state)
+        ):
+            return dying.pop(found[0])
         return CALLERS_MEMORY if result in self._returned else self._take(result)
 
     def _loop(self, op: Op, dying: dict[Value, int]) -> list[int]:
@@ -190,3 +198,11 @@ def is_in_place(dispatch: Op, buffers: Mapping[Value, int]) -> bool:
     """Whether the result of a dispatch has the buffer of the tensor that it updates."""
     places = {buffers.get(large) for large in destinations(dispatch)} - {CALLERS_MEMORY}
     return any(buffers[result] in places for result in dispatch.results)
+
+
+def is_appended_in_place(dispatch: Op, buffers: Mapping[Value, int]) -> bool:
+    """Whether the result of a dispatch has the buffer of the tensor that it extends."""
+    own = [buffers[result] for result in dispatch.results if buffers[result] != CALLERS_MEMORY]
+    shares = any(buffers.get(storage(value)) in own for value in dispatch.captures)
+    found = appended_to(dispatch) if shares else None
+    return found is not None and buffers.get(found[0]) in own

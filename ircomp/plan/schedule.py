@@ -200,7 +200,8 @@ def schedule(ops: Sequence[Op], results: Sequence[Value]) -> Schedule | None:
     last_reduction = [op for op in ops if is_reduction(op)][-1:]
     # Starting before a pack lets the loops follow the tensor that is read.
     computing = [op for op in ops if is_elementwise(op) and body_cost(op)][-1:]
-    for op in forced[:1] or [*last_reduction, *computing, *reversed(ops)]:
+    joining = [op for op in ops if isinstance(op.kind, Concat)][-1:]
+    for op in forced[:1] or [*last_reduction, *computing, *joining, *reversed(ops)]:
         if found := _root(op, ops, results):
             break
     else:
@@ -250,8 +251,18 @@ def piece_by_piece(plan: Schedule, ops: Sequence[Op]) -> list[Schedule]:
     """Schedules that together do the work of one. Each covers one piece of a concatenation, and so
     needs no guard to choose among them."""
     found = None if any(map(is_reduction, ops)) else _seams(plan, ops)
-    if found is None:
-        return [plan]
-    leaf, extents = found
+    return _cut(plan, *found) if found else [plan]
+
+
+def _cut(plan: Schedule, leaf: Leaf, extents: Sequence[Size]) -> list[Schedule]:
     firsts = itertools.accumulate(extents, initial=0)
     return [_restricted(plan, leaf, first, count) for count, first in zip(extents, firsts)]
+
+
+def new_pieces(concat: Op, ops: Sequence[Op], results: Sequence[Value]) -> list[Schedule]:
+    """Schedules for all but the first piece of a concatenation that leads to ``results``."""
+    found = _root(concat, ops, results)
+    assert found and isinstance(concat.kind, Concat)
+    axis = concat.kind.axis
+    extents = [value.shape[axis] for value in concat.operands]
+    return _cut(Schedule(*found, (), ()), found[0].free[axis], extents)[1:]

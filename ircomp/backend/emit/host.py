@@ -24,7 +24,7 @@ from ircomp.ops.control import Assert, Dispatch, For, GlobalLoad, GlobalStore, I
 from ircomp.ops.movement import AnyReshape
 from ircomp.ops.scalar import Constant, constant_of, is_wide_integer
 from ircomp.ops.tensor import Barrier, FromElements, Insert
-from ircomp.plan.memory import CALLERS_MEMORY, byte_size, is_in_place
+from ircomp.plan.memory import CALLERS_MEMORY, byte_size, is_appended_in_place, is_in_place
 from ircomp.runtime.description import MAX_INTERFACE_RANK
 from ircomp.targets import Options
 
@@ -58,14 +58,14 @@ class _Host:
     def record(self, buffer: int) -> Operand:
         return self.code.offset(self.records, "i8", SLOT * buffer)
 
-    def allocate(self, value: Value) -> None:
+    def allocate(self, value: Value, reserve: str = "rt.reserve") -> None:
         """Define a new tensor, in the memory that is planned for it."""
         code, buffer = self.code, self.lowered.buffers[value]
         if buffer == CALLERS_MEMORY:
             record = self.values.field(RESULTS, list(map(storage, self.results)).index(value))
         else:
             record, size = self.record(buffer), self.values.number(byte_size(value))
-            lacking = code.binary("xor", code.call("i1", 1, "rt.reserve", record, size), 1)
+            lacking = code.binary("xor", code.call("i1", 1, reserve, record, size), 1)
             code.return_if(lacking, literal("i32", OUT_OF_MEMORY))
         self.values.define(value, code.load("ptr", 1, record))
 
@@ -152,6 +152,9 @@ class _Host:
         if is_in_place(op, self.lowered.buffers):
             self.state.will_overwrite(*self.buffers(op.results))
             values.define(op.result, values.operand(destinations(op)[0]))
+        elif is_appended_in_place(op, self.lowered.buffers):
+            self.state.will_overwrite(*self.buffers(op.results))
+            self.allocate(op.result, "rt.extend")
         else:
             for result in op.results:
                 self.allocate(result)

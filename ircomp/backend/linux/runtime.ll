@@ -54,6 +54,7 @@ declare i32 @fscanf(ptr, ptr, ...)
 declare i32 @getpagesize()
 declare i32 @getpid()
 declare i32 @madvise(ptr, i64, i32)
+declare ptr @memcpy(ptr, ptr, i64)
 declare ptr @memset(ptr, i32, i64)
 declare ptr @mmap(ptr, i64, i32, i32, i32, i64)
 declare i32 @mprotect(ptr, i64, i32)
@@ -122,6 +123,38 @@ done:
 resize:
   %resized = tail call i1 @rt.resize(ptr %buffer, i64 %bytes)
   ret i1 %resized
+}
+
+; Like rt.reserve, but the contents are kept. Room for half as much again makes copying them rare.
+define internal i1 @rt.extend(ptr %buffer, i64 %bytes) nounwind {
+  %larger = alloca %Buffer
+  %capacity.at = getelementptr %Buffer, ptr %buffer, i64 0, i32 1
+  %capacity = load i64, ptr %capacity.at
+  %guarded = load i1, ptr @rt.guard_pages
+  %exact = icmp eq i64 %bytes, %capacity
+  %roomy = icmp ule i64 %bytes, %capacity
+  %fits = select i1 %guarded, i1 %exact, i1 %roomy
+  br i1 %fits, label %done, label %grow
+grow:
+  %half = lshr i64 %bytes, 1
+  %spare = select i1 %guarded, i64 0, i64 %half
+  %wanted = add i64 %bytes, %spare
+  store %Buffer zeroinitializer, ptr %larger
+  %mapped = call i1 @rt.resize(ptr %larger, i64 %wanted)
+  br i1 %mapped, label %move, label %failed
+move:
+  %old = load ptr, ptr %buffer
+  %new = load %Buffer, ptr %larger
+  %data = extractvalue %Buffer %new, 0
+  %kept = call i64 @llvm.umin.i64(i64 %capacity, i64 %bytes)
+  call ptr @memcpy(ptr %data, ptr %old, i64 %kept)
+  call void @rt.release(ptr %buffer)
+  store %Buffer %new, ptr %buffer
+  br label %done
+done:
+  ret i1 true
+failed:
+  ret i1 false
 }
 
 define internal i1 @rt.resize(ptr %buffer, i64 %bytes) nounwind {

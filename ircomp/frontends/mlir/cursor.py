@@ -486,4 +486,7 @@ def _read_encoding(c: Cursor) -> Encoding | None:
         raise c.error("round_dims_to must be positive", c.parent)
     sizes = c.field(fields, "iteration_sizes", [int | None], None)
     usable = sizes and len(sizes) == maps[0].dims and all(n is None or n >= 0 for n in sizes)
-    return Encoding(operand, types, maps, bcast, sizes if usable else None, rounding, signs, small)
+    growing = c.field(fields, "growing_loop", int, None)
+    growing = growing if growing in range(maps[0].dims) else None
+    sizes = sizes if usable else None
+    return Encoding(operand, types, maps, bcast, sizes, rounding, signs, small, growing)

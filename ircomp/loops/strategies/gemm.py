@@ -48,10 +48,19 @@ class _Gemm:
         rhs = product.rhs({})
         self.tiles = operands.tiles_in_memory(rhs, column, summed, product.width, instruction)
         self.rows_found = found = operands.rows_in_memory(product.lhs(), summed, instruction)
+        if (
+            self.tiles
+            and self.tiles.outer
+            and found
+            and found.segments
+            and found.run != self.tiles.run
+        ):
+            self.tiles = None
         # A loop that the RHS ignores is more rows, even if the op calls it a batch.
         others = [axis for axis in work.axes if axis.leaf is not column]
-        free = [axis for axis in others if axis.leaf not in nodes.dependencies(rhs)]
-        cut = [axis for axis in free if not axis.is_whole]
+        varying = nodes.dependencies(rhs)
+        free = [axis for axis in others if varying.isdisjoint((axis.leaf, *axis.aliases))]
+        cut = [axis for axis in free if not axis.is_whole or axis.aliases]
         self.m = cut[0] if cut else flattened([axis.leaf for axis in free])
         self.batch = [axis for axis in others if axis not in (cut or free)]
         self.k = flattened(summed)
@@ -69,6 +78,8 @@ class _Gemm:
             parallel=work.parallel,
         )
         self.blocks = choose_blocks(self.problem, work.target)
+        if self.tiles and self.tiles.outer:
+            self.blocks = replace(self.blocks, depth=self.tiles.run)
         if cut:
             self.blocks = replace(self.blocks, rows=work.scratch.rows, strip=work.scratch.rows)
         self._cut_into_blocks()
@@ -135,8 +146,7 @@ class _Gemm:
         )
         if not self.one_strip:
             return [When((tiles.span - 1,), [Loop(replace(tiles, high=tiles.low + 1), [call])])]
-        following = Address(rhs.tile.buffer, rhs.tile.offset + rhs.step)
-        call = replace(call, tiles=1, rhs_step=0, upcoming=following)
+        call = replace(call, tiles=1, rhs_step=0, upcoming=rhs.upcoming)
         return [Loop(tiles, [*rhs.fill_tile, call])]
 
     def _plain_store(self, epilogue: Body, total: Node) -> tuple[Store, Size] | None:

@@ -9,6 +9,7 @@ from ircomp.analysis.bodies import EXTENSIONS
 from ircomp.ir import F16, I8, SCALAR_TYPES, Leaf, ScalarType, Size, index
 from ircomp.loops import nodes
 from ircomp.loops.nodes import Apply, Const, Guarded, Load, Node
+from ircomp.plan.kernels import GROWTH_TILE
 from ircomp.plan.vectors import flattened
 from ircomp.targets.instructions import Instruction
 
@@ -51,11 +52,28 @@ def rows_in_memory(node: Node, summed: Sequence[Leaf], instruction: Instruction)
 
 @dataclass(frozen=True, slots=True)
 class PackedTiles:
-    """An RHS that is stored as the kernel reads it. ``load`` is where ``tile`` starts."""
+    """An RHS that is stored as the kernel reads it. ``load`` is where ``tile`` starts. If K lies
+    in several pieces, ``outer`` counts them, and each is ``run`` deep."""
 
     load: Load
     tile: Leaf
     extension: str
+    outer: Sequence[Leaf]
+    run: Size
+
+
+def _tile_start(
+    load: Load, column: Leaf, tile: Leaf, summed: Sequence[Leaf], width: int, k: int
+) -> Size | None:
+    depth = flattened(summed)
+    step, lane, within = Leaf("step", depth.high // k), Leaf("lane", width), Leaf("within", k)
+    split = {column: tile.expr * width + lane.expr, depth.leaf: step.expr * k + within.expr}
+    offset = index.substitute(index.substitute(load.offset, depth.aliases), split)
+    start = index.substitute(offset, {step: 0, lane: 0, within: 0})
+    packed = start + (step.expr * width + lane.expr) * k + within.expr
+    unit = {leaf: 0 for leaf in (step, within) if leaf.extent == 1}
+    is_inside = index.at_most(packed + 1, load.buffer.size)
+    return start if is_inside and index.substitute(offset - packed, unit) == 0 else None
 
 
 def tiles_in_memory(
@@ -68,18 +86,14 @@ def tiles_in_memory(
         return None
     if not nodes.through_data(node.offset).isdisjoint((column, *summed)):
         return None
-    depth, k = flattened(summed), instruction.k
     tile = Leaf("tile", index.ceildiv(column.count, width))
-    step, lane, within = Leaf("step", depth.high // k), Leaf("lane", width), Leaf("within", k)
-    split = {column: tile.expr * width + lane.expr, depth.leaf: step.expr * k + within.expr}
-    offset = index.substitute(index.substitute(node.offset, depth.aliases), split)
-    start = index.substitute(offset, {step: 0, lane: 0, within: 0})
-    packed = start + (step.expr * width + lane.expr) * k + within.expr
-    unit = {leaf: 0 for leaf in (step, within) if leaf.extent == 1}
-    is_inside = index.at_most(packed + 1, node.buffer.size)
-    if index.substitute(offset - packed, unit) != 0 or not is_inside:
-        return None
-    return PackedTiles(Load(node.type, node.buffer, start), tile, extension)
+    grows = len(summed) > 1 and summed[-1].count == GROWTH_TILE
+    for outer in (summed[:0], summed[:-1]) if grows else (summed[:0],):
+        inner = summed[len(outer) :]
+        if (start := _tile_start(node, column, tile, inner, width, instruction.k)) is not None:
+            run = index.product(leaf.count for leaf in inner)
+            return PackedTiles(Load(node.type, node.buffer, start), tile, extension, outer, run)
+    return None
 
 
 def lies_in_rows(node: Node, column: Leaf, summed: Sequence[Leaf]) -> bool:

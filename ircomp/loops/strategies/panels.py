@@ -39,6 +39,8 @@ class Rhs(NamedTuple):
 
     tile: Address
     step: Size
+    #: The tile to prefetch meanwhile.
+    upcoming: Address
     fill_block: Sequence[Statement] = ()
     fill_tile: Sequence[Statement] = ()
 
@@ -97,10 +99,17 @@ class Panels:
         return Lhs(fill, table, pitch, segments.span, run)
 
     def rhs_in_place(self, found: operands.PackedTiles) -> Rhs:
-        tile, offset = self.tile.expr, found.load.offset
-        here, after = (index.substitute(offset, {found.tile: t}) for t in (tile, tile + 1))
-        start = here + self.depth.low * self.product.width
-        return Rhs(Address(found.load.buffer, start), after - here)
+        def start(tile: Size, depth: Size) -> Size:
+            if not found.outer:
+                return index.substitute(found.load.offset, {found.tile: tile}) + depth * width
+            piece = index.delinearize(depth // found.run, [leaf.count for leaf in found.outer])
+            places = {found.tile: tile, **dict(zip(found.outer, piece))}
+            return index.substitute(found.load.offset, places)
+
+        tile, low, width = self.tile.expr, self.depth.low, self.product.width
+        here, buffer = start(tile, low), found.load.buffer
+        upcoming = start(tile, low + found.run) if found.outer else start(tile + 1, low)
+        return Rhs(Address(buffer, here), start(tile + 1, low) - here, Address(buffer, upcoming))
 
     def _word(self, step: Leaf) -> Node:
         """What one step of the instruction takes from one column."""
@@ -139,4 +148,6 @@ class Panels:
             clear = self._filled(panel, (n // width - first) * size, steps.span * width, 0)
             fill.insert(0, When((columns.high - n, n % width - 1), clear))
         here = Address(panel, (tile - first) * size)
-        return Rhs(here, 0, fill_tile=fill) if per_tile else Rhs(here, size * k, fill_block=fill)
+        if per_tile:
+            return Rhs(here, 0, here, fill_tile=fill)
+        return Rhs(here, size * k, Address(panel, here.offset + size), fill_block=fill)

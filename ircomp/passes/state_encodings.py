@@ -1,0 +1,110 @@
+"""Give each state that grows by concatenation the encoding of the contraction that reads it.
+
+The encoding names the loop along which the state grows. Its layout has that dim outermost, so the
+old elements stay where they are, and the memory plan lets a dispatch write the new ones alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ircomp.analysis.bodies import has_windows, is_matrix_product
+from ircomp.analysis.ranges import Ranges
+from ircomp.analysis.uses import users_in
+from ircomp.analysis.views import unshaped
+from ircomp.ir import Block, Encoding, Module, Op, TensorType, Value, index
+from ircomp.ops import build
+from ircomp.ops.control import GlobalLoad, GlobalStore
+from ircomp.ops.encoding import SetEncoding, UnsetEncoding
+from ircomp.ops.movement import Concat
+from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.structured import generic_of
+from ircomp.plan.encodings import channels_last
+from ircomp.plan.kernels import encoding_of
+
+
+def _appends(block: Block) -> Iterator[tuple[str, Op]]:
+    """Each global whose new value is its old one and more, with that concatenation. Between them
+    may be a reshape that gives the dynamic extents other symbols."""
+    for op in block.ops:
+        concat = op.operands[0].owner if isinstance(op.kind, GlobalStore) else None
+        if concat and isinstance(concat.kind, Concat) and isinstance(op.kind, GlobalStore):
+            old, loaded = concat.operands[0], unshaped(concat.operands[0])
+            is_own = isinstance(loaded.kind, GlobalLoad) and loaded.kind.symbol == op.kind.symbol
+            if is_own and str(old.type) == str(loaded.type) == str(concat.result.type):
+                yield op.kind.symbol, concat
+
+
+def _encoding(concat: Op, users: Sequence[Op | None]) -> Encoding | None:
+    assert isinstance(concat.kind, Concat)
+    value, axis = concat.result, concat.kind.axis
+    for op in filter(None, users):
+        if is_matrix_product(op) and not has_windows(op) and value in op.operands[:2]:
+            number = op.operands.index(value)
+            if (loop := generic_of(op).maps[number].positions[axis]) is not None:
+                return replace(encoding_of(op, number, Ranges()), growing=loop)
+    if index.product(value.shape[:axis]) == 1:
+        return None
+    last = max(other for other in range(len(value.shape)) if other != axis)
+    return replace(channels_last(value, last), growing=axis)
+
+
+class _Encoder(Rewriter):
+    def __init__(self, encodings: dict[str, Encoding], appends: dict[Op, str]) -> None:
+        super().__init__()
+        self.encodings, self.appends = encodings, appends
+        #: The encoded tensor that each plain one was taken from.
+        self.encoded: dict[Value, Value] = {}
+
+    def _plain(self, encoded: Value) -> Value:
+        plain = self.value(UnsetEncoding(), encoded)
+        self.encoded[plain] = encoded
+        return plain
+
+    def _renamed(self, old: Value, name: str) -> Value:
+        """The loaded state, with the symbols that ``old`` has for its extents."""
+        loaded, shape = self.encoded[self[unshaped(old)]], self[old].shape
+        differing = [(own, new) for own, new in zip(loaded.shape, shape) if own != new]
+        exists = index.minimum(index.product(loaded.shape), 1)
+        for own, new in differing[1:]:  # The reshape itself checks the first.
+            build.assert_equal(
+                self, own * exists, new * exists, f"the state {name} has other sizes"
+            )
+        return self._plain(build.reshape(self, loaded, shape))
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        kind, operands = op.kind, self.mapped(op.operands)
+        if isinstance(kind, GlobalLoad) and kind.symbol in self.encodings:
+            type = op.result.tensor.encoded(self.encodings[kind.symbol])
+            return [self._plain(self.value(GlobalLoad(kind.symbol, type)))]
+        if isinstance(kind, GlobalStore) and kind.symbol in self.encodings:
+            encoding, known = self.encodings[kind.symbol], self.encoded.get(operands[0])
+            is_ready = known and known.tensor.encoding == encoding
+            stored = known if known and is_ready else self.value(SetEncoding(encoding), *operands)
+            return self.add(kind, [stored])
+        if (name := self.appends.get(op)) in self.encodings:
+            (joined,) = self.copy(op, [self._renamed(op.operands[0], name), *operands[1:]])
+            return [self._plain(self.value(SetEncoding(self.encodings[name]), joined))]
+        return self.copy(op)
+
+
+def encode_state(module: Module) -> Module:
+    encodings: dict[str, Encoding] = {}
+    appends: dict[Op, str] = {}
+    for function in module.functions if module.globals else ():
+        users = users_in(function.body)
+        for name, concat in _appends(function.body):
+            appends[concat] = name
+            is_plain = concat.operands[0].tensor.encoding is None
+            if is_plain and (encoding := _encoding(concat, users[concat.result])):
+                encodings.setdefault(name, encoding)
+    if not encodings:
+        return module
+    types = {
+        name: type.encoded(encodings[name])
+        if name in encodings and isinstance(type, TensorType)
+        else type
+        for name, type in module.globals.items()
+    }
+    return replace(_Encoder(encodings, appends).module(module), globals=types)
