@@ -188,7 +188,7 @@ def test_the_float_result_of_an_unsigned_convolution_has_an_encoding_that_parses
         image.data.view(np.uint8).astype(np.int32) @ weights.data[0].astype(np.int32),
     )
     body = "%f = arith.sitofp %a : i32 to f32; %r = arith.negf %f : f32"
-    floats = s.map("nwf->nwf", [sums], body, lambda a: -a.astype(np.float32))
-    s.returns(s.sum("nwf->f", floats), s.sum("nwf->w", floats))
+    floats = s.map("nwf->nfw", [sums], body, lambda a: -a.astype(np.float32))
+    s.returns(s.sum("nfw->f", floats), s.sum("nfw->w", floats))
     module = s.after(until="fuse-encodings")
     assert "element_types = [f32, f32, f32]" in str(module)
