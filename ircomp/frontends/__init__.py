@@ -5,7 +5,7 @@ A front end is imported only once a source needs it.
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Mapping
@@ -14,27 +14,33 @@ from pathlib import Path
 from ircomp.errors import Error
 from ircomp.ir import Module
 
-#: An ONNX model starts with the number of its first field, which is no character of text.
-_ONNX_START = b"\x08"
+_SUFFIXES = {".onnx": "onnx", ".pt2": "torch"}
+#: An ONNX model starts with the number of its first field, and PyTorch's is a zip archive.
+_STARTS = {b"\x08": "onnx", b"PK\x03\x04": "torch"}
 
 
 def format_of(source: object) -> str:
     """The name of the front end for a path or a model."""
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        if path.suffix.lower() == ".onnx":
-            return "onnx"
+        if path.suffix.lower() in _SUFFIXES:
+            return _SUFFIXES[path.suffix.lower()]
         if path.is_file() and os.access(path, os.R_OK):
             with open(path, "rb") as file:
-                return "onnx" if file.read(1) == _ONNX_START else "mlir"
+                start = file.read(4)
+            return next((name for mark, name in _STARTS.items() if start.startswith(mark)), "mlir")
         return "mlir"
     if "onnx" in sys.modules and isinstance(source, sys.modules["onnx"].ModelProto):
         return "onnx"
+    if "torch" in sys.modules and isinstance(source, sys.modules["torch"].export.ExportedProgram):
+        return "torch"
     raise Error(f"expected a module, a path or a model, not a {type(source).__name__}")
 
 
 def read(source: object, dims: Mapping[str, int] | None = None) -> Module:
     if not isinstance(source, Module) and (format := format_of(source)) != "mlir":
+        if format == "torch" and not importlib.util.find_spec("torch"):
+            raise Error(f"reading {source} needs PyTorch: pip install 'ircomp[torch]'")
         module: Module = importlib.import_module(f"ircomp.frontends.{format}").read(
             source, dims or {}
         )

@@ -1,0 +1,50 @@
+"""Having PyTorch rewrite every op that has no reader in terms of others."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._guards import detect_fake_mode
+from torch.export import ExportedProgram, exported_program
+
+from ircomp.errors import Unsupported
+from ircomp.frontends.torch.files import reason_of
+from ircomp.frontends.torch.readers import reader_of
+
+
+def _table() -> dict[Any, Callable[..., Any]]:
+    """Those to core ATen, and for the ops that these leave, any other that PyTorch has."""
+    others = {
+        op: rule
+        for op, rule in decomposition_table.items()
+        if op.namespace == "aten" and not op._schema.is_mutable
+    }
+    table = others | torch.export.default_decompositions().materialize()
+    return {op: rule for op, rule in table.items() if not reader_of(op)}
+
+
+def decomposed(program: ExportedProgram) -> ExportedProgram:
+    """It has no in-place ops either: what it writes to is among its outputs."""
+    mode = detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
+    ranges = mode.shape_env.var_to_range if mode and mode.shape_env else {}
+    for size in [size for size in ranges if not size.is_Symbol]:
+        del ranges[size]  # Loading a dim such as 2 * n leaves this, on which tracing then fails.
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return program.run_decompositions(_table())
+    except Exception as error:  # PyTorch has many kinds.
+        raise Unsupported(f"PyTorch cannot decompose it: {reason_of(error)}") from error
+
+
+@contextmanager
+def decomposing() -> Iterator[dict[Any, Callable[..., Any]]]:
+    """The table for a tracer, which would otherwise take composite ops such as linear apart."""
+    composite, table = exported_program._split_decomp_table_to_cia_and_python_decomp(_table())
+    kept = {op: rule for op, rule in composite.items() if reader_of(op)}
+    with exported_program._override_composite_implicit_decomp(kept):
+        yield table

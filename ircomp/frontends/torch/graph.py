@@ -1,0 +1,149 @@
+"""Reading a graph of functional ATen ops, node by node."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import operator
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from ircomp.errors import Error, Location, Unsupported
+from ircomp.frontends.torch import tensors
+from ircomp.frontends.torch.readers import Node, Reader, name_of, reader_of
+from ircomp.frontends.torch.sizes import Symbols
+from ircomp.ir.core import printable_name
+from ircomp.lib import Tensor
+from ircomp.lib.folding import FoldingBuilder
+from ircomp.ops.builder import require
+
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+#: Keyword arguments that say how a result is stored, or what the node's type says anyway.
+_IMMATERIAL = (
+    "dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit",
+    "sparse_grad", "stable",
+)  # fmt: skip
+#: What a reader raises for arguments that it was not written for.
+_MISFITS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+
+
+def _source_line(node: fx.Node) -> str:
+    """The innermost place outside PyTorch that the node comes from, if there is one."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [
+        x for x in frames if not x[0].startswith(_TORCH_FOLDER) and "-packages/torch/" not in x[0]
+    ]
+    return ":".join((own or frames)[-1]) if frames else ""
+
+
+def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    for inner in module.modules():
+        if isinstance(inner, fx.GraphModule):
+            yield from (node for node in inner.graph.nodes if node.op == "call_function")
+
+
+def survey(module: fx.GraphModule) -> None:
+    """Refuse a model with all its unsupported ops."""
+    refused = dict[str, list[fx.Node]]()
+    for node in _nodes(module):
+        if node.target is not operator.getitem and not reader_of(node.target):
+            written = node.meta.get("original_aten") or node.target
+            refused.setdefault(name_of(written), []).append(node)
+    lines = [
+        f"\n  {name}: {len(nodes)} of them, first at {_source_line(nodes[0]) or nodes[0].name}"
+        for name, nodes in sorted(refused.items())
+    ]
+    if refused:
+        raise Unsupported(f"these ops are not supported:{''.join(lines)}")
+
+
+@cache
+def _parameters(reader: Reader) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(reader).parameters
+
+
+def _arguments(
+    op: Any, reader: Reader, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    if not isinstance(op, torch._ops.OpOverload):
+        return list(args), dict(kwargs)
+    positional, named = list(args), {}
+    for declared in op._schema.arguments[len(args) :]:
+        name, value = declared.name, kwargs.get(declared.name, declared.default_value)
+        if not declared.kwarg_only:
+            positional.append(value)
+        elif name in _parameters(reader):
+            named[name] = value
+        elif name not in _IMMATERIAL:
+            require(value == declared.default_value, f"its argument {name} is not supported")
+    return positional, named
+
+
+class GraphReader:
+    def __init__(self, file: str) -> None:
+        self.b, self.file, self.symbols = FoldingBuilder(), file, Symbols()
+        self.numbers = itertools.count(1)
+
+    def graph(self, module: fx.GraphModule, *inputs: Any) -> list[Any]:
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        outer = self.b.location, self.symbols
+        self.symbols = Symbols(self.symbols.known)  # Those that a branch finds end with it.
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                held = operator.attrgetter(node.target)(module)
+                is_tensor = isinstance(held, torch.Tensor)
+                values[node] = (
+                    tensors.constant(self.b, held) if is_tensor else partial(self.graph, held)
+                )
+            elif node.op == "call_function":
+                values[node] = self._located(node, values)
+        self.b.location, self.symbols = outer
+        outputs = fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
+        return list(outputs) if isinstance(outputs, Sequence) else [outputs]
+
+    def _located(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+        if node.target is not operator.getitem:
+            op = name_of(node.target).removesuffix(".default")
+            place = _source_line(node) or self.file
+            self.b.location = Location(place, next(self.numbers), 0, node=f"{op} {node.name!r}")
+        try:
+            result = self._node(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__))
+        except Error as error:
+            raise Unsupported(error.message, error.location or self.b.location) from None
+        except _MISFITS as error:
+            message = f"these arguments are not supported ({error})"
+            raise Unsupported(message, self.b.location) from error
+        if isinstance(result, Tensor) and not result.value.name:
+            result.value.name = printable_name(node.name)
+        return result
+
+    def _node(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if node.target is operator.getitem:
+            results, number = args
+            require(number < len(results) or not node.users, f"result {number} is not supported")
+            return results[number] if number < len(results) else None
+        reader = reader_of(node.target)
+        assert reader
+        positional, named = _arguments(node.target, reader, args, kwargs)
+        if "node" in _parameters(reader):
+            named["node"] = Node(self.b, self.symbols, node)
+        return self._as_traced(reader(*positional, **named), node.meta.get("val"))
+
+    def _as_traced(self, result: Any, traced: Any) -> Any:
+        """With the type and the extents that PyTorch gives it."""
+        if isinstance(traced, list | tuple):
+            results = [result] if isinstance(result, Tensor) else result
+            return list(map(self._as_traced, results, traced))
+        if not isinstance(traced, torch.Tensor):
+            return result
+        result = result.to(*tensors.element_type(traced.dtype))
+        if not traced.dim():
+            return result.reshape([])
+        return self.symbols.pinned(result, traced.shape, "a size is not as it was traced")

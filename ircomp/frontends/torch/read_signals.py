@@ -1,0 +1,68 @@
+"""Complex numbers as pairs, and Fourier transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ircomp import lib
+from ircomp.frontends.torch.numbers import term
+from ircomp.frontends.torch.readers import reads
+from ircomp.ir import Size, index
+from ircomp.lib import Tensor, Term, signal
+
+
+@reads("view_as_real")
+def as_pairs(x: Tensor) -> Tensor:
+    def part(*at: Term) -> Term:
+        return at[-1].equals(0).select(*x.at(*at[:-1]).parts)
+
+    return lib.generate(x.b, [*x.shape, 2], part)
+
+
+@reads("view_as_complex")
+def from_pairs(x: Tensor) -> Tensor:
+    return lib.apply(Term.plus_i, *(part.reshape(x.shape[:-1]) for part in lib.chunks(x, -1, 2)))
+
+
+def _transformed(pairs: Tensor, axes: Sequence[int], inverse: bool) -> Tensor:
+    for axis in axes:
+        pairs = signal.dft(pairs, axis, pairs.shape[axis], pairs.shape[axis], inverse)
+    return pairs
+
+
+def _normalized(x: Tensor, count: Size, mode: int, inverse: bool) -> Tensor:
+    """The modes divide by 1, by the root of ``count`` and by ``count``. An inverse has done that."""
+    exponent = (1 if inverse else 0) - mode / 2
+    factor = term(x.b, count, x.element).math("powf", exponent)
+    return lib.apply(lambda v: v * factor, x) if exponent else x
+
+
+@reads("_fft_c2c")
+def complex_transform(x: Tensor, axes: Sequence[int], mode: int, forward: bool) -> Tensor:
+    pairs, count = (
+        _transformed(as_pairs(x), axes, not forward),
+        index.product(x.shape[n] for n in axes),
+    )
+    return from_pairs(_normalized(pairs, count, mode, not forward))
+
+
+@reads("_fft_r2c")
+def real_transform(x: Tensor, axes: Sequence[int], mode: int, is_half: bool) -> Tensor:
+    length, count = x.shape[axes[-1]], index.product(x.shape[axis] for axis in axes)
+    pairs = signal.dft(x.unsqueeze(-1), axes[-1], length, length // 2 + 1 if is_half else length)
+    return from_pairs(_normalized(_transformed(pairs, axes[:-1], False), count, mode, False))
+
+
+@reads("_fft_c2r")
+def inverse_real_transform(x: Tensor, axes: Sequence[int], mode: int, length: Size) -> Tensor:
+    """Each term that has a mirror image among those left out counts twice."""
+
+    def weighted(value: Term) -> Term:
+        k = lib.loop_index(x.b, axes[-1])
+        return ((k > 0) & (k * 2 < lib.size_term(x.b, length))).select(value * 2, value)
+
+    half = _transformed(as_pairs(x), axes[:-1], inverse=True)
+    half = half.slice(axes[-1], 0, index.minimum(half.shape[axes[-1]], length // 2 + 1))
+    pairs = signal.dft(lib.apply(weighted, half), axes[-1], length, length, inverse=True)
+    real = pairs.slice(-1, 0, 1).reshape(pairs.shape[:-1])
+    return _normalized(real, index.product(real.shape[axis] for axis in axes), mode, inverse=True)
