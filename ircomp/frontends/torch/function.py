@@ -18,7 +18,7 @@ from ircomp.frontends.torch.numbers import is_float, term
 from ircomp.frontends.torch.sizes import check_bounds, check_guard, expression
 from ircomp.ir import DYNAMIC, F64, I1, I64, Function, Label, Module, TensorType, Value
 from ircomp.ir.core import INITIALIZER, labelled_arguments
-from ircomp.lib import Tensor, Term
+from ircomp.lib import Tensor, Term, random
 from ircomp.ops.builder import require
 from ircomp.ops.control import GlobalLoad, GlobalStore
 from ircomp.ops.rewrite import without_dead_ops
@@ -34,8 +34,11 @@ class Interface:
     results: Mapping[int, str]
     #: By name: a weight, which is only the first value, and the output that is the next.
     state: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-    #: The order of axes that a result is given in, where it is not its own.
-    orders: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    #: The order of axes that an argument or a result is passed in, where it is not its own.
+    argument_orders: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    result_orders: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    #: The argument that random numbers start from. Without one, each call goes on from the last.
+    seed: int | None = None
     #: Names and bounds by PyTorch's expressions, and further conditions as Python's text.
     dim_names: Mapping[Any, str] = field(default_factory=dict)
     bounds: Mapping[Any, Any] = field(default_factory=dict)
@@ -57,10 +60,11 @@ class _Main:
     def _dims(self, position: int, name: str) -> list[int | str]:
         """A dim without a name is called after the first input that has it, as in ``x:0``."""
         sizes = map(expression, getattr(self.traced[position], "shape", ()))
-        return [
+        dims: list[int | str] = [
             int(size) if size.is_Integer else self.names.setdefault(size, f"{name}:{axis}")
             for axis, size in enumerate(sizes)
         ]
+        return [dims[n] for n in self.interface.argument_orders.get(position, range(len(dims)))]
 
     def arguments(self, fixed: Mapping[str, int]) -> tuple[list[Value], list[Label]]:
         given, types, labels = self.interface.arguments.items(), [], []
@@ -100,6 +104,7 @@ class _Main:
                 inputs[position] = x.at()
             else:
                 inputs[position] = size = lib.size_of(x.at())
+                symbols.solve(expression(traced), size)
                 if bounds := interface.bounds.get(expression(traced)):
                     check_bounds(b, name, size, bounds, False)
         named = {name: inputs[position] for position, name in interface.arguments.items()}
@@ -116,7 +121,12 @@ class _Main:
 
     def body(self, arguments: Sequence[Tensor]) -> Iterator[Value]:
         b, interface = self.b, self.interface
-        inputs = self._checked(dict(zip(interface.arguments, arguments)))
+        given = dict(zip(interface.arguments, arguments))
+        for position, order in interface.argument_orders.items():
+            given[position] = given[position].transpose(list(map(order.index, range(len(order)))))
+        if interface.seed is not None:
+            b.add(GlobalStore(random.COUNTER), [given[interface.seed].at().value])
+        inputs = self._checked(given)
         inputs |= {position: tensors.constant(b, x) for position, x in interface.weights.items()}
         for name, (position, _) in interface.state.items():
             first = inputs[position]
@@ -134,7 +144,7 @@ class _Main:
         for position, name in interface.results.items():
             x = self._as_tensor(outputs[position])
             self.result_labels.append(Label(name, x.unsigned))
-            yield x.transpose(interface.orders.get(position, range(x.rank))).value
+            yield x.transpose(interface.result_orders.get(position, range(x.rank))).value
 
     def initialize(self) -> list[Value]:
         for name, (position, _) in self.interface.state.items():

@@ -49,6 +49,10 @@ def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
             yield from (node for node in inner.graph.nodes if node.op == "call_function")
 
 
+def draws_random_numbers(module: fx.GraphModule) -> bool:
+    return any(name_of(node.target).startswith("aten.rand") for node in _nodes(module))
+
+
 def survey(module: fx.GraphModule) -> None:
     """Refuse a model with all its unsupported ops."""
     refused = dict[str, list[fx.Node]]()

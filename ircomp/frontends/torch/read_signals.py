@@ -31,7 +31,7 @@ def _transformed(pairs: Tensor, axes: Sequence[int], inverse: bool) -> Tensor:
 
 
 def _normalized(x: Tensor, count: Size, mode: int, inverse: bool) -> Tensor:
-    """The modes divide by 1, by the root of ``count`` and by ``count``. An inverse has done that."""
+    """The modes divide by 1, the root of ``count``, and ``count``, as an inverse already has."""
     exponent = (1 if inverse else 0) - mode / 2
     factor = term(x.b, count, x.element).math("powf", exponent)
     return lib.apply(lambda v: v * factor, x) if exponent else x

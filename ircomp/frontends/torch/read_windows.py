@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from ircomp import lib
-from ircomp.frontends.torch.numbers import calculate, term
+from ircomp.frontends.torch.numbers import term
 from ircomp.frontends.torch.readers import READERS, for_each_axis, reads
-from ircomp.ir import F32, Size, index
+from ircomp.ir import F32, F64, I64, Size, index
 from ircomp.lib import Tensor, Term, Window, resize
 from ircomp.ops.builder import require
 
@@ -143,8 +143,15 @@ def _resized_axis(
     return resize.resize_weighted(x, axis, count, place, weight, reach, shrink, smooths)
 
 
+def _scaled_extent(x: Tensor, axis: int, scale: float) -> Size:
+    if scale % 1 == 0:
+        return x.shape[axis] * int(scale)
+    return lib.size_of((term(x.b, x.shape[axis], F64) * scale).math("floor").cast(I64))
+
+
 def _resize(mode: str, x: Tensor, counts: Sequence[Size] | None, *rest: Any) -> Tensor:
     """The scales follow ``align_corners``, if the mode has that, as a list or one by one."""
+    scales: Any
     align_corners, *scales = (False, *rest) if "nearest" in mode else rest
     if len(scales) != x.rank - 2 or isinstance(scales[0], Sequence):
         scales = scales[0] or [None] * (x.rank - 2)
@@ -152,11 +159,8 @@ def _resize(mode: str, x: Tensor, counts: Sequence[Size] | None, *rest: Any) -> 
     y = lib.widened(x)
     # The last axis goes first: its gathers cost the most, and an image that grows is still small.
     for axis in reversed(range(2, x.rank)):
-        scale, count = scales[axis - 2], counts[axis - 2] if counts else None
-        if count is None:
-            product = calculate(x.b, "mul", x.shape[axis], int(scale) if scale % 1 == 0 else scale)
-            count = product if isinstance(product, Size) else calculate(x.b, "floor", product)  # type: ignore[assignment]
-        assert count is not None
+        scale = scales[axis - 2]
+        count = counts[axis - 2] if counts else _scaled_extent(x, axis, scale)
         y = _resized_axis(mode, y, axis, lib.as_extent(x.b, count), scale, align_corners)
     return y
 

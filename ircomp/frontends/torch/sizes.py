@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import sympy
@@ -108,10 +108,10 @@ def _evaluated(b: Builder, x: ast.expr, arguments: Mapping[str, Any]) -> Any:
         name = _GUARD_OPERATIONS[
             operation if isinstance(operation, str) else type(operation).__name__
         ]
-        values = [_evaluated(b, operand, arguments) for operand in operands]
+        values: list[Number] = [_evaluated(b, operand, arguments) for operand in operands]
         if len(values) == 1:
             return calculate(b, name, *values)
-        return reduce(lambda left, right: calculate(b, name, left, right), values)
+        return reduce(partial(calculate, b, name), values)
 
     if source := _GUARD_SOURCE.fullmatch(ast.unparse(x)):
         argument = arguments.get("_".join(re.findall(r"\w+", source[1])))

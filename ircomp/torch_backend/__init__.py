@@ -1,0 +1,43 @@
+"""``torch.compile(model, backend="ircomp")``. PyTorch finds it through an entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import platformdirs
+import torch
+from torch import fx
+from torch._functorch.aot_autograd import aot_module_simplified
+
+from ircomp.frontends.torch.decompositions import decomposing
+from ircomp.ops.builder import require
+from ircomp.torch_backend.gradients import without_gradients
+from ircomp.torch_backend.runner import Runner
+
+_OPTIONS = ("precision", "target", "cache")
+
+# PyTorch would otherwise run recurrent layers itself, and never show them to a backend.
+torch._dynamo.config.allow_rnn = True
+
+
+def backend(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """``options`` are those of ``ircomp.compile``. ``mode`` concerns Inductor only."""
+    chosen = {"cache": platformdirs.user_cache_path("ircomp") / "compiled", **(options or {})}
+    for name in chosen:
+        require(name in _OPTIONS, f"unknown option {name!r}: the options are {', '.join(_OPTIONS)}")
+    chosen["cache"] = chosen["cache"] or None
+
+    def compiled() -> Any:
+        with decomposing() as table:
+            return aot_module_simplified(
+                module, examples, partial(Runner, options=chosen), decompositions=table
+            )
+
+    return without_gradients(module, compiled)
