@@ -32,7 +32,7 @@ from ircomp.backend.library import write_library
 from ircomp.pipeline import generate
 from ircomp.targets import parse_target
 from ircomp.testing.campaign import random_trial
-from ircomp.testing.checks import Reference
+from ircomp.testing.reference import Reference
 from ircomp.targets import Options
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "helpers"))

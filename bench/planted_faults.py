@@ -40,11 +40,11 @@ FAULTS = [
 
 SEARCH = """
 import itertools, sys
-from ircomp.testing import campaign
+from ircomp.testing import campaign, shrinking
 campaign.warm_up()
 for seed in itertools.count(int(sys.argv[1])):
     if fault := campaign.random_trial(seed).fault():
-        print(seed, campaign.symptom(fault))
+        print(seed, shrinking.symptom(fault))
         break
 """
 

@@ -18,7 +18,7 @@ _MOST_SHRINKING_SECONDS = 30
 
 def run(args: Namespace) -> int:
     try:
-        from ircomp.testing import campaign
+        from ircomp.testing import campaign, shrinking
     except ModuleNotFoundError as error:
         raise Error(f"fuzzing needs {error.name}: pip install 'ircomp[fuzz]'") from None
 
@@ -33,17 +33,21 @@ def run(args: Namespace) -> int:
         fault = trial.fault()
         if fault:
             failures += 1
-            print(f"seed {seed} fails: {campaign.symptom(fault)}", flush=True)
-            if campaign.symptom(fault) not in symptoms:
-                symptoms.add(campaign.symptom(fault))
+            print(f"seed {seed} fails: {shrinking.symptom(fault)}", flush=True)
+            if shrinking.symptom(fault) not in symptoms:
+                symptoms.add(shrinking.symptom(fault))
                 trial, fault = campaign.shrunk(trial, fault, min(seconds, _MOST_SHRINKING_SECONDS))
             folder.mkdir(parents=True, exist_ok=True)
             path = folder / f"fuzz-{seed}.ir"
             report = f"{fault}\n{trial.target}\nthreads: {trial.threads}\nalso for: {trial.foreign}"
+            report += f"\n{trial.case.calls_text()}"
             notes = "".join(f"// {line}\n" for line in report.splitlines())
             write_text(path, f"{notes}{trial.case.module}")
             for number, array in enumerate(trial.case.arguments):
                 np.save(path.with_suffix(f".{number}.npy"), array)
+            for call, (arguments, _) in enumerate(trial.case.later, 1):
+                if arguments:
+                    np.savez(path.with_suffix(f".call{call}.npz"), *arguments)
             print(f"wrote {path}", flush=True)
         if time.monotonic() >= deadline:
             break

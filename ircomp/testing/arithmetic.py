@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ircomp.ir import AffineMap, Size, Value, affine
+from ircomp.ir import AffineMap, Size, TensorType, Value, affine
 from ircomp.ir.types import F32, F64, I1, I8, I16, I32, I64, INDEX, SCALAR_TYPES, ScalarType
 from ircomp.lib.formula import Term, loop_index, on_terms
 from ircomp.lib.tensor import Formula
@@ -306,6 +306,39 @@ def window(d: Draft, x: Value) -> Value:
     result = _sum_of_products(d, [x, y], maps, shape)
     joined = [*shape[:channel], math.prod(shape[channel : channel + 2]), *shape[channel + 2 :]]
     return build.reshape(d, result, joined) if style == "grouped" else result
+
+
+def image_convolution(d: Draft, x: Value) -> Value:
+    """3×3 with constant filters and many channels, as in image models. At times there are two."""
+    if len(x.shape) != 4 or 0 in d.shape(x) or max(d.shape(x)[1], d.shape(x)[3]) < 16:
+        image = [d.pick([1, 1, 2]), 1 + d.below(13), 1 + d.below(13)]
+        image.insert(d.pick([1, 3]), d.pick([16, 17, 24, 32, 48, 64]))
+        x = d.operand(image, F32)
+    x, channel = _floating(d, x), 1 if d.shape(x)[1] >= 16 else 3
+    spatial = [axis for axis in (1, 2, 3) if axis != channel]
+    for _ in range(d.pick([1, 1, 2])):
+        extents = d.shape(x)
+        if max(extents[0], *(extents[axis] for axis in spatial)) > 17 or extents[channel] > 65:
+            break
+        if min(extents[axis] for axis in spatial) < 3 or not d.chance(25):
+            border = [1 if axis in spatial else 0 for axis in range(4)]
+            x = build.pad(d, x, build.constant(d, x.element, 0), border, border)
+        features = d.pick([16, 19, 32, 40])
+        reads = [affine.dim(4 if axis == channel else axis) for axis in range(4)]
+        shape = [features if axis == channel else n for axis, n in enumerate(x.shape)]
+        for tap, axis in enumerate(spatial, 5):
+            reads[axis] += affine.dim(tap)
+            shape[axis] -= 2
+        loops = [channel, 4, 5, 6] if channel == 1 else [5, 6, 4, channel]
+        sizes = {channel: features, 4: extents[channel], 5: 3, 6: 3}
+        data = d.data([sizes[loop] for loop in loops], x.element)
+        filters = build.constant(d, TensorType(data.shape, x.element), data)
+        maps = [AffineMap(7, tuple(reads)), *_maps(7, loops, range(4))]
+        x = _sum_of_products(d, [x, filters], maps, shape)
+        if d.chance(50):
+            bias = d.operand([features], x.element)
+            x = _apply(d, x, [(bias, [channel])], lambda a, b: (a + b).max(0))
+    return x
 
 
 # Reductions

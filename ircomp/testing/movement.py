@@ -8,9 +8,10 @@ from itertools import pairwise
 import numpy as np
 
 from ircomp.analysis.access import as_int
-from ircomp.ir import INDEX, AffineMap, Size, Value, affine, index
+from ircomp.ir import INDEX, AffineMap, Size, TensorType, Value, affine, index
 from ircomp.ops import build
-from ircomp.ops.movement import CollapseShape, Concat, ExtractSlice, InsertSlice
+from ircomp.ops.movement import CollapseShape, Concat, ExpandShape, ExtractSlice, InsertSlice
+from ircomp.ops.tensor import Barrier, FromElements
 from ircomp.testing.draft import MOST_ELEMENTS, Draft
 
 
@@ -47,7 +48,32 @@ def reshape(d: Draft, x: Value) -> Value:
     axis = d.below(len(x.shape))
     part = d.pick([n for n in (*range(2, 33), 1) if d.shape(x)[axis] % n == 0])
     parts = d.shuffled([x.shape[axis] // part, part])
-    return build.reshape(d, x, [*x.shape[:axis], *parts, *x.shape[axis + 1 :]])
+    shape = [*x.shape[:axis], *parts, *x.shape[axis + 1 :]]
+    if d.chance(50):
+        groups: list[tuple[int, ...]] = [(a,) for a in range(len(shape))]
+        groups[axis : axis + 2] = [(axis, axis + 1)]
+        return d.value(ExpandShape(tuple(groups)), x, *build.sizes(d, shape))
+    return build.reshape(d, x, shape)
+
+
+def barrier(d: Draft, x: Value) -> Value:
+    return build.reshape(d, d.value(Barrier(), x), x.shape)
+
+
+def _place(d: Draft, x: Value) -> list[int]:
+    return [d.below(extent) for extent in d.shape(x)]
+
+
+def insert(d: Draft, x: Value) -> Value:
+    return x if 0 in d.shape(x) else build.insert(d, d.number(x.element), x, _place(d, x))
+
+
+def from_elements(d: Draft, x: Value) -> Value:
+    if 0 in d.shape(x):
+        return x
+    shape = (d.pick([2, 1, 3]), d.pick([2, 1]))
+    elements = [build.extract(d, x, _place(d, x)) for _ in range(math.prod(shape))]
+    return d.value(FromElements(TensorType(shape, x.element)), *elements)
 
 
 def _window(d: Draft, x: Value) -> tuple[list[Value], tuple[int, ...]]:

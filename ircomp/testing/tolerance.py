@@ -8,30 +8,40 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 
 from ircomp.analysis.access import as_int
-from ircomp.analysis.bodies import combiner, needed_ops
+from ircomp.analysis.bodies import as_contraction, combiner, needed_ops
 from ircomp.interp import scalars
 from ircomp.interp.machine import Machine
 from ircomp.interp.movement import move
 from ircomp.interp.structured import _from_loops, _grid, _over_loops
-from ircomp.ir import F32, F64, Array, Module, Op, ScalarType
+from ircomp.ir import F32, F64, Array, Module, Op, ScalarType, affine
+from ircomp.ops.control import GlobalStore
 from ircomp.ops.movement import Movement
 from ircomp.ops.scalar import Scalar
 from ircomp.ops.structured import Generic, generic_of
-from ircomp.ops.tensor import Extract
+from ircomp.ops.tensor import Extract, FromElements, Insert
 
+_TRANSCENDENTAL = """cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh
+    tanh asinh acosh atanh erf erfc powf fpowi atan2"""
 #: Units in the last place by which two right answers may differ, where that is not zero.
 _ULPS = {
-    **dict.fromkeys(("arith.addf", "arith.subf", "arith.mulf", "math.sqrt"), 1),
+    **dict.fromkeys(("arith.addf", "arith.subf", "arith.mulf", "math.sqrt", "math.fma"), 1),
     **dict.fromkeys(("arith.divf", "math.rsqrt"), 3),
-    **dict.fromkeys(("math.exp", "math.log", "math.tanh", "math.erf"), 5),
+    **{f"math.{name}": 5 for name in _TRANSCENDENTAL.split()},
 }
+#: Ops whose extremes need not lie at their operands' extremes.
+_ERRATIC = {
+    *(f"math.{name}" for name in "sin cos tan powf fpowi atan2 copysign".split()),
+    *("arith.remf", "arith.bitcast", "complex.create"),
+}
+#: Winograd's transforms may add this share of the largest result. Their tiles are at most so wide.
+_WINOGRAD_ERROR, _WINOGRAD_TILE = 1e-4, 6
 
 
 def _rounding(size: Array, type: ScalarType, ulps: float) -> Array:
@@ -47,8 +57,19 @@ def _distance(a: Array, b: Array) -> Array:
     return np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
 
 
+def _erratic_bound(op: Op, kind: Scalar, xs: Sequence[Array], bounds: Sequence[Array]) -> Array:
+    unknown = np.asarray(sum(bounds)) > 0
+    if kind.op in ("arith.bitcast", "math.copysign"):  # The bits of a NaN are not specified.
+        unknown = unknown | np.isnan(xs[-1])
+    if kind.op not in _ULPS:
+        return np.where(unknown, np.inf, 0)
+    result = scalars.evaluate(kind, [value.element for value in op.operands], xs)
+    error = _rounding(np.abs(result.astype(np.float64)), op.result.element, _ULPS[kind.op])
+    return np.where(unknown, np.inf, error)
+
+
 def _scalar_bound(op: Op, xs: Sequence[Array], bounds: Sequence[Array]) -> Array:
-    """The ops of random programs are monotonic, so the extremes lie at the operands' extremes."""
+    """The extremes of a monotonic op lie at its operands' extremes."""
     kind, to = op.kind, op.result.element
     assert isinstance(kind, Scalar)
     if kind.op == "arith.select":
@@ -56,6 +77,8 @@ def _scalar_bound(op: Op, xs: Sequence[Array], bounds: Sequence[Array]) -> Array
     unknown = np.asarray(sum(np.isinf(bound) for bound in bounds)) > 0
     if op.operands[0].element.kind != "float":
         return np.where(unknown, np.inf, 0)
+    if kind.op in _ERRATIC:
+        return _erratic_bound(op, kind, xs, bounds)
     xs = [x.astype(np.float64) for x in xs]
     if kind.predicate:
         reach = bounds[0] + bounds[1]
@@ -72,8 +95,43 @@ def _scalar_bound(op: Op, xs: Sequence[Array], bounds: Sequence[Array]) -> Array
     spread = np.max(np.broadcast_arrays(*(_distance(c, centre) for c in corners)), axis=0)
     if kind.op in _ULPS or kind.op == "arith.truncf":
         error = _rounding(np.abs(centre) + spread, to, _ULPS.get(kind.op, 1))
+        if kind.op in ("arith.addf", "arith.subf", "arith.mulf"):
+            error = np.where(_is_exactly_zero(kind, xs, centre) & (sum(bounds) == 0), 0, error)
+        if kind.op in ("arith.mulf", "math.fma"):  # A product may be fused with a sum, or not.
+            product = xs[0] * xs[1]
+            unknown = unknown | (np.isinf(product) & np.isfinite(xs[0]) & np.isfinite(xs[1]))
+            error = error + (_rounding(np.abs(product), to, 1) if kind.op == "math.fma" else 0)
         spread = spread + (error if kind.op in _ULPS else np.where(spread > 0, error, 0))
     return np.where(unknown, np.inf, spread)
+
+
+def _is_exactly_zero(kind: Scalar, xs: Sequence[Array], result: Array) -> Array:
+    """Such a result is not rounded, so it has a sign that can be checked."""
+    if kind.op == "arith.mulf":
+        return np.asarray((result == 0) & ((xs[0] == 0) | (xs[1] == 0)))
+    return np.asarray(result == 0)
+
+
+def _with_winograd(op: Op, extents: Sequence[int], result: Array, bound: Array) -> Array:
+    """For a 3×3 convolution. What is not finite in it may spoil its whole tile."""
+    contraction, maps = as_contraction(op), generic_of(op).maps
+    windows = [affine.dims_in(i) for map in maps[:2] for i in map.results]
+    windows = [loops for loops in windows if len(loops) == 2]
+    if not contraction or op.result.element.kind != "float" or len(windows) != 2:
+        return bound
+    roles = contraction.roles
+    taps = [extents[loop] for loops in windows for loop in loops if loop in roles.k]
+    if taps != [3, 3] or len(roles.k) < 3:
+        return bound
+    result = np.abs(result.astype(np.float64))
+    spoilt = ~np.isfinite(result) | np.isinf(bound)
+    largest = np.max(result, where=~spoilt, initial=0)
+    for axis, loop in enumerate(maps[2].positions):
+        if any(loop in loops for loops in windows):
+            places = np.arange(result.shape[axis])
+            near = np.abs(places[:, None] - places) < _WINOGRAD_TILE
+            spoilt = np.moveaxis(np.tensordot(near, spoilt, (1, axis)), 0, axis)
+    return np.where(spoilt, np.inf, bound + _WINOGRAD_ERROR * largest)
 
 
 def _sum_bound(terms: Array, start: Array, axes: tuple[int, ...], type: ScalarType) -> Array:
@@ -89,11 +147,11 @@ def _sum_bound(terms: Array, start: Array, axes: tuple[int, ...], type: ScalarTy
     return np.where(np.isnan(total) & np.isinf(terms).any(axes, keepdims=True), np.inf, error)
 
 
-class _Bounding(Machine):
+class Bounding(Machine):
     """Bounds belong to arrays rather than values, so they follow them through control flow."""
 
-    def __init__(self, module: Module) -> None:
-        super().__init__(module)
+    def __init__(self, module: Module, observe: Callable[..., None] | None = None) -> None:
+        super().__init__(module, observe=observe)
         self._bounds: dict[int, tuple[Array, Array]] = {}
         self._plain = Machine(module)
         self._plain.values = self.values
@@ -102,6 +160,9 @@ class _Bounding(Machine):
 
     def bound(self, array: Array) -> Array:
         return np.broadcast_to(self._bounds.get(id(array), (array, 0.0))[1], array.shape)
+
+    def result_bound(self, array: Array) -> Array:
+        return self.bound(array) + (np.inf if self.lost else 0)
 
     def _with(self, array: Array, bound: Array) -> Array:
         array = np.broadcast_to(array, np.broadcast_shapes(array.shape, bound.shape))
@@ -112,13 +173,29 @@ class _Bounding(Machine):
         bounds = [self.bound(array) for array in operands]
         if isinstance(op.kind, Generic):
             results = self._plain._run(op, operands)
-            return list(map(self._with, results, self._generic(op, operands)))
+            found = self._generic(op, operands)
+            if any(op.kind.reductions) and results[0].size:
+                extents = [as_int(n) for n in op.kind.extents([x.shape for x in operands])]
+                found[0] = _with_winograd(op, extents, results[0], found[0])
+            return list(map(self._with, results, found))
+        if isinstance(op.kind, GlobalStore):
+            self.globals[op.kind.symbol] = operands[0]
+            return []
         results = super()._run(op, operands)
         if isinstance(op.kind, Scalar):
             return [self._with(results[0], _scalar_bound(op, operands, bounds))]
         if isinstance(op.kind, Extract):
             (bound,) = super()._run(op, [bounds[0], *operands[1:]])
             return [self._with(results[0], np.asarray(bound + sum(bounds[1:])))]
+        if isinstance(op.kind, Insert):
+            bound = np.array(bounds[1])
+            bound[tuple(np.clip(i, 0, n - 1) for i, n in zip(operands[2:], bound.shape))] = bounds[
+                0
+            ]
+            self.lost |= any(e.any() for e in bounds[2:])
+            return [self._with(results[0], bound)]
+        if isinstance(op.kind, FromElements):
+            return [self._with(results[0], np.reshape(bounds, results[0].shape))]
         if isinstance(op.kind, Movement):
             sizes = [not value.is_tensor and value.element.name == "index" for value in op.operands]
             moved = [x if is_size else e for x, e, is_size in zip(operands, bounds, sizes)]
@@ -159,15 +236,13 @@ class _Bounding(Machine):
         return [_from_loops(e, map, extents) for e, map in zip(found, kind.output_maps)]
 
 
-def expected_results(module: Module, arguments: Sequence[Array]) -> list[tuple[Array, Array]]:
-    """Each result of ``main``, with the bounds of its elements."""
-    machine = _Bounding(module)
-    results = machine.call("main", arguments)
-    return [(x, machine.bound(x) + (np.inf if machine.lost else 0)) for x in results]
-
-
 def wrong_elements(found: Array, expected: Array, bound: Array) -> Array:
     if expected.dtype.kind in "biu":
         return np.asarray((found != expected) & (bound == 0))
+    if expected.dtype.kind == "c":
+        real = wrong_elements(found.real, expected.real, bound)
+        return np.asarray(real | wrong_elements(found.imag, expected.imag, bound))
     with np.errstate(all="ignore"):
-        return np.asarray(_distance(found.astype(np.float64), expected.astype(np.float64)) > bound)
+        found, expected = found.astype(np.float64), expected.astype(np.float64)
+        other_zero = (bound == 0) & (expected == 0) & (np.signbit(found) != np.signbit(expected))
+        return np.asarray((_distance(found, expected) > bound) | other_zero)

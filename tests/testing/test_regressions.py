@@ -11,8 +11,8 @@ import ircomp
 from ircomp.backend.library import assembly
 from ircomp.pipeline import generate
 from ircomp.targets import Options, host_target, parse_target
+from ircomp.testing import Case
 from ircomp.testing.checks import check_compiler, isolated
-from ircomp.testing.draft import Case
 
 PARALLEL = '"parallel", "parallel"'
 

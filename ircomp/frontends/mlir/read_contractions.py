@@ -117,28 +117,46 @@ def _pool(how: str, unsigned: bool) -> Callable[..., Term]:
     return formula
 
 
-@lowers(*(f"linalg.{name}" for name in _WINDOWED.split()))
-def _windowed(c: Clauses) -> Value:
+def _window_letters(name: str) -> list[str]:
     """Lower-case letters are the result's loops, and capitals those of the window."""
-    words = c.name.removeprefix("linalg.").removeprefix("depthwise_").split("_")
+    words = name.removeprefix("linalg.").removeprefix("depthwise_").split("_")
     if words[0] == "pooling":
         image = result = words[1]
         kernel = "".join(letter for letter in image if letter in "dhw")
-        formula = _pool(words[2], words[-1] == "unsigned")
     else:
         image, kernel = words[2:4] or ["dhw"[-int(words[1][0]) :]] * 2
         multiplier = "m" if "m" in kernel else ""
         result = image.replace("c", "f") if "f" in kernel else image + multiplier
-        formula = multiply_add()
+    kernel = "".join(letter.upper() if letter in "dhw" else letter for letter in kernel)
+    return [image, kernel, "", "", result] if words[-1] == "q" else [image, kernel, result]
+
+
+#: The ops that keep their names in the IR. The others are printed as one of these.
+NAMES = tuple(
+    f"linalg.{name}"
+    for name in ("contract", *_CONTRACTIONS, *_WINDOWED.split())
+    if "matmul_transpose" not in name and name != "matmul_unsigned"
+)
+
+
+def operand_letters(name: str) -> list[str]:
+    """A letter for each dim of each operand. For ``linalg.contract`` they are a matmul's."""
+    spec = (_CONTRACTIONS | {"contract": _CONTRACTIONS["matmul"]}).get(name.removeprefix("linalg."))
+    return [word.strip(".") for word in spec.split()[1:]] if spec else _window_letters(name)
+
+
+@lowers(*(f"linalg.{name}" for name in _WINDOWED.split()))
+def _windowed(c: Clauses) -> Value:
+    words, operands = c.name.split("_"), _window_letters(c.name)
+    image, kernel, *_, result = operands
+    formula = _pool(words[2], words[-1] == "unsigned") if "pooling" in c.name else multiply_add()
     spatial = [letter for letter in image if letter in "dhw"]
-    kernel = "".join(letter.upper() if letter in spatial else letter for letter in kernel)
     loops = result + "".join(letter for letter in kernel if letter not in result)
     steps = {name: _steps(c, name, len(spatial)) for name in ("dilations", "strides")}
     windows = {
         x: affine.dim(loops.index(x)) * stride + affine.dim(loops.index(x.upper())) * dilation
         for x, stride, dilation in zip(spatial, steps["strides"], steps["dilations"])
     }
-    operands = [image, kernel, ".", ".", result] if words[-1] == "q" else [image, kernel, result]
     c.takes(len(operands) - 1)
     stated = ", ".join(
         f"{name} = dense<{list(step)}> : tensor<{len(step)}xi64>"
