@@ -49,10 +49,12 @@ def compile(
     parameters: Parameters = None,
     state: Mapping[str, str] | None = None,
     cache: str | os.PathLike[str] | None = None,
+    precision: str = "f32",
 ) -> Program:
     """Compile in this process, with no linker. ``threads`` defaults to the cores that the process
     may use. ``parameters`` are files of weights, or a mapping from names to arrays. ``cache``
-    is a folder that keeps compiled code for later calls and other processes."""
+    is a folder that keeps compiled code for later calls and other processes. ``precision`` is
+    ``f32``, which is exact, or ``bf16``, ``int8`` or ``int4``, with which contractions lose."""
     from ircomp.backend.library import jit
     from ircomp.cache import cached, key_of
     from ircomp.pipeline import generate
@@ -61,7 +63,7 @@ def compile(
     targets = [parse_target(name) for name in ([target] if isinstance(target, str) else target)]
     if not targets:
         raise Error("name at least one target")
-    options = Options(targets[0], tuple(targets[1:]))
+    options = Options(targets[0], tuple(targets[1:]), precision)
     prepared = _prepared(module, parameters, state)
 
     def compiled() -> Compiled:

@@ -17,10 +17,13 @@ from ircomp.passes.divisions import defer_divisions
 from ircomp.passes.encodings import propagate_encodings, set_encoding
 from ircomp.passes.expose import expose_contractions
 from ircomp.passes.fuse_elementwise import fuse_elementwise
+from ircomp.passes.fuse_quantization import fuse_quantization
 from ircomp.passes.hoist import fuse_encodings, hoist_encodings
 from ircomp.passes.materialize import materialize_encodings
 from ircomp.passes.narrow import narrow_contractions
 from ircomp.passes.normalize import normalize
+from ircomp.passes.precision import lower_precision
+from ircomp.passes.scales import factor_scales
 from ircomp.passes.state_encodings import encode_state
 from ircomp.passes.tile_and_fuse import apply_plans
 from ircomp.passes.views import fold_views
@@ -43,17 +46,20 @@ def _for_target(name: str, summary: str, run: Callable[[Module, Target], Module]
     return Pass(name, summary, lambda module, options: run(module, options.target))
 
 
-#: The IR after these is the same for every target.
+#: These run once for all targets. Only a lower precision makes the IR after them depend on one.
 PORTABLE_PASSES = [
     _plain("normalize", "inline calls, fold scalars and sizes, merge equal ops", normalize),
+    _plain("factor-scales", "multiply dequantized factors as integers", factor_scales),
     _plain("fuse-elementwise", "merge elementwise ops into their consumers", fuse_elementwise),
     _plain("fold-views", "read tensors through maps, not reshapes and broadcasts", fold_views),
     _plain("defer-divisions", "divide a softmax after its contraction", defer_divisions),
     _plain("expose-contractions", "split off the factors that a sum computes", expose_contractions),
+    Pass("lower-precision", "round or quantize factors, as --precision permits", lower_precision),
     _plain("narrow-contractions", "multiply integers at their ranges' width", narrow_contractions),
     _plain("encode-state", "store growing state as its contraction reads it", encode_state),
     _plain("form-dispatches", "group ops into flow.dispatch.region", form_dispatches),
     _plain("clone-producers", "copy cheap producers into each dispatch", clone_producers),
+    _plain("fuse-quantization", "quantize a tensor in its producer's dispatch", fuse_quantization),
     _plain("set-encoding", "mark the operands of contractions", set_encoding),
     _plain("propagate-encodings", "move encodings to their dispatch's edges", propagate_encodings),
     _plain("hoist-encodings", "move encodings out of dispatches", hoist_encodings),

@@ -7,6 +7,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+PRECISIONS = ("f32", "bf16", "int8", "int4")
 _TARGET = "host (the default), or GCC's -march spelling; see `ircomp targets`"
 
 
@@ -63,6 +64,11 @@ _SHARED: dict[str, dict[str, Any]] = {
     ),
     "--dim": _repeated("NAME=SIZE", "fix a dynamic dim of a model", type=dim),
     "--state": _repeated("IN=OUT", "keep result OUT as the next call's argument IN", type=pair),
+    "--precision": {
+        "choices": PRECISIONS,
+        "default": "f32",
+        "help": "what contractions may lose; the default, f32, is exact",
+    },
     "--threads": {"type": count, "metavar": "N", "help": "default: the cores that may be used"},
     "--tile": {"type": tile, "metavar": "1,4,7", "help": "a tile size for each loop"},
     "--tuning": {"metavar": "FILE", "help": "use the tiles that `ircomp tune` found"},
@@ -91,7 +97,7 @@ def parser() -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
         sub = commands.add_parser(name, help=summary, description=description)
         sub.set_defaults(module=module or name, usage_error=sub.error, parameters=[], state=[])
-        for option in shared.replace("SOURCE", "--dim --state --parameters").split():
+        for option in shared.replace("SOURCE", "--dim --state --parameters --precision").split():
             sub.add_argument(option, **_SHARED[option])
         return sub
 
@@ -145,7 +151,7 @@ def parser() -> argparse.ArgumentParser:
     command(
         "plan",
         "show what a tiling would cost",
-        "file --tile --json --target --function --dim --state",
+        "file --tile --json --target --function --dim --state --precision",
     )
 
     sub = command("repl", "step through the passes interactively", "--target SOURCE")

@@ -20,7 +20,7 @@ def run(args: Namespace) -> int:
         raise Error(f"cannot write {args.output}: name a file in a folder that exists")
     for source in (args.file, *args.parameters):
         files.refuse_overwriting(source, args.output, args.output.with_suffix(".h"))
-    options = Options(targets[0], tuple(targets[1:]))
+    options = Options(targets[0], tuple(targets[1:]), args.precision)
     with compiling(len(targets)) as step:
         # No variable holds the module, so that its weights are freed once they are packed.
         generated = generate(files.load_module(args), options, step)[0]

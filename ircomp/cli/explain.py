@@ -41,7 +41,7 @@ def run(args: Namespace) -> int:
             names = [signature.name] if args.function else names
             if args.input:
                 inputs[signature.name] = files.load_inputs(signature, args.input)
-        options, stages = Options(target), {"input": module}
+        options, stages = Options(target, precision=args.precision), {"input": module}
         for entry in pipeline.PASSES:
             module = stages[entry.name] = pipeline.run_passes(module, [entry], options, step)
         step("report")

@@ -30,7 +30,8 @@ def run(args: Namespace) -> int:
         return 0
     if args.file is None and sys.stdin.isatty():
         args.usage_error("name a FILE, or pipe the IR in")
-    options, passes = Options(files.load_target(args.target)), _passes(args)
+    options = Options(files.load_target(args.target), precision=args.precision)
+    passes = _passes(args)
     module = after = files.read_module(args)
     if args.print_after_all:
         for entry in passes:

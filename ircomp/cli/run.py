@@ -74,7 +74,7 @@ def _call_text(args: Namespace) -> tuple[Signature, Any]:
     from ircomp.backend.library import jit
     from ircomp.cli.compiling import compiling
     from ircomp.interp import Interpreted
-    from ircomp.pipeline import generate
+    from ircomp.pipeline import generate, passes_until, run_passes
     from ircomp.report.profile import profile_text
     from ircomp.targets import Options
 
@@ -84,10 +84,12 @@ def _call_text(args: Namespace) -> tuple[Signature, Any]:
         module = files.load_module(args)
         signature = files.choose_function(files.signatures_of(module), args.function)
         inputs = _arguments(args, signature)
+        options = Options(target, precision=args.precision, profile=args.profile)
         if args.interpret:
+            if args.precision != "f32":
+                module = run_passes(module, passes_until("lower-precision"), options, step)
             step("interpret")
             return signature, Interpreted(module, target)[signature.name](*inputs)
-        options = Options(target, profile=args.profile)
         generated, (lowered,) = generate(files.only(module, signature.name), options, step)
         step("machine-code")
         program = jit(generated, threads)

@@ -80,11 +80,14 @@ class Encoding:
     bcast_map: AffineMap | None = None
     iteration_sizes: tuple[int | None, ...] | None = None
     round_dims_to: tuple[int, ...] | None = None
-    #: For each factor: whether it is extended with zeros, and whether it stays within ±64.
+    #: For each factor: whether it is extended with zeros, and whether any two neighbours along
+    #: K, from an even place on, stay within ±128 together.
     unsigned: tuple[bool, ...] = (False, False)
     small: tuple[bool, ...] = (False, False)
     #: The loop along which a factor grows from call to call. Its layout leaves room for that.
     growing: int | None = None
+    #: Whether the factors are integers with a scale for each group, which is the last loop of K.
+    scaled: bool = False
 
     @property
     def tensor_map(self) -> AffineMap:

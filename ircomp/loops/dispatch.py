@@ -84,7 +84,7 @@ class _Lowering:
         for value, node in zip(self.plan.root.op.results, results):
             self.elements.provide_node(value, node)
         stores: list[Statement] = []
-        for inner, outer in self.outputs:
+        for inner, outer in (pair for pair in self.outputs if pair[0] in self.plan.reached):
             piece, source = self.plan.reached[inner], inner
             while source.owner and source not in self.elements.provided and has_border(source):
                 source = source.owner.operands[0]
@@ -144,7 +144,11 @@ class _Lowering:
         def finish(results: Sequence[Node]) -> list[Statement]:
             for value, buffer in zip(stage.op.results, buffers):
                 self.elements.provide(value, partial(read, value, buffer))
-            return [Store(buffer, offset(stage.at), node) for buffer, node in zip(buffers, results)]
+            kept = [Store(buffer, offset(stage.at), node) for buffer, node in zip(buffers, results)]
+            for outer in (outer for inner, outer in self.outputs if inner is stage.op.result):
+                place = index.linearize(stage.at, outer.shape)
+                kept.append(Store(self.elements.buffer(outer), place, results[0]))
+            return [*kept]
 
         return finish
 

@@ -280,6 +280,16 @@ class TileShape:
     #: How the RHS is stored, and the op that widens it for the instruction, if any.
     stored: ScalarType
     extension: str = ""
+    #: If not 0, so many products are summed in integers, and then added to floats with two scales.
+    group: int = 0
+    #: Whether each group of a row also has an offset, and whether each column has a factor for it.
+    offsets: bool = False
+    zero_points: bool = False
+
+    @property
+    def phases(self) -> int:
+        """The steps that share a word of narrow weights. Each takes every so-manyth element."""
+        return self.instruction.operand.bits // self.stored.bits if self.stored.bits < 8 else 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -305,15 +315,16 @@ class Multiply:
     accumulate: Size
     #: What to prefetch meanwhile.
     upcoming: Address
+    #: The scales of the RHS's groups. The segments are then the groups, and the table has two
+    #: pointers for each row: to its levels, and to its scales and offsets.
+    scales: Address | None = None
 
-    def arguments(self) -> dict[str, Address | Size]:
+    def arguments(self) -> dict[str, Address | Size | None]:
         """What is passed at run time, by name."""
         return {name: getattr(self, name) for name in MULTIPLY_PARAMETERS}
 
 
-MULTIPLY_PARAMETERS = {
-    f.name: "ptr" if f.type == "Address" else "i64" for f in fields(Multiply)[2:]
-}
+MULTIPLY_PARAMETERS = {f.name: "i64" if f.type == "Size" else "ptr" for f in fields(Multiply)[2:]}
 
 
 Statement: TypeAlias = (

@@ -126,8 +126,9 @@ class _Printer:
             case nodes.Multiply():
                 self.line(f"multiply with {s.shape.instruction.name}, {s.shape.vectors} vectors:")
                 for name, x in s.arguments().items():
-                    text = f"&{self.place(x)}" if isinstance(x, Address) else self.size(x)
-                    self.line(f"  {name} = {text}")
+                    if x is not None:
+                        text = f"&{self.place(x)}" if isinstance(x, Address) else self.size(x)
+                        self.line(f"  {name} = {text}")
 
     def launch(self, launch: Launch) -> list[str]:
         head = f"for each {self.leaf(launch.task)} below {self.size(launch.tasks)}"

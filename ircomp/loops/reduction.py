@@ -143,6 +143,12 @@ def _in_lanes(
     return Reduce(totals, identities, _summing([*order[:-1], Axis.over(piece)], step))
 
 
+def summed_in_lanes(term: Node, along: Leaf, target: Target) -> tuple[Reduce, Variable]:
+    """A statement that adds up integers, and the variable that then holds their sum."""
+    total = Variable(term.type)
+    return _in_lanes("arith.addi", {total: term}, [Axis.over(along)], target), total
+
+
 def _step_by_step(
     op: Op, point: Index, summed: Sequence[Leaf], initial: Sequence[Node], elements: Elements
 ) -> Reduce:

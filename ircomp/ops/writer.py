@@ -123,6 +123,8 @@ class Writer:
             fields.append(f"round_dims_to = array<i64: {str(list(encoding.round_dims_to))[1:-1]}>")
         if encoding.growing is not None:
             fields.append(f"growing_loop = {encoding.growing}")
+        if encoding.scaled:
+            fields.append("scaled = true")
         return self._alias("encoding", f"#iree_encoding.encoding<{', '.join(fields)}>")
 
     def type(self, type: Type) -> str:

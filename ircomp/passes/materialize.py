@@ -43,7 +43,7 @@ from ircomp.ops.scalar import Constant, Poison, constant_of
 from ircomp.ops.structured import Generic, Kernel, LoopIndex, Spelling, generic_of
 from ircomp.ops.tensor import Dim, Empty, FromElements, Parameter
 from ircomp.passes.common import Deduplicating
-from ircomp.plan.kernels import Problem, Tiles, choose_kernel, choose_tiles
+from ircomp.plan.kernels import WIDENED, Problem, Tiles, choose_kernel, choose_tiles
 from ircomp.plan.layouts import (
     Digit,
     Layout,
@@ -338,7 +338,8 @@ class _Materializer(Deduplicating):
             tiles = Tiles(None, why_untiled="round_dims_to is smaller than the kernel's tiles")
         elif factors:
             rhs = factors[tiles.rhs].value
-            is_ready = storage(rhs).owner not in self.ops and rhs.element.bits >= 8
+            loadable = (tiles.instruction.operand, *WIDENED) if tiles.instruction else [rhs.element]
+            is_ready = storage(rhs).owner not in self.ops and rhs.element in loadable
         elif tiles.instruction:
             tiles = Tiles(None, why_untiled="its maps cannot be split into tiles")
         costs = {name: strategy.cost for name, strategy in STRATEGIES.items()}

@@ -86,14 +86,15 @@ class _Narrower(Rewriter):
         while name == "arith.extsi":
             (main,) = parts
             name, parts = scalar_of(main)
-        if name == "arith.subi" and map.is_projection:
+        if name == "arith.subi":
             x, z = (self.ranges.of(part) for part in parts)
             maps = generic_of(op).maps
             loops = maps[-1].inverse().after(map)
             varies = {loop for n in inputs_of(op, parts[1]) for loop in maps[n].after(loops).used}
             fits, exact = _narrowest(x), x.minus(z).within(Range.signed(main.element.bits))
-            needed = z == (0, 0) or not narrowest or narrowest[0] is not I8
-            if fits and fits[0] is I8 and exact and needed and varies.isdisjoint(summed):
+            needed = z == (0, 0) or not narrowest or narrowest[0] is not I8 or map.has_windows
+            is_steady = varies.isdisjoint(summed) and (map.is_projection or not varies)
+            if fits and fits[0] is I8 and exact and needed and is_steady:
                 return _Factor(tensor, *fits, parts[0], None if z == (0, 0) else parts[1])
         return narrowest and _Factor(tensor, *narrowest, main)
 
@@ -181,6 +182,8 @@ class _Narrower(Rewriter):
         for side, other in ((0, 1), (1, 0)):
             if zero_point := factors[side].zero_point:
                 places = maps[side].after(maps[2].inverse())
+                if not maps[side].is_projection:  # Then the zero point is one number.
+                    places = AffineMap(places.dims, (0,) * len(places.results))
                 dropped = [axis for axis, place in enumerate(places.results) if place == 0]
                 parts.append((self._part(factors[side], zero_point, I32, dropped), places))
                 unsigned = factors[other].unsigned

@@ -159,6 +159,17 @@ def winograd_blocks(p: MatrixProblem, target: Target) -> Blocks:
     return Blocks(rows, balanced(p.n, p.n, nr, derived(ceildiv(threads, down))), p.k, rows)
 
 
+def scaled_blocks(p: MatrixProblem, target: Target) -> Blocks:
+    """Each task prepares its rows for all of K, so it takes as many columns as it can."""
+    lanes, choice = p.instruction.lanes(target), target.choice(p.n, p.k)
+    mr, nr = p.instruction.rows(p.vectors, target), p.vectors * lanes
+    threads = _worth_sharing(p.batch * p.m * p.n * p.k // lanes // 2, target)
+    fitting = maximum(target.l2_bytes // 2 // (p.k * p.instruction.operand.bytes), mr)
+    rows = balanced(p.m, choice.rows or minimum(fitting, _ROWS_PER_STREAM), 1)
+    parts = 1 if threads == 1 else derived(ceildiv(threads, maximum(p.batch, 1)))
+    return Blocks(rows, balanced(p.n, choice.columns or p.n, nr, parts), p.k, rows)
+
+
 def candidate_choices(blocks: Choice) -> list[Choice]:
     """Neighbours of the given blocks that are worth measuring."""
     rows, columns, depth = blocks.rows, blocks.columns, blocks.depth

@@ -137,7 +137,7 @@ class _Fusion(Grouping):
         if len(group.ops) >= _MOST_OPS or paths > _MOST_PATHS or instructions > _MOST_INSTRUCTIONS:
             return "the dispatch is large enough"
         if is_reduction(op):
-            return _stages_refusal(self.closed([op, *group.ops]))
+            return stages_refusal(ops := self.closed([op, *group.ops]), ops[-1].results)
         if cost.worth_recomputing([op], times):
             return ""
         return f"each element would be computed {_count(times)} times"
@@ -265,10 +265,10 @@ def _count(times: float) -> str:
     return "many" if math.isinf(times) else f"{times:.0f}" if times > 9 else f"{times:.2g}"
 
 
-def _stages_refusal(ops: Sequence[Op]) -> str:
+def stages_refusal(ops: Sequence[Op], results: Sequence[Value]) -> str:
     """Why reductions should not be computed a few rows at a time within their consumer's loops."""
     updates = isinstance(ops[-1].kind, InsertSlice | SetEncoding)  # The latter is of state.
-    plan = None if updates else schedule(ops, ops[-1].results)
+    plan = None if updates else schedule(ops, results)
     serial = plan and plan.stages and not plan.shared
     if not plan or (serial and any(cost.worth_threads(op) for op in ops if is_reduction(op))):
         return "its loops cannot be shared"

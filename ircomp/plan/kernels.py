@@ -11,16 +11,32 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+import numpy as np
+
 from ircomp.analysis.bodies import as_contraction
+from ircomp.analysis.quantized import scaled_factors
 from ircomp.analysis.ranges import Range, Ranges
 from ircomp.analysis.reuse import is_repeatable, largest_input, widens
-from ircomp.ir import I8, Encoding, LoopRoles, Op, ScalarType, Size, Value, index
+from ircomp.ir import (
+    F16,
+    I8,
+    I32,
+    AffineMap,
+    Encoding,
+    LoopRoles,
+    Op,
+    ScalarType,
+    Size,
+    Value,
+    index,
+)
 from ircomp.ops.encoding import UnsetEncoding
 from ircomp.ops.movement import Movement
+from ircomp.ops.scalar import constant_of
 from ircomp.ops.structured import Kernel, generic_of, loop_extents
 from ircomp.ops.tensor import Empty
 from ircomp.targets import Target
-from ircomp.targets.instructions import SMALL, Instruction, select_instruction
+from ircomp.targets.instructions import LARGEST_PAIR, SMALL, Instruction, select_instruction
 
 #: An M or N up to this is too narrow to fill vectors, or to keep the multipliers busy.
 NARROW = 4
@@ -33,6 +49,9 @@ _TYPICAL_ROWS, _TYPICAL_COLUMNS = 64, 4096
 
 #: A factor that grows along K does so by tiles this deep, each of which the kernel reads in a call.
 GROWTH_TILE = 64
+
+#: The kernel widens an RHS of these types as it loads it. For bf16 that takes too long.
+WIDENED = (I8, F16)
 
 #: The versions that a kernel may have besides its general one.
 ONE_ROW, ONE_COLUMN, FEW_COLUMNS = "one row", "one column", "few columns"
@@ -48,19 +67,37 @@ def _stored_type(value: Value) -> ScalarType:
     return value.element
 
 
+def _has_small_pairs(value: Value, map: AffineMap, loop: int) -> bool:
+    """Whether a constant keeps to ``LARGEST_PAIR`` along a loop."""
+    data = constant_of(value)
+    if data is None or loop not in map.positions or not map.is_projection:
+        return False
+    runs = np.moveaxis(data, map.positions.index(loop), 0)
+    sums = np.add(runs[: len(runs) - 1 : 2], runs[1::2], dtype=np.int16)
+    return bool(np.abs(sums).max(initial=0) <= LARGEST_PAIR)
+
+
 def encoding_of(op: Op, operand: int, ranges: Ranges) -> Encoding:
     """All that the layouts of a contraction's operands may depend on."""
     contraction = as_contraction(op)
     assert contraction
     types, small = list(contraction.types), []
-    for n, (value, unsigned) in enumerate(zip(op.operands, contraction.unsigned)):
+    maps, signs = generic_of(op).maps, contraction.unsigned
+    for n, (value, unsigned) in enumerate(zip(op.operands, signs)):
         if value.element.kind == "float" and _stored_type(value).kind == "int":
             types[n] = _stored_type(value)
         least = 0 if unsigned else -SMALL
-        small.append(value.element is I8 and ranges.of(value).within(Range(least, SMALL)))
+        is_small = value.element is I8 and ranges.of(value).within(Range(least, SMALL))
+        if value.element is I8 and not is_small and not unsigned:
+            is_small = _has_small_pairs(value, maps[n], contraction.roles.k[-1])
+        small.append(is_small)
     sizes = tuple(n if isinstance(n, int) else None for n in loop_extents(op))
-    maps, signs = generic_of(op).maps, contraction.unsigned
     encoding = Encoding(operand, tuple(types), maps, None, sizes, None, signs, tuple(small))
+    if factors := scaled_factors(op):
+        stored = (I8, factors[1].levels.element, types[2])
+        return replace(
+            encoding, element_types=stored, unsigned=(False, factors[1].unsigned), scaled=True
+        )
     for number, value in enumerate(op.operands[:2]):  # State has its encoding already.
         given = _encoding_of_state(value)
         if given and replace(encoding, operand=number, growing=given.growing) == given:
@@ -119,6 +156,8 @@ class Tiles:
     #: The kernel's M, N and K, where they are static.
     extents: tuple[int | None, ...] = (None, None, None)
     why_untiled: str = ""
+    #: Whether the instruction sums the levels of groups, which are then scaled.
+    is_scaled: bool = False
 
 
 @lru_cache(maxsize=1024)
@@ -136,7 +175,10 @@ def choose_tiles(encoding: Encoding, target: Target) -> Tiles:
         return Tiles({} if any(windows) else None, why_untiled=why)
     signs, small = encoding.unsigned, encoding.small[rhs] or types[rhs].bits < 8
     ordered = [types[lhs], types[rhs], types[2]]
-    instruction = select_instruction(target, ordered, (signs[lhs], signs[rhs]), small)
+    scaled = None
+    if encoding.scaled and rhs == 1:
+        scaled = select_instruction(target, [*types[:2], I32], signs, small, scaled=True)
+    instruction = scaled or select_instruction(target, ordered, (signs[lhs], signs[rhs]), small)
     if instruction is None:
         product = "{} x {} -> {}".format(*types)
         return Tiles(None, why_untiled=f"{target.name} has no matrix instruction for {product}")
@@ -152,7 +194,7 @@ def choose_tiles(encoding: Encoding, target: Target) -> Tiles:
         sizes[roles.k[-1]] = GROWTH_TILE
     if any(windows):
         sizes = {loop: size for loop, size in sizes.items() if size > 1}
-    return Tiles(sizes, instruction, vectors, rhs, (height, width, depth))
+    return Tiles(sizes, instruction, vectors, rhs, (height, width, depth), is_scaled=bool(scaled))
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,7 +223,7 @@ def choose_kernel(problem: Problem, costs: Mapping[str, Callable[[Problem], floa
     # Where a dynamic extent turns out small, tiles and panels cost more than the arithmetic.
     wanted = {
         ONE_COLUMN: columns is None,
-        ONE_ROW: rows is None and not problem.rhs_is_ready,
+        ONE_ROW: rows is None and not problem.rhs_is_ready and not tiles.is_scaled,
         FEW_COLUMNS: columns is None and not problem.rhs_is_ready and tiles.vectors > 1,
     }
     versions = tuple(name for name, is_wanted in wanted.items() if is_wanted)

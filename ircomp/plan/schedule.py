@@ -117,8 +117,9 @@ def _following_unpack(op: Op, ops: Sequence[Op], results: Sequence[Value]) -> Op
 
 
 def _root(
-    op: Op, ops: Sequence[Op], results: Sequence[Value]
+    op: Op, ops: Sequence[Op], results: Sequence[Value], exports: bool = False
 ) -> tuple[Stage, dict[Value, Piece]] | None:
+    """With ``exports``, results that come before the root are left to stages."""
     unpack = _following_unpack(op, ops, results)
     inserts = isinstance(op.kind, InsertSlice)
     at = access.variables((op.operands[0] if inserts else (unpack or op).result).shape)
@@ -126,7 +127,10 @@ def _root(
     stage = Stage.of(op, unpack, at, free)
     start = [Piece(op.operands[0], at)] if inserts else list(map(stage.element, op.results))
     reached = access.follow_all(ops[ops.index(op) :], start)
-    if not reached or not all(value in reached for value in results):
+    earlier = {
+        value for x in ops[: ops.index(op)] if isinstance(x.kind, Generic) for value in x.results
+    }
+    if not reached or not all(x in reached or (exports and x in earlier) for x in results):
         return None
     # Following the root reaches only part of these, and the rest is filled in in memory.
     following = ops[ops.index(op) :] if inserts else ops[ops.index(op) + 1 :]
@@ -162,9 +166,14 @@ def _bind(op: Op, unpack: Op | None, reads: Sequence[Piece], shared: set[Leaf]) 
 
 
 def _stages(
-    root: Stage, reached: dict[Value, Piece], ops: Sequence[Op], shared: set[Leaf]
+    root: Stage,
+    reached: dict[Value, Piece],
+    ops: Sequence[Op],
+    shared: set[Leaf],
+    exported: set[Value],
 ) -> list[Stage] | None:
-    """Walk from the last op to the first, noting at which indices each value is read."""
+    """Walk from the last op to the first, noting at which indices each value is read. A value that
+    is ``exported`` has to be a stage, which then also writes it to memory."""
     reads: dict[Value, set[Piece]] = defaultdict(set)
     stages = []
     for op in reversed(ops):
@@ -174,6 +183,12 @@ def _stages(
             if isinstance(op.kind, InsertSlice):
                 reads[op.operands[0]].add(reached[op.operands[0]]._replace(bounds=()))
                 continue
+        elif not exported.isdisjoint(op.results):
+            stage = _bind(op, None, pieces, shared) if pieces and len(op.results) == 1 else None
+            if not stage or not _covers(stage, shared):
+                return None
+            stages.append(stage)
+            pieces = [stage.element(op.result)]
         elif pieces and (is_reduction(op) or _is_costly(op, pieces)):
             users = [later for later in ops if op.result in later.inputs]
             unpack = _following_unpack(op, users, ()) if len(users) == 1 else None
@@ -186,6 +201,16 @@ def _stages(
             for source in access.sources(op, piece.value, piece.at):
                 reads[source.value].add(source._replace(bounds=()))
     return stages[::-1]
+
+
+def _covers(stage: Stage, shared: set[Leaf]) -> bool:
+    """Whether the steps of the shared loops compute each element of a stage."""
+    fixed = [axis for axis in range(len(stage.at)) if axis not in stage.free]
+    place = index.linearize([stage.at[n] for n in fixed], [stage.op.result.shape[n] for n in fixed])
+    orders = itertools.permutations(shared)
+    return any(
+        place == index.linearize([x.expr for x in xs], [x.count for x in xs]) for xs in orders
+    )
 
 
 def _is_costly(op: Op, reads: Sequence[Piece]) -> bool:
@@ -205,15 +230,22 @@ def schedule(ops: Sequence[Op], results: Sequence[Value]) -> Schedule | None:
         if found := _root(op, ops, results):
             break
     else:
-        return None
+        has_products = any(map(bodies.is_matrix_product, ops))
+        if (
+            forced
+            or has_products
+            or not computing
+            or not (found := _root(computing[0], ops, results, exports=True))
+        ):
+            return None
     root, reached = found
-    loops = list(root.free.values())
-    if not any(is_reduction(op) and op is not root.op for op in ops):
+    loops, exported = list(root.free.values()), set(results) - set(reached)
+    if not exported and not any(is_reduction(op) and op is not root.op for op in ops):
         return Schedule(root, reached, (), ())
     for count in range(len(loops), -1, -1):
-        if (stages := _stages(root, reached, ops, set(loops[:count]))) is not None:
+        if (stages := _stages(root, reached, ops, set(loops[:count]), exported)) is not None:
             return Schedule(root, reached, tuple(loops[:count]), tuple(stages))
-    raise AssertionError("with no shared loops, every stage is computed whole")
+    return None
 
 
 def _seams(plan: Schedule, ops: Sequence[Op]) -> tuple[Leaf, list[Size]] | None:
@@ -250,7 +282,7 @@ def _restricted(plan: Schedule, leaf: Leaf, first: Size, count: Size) -> Schedul
 def piece_by_piece(plan: Schedule, ops: Sequence[Op]) -> list[Schedule]:
     """Schedules that together do the work of one. Each covers one piece of a concatenation, and so
     needs no guard to choose among them."""
-    found = None if any(map(is_reduction, ops)) else _seams(plan, ops)
+    found = None if plan.stages or any(map(is_reduction, ops)) else _seams(plan, ops)
     return _cut(plan, *found) if found else [plan]
 
 

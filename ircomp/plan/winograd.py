@@ -18,6 +18,8 @@ from ircomp.plan.kernels import Problem
 
 #: Where the polynomials are evaluated, besides infinity. These keep the rounding errors small.
 _POINTS = {1: (), 4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+#: The sizes of tile that are strategies.
+SIZES = (4, 6)
 #: What a dynamic spatial extent is taken to be.
 _TYPICAL_EXTENT = 56
 #: Cycles to transform one vector of a tile, on the way in and on the way out.

@@ -11,8 +11,9 @@ from ircomp.errors import Error
 from ircomp.ir import BF16, F16, F32, F64, I8, I16, I32, I64, Array, ScalarType
 from ircomp.targets.target import Target
 
-#: Two products of this with an unsigned byte add up within 16 signed bits.
-SMALL = 64
+#: If two neighbours along K come to no more than this, their products with unsigned bytes add up
+#: within 16 signed bits. It holds for all that are no larger than ``SMALL``.
+LARGEST_PAIR, SMALL = 128, 64
 #: Each row of a register tile takes a general register for its pointer.
 _MOST_ROWS = 8
 
@@ -38,8 +39,11 @@ class Instruction:
     unsigned: tuple[bool, bool] = (False, False)
     #: Registers that it needs for intermediate values.
     temporaries: int = 0
-    #: It is exact only if the RHS is at most ``SMALL`` in magnitude.
+    #: It is exact only if the RHS keeps to ``LARGEST_PAIR``.
     saturates: bool = False
+    #: For a few steps on an RHS of 4 bits: a shorter form that keeps sums of 16 bits in ``{c}``,
+    #: and what then turns ``{c}`` into the usual sums.
+    in_halves: tuple[str, str] | None = None
 
     @property
     def name(self) -> str:
@@ -85,10 +89,20 @@ _WIDENING = (
 )
 
 
-_SMALL_QUADS = (
-    "{r}.h = call <16 x i16> @llvm.x86.avx2.pmadd.ub.sw({B} {a}, {B} {b})\n"
-    "{r}.p = call {C} @llvm.x86.avx2.pmadd.wd(<16 x i16> {r}.h, <16 x i16> splat (i16 1))" + _ADD
-)
+def _small_quads(feature: str, bytes: str, words: str, lanes: int) -> list[Instruction]:
+    """Bytes are multiplied and summed in pairs, and those sums in pairs again."""
+    halves, found = f"<{lanes} x i16>", []
+    widen = f"call {{C}} @llvm.x86.{words}({halves} {{r}}.h, {halves} splat (i16 1))"
+    for order, unsigned in ((_IN_ORDER, (True, False)), (_SWAPPED, (False, True))):
+        pairs = f"call {halves} @llvm.x86.{bytes}({order})"
+        llvm = f"{{r}}.h = {pairs}\n{{r}}.p = {widen}" + _ADD
+        held = f"{{r}}.h = bitcast {{C}} {{c}} to {halves}\n"
+        add = f"{{r}}.p = {pairs}\n{{r}}.s = add {halves} {{r}}.h, {{r}}.p\n"
+        short = f"{held}{add}{{r}} = bitcast {halves} {{r}}.s to {{C}}", f"{held}{{r}} = {widen}"
+        found.append(
+            Instruction("vpmaddubsw", feature, I8, I32, llvm, 4, 1, unsigned, 2, True, short)
+        )
+    return found
 
 
 def _pairs(feature: str, intrinsic: str) -> Instruction:
@@ -118,9 +132,10 @@ def _neon_bytes(name: str, feature: str, k: int, m: int) -> list[Instruction]:
 INSTRUCTIONS = [
     *_vnni("avx512vnni"),
     Instruction("vdpbf16ps", "avx512bf16", BF16, F32, _call("x86.avx512bf16.dpbf16ps.{w}"), k=2),
+    *_small_quads("avx512bw", "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512", 32),
     _pairs("avx512bw", "avx512.pmaddw.d.512"),
     *_vnni("avxvnni"),
-    Instruction("vpmaddubsw", "avx2", I8, I32, _SMALL_QUADS, 4, 1, (True, False), 2, True),
+    *_small_quads("avx2", "avx2.pmadd.ub.sw", "avx2.pmadd.wd", 16),
     _pairs("avx2", "avx2.pmadd.wd"),
     _pairs("sse2", "sse2.pmadd.wd"),
     *_neon_bytes("mmla", "i8mm", k=8, m=2),
@@ -174,16 +189,27 @@ def available_instructions(target: Target) -> list[Instruction]:
     return [instruction for instruction in INSTRUCTIONS if instruction.feature in features]
 
 
+def is_shifted(instruction: Instruction, lhs: ScalarType, unsigned: bool) -> bool:
+    """Whether the LHS has the wrong sign for the instruction, and needs 128 added or taken away."""
+    fits_both = unsigned and lhs.bits < 8
+    return instruction.operand is I8 and unsigned != instruction.unsigned[0] and not fits_both
+
+
 def select_instruction(
     target: Target,
     types: Sequence[ScalarType],
     unsigned: Sequence[bool] = (False, False),
     small: bool = False,
+    scaled: bool = False,
 ) -> Instruction | None:
-    """The best instruction for factors and a result of these types. ``small`` says that no element
-    of the RHS exceeds ``SMALL`` in magnitude."""
+    """The best instruction for factors and a result of these types. ``small`` says that the RHS
+    keeps to ``LARGEST_PAIR``. The ``scaled`` kernel takes a row at a time, and never shifts."""
     usable = (i for i in available_instructions(target) if small or not i.saturates)
-    return next((i for i in usable if _computes(i, types, unsigned)), None)
+    found = [i for i in usable if _computes(i, types, unsigned)]
+    direct = [i for i in found if not is_shifted(i, types[0], unsigned[0])]
+    if scaled:
+        return next((i for i in direct if i.m == 1 < i.k), None)
+    return next((i for i in (*direct, *found) if i.mnemonic == found[0].mnemonic), None)
 
 
 def named_instruction(target: Target, name: str) -> Instruction:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from ircomp.errors import Error
 from ircomp.targets.target import Target
+
+PRECISIONS = ("f32", "bf16", "int8", "int4")
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,12 +16,18 @@ class Options:
     target: Target
     #: Each gets a variant of its own in the same library.
     other_targets: tuple[Target, ...] = ()
+    #: What contractions may lose. How is decided for the first target, and holds for all.
+    precision: str = "f32"
     #: Add up the time of each dispatch in the context's counters.
     profile: bool = False
     #: For tests: unspecified padding holds poison, as in the interpreter, rather than zeros.
     poison_padding: bool = False
     #: For tests: every buffer of the workspace ends at a page that may not be touched.
     guard_pages: bool = False
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise Error(f"unknown precision {self.precision!r}: choose {', '.join(PRECISIONS)}")
 
     def for_each_target(self) -> list[Options]:
         targets = (self.target, *self.other_targets)

@@ -76,7 +76,7 @@ def add_entry(unit, instruction, name):
     strip = unit.matrix_kernel(TileShape(instruction, vectors, instruction.operand), [rows])
     given = dict.fromkeys(MULTIPLY_PARAMETERS, i64(0))
     given |= {"rows": i64(rows), "tiles": i64(1), "segments": i64(1), "run": i64(depth)}
-    given |= {"table": table, "rhs": b, "upcoming": b}
+    given |= {"table": table, "rhs": b, "upcoming": b, "scales": b}
     given |= {"sums": out, "sums_pitch": i64(columns), "accumulate": i64(1)}
     code.line(f"call void @{strip}({', '.join(map(str, given.values()))})")
     code.line("ret i32 0")
@@ -112,7 +112,7 @@ def samples(instruction, target):
     if instruction.operand.kind == "int":
         ends = [np.array([np.iinfo(d).min, np.iinfo(d).max, -1, 0, 1], d) for d in dtypes]
         if instruction.saturates:
-            ends[2] = ends[2].clip(-SMALL, SMALL)
+            ends[2] = ends[2].clip(0 if instruction.unsigned[1] else -SMALL, SMALL)
         yield [rng.choice(*given) for given in zip(ends, shapes)]
         for end in range(3):
             yield [np.full(shape, values[end]) for values, shape in zip(ends, shapes)]

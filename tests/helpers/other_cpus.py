@@ -192,6 +192,17 @@ def _integer_dot(lanes, k, extensions, total):
     yield f"ret <{lanes} x i32> {total}"
 
 
+def _saturated_pairs():
+    """Unsigned ``a`` times signed ``b``, added in pairs with saturation."""
+    yield "%a.wide = zext <64 x i8> %a to <64 x i16>"
+    yield "%b.wide = sext <64 x i8> %b to <64 x i16>"
+    yield "%products = mul <64 x i16> %a.wide, %b.wide"
+    for n in range(2):
+        yield f"%part{n} = shufflevector <64 x i16> %products, <64 x i16> poison, {_every(32, 2, n)}"
+    yield "%sums = call <32 x i16> @llvm.sadd.sat.v32i16(<32 x i16> %part0, <32 x i16> %part1)"
+    yield "ret <32 x i16> %sums"
+
+
 def _bf16_dot():
     """The odd elements are added first. The instruction also flushes denormals."""
     total, floats = "%c", "<16 x float>"
@@ -237,6 +248,7 @@ _EMULATIONS = {
         ("vpdpwssd.256", "c a b", _integer_dot(8, 2, ("sext", "sext"), "%c")),
         ("vpdpwssd.512", "c a b", _integer_dot(16, 2, ("sext", "sext"), "%c")),
         ("pmaddw.d.512", "a b", _integer_dot(16, 2, ("sext", "sext"), "zeroinitializer")),
+        ("pmaddubs.w.512", "a b", _saturated_pairs()),
         ("dpbf16ps.512", "c a b", _bf16_dot()),
         ("mask.scalef.ps.512", "a b c mask rounding", _scalef()),
     ]

@@ -20,6 +20,8 @@ from ircomp.targets.instructions import Instruction
 
 #: Steps along K in one round of the inner loop.
 _UNROLL = 4
+#: A tile of up to so many rows does too little arithmetic to hide the reading of its RHS.
+_STREAMING_ROWS = 3
 _X86_NAMES = {16: "xmm", 32: "ymm", 64: "zmm"}
 #: ``Multiply`` says what the parameters of a strip are.
 STRIP_PARAMETERS = ", ".join(f"{type} %{name}" for name, type in MULTIPLY_PARAMETERS.items())
@@ -34,10 +36,11 @@ def _native(type: ScalarType) -> str:
 
 
 def apply_instruction(
-    code: Code, instruction: Instruction, c: Operand, a: Operand, b: Operand
+    code: Code, instruction: Instruction, c: Operand, a: Operand, b: Operand, llvm: str = ""
 ) -> Operand:
+    """``llvm`` is another of the instruction's forms than the usual one."""
     result = c._replace(ref=f"%{code.fresh()}")
-    text = instruction.llvm.format(
+    text = (llvm or instruction.llvm).format(
         r=result.ref, a=a.ref, b=b.ref, c=c.ref, B=b.type, C=c.type,
         n=c.lanes, w=c.lanes * instruction.accumulator.bits,
     )  # fmt: skip
@@ -158,14 +161,22 @@ class _Tile:
                 total = apply_instruction(code, instruction, total, lhs, rhs)
                 code.store(_pinned(code, total, next(registers)), slot)
 
+    def prefetch(self, consumed: int) -> None:
+        """Some of what comes next, in a round that reads so many bytes of the RHS. A short tile may
+        be the only one to read them, and then waits for memory unless it asks for every line."""
+        code, ahead = self.code, self.code.load("ptr", 1, self.next)
+        lines = max(1, consumed // CACHE_LINE) if self.height <= _STREAMING_ROWS else 1
+        for line in range(lines):
+            code.prefetch(code.offset(ahead, "i8", line * CACHE_LINE), level=2)
+        code.store(code.offset(ahead, "i8", consumed if lines > 1 else _P.pace), self.next)
+
     def accumulate(self, rows: list[Operand], b_slot: Operand) -> None:
         """One segment of K."""
         code, k, stored = self.code, self.instruction.k, self.stored
         whole = code.binary("and", _P.run, -_UNROLL * k)
         with code.loop(i64(0), whole, _UNROLL * k) as position:
-            ahead, b = code.load("ptr", 1, self.next), code.load("ptr", 1, b_slot)
-            code.prefetch(ahead, level=2)
-            code.store(code.offset(ahead, "i8", _P.pace), self.next)
+            self.prefetch(_UNROLL * self.step * self.shape.stored.bytes)
+            b = code.load("ptr", 1, b_slot)
             for step in range(_UNROLL):
                 self.multiply(rows, b, position, step)
             code.store(code.offset(b, stored, _UNROLL * self.step), b_slot)
@@ -198,9 +209,106 @@ class _Tile:
         code.line(f"ret {code.load('ptr', 1, self.next)}")
 
 
+class _ScaledTile(_Tile):
+    """The registers hold one group's integer sums. The float sums stay in memory."""
+
+    def __init__(self, code: Code, shape: TileShape, height: int) -> None:
+        super().__init__(code, shape, height)
+        halves = shape.instruction.in_halves if shape.stored.bits < 8 else None
+        self.multiply_add, self.widen = halves or ("", "")
+        self.width = shape.vectors * self.lanes
+
+    def weights(self, start: Operand, vector: int, phase: int) -> Operand:
+        """One step's vector. A narrow weight is loaded for each phase, which saves registers."""
+        code, stored, k = self.code, self.shape.stored, self.instruction.k
+        if stored.bits >= 8:
+            return self.rhs(code.offset(start, "i8", vector * self.lanes * k), self.lanes * k)
+        words = code.load("i32", self.lanes, code.offset(start, "i32", vector * self.lanes))
+        mask = sum((1 << stored.bits) - 1 << n for n in range(0, 32, 32 // k))
+        fields = code.binary("and", code.binary("lshr", words, phase * stored.bits), mask)
+        return code.cast("bitcast", _pinned(code, fields), self.operand, self.lanes * k)
+
+    def group(self, rows: list[Operand], b: Operand, position: Operand) -> list[list[Operand]]:
+        """The integer sums of one group, whose place in each phase of the LHS is ``position``."""
+        code, shape, instruction, k = self.code, self.shape, self.instruction, self.instruction.k
+        zero = Operand(self.sum, "zeroinitializer", self.lanes)
+        totals = [[zero] * shape.vectors for _ in rows]
+        phase_length = code.binary("mul", _P.segments, shape.group // shape.phases)
+        for step, phase in itertools.product(
+            range(shape.group // shape.phases // k), range(shape.phases)
+        ):
+            start = code.offset(
+                b, "i8", step * self.width * k * shape.phases * shape.stored.bits // 8
+            )
+            start = (
+                code.emit("ptr", 1, f'call ptr asm sideeffect "", "=r,0"({start})')
+                if phase
+                else start
+            )
+            vectors = [self.weights(start, vector, phase) for vector in range(shape.vectors)]
+            at = code.binary("add", position, code.binary("mul", phase_length, phase))
+            registers = itertools.count(code.target.registers - 1, -1)
+            for row, sums in zip(rows, totals):
+                pointer = code.offset(code.offset(row, self.operand, at), self.operand, step * k)
+                lhs = self.lhs([pointer], self.lanes * k)
+                for n, rhs in enumerate(vectors):
+                    lhs = _pinned(code, lhs) if instruction.temporaries else lhs
+                    total = apply_instruction(
+                        code, instruction, sums[n], lhs, rhs, self.multiply_add
+                    )
+                    sums[n] = _pinned(code, total, next(registers))
+        return totals
+
+    def add_scaled(self, row: int, sums: list[Operand], of_row: Operand, columns: Operand) -> None:
+        code, shape, lanes = self.code, self.shape, self.lanes
+        scale = code.splat(code.load("float", 1, of_row), lanes)
+        offset = (
+            code.splat(code.load("float", 1, code.offset(of_row, "float", _P.segments)), lanes)
+            if shape.offsets
+            else None
+        )
+        for n, total in enumerate(sums):
+            if self.widen:
+                total = apply_instruction(code, self.instruction, total, total, total, self.widen)
+            part, place = code.cast("sitofp", total, "float"), self.sums_at(row, n)
+            result = code.load("float", lanes, place)
+            if offset and not shape.zero_points:
+                part = code.intrinsic("fmuladd", part, scale, offset)
+            else:
+                part = code.binary("fmul", part, scale)
+            for number, term in enumerate(
+                [part, offset] if shape.zero_points and offset else [part]
+            ):
+                factor = code.offset(columns, "float", number * self.width + n * lanes)
+                result = code.intrinsic("fmuladd", term, code.load("float", lanes, factor), result)
+            code.store(_pinned(code, result), place)
+
+    def emit(self) -> None:
+        code, shape = self.code, self.shape
+        size = shape.group * self.width * shape.stored.bits // 8
+        code.store(_P.upcoming, self.next)
+        with code.loop(i64(0), _P.tiles) as tile:
+            table = code.offset(_P.table, "ptr", code.binary("mul", tile, _P.table_step))
+            self.sums = code.offset(_P.sums, "float", code.binary("mul", tile, _P.sums_step))
+            entries = [code.offset(table, "ptr", row) for row in range(self.height)]
+            rows = [code.load("ptr", 1, entry) for entry in entries]
+            for place in itertools.product(range(self.height), range(shape.vectors)):
+                code.store(literal("float", 0, self.lanes), self.sums_at(*place))
+            with code.loop(i64(0), _P.segments) as group:
+                self.prefetch(size)
+                b = code.offset(_P.rhs, "i8", code.binary("mul", group, size))
+                totals = self.group(rows, b, code.binary("mul", group, shape.group // shape.phases))
+                first = code.binary("mul", group, self.width * (2 if shape.zero_points else 1))
+                for row, (entry, sums) in enumerate(zip(entries, totals)):
+                    scales = code.load("ptr", 1, code.offset(entry, "ptr", _P.table_pitch))
+                    of_row = code.offset(scales, "float", group)
+                    self.add_scaled(row, sums, of_row, code.offset(_P.scales, "float", first))
+        code.line(f"ret {code.load('ptr', 1, self.next)}")
+
+
 def emit_tile(code: Code, shape: TileShape, height: int) -> None:
     """The body of a function that holds a tile in registers. It returns how far it prefetched."""
-    _Tile(code, shape, height).emit()
+    (_ScaledTile if shape.group else _Tile)(code, shape, height).emit()
 
 
 def emit_strip(code: Code, shape: TileShape, tiles: dict[int, str]) -> None:

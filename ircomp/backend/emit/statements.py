@@ -87,11 +87,13 @@ class _Statements:
                     values.prefetch(statement.address)
                 case nodes.Multiply():
                     function = self.unit.matrix_kernel(statement.shape, statement.heights)
-                    arguments = [
-                        values.address(x) if isinstance(x, Address) else values.size(x).operand
-                        for x in statement.arguments().values()
-                    ]
+                    arguments = map(self._argument, statement.arguments().values())
                     code.call("void", 1, function, *arguments)
+
+    def _argument(self, x: Address | Size | None) -> Operand:
+        if x is None:
+            return Operand("ptr", "null")
+        return self.values.address(x) if isinstance(x, Address) else self.values.size(x).operand
 
     def _check(self, check: nodes.Check) -> None:
         """The first failure is kept, and the loops run on."""

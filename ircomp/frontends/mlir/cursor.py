@@ -489,4 +489,5 @@ def _read_encoding(c: Cursor) -> Encoding | None:
     growing = c.field(fields, "growing_loop", int, None)
     growing = growing if growing in range(maps[0].dims) else None
     sizes = sizes if usable else None
-    return Encoding(operand, types, maps, bcast, sizes, rounding, signs, small, growing)
+    scaled = c.field(fields, "scaled", bool, False)
+    return Encoding(operand, types, maps, bcast, sizes, rounding, signs, small, growing, scaled)

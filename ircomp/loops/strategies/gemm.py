@@ -26,7 +26,7 @@ from ircomp.plan.vectors import Axis, flattened, flattened_axes
 
 def cost(problem: Problem) -> float:
     """Two multiply-adds issue in a cycle. A panel is computed and stored once for all rows."""
-    if problem.tiles.instruction is None:
+    if problem.tiles.instruction is None or problem.tiles.is_scaled:
         return math.inf
     return 0.5 if problem.rhs_is_ready else 0.5 + 2 / problem.rows
 

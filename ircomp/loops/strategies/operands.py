@@ -3,36 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ircomp.analysis.bodies import EXTENSIONS
-from ircomp.ir import F16, I8, SCALAR_TYPES, Leaf, ScalarType, Size, index
+from ircomp.ir import SCALAR_TYPES, Leaf, ScalarType, Size, index
 from ircomp.loops import nodes
-from ircomp.loops.nodes import Apply, Const, Guarded, Load, Node
-from ircomp.plan.kernels import GROWTH_TILE
+from ircomp.loops.nodes import Apply, Const, Guarded, Load, Node, Variable
+from ircomp.plan.kernels import GROWTH_TILE, WIDENED
 from ircomp.plan.vectors import flattened
 from ircomp.targets.instructions import Instruction
 
 #: Shorter runs of K spend more time on pointers than a copy into a panel would take.
 _SHORTEST_RUN = 8
-#: The kernel widens an RHS of these types as it loads it.
-_WIDENED = (I8, F16)
 
 
 @dataclass(frozen=True, slots=True)
 class Rows:
     """An LHS in memory. ``load`` is the start of a run along K, of which there is one for
-    each value of ``segments``. Where its guard fails, the run is zeros."""
+    each value of ``segments``. Where its guard fails, the run is all ``fill``."""
 
     load: Load
     segments: tuple[Leaf, ...]
     run: Size
+    fill: Node
 
 
 def rows_in_memory(node: Node, summed: Sequence[Leaf], instruction: Instruction) -> Rows | None:
     bounds: nodes.Bounds = ()
-    if isinstance(node, Guarded) and isinstance(node.outside, Const) and node.outside.is_zero:
-        bounds, node = node.bounds, node.inside
+    fill: Node = nodes.number(node.type, 0)
+    if isinstance(node, Guarded) and isinstance(node.outside, Const | Variable):
+        bounds, fill, node = node.bounds, node.outside, node.inside
     if not isinstance(node, Load) or node.type is not instruction.operand or node.buffer.bits:
         return None
     guard = tuple(dict.fromkeys((*bounds, *node.guard)))
@@ -46,7 +46,9 @@ def rows_in_memory(node: Node, summed: Sequence[Leaf], instruction: Instruction)
         stride = index.stride_of(index.substitute(node.offset, run.aliases), run.leaf)
         if fixed.isdisjoint(inner) and (stride == 1 or not inner):
             start = index.substitute(node.offset, dict.fromkeys(inner, 0))
-            return Rows(Load(node.type, node.buffer, start, guard), tuple(summed[:split]), run.high)
+            return Rows(
+                Load(node.type, node.buffer, start, guard), tuple(summed[:split]), run.high, fill
+            )
     return None
 
 
@@ -57,9 +59,9 @@ class PackedTiles:
 
     load: Load
     tile: Leaf
-    extension: str
     outer: Sequence[Leaf]
     run: Size
+    extension: str = ""
 
 
 def _tile_start(
@@ -76,24 +78,32 @@ def _tile_start(
     return start if is_inside and index.substitute(offset - packed, unit) == 0 else None
 
 
-def tiles_in_memory(
-    node: Node, column: Leaf, summed: Sequence[Leaf], width: int, instruction: Instruction
+def packed_tiles(
+    load: Load, column: Leaf, summed: Sequence[Leaf], width: int, k: int
 ) -> PackedTiles | None:
-    extension = ""
-    if isinstance(node, Apply) and node.kind.op in EXTENSIONS and node.operands[0].type in _WIDENED:
-        extension, node = node.kind.op, node.operands[0]
-    if not isinstance(node, Load) or node.guard or node.buffer.bits:
-        return None
-    if not nodes.through_data(node.offset).isdisjoint((column, *summed)):
+    """``k`` neighbours along K are to lie together."""
+    if load.guard or not nodes.through_data(load.offset).isdisjoint((column, *summed)):
         return None
     tile = Leaf("tile", index.ceildiv(column.count, width))
     grows = len(summed) > 1 and summed[-1].count == GROWTH_TILE
     for outer in (summed[:0], summed[:-1]) if grows else (summed[:0],):
         inner = summed[len(outer) :]
-        if (start := _tile_start(node, column, tile, inner, width, instruction.k)) is not None:
+        if (start := _tile_start(load, column, tile, inner, width, k)) is not None:
             run = index.product(leaf.count for leaf in inner)
-            return PackedTiles(Load(node.type, node.buffer, start), tile, extension, outer, run)
+            return PackedTiles(Load(load.type, load.buffer, start), tile, outer, run)
     return None
+
+
+def tiles_in_memory(
+    node: Node, column: Leaf, summed: Sequence[Leaf], width: int, instruction: Instruction
+) -> PackedTiles | None:
+    extension = ""
+    if isinstance(node, Apply) and node.kind.op in EXTENSIONS and node.operands[0].type in WIDENED:
+        extension, node = node.kind.op, node.operands[0]
+    if not isinstance(node, Load) or node.buffer.bits:
+        return None
+    found = packed_tiles(node, column, summed, width, instruction.k)
+    return found and replace(found, extension=extension)
 
 
 def lies_in_rows(node: Node, column: Leaf, summed: Sequence[Leaf]) -> bool:

@@ -63,9 +63,10 @@ class Panels:
         pitch = self.blocks.rows + self.product.extra_rows
         return self.work.scratch.take(I64, segments * pitch + self.product.height), pitch
 
-    def _filled(self, buffer: Buffer, start: Size, count: Size, value: int) -> Body:
+    def _filled(self, buffer: Buffer, start: Size, count: Size, value: Node | int) -> Body:
         place = Leaf("place", buffer.size)
-        store = Store(buffer, start + place.expr, nodes.number(buffer.element, value))
+        value = nodes.number(buffer.element, value) if isinstance(value, int) else value
+        store = Store(buffer, start + place.expr, value)
         return nests.nest([Axis(place, 0, count)], [store], self.work.target)
 
     def lhs_panel(self) -> Lhs:
@@ -89,12 +90,14 @@ class Panels:
             if not depth.is_whole:
                 segments = replace(segments, low=depth.low // run, high=depth.high // run)
         table, pitch = self._table(self.blocks.depth // longest if found.segments else 1)
-        fill, zeros = [], None
+        fill, padding = [], None
         if load.guard:
-            zeros = Address(self.work.scratch.take(load.type, longest), 0)
-            fill = self._filled(zeros.buffer, 0, run, 0)
+            padding = Address(self.work.scratch.take(load.type, longest), 0)
+            fill = self._filled(padding.buffer, 0, run, found.fill)
         entry = (segments.leaf.expr - segments.low) * pitch + self.rows.leaf.expr - self.rows.low
-        point = StoreAddress(Address(table, entry), Address(load.buffer, start), load.guard, zeros)
+        point = StoreAddress(
+            Address(table, entry), Address(load.buffer, start), load.guard, padding
+        )
         fill += nests.wrap([self.rows, segments], [point])
         return Lhs(fill, table, pitch, segments.span, run)
 

@@ -13,7 +13,7 @@ from ircomp.loops.work import Work
 from ircomp.ops.movement import Unpack
 from ircomp.ops.structured import Generic, generic_of
 from ircomp.plan.schedule import Stage
-from ircomp.targets.instructions import named_instruction
+from ircomp.targets.instructions import is_shifted, named_instruction
 
 
 def kernel_column(stage: Stage) -> Leaf | None:
@@ -38,9 +38,7 @@ class Product:
         self.height = self.instruction.rows(kernel.vectors, work.target)
         self._unsigned, lhs = contraction.unsigned, 1 - kernel.rhs
         # Bytes of the wrong sign have 128 added or taken away, and the sums are corrected.
-        fits_both = self._unsigned[lhs] and contraction.types[lhs].bits < 8
-        differs = self._unsigned[lhs] != self.instruction.unsigned[0]
-        self.shifted = self.instruction.operand is I8 and differs and not fits_both
+        self.shifted = is_shifted(self.instruction, contraction.types[lhs], self._unsigned[lhs])
         #: The correction is the product of one more row of the LHS, which holds the shift alone.
         self.extra_rows = 1 if self.shifted else 0
 

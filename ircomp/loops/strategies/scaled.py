@@ -1,0 +1,213 @@
+"""The strategy for two dequantized factors whose scales change along K, a group at a time.
+
+The kernel sums each group's levels in integers, and adds that to floats with both scales:
+
+    sum(a * sa * (w - z) * sw) = sum over groups of sw * (sa * sum(a * w) - z * sa * sum(a))
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from itertools import takewhile
+from typing import NamedTuple
+
+from ircomp.analysis import access
+from ircomp.analysis.bodies import EXTENSIONS
+from ircomp.analysis.quantized import GROUP_UNIT, dequantized
+from ircomp.ir import F32, I8, I32, I64, Leaf, Size, index
+from ircomp.ir.index import ceildiv
+from ircomp.loops import nests, nodes
+from ircomp.loops.nodes import (
+    Address,
+    Buffer,
+    Const,
+    Load,
+    Loop,
+    Multiply,
+    Node,
+    Store,
+    StoreAddress,
+    TileShape,
+)
+from ircomp.loops.reduction import converted, summed_in_lanes
+from ircomp.loops.strategies import operands
+from ircomp.loops.strategies.product import Product
+from ircomp.loops.work import STAGGER, Body, Nest, Work
+from ircomp.ops.movement import Piece
+from ircomp.ops.structured import generic_of
+from ircomp.plan.blocking import MatrixProblem, derived, scaled_blocks
+from ircomp.plan.kernels import Problem
+from ircomp.plan.vectors import Axis, flattened, flattened_axes
+
+#: A longer group is taken in parts, so that sums of bytes times 4 bits stay within 16 bits.
+_LONGEST_GROUP = 32
+
+
+def cost(problem: Problem) -> float:
+    return 0.25 if problem.tiles.is_scaled else math.inf
+
+
+class _Factor(NamedTuple):
+    levels: Node
+    unsigned: bool
+    scale: Node
+    zero_point: Node | None
+
+
+def _factor(work: Work, number: int, replaced: dict[Leaf, Size]) -> _Factor | None:
+    op = work.stage.op
+    at = [index.substitute(i, replaced) for i in generic_of(op).maps[number](work.stage.point)]
+    found, place = dequantized(Piece(op.operands[number], tuple(at))) or (None, ())
+    if not found or not found.scale or found.op not in work.elements.inside:
+        return None
+    parts = [found.levels, found.scale, *filter(None, [found.zero_point])]
+    loops = access.loops_at(found.op, found.op.result, place)
+    levels, scale, *zeros = work.elements.body(found.op, loops, parts)
+    floats = (nodes.apply("arith.sitofp", z, to=F32) if z.type.kind == "int" else z for z in zeros)
+    return _Factor(levels, found.unsigned, scale, next(floats, None))
+
+
+def _times(a: Node, b: Node) -> Node:
+    return nodes.apply("arith.mulf", a, b)
+
+
+class _Scaled:
+    def __init__(self, work: Work, shape: TileShape, weights: operands.PackedTiles) -> None:
+        self.work, self.product, self.shape, self.weights = work, Product(work), shape, weights
+        column, self.k = self.product.column, flattened(work.stage.summed)
+        self.group = Leaf("group", self.k.high // shape.group)
+        self.lhs, self.rhs = (self._at(n, self.group.expr * shape.group) for n in (0, 1))
+        varying = nodes.dependencies(*filter(None, (self.rhs.scale, self.rhs.zero_point)))
+        varying |= nodes.dependencies(self.rhs.levels)
+        others = [axis.leaf for axis in work.axes if axis.leaf is not column]
+        m = flattened([leaf for leaf in others if leaf not in varying])
+        batch = [Axis.over(leaf) for leaf in others if leaf in varying]
+        sizes = index.product(axis.span for axis in batch), m.high, column.count, self.k.high
+        self.problem = MatrixProblem(*sizes, shape.instruction, shape.vectors, True, False)
+        self.blocks = blocks = scaled_blocks(self.problem, work.target)
+        down = Leaf("down", derived(ceildiv(m.high, blocks.rows)))
+        across = Leaf("across", derived(ceildiv(column.count, blocks.columns)))
+        self.block = flattened_axes([*batch, Axis.over(down), Axis.over(across)], "block")
+        self.rows = m.part(down.expr * blocks.rows, blocks.rows)
+        self.columns = Axis.over(column).part(across.expr * blocks.columns, blocks.columns)
+        self.row = self.rows.leaf.expr - self.rows.low
+
+    def _at(self, number: int, depth: Size) -> _Factor:
+        """A factor at one place along K."""
+        places = {self.k.leaf: depth}
+        places |= {leaf: index.substitute(size, places) for leaf, size in self.k.aliases.items()}
+        factor = _factor(self.work, number, places)
+        assert factor
+        return factor
+
+    def _row_levels(self, table: Buffer) -> Body:
+        """Each row in the order in which narrow weights come out of their words: one phase after
+        another."""
+        shape, depth, operand = self.shape, self.k.high, self.shape.instruction.operand
+        pitch, step = depth + 4 * STAGGER, Leaf("step", depth // shape.phases)
+        panel, stores = self.work.scratch.take(operand, self.blocks.rows * pitch), []
+        for phase in range(shape.phases):
+            level = converted(self._at(0, step.expr * shape.phases + phase).levels, operand)
+            stores.append(Store(panel, self.row * pitch + phase * step.count + step.expr, level))
+        point = StoreAddress(Address(table, self.row), Address(panel, self.row * pitch))
+        return [point, *nests.nest([Axis.over(step)], stores, self.work.target)]
+
+    def _row_scales(self, table: Buffer) -> Body:
+        """For each group ``sa``, and then ``-sa * sum(a)``, times ``z`` if that is a number."""
+        group, zero_point, target = self.group, self.rhs.zero_point, self.work.target
+        panel = self.work.scratch.take(F32, 2 * self.blocks.rows * group.count)
+        start = 2 * self.row * group.count
+        point = StoreAddress(Address(table, self.blocks.rows + self.row), Address(panel, start))
+        body: Body = [Store(panel, start + group.expr, self.lhs.scale)]
+        if zero_point:
+            within = Leaf("within", self.shape.group)
+            level = self._at(0, group.expr * self.shape.group + within.expr).levels
+            summing, total = summed_in_lanes(converted(level, I32), within, target)
+            offset = _times(nodes.apply("arith.sitofp", total, to=F32), self.lhs.scale)
+            offset = nodes.apply("arith.negf", offset)
+            offset = offset if self.shape.zero_points else _times(offset, zero_point)
+            body += [summing, Store(panel, start + group.count + group.expr, offset)]
+        return [point, Loop(Axis.over(group), body)]
+
+    def _column_scales(self, columns: Axis) -> tuple[Buffer, Body]:
+        """For each group a tile of ``sw``, and then one of ``sw * z`` if that varies."""
+        parts, width = [self.rhs.scale], self.product.width
+        if self.shape.zero_points and self.rhs.zero_point:
+            parts.append(_times(self.rhs.scale, self.rhs.zero_point))
+        panel = self.work.scratch.take(F32, self.group.count * len(parts) * width)
+        place = self.group.expr * len(parts) * width + columns.leaf.expr - columns.low
+        early = nodes.prefetches(parts[-1], columns.leaf, {columns.leaf: columns.leaf.expr + width})
+        stores = [Store(panel, place + n * width, part) for n, part in enumerate(parts)]
+        lanes = self.shape.instruction.lanes(self.work.target)
+        vectors = replace(columns, lanes=width & -width, tail_lanes=lanes)
+        return panel, nests.wrap([Axis.over(self.group), vectors], [*early, *stores])
+
+    def _tile_of_weights(self, tile: Size) -> Address:
+        load = self.weights.load
+        start = index.substitute(load.offset, {self.weights.tile: tile})
+        return Address(load.buffer, start * load.buffer.element_bits // 8)
+
+    def statements(self) -> Body:
+        scratch, width, rows, blocks = self.work.scratch, self.product.width, self.rows, self.blocks
+        table = scratch.take(I64, 2 * blocks.rows)
+        prepare = Loop(rows, [*self._row_levels(table), *self._row_scales(table)])
+        tile = Leaf("tile", ceildiv(self.columns.leaf.count, width))
+        tiles = Axis(tile, self.columns.low // width, ceildiv(self.columns.high, width))
+        columns = self.columns.part(tile.expr * width, width)
+        scales, fill = self._column_scales(columns)
+        sums = scratch.take(F32, blocks.rows * width, [tile])
+        tallest = min(self.product.height, access.estimate(self.problem.m))
+        call = Multiply(
+            shape=self.shape,
+            heights=frozenset(
+                range(1, 1 + (tallest if isinstance(self.problem.m, int) else self.product.height))
+            ),
+            rows=rows.span,
+            tiles=1,
+            table=Address(table, 0),
+            segments=self.group.count,
+            run=self.shape.group,
+            table_pitch=blocks.rows,
+            rhs=self._tile_of_weights(tile.expr),
+            rhs_step=0,
+            sums=Address(sums, 0),
+            sums_pitch=width,
+            accumulate=0,
+            upcoming=self._tile_of_weights(tile.expr + 1),
+            scales=Address(scales, 0),
+        )
+        total = Load(F32, sums, self.row * width + columns.leaf.expr - columns.low)
+        epilogue = self.work.finish([self.product.result(total)])
+        finish = nests.nest([rows, columns], epilogue, self.work.target)
+        return [prepare, Loop(tiles, [*fill, call, *finish])]
+
+
+def lower(work: Work) -> Nest | None:
+    """None if the factors do not lie as the kernel reads them."""
+    product, summed = Product(work), work.stage.summed
+    lhs, rhs = (_factor(work, number, {}) for number in (0, 1))
+    if not work.parallel or not lhs or not rhs or not isinstance(load := rhs.levels, Load):
+        return None
+    if lhs.unsigned or lhs.zero_point or lhs.levels.type is not I8:
+        return None
+    instruction, bits = product.instruction, load.type.bits
+    varying = nodes.dependencies(*filter(None, (lhs.scale, rhs.scale, rhs.zero_point)))
+    extent = index.product(x.count for x in takewhile(lambda x: x not in varying, summed[::-1]))
+    depth = 32 // bits if bits < 8 else instruction.k
+    weights = operands.packed_tiles(load, product.column, summed, product.width, depth)
+    if not weights or load.buffer.element_bits != bits or not isinstance(extent, int):
+        return None
+    if extent % GROUP_UNIT or (bits < 8 and not rhs.unsigned):
+        return None
+    shape = TileShape(
+        instruction,
+        product.kernel.vectors,
+        load.type,
+        extension=EXTENSIONS[1 + rhs.unsigned] if bits == 8 < instruction.operand.bits else "",
+        group=math.gcd(extent, _LONGEST_GROUP),
+        offsets=rhs.zero_point is not None,
+        zero_points=not isinstance(rhs.zero_point, Const | None),
+    )
+    scaled = _Scaled(work, shape, weights)
+    return Nest([scaled.block], scaled.statements(), (scaled.problem, scaled.blocks))

@@ -1,0 +1,298 @@
+"""Round or quantize the factors of contractions, as ``plan/precision.py`` says, in ordinary ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from ircomp import lib
+from ircomp.interp.machine import Machine
+from ircomp.ir import (
+    BF16,
+    F32,
+    I8,
+    I16,
+    I32,
+    SCALAR_TYPES,
+    AffineMap,
+    Array,
+    Function,
+    LoopRoles,
+    Module,
+    Op,
+    ScalarType,
+    Value,
+    affine,
+)
+from ircomp.ir.types import sign_extended
+from ircomp.lib.formula import Term, compute, multiply_add
+from ircomp.lib.reductions import reduce_axes
+from ircomp.lib.tensor import Tensor, structured
+from ircomp.ops import build
+from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.scalar import constant_of
+from ircomp.ops.structured import generic_of
+from ircomp.passes.canonical import uniform_value
+from ircomp.passes.weight_levels import Levels, channel_levels, group_levels
+from ircomp.plan.precision import GROUP, Activations, PrecisionPlan, Scheme, Weights, row_lookups
+from ircomp.targets import Options
+
+#: The least step between two levels, so that a row of zeros is not divided by zero.
+_TINY = 1e-36
+#: The levels that a row's range is spread over. Rounding both of its ends may take one more.
+_BYTE_STEPS = 254
+_LARGEST_BYTE, _LARGEST_WORD, _LARGEST_SUM = 127, 2**15 - 1, 2**31 - 1
+#: 4-bit weights are stored with this added, since the fastest instructions want one side unsigned.
+_NIBBLE_ZERO = 8
+
+T = TypeVar("T")
+
+
+def _step(extent: Term, levels: int) -> Term:
+    return (extent * (1 / levels)).max(_TINY)
+
+
+def _level(x: Term, step: Term) -> Term:
+    return (x * (1 / step)).math("roundeven")
+
+
+def _data(value: Value) -> Array:
+    """The elements of a tensor that depends on constants alone."""
+    machine = Machine()
+
+    def evaluate(wanted: Value) -> None:
+        if wanted.owner and not wanted.is_literal and wanted not in machine.values:
+            for source in wanted.owner.inputs:
+                evaluate(source)
+            machine.step(wanted.owner)
+
+    evaluate(value)
+    return machine[value]
+
+
+def _without(map: AffineMap, axes: Sequence[int]) -> AffineMap:
+    return AffineMap(map.dims, tuple(i for axis, i in enumerate(map.results) if axis not in axes))
+
+
+def _summed_axes(map: AffineMap, summed: Sequence[int]) -> list[int]:
+    """In the order of their loops."""
+    axes = (n for loop in summed for n, i in enumerate(map.results) if loop in affine.dims_in(i))
+    return list(dict.fromkeys(axes))
+
+
+def _grouped(map: AffineMap, loop: int) -> AffineMap:
+    """``loop`` now counts groups, and a new last loop runs within them."""
+    parts = ((i, affine.dim(map.dims)) if i == affine.dim(loop) else (i,) for i in map.results)
+    return AffineMap(map.dims + 1, tuple(i for part in parts for i in part))
+
+
+class _Lowerer(Rewriter):
+    def __init__(self, options: Options) -> None:
+        super().__init__()
+        self.options = options
+        #: Converted weights, which all functions and blocks share.
+        self.converted: dict[Hashable, object] = {}
+
+    def function(self, function: Function) -> Function:
+        self.plan = PrecisionPlan(function, self.options)
+        self.lookups: set[Op] = set()
+        self.tables: dict[Value, tuple[Value, ...]] = {}
+        return super().function(function)
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op in self.lookups:
+            return [self._looked_up(op)]
+        if (scheme := self.plan.schemes.get(op)) and self._is_finite(scheme.weights):
+            if scheme.activations in (Activations.EXACT, Activations.ROUNDED):
+                return [self._rounded_product(op, scheme)]
+            is_grouped = scheme.activations is Activations.GROUPS
+            return [(self._grouped_product if is_grouped else self._integer_product)(op, scheme)]
+        self.lookups.update(x for x in row_lookups(op) if x.operands[0] in self.tables)
+        if op.results and op.result in self.plan.tables and np.isfinite(_data(op.result)).all():
+            self.tables[op.result] = self._table(op.result)
+        return self.copy(op)
+
+    # Weights
+
+    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self.converted:
+            self.converted[key] = make()
+        return self.converted[key]  # type: ignore[return-value]
+
+    def _constant(self, data: Array, element: ScalarType) -> Value:
+        return build.once(self, id(data), lambda: lib.constant(self, data, element).value)
+
+    def _is_finite(self, weights: Weights | None) -> bool:
+        """Weights with a NaN or an infinity have no scale, and stay as they are."""
+        return not weights or bool(np.isfinite(_data(weights.value)).all())
+
+    def _rounded_weights(self, value: Value) -> Value:
+        return self._constant(self._once(value, lambda: _data(value).astype(BF16.dtype)), BF16)
+
+    def _channels(self, value: Value, axes: list[int]) -> Levels:
+        def search() -> Levels:
+            return channel_levels(_data(value), axes, in_pairs=not self.plan.has_state)
+
+        return self._once((value, *axes), search)
+
+    def _table(self, table: Value) -> tuple[Value, ...]:
+        if self.options.precision == "bf16":
+            return (self._rounded_weights(table),)
+        levels, scales = self._channels(table, [1])
+        return self._constant(levels, I8), self._constant(scales, F32)
+
+    def _looked_up(self, extract: Op) -> Value:
+        row, column = self.mapped(extract.operands[1:])
+        stored, *scales = self.tables[extract.operands[0]]
+        element = Term(self, build.extract(self, stored, [row, column])).to(F32)
+        for scale in scales:
+            element *= Term(self, build.extract(self, scale, [row]))
+        return element.to(extract.result.element).value
+
+    def _group_weights(self, weights: Weights, axis: int, bits: int) -> Value:
+        def search() -> Levels:
+            levels, scales = group_levels(_data(weights.value), axis, GROUP, bits)
+            return Levels(sign_extended(levels + zero, element), scales)
+
+        def formula(level: Term, scale: Term) -> Term:
+            return (level.to(F32, True) - zero if zero else level.to(F32)) * scale.to(F32)
+
+        element, zero = SCALAR_TYPES[f"i{bits}"], _NIBBLE_ZERO if bits == 4 else 0
+        levels, scales = self._once((weights.value, axis, "groups"), search)
+        stored = self._constant(levels, element), self._constant(scales, BF16)
+        return self._with_rows(formula, stored[0], [axis + 1], stored[1])
+
+    # Activations
+
+    def _with_rows(
+        self, formula: Callable[..., Term], x: Value, axes: Sequence[int], *per_row: Value
+    ) -> Value:
+        """``formula`` of each element of ``x``, and of those of tensors that lack some ``axes``."""
+        whole = AffineMap.identity(len(x.shape))
+        reads = [(x, whole), *((value, _without(whole, axes)) for value in per_row)]
+        return structured(self, [(Tensor(self, v), m) for v, m in reads], x.shape, formula)[0].value
+
+    def _extreme(self, x: Value, axes: Sequence[int], combine: Callable[..., Term]) -> Value:
+        return reduce_axes(Tensor(self, x).to(F32), axes, combine, 0, keep=False).value
+
+    def _quantized(self, x: Value, axes: Sequence[int], largest: int) -> tuple[Value, ...]:
+        """The levels, and then what their scales follow from. Levels of up to ``largest`` are
+        signed. If that is 0, they are unsigned bytes with a zero point."""
+
+        def signed(value: Term, magnitude: Term) -> Term:
+            level = _level(value.to(F32), _step(magnitude, largest))
+            return level.to(I8 if largest <= _LARGEST_BYTE else I16)
+
+        def unsigned(value: Term, low: Term, high: Term) -> Term:
+            step = _step(high - low, _BYTE_STEPS)
+            return (_level(value.to(F32), step) - _level(low, step)).to(I8, unsigned=True)
+
+        if (key := ("quantized", x, *axes, largest)) not in self.available:
+            if largest:
+                extremes = [self._extreme(x, axes, lambda total, term: total.max(abs(term)))]
+            else:
+                extremes = [self._extreme(x, axes, combine) for combine in (Term.min, Term.max)]
+            levels = self._with_rows(signed if largest else unsigned, x, axes, *extremes)
+            self.available[key] = levels, *extremes
+        return self.available[key]
+
+    def _in_groups(self, x: Value, axis: int) -> Value:
+        def split() -> Value:
+            padded = lib.pad_axis(Tensor(self, x), axis, 0, -x.shape[axis] % GROUP)
+            return padded.reshape(padded.resized(axis, padded.shape[axis] // GROUP, GROUP)).value
+
+        return build.once(self, ("in groups", x, axis), split)
+
+    def _group_activations(self, x: Value, axis: int) -> Value:
+        def formula(level: Term, magnitude: Term) -> Term:
+            return level.to(F32) * _step(magnitude, _LARGEST_BYTE)
+
+        levels, magnitudes = self._quantized(x, [axis], _LARGEST_BYTE)
+        return self._with_rows(formula, levels, [axis], magnitudes)
+
+    # Contractions
+
+    def _rounded_product(self, op: Op, scheme: Scheme) -> Value:
+        def rounded(x: Value) -> Value:
+            return build.once(self, ("bf16", x), lambda: Tensor(self, x).to(BF16).value)
+
+        *factors, initial = self.mapped(op.operands)
+        maps, weights = list(generic_of(op).maps), scheme.weights
+        if scheme.activations is Activations.ROUNDED:
+            factors = list(map(rounded, factors))
+        if weights:
+            factors[weights.operand] = self._rounded_weights(weights.value)
+            maps[weights.operand] = weights.map
+        return compute(self, factors, initial, maps, multiply_add())
+
+    def _sides(self, op: Op, weights: Weights) -> tuple[Value, list[AffineMap]]:
+        """The activations, and the maps with those first and the weights second."""
+        maps, other = generic_of(op).maps, 1 - weights.operand
+        return self[op.operands[other]], [maps[other], weights.map, maps[2]]
+
+    def _grouped_product(self, op: Op, scheme: Scheme) -> Value:
+        """Both factors are dequantized. The scaled kernel sums each group in integers."""
+        x, w, initial = self.mapped(op.operands)
+        maps, weights = list(generic_of(op).maps), scheme.weights
+        loop = LoopRoles.of(maps).k[-1]
+        if weights:
+            x, maps = self._sides(op, weights)
+            w = self._group_weights(weights, maps[1].positions.index(loop), scheme.bits)
+            x = self._in_groups(x, maps[0].positions.index(loop))
+            maps, loop = [_grouped(map, loop) for map in maps], maps[0].dims
+        x = self._group_activations(x, maps[0].positions.index(loop))
+        if initial.element is F32:
+            return compute(self, [x, w], initial, maps, multiply_add())
+        sums = compute(self, [x, w], build.full(self, initial.shape, F32, 0), maps, multiply_add())
+        return self._added(initial, [(sums, AffineMap.identity(len(sums.shape)))], lambda y: y)
+
+    def _integer_product(self, op: Op, scheme: Scheme) -> Value:
+        """An integer contraction, and then the scales of its rows and columns."""
+        assert scheme.weights
+        (x, maps), initial = self._sides(op, scheme.weights), self[op.operands[2]]
+        x_axes, w_axes = (_summed_axes(map, LoopRoles.of(maps).k) for map in maps[:2])
+        levels, scales = self._channels(scheme.weights.value, w_axes)
+        depth, is_bytes = levels.size // scales.size, scheme.activations is Activations.BYTES
+        largest = 0 if is_bytes else min(_LARGEST_WORD, _LARGEST_SUM // (_LARGEST_BYTE * depth) - 1)
+        x, *extremes = self._quantized(x, x_axes, largest)
+
+        def product(a: Term, b: Term, total: Term) -> Term:
+            return total + a.to(I32, is_bytes) * b.to(I32)
+
+        def of_words(total: Term, magnitude: Term, scale: Term) -> Term:
+            return total.to(F32) * _step(magnitude, largest) * scale
+
+        def of_bytes(total: Term, low: Term, high: Term, scale: Term, column: Term) -> Term:
+            step = _step(high - low, _BYTE_STEPS)
+            return (total.to(F32) + _level(low, step) * column) * step * scale
+
+        zeros, back = build.full(self, initial.shape, I32, 0), maps[2].inverse()
+        sums = compute(self, [x, self._constant(levels, I8)], zeros, maps, product)
+        rows, columns = _without(maps[0], x_axes).after(back), _without(maps[1], w_axes).after(back)
+        reads = [(sums, AffineMap.identity(len(sums.shape))), *((v, rows) for v in extremes)]
+        reads.append((self._constant(scales, F32), columns))
+        if is_bytes:
+            totals = levels.sum(tuple(w_axes), np.int32).astype(np.float32)
+            reads.append((lib.constant(self, totals, F32).value, columns))
+        return self._added(initial, reads, of_bytes if is_bytes else of_words)
+
+    def _added(
+        self, initial: Value, reads: list[tuple[Value, AffineMap]], formula: Callable[..., Term]
+    ) -> Value:
+        """``formula``, added to a contraction's initial value."""
+        start = uniform_value(initial)
+        is_zero = isinstance(start, Value) and constant_of(start) == 0
+        reads = reads if is_zero else [*reads, (initial, reads[0][1])]
+
+        def total(*terms: Term) -> Term:
+            y = formula(*terms) if is_zero else formula(*terms[:-1]) + terms[-1].to(F32)
+            return y.to(initial.element)
+
+        inputs = [(Tensor(self, value), map) for value, map in reads]
+        return structured(self, inputs, initial.shape, total)[0].value
+
+
+def lower_precision(module: Module, options: Options) -> Module:
+    return module if options.precision == "f32" else _Lowerer(options).module(module)

@@ -1,0 +1,178 @@
+"""What ``--precision`` does to each contraction, and which tables of embeddings it shrinks."""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ircomp.analysis import access
+from ircomp.analysis.access import volume
+from ircomp.analysis.bodies import as_contraction, has_windows, is_matrix_product
+from ircomp.analysis.quantized import grouped_factor
+from ircomp.analysis.ranges import Ranges
+from ircomp.analysis.uses import constant_values
+from ircomp.analysis.views import as_map, views
+from ircomp.ir import BF16, F32, I8, I16, I32, AffineMap, Function, Op, ScalarType, Value
+from ircomp.ops.control import GlobalStore
+from ircomp.ops.movement import Piece
+from ircomp.ops.scalar import Constant
+from ircomp.ops.structured import Generic, LoopIndex, generic_of, loop_extents
+from ircomp.ops.tensor import Extract
+from ircomp.plan import winograd
+from ircomp.plan.kernels import Problem, choose_tiles, encoding_of
+from ircomp.targets import Options
+from ircomp.targets.instructions import Instruction, select_instruction
+
+#: The weights along K that share a scale, where they have 4 bits or the activations are grouped.
+GROUP = 32
+#: With a smaller N or K, or fewer channels in a convolution, converting costs more than it saves.
+_FEWEST_COLUMNS, _SHORTEST_SUM, _FEWEST_CHANNELS = 32, 32, 16
+#: A longer sum of products of bytes could overflow 32 bits.
+_LONGEST_SUM = 1 << 16
+#: A table that is a smaller part of all weights, such as one of positions, is left as it is.
+_SMALLEST_TABLE = 0.02
+
+
+class Activations(enum.Enum):
+    """How the factor that is not constant is converted."""
+
+    EXACT = enum.auto()
+    ROUNDED = enum.auto()
+    #: Unsigned bytes, with a scale and a zero point for each row.
+    BYTES = enum.auto()
+    #: Up to 16 bits, with a scale for each row.
+    WORDS = enum.auto()
+    #: Signed bytes, with a scale for each group.
+    GROUPS = enum.auto()
+
+
+class Weights(NamedTuple):
+    """A constant factor: which operand it is, and the tensor and map that it is read through."""
+
+    operand: int
+    value: Value
+    map: AffineMap
+
+
+class Scheme(NamedTuple):
+    activations: Activations
+    #: None if no factor is constant, or if it comes quantized.
+    weights: Weights | None = None
+    bits: int = 0
+
+
+def _weights(op: Op, constants: set[Value]) -> Weights | None:
+    """A constant is taken where it is defined, so that all its uses share one converted copy."""
+    numbers = [number for number in (1, 0) if op.operands[number] in constants]
+    if len(numbers) != 1:
+        return None
+    (number,), point = numbers, access.variables(loop_extents(op))
+    value, map = op.operands[number], generic_of(op).maps[number]
+    *_, last = views(Piece(value, map(point)))
+    direct = as_map(last.at, point)
+    if direct and direct.covers(last.value.shape) and direct.used == map.used:
+        value, map = last.value, direct
+    is_static = all(isinstance(n, int) for n in value.shape)
+    return Weights(number, value, map) if is_static and map.covers(value.shape) else None
+
+
+def _comes_quantized(value: Value, depth: int = 8) -> bool:
+    """Whether a tensor is computed from about as many numbers of at most 8 bits."""
+    if value.element.bits <= 8:
+        return True
+    sources = value.owner.operands if value.owner and depth else ()
+    large = (x for x in sources if x.is_tensor and 2 * volume(x.shape) >= volume(value.shape))
+    return any(_comes_quantized(x, depth - 1) for x in large)
+
+
+def row_lookups(op: Op) -> Iterator[Op]:
+    """The ``tensor.extract`` ops with which a gather reads rows of a constant matrix."""
+    for inner in op.regions[0].ops if isinstance(op.kind, Generic) else ():
+        if isinstance(inner.kind, Extract) and len(inner.operands) == 3:
+            table, _, column = inner.operands
+            if isinstance(table.kind, Constant) and isinstance(column.kind, LoopIndex):
+                yield inner
+
+
+def _cycles(instruction: Instruction | None) -> float:
+    """For as many multiply-adds as one on f32 does in half a cycle."""
+    return 0.5 * (1 + instruction.temporaries) / instruction.k if instruction else 0.5
+
+
+class PrecisionPlan:
+    def __init__(self, function: Function, options: Options) -> None:
+        self.precision, self.target = options.precision, options.target
+        self.constants, ops = constant_values(function.body), list(function.body.walk())
+        #: Such a model feeds on its own errors, and waits for its weights more than it computes.
+        self.has_state = any(isinstance(op.kind, GlobalStore) for op in ops)
+        sizes = Counter(
+            {op.result: volume(op.result.shape) for op in ops if isinstance(op.kind, Constant)}
+        )
+        looked_up = (inner.operands[0] for op in ops for inner in row_lookups(op))
+        least, narrowest = _SMALLEST_TABLE * sizes.total(), 32 if self.precision == "bf16" else 16
+        self.tables = {
+            table
+            for table in looked_up
+            if table.element.kind == "float"
+            and narrowest <= table.element.bits <= 32
+            and sizes[table] >= least
+            and volume(table.shape[1:]) >= _SHORTEST_SUM
+        }
+        self.schemes = {op: s for op in ops if is_matrix_product(op) and (s := self._scheme(op))}
+
+    def _instruction(self, *types: ScalarType) -> Instruction | None:
+        """The target's best, if it does more than one product in each lane."""
+        found = select_instruction(self.target, types, (types[0] is I8, False), small=True)
+        return found if found and found.k > 1 else None
+
+    def _winograd_is_faster(self, op: Op, instruction: Instruction | None) -> bool:
+        encoding = encoding_of(op, 0, Ranges())
+        problem = Problem(encoding, choose_tiles(encoding, self.target), self.target, True, True)
+        return min(winograd.cost(size, problem) for size in winograd.SIZES) < _cycles(instruction)
+
+    def _scheme(self, op: Op) -> Scheme | None:
+        contraction, extents = as_contraction(op), loop_extents(op)
+        assert contraction
+        if any(type.kind != "float" or not 16 <= type.bits <= 32 for type in contraction.types):
+            return None
+        weights, roles = _weights(op, self.constants), contraction.roles
+        if weights and _comes_quantized(weights.value):
+            is_grouped = weights.operand == 1 and len(roles.k) > 1 and grouped_factor(op, 1)
+            is_wanted = self.precision != "bf16" and not _comes_quantized(op.operands[0])
+            return Scheme(Activations.GROUPS) if is_grouped and is_wanted else None
+        columns = roles.n if not weights or weights.operand else roles.m
+        depth, width = (volume([extents[n] for n in loops]) for loops in (roles.k, columns))
+        channels = volume([extents[roles.k[-1]]])
+        if width < _FEWEST_COLUMNS or depth < _SHORTEST_SUM or channels < _FEWEST_CHANNELS:
+            return None
+        if self.precision == "bf16":
+            return self._rounded(op, weights)
+        if (
+            not weights
+            or depth > _LONGEST_SUM
+            or _comes_quantized(op.operands[1 - weights.operand])
+        ):
+            return None
+        if has_windows(op):
+            is_slower = self._winograd_is_faster(op, self._instruction(I8, I8, I32))
+            return None if is_slower else Scheme(Activations.BYTES, weights, 8)
+        # A table's errors reach the logits directly, and its rows are looked up in the same copy.
+        is_table = weights.value in self.tables
+        if self.precision == "int4" and not is_table:
+            return Scheme(Activations.GROUPS, weights, 4)
+        if not self.has_state:
+            return Scheme(Activations.BYTES, weights, 8)
+        has_words = self._instruction(I16, I8, I32)
+        return Scheme(Activations.WORDS if has_words else Activations.GROUPS, weights, 8)
+
+    def _rounded(self, op: Op, weights: Weights | None) -> Scheme | None:
+        instruction = self._instruction(BF16, BF16, F32)
+        if any(value.element is not F32 for value in op.operands):
+            return None
+        if not weights:  # Rounding a cache anew for each token would cost more than it saves.
+            return Scheme(Activations.ROUNDED) if instruction and not self.has_state else None
+        if has_windows(op) and self._winograd_is_faster(op, instruction):
+            return None
+        return Scheme(Activations.ROUNDED if instruction else Activations.EXACT, weights, 16)
