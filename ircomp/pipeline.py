@@ -121,6 +121,12 @@ def run_passes(
     return module
 
 
+def in_precision(module: Module, options: Options) -> Module:
+    """``module`` with the loss that the options permit, for what does not run the pipeline."""
+    passes = [] if options.precision == "f32" else passes_until("lower-precision")
+    return run_passes(module, passes, options)
+
+
 def generate(
     module: Module,
     options: Options,

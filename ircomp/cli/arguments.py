@@ -7,7 +7,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-PRECISIONS = ("f32", "bf16", "int8", "int4")
+#: As in `targets/options.py`, which is too slow to import for --help.
+_PRECISIONS = ("f32", "bf16", "int8", "int4")
 _TARGET = "host (the default), or GCC's -march spelling; see `ircomp targets`"
 
 
@@ -65,7 +66,7 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--dim": _repeated("NAME=SIZE", "fix a dynamic dim of a model", type=dim),
     "--state": _repeated("IN=OUT", "keep result OUT as the next call's argument IN", type=pair),
     "--precision": {
-        "choices": PRECISIONS,
+        "choices": _PRECISIONS,
         "default": "f32",
         "help": "what contractions may lose; the default, f32, is exact",
     },
@@ -125,11 +126,13 @@ def parser() -> argparse.ArgumentParser:
     modes.add_argument("--interpret", action="store_true", help="use the NumPy reference")
     modes.add_argument("--profile", action="store_true", help="print the time of each dispatch")
 
-    command(
+    sub = command(
         "check",
         "compare the compiled code with the source's own runtime, and time it",
         "file --function --input --threads --target --dim --parameters",
     )
+    lower = "compare that precision with f32 instead"
+    sub.add_argument("--precision", **_repeated("P", lower, choices=_PRECISIONS))
 
     sub = command("opt", "run passes and print the IR", "--target SOURCE --tile")
     sub.add_argument("file", nargs="?", **_SHARED["file"])

@@ -6,8 +6,8 @@ import re
 import sys
 import timeit
 from argparse import Namespace
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ircomp import frontends
 from ircomp.backend.library import jit
@@ -53,15 +53,17 @@ def _rounds_to_levels(module: Module) -> bool:
     )
 
 
-def run(args: Namespace) -> int:
-    options = Options(files.load_target(args.target))
+class _Trial(NamedTuple):
+    results: list[Array]
+    seconds: float
+    weights: int
+
+
+def _try(
+    module: Module, signature: Signature, inputs: Sequence[Array], args: Namespace, precision: str
+) -> _Trial:
+    options = Options(files.load_target(args.target), precision=precision)
     with compiling() as step:
-        module = files.load_module(args)
-        signature = files.choose_function(files.signatures_of(module), args.function)
-        module, inputs = (
-            files.only(module, signature.name),
-            files.load_inputs(signature, args.input),
-        )
         generated = generate(module, options, step)[0]
         step("machine-code")
         function = jit(generated, args.threads)[signature.name]
@@ -70,6 +72,38 @@ def run(args: Namespace) -> int:
         once = timeit.timeit(lambda: function(*inputs), number=1)
         calls = max(_FEWEST_CALLS, min(1000, int(_SECONDS / once)))
         seconds = min(timeit.repeat(lambda: function(*inputs), number=1, repeat=calls))
+    return _Trial(found, seconds, generated.weights.size)
+
+
+def _precision_rows(signature: Signature, trials: dict[str, _Trial]) -> Iterator[list[str]]:
+    """Each result of each precision, against that of f32."""
+    exact = trials["f32"]
+    yield ["precision", "ms", "speed", "weights", "result", "error", "cosine"]
+    for name, (results, seconds, weights) in trials.items():
+        lead = [
+            name,
+            f"{seconds * 1e3:.3f}",
+            f"{exact.seconds / seconds:.2f}x",
+            quantity(weights, "B"),
+        ]
+        for port, ours, theirs in zip(signature.results, results, exact.results):
+            apart = difference(ours, theirs) if ours.shape == theirs.shape else None
+            cells = [f"{apart.norm:.2g}", f"{apart.cosine:.6f}"] if apart else ["other shape", ""]
+            yield [*lead, printable(port.name), *cells]
+            lead = [""] * len(lead)
+
+
+def run(args: Namespace) -> int:
+    module = files.load_module(args)
+    signature = files.choose_function(files.signatures_of(module), args.function)
+    module, inputs = files.only(module, signature.name), files.load_inputs(signature, args.input)
+    precisions = dict.fromkeys(["f32", *args.precision])
+    trials = {name: _try(module, signature, inputs, args, name) for name in precisions}
+    if args.precision:
+        print(f"Against f32{'' if args.input else ', on random inputs'}:")
+        print("\n".join(table(list(_precision_rows(signature, trials)), "<>>><>>")))
+        return 0
+    found, seconds, weights = trials["f32"]
     source, expected = _expected(args.file, module, signature, inputs)
     allowed = _QUANTIZED_ERROR if _rounds_to_levels(module) else None
     rows, agrees = [["result", "type", "error", "relative", "cosine", ""]], True
@@ -88,7 +122,7 @@ def run(args: Namespace) -> int:
         rows.append([printable(port.name), type_text(ours.shape, port.element), *cells])
     print(f"Against {source}{'' if args.input else ', on random inputs'}:")
     print("\n".join(table(rows, "<<>>><")))
-    print(f"{seconds * 1e3:.3f} ms a call, {quantity(generated.weights.size, 'B')} of weights")
+    print(f"{seconds * 1e3:.3f} ms a call, {quantity(weights, 'B')} of weights")
     if random.COUNTER in module.globals:
         print("note: the model draws random numbers, which no two runtimes share", file=sys.stderr)
     return 0 if agrees else 1

@@ -74,7 +74,7 @@ def _call_text(args: Namespace) -> tuple[Signature, Any]:
     from ircomp.backend.library import jit
     from ircomp.cli.compiling import compiling
     from ircomp.interp import Interpreted
-    from ircomp.pipeline import generate, passes_until, run_passes
+    from ircomp.pipeline import generate, in_precision
     from ircomp.report.profile import profile_text
     from ircomp.targets import Options
 
@@ -86,8 +86,7 @@ def _call_text(args: Namespace) -> tuple[Signature, Any]:
         inputs = _arguments(args, signature)
         options = Options(target, precision=args.precision, profile=args.profile)
         if args.interpret:
-            if args.precision != "f32":
-                module = run_passes(module, passes_until("lower-precision"), options, step)
+            module = in_precision(module, options)
             step("interpret")
             return signature, Interpreted(module, target)[signature.name](*inputs)
         generated, (lowered,) = generate(files.only(module, signature.name), options, step)

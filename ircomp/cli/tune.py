@@ -32,11 +32,16 @@ class _Build:
     """One compilation, whose dispatches are timed."""
 
     def __init__(
-        self, module: Module, target: Target, choices: Mapping[str, Choice], threads: int | None
+        self,
+        module: Module,
+        target: Target,
+        choices: Mapping[str, Choice],
+        args: argparse.Namespace,
     ) -> None:
         target = replace(target, tuning=tuple(choices.items()))
-        generated, (lowered,) = generate(module, Options(target, profile=True))
-        self.program = jit(generated, threads)
+        options = Options(target, precision=args.precision, profile=True)
+        generated, (lowered,) = generate(module, options)
+        self.program = jit(generated, args.threads)
         self.key_of: dict[int, str] = {}
         self.blocks: dict[str, Choice] = {}
         for counter, versions in enumerate(lowered.dispatches.values()):
@@ -68,13 +73,13 @@ def run(args: argparse.Namespace) -> int:
     module, target = files.load_module(args), files.load_target(args.target)
     signature = files.choose_function(files.signatures_of(module), args.function)
     module, inputs = files.only(module, signature.name), files.load_inputs(signature, args.input)
-    usual = _Build(module, target, {}, args.threads)
+    usual = _Build(module, target, {}, args)
     # Each round tries one candidate for every contraction at once.
     rounds = list(zip(*(blocking.candidate_choices(blocks) for blocks in usual.blocks.values())))
     best: dict[str, tuple[float, Choice]] = {}
     for candidates in tqdm(rounds, "tuning", unit="candidate", disable=None, leave=False):
         choices = dict(zip(usual.blocks, candidates))
-        builds = [usual, _Build(module, target, choices, args.threads)]
+        builds = [usual, _Build(module, target, choices, args)]
         before, after = _compare(builds, signature.name, inputs)
         for key, choice in choices.items():
             if 0 < after[key] < before[key] * best.get(key, (_MARGIN,))[0]:

@@ -18,6 +18,8 @@ class Difference(NamedTuple):
     cosine: float
     #: How many elements are further apart than is allowed.
     wrong: int
+    #: The norm of the difference over that of the expected values.
+    norm: float
 
 
 def difference(found: Array, expected: Array, allowed: float | None = None) -> Difference:
@@ -32,10 +34,11 @@ def difference(found: Array, expected: Array, allowed: float | None = None) -> D
         a, b = a[finite] / (scale or 1), b[finite] / (scale or 1)
         lengths = np.linalg.norm(a) * np.linalg.norm(b)
         cosine = float(np.vdot(a, b).real / lengths) if lengths else float(not largest)
+        norm = float(np.linalg.norm(a - b) / (np.linalg.norm(b) or 1))
     if allowed is None and not is_exact:
         allowed = float(float_info(expected.dtype).eps) ** 0.5
     wrong = len(distance) if allowed is None else int((~(distance <= scale * allowed)).sum())
-    return Difference(largest, largest / (scale or 1), cosine, wrong)
+    return Difference(largest, largest / (scale or 1), cosine, wrong, norm)
 
 
 def verdict(found: Sequence[Array], expected: Sequence[Array]) -> str:

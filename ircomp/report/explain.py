@@ -58,6 +58,8 @@ class DispatchReport:
     layouts: list[tuple[str, Tiling]] = field(default_factory=list)
     not_fused: list[str] = field(default_factory=list)
     not_tiled: list[str] = field(default_factory=list)
+    #: For each contraction: the types that it multiplies and sums in.
+    precisions: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -136,6 +138,16 @@ def _plain_shapes(op: Op, encoding: Encoding, body: Block) -> list[tuple[Size, .
     return [tuple(i + 1 for i in corner) for corner in corners]
 
 
+def _precision(op: Op, encoding: Encoding, strategy: str) -> str:
+    signs = ("u" if unsigned else "" for unsigned in encoding.unsigned)
+    stored = " × ".join(sign + type.name for sign, type in zip(signs, encoding.element_types))
+    if strategy == "scaled":
+        return f"{stored}, summed in i32 for each group, and then in f32 with its scales"
+    multiplied = [value.element for value in op.operands[:2]]
+    is_widened = multiplied != list(encoding.element_types[:2])
+    return f"{stored}, {'dequantized and ' if is_widened else ''}summed in {op.result.element}"
+
+
 class _Reporter:
     def __init__(
         self, lowered: LoweredFunction, target: Target, inputs: Sequence[Array] | None
@@ -172,12 +184,13 @@ class _Reporter:
             if kernel and kernel.encoding:
                 extents, *shapes = _plain_shapes(op, kernel.encoding, body)
                 for number, role in enumerate(("lhs", "rhs", "result")):
-                    element = op.operands[number].element
+                    element = kernel.encoding.element_types[number]
                     encoding = replace(kernel.encoding, operand=number)
                     layout = resolve(TensorType(shapes[number], element, encoding), self.target)
                     shape = self.sizes.numbers(shapes[number])
                     report.layouts.append((role, Tiling(shape, element.name, layout)))
                 unpadded[op.result.shape] = shapes[2]
+                report.precisions.append(_precision(op, kernel.encoding, kernel.strategy))
                 report.not_tiled += filter(None, [kernel.why_untiled])
             elif as_contraction(op):
                 report.not_tiled.append("it uses each element once, so packing would gain nothing")

@@ -47,6 +47,7 @@ def facts(dispatch: DispatchReport) -> list[tuple[str, str]]:
             "runs",
             "in a loop or branch; the figures are for one time" if dispatch.conditional else "",
         ),
+        *(("precision", text) for text in dispatch.precisions),
         *((role, str(tiling)) for role, tiling in dispatch.layouts),
         *(("kernel", _kernel(matrix)) for matrix in dispatch.matrices),
         ("kernel", "vector loops on the tiles" if is_tiled and not dispatch.matrices else ""),

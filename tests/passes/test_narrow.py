@@ -212,8 +212,8 @@ def test_zero_points_of_any_size():
     [
         (0, -5, "i8 i8 i32"),
         (-128, 127, "i8 i8 i32"),
-        (127, -128, "i16 i8 i32"),
-        (7, 3, "i16 i8 i32"),
+        (127, -128, "i8 i8 i32"),
+        (7, 3, "i8 i8 i32"),
     ],
 )
 def test_quantized_convolution(za, zb, factors):

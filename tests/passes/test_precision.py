@@ -2,7 +2,9 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
+from commands import output
 from onnx_models import by_reference, model_of, node
 from other_cpus import Unavailable, run_somewhere
 
@@ -278,3 +280,19 @@ def test_an_unknown_precision_is_an_error():
     with pytest.raises(ircomp.Error, match="unknown precision 'fp8': choose f32, bf16"):
         ircomp.compile(linear(normal(4, 4)), precision="fp8")
     assert Options(host_target()).precision == "f32"
+
+
+def test_the_commands_take_a_precision(tmp_path):
+    x, w, path = normal(5, 64), normal(64, 48), tmp_path / "model.onnx"
+    onnx.save(linear(w), path)
+    np.save(tmp_path / "x.npy", x)
+    given = ["--input", tmp_path / "x.npy"]
+    text = output("check", path, "--precision", "int8", "--precision", "int4", *given)
+    rows = {row.split()[0]: row.split() for row in text.splitlines()[2:]}
+    assert list(rows) == ["f32", "int8", "int4"] and float(rows["f32"][-2]) == 0
+    for mode in ([], ["--interpret"]):
+        output("run", path, "--precision", "int4", *given, *mode, "--output", tmp_path / "y.npy")
+        loss = error(np.load(tmp_path / "y.npy"), x @ w)
+        assert loss == pytest.approx(float(rows["int4"][-2]), rel=0.05) and loss > 0.01
+    explained = output("explain", path, "--precision", "int4", "--target", "x86-64-v3")
+    assert "i8 × ui4, summed in i32 for each group" in explained and "2x32x48xi4" in explained
