@@ -13,11 +13,21 @@ from ircomp.analysis import access
 from ircomp.analysis.bodies import is_reduction, tensor_ops
 from ircomp.ir import Block, Op, Value, index
 from ircomp.ops.control import Dispatch, For, If, While
-from ircomp.ops.movement import AnyReshape, Concat, Index, InsertSlice, Movement, Piece, Unpack
+from ircomp.ops.movement import (
+    AnyReshape,
+    Concat,
+    ExtractSlice,
+    Index,
+    InsertSlice,
+    Movement,
+    Piece,
+    Unpack,
+)
 from ircomp.ops.tensor import Barrier, Dim, Insert
 
 #: How many ops may move ahead of an update, so that their reads come first.
 _MOST_MOVED = 64
+_Viewing = AnyReshape | Unpack | ExtractSlice
 
 
 def storage(value: Value) -> Value:
@@ -112,15 +122,20 @@ def appended_to(dispatch: Op) -> tuple[Value, Op] | None:
     only_moves = all(isinstance(op.kind, Movement) for op in after if op.result in reached)
     if result not in reached or not only_moves or any(map(is_reduction, ops)):
         return None
-    source, path = Piece(concat.operands[0], at), [concat]
-    while (op := source.value.owner) in ops and op and isinstance(op.kind, AnyReshape | Unpack):
+    source = placed = Piece(concat.operands[0], at)
+    path = [concat]
+    while (op := source.value.owner) in ops and op and isinstance(op.kind, _Viewing):
         (source,) = op.kind.pull(op, source.at)
+        placed = placed if isinstance(op.kind, AnyReshape) else source  # A reshape keeps places.
         path.append(op)
     large, passed = storage(source.value), {op.operands[0] for op in path}
     others = [*concat.operands[1:], *(v for op in ops if op not in path for v in op.inputs)]
     if op in ops or any(value in passed or storage(value) is large for value in others):
         return None
-    places = (index.linearize(x.at, x.value.shape) for x in (source, reached[result]))
+    wholes = (op.operands[0] for op in path if isinstance(op.kind, ExtractSlice))
+    if not all(all(map(index.at_most, whole.shape, concat.result.shape)) for whole in wholes):
+        return None  # What was cut off would stay behind in the padding.
+    places = (index.linearize(x.at, x.value.shape) for x in (placed, reached[result]))
     return (large, concat) if len(set(places)) == 1 else None
 
 

@@ -13,14 +13,15 @@ from ircomp.ir import I1, I64, INDEX, AffineMap, Requirement, Size, index
 from ircomp.lib.control import repeat, unless_empty
 from ircomp.lib.folding import as_extent, size_of
 from ircomp.lib.formula import Term, loop_index, size_term
-from ircomp.lib.movement import concatenate, wrapped
-from ircomp.lib.reductions import sum_of, widened
+from ircomp.lib.movement import concatenate, pad_axis, wrapped
+from ircomp.lib.reductions import maximum_of, minimum_of, sum_of, widened
 from ircomp.lib.tensor import Formula, Tensor, apply, broadcast_map, full, structured
 from ircomp.ops import build
 from ircomp.ops.builder import require
 from ircomp.ops.control import Assert
 from ircomp.ops.scalar import scalar_of
 from ircomp.ops.scan import SCANNED, Scan
+from ircomp.ops.tensor import Barrier
 
 #: For a position in a batch: where its window starts, and how a new and an old element merge.
 Place: TypeAlias = Callable[[Sequence[Term]], tuple[Sequence[Size], Formula]]
@@ -175,6 +176,29 @@ def put_runs(x: Tensor, runs: Tensor, starts: Tensor, axis: int) -> Tensor:
 
     window = [1, *x.resized(axis, runs.shape[axis])[1:]]
     return scatter(x, runs, x.shape[:1], window, place)
+
+
+def append_runs(x: Tensor, runs: Tensor, starts: Tensor, axis: int, length: Size) -> Tensor:
+    """Like ``put_runs``, but the result has ``length`` along the axis, and zeros after each run.
+    It is a concatenation to the part that no run touches, so state grows where it lies."""
+    b, old, count = x.b, x.shape[axis], runs.shape[axis]
+    build.assert_shape(b, x.without(axis), runs.without(axis), "the update has other sizes")
+    first, last = (f(starts, [0], keep=False).at() for f in (minimum_of, maximum_of))
+    fits = (first >= 0) & (last <= size_term(b, length - count).cast(last.type))
+    b.add(Assert("the update does not fit in the cache"), [fits.value])
+    kept = as_extent(b, size_of(first.min(size_term(b, old).cast(first.type))))
+    x = x.reshape(runs.resized(axis, old))
+
+    def element(before: Term) -> Term:
+        at = [loop_index(b, n) for n in range(x.rank)]
+        at[axis] += size_term(b, kept) - starts.at(at[0]).cast(INDEX)
+        own = (at[axis] < size_term(b, count)).select(runs.at(*at), 0)
+        return (at[axis] < 0).select(before, own)
+
+    rest = apply(element, pad_axis(x.slice(axis, kept, old - kept), axis, 0, length - old))
+    # Fused into the concatenation, this would read the memory that is being overwritten.
+    rest = rest.like(b.value(Barrier(), rest.value)).reshape(rest.shape)
+    return concatenate([x.slice(axis, 0, kept), rest], axis)
 
 
 def flat_nonzero(x: Tensor) -> Tensor:

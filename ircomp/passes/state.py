@@ -15,6 +15,14 @@ from ircomp.ops.control import Call, Dispatch, For, GlobalLoad, GlobalStore, If,
 from ircomp.ops.rewrite import Rewriter
 from ircomp.passes.common import inline_call
 
+#: The global of a ``--state`` pair is called after its argument, behind this.
+PAIR_PREFIX = "state."
+
+
+def other_sizes(name: str) -> str:
+    """The message for a call that does not fit what earlier ones left in a global."""
+    return f"the state {name.removeprefix(PAIR_PREFIX)!r} has other sizes until a reset"
+
 
 class _Threader(Rewriter):
     """``current`` holds the value that each global has at the op being visited."""

@@ -17,11 +17,19 @@ from ircomp.ir import Block, Encoding, Module, Op, TensorType, Value, index
 from ircomp.ops import build
 from ircomp.ops.control import GlobalLoad, GlobalStore
 from ircomp.ops.encoding import SetEncoding, UnsetEncoding
-from ircomp.ops.movement import Concat
+from ircomp.ops.movement import AnyReshape, Concat, ExtractSlice
 from ircomp.ops.rewrite import Rewriter
 from ircomp.ops.structured import generic_of
+from ircomp.ops.tensor import Dim
+from ircomp.passes.state import other_sizes
 from ircomp.plan.encodings import channels_last
 from ircomp.plan.kernels import encoding_of
+
+
+def _extended(concat: Op) -> Value:
+    """The first piece, or the tensor that it is a slice of."""
+    op = concat.operands[0].owner
+    return (op if op and isinstance(op.kind, ExtractSlice) else concat).operands[0]
 
 
 def _appends(block: Block) -> Iterator[tuple[str, Op]]:
@@ -30,7 +38,7 @@ def _appends(block: Block) -> Iterator[tuple[str, Op]]:
     for op in block.ops:
         concat = op.operands[0].owner if isinstance(op.kind, GlobalStore) else None
         if concat and isinstance(concat.kind, Concat) and isinstance(op.kind, GlobalStore):
-            old, loaded = concat.operands[0], unshaped(concat.operands[0])
+            old, loaded = _extended(concat), unshaped(_extended(concat))
             is_own = isinstance(loaded.kind, GlobalLoad) and loaded.kind.symbol == op.kind.symbol
             if is_own and str(old.type) == str(loaded.type) == str(concat.result.type):
                 yield op.kind.symbol, concat
@@ -54,6 +62,7 @@ class _Encoder(Rewriter):
     def __init__(self, encodings: dict[str, Encoding], appends: dict[Op, str]) -> None:
         super().__init__()
         self.encodings, self.appends = encodings, appends
+        self.extended = {_extended(concat): name for concat, name in appends.items()}
         #: The encoded tensor that each plain one was taken from.
         self.encoded: dict[Value, Value] = {}
 
@@ -62,15 +71,13 @@ class _Encoder(Rewriter):
         self.encoded[plain] = encoded
         return plain
 
-    def _renamed(self, old: Value, name: str) -> Value:
-        """The loaded state, with the symbols that ``old`` has for its extents."""
-        loaded, shape = self.encoded[self[unshaped(old)]], self[old].shape
+    def _renamed(self, reshape: Op, name: str) -> Value:
+        """The loaded state, with the symbols that ``reshape`` gives its extents."""
+        loaded, shape = self.encoded[self[unshaped(reshape.result)]], self.copy(reshape)[0].shape
         differing = [(own, new) for own, new in zip(loaded.shape, shape) if own != new]
         exists = index.minimum(index.product(loaded.shape), 1)
         for own, new in differing[1:]:  # The reshape itself checks the first.
-            build.assert_equal(
-                self, own * exists, new * exists, f"the state {name} has other sizes"
-            )
+            build.assert_equal(self, own * exists, new * exists, other_sizes(name))
         return self._plain(build.reshape(self, loaded, shape))
 
     def visit(self, op: Op) -> Sequence[Value]:
@@ -78,13 +85,20 @@ class _Encoder(Rewriter):
         if isinstance(kind, GlobalLoad) and kind.symbol in self.encodings:
             type = op.result.tensor.encoded(self.encodings[kind.symbol])
             return [self._plain(self.value(GlobalLoad(kind.symbol, type)))]
+        if isinstance(kind, Dim) and operands[0] in self.encoded:  # Spares it a plain copy.
+            return self.copy(op, [self.encoded[operands[0]], *operands[1:]])
         if isinstance(kind, GlobalStore) and kind.symbol in self.encodings:
             encoding, known = self.encodings[kind.symbol], self.encoded.get(operands[0])
             is_ready = known and known.tensor.encoding == encoding
             stored = known if known and is_ready else self.value(SetEncoding(encoding), *operands)
             return self.add(kind, [stored])
+        if (
+            isinstance(kind, AnyReshape)
+            and (name := self.extended.get(op.result)) in self.encodings
+        ):
+            return [self._renamed(op, name)]
         if (name := self.appends.get(op)) in self.encodings:
-            (joined,) = self.copy(op, [self._renamed(op.operands[0], name), *operands[1:]])
+            (joined,) = self.copy(op)
             return [self._plain(self.value(SetEncoding(self.encodings[name]), joined))]
         return self.copy(op)
 

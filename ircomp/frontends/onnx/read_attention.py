@@ -11,7 +11,7 @@ from ircomp import lib
 from ircomp.frontends.onnx.readers import Node, known, microsoft, reads, size
 from ircomp.ir import F32, I1, I64, INDEX, Size, index
 from ircomp.lib.formula import Term
-from ircomp.lib.indexing import put_runs
+from ircomp.lib.indexing import append_runs, put_runs
 from ircomp.lib.tensor import Tensor
 from ircomp.ops import build
 from ircomp.ops.builder import Builder, require
@@ -200,16 +200,25 @@ def group_query_attention(
         positions = positions or _counting_from(starts, count)
         query, key = (_rotated(x, cos, sin, positions, rotary_interleaved) for x in (query, key))
 
-    def written(past: Tensor | None, new: Tensor) -> Tensor:
-        cache = past or new.slice(2, 0, 0)
-        longer = lib.pad_axis(cache, 2, 0, index.maximum(total - cache.shape[2], 0))
-        return put_runs(longer, new, starts, 2)
-
-    key, value = written(past_key, key), written(past_value, value)
+    past_key, past_value = past_key or key.slice(2, 0, 0), past_value or value.slice(2, 0, 0)
+    build.assert_equal(b, past_key.shape[2], past_value.shape[2], "the pasts differ in length")
+    room = past_key.shape[2] + index.maximum(total - past_key.shape[2], 0)
+    if isinstance(past_key.shape[2], int):
+        key, value = (
+            put_runs(lib.pad_axis(past, 2, 0, room - past.shape[2]), new, starts, 2)
+            for past, new in ((past_key, key), (past_value, value))
+        )
+        read = total
+    else:  # As state this may grow, and is then stored for the products that read all of it.
+        key, value = (
+            append_runs(past.reshape(past.resized(2, past_key.shape[2])), new, starts, 2, room)
+            for past, new in ((past_key, key), (past_value, value))
+        )
+        read = room
     left = local_window_size - 1 if local_window_size > 0 else -1
     masks = [
-        _window_mask(b, count, total, starts, left, 0),
-        *([added.slice(3, 0, total)] if added else []),
+        _window_mask(b, count, read, starts, left, 0),
+        *([lib.pad_axis(added.slice(3, 0, total), 3, 0, read - total)] if added else []),
     ]
-    used = key.slice(2, 0, total), value.slice(2, 0, total)
+    used = key.slice(2, 0, read), value.slice(2, 0, read)
     return lib.join_heads(lib.attention(query, *used, masks, scale or None, softcap)), key, value
