@@ -55,6 +55,13 @@ def test_library(release, tmp_path):
     (tmp_path / "old.so").write_bytes(contents(release, "library.so"))
     check_machine_code(lambda: ircomp.load(tmp_path / "old.so")["main"])
 
+    def in_a_new_context():
+        context = ircomp.load(tmp_path / "old.so").context()
+        context.reset()
+        return context["main"]
+
+    check_machine_code(in_a_new_context)
+
 
 def test_tuning_file(release):
     flags = "--target", "x86-64-v3", "--tuning", release / "tuning.json"

@@ -58,6 +58,7 @@ def _compare(builds: Sequence[_Build], name: str, inputs: Sequence[Array]) -> li
     until = time.perf_counter() + _SECONDS
     while time.perf_counter() < until or len(runs[0]) < _LEAST_RUNS:
         for build, counters in zip(builds, runs):
+            build.program.reset()
             with stoppable():
                 build.program[name](*inputs)
             counters.append(build.program.counters())

@@ -35,11 +35,14 @@ class Version(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class LoweredFunction:
     function: Function
-    #: The module's globals.
-    state: Mapping[str, Type]
+    module: Module
     buffers: dict[Value, int]
     #: The first version whose bounds hold is run. The last is the general one.
     dispatches: dict[Op, list[Version]]
+
+    @property
+    def state(self) -> Mapping[str, Type]:
+        return self.module.globals
 
 
 class _Specializer(Builder):
@@ -121,16 +124,16 @@ class _Lowerer:
             for version in versions
         ]
 
-    def function(self, function: Function, state: Mapping[str, Type]) -> LoweredFunction:
-        buffers, dispatches = planned_buffers(function.body, list(state)), {}
+    def function(self, function: Function, module: Module) -> LoweredFunction:
+        buffers, dispatches = planned_buffers(function.body, list(module.globals)), {}
         for op in function.body.walk():
             if isinstance(op.kind, Dispatch):
                 in_place = is_in_place(op, buffers) or is_appended_in_place(op, buffers)
                 dispatches[op] = self.versions(op, in_place)
-        return LoweredFunction(function, state, buffers, dispatches)
+        return LoweredFunction(function, module, buffers, dispatches)
 
 
 def lower_module(module: Module, options: Options) -> list[LoweredFunction]:
     """``module`` has been through all the passes."""
     lowerer = _Lowerer(options)
-    return [lowerer.function(function, module.globals) for function in module.functions]
+    return [lowerer.function(function, module) for function in module.functions]

@@ -14,6 +14,7 @@ from ircomp.ops import build
 from ircomp.ops.builder import Builder, require
 from ircomp.ops.control import Call, GlobalLoad, GlobalStore, If
 from ircomp.ops.rewrite import Rewriter
+from ircomp.passes.state import PAIR_PREFIX, other_sizes
 from ircomp.runtime.signature import Signature
 
 
@@ -25,9 +26,8 @@ def _matches(signature: Signature, patterns: Mapping[str, str]) -> dict[int, int
     names = f"the arguments are {_listed(arguments)}, and the results are {_listed(results)}"
     pairs: dict[int, int] = {}
     for taken, given in patterns.items():
-        require(
-            taken.count("*") == given.count("*"), f"{taken}={given} needs as many * on each side"
-        )
+        is_even = taken.count("*") == given.count("*")
+        require(is_even, f"{taken}={given} needs as many * on each side: {names}")
         pattern = re.compile("(.*)".join(map(re.escape, taken.split("*"))), re.DOTALL)
         found = [
             (n, match) for n, name in enumerate(arguments) if (match := pattern.fullmatch(name))
@@ -70,14 +70,14 @@ def _loaded(
         n if isinstance(n, int) else known.setdefault(n, own)
         for n, own in zip(type.shape, state.shape)
     ]
-    if not is_growing and tuple(shape) != state.shape:
-        is_new = size_term(b, index.product(state.shape)).equals(0)
-        zeros = b.block([], lambda: [build.full(b, shape, type.element, 0)])
-        (state,) = b.add(If(), [is_new.value], [zeros, b.block([], lambda: [state])])
-    volume = index.product(state.shape)
+    exists = index.minimum(index.product(state.shape), 1)
     for own, wanted in zip(state.shape, shape):  # An empty state takes any extents.
-        checked = index.minimum(volume, 1)
-        build.assert_equal(b, own * checked, wanted * checked, f"the state {name} has other sizes")
+        build.assert_equal(b, own * exists, wanted * exists, other_sizes(name))
+    if not is_growing and tuple(shape) != state.shape:
+        # The first branch's buffer is the result's, so a state that exists does not move.
+        kept = b.block([], lambda: [state])
+        zeros = b.block([], lambda: [build.full(b, shape, type.element, 0)])
+        (state,) = b.add(If(), [size_term(b, exists).equals(1).value], [kept, zeros])
     return build.reshape(b, state, shape)
 
 
@@ -87,7 +87,7 @@ def _with_pairs(
     b, old, signature = Rewriter(), function.body, signature_of(function)
     kept = [n for n in range(len(old.args)) if n not in pairs]
     returned = [n for n in range(len(old.results)) if n not in pairs.values()]
-    names = {n: f"state.{signature.arguments[n].name}" for n in pairs}
+    names = {n: f"{PAIR_PREFIX}{signature.arguments[n].name}" for n in pairs}
     for n, name in names.items():
         require(name not in variables, f"there is a global @{name} already")
         variables[name] = old.args[n].type
@@ -116,6 +116,11 @@ def with_state(module: Module, patterns: Mapping[str, str] | None) -> Module:
     """The pairs are those of the only public function, or else of ``main``."""
     if not patterns:
         return module
+    require(
+        isinstance(patterns, Mapping)
+        and all(isinstance(name, str) for pair in patterns.items() for name in pair),
+        'state must map names of arguments to names of results, as in {"past.*": "present.*"}',
+    )
     public = [function for function in module.functions if function.public]
     chosen = next((f for f in public if f.name == "main" or len(public) == 1), None)
     if chosen is None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from ircomp.analysis.access import volume
 from ircomp.analysis.bodies import as_contraction, is_copy, is_elementwise, is_reduction, tensor_ops
-from ircomp.analysis.overwrites import storage
+from ircomp.analysis.overwrites import appended_to, storage
 from ircomp.analysis.uses import users_in
 from ircomp.errors import Location
 from ircomp.ir import Array, Block, Encoding, LoopRoles, Op, Size, TensorType, Value, index
@@ -20,7 +20,13 @@ from ircomp.ops.structured import Generic, generic_of, loop_extents
 from ircomp.ops.tensor import Empty, Extract
 from ircomp.plan.blocking import Blocks, MatrixProblem
 from ircomp.plan.layouts import resolve
-from ircomp.plan.memory import CALLERS_MEMORY, byte_size, element_bits, is_in_place
+from ircomp.plan.memory import (
+    CALLERS_MEMORY,
+    byte_size,
+    element_bits,
+    is_appended_in_place,
+    is_in_place,
+)
 from ircomp.report.layouts import Tiling
 from ircomp.report.sizes import Sizes, total
 from ircomp.report.text import type_text
@@ -55,6 +61,8 @@ class DispatchReport:
     operations: int | None
     bytes: int | None
     matrices: list[MatrixReport]
+    #: Whether it extends state where that lies.
+    appends: bool
     layouts: list[tuple[str, Tiling]] = field(default_factory=list)
     not_fused: list[str] = field(default_factory=list)
     not_tiled: list[str] = field(default_factory=list)
@@ -152,7 +160,8 @@ class _Reporter:
     def __init__(
         self, lowered: LoweredFunction, target: Target, inputs: Sequence[Array] | None
     ) -> None:
-        self.lowered, self.target, self.sizes = lowered, target, Sizes(lowered.function, inputs)
+        self.lowered, self.target = lowered, target
+        self.sizes = Sizes(lowered.module, lowered.function, inputs)
         self.numbers = {op: n for n, op in enumerate(lowered.dispatches)}
         self.unconditional = set(lowered.function.body.ops)
 
@@ -163,6 +172,11 @@ class _Reporter:
         for value in body.results:
             written = value.owner.operands[0] if in_place and value.owner else value
             counts.append((value, index.product(written.shape)))
+        appends = is_appended_in_place(dispatch, self.lowered.buffers)
+        if appends and (found := appended_to(dispatch)):
+            old, concat = found
+            counts = [(v, count) for v, count in counts[:-1] if storage(v) is not old]
+            counts += [(piece, index.product(piece.shape)) for piece in concat.operands[1:]]
         bits = (count * element_bits(v) for v, count in counts)
         return self.sizes.number(index.total(bits) // 8)
 
@@ -219,6 +233,7 @@ class _Reporter:
             operations=None,
             bytes=self.bytes(op),
             matrices=[self.matrix(*m) for launch in general.launches for m in launch.matrices],
+            appends=is_appended_in_place(op, self.lowered.buffers),
             not_fused=list(op.kind.notes),
         )
         self.add_work(report, op.regions[0])

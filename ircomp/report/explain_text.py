@@ -48,6 +48,7 @@ def facts(dispatch: DispatchReport) -> list[tuple[str, str]]:
             "in a loop or branch; the figures are for one time" if dispatch.conditional else "",
         ),
         *(("precision", text) for text in dispatch.precisions),
+        ("state", "appended to in place" if dispatch.appends else ""),
         *((role, str(tiling)) for role, tiling in dispatch.layouts),
         *(("kernel", _kernel(matrix)) for matrix in dispatch.matrices),
         ("kernel", "vector loops on the tiles" if is_tiled and not dispatch.matrices else ""),

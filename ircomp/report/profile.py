@@ -39,6 +39,7 @@ def _fastest(program: Compiled, call: Callable[[], object]) -> tuple[Array, floa
     whole: list[float] = []
     counters, end = [], time.perf_counter() + _SECONDS
     while len(whole) < _FEWEST_CALLS or time.perf_counter() < end:
+        program.reset()
         start = time.perf_counter()
         call()
         whole.append(time.perf_counter() - start)

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from ircomp.interp.machine import Machine
-from ircomp.ir import Array, Function, Leaf, Op, Size, Symbol, Value, index
+from ircomp.ir import Array, Function, Leaf, Module, Op, Size, Symbol, Value, index
 from ircomp.ops.scalar import is_wide_integer
 from ircomp.plan import blocking
 
 
 class Sizes:
-    """For a call on one thread. Without ``inputs``, what depends on them is None."""
+    """For a first call, on one thread. Without ``inputs``, what depends on them is None."""
 
-    def __init__(self, function: Function, inputs: Sequence[Array] | None) -> None:
-        self._function, self._not_run = function, inputs
+    def __init__(self, module: Module, function: Function, inputs: Sequence[Array] | None) -> None:
+        self._module, self._function, self._not_run = module, function, inputs
         self._known: dict[Leaf, Size] = {blocking.THREADS: 1}
         self._learn(function.body.args, inputs or ())
 
@@ -35,7 +35,9 @@ class Sizes:
         if not isinstance(found, int) and self._not_run is not None:
             # The size depends on data or on arithmetic, so only running the function can tell.
             inputs, self._not_run = self._not_run, None
-            Machine(observe=self._observe).block(self._function.body, inputs)
+            machine = Machine(self._module, observe=self._observe)
+            machine.initialize()
+            machine.block(self._function.body, inputs)
             return self.number(size)
         return found if isinstance(found, int) else None
 
