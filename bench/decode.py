@@ -40,6 +40,8 @@ from typing import Any
 import numpy as np
 
 PROMPT, LATE, TIMED, SCORED = 128, 1024, 32, 128
+#: The arguments besides the caches, with the names of their dynamic dims.
+INPUTS = {"input_ids": "length", "attention_mask": "total_length", "position_ids": "length"}
 
 
 @dataclass
@@ -97,9 +99,9 @@ def export(repository: str, out: Path) -> None:
     )
     torch.onnx.export(
         Step().eval(), example, out / "model.onnx", verbose=False,
-        input_names=["input_ids", "attention_mask", "position_ids", *(f"past_key_values.{n}" for n in names)],
-        output_names=["logits", *(f"present.{n}" for n in names)],
-        dynamic_shapes=({1: "length"}, {1: "total_length"}, {1: "length"}, [{2: "past_length"}] * len(past)),
+        input_names=[*INPUTS, *(f"past_key_values.{name}" for name in names)],
+        output_names=["logits", *(f"present.{name}" for name in names)],
+        dynamic_shapes=(*({1: dim} for dim in INPUTS.values()), [{2: "past_length"}] * len(past)),
     )  # fmt: skip
     if model.config.model_type == "llama":
         subprocess.run(

@@ -36,7 +36,9 @@ def run_line(line):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", ["getting-started", "commands", "python", "onnx", "lib", "repl"])
+@pytest.mark.parametrize(
+    "page", ["getting-started", "commands", "python", "onnx", "state", "lib", "repl"]
+)
 def test_page(page, tmp_path, monkeypatch):
     if page == "getting-started" and not shutil.which("cc"):
         pytest.skip("there is no C compiler")

@@ -12,6 +12,8 @@ import pytest
 from commands import EXAMPLES, output
 from onnx_models import by_reference
 
+import ircomp
+
 LLAMA = runpy.run_path(str(EXAMPLES / "llama.py"))
 CONFIG, WEIGHTS = LLAMA["random_model"](layers=1, width=64, heads=4, shared=2, vocabulary=4096)
 MODEL = LLAMA["decoder"](CONFIG, WEIGHTS)
@@ -42,6 +44,18 @@ def test_a_tied_embedding_is_stored_once_and_both_caches_grow_in_place(folder):
     assert weights <= main["constant_bytes"] < 1.05 * weights
     assert (folder / "decoder.so").stat().st_size < weights + 4096 * 64 * 4 // 2
     assert sum(dispatch["appends"] for dispatch in main["dispatches"]) == 2
+
+
+def test_a_token_beyond_the_vocabulary_leaves_the_cache_as_it_was(folder):
+    main = ircomp.load(folder / "decoder.so")["main"]
+
+    def step(token, position):
+        return main(np.array([[token]]), np.ones((1, position + 1), int), np.array([[position]]))
+
+    step(5, 0)
+    with pytest.raises(ircomp.Error, match="Gather"):
+        step(4096, 1)
+    assert [step(6, 1).argmax()] == greedy([5, 6], 1)
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
