@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from ircomp.ir import Encoding, Leaf, LoopRoles, Size, TensorType, affine, index
@@ -116,6 +117,7 @@ def _loop_order(encoding: Encoding) -> tuple[int, ...]:
     return (*roles.batch, *roles.m, *roles.n, *roles.k)
 
 
+@lru_cache(maxsize=1024)
 def _tile_level(encoding: Encoding, target: Target) -> Level | None:
     """A layout's first level: the tensor's dims in the order of their loops, then its tiles."""
     tiles = loop_tiles(encoding, target)
