@@ -9,7 +9,6 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ircomp import frontends
 from ircomp.backend.library import jit
 from ircomp.cli import files, references
 from ircomp.cli.compiling import compiling
@@ -34,13 +33,10 @@ def _listed(signature: Signature, returned: Any) -> list[Array]:
 
 
 def _expected(
-    path: str, module: Module, signature: Signature, inputs: Sequence[Array]
+    runtime: references.Runtime | None, module: Module, signature: Signature, inputs: Sequence[Array]
 ) -> tuple[str, list[Array]]:
-    if path != "-" and frontends.format_of(path) == "onnx":
-        arrays = map(as_returned, signature.arguments, inputs)
-        return references.onnx_results(
-            path, dict(zip((p.name for p in signature.arguments), arrays))
-        )
+    if runtime:
+        return runtime({p.name: as_returned(p, x) for p, x in zip(signature.arguments, inputs)})
     return "the interpreter", _listed(signature, Interpreted(module)[signature.name](*inputs))
 
 
@@ -66,12 +62,13 @@ def _try(
     with compiling() as step:
         generated = generate(module, options, step)[0]
         step("machine-code")
-        function = jit(generated, args.threads)[signature.name]
+        program = jit(generated, args.threads)
+    function = program[signature.name]
     with stoppable():
         found = _listed(signature, function(*inputs))
-        once = timeit.timeit(lambda: function(*inputs), number=1)
-        calls = max(_FEWEST_CALLS, min(1000, int(_SECONDS / once)))
-        seconds = min(timeit.repeat(lambda: function(*inputs), number=1, repeat=calls))
+        timer = timeit.Timer(lambda: function(*inputs), program.reset)  # A cache would fill up.
+        calls = max(_FEWEST_CALLS, min(1000, int(_SECONDS / timer.timeit(1))))
+        seconds = min(timer.repeat(calls, 1))
     return _Trial(found, seconds, generated.weights.size)
 
 
@@ -97,14 +94,18 @@ def run(args: Namespace) -> int:
     module = files.load_module(args)
     signature = files.choose_function(files.signatures_of(module), args.function)
     module, inputs = files.only(module, signature.name), files.load_inputs(signature, args.input)
+    runtime, examples = references.of_source(args.file, signature)
+    origin = "" if args.input else ", on random inputs"
+    if examples and not args.input:
+        inputs, origin = examples, ", on the inputs that it was exported with"
     precisions = dict.fromkeys(["f32", *args.precision])
     trials = {name: _try(module, signature, inputs, args, name) for name in precisions}
     if args.precision:
-        print(f"Against f32{'' if args.input else ', on random inputs'}:")
+        print(f"Against f32{origin}:")
         print("\n".join(table(list(_precision_rows(signature, trials)), "<>>><>>")))
         return 0
     found, seconds, weights = trials["f32"]
-    source, expected = _expected(args.file, module, signature, inputs)
+    source, expected = _expected(runtime, module, signature, inputs)
     allowed = _QUANTIZED_ERROR if _rounds_to_levels(module) else None
     rows, agrees = [["result", "type", "error", "relative", "cosine", ""]], True
     for port, ours, theirs in zip(signature.results, found, expected):
@@ -120,7 +121,7 @@ def run(args: Namespace) -> int:
             ]
         agrees = agrees and cells[-1] == "agrees"
         rows.append([printable(port.name), type_text(ours.shape, port.element), *cells])
-    print(f"Against {source}{'' if args.input else ', on random inputs'}:")
+    print(f"Against {source}{origin}:")
     print("\n".join(table(rows, "<<>>><")))
     print(f"{seconds * 1e3:.3f} ms a call, {quantity(weights, 'B')} of weights")
     if random.COUNTER in module.globals:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +23,7 @@ from ircomp.frontends.torch.graph import draws_random_numbers, survey
 from ircomp.frontends.torch.sizes import expression
 from ircomp.frontends.torch.tensors import array_of, check_plain, tensor_of
 from ircomp.ir import Array
-from ircomp.runtime.caller import Function, Image
+from ircomp.runtime.caller import Image
 from ircomp.runtime.library import Compiled
 from ircomp.torch_backend.views import Views, memory_order
 from ircomp.torch_backend.weights import fingerprint, is_weight
@@ -41,12 +41,12 @@ class _Code:
     changes: Counter[int]
     #: Held for their callbacks, which forget this code when one of its weights is gone.
     watched: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
-    by_threads: dict[int, Function] = field(default_factory=dict)
+    by_threads: dict[int, Callable[..., Any]] = field(default_factory=dict)
 
     def changed(self, inputs: Sequence[Any]) -> list[int]:
         return [n for n, known in self.weights.items() if fingerprint(inputs[n]) != known]
 
-    def function(self) -> Any:
+    def function(self) -> Callable[..., Any]:
         threads = torch.get_num_threads()
         if threads not in self.by_threads:
             self.by_threads = {threads: Compiled(self.image, threads)["main"]}

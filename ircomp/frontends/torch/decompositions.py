@@ -15,6 +15,7 @@ from torch.export import ExportedProgram, exported_program
 from ircomp.errors import Unsupported
 from ircomp.frontends.torch.files import reason_of
 from ircomp.frontends.torch.readers import reader_of
+from ircomp.frontends.torch.rewrites import REWRITES
 
 
 def _table() -> dict[Any, Callable[..., Any]]:
@@ -24,7 +25,7 @@ def _table() -> dict[Any, Callable[..., Any]]:
         for op, rule in decomposition_table.items()
         if op.namespace == "aten" and not op._schema.is_mutable
     }
-    table = others | torch.export.default_decompositions().materialize()
+    table = others | torch.export.default_decompositions().materialize() | REWRITES
     return {op: rule for op, rule in table.items() if not reader_of(op)}
 
 

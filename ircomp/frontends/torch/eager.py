@@ -1,0 +1,45 @@
+"""An exported program as PyTorch runs it, op by op, on the arguments that ircomp's function has."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
+from torch.utils import _pytree as pytree
+
+from ircomp.frontends.torch.program import input_names
+from ircomp.frontends.torch.tensors import array_of, tensor_of
+from ircomp.ir import Array
+
+
+def _array(x: object) -> Array:
+    return array_of(x) if isinstance(x, torch.Tensor) else np.asarray(x)
+
+
+def example_inputs(program: ExportedProgram) -> dict[str, Array]:
+    """Those that it was exported with, if they were kept."""
+    leaves = pytree.tree_leaves(program.example_inputs) if program.example_inputs else []
+    return {name: _array(x) for name, x in zip(input_names(program), leaves)}
+
+
+def run(program: ExportedProgram, feeds: Mapping[str, Array]) -> list[Array]:
+    """It may write to the program's buffers."""
+    held, names, inputs = program.state_dict | program.constants, iter(input_names(program)), []
+    for spec in program.graph_signature.input_specs:
+        if spec.kind != InputKind.USER_INPUT:
+            inputs.append(held.get(spec.target))
+            continue
+        given = feeds.get(next(names))
+        if given is None or isinstance(spec.arg, ConstantArgument):
+            inputs.append(spec.arg.value)
+        else:
+            is_tensor = isinstance(spec.arg, TensorArgument)
+            inputs.append(tensor_of(given.copy()) if is_tensor else given.item())
+    with torch.no_grad():
+        outputs = zip(program.graph_signature.output_specs, program.graph_module(*inputs))
+    return [
+        _array(x) for spec, x in outputs if spec.kind == OutputKind.USER_OUTPUT and x is not None
+    ]

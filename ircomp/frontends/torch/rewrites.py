@@ -1,0 +1,88 @@
+"""Decompositions that PyTorch lacks, written as its own are: in PyTorch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.flatten()[mask.flatten()]
+
+
+def _round(x: Tensor, *, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    return (x * scale).round() / scale if decimals >= 0 else (x / scale).round() * scale
+
+
+def _angle(x: Tensor) -> Tensor:
+    return x.imag.atan2(x.real) if x.is_complex() else torch.where(x < 0, math.pi, x * 0.0).abs()
+
+
+def _trilinear(x: Tensor, y: Tensor, z: Tensor, *axes: Any) -> Tensor:
+    """Each operand lacks the axes that are listed for it. The fourth list is summed over."""
+    letters = "abcdefghijklmnop"[: x.dim() + len(axes[0])]
+    *terms, result = ("".join(c for n, c in enumerate(letters) if n not in a) for a in axes[:4])
+    return torch.einsum(f"{','.join(terms)}->{result}", x, y, z)
+
+
+def _cosine_window(
+    weights: Sequence[float], length: int, periodic: bool = True, **options: Any
+) -> Tensor:
+    if length == 1:
+        return torch.ones(1, **options)
+    step = math.tau / (length if periodic else length - 1)
+    angles = torch.arange(length, dtype=options.get("dtype") or torch.get_default_dtype()) * step
+    return sum(weight * (angles * n).cos() for n, weight in enumerate(weights))
+
+
+def _histogram(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
+    if min == max:  # The range would come from the data.
+        return NotImplemented
+    x = x.flatten()
+    places = ((x - min) * bins / (max - min)).long().clamp(0, bins - 1)
+    return x.new_zeros(bins).scatter_add(0, places, ((x >= min) & (x <= max)).to(x.dtype))
+
+
+def _multinomial(x: Tensor, count: int, replacement: bool = False, *, generator: Any = None) -> Any:
+    """Each class draws an exponential waiting time, and the shortest win."""
+    if generator:
+        return NotImplemented
+    rates = x.unsqueeze(-2).expand(*x.shape[:-1], count, -1) if replacement else x
+    speeds = rates / -(torch.rand(rates.shape).clamp(min=2.0**-25).log())
+    return speeds.argmax(-1) if replacement else speeds.topk(count).indices
+
+
+def _random_integers(low: int, high: int, size: Sequence[int], **options: Any) -> Tensor:
+    """Each draw has 24 bits."""
+    a, b, c = ((torch.rand(size, dtype=torch.float32) * 2**24).long() for _ in range(3))
+    bits = (a >> 9) << 48 | b << 24 | c
+    return (bits % (high - low) + low).to(options.get("dtype") or torch.int64)
+
+
+_HAMMING, _BLACKMAN = (partial(_cosine_window, x) for x in ([0.54, -0.46], [0.42, -0.5, 0.08]))
+
+REWRITES: dict[Any, Callable[..., Any]] = {
+    aten._neg_view.default: torch.neg,
+    aten._trilinear.default: _trilinear,
+    aten.angle.default: _angle,
+    aten.bernoulli.p: lambda x, p: (torch.rand(x.shape) < p).to(x.dtype),
+    aten.blackman_window.default: _BLACKMAN,
+    aten.blackman_window.periodic: _BLACKMAN,
+    aten.hamming_window.default: _HAMMING,
+    aten.hamming_window.periodic: _HAMMING,
+    aten.histc.default: _histogram,
+    aten.masked_select.default: _masked_select,
+    aten.multinomial.default: _multinomial,
+    aten.randint.default: partial(_random_integers, 0),
+    aten.randint.low: _random_integers,
+    aten.round.decimals: _round,
+}

@@ -1,0 +1,170 @@
+"""Exported programs: names, dynamic dims, state, control flow, files and refusals."""
+
+import inspect
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from commands import command, output
+
+import ircomp
+
+torch = pytest.importorskip("torch")
+nn, export, Dim = torch.nn, torch.export.export, torch.export.Dim
+
+
+def model_of(forward, **members):
+    model = type("Model", (nn.Module,), {"forward": forward})()
+    for name, member in members.items():
+        (model.register_buffer if torch.is_tensor(member) else model.add_module)(name, member)
+    return model.eval().requires_grad_(False)
+
+
+def assert_close(found, expected):
+    torch.testing.assert_close(torch.from_numpy(found), expected, rtol=1e-4, atol=1e-5)
+
+
+def saved(program, folder):
+    torch.export.save(program, folder / "model.pt2")
+    return folder / "model.pt2"
+
+
+def test_names_and_bounds():
+    def forward(self, x, scale, *, extra):
+        return {"sum": x * scale + extra["bias"], "rows": x.shape[0]}
+
+    x, bias, batch = torch.randn(4, 3), torch.randn(4, 1), Dim("batch", min=3, max=9)
+    shapes = {"x": [batch, None], "scale": None, "extra": {"bias": [batch, None]}}
+    program = export(model_of(forward), (x, 2.0), {"extra": {"bias": bias}}, dynamic_shapes=shapes)
+    main = ircomp.compile(program)["main"]
+    assert [(p.name, p.shape) for p in main.signature.arguments] == [
+        ("x", ("batch", 3)),
+        ("extra_bias", ("batch", 1)),
+    ]
+    results = main(extra_bias=bias[:3], x=x[:3])
+    assert_close(results["sum"], x[:3] * 2 + bias[:3])
+    assert results["rows"] == 3
+    for rows, problem in ((2, "too small"), (10, "too large")):
+        with pytest.raises(ircomp.Error, match=f"dim 'batch' is {problem}"):
+            main(torch.ones(rows, 3), torch.ones(rows, 1))
+    fixed = ircomp.interpret(ircomp.read(program, dims={"batch": 5}))
+    assert fixed.signatures["main"].arguments[0].shape == (5, 3)
+    with pytest.raises(ircomp.Error, match="too large"):
+        ircomp.read(program, dims={"batch": 10})
+
+
+def test_a_branch_on_a_size_is_checked(tmp_path):
+    model = model_of(lambda self, x: x + 1 if x.shape[0] % 3 == 0 else x - 1)
+    program = export(model, (torch.ones(6),), dynamic_shapes=([Dim.AUTO],))
+    for source in (program, saved(program, tmp_path)):
+        main = ircomp.interpret(source)["main"]
+        assert main(torch.ones(9)).tolist() == [2] * 9
+        with pytest.raises(ircomp.Error):
+            main(torch.ones(7))
+
+
+def test_written_buffers_are_state(tmp_path):
+    def forward(self, x):
+        self.cache.index_copy_(0, self.count + torch.arange(x.shape[0]), x)
+        self.count += x.shape[0]
+        return self.cache.sum(0)
+
+    model = model_of(forward, cache=torch.ones(5, 3), count=torch.tensor(0))
+    path = saved(export(model, (torch.ones(2, 3),), dynamic_shapes=([Dim.AUTO],)), tmp_path)
+    program, steps = ircomp.compile(path), [torch.randn(n, 3) for n in (2, 1, 2)]
+    expected = list(map(model, steps))
+    for context in (program, program.context()):
+        for x, y in zip(steps, expected):
+            assert_close(context["main"](x), y)
+    with pytest.raises(ircomp.Error, match="out of range"):
+        program["main"](steps[0])
+    program.reset()
+    assert_close(program["main"](steps[0]), expected[0])
+    assert "eager PyTorch, on the inputs that it was exported with" in output("check", path)
+
+
+def test_layers_with_dynamic_dims():
+    def forward(self, x):
+        y, (h, c) = self.lstm(self.encoder(x))
+        return *self.gru(y), h, c
+
+    torch.manual_seed(0)
+    model = model_of(
+        forward,
+        encoder=nn.TransformerEncoderLayer(8, 2, 12, batch_first=True),
+        lstm=nn.LSTM(8, 6, 2, batch_first=True, bidirectional=True),
+        gru=nn.GRU(12, 5, batch_first=True),
+    )
+    program = export(model, (torch.randn(2, 4, 8),), dynamic_shapes=({0: Dim("batch")},))
+    x = torch.randn(3, 4, 8)
+    for found, expected in zip(ircomp.interpret(program)["main"](x), model(x), strict=True):
+        assert_close(found, expected)
+
+
+def test_control_flow():
+    def forward(self, x):
+        y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+        return torch.while_loop(lambda v: v.abs().sum() < 20, lambda v: (v * 2,), (y,))[0]
+
+    main = ircomp.interpret(export(model_of(forward), (torch.ones(3),)))["main"]
+    assert_close(main(torch.ones(3)), torch.ones(3).sin() * 8)
+    assert_close(main(-torch.ones(3)), torch.ones(3).cos() * 16)
+
+
+def test_random_numbers():
+    def forward(self, p):
+        return torch.randint(3, 7, (4000,)) - 3, p.multinomial(4000, True), p.multinomial(3)
+
+    p = torch.tensor([1.0, 0, 2, 5])
+    even, weighted, distinct = ircomp.interpret(export(model_of(forward), (p,)))["main"](p)
+    np.testing.assert_allclose(np.bincount(even) / 4000, [0.25] * 4, atol=0.03)
+    np.testing.assert_allclose(np.bincount(weighted) / 4000, p / 8, atol=0.03)
+    assert sorted(distinct) == [0, 2, 3]
+
+
+def test_unsupported_ops_are_listed_with_their_lines():
+    def forward(self, x):
+        y = torch.linalg.matrix_exp(x)
+        return torch.linalg.matrix_exp(y), torch.mode(x)
+
+    first = inspect.getsourcelines(forward)[1]
+    with pytest.raises(ircomp.Error) as refusal:
+        ircomp.read(export(model_of(forward), (torch.ones(3, 3),)))
+    assert refusal.value.message.splitlines()[1:] == [
+        f"  aten.linalg_matrix_exp.default: 2 of them, first at {__file__}:{first + 1}",
+        f"  aten.mode.default: 1 of them, first at {__file__}:{first + 2}",
+    ]
+
+
+def test_writing_to_an_argument_is_refused():
+    program = export(
+        model_of(lambda self, x, total: total.add_(x) * 2), (torch.ones(3), torch.ones(3))
+    )
+    with pytest.raises(ircomp.Error, match="writes to its argument 'total'"):
+        ircomp.read(program)
+
+
+def test_files(tmp_path):
+    path = saved(export(nn.Linear(3, 2), (torch.ones(4, 3),)), tmp_path)
+    np.save(tmp_path / "x.npy", np.ones((4, 3), np.float32))
+    assert "agrees" in output("check", path, "--input", f"input={tmp_path / 'x.npy'}")
+    torch.save({"weight": torch.ones(3)}, tmp_path / "weights.pt2")
+    (tmp_path / "cut.pt2").write_bytes(path.read_bytes()[:500])
+    for name, problem in (
+        ("weights", "torch.export.save"),
+        ("cut", "truncated"),
+        ("no", "cannot read"),
+    ):
+        outcome = command("opt", tmp_path / f"{name}.pt2")
+        assert outcome.status == 1 and problem in outcome.err
+
+
+def test_pytorch_is_optional():
+    script = """
+import sys, ircomp, ircomp.cli, ircomp.pipeline
+assert "torch" not in sys.modules
+sys.modules["torch"] = None
+sys.exit(ircomp.cli.main(["opt", "model.pt2"]))"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "needs PyTorch: pip install 'ircomp[torch]'" in done.stderr

@@ -1,0 +1,153 @@
+"""torch.compile with ircomp as its backend, against eager PyTorch."""
+
+import gc
+import weakref
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import ircomp
+
+torch = pytest.importorskip("torch")
+nn, assert_close = torch.nn, torch.testing.assert_close
+
+
+@pytest.fixture(autouse=True)
+def compilations(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.no_grad(), mock.patch("ircomp.compile", wraps=ircomp.compile) as spy:
+        yield spy
+
+
+def compiled(model, **settings):
+    return torch.compile(model, backend="ircomp", fullgraph=True, **settings)
+
+
+def test_new_sizes_and_threads_compile_nothing(compilations, tmp_path):
+    model = nn.LSTM(4, 5)
+    fast, before = compiled(model), torch.get_num_threads()
+    for steps in (3, 4, 5, 9):
+        x = torch.randn(steps, 2, 4)
+        assert_close(fast(x), model(x))
+    assert compilations.call_count == 2
+    from ircomp.torch_backend import runner
+
+    try:
+        torch.set_num_threads(before + 1)
+        with mock.patch.object(runner, "Compiled", wraps=runner.Compiled) as made:
+            assert_close(fast(x), model(x))
+        assert made.call_args.args[1] == before + 1
+    finally:
+        torch.set_num_threads(before)
+    assert len(list((tmp_path / "ircomp" / "compiled").iterdir())) == 2
+
+
+CHANGES = {
+    "in place": lambda model: model.weight.mul_(2),
+    "one element, through .data": lambda model: model.weight.data[1, 2].fill_(7),
+    "other memory": lambda model: setattr(model.weight, "data", torch.randn(3, 4)),
+    "other parameter": lambda model: setattr(model, "weight", nn.Parameter(torch.randn(3, 4))),
+    "loaded": lambda model: model.load_state_dict(nn.Linear(4, 3).state_dict()),
+    "through NumPy": lambda model: model.bias.detach().numpy().fill(3),
+}
+
+
+def test_changed_weights_are_never_stale(compilations):
+    model, x = nn.Linear(4, 3), torch.randn(2, 4)
+    fast = compiled(model)
+    for _ in range(2):
+        assert_close(fast(x), model(x))
+    model.weight.mul_(1)
+    fast(x)
+    assert compilations.call_count == 1
+    for name, change in CHANGES.items():
+        change(model)
+        assert_close(fast(x), model(x), msg=name)
+    for _ in range(6):  # Weights that keep changing become arguments.
+        count = compilations.call_count
+        model.weight += 1
+        assert_close(fast(x), model(x))
+    assert compilations.call_count == count
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_fingerprints(name, tmp_path):
+    """Also of weights that are mapped from a checkpoint."""
+    from ircomp.torch_backend.weights import fingerprint
+
+    model = nn.Linear(4, 3)
+    torch.save(model.state_dict(), tmp_path / "weights.pt")
+    model.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
+    before = list(map(fingerprint, model.parameters()))
+    assert None not in before
+    CHANGES[name](model)
+    assert list(map(fingerprint, model.parameters())) != before
+
+
+def test_weights_that_numpy_owns():
+    model, x, held = nn.Linear(4, 3), torch.randn(2, 4), np.ones((3, 4), np.float32)
+    model.weight.data = torch.from_numpy(held)
+    fast = compiled(model)
+    fast(x)
+    held[1] = 5
+    assert_close(fast(x), model(x))
+
+
+def test_modules_of_one_class_keep_their_own_weights(compilations):
+    with torch.inference_mode():
+        models, x = [nn.Linear(4, 3), nn.Linear(4, 3)], torch.randn(2, 4)
+        for model in models * 2:
+            assert_close(compiled(model)(x), model(x))
+        assert compilations.call_count == 2
+        model.bias += 1
+        assert_close(compiled(model)(x), model(x))
+    weight = weakref.ref(model.weight)
+    del model, models
+    compilations.reset_mock()
+    gc.collect()
+    assert weight() is None
+
+
+def test_writes_views_and_layouts():
+    def function(x, total, start):
+        total += x.sum((0, 2, 3))
+        y = x * 2
+        return y, y[:, 1::2], x[start:, 1], (x + 1).mT, x.shape[0] * start, x.bfloat16()
+
+    fast = compiled(function, dynamic=True)
+    for rows, start in ((5, 2), (6, 3)):
+        x = torch.randn(rows, 3, 4, 7).to(memory_format=torch.channels_last)
+        totals = torch.ones(3), torch.ones(3)
+        found, expected = fast(x, totals[0], start), function(x, totals[1], start)
+        assert_close(found, expected, check_stride=True)
+        assert_close(*totals)
+    assert found[0][:, 1].data_ptr() == found[1].data_ptr()
+    assert found[2].data_ptr() == expected[2].data_ptr()
+
+
+def test_random_numbers_follow_the_seed():
+    fast, x = compiled(nn.Dropout(0.25)), torch.ones(4000)
+    draws = [(torch.manual_seed(seed), fast(x))[1] for seed in (1, 2, 1)]
+    assert draws[0].equal(draws[2]) and not draws[0].equal(draws[1])
+    assert abs(draws[0].count_nonzero() - 3000) < 120
+
+
+def test_a_gradient_is_refused():
+    model, x = nn.Linear(4, 3), torch.randn(2, 4)
+    with torch.enable_grad():
+        y = compiled(model)(x)
+        assert_close(y, model(x))
+        with pytest.raises(ircomp.Error, match="for inference"):
+            y.relu_().sum().backward()
+        with pytest.raises(ircomp.Error, match="for inference"):
+            compiled(lambda v: v.mul_(2).shape)(model(x))
+
+
+def test_refusals():
+    with pytest.raises(Exception, match=rf"aten.mode.default: 1 of them, first at {__file__}"):
+        compiled(lambda x: x.mode())(torch.ones(3))
+    with pytest.raises(Exception, match="unknown option 'fast'"):
+        compiled(lambda x: x + 1, options={"fast": True})(torch.ones(3))
