@@ -146,6 +146,13 @@ def test_a_gradient_is_refused():
             compiled(lambda v: v.mul_(2).shape)(model(x))
 
 
+def test_precision():
+    model, x = nn.Linear(64, 48), torch.randn(5, 64)
+    found, expected = compiled(model, options={"precision": "int8"})(x), model(x)
+    assert 1e-4 < (found - expected).norm() / expected.norm() < 2e-2
+    assert_close(compiled(model)(x), expected)
+
+
 def test_refusals():
     with pytest.raises(Exception, match=rf"aten.mode.default: 1 of them, first at {__file__}"):
         compiled(lambda x: x.mode())(torch.ones(3))

@@ -71,7 +71,7 @@ def test_written_buffers_are_state(tmp_path):
         return self.cache.sum(0)
 
     model = model_of(forward, cache=torch.ones(5, 3), count=torch.tensor(0))
-    path = saved(export(model, (torch.ones(2, 3),), dynamic_shapes=([Dim.AUTO],)), tmp_path)
+    path = saved(export(model, (torch.ones(2, 3),), dynamic_shapes=({0: Dim.AUTO},)), tmp_path)
     program, steps = ircomp.compile(path), [torch.randn(n, 3) for n in (2, 1, 2)]
     expected = list(map(model, steps))
     for context in (program, program.context()):
