@@ -33,7 +33,10 @@ def _listed(signature: Signature, returned: Any) -> list[Array]:
 
 
 def _expected(
-    runtime: references.Runtime | None, module: Module, signature: Signature, inputs: Sequence[Array]
+    runtime: references.Runtime | None,
+    module: Module,
+    signature: Signature,
+    inputs: Sequence[Array],
 ) -> tuple[str, list[Array]]:
     if runtime:
         return runtime({p.name: as_returned(p, x) for p, x in zip(signature.arguments, inputs)})
