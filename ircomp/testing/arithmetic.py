@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ircomp.ir import AffineMap, Size, TensorType, Value, affine
+from ircomp.ir import AffineMap, Size, Value, affine
 from ircomp.ir.types import F32, F64, I1, I8, I16, I32, I64, INDEX, SCALAR_TYPES, ScalarType
 from ircomp.lib.formula import Term, loop_index, on_terms
 from ircomp.lib.tensor import Formula
@@ -40,7 +40,7 @@ def _maps(rank: int, *picks: Iterable[int]) -> list[AffineMap]:
     return [select(rank, axes) for axes in picks]
 
 
-def _apply(
+def applied(
     d: Draft, x: Value, others: Sequence[tuple[Value, Sequence[int]]], formula: Formula
 ) -> Value:
     """An elementwise op on ``x`` and on tensors that have some of its axes."""
@@ -146,8 +146,8 @@ def dequantized(d: Draft, shape: Sequence[int], type: ScalarType, axis: int) -> 
         elif d.chance(70):
             number = build.convert(d, number, I32, unsigned)
         number = build.convert(d, number, type, unsigned and number.element is stored)
-        shifted = _arith(d, "subf", number, zero) if zero and zero.element is type else number
-        return _arith(d, "mulf", shifted, scale)
+        centred = _arith(d, "subf", number, zero) if zero and zero.element is type else number
+        return _arith(d, "mulf", centred, scale)
 
     maps = [AffineMap.identity(rank), *[select(rank, axes)] * (len(ins) - 1)]
     result = build.elementwise(d, ins, type, body, ins[0].shape, maps)
@@ -163,7 +163,7 @@ def _less_zero_point(d: Draft, x: Value) -> Value:
     unsigned = d.chance(50)
     zero, axes = _along(d, x, x.element, 20)
     x, zero = (converted(d, value, I32, unsigned) for value in (x, zero))
-    return _apply(d, x, [(zero, axes)], Term.__sub__)
+    return applied(d, x, [(zero, axes)], Term.__sub__)
 
 
 def quantize(d: Draft, x: Value) -> Value:
@@ -195,12 +195,12 @@ def _factor(d: Draft, shape: Sequence[int], like: ScalarType, axis: int) -> Valu
     return d.operand(shape, like)
 
 
-def _shifted(d: Draft, x: Value) -> Value:
+def shifted(d: Draft, x: Value) -> Value:
     number = Term(d, build.constant(d, x.element, d.pick([1, -3])))
-    return _apply(d, x, [], lambda v: v.by_kind("addf", "addi", number))
+    return applied(d, x, [], lambda v: v.by_kind("addf", "addi", number))
 
 
-def _sum_of_products(
+def sum_of_products(
     d: Draft, ins: Sequence[Value], maps: Sequence[AffineMap], shape: Sequence[Size]
 ) -> Value:
     bits, kind = max(value.element.bits for value in ins), ins[0].element.kind
@@ -245,14 +245,14 @@ def contraction(d: Draft, x: Value) -> Value:
     weights = [extents[a] for a in right], x.element, right.index(last)
     if d.chance(25):  # Neither factor's padding stays zero, so it has to be masked.
         y = (dequantized if x.element.kind == "float" else _factor)(d, *weights)
-        x, y = _shifted(d, x), _shifted(d, y)
+        x, y = shifted(d, x), shifted(d, y)
     else:
         y = _factor(d, *weights)
     order = d.shuffled([*batch, *m, *n, *k], 15)
     maps = [select(len(order), map(order.index, axes)) for axes in (range(rank), right, out)]
     sizes = dict(enumerate(extents)) | dict(zip(right, y.shape)) | dict(enumerate(x.shape))
     shape = [sizes[axis] for axis in out]
-    return _sum_of_products(d, [x, y], maps, shape)
+    return sum_of_products(d, [x, y], maps, shape)
 
 
 def window(d: Draft, x: Value) -> Value:
@@ -303,42 +303,9 @@ def window(d: Draft, x: Value) -> Value:
         return _combined(d, ins, maps, shape, d.pick(_COMBINERS[x.element.kind].split()))
     y = _factor(d, [extents[loop] for loop in weights], x.element, weights.index(channel))
     maps = [read, *(select(len(order), axes).after(loops) for axes in (weights, out))]
-    result = _sum_of_products(d, [x, y], maps, shape)
+    result = sum_of_products(d, [x, y], maps, shape)
     joined = [*shape[:channel], math.prod(shape[channel : channel + 2]), *shape[channel + 2 :]]
     return build.reshape(d, result, joined) if style == "grouped" else result
-
-
-def image_convolution(d: Draft, x: Value) -> Value:
-    """3×3 with constant filters and many channels, as in image models. At times there are two."""
-    if len(x.shape) != 4 or 0 in d.shape(x) or max(d.shape(x)[1], d.shape(x)[3]) < 16:
-        image = [d.pick([1, 1, 2]), 1 + d.below(13), 1 + d.below(13)]
-        image.insert(d.pick([1, 3]), d.pick([16, 17, 24, 32, 48, 64]))
-        x = d.operand(image, F32)
-    x, channel = _floating(d, x), 1 if d.shape(x)[1] >= 16 else 3
-    spatial = [axis for axis in (1, 2, 3) if axis != channel]
-    for _ in range(d.pick([1, 1, 2])):
-        extents = d.shape(x)
-        if max(extents[0], *(extents[axis] for axis in spatial)) > 17 or extents[channel] > 65:
-            break
-        if min(extents[axis] for axis in spatial) < 3 or not d.chance(25):
-            border = [1 if axis in spatial else 0 for axis in range(4)]
-            x = build.pad(d, x, build.constant(d, x.element, 0), border, border)
-        features = d.pick([16, 19, 32, 40])
-        reads = [affine.dim(4 if axis == channel else axis) for axis in range(4)]
-        shape = [features if axis == channel else n for axis, n in enumerate(x.shape)]
-        for tap, axis in enumerate(spatial, 5):
-            reads[axis] += affine.dim(tap)
-            shape[axis] -= 2
-        loops = [channel, 4, 5, 6] if channel == 1 else [5, 6, 4, channel]
-        sizes = {channel: features, 4: extents[channel], 5: 3, 6: 3}
-        data = d.data([sizes[loop] for loop in loops], x.element)
-        filters = build.constant(d, TensorType(data.shape, x.element), data)
-        maps = [AffineMap(7, tuple(reads)), *_maps(7, loops, range(4))]
-        x = _sum_of_products(d, [x, filters], maps, shape)
-        if d.chance(50):
-            bias = d.operand([features], x.element)
-            x = _apply(d, x, [(bias, [channel])], lambda a, b: (a + b).max(0))
-    return x
 
 
 # Reductions
@@ -406,21 +373,21 @@ def argmax(d: Draft, x: Value) -> Value:
 def softmax(d: Draft, x: Value, kept: Sequence[int] | None = None) -> Value:
     x, kept = _floating(d, x), _kept_axes(d, x) if kept is None else kept
     peak = _reduced(d, x, kept, "maximumf")
-    shifted = _apply(d, x, [(peak, kept)], Term.__sub__)
-    powers = _apply(d, shifted, [], lambda a: a.op("math.exp"))
+    lowered = applied(d, x, [(peak, kept)], Term.__sub__)
+    powers = applied(d, lowered, [], lambda a: a.op("math.exp"))
     total = _reduced(d, powers, kept, "addf")
     d.pool += [peak, powers, total] if d.chance(20) else []
-    return _apply(d, powers, [(total, kept)], Term.__truediv__)
+    return applied(d, powers, [(total, kept)], Term.__truediv__)
 
 
-def normalization(d: Draft, x: Value) -> Value:
-    x, kept = _floating(d, x), _kept_axes(d, x)
+def normalization(d: Draft, x: Value, kept: Sequence[int] | None = None) -> Value:
+    x, kept = _floating(d, x), _kept_axes(d, x) if kept is None else kept
     small = Term(d, build.constant(d, x.element, 0.03))
     if d.chance(60):
-        x = _apply(d, x, [(_reduced(d, x, kept, "addf"), kept)], lambda a, b: a - b * small)
-    squares = _reduced(d, _apply(d, x, [], lambda a: a * a), kept, "addf")
-    scale = _apply(d, squares, [], lambda a: (a + small).op("math.rsqrt"))
-    return _apply(d, x, [(scale, kept), _along(d, x, x.element)], lambda a, b, c: a * b * c)
+        x = applied(d, x, [(_reduced(d, x, kept, "addf"), kept)], lambda a, b: a - b * small)
+    squares = _reduced(d, applied(d, x, [], lambda a: a * a), kept, "addf")
+    scale = applied(d, squares, [], lambda a: (a + small).op("math.rsqrt"))
+    return applied(d, x, [(scale, kept), _along(d, x, x.element)], lambda a, b, c: a * b * c)
 
 
 def attention(d: Draft, x: Value) -> Value:
@@ -439,12 +406,14 @@ def attention(d: Draft, x: Value) -> Value:
         right = d.argument(d.data(shape, left.element), left.element)
         maps = _maps(rank + 1, [*outer, m, k], axes, [*outer, m, n])
         result = [*left.shape[:-1], right.shape[axes.index(n)]]
-        return _sum_of_products(d, [left, right], maps, result)
+        return sum_of_products(d, [left, right], maps, result)
 
     scores = product(_floating(d, x), depth, keys)
     if d.chance(50):
         low = Term(d, build.constant(d, scores.element, d.pick([-1e4, -np.inf])))
-        scores = _apply(d, scores, [_along(d, scores, I1, 80)], lambda a, keep: keep.select(a, low))
+        scores = applied(
+            d, scores, [_along(d, scores, I1, 80)], lambda a, keep: keep.select(a, low)
+        )
     weights = softmax(d, scores, range(rank - 1))
     return product(weights, keys, d.extent(min(most * depth / max(keys, depth, 1), 65)))
 

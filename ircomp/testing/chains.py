@@ -12,7 +12,7 @@ from ircomp.ops import build
 from ircomp.ops.builder import Builder
 from ircomp.ops.control import Call, If, While
 from ircomp.ops.scalar import SIGNATURES
-from ircomp.testing import arithmetic, edges, movement, named, state
+from ircomp.testing import arithmetic, edges, layers, movement, named, state
 from ircomp.testing.case import Case
 from ircomp.testing.draft import FLOATS, MOST_ELEMENTS, Choose, Draft
 
@@ -173,8 +173,10 @@ STRAIGHT_STEPS: list[Step] = [
 ]
 _STEPS: list[Step] = [
     *STRAIGHT_STEPS,
-    *[_twice, _fork, state.cache] * 3,
-    *[state.accumulator, arithmetic.image_convolution] * 2,
+    *[_twice, _fork, state.cache, layers.image_layers] * 3,
+    *[state.accumulator, layers.shared_heads] * 2,
+    layers.group_norm,
+    layers.positions,
     for_loop,
     branch,
     while_loop,

@@ -30,11 +30,21 @@ _PATIENCE_SECONDS = 120
 
 
 def _check_passes(
-    reference: Reference, module: Module, passes: Sequence[pipeline.Pass], on: Target
+    reference: Reference, module: Module, passes: Sequence[pipeline.Pass], on: Target, each: bool
 ) -> Module:
-    for entry in passes:
-        module = entry.run(module, Options(on))
-        reference.check(module, f"after {entry.name} for {on.name}")
+    """Interpreting takes half of a trial's time. So without ``each``, earlier passes are checked
+    only to find the one at fault."""
+    after = []
+    try:
+        for entry in passes:
+            module = entry.run(module, Options(on))
+            after.append((module, f"after {entry.name} for {on.name}"))
+        for checked in after if each else after[-1:]:
+            reference.check(*checked)
+    except Exception:
+        for checked in after:
+            reference.check(*checked)
+        raise
     return module
 
 
@@ -69,23 +79,25 @@ class _Compiled:
 
 
 def check_compiler(case: Case, target: Target, threads: int, foreign: Target | None) -> None:
-    """Check every pass, and the code for ``target``.
+    """Check the passes, and the code for ``target``.
 
-    With ``foreign``, all IR also goes through text, and is lowered and compiled for that target.
+    With ``foreign``, the IR after each pass is checked, through its text, and is also lowered and
+    compiled for that target.
     """
     reference = Reference(case, through_text=foreign is not None)
-    encoded = _check_passes(reference, case.module, pipeline.PORTABLE_PASSES, target)
+    checked = partial(_check_passes, reference, each=foreign is not None)
+    encoded = checked(case.module, pipeline.PORTABLE_PASSES, target)
 
     def generated(machine: Target, lowered: Module) -> Generated:
         options = Options(machine, poison_padding=True, guard_pages=True)
         return pipeline.generate(lowered, options, passes=())[0]
 
     if foreign:
-        lowered = _check_passes(reference, encoded, pipeline.TARGET_PASSES, foreign)
+        lowered = checked(encoded, pipeline.TARGET_PASSES, foreign)
         if foreign.arch != "gpu":
             code = generated(foreign, lowered)
             object_code(assemble(code, describe(code, "ircomp"), whole=False), foreign.arch)
-    lowered = _check_passes(reference, encoded, pipeline.TARGET_PASSES, target)
+    lowered = checked(encoded, pipeline.TARGET_PASSES, target)
     program = jit(generated(target, lowered), threads)
     for at_end in (True, False):  # The second round also finds the first one's workspace.
         reference.play(partial(_Compiled.of, program, at_end), "compiled")

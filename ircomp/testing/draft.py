@@ -37,7 +37,7 @@ _FAVOURITES = [[], [], [1], [1, 2], [0, 1, 3], *[[8, 16, 32]] * 2, [4], [9, 17],
 
 _SPECIAL = [np.nan, np.inf, -np.inf, -0.0, 0.0, 100, -100]
 #: How many tokens later calls bring: mostly one, and at times more than a cache has room for.
-_LENGTHS = [1, 1, 1, 1, 2, 5, 17, 40, 0]
+_LENGTHS = [1, 1, 1, 1, 2, 5, 17, 40, 70, 0]
 
 
 class Draft(Builder):

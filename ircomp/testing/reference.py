@@ -137,7 +137,6 @@ class Reference:
         text = str(module)
         if text in self._checked:
             return
-        self._checked.add(text)
         if self.through_text:
             try:
                 module = mlir.parse(text, "<output>")
@@ -155,6 +154,7 @@ class Reference:
                 raise AssertionError(f"{when}, a loop does not end")
 
         self.play(lambda _: _Interpreter(Machine(module, observe=count)), when)
+        self._checked.add(text)
 
 
 def _takes(module: Module) -> list[list[tuple[str, int]]]:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from ircomp.ir import DYNAMIC, F32, INDEX, AffineMap, Size, TensorType, Value
-from ircomp.lib.formula import multiply_add, on_terms
+from ircomp.ir import DYNAMIC, F32, INDEX, TensorType, Value
 from ircomp.ops import build
 from ircomp.ops.control import Assert, GlobalLoad, GlobalStore, If
 from ircomp.ops.movement import Concat
 from ircomp.testing import arithmetic
 from ircomp.testing.draft import Draft
+from ircomp.testing.layers import product, repeated, replaced, scaled
 
 
 def _load(d: Draft, name: str) -> Value:
@@ -60,16 +58,6 @@ def accumulator(d: Draft, x: Value) -> Value:
     return _load(d, name) if d.chance(20) else new
 
 
-def _product(d: Draft, x: Value, y: Value, spec: str) -> Value:
-    """As ``np.einsum``."""
-    words = spec.replace("->", ",").split(",")
-    loops = list(dict.fromkeys(words[2] + words[0]))
-    maps = [AffineMap.select(len(loops), map(loops.index, word)) for word in words]
-    sizes = dict(zip(words[1], y.shape)) | dict(zip(words[0], x.shape))
-    out = build.full(d, [sizes[letter] for letter in words[2]], x.element, 0)
-    return build.generic(d, [x, y], [out], maps, on_terms(d, multiply_add()))[0]
-
-
 def _grown(d: Draft, rows: Value, axis: int, most: int | None) -> Value:
     """A global with ``rows`` appended. With ``most``, only so many of the last are kept."""
     shape = [DYNAMIC if a == axis else n for a, n in enumerate(d.shape(rows))]
@@ -80,26 +68,22 @@ def _grown(d: Draft, rows: Value, axis: int, most: int | None) -> Value:
         count = build.index_value(d, whole.shape[axis])
         length = build.scalar(d, "arith.minsi", count, build.index_value(d, most)).size
         offsets = [count.size - length if a == axis else 0 for a in range(len(shape))]
-        kept = build.extract_slice(d, whole, offsets, _with(whole.shape, axis, length))
+        kept = build.extract_slice(d, whole, offsets, replaced(whole.shape, axis, length))
     d.add(GlobalStore(name), [kept])
     return whole
 
 
 def _ring(d: Draft, rows: Value, axis: int, size: int) -> Value:
     """A global of a fixed size, with ``rows`` written at a position that goes round."""
-    shape = _with(d.shape(rows), axis, size)
+    shape = replaced(d.shape(rows), axis, size)
     name, counter = d.variable(TensorType(tuple(shape), rows.element)), d.variable(INDEX)
     calls = _load(d, counter)
     position = build.scalar(d, "arith.remui", calls, build.index_value(d, size))
-    offsets = _with([0] * len(shape), axis, position.size)
+    offsets = replaced([0] * len(shape), axis, position.size)
     whole = build.insert_slice(d, rows, _load(d, name), offsets)
     d.add(GlobalStore(name), [whole])
     d.add(GlobalStore(counter), [build.index_value(d, calls.size + 1)])
     return whole
-
-
-def _with(shape: Sequence[Size], axis: int, extent: Size) -> list[Size]:
-    return [*shape[:axis], extent, *shape[axis + 1 :]]
 
 
 def cache(d: Draft, x: Value) -> Value:
@@ -110,6 +94,9 @@ def cache(d: Draft, x: Value) -> Value:
     batch = "ab"[: len(x.shape) - 2]
     heads = batch[:-1] if d.chance(30) else batch  # Several queries may share their keys.
     outer, depth, columns = extents[: len(heads)], extents[-1], d.extent(33)
+    times = d.pick([n for n in (1, 2, 3) if outer[-1] % n == 0]) if outer else 1
+    if times > 1:  # They may also share them through a broadcast.
+        outer[-1] //= times
     ring, most = d.pick([(0, None)] * 4 + [(0, 3), (0, 20), (3, None), (17, None)])
     count = 1 if ring else d.pick([1, 3, 18])
     width = d.extent(9)
@@ -120,12 +107,13 @@ def cache(d: Draft, x: Value) -> Value:
     def stored(letter: str, extent: int) -> tuple[Value, str]:
         word = heads + "".join(d.shuffled(["t", letter], 40))
         weights = d.given(d.data([width, extent], x.element), x.element)
-        rows = _product(d, tokens, weights, f"{heads}tw,w{letter}->{word}")
+        rows = product(d, tokens, weights, f"{heads}tw,w{letter}->{word}")
         axis = word.index("t")
-        return (_ring(d, rows, axis, ring) if ring else _grown(d, rows, axis, most)), word
+        whole = _ring(d, rows, axis, ring) if ring else _grown(d, rows, axis, most)
+        return repeated(d, whole, len(outer) - 1, times) if times > 1 else whole, word
 
     keys, word = stored("k", depth)
-    scores = _product(d, x, keys, f"{batch}mk,{word}->{batch}mt")
+    scores = product(d, x, scaled(d, keys), f"{batch}mk,{word}->{batch}mt")
     d.results += [keys] if d.chance(15) else []
     if not d.chance(70):
         d.results.append(scores)
@@ -134,4 +122,4 @@ def cache(d: Draft, x: Value) -> Value:
         pool = list(d.pool)  # Later steps cannot take a tensor whose shape changes between calls.
         scores, d.pool = arithmetic.softmax(d, scores, range(len(x.shape) - 1)), pool
     values, word = stored("n", columns)
-    return _product(d, scores, values, f"{batch}mt,{word}->{batch}mn")
+    return product(d, scores, values, f"{batch}mt,{word}->{batch}mn")

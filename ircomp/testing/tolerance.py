@@ -15,17 +15,19 @@ import ml_dtypes
 import numpy as np
 
 from ircomp.analysis.access import as_int
-from ircomp.analysis.bodies import as_contraction, combiner, needed_ops
+from ircomp.analysis.bodies import combiner, has_windows, is_matrix_product, needed_ops
+from ircomp.analysis.uses import constant_values
 from ircomp.interp import scalars
 from ircomp.interp.machine import Machine
 from ircomp.interp.movement import move
 from ircomp.interp.structured import _from_loops, _grid, _over_loops
-from ircomp.ir import F32, F64, Array, Module, Op, ScalarType, affine
+from ircomp.ir import F32, F64, Array, Block, Module, Op, ScalarType
 from ircomp.ops.control import GlobalStore
 from ircomp.ops.movement import Movement
 from ircomp.ops.scalar import Scalar
 from ircomp.ops.structured import Generic, generic_of
 from ircomp.ops.tensor import Extract, FromElements, Insert
+from ircomp.plan.winograd import windows_of
 
 _TRANSCENDENTAL = """cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh
     tanh asinh acosh atanh erf erfc powf fpowi atan2"""
@@ -112,25 +114,28 @@ def _is_exactly_zero(kind: Scalar, xs: Sequence[Array], result: Array) -> Array:
     return np.asarray(result == 0)
 
 
+def _with_constant_filters(block: Block) -> list[Op]:
+    constants = constant_values(block)
+    convolutions = (op for op in block.walk() if is_matrix_product(op) and has_windows(op))
+    floating = (op for op in convolutions if op.result.element is F32)
+    return [op for op in floating if not constants.isdisjoint(op.operands[:2])]
+
+
 def _with_winograd(op: Op, extents: Sequence[int], result: Array, bound: Array) -> Array:
-    """For a 3×3 convolution. What is not finite in it may spoil its whole tile."""
-    contraction, maps = as_contraction(op), generic_of(op).maps
-    windows = [affine.dims_in(i) for map in maps[:2] for i in map.results]
-    windows = [loops for loops in windows if len(loops) == 2]
-    if not contraction or op.result.element.kind != "float" or len(windows) != 2:
-        return bound
-    roles = contraction.roles
-    taps = [extents[loop] for loops in windows for loop in loops if loop in roles.k]
-    if taps != [3, 3] or len(roles.k) < 3:
+    """For a convolution with constant filters. What is not finite in it may spoil its tile."""
+    maps = generic_of(op).maps
+    image, filters = maps[:2] if maps[0].has_windows else maps[1::-1]
+    windows = [w for w in windows_of([image, filters, maps[2]]) or () if w.stride == 1]
+    if not any(extents[window.tap] > 1 for window in windows):
         return bound
     result = np.abs(result.astype(np.float64))
     spoilt = ~np.isfinite(result) | np.isinf(bound)
     largest = np.max(result, where=~spoilt, initial=0)
-    for axis, loop in enumerate(maps[2].positions):
-        if any(loop in loops for loops in windows):
-            places = np.arange(result.shape[axis])
-            near = np.abs(places[:, None] - places) < _WINOGRAD_TILE
-            spoilt = np.moveaxis(np.tensordot(near, spoilt, (1, axis)), 0, axis)
+    for window in (window for window in windows if window.output in maps[2].positions):
+        axis = maps[2].positions.index(window.output)
+        places = np.arange(result.shape[axis])
+        near = np.abs(places[:, None] - places) < _WINOGRAD_TILE * window.dilation
+        spoilt = np.moveaxis(np.tensordot(near, spoilt, (1, axis)), 0, axis)
     return np.where(spoilt, np.inf, bound + _WINOGRAD_ERROR * largest)
 
 
@@ -155,6 +160,7 @@ class Bounding(Machine):
         self._bounds: dict[int, tuple[Array, Array]] = {}
         self._plain = Machine(module)
         self._plain.values = self.values
+        self._convolutions = {op for f in module.functions for op in _with_constant_filters(f.body)}
         #: Whether something that has no rule, such as a branch, depended on rounding.
         self.lost = False
 
@@ -174,7 +180,7 @@ class Bounding(Machine):
         if isinstance(op.kind, Generic):
             results = self._plain._run(op, operands)
             found = self._generic(op, operands)
-            if any(op.kind.reductions) and results[0].size:
+            if op in self._convolutions and results[0].size:
                 extents = [as_int(n) for n in op.kind.extents([x.shape for x in operands])]
                 found[0] = _with_winograd(op, extents, results[0], found[0])
             return list(map(self._with, results, found))
@@ -189,9 +195,8 @@ class Bounding(Machine):
             return [self._with(results[0], np.asarray(bound + sum(bounds[1:])))]
         if isinstance(op.kind, Insert):
             bound = np.array(bounds[1])
-            bound[tuple(np.clip(i, 0, n - 1) for i, n in zip(operands[2:], bound.shape))] = bounds[
-                0
-            ]
+            at = tuple(np.clip(i, 0, n - 1) for i, n in zip(operands[2:], bound.shape))
+            bound[at] = bounds[0]
             self.lost |= any(e.any() for e in bounds[2:])
             return [self._with(results[0], bound)]
         if isinstance(op.kind, FromElements):
