@@ -111,6 +111,15 @@ def passes_until(name: str) -> list[Pass]:
     return PASSES[: PASSES.index(find_pass(name)) + 1]
 
 
+def returned_module(result: object) -> Module:
+    """What a user's pass has returned, if that is a module."""
+    if not isinstance(result, Module):
+        what = "None" if result is None else f"a {type(result).__name__}"
+        hint = "; ircomp.parse makes one of text" if isinstance(result, str) else ""
+        raise Error(f"the pass returned {what}, but it must return a Module{hint}")
+    return result
+
+
 def run_passes(
     module: Module, passes: Sequence[Pass], options: Options, progress: Progress | None = None
 ) -> Module:

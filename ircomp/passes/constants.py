@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ircomp.analysis.access import volume
 from ircomp.analysis.bodies import as_contraction, combiner
 from ircomp.errors import Error
 from ircomp.interp.machine import Machine
-from ircomp.ir import Module, Op, Value
+from ircomp.ir import Array, Module, Op, Value
 from ircomp.ops.control import Dispatch
 from ircomp.ops.movement import AnyReshape
 from ircomp.ops.rewrite import Rewriter
@@ -50,6 +50,13 @@ def _is_worth_folding(op: Op) -> bool:
 
 
 class _Evaluator(Rewriter):
+    def _constant(self, old: Value, data: Array, sources: Iterable[Value]) -> Value:
+        """Packed weights keep the name that they had before."""
+        new = self.value(Constant(old.type, data))
+        if not old.name and (tensors := [value for value in sources if value.is_tensor]):
+            new.name = self[max(tensors, key=lambda value: volume(value.shape))].name
+        return new
+
     def visit(self, op: Op) -> Sequence[Value]:
         data = {value: constant_of(self[value]) for value in op.inputs if not value.is_literal}
         known = {value: array for value, array in data.items() if array is not None}
@@ -59,7 +66,7 @@ class _Evaluator(Rewriter):
             machine.values.update(known)
             try:
                 machine.step(op)
-                return [self.value(Constant(result.type, machine[result])) for result in op.results]
+                return [self._constant(result, machine[result], known) for result in op.results]
             except Error:
                 pass  # A failed assertion is an error of each call, not of compiling.
         return self.copier().copy(op) if isinstance(op.kind, Dispatch) else self.copy(op)

@@ -112,7 +112,10 @@ class _Propagator(Rewriter):
         """``old`` with an encoding, set as far upstream as it can be."""
         if encoding is None or not old.is_tensor:
             return self[old]
-        return build.once(self, ("encoded", old, encoding), lambda: self._upstream(old, encoding))
+        new = build.once(self, ("encoded", old, encoding), lambda: self._upstream(old, encoding))
+        if not isinstance(new.kind, SetEncoding):  # It takes the place of the plain tensor.
+            new.name = new.name or old.name
+        return new
 
     def _upstream(self, old: Value, encoding: Encoding) -> Value:
         op, new = old.owner, self[old]
@@ -128,6 +131,7 @@ class _Propagator(Rewriter):
                 if source.tensor.encoding:
                     plain = self.value(UnsetEncoding(), source)
                     (new,) = self.copy(op, [plain, *self.mapped(op.operands[1:])])
+                    new.name = old.name
         return self.value(SetEncoding(encoding), new)
 
     @staticmethod

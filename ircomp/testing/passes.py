@@ -35,11 +35,7 @@ def _try(run: Pass, case: Case, after: str | None) -> _Outcome:
     reference, given = Reference(case), str(module)
     # Any rewriter drops dead ops, which is not what a pass is tested for.
     unchanged = given, str(Rewriter().module(module))
-    result: object = run(module)
-    if not isinstance(result, Module):
-        what = "None" if result is None else f"a {type(result).__name__}"
-        hint = "; ircomp.parse makes one of text" if isinstance(result, str) else ""
-        raise AssertionError(f"the pass returned {what}, but it must return a Module{hint}")
+    result = pipeline.returned_module(run(module))
     try:
         reference.check(result, "after the pass")
         fault = ""

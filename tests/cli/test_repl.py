@@ -3,16 +3,20 @@
 import os
 import pty
 import re
+import runpy
 import select
 import subprocess
 
 import numpy as np
+import pytest
 from commands import COMMAND, EXAMPLES, ROOT, command
 
 import ircomp
+from ircomp import pipeline
 from ircomp.cli.repl import COMMANDS
 from ircomp.report.compare import verdict
 from ircomp.report.listing import Listing, changes
+from ircomp.targets import Options, parse_target
 
 DENSE = EXAMPLES / "dense.ir"
 NEGATE = """
@@ -132,6 +136,96 @@ def test_it_survives_errors():
 def test_help_and_the_manual_name_every_command():
     listed, manual = session("help"), (ROOT / "docs/repl.md").read_text()
     assert all(f"\n{name}" in listed and f"`{name}" in manual for name in COMMANDS)
+
+
+def test_help_for_one_command():
+    out = session("help step")
+    assert "FILE.py:FUNCTION" in out and "undo" not in out
+    assert "try `layout`" in command("repl", stdin="help layuot").err
+
+
+def test_loading_a_model_with_a_fixed_dim(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(EXAMPLES / "make_onnx.py"), run_name="__main__")
+    out = session("load model.onnx batch=7", "target host", "until plan-memory", "run")
+    assert "tensor<7x4xf32>" in out and out.count(": matches") == 2
+
+
+def test_loading_an_exported_program(tmp_path):
+    torch = pytest.importorskip("torch")
+    exported = torch.export.export(torch.nn.Linear(4, 3), (torch.ones(2, 4),))
+    torch.export.save(exported, tmp_path / "linear.pt2")
+    assert "set_encoding" in session("until set-encoding", "print", file=tmp_path / "linear.pt2")
+
+
+def test_a_pass_from_a_file_is_read_each_time(tmp_path):
+    file = tmp_path / "mine.py"
+    wrong = "import ircomp\ndef swap(m):\n  return ircomp.parse(str(m).replace('addf', 'subf'))"
+    file.write_text(wrong)
+    edit = f"py _ = __import__('pathlib').Path('{file}').write_text('def keep(m): return m')"
+    out = session("target host", f"step {file}", "run", "undo", edit, f"step {file}:keep", "step")
+    assert "interpreted after swap: DIFFERS" in out and "keep: no change" in out
+    assert "\nnormalize: " in out
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def f(m):\n  return m.nothing", "mine.py:2:10: error: AttributeError"),
+        ("def f(m):\n  exit(3)", "mine.py:2:3: error: SystemExit"),
+        ("def f(m:", "mine.py:1:"),
+        ("def f(m): return str(m)", "returned a str, but it must return a Module"),
+        ("def f(): pass", "takes 0 positional arguments"),
+        ("def f(m): pass\ndef g(m): pass", "mine.py:FUNCTION: it has f, g"),
+        (None, "No such file"),
+    ],
+)
+def test_a_faulty_file_of_passes(source, message, tmp_path):
+    if source:
+        (tmp_path / "mine.py").write_text(source)
+    status, _, err = command("repl", DENSE, stdin=f"step {tmp_path}/mine.py\nundo")
+    assert status == 0 and message in err and "nothing to undo" in err
+
+
+@pytest.mark.parametrize("name", ["dense", "mlp", "quantized_matmul", "unary_producers"])
+def test_tensors_keep_their_names_from_dispatches_to_the_end(name):
+    module, options = ircomp.read(EXAMPLES / f"{name}.ir"), Options(parse_target("x86-64-v3"))
+    start = pipeline.passes_until("form-dispatches")
+    module = pipeline.run_passes(module, start[:-1], options)
+    named = (value for value in Listing(module).names if value.is_tensor)
+    names = {value.name for value in named if value.name[:1].isalpha()}
+    assert len(names) > 4
+    for entry in pipeline.PASSES[len(start) - 1 :]:
+        module = entry.run(module, options)
+        assert names <= {value.name for value in Listing(module).names}, entry.name
+
+
+def test_layout_looks_ahead_through_producers_and_from_numbered_values(tmp_path):
+    def layout(*lines, file=EXAMPLES / "quantized_matmul.ir"):
+        return re.search(r" on x86-64-v3: (.*)", session(*lines, file=file))[1]
+
+    expected = layout("until fuse-encodings", "layout %quantized")
+    assert "tiles of 1x16" in expected and layout("layout %quantized") == expected
+    numbered = (EXAMPLES / "quantized_matmul.ir").read_text().replace("%quantized", "%0")
+    (tmp_path / "numbered.ir").write_text(numbered)
+    assert layout("layout %0", file=tmp_path / "numbered.ir") == expected
+    assert "gone after defer-divisions" in session(
+        "layout %weights", file=EXAMPLES / "attention.ir"
+    )
+
+
+def test_explain_says_when_it_ignores_the_steps():
+    note = "(for dense.ir as it was loaded, not the IR after normalize)"
+    assert note in session("step", "explain") and "as it was loaded" not in session("explain")
+
+
+def test_a_pass_that_cannot_apply_says_why():
+    early = session("step clone-producers", "step encode-state", "step", "step normalize")
+    assert "no dispatch before form-dispatches" in early and "there is no state" in early
+    assert "normalize: no change: it has run already" in early
+    late = session("until plan-memory", "step tile-and-fuse", "step propagate-encodings", "print")
+    assert "only ops outside dispatches" in late and "scf.for" not in late
+    assert "materialize-encodings has left no encoding" in late
 
 
 def test_on_a_terminal(tmp_path):

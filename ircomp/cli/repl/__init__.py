@@ -16,16 +16,20 @@ import numpy as np
 import ircomp
 from ircomp.cli import files
 from ircomp.cli.repl import session
-from ircomp.cli.repl.session import Session, State
+from ircomp.cli.repl.session import Help, Session, State
 from ircomp.errors import Error
 from ircomp.frontends import mlir
 from ircomp.ir import Module
 from ircomp.report.text import table
 
 COMMANDS = session.COMMANDS | {
-    "py": ["py [CODE]", "run Python, in which `module` can be read and replaced"],
-    "help": ["help", "show this list"],
-    "quit": ["quit", "leave; so does Ctrl-D"],
+    "py": Help(
+        "py [CODE]",
+        "run Python, in which `module` can be read and replaced",
+        "Without CODE, lines are Python until exit(). `target`, `np` and `ircomp` are there too.",
+    ),
+    "help": Help("help [COMMAND]", "list the commands, or describe one"),
+    "quit": Help("quit", "leave; so does Ctrl-D"),
 }
 _STARTS_IR = re.compile(r'\s*(//|[#!]\w|"?(module|builtin\.|func\.|util\.|flow\.))')
 _STRING_OR_COMMENT = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|//.*')
@@ -86,8 +90,7 @@ class Repl:
         if name == "quit":
             raise Quit
         if name == "help":
-            print("\n".join(table(list(COMMANDS.values()), "<<")))
-            print("Paste IR to load it. Tab completes commands, passes, values and files.")
+            _help(rest.strip())
         elif name == "py" and rest:
             self._python(rest)
             self._python("")
@@ -97,8 +100,7 @@ class Repl:
         elif name in COMMANDS:
             self.session.command(name, rest)
         else:
-            close = "".join(f"`{x}` or " for x in difflib.get_close_matches(name, COMMANDS, 1))
-            raise Error(f"unknown command {name[:40]!r}: try {close}`help`")
+            raise _unknown(name)
 
     def _paste(self, line: str) -> None:
         self.pasted.append(line)
@@ -135,6 +137,22 @@ class Repl:
             self.cancel()
         if isinstance(module := self._names.get("module"), Module) and module is not before:
             history.append(State("py", module, history[-1].done if history else 0))
+
+
+def _unknown(name: str) -> Error:
+    close = "".join(f"`{x}` or " for x in difflib.get_close_matches(name, COMMANDS, 1))
+    return Error(f"unknown command {name[:40]!r}: try {close}`help`")
+
+
+def _help(name: str) -> None:
+    if not name:
+        print("\n".join(table([(entry.usage, entry.summary) for entry in COMMANDS.values()], "<<")))
+        print("Paste IR to load it. Tab completes commands, passes, values and files.")
+    elif name in COMMANDS:
+        usage, summary, details = COMMANDS[name]
+        print(f"{usage}\n{summary[0].upper()}{summary[1:]}.\n{details}".rstrip())
+    else:
+        raise _unknown(name)
 
 
 def _complain(message: str) -> None:

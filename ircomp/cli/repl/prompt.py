@@ -47,8 +47,8 @@ class _Editor(Completer, Lexer):
 
     def _choices(self, command: str) -> dict[str, str]:
         """What may follow a command, each with a description."""
-        if not command:
-            return {name: summary for name, (_, summary) in COMMANDS.items()}
+        if command in ("", "help"):
+            return {name: entry.summary for name, entry in COMMANDS.items()}
         if command in ("until", "step"):
             extra = pipeline.OTHER_PASSES if command == "step" else []
             return {entry.name: entry.summary for entry in (*pipeline.PASSES, *extra)}
@@ -69,7 +69,7 @@ class _Editor(Completer, Lexer):
         for choice, description in self._choices(command).items():
             if choice.startswith(word):
                 yield Completion(choice, -len(word), display_meta=description)
-        if command in ("load", "save", "run", "loops", "llvm", "asm"):
+        if command in ("load", "step", "save", "run", "loops", "llvm", "asm"):
             for found in PathCompleter(expanduser=True).get_completions(Document(word), event):
                 slash = "/" if found.display_text.endswith("/") else ""
                 yield Completion(found.text + slash, display=found.display)

@@ -11,11 +11,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from ircomp import pipeline
 from ircomp.backend.library import jit
 from ircomp.cli import arguments, files
 from ircomp.cli.compiling import code_text, compiling
+from ircomp.cli.repl import steps
+from ircomp.cli.repl.ahead import future_layouts
 from ircomp.cli.run import results_of, results_text
 from ircomp.cli.targets import runs_here, target_text
 from ircomp.cli.terminal import progress, uses_colour
@@ -33,6 +36,7 @@ from ircomp.report.plan import plan_text
 from ircomp.report.text import counted, table
 from ircomp.targets import Options, Target, parse_target
 
+T = TypeVar("T")
 _CONTEXT_LINES = 3
 
 
@@ -63,11 +67,15 @@ def _show_ir(text: str) -> None:
     print(highlight.as_ansi(text.rstrip()) if uses_colour() else text.rstrip())
 
 
-def _tile(text: str) -> tuple[int, ...] | None:
+def _parsed(parse: Callable[[str], T], text: str) -> T:
     try:
-        return arguments.tile(text) if text else None
+        return parse(text)
     except ArgumentTypeError as error:
         raise Error(str(error)) from None
+
+
+def _tile(text: str) -> tuple[int, ...] | None:
+    return _parsed(arguments.tile, text) if text else None
 
 
 class Session:
@@ -92,14 +100,19 @@ class Session:
 
     def _advance(self, passes: Sequence[Pass]) -> None:
         for entry in passes:
+            old, earlier = self.state, [state.label for state in self.history[1:]]
             with progress(1) as step:
                 step(entry.name)
-                old, new = self.state, self.state.after(entry, self.machine)
-            self.history.append(new)
+                new = old.after(entry, self.machine)
             dispatches = len(new.listing.dispatches())
-            size = f"{len(new.listing.ops)} ops"
-            size += f", {counted(dispatches, 'dispatch', 'es')}" if dispatches else ""
-            print(f"{entry.name}: {'no change' if old.listing.text == new.listing.text else size}")
+            outcome = f"{len(new.listing.ops)} ops"
+            outcome += f", {counted(dispatches, 'dispatch', 'es')}" if dispatches else ""
+            if old.listing.text == new.listing.text:
+                outcome = f"no change: {steps.why_idle(entry, old.module, earlier)}"
+            elif new.done == old.done and (reason := steps.obstacle(entry, old.module, earlier)):
+                outcome = f"only tidied: {reason}"
+            self.history.append(new)
+            print(f"{entry.name}: {outcome}")
 
     def _values(self, name: str) -> list[Value]:
         name = "%" + name.removeprefix("%")
@@ -107,12 +120,22 @@ class Session:
             return found
         raise Error(f"there is no value {name} now: `print` shows the names")
 
-    def do_load(self, file: str, *parameters: str) -> None:
-        """load FILE [WEIGHTS]...: read a program, and files of its named weights"""
-        path, *weights = (str(Path(path).expanduser()) for path in (file, *parameters))
+    def do_load(self, file: str, *more: str) -> None:
+        """load FILE [MORE]...: read an ONNX model, a .pt2 file or MLIR text
+
+        MORE is a file of named weights, NAME=SIZE to fix a dim, or IN=OUT to keep a result as
+        state. For example: load model.onnx batch=1 past.*=present.*"""
         if file == "-":
             raise Error("paste the IR instead")
-        self.load(Namespace(file=path, parameters=weights, dim=[], state=[]))
+        source = Namespace(file=str(Path(file).expanduser()), parameters=[], dim=[], state=[])
+        for word in more:
+            if "=" not in word or Path(word).expanduser().exists():
+                source.parameters.append(str(Path(word).expanduser()))
+            elif word.rpartition("=")[2].lstrip("-").isdecimal():
+                source.dim.append(_parsed(arguments.dim, word))
+            else:
+                source.state.append(_parsed(arguments.pair, word))
+        self.load(source)
 
     def load(self, source: Namespace) -> None:
         with progress(1) as step:
@@ -121,7 +144,9 @@ class Session:
         self.start(Path(source.file).name, module)
 
     def do_print(self, what: str = "") -> None:
-        """print [@F | N | %V]: all, a function, dispatch N, or a value's producers and users"""
+        """print [@F | N | %V]: all, a function, dispatch N, or a value's producers and users
+
+        Weights are left out. Dispatches are counted from 0, and exist after form-dispatches."""
         listing = self.state.listing
         if what in ("", "all"):
             _show_ir(listing.text)
@@ -164,13 +189,24 @@ class Session:
         print("\n".join(table(rows, "><<")))
 
     def do_step(self, name: str = "", tile: str = "") -> None:
-        """step [PASS [TILE]]: run the next pass, or the one named"""
+        """step [PASS [TILE]]: run the next pass, the one named, or one of your own
+
+        PASS is a name from `passes`, or FILE.py:FUNCTION for a function from a module to a module.
+        The file is read again each time, and FILE.py will do if it has one public function.
+        TILE is for tile-and-fuse, as in 16,0. A pass out of turn leaves the next one as it was."""
         if not name and self.state.done == len(PASSES):
             raise Error("all passes have run: try `loops`, `asm`, `run` or `undo`")
-        self._advance([pipeline.find_pass(name, _tile(tile)) if name else PASSES[self.state.done]])
+        if tile and name != pipeline.tile_and_fuse().name:
+            raise Error(f"a tile is for {pipeline.tile_and_fuse().name}, not for {name}")
+        if steps.is_from_file(name):
+            self._advance([steps.from_file(name)])
+        else:
+            self._advance([pipeline.find_pass(name or PASSES[self.state.done].name, _tile(tile))])
 
     def do_until(self, name: str) -> None:
-        """until PASS: go forward or back to just after a pass"""
+        """until PASS: go forward or back to just after a pass
+
+        `passes` lists them. Going back drops the steps that came later."""
         passes = pipeline.passes_until(name)
         if self.state.done == len(passes):
             print(f"{name} has run already")
@@ -186,7 +222,9 @@ class Session:
         print(f"undid {self.history.pop().label}")
 
     def do_diff(self) -> None:
-        """diff: show what the last pass changed"""
+        """diff: show what the last pass changed
+
+        Indenting and renumbering do not count."""
         if self.state is self.original:
             raise Error("no pass has run yet: try `step`")
         marked = changes(self.history[-2].listing, self.state.listing)
@@ -202,7 +240,9 @@ class Session:
                 print(f"{colours[mark]}{text}\x1b[0m" if mark in colours else text)
 
     def do_target(self, name: str = "") -> None:
-        """target [T]: describe the target, or change it and redo the passes that depend on it"""
+        """target [T]: describe the target, or change it and redo the passes that depend on it
+
+        T is host, or a name as `ircomp targets` lists them, such as x86-64-v3."""
         if not name:
             print(target_text(self.machine))
             return
@@ -212,26 +252,30 @@ class Session:
         self._advance(PASSES[self.state.done : done] if self.history else [])
 
     def do_layout(self, name: str) -> None:
-        """layout %V: draw a tensor's tiles and their padding"""
-        values = self._values(name)
+        """layout %V: draw a tensor's tiles and their padding
+
+        If it has no layout yet, this shows the one that the coming passes will give it."""
+        values, state = self._values(name), self.state
         if not all(value.is_tensor for value in values):
             raise Error(f"{name} is not a tensor")
-        found = [t for v in values for t in tilings_of(v, self.state.module, self.machine)]
-        ahead = pipeline.passes_until("set-encoding")[self.state.done :]
-        # Before encodings are set, look ahead. Only a name from the source means the same there.
-        if not found and ahead and not name.lstrip("%").isdecimal():
-            encoded = pipeline.run_passes(self.state.module, ahead, Options(self.machine))
-            later = Listing(encoded).named(self.state.listing.names[values[0]])
-            found = [t for v in later for t in tilings_of(v, encoded, self.machine)]
-        if not found:
-            hint = ": `until fuse-encodings` shows the layouts of constants and inner values"
-            is_resolved = self.state.done > len(pipeline.PORTABLE_PASSES)
-            print(f"nothing here packs or encodes {name}{hint if is_resolved else ''}")
+        found = [t for v in values for t in tilings_of(v, state.module, self.machine)]
+        ahead, remover = pipeline.PORTABLE_PASSES[state.done :], ""
+        if not found and ahead:
+            found, remover = future_layouts(values, state.module, ahead, self.machine)
+        if not found and remover:
+            print(f"{name} gets no layout: it is gone after {remover}")
+        elif not found and state.done > len(pipeline.PORTABLE_PASSES):
+            hint = "`until fuse-encodings` shows the layouts of constants and inner values"
+            print(f"nothing here packs {name}: {hint}")
+        elif not found:
+            print(f"no pass gives {name} an encoding, so it stays row-major")
         for tiling in dict.fromkeys(found):
             print(f"{name} on {self.machine.name}: {tiling}\n{tiling.drawing()}".rstrip())
 
     def do_plan(self, tile: str = "") -> None:
-        """plan [1,4,7]: show what a tiling would cost, or choose one"""
+        """plan [1,4,7]: show what a tiling would cost, or choose one
+
+        The tile has a size for each loop. Without one, the cost model searches."""
         formed = len(pipeline.passes_until("form-dispatches"))
         state = [state for state in [self.state, *self.history] if state.done < formed][-1]
         if state is not self.state:
@@ -239,7 +283,13 @@ class Session:
         print(plan_text(state.module, _tile(tile), self.machine))
 
     def do_explain(self) -> None:
-        """explain: list the dispatches that the loaded program compiles to"""
+        """explain: list the dispatches that the loaded program compiles to
+
+        It describes the program as it was loaded. For the current IR, use `loops`."""
+        if self.state is not self.original:
+            print(
+                f"(for {self.original.label} as it was loaded, not the IR after {self.state.label})"
+            )
         with compiling() as step:
             module = bind_parameters(self.original.module, None)
             _, functions = pipeline.generate(module, Options(self.machine), step)
@@ -247,7 +297,10 @@ class Session:
             print(report_text(report(lowered, self.machine), self.machine.name))
 
     def do_run(self, *given: str) -> None:
-        """run [@F] [X.npy]...: run on given or random inputs, and compare with the original"""
+        """run [@F] [X.npy]...: run on given or random inputs, and compare with the original
+
+        It interprets the original and the current IR, and compiles the current IR.
+        An input is a .npy file or a number, in order or as NAME=X."""
         state, original = self.state, self.original
         name, *paths = given if given and given[0].startswith("@") else (None, *given)
         signature = files.choose_function(files.signatures_of(state.module), name)
@@ -306,13 +359,24 @@ class Session:
             words = shlex.split(rest)
             inspect.signature(method).bind(*words)
         except (ValueError, TypeError):
-            raise Error(f"usage: {COMMANDS[name][0]}") from None
+            raise Error(f"usage: {COMMANDS[name].usage}") from None
         method(*words)
 
 
-#: Each command's usage and summary.
-COMMANDS: dict[str, list[str]] = {
-    name.removeprefix("do_"): str(method.__doc__).split(": ", 1)
+class Help(NamedTuple):
+    usage: str
+    summary: str
+    details: str = ""
+
+    @staticmethod
+    def of(method: object) -> Help:
+        head, _, details = str(inspect.getdoc(method)).partition("\n\n")
+        usage, summary = head.split(": ", 1)
+        return Help(usage, summary, details)
+
+
+COMMANDS = {
+    name.removeprefix("do_"): Help.of(method)
     for name, method in vars(Session).items()
     if name.startswith("do_")
 }

@@ -1,0 +1,39 @@
+"""Following a value through the passes to come, to the layouts that it will have."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ircomp.ir import Module, Value
+from ircomp.ops.rewrite import Rewriter
+from ircomp.pipeline import Pass
+from ircomp.report.layouts import Tiling, tilings_of
+from ircomp.targets import Options, Target
+
+#: Passes hand names on, and no text can spell this one.
+_MARK = "the value that is followed"
+
+
+def _marked(module: Module) -> list[Value]:
+    args = [arg for function in module.functions for arg in function.body.args]
+    ops = [op for function in module.functions for op in function.body.walk()]
+    args += [arg for op in ops for region in op.regions for arg in region.args]
+    values = (*args, *(result for op in ops for result in op.results))
+    return [value for value in values if value.name == _MARK and value.is_tensor]
+
+
+def future_layouts(
+    values: Sequence[Value], module: Module, passes: Sequence[Pass], target: Target
+) -> tuple[list[Tiling], str]:
+    """The last layouts that the passes give the values, and any pass that does away with them."""
+    copier = Rewriter()
+    module = copier.module(module)
+    for value in copier.mapped(values):
+        value.name = _MARK
+    found: list[Tiling] = []
+    for entry in passes:
+        module = entry.run(module, Options(target))
+        if not (later := _marked(module)):
+            return found, entry.name
+        found = [t for value in later for t in tilings_of(value, module, target)] or found
+    return found, ""
