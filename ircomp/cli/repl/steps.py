@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import runpy
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -48,7 +49,8 @@ def from_file(text: str) -> Pass:
     file, _, name = text.rpartition(":") if ".py:" in text else (text, "", "")
     path = str(Path(file).expanduser())
     with _located(path):
-        names = runpy.run_path(path, run_name=Path(path).stem)
+        # The built-in exit() would close standard input.
+        names = runpy.run_path(path, {"exit": sys.exit, "quit": sys.exit}, Path(path).stem)
     own = [
         key
         for key, x in names.items()
