@@ -2,9 +2,9 @@
 
     python bench/torch_backend.py [MODEL...] [--threads N]
 
-The models have their published sizes and random weights, so nothing is downloaded. It needs
-transformers, and a C++ compiler for Inductor. All caches start empty, and each compiler is warmed up
-on a small model first, so a first call pays for its own model only.
+The models have their published widths and random weights, so nothing is downloaded. It needs
+transformers, and a C++ compiler for Inductor. All caches start empty, and each compiler is warmed
+up on a small model first, so a first call pays for its own model only.
 """
 
 import argparse

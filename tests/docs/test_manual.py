@@ -37,13 +37,14 @@ def run_line(line):
 
 
 @pytest.mark.parametrize(
-    "page", ["getting-started", "commands", "python", "onnx", "state", "lib", "repl"]
+    "page", ["getting-started", "commands", "python", "onnx", "pytorch", "state", "lib", "repl"]
 )
 def test_page(page, tmp_path, monkeypatch):
     if page == "getting-started" and not shutil.which("cc"):
         pytest.skip("there is no C compiler")
     shutil.copytree(EXAMPLES, tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     names, printed, missing = {}, "", set()
     blocks = BLOCK.findall((ROOT / "docs" / f"{page}.md").read_text())
     assert blocks
