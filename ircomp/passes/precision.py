@@ -35,6 +35,7 @@ from ircomp.ops.rewrite import Rewriter
 from ircomp.ops.scalar import constant_of
 from ircomp.ops.structured import generic_of
 from ircomp.passes.canonical import uniform_value
+from ircomp.passes.half_caches import halve_caches
 from ircomp.passes.weight_levels import Levels, channel_levels, group_levels
 from ircomp.plan.precision import GROUP, Activations, PrecisionPlan, Scheme, Weights, row_lookups
 from ircomp.targets import Options
@@ -295,4 +296,7 @@ class _Lowerer(Rewriter):
 
 
 def lower_precision(module: Module, options: Options) -> Module:
-    return module if options.precision == "f32" else _Lowerer(options).module(module)
+    if options.precision == "f32":
+        return module
+    module = _Lowerer(options).module(module)
+    return module if options.precision == "bf16" else halve_caches(module)
