@@ -44,6 +44,8 @@ def folded(b: Builder, kind: Kind, operands: Sequence[Value]) -> Value:
             return build.constant(b, kind.result_type(types), scalars.evaluate(kind, types, known))
         if kind.op == "arith.select" and (data[0] is not None or operands[1] is operands[2]):
             return operands[1 if data[0] else 2]
+        if kind.op == "math.powf" and data[1] == 2:  # So that planners price it as a product.
+            return b.value(Scalar("arith.mulf"), operands[0], operands[0])
         if kind.op == "arith.cmpi" and is_wide_integer(types[0]):
             sizes = [value.size for value in operands]
             if made_of_extents(*sizes) and (outcome := kind.decide(*sizes)) is not None:

@@ -17,6 +17,9 @@ from ircomp.lib.tensor import Tensor, apply, generate
 from ircomp.ops import build
 from ircomp.ops.builder import require
 
+#: A group with so few output channels would leave most of a matrix kernel's lanes idle.
+_FEW_FEATURES = (2, 4, 8)
+
 
 @dataclass(frozen=True, slots=True)
 class Window:
@@ -62,6 +65,22 @@ def _places(windows: Sequence[Window], outputs: Sequence[Size], taps: Sequence[S
     return [at * w.stride + tap * w.dilation for w, at, tap in zip(windows, outputs, taps)]
 
 
+def _across_groups(
+    padded: Tensor, filters: Tensor, windows: Sequence[Window], counts: Sequence[Size], each: Size
+) -> Tensor:
+    """With one loop over the output channels of all groups, as a depthwise convolution has."""
+    rank, (features, depth, *_) = len(windows), filters.shape
+    n, feature, *rest = (affine.dim(loop) for loop in range(3 + 2 * rank))
+    outputs, channel, taps = rest[:rank], rest[rank], rest[rank + 1 :]
+    reads = (
+        (n, feature // each * depth + channel, *_places(windows, outputs, taps)),
+        (feature, channel, *taps),
+        (n, feature, *outputs),
+    )
+    maps = [AffineMap(3 + 2 * rank, results) for results in reads]
+    return contract(padded, filters, maps, [padded.shape[0], features, *counts])
+
+
 def convolution(x: Tensor, filters: Tensor, windows: Sequence[Window], groups: int = 1) -> Tensor:
     """``filters`` is output channels by input channels of a group by taps. Narrow floats give
     f32."""
@@ -70,6 +89,9 @@ def convolution(x: Tensor, filters: Tensor, windows: Sequence[Window], groups: i
     build.assert_equal(x.b, x.shape[1], depth * groups, "the filters do not fit the channels")
     x = x.reshape(x.resized(1, depth * groups))
     padded, counts = _slid(x, windows, 0)
+    is_narrow = features // groups in _FEW_FEATURES and isinstance(depth, int)
+    if groups > 1 and is_narrow and x.element.kind == "float":
+        return _across_groups(padded, filters, windows, counts, features // groups)
     # Only the loops that do any work are kept: a depthwise convolution sums over no channels.
     extents = {"g": groups, "f": features // groups, "c": depth}
     letters = [name for name, n in extents.items() if (n != 1 if groups > 1 else name != "g")]

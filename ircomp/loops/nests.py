@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from ircomp.analysis.access import estimate
 from ircomp.analysis.bodies import scalar_cost
 from ircomp.loops import nodes
 from ircomp.loops.nodes import Apply, Load, Loop, Reduce, Statement, Store, When
@@ -32,7 +31,7 @@ def _innermost(
 
 
 def _steps(loops: Sequence[Axis]) -> int:
-    return math.prod(max(1, estimate(axis.leaf.count)) for axis in loops)
+    return math.prod(axis.typical_span for axis in loops)
 
 
 def _loops_around(load: Load, loops: Sequence[Axis]) -> Sequence[Axis]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ircomp.analysis.access import as_int, volume
 from ircomp.analysis.bodies import accumulator_type, combiner
 from ircomp.ir import Leaf, Op, ScalarType, Size, index
 from ircomp.loops import nests, nodes
@@ -16,7 +17,7 @@ from ircomp.loops.work import Body, Nest, Work
 from ircomp.ops.movement import Index
 from ircomp.ops.structured import generic_of
 from ircomp.plan.blocking import THREADS, balanced, derived
-from ircomp.plan.vectors import LONGEST_SUM, ROWS_AT_ONCE, ROWS_TOGETHER, Axis
+from ircomp.plan.vectors import LONGEST_SUM, ROWS_AT_ONCE, ROWS_TOGETHER, Axis, Windows
 from ircomp.targets import Target
 
 #: The extents of short windows, and of the words that hold narrow weights.
@@ -87,7 +88,28 @@ def _in_order(leaves: Sequence[Leaf], name: str, term: Node, total: Variable) ->
             part = Reduce([inner], [identity_of(name, total.type)], summing)
             update = Update([total], [nodes.apply(name, total, _product([inner, *scales]))])
             return _summing([Axis.over(leaf) for leaf in leaves[:depth]], [part, update])
+    counts = [leaf.count for leaf in leaves]
+    if name == "arith.addf" and not index.at_most(index.product(counts), LONGEST_SUM):
+        return _in_pieces(leaves, term, total)
     return _summing(_unrolled(leaves), [Update([total], [nodes.apply(name, total, term)])])
+
+
+def _in_pieces(leaves: Sequence[Leaf], term: Node, total: Variable) -> Body:
+    """A long sum, as the sum of those of pieces of its outermost loop."""
+    (first, *others), name, part = leaves, "arith.addf", Variable(total.type)
+    steps = max(1, LONGEST_SUM // max(1, volume([leaf.count for leaf in others])))
+    piece = Leaf("piece", index.ceildiv(first.count, steps))
+    within = Loop(
+        Axis.over(first).part(piece.expr * steps, steps), _in_order(others, name, term, part)
+    )
+    step: Body = [
+        Reduce([part], [identity_of(name, total.type)], [within]),
+        Update([total], [nodes.apply(name, total, part)]),
+    ]
+    bounds = nodes.open_bounds([leaf.count - 1 for leaf in others])
+    return (
+        [When(bounds, [Loop(Axis.over(piece), step)])] if bounds else [Loop(Axis.over(piece), step)]
+    )
 
 
 def _row_by_row(
@@ -114,6 +136,21 @@ def _row_by_row(
         Loop(columns, done(Load(term.type, totals, place))),
     ]
     return Nest([*outer, Axis.over(strip)], body)
+
+
+def _side_by_side(
+    windows: Windows, together: Callable[[Leaf, Sequence[Size], Leaf], Body], alone: Body
+) -> Nest:
+    """Whole groups of windows ``together``, and those that are left over each ``alone``."""
+    outer, row, columns, tap, count = windows
+    group = Leaf("group", index.ceildiv(row.high, count))
+    whole = Axis.over(Leaf("whole", row.high // count)).part(group.expr, 1)
+    rows = [whole.leaf.expr * count + n for n in range(count)]
+    body = nests.wrap([whole, columns], together(row.leaf, rows, tap))
+    if row.high % count != 0:
+        rest = replace(row, low=row.high // count * count)
+        body.append(When((group.expr - whole.leaf.count,), nests.wrap([rest, columns], alone)))
+    return Nest([*outer, Axis.over(group)], body)
 
 
 def _in_lanes(
@@ -184,6 +221,14 @@ def lower_reduction(work: Work) -> Nest:
     def done(combined: Node) -> Body:
         return work.finish([added_to(initial[0], signed(combined), found[0])])
 
+    def windows_at(row: Leaf, places: Sequence[Size], tap: Leaf) -> Body:
+        terms = {Variable(total.type): term_at({row: at}) for at in places}
+        update = Update([*terms], [nodes.apply(name, *pair) for pair in terms.items()])
+        outer = [Axis.over(leaf) for leaf in summed if leaf is not tap]
+        summing = _summing([*outer, replace(Axis.over(tap), unroll=as_int(tap.count))], [update])
+        ends = [Loop(Axis(row, at, at + 1), done(variable)) for at, variable in zip(places, terms)]
+        return [Reduce([*terms], [identity_of(name, total.type)] * len(terms), summing), *ends]
+
     term, epilogue = term_at({}), done(total)
     in_order = Reduce(
         [total], [identity_of(name, total.type)], _in_order(summed, name, term, total)
@@ -192,6 +237,8 @@ def lower_reduction(work: Work) -> Nest:
     whole = nests.workload([in_order, *epilogue], target)
     order = one_term.lanes_share_terms(summed, whole, nests.workload(epilogue, target), axes)
     if not order:
+        if windows := whole.overlapping(axes, summed):
+            return _side_by_side(windows, windows_at, [in_order, *epilogue])
         arranged = whole.arranged(axes)
         if arranged and len(summed) == 1 and one_term.strides_far(summed[0], arranged[-1]):
             return _row_by_row(work, arranged, summed[0], name, term, done)

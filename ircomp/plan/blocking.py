@@ -80,6 +80,8 @@ class MatrixProblem:
     depth_unit: Size = DEPTH_UNIT
     #: Whether the blocks are shared among threads.
     parallel: bool = True
+    #: Whether the epilogue reads or writes a tensor in which the rows are neighbours.
+    transposes: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +108,8 @@ _STREAMED_COLUMNS, _COLUMNS_PER_PANEL = 64, 256
 _FEW_ROWS = 64
 #: A panel that few rows use stays small: this many elements for each row, and for 12 rows more.
 _PANEL_PER_ROW, _EXTRA_ROWS = 2048, 12
+#: An epilogue that transposes takes whole vectors of rows, and no more columns than stay cached.
+_TRANSPOSED_ROWS, _TRANSPOSED_COLUMNS = 48, 256
 #: Winograd's filters stream past once for each block, which therefore has at least so many tiles.
 _FEWEST_TILES = 24
 #: The height of most register tiles, and how many times its L2 a core's scratch memory may be.
@@ -119,6 +123,9 @@ def choose_blocks(p: MatrixProblem, target: Target) -> Blocks:
     threads = _worth_sharing(p.batch * p.m * p.n * p.k // lanes // 2, target) if p.parallel else 1
     parts = 1 if threads == 1 else derived(ceildiv(threads, maximum(p.batch, 1)))
 
+    mr = _TRANSPOSED_ROWS if p.transposes else mr
+    most_columns = choice.columns or (_TRANSPOSED_COLUMNS if p.transposes else 0)
+
     def depth_within(limit: Size) -> Size:
         limit = choice.depth or limit
         if index.at_most(p.k, limit):
@@ -128,7 +135,7 @@ def choose_blocks(p: MatrixProblem, target: Target) -> Blocks:
     if not p.fills_rhs and index.at_most(p.k * round_up(p.n, nr), half_l2):
         # The RHS stays in L2, and a few rows of the LHS in L1 while they meet all of it.
         rows = balanced(p.m, choice.rows or _ROWS_IN_L1, mr, parts * 2 - 1)
-        return Blocks(rows, balanced(p.n, choice.columns or p.n, nr), depth_within(p.k), mr)
+        return Blocks(rows, balanced(p.n, most_columns or p.n, nr), depth_within(p.k), mr)
     if p.fills_rhs and not (index.at_most(p.m, _FEW_ROWS) and p.rhs_is_packed):
         # The same, for a panel. With few rows, filling it is most of the work, and goes fastest
         # if it is shallow, so that long runs are read, but still takes a good part of L1.
@@ -141,7 +148,7 @@ def choose_blocks(p: MatrixProblem, target: Target) -> Blocks:
         return Blocks(balanced(p.m, choice.rows or _ROWS_PER_PANEL, mr), columns, depth, mr)
     # The RHS streams past once, each tile of it meeting all the rows while it is in cache.
     depth = depth_within(_STREAMED_PANEL_DEPTH if p.fills_rhs else half_l2 // 2 // nr)
-    rows = balanced(p.m, choice.rows or _ROWS_PER_STREAM, 1)
+    rows = balanced(p.m, choice.rows or _ROWS_PER_STREAM, lanes if p.transposes else 1)
     widest = _COLUMNS_PER_PANEL if p.fills_lhs or p.fills_rhs else _STREAMED_COLUMNS
     return Blocks(rows, balanced(p.n, choice.columns or widest, nr, parts), depth, rows)
 

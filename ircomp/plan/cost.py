@@ -84,7 +84,7 @@ def stays_cached(scratch_bytes: int) -> bool:
 
 
 def worth_threads(op: Op) -> bool:
-    """Whether a reduction reads so much that it should not be left to one thread."""
+    """Whether a structured op reads so much that it should not be left to one thread."""
     read = access.volume(tiling.extents_of(op)) * op.result.element.bytes
     return any(read > machine.cache_bytes for machine in _MACHINES)
 

@@ -7,7 +7,14 @@ from collections.abc import Hashable, Sequence
 
 from ircomp.analysis import access
 from ircomp.analysis.access import volume
-from ircomp.analysis.bodies import has_windows, is_copy, is_matrix_product, is_reduction, tensor_ops
+from ircomp.analysis.bodies import (
+    has_windows,
+    is_copy,
+    is_matrix_product,
+    is_reduction,
+    needed_values,
+    tensor_ops,
+)
 from ircomp.analysis.reuse import is_repeatable
 from ircomp.ir import AffineMap, Block, Encoding, Function, LoopRoles, Op, Value, affine, index
 from ircomp.ops.control import Dispatch
@@ -78,10 +85,10 @@ def _outside_dispatches(block: Block) -> list[Op]:
 
 
 def _channel_loop(maps: Sequence[AffineMap], operand: int) -> int | None:
-    """The loop of a convolution along which an operand is best contiguous."""
+    """The loop along which a convolution's input, or any product's result, is best contiguous."""
     roles = LoopRoles.of(maps)
     own = (roles.k if operand == 0 else roles.n) if roles.m and roles.n else roles.batch
-    return own[-1] if own and maps[0].has_windows else None
+    return own[-1] if own and (maps[0].has_windows or (operand == 2 and roles.m)) else None
 
 
 def _channel_axis(encoding: Encoding) -> int | None:
@@ -99,16 +106,34 @@ def channels_last(value: Value, axis: int) -> Encoding:
     return Encoding(0, (value.element,) * 3, tuple(AffineMap(rank + 1, (*x,)) for x in reads))
 
 
-def _computed_along(body: Block, convolution: Op, value: Value) -> int | None:
-    """The dim of a dispatch's result that its convolution's vectors run along."""
-    maps, at = generic_of(convolution).maps, access.variables(convolution.result.shape)
-    ops = tensor_ops(body.ops[body.ops.index(convolution) :])
-    reached, loop = access.follow_all(ops, [Piece(convolution.result, at)]), _channel_loop(maps, 2)
+def _computed_along(body: Block, product: Op, value: Value) -> int | None:
+    """The dim of a dispatch's result that its product's vectors run along."""
+    maps, at = generic_of(product).maps, access.variables(product.result.shape)
+    ops = tensor_ops(body.ops[body.ops.index(product) :])
+    reached, loop = access.follow_all(ops, [Piece(product.result, at)]), _channel_loop(maps, 2)
     if not reached or value not in reached or loop is None:
         return None
     channels = access.leaves_of([at[maps[2].positions.index(loop)]])
-    axes = [n for n, i in enumerate(reached[value].at) if not index.leaves(i).isdisjoint(channels)]
-    return axes[-1] if axes else None
+    first, second = (
+        [index.substitute(i, dict.fromkeys(channels, n)) for i in reached[value].at] for n in (0, 1)
+    )
+    return next((axis for axis, i in enumerate(first) if second[axis] - i == 1), None)
+
+
+def _same_axis(source: Value, axis: int, result: Value) -> int | None:
+    """The dim of a dispatch's result that stands for one of a tensor that it reads."""
+    extent, shape = source.shape[axis], result.shape
+    others = [(*x[:axis], *x[axis + 1 :]) for x in (source.shape, shape)]
+    if axis < len(shape) and (shape[axis] == extent or others[0] == others[1]):
+        return axis
+    return shape.index(extent) if shape.count(extent) == 1 else None
+
+
+def _factors_of_matmuls(dispatch: Op) -> set[Value]:
+    """What the factors of its products come from. Those without windows expect plain rows."""
+    (body,) = dispatch.regions
+    products = (op for op in body.ops if is_matrix_product(op) and not has_windows(op))
+    return needed_values(body, [value for op in products for value in op.operands[:2]])
 
 
 class Forms:
@@ -117,6 +142,7 @@ class Forms:
     def __init__(self, function: Function) -> None:
         self.wanted: dict[Value, dict[Encoding, None]] = defaultdict(dict)
         self._read_by_dispatches: set[Value] = set()
+        self._read_by_matmuls: set[Value] = set()
         #: For each tensor that is stored with its channels last, the dim that they are.
         self._channels: dict[Value, int] = {}
         self._needed_plain = set(function.body.results)
@@ -125,6 +151,7 @@ class Forms:
                 self.wanted[op.operands[0]][op.kind.encoding] = None
             elif isinstance(op.kind, Dispatch):
                 self._read_by_dispatches.update(op.captures)
+                self._read_by_matmuls.update(_factors_of_matmuls(op))
             else:
                 self._needed_plain.update(op.operands, *(block.results for block in op.regions))
 
@@ -135,10 +162,7 @@ class Forms:
             return _computed_along(body, products[-1], inner)
         sources = (value for value in dispatch.captures if value in self._channels)
         source = max(sources, key=lambda value: volume(value.shape), default=None)
-        if source is None or len(source.shape) != len(inner.shape):
-            return None
-        axis = self._channels[source]
-        return axis if source.shape[axis] == inner.shape[axis] else None
+        return _same_axis(source, self._channels[source], inner) if source else None
 
     def _unasked(self, dispatch: Op, inner: Value) -> Encoding | None:
         axis = self._natural_axis(dispatch, inner)
@@ -154,7 +178,7 @@ class Forms:
         if outer in self._needed_plain:
             return [None, *wanted]
         if not wanted:
-            return [self._unasked(dispatch, inner)]
+            return [None if outer in self._read_by_matmuls else self._unasked(dispatch, inner)]
         # Other dispatches read an LHS's layout as easily as the plain one.
         if outer in self._read_by_dispatches and all(e.operand != 0 for e in wanted):
             return [None, *wanted]

@@ -270,7 +270,8 @@ def stages_refusal(ops: Sequence[Op], results: Sequence[Value]) -> str:
     updates = isinstance(ops[-1].kind, InsertSlice | SetEncoding)  # The latter is of state.
     plan = None if updates else schedule(ops, results)
     serial = plan and plan.stages and not plan.shared
-    if not plan or (serial and any(cost.worth_threads(op) for op in ops if is_reduction(op))):
+    computing = (op for op in ops if isinstance(op.kind, Generic) and body_cost(op))
+    if not plan or (serial and any(map(cost.worth_threads, computing))):
         return "its loops cannot be shared"
     held = (stage.elements * v.element.bytes for stage in plan.stages for v in stage.op.results)
     footprint = sum(map(access.estimate, held))

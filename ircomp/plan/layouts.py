@@ -126,13 +126,16 @@ def _tile_level(encoding: Encoding, target: Target) -> Level | None:
     order, map = _loop_order(encoding), encoding.tensor_map
     leaves = affine.dim_leaves(map.dims)
     windows = encoding.maps[encoding.operand].has_windows
+    roles = LoopRoles.of(encoding.maps)
+    rows = roles.n if encoding.operand == 1 else roles.m
 
     def place(axis: int) -> int:
         if encoding.growing in affine.dims_in(map.results[axis]):
             return -2  # New tiles then come after all the old ones.
         places = [order.index(loop) for loop in affine.dims_in(map.results[axis])]
         fastest = [p for p in places if index.stride_of(map.results[axis], leaves[order[p]]) == 1]
-        return min(places, default=-1) if windows else max(fastest or places, default=-1)
+        slides = windows and not set(rows).isdisjoint(affine.dims_in(map.results[axis]))
+        return min(places, default=-1) if slides else max(fastest or places, default=-1)
 
     found: dict[int, int] = {}
     # A deep tile of K lies outside the RHS's columns, as the whole of K otherwise does.

@@ -5,6 +5,7 @@ Costs are in instructions. They rank choices, and come from reading the code tha
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,14 +13,22 @@ from typing import NamedTuple
 
 from ircomp.analysis.access import estimate, loop_variables, volume
 from ircomp.ir import Leaf, ScalarType, Size, index
-from ircomp.plan.blocking import derived, steps_per_task
+from ircomp.plan.blocking import THREADS, derived, evaluate, steps_per_task
+from ircomp.plan.shuffles import TRANSPOSED_STEPS, runs_of
 from ircomp.targets import Target
 
 #: Accesses whose lanes are not contiguous: a store costs more for each lane than a load, and an
 #: offset that is not a stride doubles that. A mask triples the cost.
 _LANE_STORE, _IRREGULAR, _MASKED = 1.5, 2, 3
+#: Addresses that are a multiple of so many bytes apart share a set of the nearest cache. Lanes in
+#: one set multiply the cost by up to the second number, and lanes in different pages by the third.
+_CACHE_WAY, _MOST_CROWDED, _FAR = 4096, 4, 1.2
 #: A load that all lanes share, and one that takes narrow elements out of words.
 _BROADCAST, _FROM_WORDS = 0.25, 2
+#: Loading a run and shuffling it into place, and a vector's share of a transposed tile.
+_RUN, _TRANSPOSED = 2, 7
+#: A loop goes inside the vector loop if that wins by this factor, so many steps at a time.
+_INNER_MARGIN, _INNER_STEPS = 1.2, 64
 #: Taking the variable of a flattened loop apart again, and combining the lanes of a reduction.
 _DIVISIONS, _COMBINING_LANES = 8, 8
 #: Entering a vector loop costs this part of one step. A loop with fewer steps stays scalar.
@@ -32,6 +41,10 @@ _ENOUGH_STEPS = 16
 LONGEST_SUM = 4096
 #: The rows that stream past a strip of totals at once, and those that share each load of a vector.
 ROWS_AT_ONCE, ROWS_TOGETHER = 8, 4
+#: How many neighbouring windows may be summed at once, and the most taps of one of their rows.
+_WINDOWS_TOGETHER, _MOST_TAPS = (8, 7, 6, 5, 4), 32
+#: Sharing their loads makes up for a vector loop that costs so many times the best one's.
+_SHARING_GAIN = 1.5
 #: Up to so many such groups of rows, a plain loop is used instead.
 _FEW_GROUPS = 4
 
@@ -40,8 +53,8 @@ _FEW_GROUPS = 4
 class Axis:
     """``leaf`` runs from ``low`` to below ``high``; ``aliases`` define other variables by it.
 
-    With ``lanes``, that many steps run as one vector. With ``unroll``, that many are written out,
-    and both ends are multiples of it. Left-over steps are masked, ``tail_lanes`` at a time if set.
+    With ``lanes``, that many steps run as one vector. With ``unroll``, that many are written out.
+    Left-over steps of a vector loop are masked, ``tail_lanes`` at a time if set.
     """
 
     leaf: Leaf
@@ -63,6 +76,13 @@ class Axis:
     @property
     def span(self) -> Size:
         return self.high - self.low
+
+    @property
+    def typical_span(self) -> int:
+        """That of the first part, if the loop covers parts of its range."""
+        first = index.substitute(self.span, dict.fromkeys(loop_variables(self.span), 0))
+        steps, count = estimate(evaluate(first, {THREADS: 1})), estimate(self.leaf.count)
+        return max(1, steps if 0 < steps < count else count)
 
     def part(self, low: Size, size: Size) -> Axis:
         """``size`` steps from ``low``, or as many as there are."""
@@ -95,6 +115,39 @@ class Access(NamedTuple):
     #: How often it happens in one step of the nest.
     times: int
 
+    def stride_along(self, axis: Axis) -> Size | None:
+        """None if it is irregular, or if the guard or a loaded index changes along the axis."""
+        changing = self.through_data | index.leaves(*self.guard)
+        if not changing.isdisjoint((axis.leaf, *axis.aliases)):
+            return None
+        return index.stride_of(index.substitute(self.offset, axis.aliases), axis.leaf)
+
+    def is_transposable(self, inner: Axis) -> bool:
+        is_plain = not (self.is_store or self.guard or self.through_data)
+        return is_plain and self.stride_along(inner) == 1
+
+
+class Windows(NamedTuple):
+    """Some steps of ``row`` are summed ``together``, with the loop over ``tap`` written out."""
+
+    outer: list[Axis]
+    row: Axis
+    columns: Axis
+    tap: Leaf
+    together: int
+
+
+def _overlap(offsets: Sequence[Size], row: Leaf, tap: Leaf) -> bool:
+    """Whether a few steps along ``row`` and a few along ``tap`` lead to the same element."""
+    if not isinstance(tap.count, int) or not 1 < tap.count <= _MOST_TAPS:
+        return False
+    strides = ((index.stride_of(offset, row), index.stride_of(offset, tap)) for offset in offsets)
+    return any(
+        step and gap and (step == gap * taps or step * (taps + 1) == gap)
+        for step, gap in strides
+        for taps in range(1, tap.count)
+    )
+
 
 @dataclass(frozen=True, slots=True)
 class Workload:
@@ -113,8 +166,17 @@ class Workload:
     def instructions(self) -> int:
         return max(1, self.arithmetic + sum(access.times for access in self.accesses))
 
-    def access_cost(self, axis: Axis, lanes: int) -> float:
-        """Instructions for the accesses of one hardware vector along ``axis``."""
+    def _crowding(self, stride: Size, element: ScalarType) -> float:
+        """How much dearer a strided access is because its lanes fall into few sets of the cache."""
+        distance = stride * element.bytes
+        if not isinstance(distance, int):
+            return _FAR if abs(estimate(distance)) >= _CACHE_WAY else 1
+        in_one_set = self.lanes * math.gcd(distance, _CACHE_WAY) / _CACHE_WAY
+        return max(_FAR if abs(distance) >= _CACHE_WAY else 1, min(in_one_set / 2, _MOST_CROWDED))
+
+    def access_cost(self, axis: Axis, lanes: int, inner: Axis | None = None) -> float:
+        """Instructions for the accesses of one hardware vector along ``axis``, in one step of the
+        ``inner`` loop if there is one."""
         lane, extent = Leaf("lane", lanes), axis.leaf.extent
         block = Leaf("block", None if extent is None else index.ceildiv(extent, lanes))
         origin = 0 if axis.low % lanes == 0 else Leaf("origin").expr
@@ -124,23 +186,30 @@ class Workload:
         for access in self.accesses:
             offset = index.substitute(access.offset, ramp)
             stride = index.stride_of(offset, lane) if access.through_data.isdisjoint(ramp) else None
+            guard = [index.substitute(bound, ramp) // lanes for bound in access.guard]
+            is_shuffled = stride not in (0, 1) and not access.is_store
             if stride in (0, 1):
                 cost = 1.0 if stride else _BROADCAST
             elif not access.is_store and access.element.bytes < 4 and stride in (2, 4, 8, 16):
                 cost = _FROM_WORDS
+            elif is_shuffled and inner and access.is_transposable(inner):
+                cost = _TRANSPOSED
+            elif is_shuffled and not access.through_data and (runs := runs_of(offset, lane)):
+                cost = _RUN * len(runs.starts)
             else:
                 cost = self.lanes * (_LANE_STORE if access.is_store else 1)
-                cost *= _IRREGULAR if stride is None else 1
-            guard = [index.substitute(bound, ramp) // lanes for bound in access.guard]
+                cost *= _IRREGULAR if stride is None else self._crowding(stride, access.element)
+            if inner and not access.is_store and access.stride_along(inner) == 0:
+                cost /= min(inner.typical_span, _INNER_STEPS)
             total += access.times * cost * (_MASKED if lane in index.leaves(*guard) else 1)
             divides |= bool(axis.aliases) and index.stride_of(offset, block) is None
         return total + (_DIVISIONS if divides else 0)
 
-    def cost(self, axis: Axis) -> float:
+    def cost(self, axis: Axis, inner: Axis | None = None) -> float:
         """Instructions for one step of ``axis``, if it is the vector loop."""
-        extent = max(1, axis.span if isinstance(axis.span, int) else estimate(axis.leaf.count))
+        extent = axis.typical_span
         vectors = math.ceil(extent / self.lanes) + _LOOP_START
-        return (self.access_cost(axis, self.lanes) + self.arithmetic) * vectors / extent
+        return (self.access_cost(axis, self.lanes, inner) + self.arithmetic) * vectors / extent
 
     def vectorized(self, axis: Axis, chains: int) -> Axis:
         """``axis`` as the vector loop, up to ``chains`` hardware vectors wide to hide latency."""
@@ -169,18 +238,51 @@ class Workload:
 
         return sorted(axes, key=stride, reverse=True) if stores else list(axes)
 
-    def best(self, axes: Sequence[Axis]) -> tuple[float, list[Axis]]:
+    def best(self, axes: Sequence[Axis], inner: Axis | None = None) -> tuple[float, list[Axis]]:
         """The cheapest order, with its cost. Its last loop is to be the vector loop."""
         orders = [[*axes[:n], *axes[n + 1 :], axes[n]] for n in reversed(range(len(axes)))]
         for n in reversed(range(len(axes) - 1)):
             if all(axis.is_whole and not axis.aliases for axis in axes[n:]):
                 orders.append([*axes[:n], flattened([axis.leaf for axis in axes[n:]])])
-        options = [(self.cost(order[-1]), order) for order in orders]
+        options = [(self.cost(order[-1], inner), order) for order in orders]
         return min(options, key=lambda option: option[0], default=(float(self.instructions), []))
 
+    def is_across(self, rows: Axis, columns: Axis) -> bool:
+        """Whether some tensor is contiguous along the rows, and scattered along the columns."""
+        innermost = Axis.over([rows.leaf, *rows.aliases][-1])
+        return rows.typical_span >= self.lanes and any(
+            access.stride_along(innermost) == 1 and access.stride_along(columns) not in (0, 1)
+            for access in self.accesses
+        )
+
+    def _around_a_loop(self, axes: list[Axis], plain: list[Axis], limit: float) -> list[Axis]:
+        """An order that costs less than ``limit``, with a loop inside the vector loop. Scattered
+        loads then happen once for all its steps, or are transposed from rows along it."""
+        contiguous = sum(access.times for access in self.accesses)
+        if self.reduces or len(axes) < 2 or self.access_cost(plain[-1], self.lanes) <= contiguous:
+            return []
+        options = [
+            (*self.best([axis for axis in axes if axis is not inner], inner), inner)
+            for inner in reversed(axes)
+            if inner.typical_span >= TRANSPOSED_STEPS
+        ]
+        if not (found := min(options, key=lambda x: x[0], default=None)) or found[0] >= limit:
+            return []
+        _, (*outer, vector), inner = found
+        across = (access for access in self.accesses if access.stride_along(vector) not in (0, 1))
+        if any(access.is_transposable(inner) for access in across):
+            inner = replace(inner, unroll=TRANSPOSED_STEPS)
+        if inner.is_whole and not index.at_most(inner.high, 2 * _INNER_STEPS):
+            outer.append(piece := Axis.over(Leaf("piece", index.ceildiv(inner.high, _INNER_STEPS))))
+            inner = inner.part(piece.leaf.expr * _INNER_STEPS, _INNER_STEPS)
+        return [*outer, self.vectorized(vector, 1 if inner.unroll > 1 else 2), inner]
+
     def arranged(self, axes: Sequence[Axis]) -> list[Axis]:
-        """Independent loops in a good order, with the innermost as a vector."""
-        _, order = self.best(self._by_strides(axes))
+        """Independent loops in a good order. The vector loop is the last, or the last but one."""
+        axes = self._by_strides(axes)
+        cost, order = self.best(axes)
+        if found := self._around_a_loop(axes, order, cost / _INNER_MARGIN):
+            return found
         waits = self.reduces or _SHORT_BODY < self.arithmetic < _LONG_BODY
         chains = 4 if waits else 2 if self.arithmetic < _LONG_BODY else 1
         return [*order[:-1], *(self.vectorized(axis, chains) for axis in order[-1:])]
@@ -214,6 +316,27 @@ class Workload:
         shared = any(summed in used and row.leaf not in used for used in loads)
         return shared and row.is_whole and not index.at_most(row.high, _FEW_GROUPS * ROWS_TOGETHER)
 
+    def overlapping(self, axes: Sequence[Axis], summed: Sequence[Leaf]) -> Windows | None:
+        """If neighbouring results read overlapping windows: how to sum several at once, so that
+        they share their loads. This is the workload of a whole result."""
+        if len(axes) < 2 or not all(axis.is_whole and not axis.aliases for axis in axes):
+            return None
+        axes = self._by_strides(axes)
+        columns = min(reversed(axes), key=self.cost)
+        offsets = [access.offset for access in self.accesses if not access.through_data]
+        for row, tap in itertools.product(reversed(axes), reversed(summed)):
+            extent = row.typical_span
+            counts = [n for n in _WINDOWS_TOGETHER if n <= extent]
+            if row is columns or not counts or not _overlap(offsets, row.leaf, tap):
+                continue
+            if self.cost(columns) > _SHARING_GAIN * self.best(axes)[0]:
+                return None
+            # A step that is left over costs about as much as three others.
+            count = min(counts, key=lambda n: extent // n * (n + 3) + extent % n * 3)
+            outer = [axis for axis in axes if axis is not row and axis is not columns]
+            return Windows(outer, row, self.vectorized(columns, chains=1), tap, count)
+        return None
+
     def contiguous_loop(self, own: Sequence[Leaf], shared: Sequence[Leaf]) -> Leaf | None:
         """The shared loop along which the terms are much cheaper to read than along their ``own``
         loops, as for a norm over each channel of a convolution's result."""
@@ -234,7 +357,8 @@ class Workload:
                 break
             count += 1
         outer = flattened([axis.leaf for axis in axes[:count]]) if count > 1 else axes[0]
-        inner, lanes = index.product(a.high for a in axes[count:]), max(a.lanes for a in axes)
+        inner = index.product(a.high if a.is_whole else _INNER_STEPS for a in axes[count:])
+        lanes = max(axis.lanes for axis in axes)
         work = self.instructions if lanes > 1 else max(1, self.instructions // self.lanes)
         chunk = steps_per_task(outer.high, inner * work // lanes + 1, outer.lanes, self.target)
         if chunk is None:

@@ -6,12 +6,13 @@ shows, for each access, whether it is the same in all lanes, contiguous, or scat
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
 from ircomp.backend.emit.indices import Indices, Placed
+from ircomp.backend.llvm import shuffles
 from ircomp.backend.llvm.code import (
     CACHE_LINE,
     Code,
@@ -26,6 +27,8 @@ from ircomp.backend.llvm.scalars import emit_scalar
 from ircomp.ir import Leaf, Size, Value, index
 from ircomp.loops import nodes
 from ircomp.loops.nodes import Address, Bounds, Buffer, Load, Node, Store
+from ircomp.plan.shuffles import TRANSPOSED_STEPS, runs_of
+from ircomp.plan.vectors import Axis
 
 
 class _Active(NamedTuple):
@@ -34,6 +37,10 @@ class _Active(NamedTuple):
 
     uniform: Placed | None
     mask: Placed | None
+
+
+def _is_inside(buffer: Buffer, offset: Size) -> bool:
+    return index.nonnegative(offset) and index.at_most(offset + 1, buffer.size)
 
 
 class Expressions(Indices):
@@ -49,6 +56,8 @@ class Expressions(Indices):
         #: Bounds that an enclosing branch has tested, and its depth, which loads must stay below.
         self.assumed: set[Size] = set()
         self.guarded_depth = 0
+        #: The innermost loop, if its steps are written out, and which of them is being emitted.
+        self.unrolled: tuple[Axis, int] | None = None
 
     def start_vector(self, lanes: int, steps_left: Size | None) -> Size:
         """Emit vectors from here to the end of the loop. Returns the variable for the lane."""
@@ -114,7 +123,7 @@ class Expressions(Indices):
     def _needed_guard(self, load: Load) -> Bounds | None:
         """None if the load stays inside its buffer anyway."""
         offset = self.resolve(load.offset)
-        inside = index.nonnegative(offset) and index.at_most(offset + 1, load.buffer.size)
+        inside = _is_inside(load.buffer, offset)
         # An index from data is within its extent only if that is not zero.
         clamped = (leaf.extent for leaf in nodes.from_data(offset))
         exists = all(extent is None or index.at_most(1, extent) for extent in clamped)
@@ -185,7 +194,8 @@ class Expressions(Indices):
             words = self._read(buffer, "i8", offset // (8 // bits), active)
             shift = self.resolved(offset % (8 // bits) * bits)
         else:
-            value = self._read(buffer, memory_type(load.type), offset, active)
+            value = self._column(load, offset) if stride not in (0, 1) and not active else None
+            value = value or self._read(buffer, memory_type(load.type), offset, active)
             return self.combine(("trunc", wanted), lambda x: code.cast("trunc", x, wanted), value)
 
         def element(word: Operand, amount: Operand) -> Operand:
@@ -194,6 +204,24 @@ class Expressions(Indices):
             return code.cast("zext", narrow, wanted)
 
         return self.combine(("element", wanted, bits), element, words, shift)
+
+    def _column(self, load: Load, offset: Size) -> Placed | None:
+        """If the steps of an unrolled loop read neighbours: each lane's elements for all steps are
+        loaded at once and transposed, and this step takes its share."""
+        if not self.unrolled or self.lanes < TRANSPOSED_STEPS or nodes.from_data(offset):
+            return None
+        (axis, step), buffer, code = self.unrolled, load.buffer, self.code
+        along = index.stride_of(index.substitute(load.offset, axis.aliases), axis.leaf)
+        if axis.unroll != TRANSPOSED_STEPS or along != 1 or load.guard:
+            return None
+        first, scalar = offset - step, memory_type(load.type)
+        if self.mask and not all(_is_inside(buffer, first + n) for n in (0, axis.unroll - 1)):
+            return None
+        starts = (self.in_lane(first, lane) for lane in range(self.lanes))
+        rows = [self._run(buffer, scalar, start, axis.unroll) for start in starts]
+        tile = self.combine("transposed", lambda *xs: shuffles.transposed(code, xs), *rows)
+        lanes = self.lanes
+        return self.combine(("column", step), lambda x: code.lanes(x, step * lanes, lanes), tile)
 
     def _in_words(self, buffer: Buffer, offset: Size, stride: int) -> bool:
         """Whether each lane's element lies in a word of its own, and the words are contiguous."""
@@ -218,16 +246,19 @@ class Expressions(Indices):
         code, stride = self.code, self.stride(offset)
         uniform, mask = active or (None, None)
         lanes = 1 if stride == 0 and not mask else self.lanes
-        if stride != 1 and lanes > 1 and not active and not self._is_gather(offset):
+        is_scattered = stride != 1 and lanes > 1 and not mask and not self._is_gather(offset)
+        if is_scattered and self.lane and (runs := runs_of(offset, self.lane)):
+            starts = (self.in_lane(offset, 0) + start for start in runs.starts)
+            parts = [self._run(buffer, scalar, start, runs.width, uniform) for start in starts]
+            key: Hashable = "picked", *runs.places
+            return self.combine(key, lambda *xs: shuffles.picked(code, runs, xs), *parts)
+        if is_scattered and not uniform:
             parts = [
                 self._read(buffer, scalar, self.in_lane(offset, n), None) for n in range(lanes)
             ]
             return self.combine("vector", lambda *xs: code.vector(xs), *parts)
         pointer = self._pointer(buffer, scalar, self.in_lane(offset, 0) if stride == 1 else offset)
-        # A load stays inside the loops that rewrite its buffer, and below its guards.
-        loops = [self.find(("in", leaf)) for leaf in buffer.rewritten_in]
         mask = mask and self._hidden(mask)
-        depth = max(self.guarded_depth, *(x.depth for x in (pointer, uniform, mask, *loops) if x))
 
         def read() -> Operand:
             address = pointer.operand
@@ -241,7 +272,26 @@ class Expressions(Indices):
             return code.load(scalar, lanes, address)
 
         key = "read", buffer.value, pointer.operand, scalar, lanes, active
-        return self.place(key, depth, read)
+        return self.place(key, self._depth_of_load(buffer, pointer, uniform, mask), read)
+
+    def _run(
+        self, buffer: Buffer, scalar: str, start: Size, count: int, exists: Placed | None = None
+    ) -> Placed:
+        """Neighbouring elements, or zeros where they do not exist."""
+        code, pointer = self.code, self._pointer(buffer, scalar, start)
+
+        def read() -> Operand:
+            address = pointer.operand
+            address = code.select(exists.operand, address, self._nowhere()) if exists else address
+            return code.load(scalar, count, address)
+
+        key = "run", buffer.value, pointer.operand, scalar, count, exists
+        return self.place(key, self._depth_of_load(buffer, pointer, exists), read)
+
+    def _depth_of_load(self, buffer: Buffer, *needed: Placed | None) -> int:
+        """A load stays inside the loops that rewrite its buffer, and below its guards."""
+        loops = [self.find(("in", leaf)) for leaf in buffer.rewritten_in]
+        return max(self.guarded_depth, *(x.depth for x in (*needed, *loops) if x))
 
     def _is_gather(self, offset: Size) -> bool:
         return self.stride(self.in_lane(offset, 0)) is None

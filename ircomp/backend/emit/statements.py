@@ -115,7 +115,8 @@ class _Statements:
         origin = 0 if low % step == 0 else low
         first, whole = (low - origin) // step, (high - origin) // step
         full = Leaf("block", None if extent is None else extent // step)
-        self._steps(loop, Axis(full, first, whole, lanes=axis.lanes), origin + full.expr * step)
+        blocks = Axis(full, first, whole, lanes=axis.lanes, unroll=axis.unroll)
+        self._steps(loop, blocks, origin + full.expr * step)
         if (high - origin) % step != 0:
             lanes = axis.tail_lanes or axis.lanes
             block = Leaf("block", None if extent is None else index.ceildiv(extent, lanes))
@@ -137,13 +138,15 @@ class _Statements:
                 position = index.substitute(position, {steps.leaf: steps.low})
             if lanes > 1:
                 position += values.start_vector(lanes, None if end is None else end - position)
-            for step in range(axis.unroll):
+            for step in range(steps.unroll):
+                values.unrolled = (axis, step) if steps.unroll > 1 else None
                 with values.scope() as scope:
                     scope.aliases[axis.leaf] = position + step
                     scope.aliases |= {x: values.resolve(size) for x, size in axis.aliases.items()}
                     values.bind(("in", axis.leaf), count)
                     run = self._interior_first if lanes > 1 and end is None else self.run
                     run(loop.body)
+            values.unrolled = None
             if lanes > 1:
                 values.lane, values.lanes, values.mask = None, 1, None
 
@@ -157,7 +160,7 @@ class _Statements:
 
     def _interior_first(self, body: Sequence[Statement]) -> None:
         """Vectors that lie wholly inside their guards skip them."""
-        if not all(isinstance(s, Store | nodes.Prefetch | Reduce) for s in body):
+        if not all(isinstance(s, Store | nodes.Prefetch | Reduce | Loop) for s in body):
             return self.run(body)
         found = [(bound, self._in_worst_lane(least)) for bound, least in _least_bounds(body)]
         tested = {bound for bound, _ in found} - {bound for bound, end in found if end is None}

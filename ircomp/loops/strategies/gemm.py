@@ -76,6 +76,7 @@ class _Gemm:
             rhs_is_packed=not operands.lies_in_rows(rhs, column, summed),
             depth_unit=found.run if found and found.segments else DEPTH_UNIT,
             parallel=work.parallel,
+            transposes=work.parallel and self._transposes(),
         )
         self.blocks = choose_blocks(self.problem, work.target)
         if self.tiles and self.tiles.outer:
@@ -84,6 +85,13 @@ class _Gemm:
             self.blocks = replace(self.blocks, rows=work.scratch.rows, strip=work.scratch.rows)
         self._cut_into_blocks()
         self._prepare_factors()
+
+    def _transposes(self) -> bool:
+        product, columns = self.product, Axis.over(self.product.column)
+        epilogue = self.work.finish(
+            [product.result(nodes.Variable(product.instruction.accumulator))]
+        )
+        return nests.workload(epilogue, self.work.target).is_across(self.m, columns)
 
     def _cut_into_blocks(self) -> None:
         blocks, m, k, columns = self.blocks, self.m, self.k, Axis.over(self.product.column)
