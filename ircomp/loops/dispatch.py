@@ -15,6 +15,7 @@ from ircomp.ir import Leaf, Op, Size, Value, index
 from ircomp.ir.index import ceildiv
 from ircomp.loops import nests, nodes
 from ircomp.loops.elements import Elements
+from ircomp.loops.masks import SeenKeys, seen_keys
 from ircomp.loops.nodes import Bounds, Buffer, Load, Loop, Node, Statement, Store, Update
 from ircomp.loops.scan import lower_scan
 from ircomp.loops.strategies import VECTOR_LOOPS, strategy_of
@@ -76,6 +77,8 @@ class _Lowering:
         self.scratch = self.launch.scratch
         #: Whether the stages' vectors run along a shared loop, several steps of it at once.
         self.across = False
+        #: The keys of an attention that its mask lets through.
+        self.seen: SeenKeys | None = None
 
     def _stores(self, results: Sequence[Node]) -> list[Statement]:
         """The epilogue and the stores of its results, given the root's elements."""
@@ -106,8 +109,11 @@ class _Lowering:
 
     def _nest(self, stage: Stage, axes: Sequence[Axis], finish: Finish, parallel: bool) -> Nest:
         op, elements = stage.op, self.elements
+        keys = self.seen.loop_of(stage, op is self.plan.stages[0].op) if self.seen else None
+        axes = [keys if keys and axis.leaf is keys.leaf else axis for axis in axes]
         if is_reduction(op):
-            work = Work(stage, axes, finish, elements, self.scratch, parallel)
+            summed = keys if keys and keys.leaf in stage.summed else None
+            work = Work(stage, axes, finish, elements, self.scratch, parallel, summed)
             nest = strategy_of(stage).lower(work)
             self.launch.matrices += filter(None, [nest.blocks])
             return nest
@@ -215,8 +221,9 @@ class _Lowering:
         self.scratch.rows, part = height, Leaf("part", blocking.derived(ceildiv(count, height)))
         block = flattened_axes(list(map(Axis.over, [*outer, part])), "block")
         rows = all_rows.part(part.expr * height, height)
+        self.seen = seen_keys(self.plan, self.elements.ops, rows, self.elements.options)
         body = self._stage_by_stage(rows, [block.leaf, rows.leaf])
-        return self.launch.one_task_each(block, body)
+        return self.launch.one_task_each(block, [*(self.seen.search if self.seen else ()), *body])
 
     def lower(self) -> Launch:
         plan = self.plan

@@ -26,7 +26,7 @@ from ircomp.targets import Options
 
 class Elements:
     def __init__(self, ops: Sequence[Op], options: Options) -> None:
-        self.inside, self.options = set(ops), options
+        self.ops, self.inside, self.options = ops, set(ops), options
         #: Values that are at hand, rather than computed where they are read.
         self.provided: dict[Value, Callable[[Index, Bounds], Node]] = {}
         self._known: dict[Hashable, Node] = {}

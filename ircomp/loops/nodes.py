@@ -207,6 +207,14 @@ class Check:
 
 
 @dataclass(frozen=True, slots=True)
+class Let:
+    """In the statements that follow, ``leaf`` is this index, which must not be negative."""
+
+    leaf: Leaf
+    value: Node
+
+
+@dataclass(frozen=True, slots=True)
 class Loop:
     axis: Axis
     body: Sequence[Statement]
@@ -328,7 +336,7 @@ MULTIPLY_PARAMETERS = {f.name: "i64" if f.type == "Size" else "ptr" for f in fie
 
 
 Statement: TypeAlias = (
-    Store | Check | Loop | When | Reduce | Update | StoreAddress | Prefetch | Multiply
+    Store | Check | Let | Loop | When | Reduce | Update | StoreAddress | Prefetch | Multiply
 )
 
 
@@ -340,7 +348,7 @@ def through_data(offset: Size) -> frozenset[Leaf]:
 def evaluated(statement: Statement) -> Sequence[Node]:
     """The expressions that a statement computes, apart from those in its body."""
     match statement:
-        case Store():
+        case Store() | Let():
             return [statement.value]
         case Check():
             return [statement.condition]

@@ -116,6 +116,8 @@ class _Printer:
                 self.line(f"{', '.join(map(self.node, s.variables))} = {', '.join(values)}")
             case Store():
                 self.line(f"{self.place(s, s.guard)} = {values[0]}")
+            case nodes.Let():
+                self.line(f"let {self.leaf(s.leaf)} = {values[0]}")
             case nodes.Check():
                 self.line(f"assert {values[0]}, {json.dumps(s.error.message)}")
             case nodes.StoreAddress():

@@ -17,6 +17,7 @@ from ircomp.loops.work import Body, Nest, Work
 from ircomp.ops.movement import Index
 from ircomp.ops.structured import generic_of
 from ircomp.plan.blocking import THREADS, balanced, derived
+from ircomp.plan.schedule import summing_only
 from ircomp.plan.vectors import LONGEST_SUM, ROWS_AT_ONCE, ROWS_TOGETHER, Axis, Windows
 from ircomp.targets import Target
 
@@ -153,7 +154,7 @@ def _side_by_side(
     return Nest([*outer, Axis.over(group)], body)
 
 
-def _in_lanes(
+def in_lanes(
     name: str, terms: dict[Variable, Node], order: Sequence[Axis], target: Target
 ) -> Reduce:
     """Each lane combines its share of the terms, and then the lanes are combined."""
@@ -183,7 +184,7 @@ def _in_lanes(
 def summed_in_lanes(term: Node, along: Leaf, target: Target) -> tuple[Reduce, Variable]:
     """A statement that adds up integers, and the variable that then holds their sum."""
     total = Variable(term.type)
-    return _in_lanes("arith.addi", {total: term}, [Axis.over(along)], target), total
+    return in_lanes("arith.addi", {total: term}, [Axis.over(along)], target), total
 
 
 def _step_by_step(
@@ -197,7 +198,8 @@ def _step_by_step(
 
 
 def lower_reduction(work: Work) -> Nest:
-    op, point, summed, axes = work.stage.op, work.stage.point, work.stage.summed, work.axes
+    stage, axes = summing_only(work.stage, work.summed) if work.summed else work.stage, work.axes
+    op, point, summed = stage.op, stage.point, stage.summed
     elements, target, kind = work.elements, work.target, generic_of(op)
     outs = zip(op.operands[kind.inputs :], kind.output_maps)
     initial = [elements.at(out, map(point)) for out, map in outs]
@@ -244,11 +246,12 @@ def lower_reduction(work: Work) -> Nest:
             return _row_by_row(work, arranged, summed[0], name, term, done)
         return Nest(arranged, [in_order, *epilogue])
     if not axes or not one_term.shares_a_load(axes[-1], summed[-1]):
-        return Nest(axes, [_in_lanes(name, {total: term}, order, target), *epilogue])
+        return Nest(axes, [in_lanes(name, {total: term}, order, target), *epilogue])
     *outer, row = axes
     group = Leaf("group", index.ceildiv(row.high, ROWS_TOGETHER))
     first, last = group.expr * ROWS_TOGETHER, row.high - 1
     rows = [index.minimum(first + n, last) for n in range(ROWS_TOGETHER)]  # The last one repeats.
     terms = {Variable(total.type): term_at({row.leaf: at}) for at in rows}
     ends = [Loop(Axis(row.leaf, at, at + 1), done(variable)) for at, variable in zip(rows, terms)]
-    return Nest([*outer, Axis.over(group)], [_in_lanes(name, terms, order, target), *ends])
+    groups = Axis(group, row.low // ROWS_TOGETHER, group.count)
+    return Nest([*outer, groups], [in_lanes(name, terms, order, target), *ends])

@@ -53,7 +53,8 @@ class Scratch:
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """``axes`` are the stage's parallel loops. At most one covers only part of its range."""
+    """``axes`` are the stage's parallel loops. The rows and the columns may cover only part of
+    their ranges."""
 
     stage: Stage
     axes: Sequence[Axis]
@@ -62,6 +63,8 @@ class Work:
     scratch: Scratch
     #: Whether the stage is the whole launch, so that threads share its loops.
     parallel: bool
+    #: The part of the outermost summed loop whose terms matter, if that is not all of it.
+    summed: Axis | None = None
 
     @property
     def target(self) -> Target:

@@ -19,6 +19,7 @@ from ircomp.ir import Leaf, Op, Size, Value, index
 from ircomp.ops.movement import Concat, Index, InsertSlice, Pack, Piece, Unpack
 from ircomp.ops.scan import Scan
 from ircomp.ops.structured import Generic
+from ircomp.plan.vectors import Axis
 
 #: A value that costs more instructions than this is stored rather than computed twice.
 _WORTH_STORING = 5
@@ -298,3 +299,10 @@ def new_pieces(concat: Op, ops: Sequence[Op], results: Sequence[Value]) -> list[
     axis = concat.kind.axis
     extents = [value.shape[axis] for value in concat.operands]
     return _cut(Schedule(*found, (), ()), found[0].free[axis], extents)[1:]
+
+
+def summing_only(stage: Stage, part: Axis) -> Stage:
+    """The stage with ``part`` of its outermost summed loop as all of that loop."""
+    leaf = Leaf(part.leaf.name, part.span)
+    point = tuple(index.substitute(at, {part.leaf: part.low + leaf.expr}) for at in stage.point)
+    return replace(stage, point=point, summed=(leaf, *stage.summed[1:]))

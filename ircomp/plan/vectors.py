@@ -314,7 +314,8 @@ class Workload:
         """Whether all rows read one vector, as in a matrix-vector product."""
         loads = (index.leaves(a.offset, *a.guard) | a.through_data for a in self.accesses)
         shared = any(summed in used and row.leaf not in used for used in loads)
-        return shared and row.is_whole and not index.at_most(row.high, _FEW_GROUPS * ROWS_TOGETHER)
+        is_long = not index.at_most(row.span, _FEW_GROUPS * ROWS_TOGETHER)
+        return shared and is_long and row.low % ROWS_TOGETHER == 0 and not row.aliases
 
     def overlapping(self, axes: Sequence[Axis], summed: Sequence[Leaf]) -> Windows | None:
         """If neighbouring results read overlapping windows: how to sum several at once, so that

@@ -75,6 +75,8 @@ class _Statements:
                 case nodes.When():
                     condition = operand_or_true(values.condition(statement.bounds))
                     values.branch(condition, partial(self.run, statement.body), lambda: None)
+                case nodes.Let():
+                    values.bind(statement.leaf, values.node(statement.value).operand)
                 case nodes.Check():
                     self._check(statement)
                 case nodes.StoreAddress():

@@ -93,22 +93,38 @@ class _Gemm:
         )
         return nests.workload(epilogue, self.work.target).is_across(self.m, columns)
 
+    def _needed(self) -> tuple[Axis, Axis]:
+        """The columns, in whole tiles, and the part of K that are to be computed."""
+        product, width, k = self.product, self.product.width, self.k
+        columns = next(axis for axis in self.work.axes if axis.leaf is product.column)
+        if not columns.is_whole:
+            end = index.minimum(round_up(columns.high, width), columns.leaf.count)
+            columns = replace(columns, low=columns.low // width * width, high=end)
+        if part := self.work.summed:
+            inner = index.product(leaf.count for leaf in product.summed[1:])
+            k = replace(k, low=part.low * inner, high=part.high * inner)
+        return columns, k
+
     def _cut_into_blocks(self) -> None:
-        blocks, m, k, columns = self.blocks, self.m, self.k, Axis.over(self.product.column)
+        blocks, m, n, (columns, k) = self.blocks, self.m, self.problem.n, self._needed()
         whole_rows = index.at_most(self.problem.m, blocks.rows) or not m.is_whole
         down = Leaf("down", 1 if whole_rows else derived(ceildiv(m.high, blocks.rows)))
-        across = Leaf("across", derived(ceildiv(columns.high, blocks.columns)))
+        across = Leaf("across", derived(ceildiv(n, blocks.columns)))
         self.block = flattened_axes([*self.batch, Axis.over(down), Axis.over(across)], "block")
         self.rows = m if whole_rows else m.part(down.expr * blocks.rows, blocks.rows)
         left = 0 if across.count == 1 else across.expr * blocks.columns
-        self.columns = columns.part(left, blocks.columns)
-        is_deep = blocks.depth != k.high
-        rounds = derived(index.maximum(ceildiv(k.high, blocks.depth), 1)) if is_deep else 1
-        self.round = Leaf("round", rounds)
-        self.depth = k if rounds == 1 else k.part(self.round.expr * blocks.depth, blocks.depth)
+        self.columns = columns.part(columns.low + left, blocks.columns)
+        self.is_needed = () if columns.is_whole else (self.columns.span - 1,)
+        most = index.maximum(ceildiv(self.k.high, blocks.depth), 1)
+        self.round = Leaf("round", 1 if blocks.depth == self.k.high else derived(most))
+        self.rounds, self.depth = Axis.over(self.round), k
+        if self.round.count != 1:
+            self.depth = k.part(k.low + self.round.expr * blocks.depth, blocks.depth)
+            if not k.is_whole:
+                self.rounds = Axis(self.round, 0, index.maximum(ceildiv(k.span, blocks.depth), 1))
         self.strip = Leaf("strip", derived(ceildiv(blocks.rows, blocks.strip)))
         self.one_strip = blocks.strip == blocks.rows
-        self.tile = Leaf("tile", ceildiv(columns.high, self.product.width))
+        self.tile = Leaf("tile", ceildiv(n, self.product.width))
 
     def _prepare_factors(self) -> None:
         block = self.rows, self.columns, self.depth, self.tile
@@ -200,14 +216,15 @@ class _Gemm:
             scratch.reserve(sums)
             start = Address(sums, index.substitute(place, corner))
             work += self._multiply(strip, tiles, start, pitch)
-            is_last = (self.round.expr + 1 - self.round.count, columns.span - 1)
+            is_last = (self.round.expr + 1 - self.rounds.high, columns.span - 1)
             work.append(When(is_last, nests.nest([strip, columns], epilogue, self.work.target)))
         if product.shifted:
             extra = replace(rows, low=rows.low + blocks.rows, high=rows.low + blocks.rows + 1)
             start = Address(sums, index.substitute(place, corner | {rows.leaf: origin + held}))
             body += self._multiply(extra, tiles, start, pitch)
         strips = Axis(self.strip, 0, 1 if self.one_strip else ceildiv(rows.span, blocks.strip))
-        return [Loop(Axis.over(self.round), [*body, Loop(strips, work)])]
+        rounds: Body = [Loop(self.rounds, [*body, Loop(strips, work)])]
+        return [When(self.is_needed, rounds)] if self.is_needed else rounds
 
 
 def lower(work: Work) -> Nest:

@@ -1,0 +1,101 @@
+"""Attention skips the keys that a mask hides, and gives what NumPy does."""
+
+import numpy as np
+import pytest
+from lib_programs import module_for
+from onnx_models import model_of, node
+
+import ircomp
+from ircomp import lib
+
+LOWEST = np.finfo(np.float32).min
+
+
+def attend(q, k, v, bias):
+    scores = q.astype(np.float64) @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1]) + bias
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True) @ v
+
+
+def factors(queries, keys, heads=2, shared=2):
+    rng = np.random.default_rng(0)
+    shapes = (1, heads, queries, 24), (1, shared, keys, 24), (1, shared, keys, 24)
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def masks(queries, keys):
+    i, j = np.ogrid[keys - queries : keys, :keys]
+    rng = np.random.default_rng(1)
+    causal, sliding, holes = j <= i, (j <= i) & (j > i - 37), rng.random((queries, keys)) < 0.1
+    found = [causal, sliding, j < 5, j >= keys - 3, (j > 70) & (j < 99), holes | (j == 80), j >= 0]
+    return [np.broadcast_to(mask, (queries, keys)).copy() for mask in found]
+
+
+def exported(q, k, v, how, dims):
+    """As exporters write it, with a mask that is added or one that selects."""
+    steps = [
+        node("Transpose", "k", "kt", perm=[0, 1, 3, 2]),
+        node("MatMul", "q kt", "products"),
+        node("Mul", "products scale", "scores"),
+        node("Add", "scores mask", "masked")
+        if how == "added"
+        else node("Where", "mask scores lowest", "masked"),
+        node("Softmax", "masked", "weights", axis=-1),
+        node("MatMul", "weights v", "y"),
+    ]
+    mask = np.zeros((q.shape[2], k.shape[2]), np.float32 if how == "added" else bool)
+    constants = {"scale": np.float32(24**-0.5), "lowest": LOWEST}
+    return model_of(steps, {"q": q, "k": k, "v": v, "mask": mask}, ["y"], constants, dims=dims)
+
+
+DYNAMIC = {"q": [1, 2, "m", 24], "k": [1, 2, "n", 24], "v": [1, 2, "n", 24], "mask": ["m", "n"]}
+
+
+@pytest.mark.parametrize(
+    ("how", "queries", "keys", "dims"),
+    [("added", 200, 211, None), ("selects", 1, 1100, None), ("added", 105, 1100, DYNAMIC)],
+)
+def test_any_mask_gives_the_right_result(how, queries, keys, dims):
+    q, k, v = factors(queries, keys)
+    function = ircomp.compile(exported(q, k, v, how, dims), threads=2)["main"]
+    for seen in masks(queries, keys):
+        bias = np.where(seen, np.float32(0), LOWEST)
+        mask = bias if how == "added" else seen
+        expected = attend(q, k, v, bias)
+        np.testing.assert_allclose(function(q, k, v, mask), expected, 1e-4, 1e-5)
+        # Only a value that is never read can be NaN and do no harm.
+        (used,) = np.nonzero(seen.any(0))
+        poisoned = np.full_like(v, np.nan)
+        near = slice(max(0, used[0] - 16), used[-1] + 16)
+        poisoned[:, :, near] = v[:, :, near]
+        np.testing.assert_allclose(function(q, k, poisoned, mask), expected, 1e-4, 1e-5)
+
+
+def test_a_row_that_sees_nothing_weighs_all_keys_evenly():
+    q, k, v = factors(9, 150)
+    bias = np.where(np.arange(150) < np.arange(9)[:, None], np.float32(0), LOWEST)
+    got = ircomp.compile(exported(q, k, v, "added", None))["main"](q, k, v, bias)
+    np.testing.assert_allclose(got[:, :, 0], v.mean(2), 1e-4, 1e-5)
+    np.testing.assert_allclose(got[:, :, 1:], attend(q, k, v, bias)[:, :, 1:], 1e-4, 1e-5)
+
+
+def test_a_mask_that_is_computed_with_heads_that_share_their_keys():
+    def causal(q, k, v):
+        return [lib.attention(q, k, v, [lib.causal_mask(q.b, q.shape[2], k.shape[2])])]
+
+    q, k, v = factors(70, 300, heads=4)
+    bias = np.where(np.tri(70, 300, dtype=bool), 0, -np.inf)
+    expected = attend(q, k.repeat(2, 1), v.repeat(2, 1), bias)
+    v[:, :, 90:] = np.nan
+    got = ircomp.compile(module_for(causal, [q, k, v]))["main"](q, k, v)
+    np.testing.assert_allclose(got, expected, 1e-4, 1e-5)
+
+
+def test_weights_that_are_changed_after_the_mask_are_all_used():
+    q, k, v = factors(9, 150)
+    model = exported(q, k, v, "added", None)
+    model.graph.node[-1].input[0] = "lifted"
+    model.graph.node.insert(5, node("Add", "weights scale", "lifted"))
+    bias = np.where(np.tri(9, 150, dtype=bool), np.float32(0), LOWEST)
+    expected = attend(q, k, v, bias) + 24**-0.5 * v.sum(2, keepdims=True)
+    np.testing.assert_allclose(ircomp.compile(model)["main"](q, k, v, bias), expected, 1e-4, 1e-4)
