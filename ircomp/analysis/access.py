@@ -121,9 +121,14 @@ def on_arrays(size: Size, values: Mapping[Leaf, Array]) -> Array:
     return np.asarray(total)
 
 
+class Start(Leaf):
+    """Where a range begins that is only known at run time. It is typically zero."""
+
+
 def estimate(size: Size) -> int:
     """A number to rank by, with a typical value for each unknown."""
-    return as_int(index.substitute(size, dict.fromkeys(index.leaves(size), TYPICAL_SIZE)))
+    typical = {leaf: 0 if isinstance(leaf, Start) else TYPICAL_SIZE for leaf in index.leaves(size)}
+    return as_int(index.substitute(size, typical))
 
 
 def volume(shape: Sequence[Size]) -> int:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ircomp.analysis.access import Start
 from ircomp.analysis.bodies import combiner, has_windows, is_matrix_product, is_reduction
 from ircomp.ir import F32, I1, I32, INDEX, Leaf, Op, Size, Value, index
 from ircomp.loops import nests, nodes
@@ -54,7 +55,7 @@ _IGNORED_BY = {
 }
 
 
-def _fingerprint(node: Node) -> Hashable:
+def _fingerprint(node: Node) -> tuple[object, ...]:
     indices = tuple(_fingerprint(leaf.node) for leaf in nodes.from_data(*node.sizes))
     own = tuple(getattr(node, name, None) for name in ("kind", "buffer", "value"))
     data = node.data.tobytes() if isinstance(node, Const) else None
@@ -237,7 +238,7 @@ def _search(seen: Node, key: Leaf, rows: Axis, unit: int, target: Target) -> See
     row: Body = [in_lanes("arith.maxsi", terms, [Axis.over(key)], target), update]
     varies = not nodes.dependencies(seen).isdisjoint((rows.leaf, *rows.aliases))
     search = nodes.Reduce(most, [zero, zero], nests.wrap([rows] if varies else [], row))
-    up_to, from_on, first, end = map(Leaf, ("up_to_last", "from_first", "first", "end"))
+    (up_to, from_on, end), first = map(Leaf, ("up_to_last", "from_first", "end")), Start("first")
     named = [
         *zip((up_to, from_on), (nodes.apply("arith.index_cast", n, to=INDEX) for n in most)),
         (first, Position(INDEX, (key.count - from_on.expr) // unit)),

@@ -352,7 +352,7 @@ class Workload:
         if not axes:
             return [], 1
         count = 1
-        while count < len(axes) and axes[count].lanes == 1 and not axes[count].aliases:
+        while count < len(axes) and all(a.lanes == 1 and not a.aliases for a in axes[: count + 1]):
             steps = index.product(axis.high for axis in axes[:count])
             if isinstance(steps, int) and steps >= _ENOUGH_STEPS:
                 break
