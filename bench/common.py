@@ -1,11 +1,12 @@
 """What the benchmarks share: interleaved timing, and a description of the machine."""
 
 import json
+import math
 import os
 import platform
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # Either would handicap OpenBLAS.
@@ -53,3 +54,12 @@ def load_case(folder: Path) -> tuple[dict, list, object]:
     inputs = [np.load(folder / f"input_{number}.npy") for number in range(count)]
     settings = json.loads((folder / "case.json").read_text())
     return settings, inputs, np.load(folder / "expected_0.npy")
+
+
+def source_of(folder: Path) -> Path:
+    """The file that ircomp is given."""
+    return folder / ("model.onnx" if (folder / "model.onnx").exists() else "model.mlir")
+
+
+def geometric_mean(ratios: Collection[float]) -> float:
+    return math.prod(ratios) ** (1 / len(ratios))

@@ -1,9 +1,12 @@
 """How each engine is built for a case folder.
 
 IREE runs under four sets of flags, since none is best, or compiles, everywhere; its modules are
-cached beside the case. `ort` is ONNX Runtime on the case's model.onnx. `library` is the call that a
-user of PyTorch or ONNX Runtime would write for a kernel case, on weights of the same shape. `numpy`
-is OpenBLAS.
+cached beside the case. ircomp, `ort` (ONNX Runtime) and `openvino` take the case's model.onnx;
+ircomp takes model.mlir where there is none. `library` is the call that a user of PyTorch or ONNX
+Runtime would write for a kernel case, on weights of the same shape. `numpy` is OpenBLAS.
+
+Under `bf16`, OpenVINO is allowed that type. Under `int8`, it and ONNX Runtime take the model as
+ONNX Runtime's dynamic quantizer writes it.
 """
 
 import subprocess
@@ -13,6 +16,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from common import source_of
 
 import numpy as np
 
@@ -45,6 +50,7 @@ class Job:
     threads: int
     target: str
     fresh: bool
+    precision: str
 
 
 Built = tuple[Callable[[], Any], float] | None  # The call and its compile seconds, if it applies.
@@ -62,14 +68,15 @@ def build_ircomp(job: Job) -> Built:
     import ircomp
 
     library = job.folder / "ircomp.so"
-    seconds = timed_tool(
-        "ircomp", "compile", job.folder / "model.mlir", "-o", library, "--target", job.target
-    )
+    flags = "--target", job.target, "--precision", job.precision
+    seconds = timed_tool("ircomp", "compile", source_of(job.folder), "-o", library, *flags)
     function = ircomp.load(library, threads=job.threads)[job.function]
     return lambda: function(*job.inputs), seconds
 
 
 def build_iree(job: Job) -> Built:
+    if job.precision != "f32" or not (job.folder / "model.mlir").exists():
+        return None
     import iree.runtime as rt
 
     vmfb, seconds = job.folder / f"{job.engine}.vmfb", 0.0  # A cached module has no compile time.
@@ -95,9 +102,34 @@ def onnx_call(model: str | bytes, job: Job, inputs: list[np.ndarray]) -> Built:
     return lambda: runner.run(None, feed), time.perf_counter() - start
 
 
+def onnx_file(job: Job) -> Path | None:
+    model, quantized = job.folder / "model.onnx", job.folder / "quantized.onnx"
+    if not model.exists() or job.precision != "int8":
+        return model if model.exists() else None
+    if not quantized.exists():
+        import onnx
+        from onnxruntime.quantization import quantize_dynamic
+
+        graph = onnx.load(model)
+        del graph.graph.value_info[:]  # Stale shapes stop the quantizer.
+        quantize_dynamic(graph, quantized, ["MatMul", "Gemm"], per_channel=True, reduce_range=True)
+    return quantized
+
+
 def build_ort(job: Job) -> Built:
-    model = job.folder / "model.onnx"
-    return onnx_call(str(model), job, job.inputs) if model.exists() else None
+    return onnx_call(str(model), job, job.inputs) if (model := onnx_file(job)) else None
+
+
+def build_openvino(job: Job) -> Built:
+    if not (model := onnx_file(job)):
+        return None
+    import openvino
+
+    floats = "bf16" if job.precision == "bf16" else "f32"  # Left alone, it would choose bf16.
+    options = {"INFERENCE_NUM_THREADS": job.threads, "INFERENCE_PRECISION_HINT": floats}
+    start = time.perf_counter()
+    request = openvino.Core().compile_model(model, "CPU", options).create_infer_request()
+    return lambda: request.infer(job.inputs, share_outputs=True)[0], time.perf_counter() - start
 
 
 def build_i4_library(job: Job) -> Built:
@@ -168,6 +200,7 @@ ENGINES: dict[str, Callable[[Job], Built]] = {
     "ircomp": build_ircomp,
     **dict.fromkeys(IREE_FLAGS, build_iree),
     "ort": build_ort,
+    "openvino": build_openvino,
     "library": build_library,
     "numpy": build_numpy,
 }

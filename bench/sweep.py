@@ -9,7 +9,7 @@ import math
 import random
 from collections.abc import Iterator
 
-from common import best_times
+from common import best_times, geometric_mean
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -53,7 +53,7 @@ def summary(results: dict[tuple[int, int, int], tuple[float, float]]) -> str:
     worst = min(timed, key=timed.__getitem__)
     return (
         f"Of {len(results)} shapes, {len(timed)} take over 50 µs. On those, the speed against "
-        f"OpenBLAS has a geometric mean of {math.prod(timed.values()) ** (1 / len(timed)):.2f}; "
+        f"OpenBLAS has a geometric mean of {geometric_mean(timed.values()):.2f}; "
         f"{sum(ratio < 0.8 for ratio in timed.values())} are below 0.8, and the lowest is "
         f"{timed[worst]:.2f}, for M×N×K = {'×'.join(map(str, worst))}."
     )
