@@ -1,8 +1,8 @@
 """The manual's commands and code are run, page by page, in a folder with the examples.
 
-A comment before a block says that it `needs` packages, or that it is `not run`. A page whose packages
-are missing runs its other blocks, and then counts as skipped. Text blocks must be part of what the
-block before them printed.
+A comment before a block says that it `needs` packages, that it is `not run`, or that it is a `file`
+for later commands. A page whose packages are missing runs its other blocks, and then counts as
+skipped. Text blocks must be part of what the block before them printed.
 """
 
 import importlib.util
@@ -36,9 +36,10 @@ def run_line(line):
     return done.stdout
 
 
-@pytest.mark.parametrize(
-    "page", ["getting-started", "commands", "python", "onnx", "pytorch", "state", "lib", "repl"]
-)
+PAGES = "getting-started commands python onnx pytorch state lib repl workers"
+
+
+@pytest.mark.parametrize("page", PAGES.split())
 def test_page(page, tmp_path, monkeypatch):
     if page == "getting-started" and not shutil.which("cc"):
         pytest.skip("there is no C compiler")
@@ -54,7 +55,9 @@ def test_page(page, tmp_path, monkeypatch):
         missing |= absent
         if note == "not run" or absent:
             continue
-        if language == "python":
+        if note.startswith("file "):
+            Path(note.split()[1]).write_text(text)
+        elif language == "python":
             exec(text, names)
         elif language == "sh":
             printed = "".join(map(run_line, text.splitlines()))
