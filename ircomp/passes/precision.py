@@ -122,15 +122,18 @@ class _Lowerer(Rewriter):
             self.converted[key] = make()
         return self.converted[key]  # type: ignore[return-value]
 
-    def _constant(self, data: Array, element: ScalarType) -> Value:
-        return build.once(self, id(data), lambda: lib.constant(self, data, element).value)
+    def _constant(self, data: Array, element: ScalarType, name: str = "") -> Value:
+        value = build.once(self, id(data), lambda: lib.constant(self, data, element).value)
+        value.name = value.name or name
+        return value
 
     def _is_finite(self, weights: Weights | None) -> bool:
         """Weights with a NaN or an infinity have no scale, and stay as they are."""
         return not weights or bool(np.isfinite(_data(weights.value)).all())
 
     def _rounded_weights(self, value: Value) -> Value:
-        return self._constant(self._once(value, lambda: _data(value).astype(BF16.dtype)), BF16)
+        rounded = self._once(value, lambda: _data(value).astype(BF16.dtype))
+        return self._constant(rounded, BF16, value.name)
 
     def _channels(self, value: Value, axes: list[int]) -> Levels:
         def search() -> Levels:
@@ -142,7 +145,7 @@ class _Lowerer(Rewriter):
         if self.options.precision == "bf16":
             return (self._rounded_weights(table),)
         levels, scales = self._channels(table, [1])
-        return self._constant(levels, I8), self._constant(scales, F32)
+        return self._constant(levels, I8, table.name), self._constant(scales, F32)
 
     def _looked_up(self, extract: Op) -> Value:
         row, column = self.mapped(extract.operands[1:])
@@ -162,7 +165,7 @@ class _Lowerer(Rewriter):
 
         element, zero = SCALAR_TYPES[f"i{bits}"], _NIBBLE_ZERO if bits == 4 else 0
         levels, scales = self._once((weights.value, axis, "groups"), search)
-        stored = self._constant(levels, element), self._constant(scales, BF16)
+        stored = self._constant(levels, element, weights.value.name), self._constant(scales, BF16)
         return self._with_rows(formula, stored[0], [axis + 1], stored[1])
 
     # Activations
@@ -270,7 +273,8 @@ class _Lowerer(Rewriter):
             return (total.to(F32) + _level(low, step) * column) * step * scale
 
         zeros, back = build.full(self, initial.shape, I32, 0), maps[2].inverse()
-        sums = compute(self, [x, self._constant(levels, I8)], zeros, maps, product)
+        stored = self._constant(levels, I8, scheme.weights.value.name)
+        sums = compute(self, [x, stored], zeros, maps, product)
         rows, columns = _without(maps[0], x_axes).after(back), _without(maps[1], w_axes).after(back)
         reads = [(sums, AffineMap.identity(len(sums.shape))), *((v, rows) for v in extremes)]
         reads.append((self._constant(scales, F32), columns))

@@ -59,6 +59,11 @@ class Scope:
         require(not name or name in self.values, f"nothing defines {as_text(name)!r}")
         return self.values[name] if name else None
 
+    def define(self, name: str, item: Item) -> None:
+        self.values[name] = item
+        if isinstance(item, Tensor) and not (self.is_hidden or item.value.name):
+            item.value.name = printable_name(as_text(name))
+
 
 class GraphReader:
     def __init__(self, model: ModelProto, file: str, folder: Path | None) -> None:
@@ -70,9 +75,9 @@ class GraphReader:
         require(len(inputs) == len(declared), f"expected a graph with {len(inputs)} inputs")
         scope.values.update(zip((value.name for value in declared), inputs))
         for tensor in graph.initializer:
-            scope.values[tensor.name] = read_tensor(self.b, tensor, self.folder)
+            scope.define(tensor.name, read_tensor(self.b, tensor, self.folder))
         for sparse in graph.sparse_initializer:
-            scope.values[sparse.values.name] = read_tensor(self.b, sparse, self.folder)
+            scope.define(sparse.values.name, read_tensor(self.b, sparse, self.folder))
         self._nodes(graph.node, scope)
         return [scope[value.name] for value in graph.output]
 
@@ -98,9 +103,7 @@ class GraphReader:
                 message = f"its inputs and attributes do not fit together ({error})"
                 raise Unsupported(message, self.b.location) from error
             for name, result in zip(node.output, results):
-                scope.values[name] = result
-                if isinstance(result, Tensor) and not (scope.is_hidden or result.value.name):
-                    result.value.name = printable_name(as_text(name))
+                scope.define(name, result)
         self.b.location = outer
 
     def _node(self, node: NodeProto, inputs: Sequence[Item], scope: Scope) -> Sequence[Item]:

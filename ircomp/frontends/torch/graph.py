@@ -97,6 +97,9 @@ class GraphReader:
 
     def graph(self, module: fx.GraphModule, *inputs: Any) -> list[Any]:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node, given in values.items():
+            if isinstance(given, Tensor) and given.data is not None and not given.value.name:
+                given.value.name = printable_name(node.name)
         outer = self.b.location, self.symbols
         self.symbols = Symbols(self.symbols.known)  # Those that a branch finds end with it.
         for node in module.graph.nodes:
