@@ -60,8 +60,9 @@ def _arguments(args: Namespace, signature: Signature) -> list[Array]:
 
 
 def _call_library(args: Namespace) -> tuple[Signature, Any]:
-    for option in ("interpret", "profile", "parameters", "tuning", "dim", "state", "target"):
-        if getattr(args, option) and getattr(args, option) != "host":
+    defaults = {"target": "host", "precision": "f32"}
+    for option in ("interpret", "profile", "parameters", "tuning", "dim", "state", *defaults):
+        if getattr(args, option) and getattr(args, option) != defaults.get(option):
             raise Error(f"{args.file} is compiled already: --{option} needs the model or MLIR text")
     program = ircomp.load(args.file, args.threads)
     signature = files.choose_function(program.signatures, args.function)

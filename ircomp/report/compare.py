@@ -50,3 +50,12 @@ def verdict(found: Sequence[Array], expected: Sequence[Array]) -> str:
             return f"DIFFERS in {apart.wrong} of the {x.size} elements of result {number}"
     largest = max((apart.absolute for apart in differences), default=0)
     return f"matches, within {largest:.2g}" if largest else "matches exactly"
+
+
+def loss(found: Sequence[Array], expected: Sequence[Array], precision: str) -> str:
+    """The verdict where results may differ: the largest of their errors."""
+    text = verdict(found, expected)
+    if text.startswith("matches") or [x.shape for x in found] != [x.shape for x in expected]:
+        return text
+    error = np.max([apart.norm for apart in map(difference, found, expected)])
+    return f"an error of {error:.2%} in {precision}"

@@ -52,6 +52,7 @@ def test_compile_is_silent_in_a_pipe_and_its_library_runs(folder):
     assert "two_call_scale" in (folder / "two.h").read_text()
     assert output("run", "two.so", *SCALE).endswith("result 1: i32\n49\n")
     assert "needs the model or MLIR text" in command("run", "two.so", "--interpret").err
+    assert "--precision needs the model" in command("run", "two.so", "--precision", "int8").err
     assert "is compiled code" in command("opt", "two.so").err
 
 

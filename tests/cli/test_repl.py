@@ -8,8 +8,9 @@ import select
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
-from commands import COMMAND, EXAMPLES, ROOT, command
+from commands import COMMAND, EXAMPLES, ROOT, command, output
 
 import ircomp
 from ircomp import pipeline
@@ -126,7 +127,7 @@ def test_pasted_ir_and_python():
 
 def test_it_survives_errors():
     wrong = ["print", "load missing.ir", f"load {DENSE}", "undo", "diff", "stpe", "until", "until x", "print %no", "print 7",
-             "layout %zero", "target z80", "plan x", "run a b", "save /", "save '", "func.func @f( {", "py 1 / 0"]  # fmt: skip
+             "layout %zero", "target z80", "precision f3", "plan x", "run a b", "save /", "save '", "func.func @f( {", "py 1 / 0"]  # fmt: skip
     status, out, err = command("repl", stdin="\n".join([*wrong, "print @main"]))
     assert status == 0 and "linalg.matmul" in out
     assert err.count("error: ") == len(wrong) - 2 and "internal" not in err
@@ -155,7 +156,53 @@ def test_loading_an_exported_program(tmp_path):
     torch = pytest.importorskip("torch")
     exported = torch.export.export(torch.nn.Linear(4, 3), (torch.ones(2, 4),))
     torch.export.save(exported, tmp_path / "linear.pt2")
-    assert "set_encoding" in session("until set-encoding", "print", file=tmp_path / "linear.pt2")
+    out = session("print %p_weight", "until set-encoding", "print", file=tmp_path / "linear.pt2")
+    assert "users of %p_weight" in out and "set_encoding" in out
+
+
+@pytest.fixture
+def layer(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        layer (float[8, 64] x) => (float[8, 32] y) { y = MatMul(x, w) }""")
+    weights = np.random.default_rng(0).standard_normal((64, 32), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "onnx::MatMul_7"))
+    model.graph.node[0].input[1] = "onnx::MatMul_7"
+    onnx.save(model, tmp_path / "layer.onnx")
+    return tmp_path / "layer.onnx"
+
+
+def test_a_models_weights_have_their_names(layer):
+    out = session("layout onnx::MatMul_7", "until plan-memory", "print %onnx_MatMul_7", file=layer)
+    packed = re.search(r"64x32xf32 as (\w+), tiles", out)[1]
+    assert re.search(rf"%onnx_MatMul_7 = arith.constant .* tensor<{packed}xf32>", out)
+
+
+def test_the_precision_reaches_every_command(layer):
+    def printed(*lines):
+        return output("repl", layer, "--precision", "int8", stdin="\n".join(lines))
+
+    assert "xi8>" in printed("until lower-precision", "print") and "xi8" in printed("explain")
+    assert "roundeven" in printed("loops") and "64x32xi8" in printed("layout onnx::MatMul_7")
+    assert "x32xi4" in printed("precision int4", "layout onnx::MatMul_7")
+    assert "64x32xbf16" in printed("precision bf16", "layout onnx::MatMul_7")
+    assert output("plan", layer, "--precision", "int8") in printed("plan")
+    out = printed("step", "run", "until set-encoding", "run")
+    assert "interpreted after normalize: matches" in out
+    errors = re.findall(r"an error of (.*)% in int8", out)
+    assert len(errors) == 3 and all(0.1 < float(error) < 3 for error in errors)
+
+
+def test_changing_the_precision_redoes_the_passes(layer):
+    def direct(*flags):
+        return output("opt", layer, "--until", "set-encoding", "--elide", *flags)
+
+    lines = ["until set-encoding", "step normalize", "precision int8"]
+    out = session(*lines, "print", file=layer)
+    assert "the precision is f32, and `precision` sets" in out and "undid normalize" in out
+    assert out.endswith(direct("--target", "x86-64-v3", "--precision", "int8"))
+    out = session(*lines, "target armv8.6-a", "print", file=layer)
+    assert out.endswith(direct("--target", "armv8.6-a", "--precision", "int8"))
+    assert session(*lines, "precision f32", "print", file=layer).endswith(direct())
 
 
 def test_a_pass_from_a_file_is_read_each_time(tmp_path):

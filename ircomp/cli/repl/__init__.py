@@ -21,6 +21,7 @@ from ircomp.errors import Error
 from ircomp.frontends import mlir
 from ircomp.ir import Module
 from ircomp.report.text import table
+from ircomp.targets import Options
 
 COMMANDS = session.COMMANDS | {
     "py": Help(
@@ -180,7 +181,7 @@ def _converse(repl: Repl, read: Callable[[], str]) -> None:
 
 
 def run(args: Namespace) -> int:
-    repl = Repl(Session(files.load_target(args.target)))
+    repl = Repl(Session(Options(files.load_target(args.target), precision=args.precision)))
     if args.file == "-":
         args.usage_error("standard input is for commands, among which IR may be pasted")
     if args.file:

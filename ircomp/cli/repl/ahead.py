@@ -8,7 +8,7 @@ from ircomp.ir import Module, Value
 from ircomp.ops.rewrite import Rewriter
 from ircomp.pipeline import Pass
 from ircomp.report.layouts import Tiling, tilings_of
-from ircomp.targets import Options, Target
+from ircomp.targets import Options
 
 #: Passes hand names on, and no text can spell this one.
 _MARK = "the value that is followed"
@@ -23,7 +23,7 @@ def _marked(module: Module) -> list[Value]:
 
 
 def future_layouts(
-    values: Sequence[Value], module: Module, passes: Sequence[Pass], target: Target
+    values: Sequence[Value], module: Module, passes: Sequence[Pass], options: Options
 ) -> tuple[list[Tiling], str]:
     """The last layouts that the passes give the values, and any pass that does away with them."""
     copier = Rewriter()
@@ -32,8 +32,8 @@ def future_layouts(
         value.name = _MARK
     found: list[Tiling] = []
     for entry in passes:
-        module = entry.run(module, Options(target))
+        module = entry.run(module, options)
         if not (later := _marked(module)):
             return found, entry.name
-        found = [t for value in later for t in tilings_of(value, module, target)] or found
+        found = [t for value in later for t in tilings_of(value, module, options.target)] or found
     return found, ""

@@ -18,6 +18,7 @@ from prompt_toolkit.lexers import Lexer
 from ircomp import pipeline
 from ircomp.cli.repl import COMMANDS, Repl
 from ircomp.ir.highlight import as_ansi
+from ircomp.targets.options import PRECISIONS
 from ircomp.targets.target import BASES
 
 #: A pasted model does not belong in the history.
@@ -54,6 +55,8 @@ class _Editor(Completer, Lexer):
             return {entry.name: entry.summary for entry in (*pipeline.PASSES, *extra)}
         if command == "target":
             return dict.fromkeys(["host", *BASES], "")
+        if command == "precision":
+            return dict.fromkeys(PRECISIONS, "")
         if command in ("print", "layout", "run") and self.repl.session.history:
             listing = self.repl.session.state.listing
             functions = {f"@{name}": "" for name in listing.functions if command != "layout"}

@@ -8,7 +8,7 @@ import shlex
 import sys
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -26,8 +26,9 @@ from ircomp.errors import Error
 from ircomp.frontends.mlir.parameters import bind_parameters
 from ircomp.interp import Interpreted
 from ircomp.ir import Array, Module, Op, Value, highlight
+from ircomp.ir.core import printable_name
 from ircomp.pipeline import PASSES, Pass
-from ircomp.report.compare import verdict
+from ircomp.report.compare import loss, verdict
 from ircomp.report.explain import report
 from ircomp.report.explain_text import report_text
 from ircomp.report.layouts import tilings_of
@@ -38,6 +39,7 @@ from ircomp.targets import Options, Target, parse_target
 
 T = TypeVar("T")
 _CONTEXT_LINES = 3
+_LOWER_PRECISION = pipeline.find_pass("lower-precision")
 
 
 @dataclass(frozen=True)
@@ -57,10 +59,10 @@ class State:
         """Memory is planned again in any case, since the module may have been changed by hand."""
         return PASSES[min(self.done, len(PASSES) - 1) :]
 
-    def after(self, entry: Pass, target: Target) -> State:
+    def after(self, entry: Pass, options: Options) -> State:
         is_next = PASSES[self.done : self.done + 1] == [entry]
         done = self.done + 1 if is_next else self.done
-        return State(entry.name, entry.run(self.module, Options(target)), done)
+        return State(entry.name, entry.run(self.module, options), done)
 
 
 def _show_ir(text: str) -> None:
@@ -79,9 +81,17 @@ def _tile(text: str) -> tuple[int, ...] | None:
 
 
 class Session:
-    def __init__(self, target: Target) -> None:
-        self.machine = target
+    def __init__(self, options: Options) -> None:
+        self.options = options
         self.history: list[State] = []
+
+    @property
+    def machine(self) -> Target:
+        return self.options.target
+
+    @property
+    def precision(self) -> str:
+        return self.options.precision
 
     @property
     def original(self) -> State:
@@ -103,22 +113,24 @@ class Session:
             old, earlier = self.state, [state.label for state in self.history[1:]]
             with progress(1) as step:
                 step(entry.name)
-                new = old.after(entry, self.machine)
+                new = old.after(entry, self.options)
             dispatches = len(new.listing.dispatches())
             outcome = f"{len(new.listing.ops)} ops"
             outcome += f", {counted(dispatches, 'dispatch', 'es')}" if dispatches else ""
             if old.listing.text == new.listing.text:
-                outcome = f"no change: {steps.why_idle(entry, old.module, earlier)}"
+                outcome = f"no change: {steps.why_idle(entry, old.module, earlier, self.options)}"
             elif new.done == old.done and (reason := steps.obstacle(entry, old.module, earlier)):
                 outcome = f"only tidied: {reason}"
             self.history.append(new)
             print(f"{entry.name}: {outcome}")
 
     def _values(self, name: str) -> list[Value]:
-        name = "%" + name.removeprefix("%")
-        if found := self.state.listing.named(name):
-            return found
-        raise Error(f"there is no value {name} now: `print` shows the names")
+        """``name`` is as it is printed, or as the model spells it."""
+        name = name.removeprefix("%")
+        for spelling in (name, printable_name(name)):
+            if found := self.state.listing.named(f"%{spelling}"):
+                return found
+        raise Error(f"there is no value %{name} now: `print` shows the names")
 
     def do_load(self, file: str, *more: str) -> None:
         """load FILE [MORE]...: read an ONNX model, a .pt2 file or MLIR text
@@ -246,10 +258,31 @@ class Session:
         if not name:
             print(target_text(self.machine))
             return
-        self.machine, done = parse_target(name), self.state.done if self.history else 0
+        self.options = replace(self.options, target=parse_target(name))
         print(f"the target is {name}")
-        self.history = [s for s in self.history if s.done <= len(pipeline.PORTABLE_PASSES)]
-        self._advance(PASSES[self.state.done : done] if self.history else [])
+        is_exact = self.options.precision == "f32"
+        self._redo_from(pipeline.TARGET_PASSES[0] if is_exact else _LOWER_PRECISION)
+
+    def do_precision(self, name: str = "") -> None:
+        """precision [P]: show the precision, or change it and redo the passes that depend on it
+
+        P is f32, which is exact, or bf16, int8 or int4."""
+        before, self.options = self.options, replace(self.options, precision=name or self.precision)
+        print(f"the precision is {self.precision}")
+        if self.options != before:
+            self._redo_from(_LOWER_PRECISION)
+
+    def _redo_from(self, first: Pass) -> None:
+        """Go back to before ``first``, and through the pipeline's passes to the same place."""
+        labels = [state.label for state in self.history]
+        if first.name not in labels[1:]:
+            return
+        done, place = self.state.done, labels.index(first.name, 1)
+        for before, state in itertools.pairwise(self.history[place - 1 :]):
+            if state.done == before.done:
+                print(f"undid {state.label}")
+        del self.history[place:]
+        self._advance(PASSES[self.state.done : done])
 
     def do_layout(self, name: str) -> None:
         """layout %V: draw a tensor's tiles and their padding
@@ -261,7 +294,7 @@ class Session:
         found = [t for v in values for t in tilings_of(v, state.module, self.machine)]
         ahead, remover = pipeline.PORTABLE_PASSES[state.done :], ""
         if not found and ahead:
-            found, remover = future_layouts(values, state.module, ahead, self.machine)
+            found, remover = future_layouts(values, state.module, ahead, self.options)
         if not found and remover:
             print(f"{name} gets no layout: it is gone after {remover}")
         elif not found and state.done > len(pipeline.PORTABLE_PASSES):
@@ -280,7 +313,10 @@ class Session:
         state = [state for state in [self.state, *self.history] if state.done < formed][-1]
         if state is not self.state:
             print(f"(for the IR before form-dispatches, at {state.label})")
-        print(plan_text(state.module, _tile(tile), self.machine))
+        passes = pipeline.passes_until(_LOWER_PRECISION.name)[state.done :]
+        lowering = [] if self.precision == "f32" else passes
+        module = pipeline.run_passes(state.module, lowering, self.options)
+        print(plan_text(module, _tile(tile), self.machine))
 
     def do_explain(self) -> None:
         """explain: list the dispatches that the loaded program compiles to
@@ -292,7 +328,7 @@ class Session:
             )
         with compiling() as step:
             module = bind_parameters(self.original.module, None)
-            _, functions = pipeline.generate(module, Options(self.machine), step)
+            _, functions = pipeline.generate(module, self.options, step)
         for lowered in functions:
             print(report_text(report(lowered, self.machine), self.machine.name))
 
@@ -300,7 +336,8 @@ class Session:
         """run [@F] [X.npy]...: run on given or random inputs, and compare with the original
 
         It interprets the original and the current IR, and compiles the current IR.
-        An input is a .npy file or a number, in order or as NAME=X."""
+        An input is a .npy file or a number, in order or as NAME=X. Where a lower precision
+        applies, it gives the error instead of a verdict."""
         state, original = self.state, self.original
         name, *paths = given if given and given[0].startswith("@") else (None, *given)
         signature = files.choose_function(files.signatures_of(state.module), name)
@@ -309,25 +346,30 @@ class Session:
         def results(call: Callable[..., object]) -> list[Array]:
             return results_of(signature, call(*inputs))
 
+        def judged(found: list[Array], is_lowered: bool) -> str:
+            if is_lowered and self.precision != "f32":
+                return loss(found, expected, self.precision)
+            return verdict(found, expected)
+
         expected = results(Interpreted(original.module, self.machine)[signature.name])
         print(f"the original, interpreted{' on random inputs' if inputs and not paths else ''}:")
         print(results_text(signature, expected))
         if state is not original:
             found = results(Interpreted(state.module, self.machine)[signature.name])
-            print(f"interpreted after {state.label}: {verdict(found, expected)}")
+            is_lowered = any(step.label == _LOWER_PRECISION.name for step in self.history)
+            print(f"interpreted after {state.label}: {judged(found, is_lowered)}")
         if not runs_here(self.machine):
             print(f"not compiled: this CPU cannot run {self.machine.name}")
             return
         with compiling() as step:
-            options = Options(self.machine)
-            generated, _ = pipeline.generate(state.module, options, step, state.remaining)
+            generated, _ = pipeline.generate(state.module, self.options, step, state.remaining)
             step("machine-code")
             program = jit(generated)
         found = results(program[signature.name])
-        print(f"compiled for {self.machine.name}: {verdict(found, expected)}")
+        print(f"compiled for {self.machine.name}: {judged(found, is_lowered=True)}")
 
     def _code(self, form: str, file: str) -> None:
-        text = code_text(self.state.module, Options(self.machine), form, self.state.remaining)
+        text = code_text(self.state.module, self.options, form, self.state.remaining)
         if file:
             self._write(file, text)
         else:

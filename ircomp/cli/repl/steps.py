@@ -122,7 +122,9 @@ def obstacle(entry: Pass, module: Module, earlier: list[str]) -> str:
     return ""
 
 
-def why_idle(entry: Pass, module: Module, earlier: list[str]) -> str:
+def why_idle(entry: Pass, module: Module, earlier: list[str], options: Options) -> str:
+    if entry.name == "lower-precision" and options.precision == "f32":
+        return "the precision is f32, and `precision` sets a lower one"
     if reason := obstacle(entry, module, earlier):
         return reason
     if entry.name in earlier:
