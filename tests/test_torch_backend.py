@@ -146,6 +146,13 @@ def test_a_gradient_is_refused():
             compiled(lambda v: v.mul_(2).shape)(model(x))
 
 
+def test_a_check_with_effects():
+    fast, x = compiled(torch.linalg.inv), torch.tensor([[0.0, 2], [1, 3]])
+    assert_close(fast(x), x.inverse())
+    with pytest.raises(ircomp.Error, match="singular"):
+        fast(x * 0)
+
+
 def test_precision():
     model, x = nn.Linear(64, 48), torch.randn(5, 64)
     found, expected = compiled(model, options={"precision": "int8"})(x), model(x)

@@ -18,6 +18,7 @@ from torch import fx
 
 import ircomp
 from ircomp.cache import image_of
+from ircomp.frontends.torch.decompositions import unwrap_effects
 from ircomp.frontends.torch.function import Interface, read_graph, traced_inputs
 from ircomp.frontends.torch.graph import draws_random_numbers, survey
 from ircomp.frontends.torch.sizes import expression
@@ -64,6 +65,7 @@ class Runner:
     def __init__(
         self, module: fx.GraphModule, _examples: Sequence[Any], options: Mapping[str, Any]
     ) -> None:
+        unwrap_effects(module)
         survey(module)
         self.module, self.options, self.views = module, options, Views(module.graph)
         self.seed = self._add_seed() if draws_random_numbers(module) else None
@@ -72,13 +74,16 @@ class Runner:
         for x in tensors.values():
             check_plain(x)
         dims = {expression(size) for x in tensors.values() for size in x.shape}
+        facts = torch._guards.TracingContext.get().fw_metadata
+        for n in range(len(facts.tokens)):
+            del tensors[n]  # A token for ordering effects, which arrives as None.
         #: All but the numbers that tracing fixed, or that the tensors' sizes tell.
         self.needed = [
             n
             for n, x in enumerate(self.traced)
             if n in tensors or (isinstance(x, torch.types.py_sym_types) and x.node.expr not in dims)
         ]
-        written = torch._guards.TracingContext.get().fw_metadata.mutated_inp_runtime_indices
+        written = [len(facts.tokens) + n for n in facts.mutated_inp_runtime_indices]
         self.fixed = [
             n
             for n, x in tensors.items()

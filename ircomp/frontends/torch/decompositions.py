@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import fx
 from torch._decomp import decomposition_table
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram, exported_program
@@ -27,6 +28,19 @@ def _table() -> dict[Any, Callable[..., Any]]:
     }
     table = others | torch.export.default_decompositions().materialize() | REWRITES
     return {op: rule for op, rule in table.items() if not reader_of(op)}
+
+
+def unwrap_effects(module: fx.GraphModule) -> None:
+    """PyTorch orders ops that have effects by passing a token. Here their own order is enough."""
+    wrapper = torch.ops.higher_order.with_effects
+    for node in module.graph.find_nodes(op="call_function", target=wrapper):
+        token, op, *args = node.args
+        if not reader_of(op):
+            continue
+        for part in list(node.users):
+            part.replace_all_uses_with(token)
+            module.graph.erase_node(part)
+        node.target, node.args, node.meta["val"] = op, tuple(args), None
 
 
 def decomposed(program: ExportedProgram) -> ExportedProgram:

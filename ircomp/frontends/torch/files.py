@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import importlib
+import json
 import os
 import re
 import warnings
 import zipfile
+from contextlib import suppress
 from typing import Any
 from unittest import mock
 
+import torch
 from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
 from torch.utils import _pytree as pytree
 
-from ircomp.errors import Error
+from ircomp.errors import Error, Location
+from ircomp.frontends.torch.graph import refuse, source_line
 from ircomp.ops.builder import require
 
 #: The name of a container in the description of a model's inputs and outputs.
 _CONTAINER = re.compile(r'\\"type\\": \\"([^\\]+)\\"')
+_OP = re.compile(r"torch\.ops\.((\w+)\.(\w+).*)")
+#: By namespace, where the custom ops that have readers come from.
+_DEFINING_MODULES = {"transformers": "transformers.integrations.moe"}
 
 
 class _Container:
@@ -39,17 +47,42 @@ pytree.register_pytree_node(
 )
 
 
-def _unknown_containers(path: str | os.PathLike[str]) -> set[str]:
+def _descriptions(path: str | os.PathLike[str]) -> list[str]:
+    """The models in the file, as JSON."""
     with zipfile.ZipFile(path) as archive:
         models = [name for name in archive.namelist() if re.search(r"/models/.*\.json$", name)]
         require(models, f"{path} is not a file that torch.export.save wrote")
-        names = {name for x in models for name in _CONTAINER.findall(archive.read(x).decode())}
-    return names - set(pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE)
+        return [archive.read(name).decode() for name in models]
+
+
+def _check_ops(description: str, file: str) -> None:
+    """PyTorch cannot load a custom op that this process has not defined."""
+    uses = []
+
+    def visit(record: dict[str, Any]) -> dict[str, Any]:
+        if found := _OP.fullmatch(str(record.get("target"))):
+            if found[2] in _DEFINING_MODULES:
+                with suppress(ImportError):
+                    importlib.import_module(_DEFINING_MODULES[found[2]])
+            if not hasattr(getattr(torch.ops, found[2]), found[3]):
+                uses.append((found[1], source_line(record["metadata"]) or "an unknown line"))
+        return record
+
+    json.loads(description, object_hook=visit)
+    try:
+        refuse(uses, ", and PyTorch does not know them")
+    except Error as error:
+        raise error.at(Location(file, 0, 0)) from None
 
 
 def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
     try:
-        stand_ins = dict.fromkeys(_unknown_containers(path), _Container)
+        containers = set[str]()
+        for description in _descriptions(path):
+            _check_ops(description, os.fspath(path))
+            containers.update(_CONTAINER.findall(description))
+        unknown = containers - set(pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE)
+        stand_ins = dict.fromkeys(unknown, _Container)
         with (
             mock.patch.dict(pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE, stand_ins),
             warnings.catch_warnings(action="ignore"),

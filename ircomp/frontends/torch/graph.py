@@ -7,6 +7,7 @@ import itertools
 import operator
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
@@ -34,9 +35,9 @@ _IMMATERIAL = (
 _MISFITS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
-def _source_line(node: fx.Node) -> str:
-    """The innermost place outside PyTorch that the node comes from, if there is one."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+def source_line(meta: Mapping[str, Any]) -> str:
+    """The innermost place outside PyTorch that a node comes from, if there is one."""
+    frames = _FRAME.findall(meta.get("stack_trace") or "")
     own = [
         x for x in frames if not x[0].startswith(_TORCH_FOLDER) and "-packages/torch/" not in x[0]
     ]
@@ -53,19 +54,27 @@ def draws_random_numbers(module: fx.GraphModule) -> bool:
     return any(name_of(node.target).startswith("aten.rand") for node in _nodes(module))
 
 
+def refuse(uses: Sequence[tuple[str, str]], why: str) -> None:
+    """Each use is an op's name and a place."""
+    counts, first = Counter(name for name, _ in uses), dict(reversed(uses))
+    lines = [
+        f"\n  {name}: {counts[name]} of them, first at {first[name]}" for name in sorted(counts)
+    ]
+    if uses:
+        raise Unsupported(f"these ops are not supported{why}:{''.join(lines)}")
+
+
 def survey(module: fx.GraphModule) -> None:
     """Refuse a model with all its unsupported ops."""
-    refused = dict[str, list[fx.Node]]()
-    for node in _nodes(module):
-        if node.target is not operator.getitem and not reader_of(node.target):
-            written = node.meta.get("original_aten") or node.target
-            refused.setdefault(name_of(written), []).append(node)
-    lines = [
-        f"\n  {name}: {len(nodes)} of them, first at {_source_line(nodes[0]) or nodes[0].name}"
-        for name, nodes in sorted(refused.items())
+    uses = [
+        (
+            name_of(node.meta.get("original_aten") or node.target),
+            source_line(node.meta) or node.name,
+        )
+        for node in _nodes(module)
+        if node.target is not operator.getitem and not reader_of(node.target)
     ]
-    if refused:
-        raise Unsupported(f"these ops are not supported:{''.join(lines)}")
+    refuse(uses, "")
 
 
 @cache
@@ -118,7 +127,7 @@ class GraphReader:
     def _located(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
         if node.target is not operator.getitem:
             op = name_of(node.target).removesuffix(".default")
-            place = _source_line(node) or self.file
+            place = source_line(node.meta) or self.file
             self.b.location = Location(place, next(self.numbers), 0, node=f"{op} {node.name!r}")
         try:
             result = self._node(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__))
@@ -134,8 +143,9 @@ class GraphReader:
     def _node(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if node.target is operator.getitem:
             results, number = args
-            require(number < len(results) or not node.users, f"result {number} is not supported")
-            return results[number] if number < len(results) else None
+            result = results[number] if number < len(results) else None
+            require(result is not None or not node.users, f"result {number} is not supported")
+            return result
         reader = reader_of(node.target)
         assert reader
         positional, named = _arguments(node.target, reader, args, kwargs)
@@ -148,7 +158,7 @@ class GraphReader:
         if isinstance(traced, list | tuple):
             results = [result] if isinstance(result, Tensor) else result
             return list(map(self._as_traced, results, traced))
-        if not isinstance(traced, torch.Tensor):
+        if result is None or not isinstance(traced, torch.Tensor):
             return result
         result = result.to(*tensors.element_type(traced.dtype))
         if not traced.dim():

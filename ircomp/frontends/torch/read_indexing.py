@@ -7,12 +7,14 @@ from typing import Any
 
 from ircomp import lib
 from ircomp.frontends.torch.numbers import Number, floor_divide
+from ircomp.frontends.torch.read_reductions import sort
 from ircomp.frontends.torch.readers import READERS, Node, reads, with_axis
 from ircomp.ir import I1, I64, AffineMap, Requirement, Size, index
 from ircomp.ir.limits import MAX_ELEMENTS
 from ircomp.lib import Tensor, Term
 from ircomp.lib.tensor import Formula, broadcast_map, structured
 from ircomp.ops import build
+from ircomp.ops.builder import require
 
 
 def _from_start(indices: Tensor) -> Tensor:
@@ -46,6 +48,49 @@ def _nonzero_places(mask: Tensor) -> list[Tensor]:
 @reads("nonzero")
 def nonzero(x: Tensor) -> Tensor:
     return lib.stack(_nonzero_places(with_axis(x)), 1).slice(1, 0, x.rank)
+
+
+@reads("nonzero_static")
+def first_nonzero(x: Tensor, *, size: Size, fill_value: int, node: Node) -> Tensor:
+    found = nonzero(x)
+    kept = found.slice(0, 0, lib.as_extent(x.b, index.minimum(found.shape[0], size)))
+    return node.full([size, x.rank], fill_value).with_window([0, 0], kept)
+
+
+@reads("bincount")
+def count_bins(x: Tensor, weights: Tensor | None, least: Size, *, node: Node) -> Tensor:
+    last = lib.maximum_of(x.to(I64), [0]).at(0).max(-1)
+    counts = node.full([lib.as_extent(x.b, index.maximum(lib.size_of(last + 1), least))], 0)
+    return scatter(counts, 0, x, weights.to(*node.type) if weights else 1, node=node, reduce="sum")
+
+
+def _runs(flat: Tensor) -> list[Tensor]:
+    """The value of each run of equal elements, the run of each element, and the runs' lengths."""
+    b, count = flat.b, flat.shape[0]
+    starts = lib.generate(b, [count], lambda i: i.equals(0) | ~flat.at(i).equals(flat.at(i - 1)))
+    firsts = lib.flat_nonzero(starts)
+
+    def length(i: Term) -> Term:
+        is_last = (i + 1).equals(lib.size_term(b, firsts.shape[0]))
+        return is_last.select(lib.size_term(b, count).cast(I64), firsts.at(i + 1)) - firsts.at(i)
+
+    runs = lib.cumulative(starts.to(I64), 0, Term.__add__) - 1
+    return [lib.apply(flat.at, firsts), runs, lib.generate(b, firsts.shape, length)]
+
+
+@reads("unique_consecutive")
+def unique_runs(x: Tensor, with_runs: bool, with_counts: bool, axis: int | None) -> list[Any]:
+    require(axis is None or x.rank == 1, "only single elements can be compared")
+    values, runs, counts = _runs(x.reshape([index.product(x.shape)]))
+    return [values, runs.reshape(x.shape) if with_runs else None, counts if with_counts else None]
+
+
+@reads("_unique2")
+def unique(x: Tensor, _sorted: bool, with_places: bool, with_counts: bool) -> list[Any]:
+    ordered, places = sort(x.reshape([index.product(x.shape)]))
+    values, runs, counts = _runs(ordered)
+    runs = lib.put_along_axis(runs.zeros(), places, runs, 0, _replace).reshape(x.shape)
+    return [values, runs if with_places else None, counts if with_counts else None]
 
 
 class _Subscript:

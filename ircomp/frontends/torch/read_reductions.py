@@ -11,10 +11,12 @@ from ircomp import lib
 from ircomp.frontends.torch.numbers import Number, term
 from ircomp.frontends.torch.read_elementwise import scaled
 from ircomp.frontends.torch.readers import READERS, Node, Reader, reads, with_axis
-from ircomp.ir import I1, I64, Size, index
+from ircomp.ir import I1, I64, Requirement, Size, index
 from ircomp.ir.types import SCALAR_TYPES
 from ircomp.lib import Tensor, Term
 from ircomp.lib.tensor import Formula
+from ircomp.ops import build
+from ircomp.ops.builder import require
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -186,3 +188,25 @@ def add_product(bias: Tensor, x: Tensor, y: Tensor, *, beta: Number, alpha: Numb
     if beta == 0:  # Then not even a NaN in the bias counts.
         return lib.apply(lambda p: scaled(p, alpha), product)
     return lib.apply(lambda p, c: scaled(p, alpha) + scaled(c, beta), product, bias)
+
+
+@reads("_grouped_mm", "transformers.grouped_mm_fallback")
+def grouped_product(
+    x: Tensor, weights: Tensor, ends: Tensor | None, bias: Tensor | None = None, _dtype: Any = None
+) -> Tensor:
+    """Each run of rows has a matrix of its own, as in a mixture of experts. The products are
+    written out, so that each matrix is a constant that can be packed."""
+    require(bias is None and weights.rank == 3, "it must have a stack of matrices, and no bias")
+    if ends is None:
+        return lib.matmul(x, weights)
+    require(x.rank == 2, "only the rows of a matrix can be grouped")
+    y = lib.full(x.b, [x.shape[0], weights.shape[2]], x.element, 0)
+    start: Size = 0
+    for n, term_of_end in enumerate(lib.scalars_of(ends)):
+        end = lib.size_of(term_of_end.cast(I64))
+        build.check(x.b, Requirement.at_most(start, end, "the groups are out of order"))
+        build.check(x.b, Requirement.at_most(end, x.shape[0], "a group ends beyond the rows"))
+        rows = x.slice(0, start, lib.as_extent(x.b, end - start))
+        product = lib.matmul(rows, weights.slice(0, n, 1).reshape(weights.shape[1:]))
+        y, start = y.with_window([start, 0], product.to(y.element)), end
+    return y

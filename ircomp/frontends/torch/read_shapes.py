@@ -10,13 +10,14 @@ from ircomp import lib
 from ircomp.frontends.torch.numbers import Number, calculate, is_float, term
 from ircomp.frontends.torch.readers import READERS, Node, reads
 from ircomp.frontends.torch.sizes import expression
+from ircomp.frontends.torch.tensors import constant
 from ircomp.ir import F64, I64, Requirement, Size, index
 from ircomp.lib import Tensor, Term, random
 from ircomp.ops import build
 from ircomp.ops.builder import require
 
 #: Conversions are among these, since every result is given its type.
-_COPIES = "alias clone detach lift_fresh_copy _to_copy prims.convert_element_type"
+_COPIES = "alias clone detach detach_copy lift_fresh_copy _to_copy prims.convert_element_type"
 READERS.update(dict.fromkeys(_COPIES.split(), lambda x, *_: x))
 
 READERS["full"] = lambda shape, value, *, node: node.full(shape, value)
@@ -49,6 +50,13 @@ def arange(start: Number, end: Number, step: Number, *, node: Node) -> Tensor:
     are_floats = element.kind == "float" and any(map(is_float, (start, step)))
     first, delta = (term(b, x, F64 if are_floats else I64) for x in (start, step))
     return lib.arange(first, lib.as_extent(b, count), delta)
+
+
+@reads("bartlett_window", "kaiser_window", "fft_fftfreq", "fft_rfftfreq", "range")
+def table(*_: Number, node: Node) -> Tensor:
+    """It depends on fixed numbers alone, so it is a constant, like a weight."""
+    require(not node.fx.all_input_nodes, "its length must be known when compiling")
+    return constant(node.b, node.fx.target(*node.fx.args, **node.fx.kwargs))
 
 
 def _shape(node: Node, sizes: Sequence[Size]) -> list[Size]:

@@ -68,9 +68,40 @@ def _random_integers(low: int, high: int, size: Sequence[int], **options: Any) -
     return (bits % (high - low) + low).to(options.get("dtype") or torch.int64)
 
 
+def _integers_like(x: Tensor, low: int, high: int, **options: Any) -> Tensor:
+    return _random_integers(low, high, x.shape, dtype=options.get("dtype") or x.dtype)
+
+
+def _index_reduce(
+    x: Tensor, axis: int, places: Tensor, source: Tensor, how: str, *, include_self: bool = True
+) -> Tensor:
+    spread = places.reshape(-1, *[1] * (x.dim() - 1 - axis % x.dim())).expand_as(source)
+    return x.scatter_reduce(axis, spread.long(), source, how, include_self=include_self)
+
+
+def _put(x: Tensor, places: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return x.flatten().index_put((places.flatten(),), source.flatten(), accumulate).view_as(x)
+
+
 _HAMMING, _BLACKMAN = (partial(_cosine_window, x) for x in ([0.54, -0.46], [0.42, -0.5, 0.08]))
 
 REWRITES: dict[Any, Callable[..., Any]] = {
+    aten._conj_physical.default: lambda x: x.conj().clone(),
+    aten._convolution.default: lambda *operands: aten.convolution(*operands[:9]),
+    aten._int_mm.default: lambda x, y: x.int() @ y.int(),
+    aten._is_all_true.default: torch.all,
+    aten._is_any_true.default: torch.any,
+    aten._weight_int8pack_mm.default: lambda x, weights, scales: x @ weights.to(x.dtype).T * scales,
+    aten.addbmm.default: lambda c, x, y, **factors: torch.addmm(
+        c, x.transpose(0, 1).flatten(1), y.flatten(0, 1), **factors
+    ),
+    aten.index_reduce.default: _index_reduce,
+    aten.put.default: _put,
+    aten.randint_like.default: lambda x, high, **options: _integers_like(x, 0, high, **options),
+    aten.randint_like.low_dtype: _integers_like,
+    aten.searchsorted.Scalar: lambda edges, x, **options: torch.searchsorted(
+        edges, torch.scalar_tensor(x, dtype=torch.result_type(edges, x)), **options
+    ),
     aten._neg_view.default: torch.neg,
     aten._trilinear.default: _trilinear,
     aten.angle.default: _angle,

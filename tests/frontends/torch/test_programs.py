@@ -168,3 +168,31 @@ sys.modules["torch"] = None
 sys.exit(ircomp.cli.main(["opt", "model.pt2"]))"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "needs PyTorch: pip install 'ircomp[torch]'" in done.stderr
+
+
+def test_a_file_with_custom_ops_that_are_not_defined(tmp_path):
+    library = torch.library.Library("elsewhere", "DEF")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: x * 2, "CompositeExplicitAutograd")
+
+    def forward(self, x):
+        return torch.ops.elsewhere.twice(x)
+
+    path = saved(export(model_of(forward), (torch.ones(3),)), tmp_path)
+    library._destroy()
+    outcome = command("opt", path)
+    assert outcome.status == 1
+    assert f"elsewhere.twice.default: 1 of them, first at {__file__}" in outcome.err
+
+
+def test_groups_of_rows_have_their_own_weights():
+    def forward(self, x, ends):
+        return torch._grouped_mm(x, self.weights.mT, ends)
+
+    x, weights = torch.randn(9, 16).bfloat16(), torch.randn(3, 8, 16).bfloat16()
+    model = model_of(forward, weights=weights)
+    main = ircomp.compile(export(model, (x, torch.tensor([2, 5, 9]).int())))["main"]
+    for ends in torch.tensor([[1, 6, 9], [0, 9, 9]]).int():
+        np.testing.assert_allclose(np.float32(main(x, ends)), model(x, ends).float(), 2e-2, 2e-2)
+    with pytest.raises(ircomp.Error, match="out of order"):
+        main(x, np.int32([5, 2, 9]))

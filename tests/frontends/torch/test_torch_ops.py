@@ -45,7 +45,14 @@ GROUPS = {
         x.scatter(2, i, 1.5); x.scatter_add(3, i, y); x.scatter_reduce(3, i, y, "amax", include_self=False)
         m.index_put((i[0, 0, 0],), m, True); x.index_add(2, i[0, 0, 0], y); x.index_fill(2, i[0, 0, 0], 2)
         x.index_copy(1, torch.tensor([2, 0]), y[:, :2]); torch.bucketize(x, m[0].sort()[0]); F.embedding_bag(i[0, 0], m)
-        m.repeat_interleave(i[0, 0, 0], 0); x.histc(4, -1, 1)
+        m.repeat_interleave(i[0, 0, 0], 0); x.histc(4, -1, 1); i.flatten().bincount(minlength=8); i[0, 0, 0].bincount(m[0])
+        i.unique(return_inverse=True, return_counts=True); i[0].unique(); i.unique_consecutive(True, True); m.put(i[0, 0], m, True)
+        i[0].nonzero_static(size=150); i.nonzero_static(size=3); x.index_reduce(2, i[0, 0, 0], y, "amin"); torch.searchsorted(m[0].sort()[0], 0.1)
+    """,
+    "solvers": """
+        (x + m * 4).inverse(); x.det(); (m * 0).det(); torch.linalg.solve(m, x); torch.linalg.solve(m, m[0]); torch.linalg.solve(m, x[0], left=False)
+        torch.linalg.solve_triangular(x / 4, y, upper=False, unitriangular=True); torch.linalg.solve_triangular(m.exp(), x, upper=True, left=False)
+        torch.linalg.inv_ex(m * 0).info; m.addbmm(x[0], y[0], beta=2); torch._int_mm(i[0, 0].char(), -i[0, 1].char())
     """,
     "layers": """
         F.conv2d(x, y[..., :3, :3], m[0, :2], 2, 1); F.conv2d(x, y[:, :2, :2, :3], padding="same", groups=2)
@@ -63,6 +70,7 @@ GROUPS = {
         torch.view_as_real(torch.fft.rfft(x)); torch.fft.irfft2(torch.complex(x, y), norm="ortho"); torch.fft.fft(x, 4, 2).abs()
         torch.stft(x.flatten(), 16, window=torch.hann_window(16), return_complex=True); torch.polar(x, y) * torch.complex(y, x)
         torch.complex(x, y).angle(); torch.complex(x, y).conj().imag; x.angle(); torch.hamming_window(5); torch.blackman_window(6, False)
+        torch.kaiser_window(5, True, 3.0); torch.bartlett_window(4); torch.fft.rfftfreq(6, 0.5); torch.complex(x, y).conj_physical()
     """,
 }  # fmt: skip
 

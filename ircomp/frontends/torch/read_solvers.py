@@ -1,0 +1,102 @@
+"""Inverses, determinants and linear systems, which models use on small matrices."""
+
+from __future__ import annotations
+
+from ircomp import lib
+from ircomp.frontends.torch.readers import Node, reads
+from ircomp.ir import I1, I32
+from ircomp.lib import Tensor, Term
+from ircomp.ops.builder import require
+from ircomp.ops.control import Assert
+
+
+def _identity(like: Tensor) -> Tensor:
+    return lib.generate(like.b, like.shape[-2:], lambda i, j: i.equals(j).cast(I1)).to(like.element)
+
+
+def _eliminated(a: Tensor, right: Tensor) -> list[Tensor]:
+    """Gauss-Jordan elimination with row exchanges: the solution of ``a @ x = right``, and the
+    pivots, which are negated where rows were exchanged."""
+    require(a.element.kind == "float", "only real matrices are supported")
+    b, size = a.b, a.shape[-1]
+    batch = lib.broadcast_shape(b, a.shape[:-2], right.shape[:-2])
+    joined = lib.concatenate([x.broadcast_to([*batch, *x.shape[-2:]]) for x in (a, right)], -1)
+
+    def step(k: Term, rows: Tensor, pivots: Tensor) -> list[Tensor]:
+        def candidate(*at: Term) -> Term:
+            return (at[-1] >= k).select(abs(rows.at(*at, k)), -1)
+
+        best = lib.arg_extreme(lib.generate(b, [*batch, size], candidate), -1, True, keep=False)
+
+        def pivot(*at: Term) -> Term:
+            row = best.at(*at[:-1]).cast(k.type)
+            value = rows.at(*at[:-1], row, k)
+            return at[-1].equals(k).select(row.equals(k).select(value, -value), pivots.at(*at))
+
+        def updated(*at: Term) -> Term:
+            *outer, i, j = at
+            row = best.at(*outer).cast(k.type)
+            source, divisor = i.equals(row).select(k, i), rows.at(*outer, row, k)
+            scaled = rows.at(*outer, row, j) / divisor
+            rest = rows.at(*outer, source, j) - rows.at(*outer, source, k) * scaled
+            return i.equals(k).select(scaled, rest)
+
+        return [lib.generate(b, rows.shape, updated), lib.generate(b, pivots.shape, pivot)]
+
+    rows, pivots = lib.repeat(size, [joined, joined.zeros([*batch, size])], step)
+    return [rows.slice(-1, size, right.shape[-1]), pivots]
+
+
+def _first_zero(pivots: Tensor) -> Tensor:
+    """LAPACK's ``info``: which pivot is zero, from 1, or 0 if none is."""
+    zeros = lib.apply(lambda p: p.equals(0).cast(I32), pivots)
+    place = lib.arg_extreme(zeros, -1, True, keep=False).to(I32)
+    return (place + 1) * lib.maximum_of(zeros, [-1], False)
+
+
+@reads("_linalg_check_errors")
+def check_info(info: Tensor, name: str, *, is_matrix: bool = True) -> None:
+    worst = lib.maximum_of(info, range(info.rank), False).at()
+    info.b.add(Assert(f"{name}: a matrix is singular"), [worst.equals(0).value])
+
+
+@reads("linalg_inv_ex")
+def inverse(a: Tensor, *, check_errors: bool) -> list[Tensor]:
+    result, _, _, info = solve(a, _identity(a).unsqueeze(*range(a.rank - 2)), True, check_errors)
+    assert result and info
+    return [result, info]
+
+
+def solve(a: Tensor, right: Tensor, left: bool, check_errors: bool) -> list[Tensor | None]:
+    result, pivots = _eliminated(*(x if left else x.moveaxis(-1, -2) for x in (a, right)))
+    own = a.unsqueeze(*range(result.rank - a.rank)).shape[:-1]  # It may have been broadcast.
+    info = _first_zero(pivots.window([0] * pivots.rank, own).reshape(a.shape[:-1]))
+    if check_errors:
+        check_info(info, "solving")
+    return [result if left else result.moveaxis(-1, -2), None, None, info]
+
+
+@reads("_linalg_solve_ex")
+def solve_system(
+    a: Tensor, right: Tensor, *, left: bool, check_errors: bool, node: Node
+) -> list[Tensor | None]:
+    is_vector = node.fx.meta["val"][0].dim() == a.rank - 1
+    result, *rest = solve(a, right.unsqueeze(-1) if is_vector else right, left, check_errors)
+    assert result
+    return [result.reshape(result.shape[:-1]) if is_vector else result, *rest]
+
+
+@reads("linalg_solve_triangular")
+def solve_triangular(
+    a: Tensor, right: Tensor, *, upper: bool, left: bool, unitriangular: bool
+) -> Tensor | None:
+    skipped = (1 if upper else -1) if unitriangular else 0
+    a = lib.triangle(a, skipped, upper)
+    return solve(a + _identity(a) if unitriangular else a, right, left, False)[0]
+
+
+@reads("_linalg_det")
+def determinant(a: Tensor) -> Tensor:
+    pivots = _eliminated(a, a.slice(-1, 0, 1))[1]
+    product = lib.product_of(pivots, [-1], False)  # The pivots after a zero are NaN.
+    return lib.apply(lambda p, info: info.equals(0).select(p, 0), product, _first_zero(pivots))
