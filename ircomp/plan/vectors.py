@@ -20,6 +20,8 @@ from ircomp.targets import Target
 #: Accesses whose lanes are not contiguous: a store costs more for each lane than a load, and an
 #: offset that is not a stride doubles that. A mask triples the cost.
 _LANE_STORE, _IRREGULAR, _MASKED = 1.5, 2, 3
+#: Testing a bound whose lanes do not follow from the first, as in a flattened loop.
+_LANE_COMPARISON = 3
 #: Addresses that are a multiple of so many bytes apart share a set of the nearest cache. Lanes in
 #: one set multiply the cost by up to the second number, and lanes in different pages by the third.
 _CACHE_WAY, _MOST_CROWDED, _FAR = 4096, 4, 1.2
@@ -186,7 +188,7 @@ class Workload:
         for access in self.accesses:
             offset = index.substitute(access.offset, ramp)
             stride = index.stride_of(offset, lane) if access.through_data.isdisjoint(ramp) else None
-            guard = [index.substitute(bound, ramp) // lanes for bound in access.guard]
+            guard = [index.substitute(bound, ramp) for bound in access.guard]
             is_shuffled = stride not in (0, 1) and not access.is_store
             if stride in (0, 1):
                 cost = 1.0 if stride else _BROADCAST
@@ -201,7 +203,10 @@ class Workload:
                 cost *= _IRREGULAR if stride is None else self._crowding(stride, access.element)
             if inner and not access.is_store and access.stride_along(inner) == 0:
                 cost /= min(inner.typical_span, _INNER_STEPS)
-            total += access.times * cost * (_MASKED if lane in index.leaves(*guard) else 1)
+            if lane in index.leaves(*(bound // lanes for bound in guard)):
+                irregular = sum(index.stride_of(bound, lane) is None for bound in guard)
+                cost = cost * _MASKED + irregular * _LANE_COMPARISON
+            total += access.times * cost
             divides |= bool(axis.aliases) and index.stride_of(offset, block) is None
         return total + (_DIVISIONS if divides else 0)
 
