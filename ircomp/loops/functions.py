@@ -18,7 +18,7 @@ from ircomp.ops.builder import Builder
 from ircomp.ops.control import Dispatch
 from ircomp.ops.scalar import Constant, is_wide_integer
 from ircomp.ops.structured import Generic, Kernel
-from ircomp.plan.kernels import FEW_COLUMNS, ONE_ROW, few_columns_bound
+from ircomp.plan.kernels import DOTS, FEW_COLUMNS, NARROW, ONE_ROW, few_columns_bound
 from ircomp.plan.memory import is_appended_in_place, is_in_place, planned_buffers, stored_bits
 from ircomp.targets import Options
 
@@ -91,9 +91,12 @@ class _Lowerer:
         kernel = next(x.kernel for x in kinds if isinstance(x, Generic) and x.kernel)
         for name in kernel.versions:
             extent = problem.m if name == ONE_ROW else problem.n
-            if name == FEW_COLUMNS:
-                lanes = problem.instruction.lanes(self.options.target)
-                bounds: Bounds = (few_columns_bound(extent, problem.vectors * lanes, lanes),)
+            lanes = problem.instruction.lanes(self.options.target)
+            if name == DOTS:
+                bounds: Bounds = (NARROW - extent, problem.k - lanes * extent)
+                special, values = _Specializer(partial(replace, strategy=DOTS)).rebuilt(op, {})
+            elif name == FEW_COLUMNS:
+                bounds = (few_columns_bound(extent, problem.vectors * lanes, lanes),)
                 special, values = _Specializer(partial(replace, vectors=1)).rebuilt(op, {})
             elif isinstance(symbol := index.as_atom(extent), Symbol):
                 bounds = (extent - 1, 1 - extent)

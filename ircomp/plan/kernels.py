@@ -19,6 +19,7 @@ from ircomp.analysis.ranges import Range, Ranges
 from ircomp.analysis.reuse import is_repeatable, largest_input, widens
 from ircomp.ir import (
     F16,
+    F32,
     I8,
     I32,
     AffineMap,
@@ -55,6 +56,7 @@ WIDENED = (I8, F16)
 
 #: The versions that a kernel may have besides its general one.
 ONE_ROW, ONE_COLUMN, FEW_COLUMNS = "one row", "one column", "few columns"
+DOTS = "dots"
 
 
 def _stored_type(value: Value) -> ScalarType:
@@ -213,6 +215,14 @@ class Problem:
         return self.tiles.extents[0] or _TYPICAL_ROWS
 
 
+def suits_dot_products(problem: Problem, operand: int) -> bool:
+    """Whether the product is a plain one in f32, and that factor runs along its K."""
+    encoding, map = problem.encoding, problem.encoding.maps[operand]
+    is_plain = all(each.is_projection for each in encoding.maps) and encoding.growing is None
+    is_f32 = set(encoding.element_types) == {F32} and problem.tiles.instruction is not None
+    return is_plain and is_f32 and map.positions[-1:] == LoopRoles.of(encoding.maps).k[-1:]
+
+
 def choose_kernel(problem: Problem, costs: Mapping[str, Callable[[Problem], float]]) -> Kernel:
     """``costs`` has the cost function of each strategy."""
     tiles, encoding = problem.tiles, problem.encoding
@@ -220,11 +230,13 @@ def choose_kernel(problem: Problem, costs: Mapping[str, Callable[[Problem], floa
     if tiles.instruction is None:
         return Kernel(best, encoding=encoding, why_untiled=tiles.why_untiled)
     rows, columns, _ = tiles.extents
+    is_open = columns is None and not problem.rhs_is_ready
     # Where a dynamic extent turns out small, tiles and panels cost more than the arithmetic.
     wanted = {
         ONE_COLUMN: columns is None,
         ONE_ROW: rows is None and not problem.rhs_is_ready and not tiles.is_scaled,
-        FEW_COLUMNS: columns is None and not problem.rhs_is_ready and tiles.vectors > 1,
+        DOTS: is_open and suits_dot_products(problem, 1 - tiles.rhs),
+        FEW_COLUMNS: is_open and tiles.vectors > 1,
     }
     versions = tuple(name for name, is_wanted in wanted.items() if is_wanted)
     return Kernel(best, tiles.instruction.name, tiles.vectors, tiles.rhs, versions, encoding)

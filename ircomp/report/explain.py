@@ -68,6 +68,8 @@ class DispatchReport:
     not_tiled: list[str] = field(default_factory=list)
     #: For each contraction: the types that it multiplies and sums in.
     precisions: list[str] = field(default_factory=list)
+    #: For each contraction: its entry in the table of strategies.
+    strategies: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -205,6 +207,7 @@ class _Reporter:
                     report.layouts.append((role, Tiling(shape, element.name, layout)))
                 unpadded[op.result.shape] = shapes[2]
                 report.precisions.append(_precision(op, kernel.encoding, kernel.strategy))
+                report.strategies.append(kernel.strategy)
                 report.not_tiled += filter(None, [kernel.why_untiled])
             elif as_contraction(op):
                 report.not_tiled.append("it uses each element once, so packing would gain nothing")

@@ -50,6 +50,7 @@ def facts(dispatch: DispatchReport) -> list[tuple[str, str]]:
         *(("precision", text) for text in dispatch.precisions),
         ("state", "appended to in place" if dispatch.appends else ""),
         *((role, str(tiling)) for role, tiling in dispatch.layouts),
+        *(("strategy", name) for name in dispatch.strategies if name != "gemm"),
         *(("kernel", _kernel(matrix)) for matrix in dispatch.matrices),
         ("kernel", "vector loops on the tiles" if is_tiled and not dispatch.matrices else ""),
         *(("not fused", note) for note in dispatch.not_fused),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ircomp.loops.reduction import lower_reduction
-from ircomp.loops.strategies import gemm, scaled, winograd
+from ircomp.loops.strategies import dots, gemm, scaled, winograd
 from ircomp.loops.strategies.product import kernel_column
 from ircomp.loops.work import Nest, Work
 from ircomp.ops.structured import generic_of
@@ -33,6 +33,7 @@ VECTOR_LOOPS = Strategy(_vector_loops_cost, lower_reduction)
 STRATEGIES = {
     "vector-loops": VECTOR_LOOPS,
     "gemm": Strategy(gemm.cost, gemm.lower),
+    "dots": Strategy(dots.cost, dots.lower),
     "scaled": Strategy(scaled.cost, lambda work: scaled.lower(work) or lower_reduction(work)),
     "winograd-4": Strategy(partial(winograd_cost, 4), partial(winograd.lower, 4)),
     "winograd-6": Strategy(partial(winograd_cost, 6), partial(winograd.lower, 6)),

@@ -52,8 +52,8 @@ class Product:
         element = self._operand(number, replaced)
         return converted(element, self.instruction.operand, self._unsigned[number])
 
-    def lhs(self) -> Node:
-        node = self._factor(1 - self.kernel.rhs, {})
+    def lhs(self, replaced: Mapping[Leaf, Size] | None = None) -> Node:
+        node = self._factor(1 - self.kernel.rhs, replaced or {})
         return nodes.apply("arith.xori", node, nodes.number(I8, -128)) if self.shifted else node
 
     def rhs(self, replaced: Mapping[Leaf, Size]) -> Node:
