@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 from ircomp.analysis import access
 from ircomp.analysis.bodies import is_reduction, tensor_ops
@@ -203,18 +203,18 @@ class _Lowering:
         return self.launch.share(Nest([flattened(outer)], [body]), self.target)
 
     def _rows(self) -> list[Leaf]:
-        """The innermost shared loops. All that no kernel's RHS depends on are rows of its LHS,
-        as the heads that share a key are."""
+        """The innermost run of shared loops that no kernel's RHS depends on. They are rows of its
+        LHS, as the heads that share a key are. If there is none, the innermost loop."""
         varying: set[Leaf] = set()
         for stage in filter(_takes_rows, (*self.plan.stages, self.plan.root)):
             kind = generic_of(stage.op)
             varying |= index.leaves(*kind.maps[kind.kernel.rhs if kind.kernel else 1](stage.point))
-        *outer, last = self.plan.shared
-        return [*reversed(list(takewhile(lambda x: x not in varying, reversed(outer)))), last]
+        rest = dropwhile(varying.__contains__, reversed(self.plan.shared))
+        return list(takewhile(lambda x: x not in varying, rest))[::-1] or [self.plan.shared[-1]]
 
     def _with_matrices(self) -> Launch:
         inner = self._rows()
-        outer, all_rows = self.plan.shared[: -len(inner)], flattened(inner)
+        outer, all_rows = [x for x in self.plan.shared if x not in inner], flattened(inner)
         sizes = (s.elements * s.op.result.element.bytes for s in self.plan.stages)
         batch, count = index.product(leaf.count for leaf in outer), all_rows.high
         height = blocking.rows_per_step(count, batch, index.total(sizes), self.target)

@@ -99,3 +99,16 @@ def test_weights_that_are_changed_after_the_mask_are_all_used():
     bias = np.where(np.tri(9, 150, dtype=bool), np.float32(0), LOWEST)
     expected = attend(q, k, v, bias) + 24**-0.5 * v.sum(2, keepdims=True)
     np.testing.assert_allclose(ircomp.compile(model)["main"](q, k, v, bias), expected, 1e-4, 1e-4)
+
+
+def test_heads_that_lie_inside_the_queries():
+    """The innermost shared loop is then a batch, and the one outside it has the rows."""
+
+    def attention(q, k, v):
+        scores = lib.einsum_text("ihd,jhd->hij", [q, k])
+        return [lib.einsum_text("hij,jhd->ihd", [lib.softmax(scores, -1), v])]
+
+    given = [np.ascontiguousarray(x[0].swapaxes(0, 1)) for x in factors(20, 30, 4, 4)]
+    found = ircomp.compile(module_for(attention, given))["main"](given[0] * 24**-0.5, *given[1:])
+    expected = attend(*factors(20, 30, 4, 4), 0)[0].swapaxes(0, 1)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
