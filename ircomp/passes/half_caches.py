@@ -27,9 +27,9 @@ def _caches(module: Module) -> set[str]:
         first = holds.get(read[0]) if op.operands else None
         if isinstance(kind, GlobalLoad):
             holds[op.result] = kind.symbol
-        elif isinstance(kind, GlobalStore):
-            uses[kind.symbol].add("store" if first == kind.symbol else "other")
-            read = [] if first == kind.symbol else read
+        elif isinstance(kind, GlobalStore) and first == kind.symbol:
+            uses[kind.symbol].add("store")
+            read = []
         elif first and isinstance(kind, AnyReshape | ExtractSlice | Concat):
             holds[op.result], read = first, read[1:]
             uses[first] |= {"append"} if isinstance(kind, Concat) else set()
@@ -61,6 +61,9 @@ class _Halver(Rewriter):
         kind, operands = op.kind, self.mapped(op.operands)
         if isinstance(kind, GlobalLoad) and kind.symbol in self.caches:
             return self.add(replace(kind, type=_halved(kind.type)))
+        if isinstance(kind, GlobalStore) and kind.symbol in self.caches:
+            is_halved = operands[0].element is F16
+            return self.copy(op, operands if is_halved else [self._rounded(operands[0])])
         if all(new.element is old.element for new, old in zip(operands, op.operands)):
             return self.copy(op)
         if isinstance(kind, Concat):

@@ -1,6 +1,7 @@
 """A tiny Llama through the command, the examples and the header, against onnx.reference."""
 
 import json
+import re
 import runpy
 import shutil
 import subprocess
@@ -92,3 +93,26 @@ def test_chat(folder, tmp_path):
     first = greedy([1, 7, 8, 1], 3)
     second = greedy([1, 7, 8, 1, *first, 1, 9, 1], 3)
     assert [list(map(int, line.split())) for line in said.splitlines()] == [first, second]
+
+
+def test_an_integer_precision_keeps_the_caches_in_f16_and_still_appends_in_place(folder):
+    flags = folder / "model.onnx", *FLAGS, "--precision", "int8"
+    declared = [
+        line for line in output("opt", *flags).splitlines() if re.match("util.global .*<", line)
+    ]
+    assert len(declared) == 2 and all("xf16" in line for line in declared)
+    (main,) = json.loads(output("explain", "--json", *flags))["functions"]
+    assert sum(dispatch["appends"] for dispatch in main["dispatches"]) == 2
+
+    def step(function, tokens, before):
+        places = np.arange(before, before + len(tokens))[None]
+        return function(np.array([tokens]), np.ones((1, before + len(tokens)), int), places)
+
+    main = ircomp.compile(MODEL, state={"past_key_values.*": "present.*"}, precision="int8")["main"]
+    step(main, range(100, 170), 0)
+    empty = {x.name: np.zeros((1, 2, 0, 16), np.float32) for x in MODEL.graph.input[3:]}
+    names = [x.name for x in MODEL.graph.input[:3]]
+    expected = step(
+        lambda *given: by_reference(MODEL, dict(zip(names, given)) | empty)[0], range(100, 171), 0
+    )
+    assert np.linalg.norm(step(main, [170], 70) - expected) < 0.03 * np.linalg.norm(expected)
