@@ -153,6 +153,27 @@ def test_a_check_with_effects():
         fast(x * 0)
 
 
+def test_the_fused_ops_of_transformer_layers():
+    """Without autograd, these layers call ops that PyTorch has no decomposition for."""
+    settings = {"dim_feedforward": 12, "batch_first": True}
+    late = nn.TransformerEncoderLayer(8, 2, **settings).eval()
+    early = nn.TransformerEncoderLayer(8, 2, activation="gelu", norm_first=True, **settings).eval()
+
+    def function(x, padding, causal):
+        y = early(late(x, src_key_padding_mask=padding), causal)
+        return late.self_attn(y, y, y, key_padding_mask=padding)
+
+    given = torch.randn(2, 5, 8), torch.arange(10).view(2, 5) > 7, torch.ones(5, 5).triu(1) > 0
+    assert_close(compiled(function)(*given), function(*given))
+
+
+def test_tensors_that_the_model_writes_out():
+    def function(x):
+        return torch.cat([torch.tensor([]), x]), torch.tensor([1.0, 2]) * x, torch.tensor([])
+
+    assert_close(compiled(function)(torch.ones(2)), function(torch.ones(2)))
+
+
 def test_precision():
     model, x = nn.Linear(64, 48), torch.randn(5, 64)
     found, expected = compiled(model, options={"precision": "int8"})(x), model(x)

@@ -27,6 +27,7 @@ def _table() -> dict[Any, Callable[..., Any]]:
         if op.namespace == "aten" and not op._schema.is_mutable
     }
     table = others | torch.export.default_decompositions().materialize() | REWRITES
+    table.pop(torch.ops.aten.lift_fresh.default, None)  # The tracer makes constants of these.
     return {op: rule for op, rule in table.items() if not reader_of(op)}
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 aten = torch.ops.aten
 
@@ -83,6 +84,43 @@ def _put(x: Tensor, places: Tensor, source: Tensor, accumulate: bool = False) ->
     return x.flatten().index_put((places.flatten(),), source.flatten(), accumulate).view_as(x)
 
 
+def _multi_head_attention(
+    query: Tensor, key: Tensor, value: Tensor, _width: int, heads: int, weights: Tensor,
+    biases: Tensor, out_weights: Tensor, out_biases: Tensor, mask: Tensor | None = None,
+    needs_weights: bool = True, averages: bool = True, mask_type: int | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The mask hides a key where it is not zero. Type 1 has a row for each of the batch."""
+    parts = zip((query, key, value), weights.chunk(3), biases.chunk(3))
+    q, k, v = (F.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
+    seen = None if mask is None else (mask[:, None, None] if mask_type == 1 else mask) == 0
+    if needs_weights:
+        scores = q @ k.mT / math.sqrt(q.shape[-1])
+        shares = (scores if seen is None else scores.where(seen, -math.inf)).softmax(-1)
+        y, shares = shares @ v, shares.mean(1) if averages else shares
+    else:
+        y, shares = F.scaled_dot_product_attention(q, k, v, seen), query.new_empty(0)
+    return F.linear(y.transpose(1, 2).flatten(2), out_weights, out_biases), shares
+
+
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """The op that nn.TransformerEncoderLayer becomes without autograd."""
+    projections, (is_gelu, normalizes_first, epsilon) = rest[:4], rest[4:7]
+    norms, up, down = (rest[7:9], rest[9:11]), rest[11:13], rest[13:15]
+    mask, mask_type = (*rest[15:], None, None)[:2]
+
+    def attend(y: Tensor) -> Tensor:
+        settings = mask, False, False, mask_type
+        return _multi_head_attention(y, y, y, width, heads, *projections, *settings)[0]
+
+    def feed_forward(y: Tensor) -> Tensor:
+        return F.linear((F.gelu if is_gelu else F.relu)(F.linear(y, *up)), *down)
+
+    for block, (scale, bias) in zip((attend, feed_forward), norms):
+        norm = partial(F.layer_norm, normalized_shape=[width], weight=scale, bias=bias, eps=epsilon)
+        x = x + block(norm(x)) if normalizes_first else norm(x + block(x))
+    return x
+
+
 _HAMMING, _BLACKMAN = (partial(_cosine_window, x) for x in ([0.54, -0.46], [0.42, -0.5, 0.08]))
 
 REWRITES: dict[Any, Callable[..., Any]] = {
@@ -102,6 +140,8 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.searchsorted.Scalar: lambda edges, x, **options: torch.searchsorted(
         edges, torch.scalar_tensor(x, dtype=torch.result_type(edges, x)), **options
     ),
+    aten._native_multi_head_attention.default: _multi_head_attention,
+    aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     aten._neg_view.default: torch.neg,
     aten._trilinear.default: _trilinear,
     aten.angle.default: _angle,
