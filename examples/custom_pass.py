@@ -8,13 +8,11 @@ The IR classes that a pass uses may change between versions; ``ircomp.testing`` 
 
 from collections.abc import Sequence
 
-from hypothesis import given, settings
-
 import ircomp
 from ircomp.ir import Module, Op, Value
 from ircomp.ops import build
 from ircomp.ops.rewrite import Rewriter
-from ircomp.testing import Case, check_pass, programs
+from ircomp.testing import fuzz_pass
 
 
 class SubtractByAdding(Rewriter):
@@ -42,7 +40,5 @@ def test_no_subtraction_is_left() -> None:
     assert ircomp.interpret(rewritten)["main"](5.0, 3.0) == 2.0
 
 
-@settings(max_examples=15, deadline=None)
-@given(programs())
-def test_random_programs_keep_their_meaning(case: Case) -> None:
-    check_pass(subtract_by_adding, case)
+def test_random_programs_keep_their_meaning() -> None:
+    fuzz_pass(subtract_by_adding, containing="arith.subf")

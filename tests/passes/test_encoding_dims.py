@@ -1,6 +1,8 @@
 """The dynamic dims that IREE wants on the ops that set and unset encodings."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 from sketch import Sketch
@@ -42,6 +44,15 @@ def test_each_op_gives_the_extents_of_its_own_contraction():
 def test_moved_encodings_keep_a_dim_for_each_dynamic_loop(last):
     s = two_products()
     assert {len(dims) for dims in printed_dims(s, str(s.after(until=last)))} == {3}
+
+
+@pytest.mark.parametrize("last", ["set-encoding", "fuse-encodings"])
+def test_iree_accepts_the_text(last):
+    pytest.importorskip("iree.compiler")
+    tool = [sys.executable, "-m", "iree.compiler.tools.scripts.iree_opt"]
+    text = str(two_products().after(until=last))
+    done = subprocess.run(tool, input=text, text=True, capture_output=True)
+    assert done.returncode == 0 and "encoding_dims" in done.stdout, done.stderr
 
 
 def test_text_without_the_dims_is_still_read():
