@@ -1,4 +1,4 @@
-"""ircomp compiles linalg MLIR text to fast CPU code.
+"""ircomp compiles ONNX models, PyTorch programs and linalg MLIR text to fast CPU code.
 
 The names exported here, ``ircomp.testing``, the command and the C interface are public and stable.
 Each function imports what it needs, so that loading a library does not load the compiler.

@@ -55,7 +55,7 @@ def _repeated(metavar: str, help: str, **more: Any) -> dict[str, Any]:
 _SHARED: dict[str, dict[str, Any]] = {
     "file": {
         "metavar": "FILE",
-        "help": "an ONNX model, MLIR text, or - for text on standard input",
+        "help": "an ONNX model, a .pt2 file, MLIR text, or - for text on standard input",
     },
     "--target": {"default": "host", "metavar": "T", "help": _TARGET},
     "--parameters": _repeated("FILE", "a .safetensors or .irpa file of named weights"),
@@ -88,7 +88,7 @@ class _Version(argparse.Action):
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="ircomp",
-        description="Compile ONNX models and linalg MLIR text to fast CPU shared libraries.",
+        description="Compile ONNX, PyTorch and linalg MLIR models to fast CPU shared libraries.",
         epilog="`ircomp COMMAND --help` lists a command's options.",
     )
     top.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 from commands import EXAMPLES, ROOT, output
 
-BLOCK = re.compile(r"(?:<!-- (.*) -->\n)?```(sh|python|text)\n((?s:.*?))```")
+BLOCK = re.compile(r"(?:<!-- (.*) -->\n)?```(sh|python|text|mlir)\n((?s:.*?))```")
 
 
 def is_installed(name):
@@ -36,7 +36,7 @@ def run_line(line):
     return done.stdout
 
 
-PAGES = "getting-started commands python onnx pytorch state lib repl workers"
+PAGES = "getting-started commands python onnx pytorch state lib repl workers fuzzing language"
 
 
 @pytest.mark.parametrize("page", PAGES.split())
@@ -61,7 +61,7 @@ def test_page(page, tmp_path, monkeypatch):
             exec(text, names)
         elif language == "sh":
             printed = "".join(map(run_line, text.splitlines()))
-        else:
+        elif language == "text":
             assert text in printed
     if missing:
         pytest.skip(f"some blocks need {', '.join(sorted(missing))}")
