@@ -6,6 +6,7 @@ from ircomp import lib
 from ircomp.frontends.torch.readers import Node, reads
 from ircomp.ir import I1, I32
 from ircomp.lib import Tensor, Term
+from ircomp.lib.activations import sign
 from ircomp.ops.builder import require
 from ircomp.ops.control import Assert
 
@@ -95,8 +96,20 @@ def solve_triangular(
     return solve(a + _identity(a) if unitriangular else a, right, left, False)[0]
 
 
+def _factors(a: Tensor) -> Tensor:
+    """Those of the determinant. The pivots after a zero would be NaN."""
+    pivots = _eliminated(a, a.slice(-1, 0, 1))[1]
+    info = _first_zero(pivots).unsqueeze(-1)
+    return lib.apply(lambda pivot, zero: zero.equals(0).select(pivot, 0), pivots, info)
+
+
 @reads("_linalg_det")
 def determinant(a: Tensor) -> Tensor:
-    pivots = _eliminated(a, a.slice(-1, 0, 1))[1]
-    product = lib.product_of(pivots, [-1], False)  # The pivots after a zero are NaN.
-    return lib.apply(lambda p, info: info.equals(0).select(p, 0), product, _first_zero(pivots))
+    return lib.product_of(_factors(a), [-1], False)
+
+
+@reads("_linalg_slogdet")
+def sign_and_logarithm(a: Tensor) -> list[Tensor]:
+    factors = _factors(a)
+    signs, sizes = (lib.apply(f, factors) for f in (sign, lambda x: abs(x).math("log")))
+    return [lib.product_of(signs, [-1], False), lib.sum_of(sizes, [-1], False)]

@@ -84,6 +84,37 @@ def _put(x: Tensor, places: Tensor, source: Tensor, accumulate: bool = False) ->
     return x.flatten().index_put((places.flatten(),), source.flatten(), accumulate).view_as(x)
 
 
+def _diagonal_scatter(
+    x: Tensor, part: Tensor, offset: int = 0, rows: int = 0, columns: int = 1
+) -> Tensor:
+    """PyTorch's own rule writes in place."""
+    steps = torch.arange(part.shape[-1])
+    places = steps + max(-offset, 0), steps + max(offset, 0)
+    written = x.movedim((rows, columns), (0, 1)).index_put(places, part.movedim(-1, 0).to(x.dtype))
+    return written.movedim((0, 1), (rows, columns)).contiguous()
+
+
+def _fake_quantize(x: Tensor, scale: Any, zero: Any, low: int, high: int) -> tuple[Tensor, Tensor]:
+    """The rounded values, and which of them were in range."""
+    levels = (x * (1 / scale)).round() + zero
+    return ((levels.clamp(low, high) - zero) * scale).to(x.dtype), (levels >= low) & (
+        levels <= high
+    )
+
+
+def _fake_quantize_along(
+    x: Tensor, scale: Tensor, zero: Tensor, axis: int, low: int, high: int
+) -> tuple[Tensor, Tensor]:
+    shape = -1, *[1] * (x.dim() - 1 - axis)
+    return _fake_quantize(x, scale.reshape(shape), zero.reshape(shape), low, high)
+
+
+def _random_relu(
+    x: Tensor, noise: Tensor, low: float = 1 / 8, high: float = 1 / 3, trains: bool = False, *_: Any
+) -> Any:
+    return NotImplemented if trains else (F.leaky_relu(x, (low + high) / 2), noise.clone())
+
+
 def _multi_head_attention(
     query: Tensor, key: Tensor, value: Tensor, _width: int, heads: int, weights: Tensor,
     biases: Tensor, out_weights: Tensor, out_biases: Tensor, mask: Tensor | None = None,
@@ -109,8 +140,8 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(y: Tensor) -> Tensor:
-        settings = mask, False, False, mask_type
-        return _multi_head_attention(y, y, y, width, heads, *projections, *settings)[0]
+        settings = *projections, mask, False, False, mask_type
+        return _multi_head_attention(y, y, y, width, heads, *settings)[0]
 
     def feed_forward(y: Tensor) -> Tensor:
         return F.linear((F.gelu if is_gelu else F.relu)(F.linear(y, *up)), *down)
@@ -137,6 +168,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.put.default: _put,
     aten.randint_like.default: lambda x, high, **options: _integers_like(x, 0, high, **options),
     aten.randint_like.low_dtype: _integers_like,
+    aten.rrelu_with_noise_functional.default: _random_relu,
     aten.searchsorted.Scalar: lambda edges, x, **options: torch.searchsorted(
         edges, torch.scalar_tensor(x, dtype=torch.result_type(edges, x)), **options
     ),
@@ -148,6 +180,12 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.bernoulli.p: lambda x, p: (torch.rand(x.shape) < p).to(x.dtype),
     aten.blackman_window.default: _BLACKMAN,
     aten.blackman_window.periodic: _BLACKMAN,
+    aten.diagonal_scatter.default: _diagonal_scatter,
+    aten.fake_quantize_per_channel_affine.default: lambda *x: _fake_quantize_along(*x)[0],
+    aten.fake_quantize_per_channel_affine_cachemask.default: _fake_quantize_along,
+    aten.fake_quantize_per_tensor_affine.default: lambda *x: _fake_quantize(*x)[0],
+    aten.fake_quantize_per_tensor_affine.tensor_qparams: lambda *x: _fake_quantize(*x)[0],
+    aten.fake_quantize_per_tensor_affine_cachemask.default: _fake_quantize,
     aten.hamming_window.default: _HAMMING,
     aten.hamming_window.periodic: _HAMMING,
     aten.histc.default: _histogram,

@@ -16,9 +16,10 @@ GROUPS = {
         x > y; i != 2; (i > 2) & (x < 0); (i > 2) + (x < 0); i << 2; i ^ 3; x.to(torch.int32); x.half() * 3
         x.where(i > 2, 0); x.masked_fill(i == 0, -torch.inf); x.log().nan_to_num(); x.lerp(y, 0.3)
         F.gelu(x); F.gelu(x, approximate="tanh"); F.silu(x); F.mish(x); F.hardswish(x); F.softplus(x)
-        F.elu(x); F.selu(x); F.celu(x); F.glu(x, 1); F.logsigmoid(x); F.prelu(x, m[0, :4]); F.relu6(x)
+        F.elu(x); F.selu(x); F.celu(x); F.glu(x, 1); F.logsigmoid(x); F.prelu(x, m[0, :4]); F.relu6(x); F.rrelu(x)
         x.atan2(y); x.sinc(); x.sgn(); x.frac(); x.logaddexp(y); x.sigmoid().logit(); x.addcmul(y, y)
         x.isfinite(); x.isclose(y, atol=1); torch.isin(i, i[0, 0, 0, :2]); x.xlogy(y.abs()); x.deg2rad()
+        torch.fake_quantize_per_tensor_affine(x, 0.1, 3, 0, 15); torch.fake_quantize_per_channel_affine(x, m[0].exp(), i[0, 0, 0].int(), 2, 0, 7)
     """,
     "reductions": """
         x.sum(); x.mean((2, 3)); i.sum(1); x.amax(1); x.min(2); x.argmax(); x.argmin(1, True); x.prod(1)
@@ -38,6 +39,7 @@ GROUPS = {
         F.fold(x.flatten(2), 7, 2); m.as_strided((3, 3), (2, 1), 1); x.diff(); F.channel_shuffle(x, 2)
         torch.arange(1, 9, 2.5); torch.linspace(0, 1, 7); torch.eye(3); x.new_ones(2); torch.tensor([1, 2])
         torch.meshgrid(m[0], m[1], indexing="ij"); x.slice_scatter(y[:, :2], 1, 0, 4, 2); torch.triu_indices(3, 4)
+        x.diagonal_scatter(y[:, 0, :, :3], 3, 1, 3); m.clone().fill_diagonal_(2)
     """,
     "indexing": """
         m[i]; x[:, i[0, 0, 0] % 4, :, -i[0, 0, 1]]; x.gather(2, i); x.index_select(3, i[0, 0, 0]); x[x > 0]
@@ -50,7 +52,7 @@ GROUPS = {
         i[0].nonzero_static(size=150); i.nonzero_static(size=3); x.index_reduce(2, i[0, 0, 0], y, "amin"); torch.searchsorted(m[0].sort()[0], 0.1)
     """,
     "solvers": """
-        (x + m * 4).inverse(); x.det(); (m * 0).det(); torch.linalg.solve(m, x); torch.linalg.solve(m, m[0]); torch.linalg.solve(m, x[0], left=False)
+        (x + m * 4).inverse(); x.det(); x.slogdet(); (m * 0).det(); torch.linalg.solve(m, x); torch.linalg.solve(m, m[0]); torch.linalg.solve(m, x[0], left=False)
         torch.linalg.solve_triangular(x / 4, y, upper=False, unitriangular=True); torch.linalg.solve_triangular(m.exp(), x, upper=True, left=False)
         torch.linalg.inv_ex(m * 0).info; m.addbmm(x[0], y[0], beta=2); torch._int_mm(i[0, 0].char(), -i[0, 1].char())
     """,
