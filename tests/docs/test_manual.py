@@ -65,3 +65,31 @@ def test_page(page, tmp_path, monkeypatch):
             assert text in printed
     if missing:
         pytest.skip(f"some blocks need {', '.join(sorted(missing))}")
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose):
+            linked = page.parent / file if file else page
+            if not linked.exists() or (anchor and anchor not in anchors(linked)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert not broken
+
+
+def test_every_option_and_example_is_described():
+    commands = (ROOT / "docs/commands.md").read_text()
+    names = re.findall(r"^    (\w+) ", output("--help"), re.M)
+    assert "compile" in names
+    for name in names:
+        options = set(re.findall(r"--[a-z-]+", output(name, "--help")))
+        assert {option for option in options if option not in commands} == set()
+    started = (ROOT / "docs/getting-started.md").read_text()
+    examples = (file.name for file in EXAMPLES.glob("*.*") if file.suffix != ".ir")
+    assert not [name for name in examples if f"`{name}`" not in started]
