@@ -36,7 +36,13 @@ from ircomp.ops.scalar import constant_of
 from ircomp.ops.structured import generic_of
 from ircomp.passes.canonical import uniform_value
 from ircomp.passes.half_caches import halve_caches
-from ircomp.passes.weight_levels import Levels, channel_levels, group_levels
+from ircomp.passes.weight_levels import (
+    SECOND_BYTE,
+    Levels,
+    channel_levels,
+    group_levels,
+    second_bytes,
+)
 from ircomp.plan.precision import GROUP, Activations, PrecisionPlan, Scheme, Weights, row_lookups
 from ircomp.targets import Options
 
@@ -137,22 +143,29 @@ class _Lowerer(Rewriter):
 
     def _channels(self, value: Value, axes: list[int]) -> Levels:
         def search() -> Levels:
-            return channel_levels(_data(value), axes, in_pairs=not self.plan.has_state)
+            return channel_levels(_data(value), axes, in_pairs=self.plan.saturates)
 
         return self._once((value, *axes), search)
 
     def _table(self, table: Value) -> tuple[Value, ...]:
         if self.options.precision == "bf16":
             return (self._rounded_weights(table),)
-        levels, scales = self._channels(table, [1])
-        return self._constant(levels, I8, table.name), self._constant(scales, F32)
+        found = self._channels(table, [1])
+        stored = self._constant(found.levels, I8, table.name), self._constant(found.scales, F32)
+        if table not in self.plan.fine_tables:
+            return stored
+        second = self._once((table, "second"), lambda: second_bytes(_data(table), found))
+        return *stored, self._constant(second, I8)
 
     def _looked_up(self, extract: Op) -> Value:
         row, column = self.mapped(extract.operands[1:])
-        stored, *scales = self.tables[extract.operands[0]]
-        element = Term(self, build.extract(self, stored, [row, column])).to(F32)
-        for scale in scales:
-            element *= Term(self, build.extract(self, scale, [row]))
+        element, *others = (
+            Term(self, build.extract(self, part, [row, column][: len(part.shape)])).to(F32)
+            for part in self.tables[extract.operands[0]]
+        )
+        if others:
+            scale, *second = others
+            element = (element + second[0] * SECOND_BYTE if second else element) * scale
         return element.to(extract.result.element).value
 
     def _group_weights(self, weights: Weights, axis: int, bits: int) -> Value:

@@ -16,6 +16,8 @@ from ircomp.targets.instructions import LARGEST_PAIR
 _REACHES = (7.2, 7.6, 8, 8.3, 8.6)
 #: So many elements are worked on at a time, to stay in cache.
 _CHUNK = 1 << 16
+#: What one step of a second byte is worth, in levels of the first.
+SECOND_BYTE = 1 / 128
 
 
 class Levels(NamedTuple):
@@ -86,6 +88,12 @@ def channel_levels(data: Array, summed: list[int], in_pairs: bool) -> Levels:
     return Levels(
         levels.reshape(moved.shape).transpose(back), scales.reshape(moved.shape[: len(kept)])
     )
+
+
+def second_bytes(table: Array, first: Levels) -> Array:
+    """What rounding each row of a matrix has left over."""
+    exact = table.astype(np.float32) / np.where(first.scales != 0, first.scales, 1)[:, None]
+    return np.rint((exact - first.levels) / SECOND_BYTE).clip(-128, 127).astype(np.int8)
 
 
 def group_levels(data: Array, axis: int, group: int, bits: int) -> Levels:

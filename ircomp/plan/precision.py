@@ -29,10 +29,13 @@ from ircomp.targets.instructions import Instruction, select_instruction
 GROUP = 32
 #: With a smaller N or K, or fewer channels in a convolution, converting costs more than it saves.
 _FEWEST_COLUMNS, _SHORTEST_SUM, _FEWEST_CHANNELS = 32, 32, 16
+_FEWEST_ROUNDED_CHANNELS = 3
 #: A longer sum of products of bytes could overflow 32 bits.
 _LONGEST_SUM = 1 << 16
 #: A table that is a smaller part of all weights, such as one of positions, is left as it is.
 _SMALLEST_TABLE = 0.02
+#: Up to this part, a table has a second byte under int8. Its error would pass through every layer.
+_LARGEST_FINE_TABLE = 1 / 6
 
 
 class Activations(enum.Enum):
@@ -120,6 +123,12 @@ class PrecisionPlan:
             and sizes[table] >= least
             and volume(table.shape[1:]) >= _SHORTEST_SUM
         }
+        most = _LARGEST_FINE_TABLE * sizes.total() if self.precision == "int8" else 0
+        self.fine_tables = {table for table in self.tables if sizes[table] <= most}
+        targets = (each.target for each in options.for_each_target())
+        chosen = (select_instruction(t, (I8, I8, I32), (True, False), small=True) for t in targets)
+        #: Whether weights must suit an instruction that saturates.
+        self.saturates = not self.has_state and any(x and x.saturates for x in chosen)
         self.schemes = {op: s for op in ops if is_matrix_product(op) and (s := self._scheme(op))}
 
     def _instruction(self, *types: ScalarType) -> Instruction | None:
@@ -145,7 +154,8 @@ class PrecisionPlan:
         columns = roles.n if not weights or weights.operand else roles.m
         depth, width = (volume([extents[n] for n in loops]) for loops in (roles.k, columns))
         channels = volume([extents[roles.k[-1]]])
-        if width < _FEWEST_COLUMNS or depth < _SHORTEST_SUM or channels < _FEWEST_CHANNELS:
+        fewest = _FEWEST_ROUNDED_CHANNELS if self.precision == "bf16" else _FEWEST_CHANNELS
+        if width < _FEWEST_COLUMNS or depth < _SHORTEST_SUM or channels < fewest:
             return None
         if self.precision == "bf16":
             return self._rounded(op, weights)

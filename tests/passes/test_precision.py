@@ -296,3 +296,12 @@ def test_the_commands_take_a_precision(tmp_path):
         assert loss == pytest.approx(float(rows["int4"][-2]), rel=0.05) and loss > 0.01
     explained = output("explain", path, "--precision", "int4", "--target", "x86-64-v3")
     assert "i8 × ui4, summed in i32 for each group" in explained and "2x32x48xi4" in explained
+
+
+@pytest.mark.parametrize(("columns", "least", "most"), [(64, 1e-3, 1e-2), (4096, 1e-5, 1e-4)])
+def test_a_table_has_a_second_byte_where_that_is_cheap(columns, least, most):
+    constants, inputs = {"table": normal(512, 64), "w": normal(64, columns)}, {"ids": np.arange(9)}
+    nodes = [node("Gather", "table ids", "rows"), node("MatMul", "rows w", "y")]
+    model = model_of(nodes, inputs, ["rows", "y"], constants)
+    rows, _ = ircomp.compile(model, precision="int8")["main"](**inputs)
+    assert least < error(rows, constants["table"][:9]) < most
