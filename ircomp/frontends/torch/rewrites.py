@@ -140,7 +140,7 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(y: Tensor) -> Tensor:
-        settings = *projections, mask, False, False, mask_type
+        settings: Any = *projections, mask, False, False, mask_type
         return _multi_head_attention(y, y, y, width, heads, *settings)[0]
 
     def feed_forward(y: Tensor) -> Tensor:
