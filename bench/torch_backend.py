@@ -64,7 +64,6 @@ def lstm():
 
 
 MODELS = {make.__name__: make for make in (bert, smollm2, t5, dinov2, lstm)}
-COMPILERS = ("inductor", "ircomp")
 
 
 def cpu_seconds() -> float:
@@ -78,14 +77,15 @@ def measure(model: nn.Module, inputs: dict, rounds: int) -> tuple[dict, dict]:
     torch.compiler.reset()
     calls, first = {"eager": lambda: model(**inputs)[0]}, {}
     expected = calls["eager"]()
-    for backend in COMPILERS:
+    # Dynamo remembers for each function that it gave up, so each compiler has one of its own.
+    functions = {"inductor": lambda: model(**inputs)[0], "ircomp": lambda: model(**inputs)[0]}
+    for backend, function in functions.items():
         # Each is traced as its users would have it: for Inductor, Dynamo leaves an LSTM to eager.
         with (
             torch._inductor.config.patch(freezing=backend == "inductor"),
             torch._dynamo.config.patch(allow_rnn=backend == "ircomp"),
         ):
-            compiled = torch.compile(model, backend=backend)
-            calls[backend] = lambda compiled=compiled: compiled(**inputs)[0]
+            calls[backend] = torch.compile(function, backend=backend, fullgraph=backend == "ircomp")
             wall, cpu = time.perf_counter(), cpu_seconds()
             found = calls[backend]()
             first[backend] = time.perf_counter() - wall, cpu_seconds() - cpu
