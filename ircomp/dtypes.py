@@ -59,4 +59,6 @@ def rounded(x: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
             near = wide.astype(np.float32)
             bits = near.view(np.uint32) - (np.abs(near) > np.abs(wide)).astype(np.uint32)
             x = np.asarray(bits | (np.abs(near - wide) > 0).astype(np.uint32)).view(np.float32)
+        if dtype.name == "float8_e8m0fnu":  # Before 0.7, ml_dtypes rounds these denormals up.
+            x = np.where((x > 0) & (x < 1.5 * 2.0**-127), np.float32(2.0**-127), x)
         return x.astype(dtype)

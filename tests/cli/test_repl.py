@@ -270,8 +270,7 @@ def test_a_pass_that_cannot_apply_says_why():
     early = session("step clone-producers", "step encode-state", "step", "step normalize")
     assert "no dispatch before form-dispatches" in early and "there is no state" in early
     assert "normalize: no change: it has run already" in early
-    late = session("until plan-memory", "step tile-and-fuse", "step propagate-encodings", "print")
-    assert "only ops outside dispatches" in late and "scf.for" not in late
+    late = session("until plan-memory", "step propagate-encodings")
     assert "materialize-encodings has left no encoding" in late
 
 

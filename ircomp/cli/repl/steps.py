@@ -117,8 +117,6 @@ def obstacle(entry: Pass, module: Module, earlier: list[str]) -> str:
                 return f"{need.remover} has left no {need.what}"
             is_early = need.maker and need.maker not in earlier
             return f"there is no {need.what}" + (f" before {need.maker}" if is_early else "")
-    if entry.name == pipeline.tile_and_fuse().name and any(map(_DISPATCH.is_it, ops)):
-        return "it tiles only ops outside dispatches, so go back to before form-dispatches"
     return ""
 
 
