@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TypeAlias
@@ -31,6 +32,8 @@ from ircomp.targets import Options
 #: For each value, the stack slots that carry it: a scalar's one, or a tensor's address and extents.
 Slots: TypeAlias = Sequence[Sequence[Operand]]
 
+_STEPS_PER_BLOCK = 128
+
 
 class _Host:
     def __init__(
@@ -52,6 +55,7 @@ class _Host:
         self.state = HostState(self.values, lowered.state)
         #: What the function stores to globals. That happens last, when nothing can fail any more.
         self.stores: dict[str, Value] = {}
+        self.steps = itertools.count(1)
 
     # Buffers
 
@@ -96,6 +100,7 @@ class _Host:
     def run(self, block: Block) -> None:
         values, code = self.values, self.code
         for op in block.ops:
+            self.limit_block()
             self.check_sizes(op)
             match kind := op.kind:
                 case Dispatch():
@@ -109,6 +114,7 @@ class _Host:
                     self.allocate(op.result)
                     data, scalar = values.operand(op.result), memory_type(op.result.element)
                     for position, value in enumerate(op.operands):
+                        self.limit_block()
                         self.store_scalar(value, code.offset(data, scalar, position))
                 case GlobalLoad():
                     record = self.record(list(self.lowered.state).index(kind.symbol))
@@ -131,6 +137,12 @@ class _Host:
                     values.scalar_op(op)
                 case _:
                     raise Error(f"{kind.name} cannot be compiled", op.location)
+
+    def limit_block(self) -> None:
+        """LLVM schedules a block in quadratic time, so a branch that is never taken ends it."""
+        if next(self.steps) % _STEPS_PER_BLOCK == 0:
+            never = self.code.binary("icmp ne", self.code.opaque(literal("i32", 0)), 0)
+            self.code.return_if(never, literal("i32", 0))
 
     def store_scalar(self, value: Value, place: Operand) -> None:
         number = self.values.operand(value)
