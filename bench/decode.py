@@ -304,11 +304,16 @@ def leaks(args: argparse.Namespace) -> dict[str, Any]:
             engine.step(tokens[start:stop], start)
         return total - prompt + 1
 
+    def any_sequence() -> int:
+        return sequence(*sorted(rng.integers(1, longest + 1, 2).tolist()))
+
     for prompt in (1, longest, 1, longest):  # Brings every buffer to its largest size.
         sequence(prompt, longest)
+    for _ in range(20):  # Python's own heap settles too.
+        any_sequence()
     before, steps, resets = {field: kibibytes(field) for field in ("VmRSS", "VmSize")}, 0, 0
     while steps < args.steps:
-        steps += sequence(*sorted(rng.integers(1, longest + 1, 2).tolist()))
+        steps += any_sequence()
         resets += 1
     growth = {field: kibibytes(field) - start for field, start in before.items()}
     # Python's own heap may move by a little. A leak of 32 bytes a step would exceed this.

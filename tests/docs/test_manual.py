@@ -36,7 +36,8 @@ def run_line(line):
     return done.stdout
 
 
-PAGES = "getting-started commands python onnx pytorch state lib repl workers fuzzing language"
+PAGES = """getting-started commands python onnx pytorch state precision targets performance lib repl
+workers fuzzing language"""
 
 
 @pytest.mark.parametrize("page", PAGES.split())

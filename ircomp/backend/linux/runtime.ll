@@ -121,7 +121,7 @@ define internal i1 @rt.reserve(ptr %buffer, i64 %bytes) nounwind {
 done:
   ret i1 true
 resize:
-  %resized = tail call i1 @rt.resize(ptr %buffer, i64 %bytes)
+  %resized = tail call i1 @rt.resize(ptr %buffer, i64 %bytes, i64 u0x100000)
   ret i1 %resized
 }
 
@@ -140,7 +140,8 @@ grow:
   %spare = select i1 %guarded, i64 0, i64 %half
   %wanted = add i64 %bytes, %spare
   store %Buffer zeroinitializer, ptr %larger
-  %mapped = call i1 @rt.resize(ptr %larger, i64 %wanted)
+  ; A huge page is resident whole, which would add much to each of a model's many small caches.
+  %mapped = call i1 @rt.resize(ptr %larger, i64 %wanted, i64 u0x2000000)
   br i1 %mapped, label %move, label %failed
 move:
   %old = load ptr, ptr %buffer
@@ -157,7 +158,8 @@ failed:
   ret i1 false
 }
 
-define internal i1 @rt.resize(ptr %buffer, i64 %bytes) nounwind {
+; From %huge.from bytes on, the buffer is made of huge pages.
+define internal i1 @rt.resize(ptr %buffer, i64 %bytes, i64 %huge.from) nounwind {
   call void @rt.release(ptr %buffer)
   %absurd = icmp ugt i64 %bytes, u0x1000000000000
   br i1 %absurd, label %failed, label %map
@@ -165,7 +167,7 @@ map:
   %guarded = load i1, ptr @rt.guard_pages
   %page.32 = call i32 @getpagesize()
   %page = zext i32 %page.32 to i64
-  %large = icmp uge i64 %bytes, u0x100000
+  %large = icmp uge i64 %bytes, %huge.from
   %unit = select i1 %large, i64 u0x200000, i64 %page
   %rounded = call i64 @rt.round_up(i64 %bytes, i64 %unit)
   %capacity = select i1 %guarded, i64 %bytes, i64 %rounded
@@ -198,7 +200,8 @@ guard:
   %protected = icmp eq i32 %error, 0
   ret i1 %protected
 advise:
-  call i32 @madvise(ptr %start, i64 %pages, i32 14)  ; MADV_HUGEPAGE
+  %advice = select i1 %large, i32 14, i32 15  ; MADV_HUGEPAGE, MADV_NOHUGEPAGE
+  call i32 @madvise(ptr %start, i64 %pages, i32 %advice)
   ret i1 true
 failed:
   ret i1 false
