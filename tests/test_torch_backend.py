@@ -174,6 +174,19 @@ def test_tensors_that_the_model_writes_out():
     assert_close(compiled(function)(torch.ones(2)), function(torch.ones(2)))
 
 
+def test_dynamic_image_sizes(compilations):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.MaxPool2d(3, 2, 1), nn.Flatten(2))
+
+    def function(x):
+        y = model(x)
+        return y.new_ones(torch.sym_sum((y.shape[2], x.shape[3], 1))), y
+
+    fast = compiled(function, dynamic=True)
+    for x in (torch.randn(2, 3, 11, 14), torch.randn(4, 3, 17, 12)):
+        assert_close(fast(x), function(x))
+    assert compilations.call_count == 1
+
+
 def test_precision():
     model, x = nn.Linear(64, 48), torch.randn(5, 64)
     found, expected = compiled(model, options={"precision": "int8"})(x), model(x)

@@ -29,7 +29,7 @@ _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 #: Keyword arguments that say how a result is stored, or what the node's type says anyway.
 _IMMATERIAL = (
     "dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit",
-    "sparse_grad", "stable",
+    "sparse_grad", "stable", "out_int32",
 )  # fmt: skip
 #: What a reader raises for arguments that it was not written for.
 _MISFITS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)

@@ -22,7 +22,8 @@ Subgraph: TypeAlias = Callable[..., list[Any]]
 
 
 def _arithmetic(name: str, *operands: Any, node: Node) -> Number:
-    return calculate(node.b, name, *(operands[0] if isinstance(operands[0], list) else operands))
+    is_listed = isinstance(operands[0], list | tuple)
+    return calculate(node.b, name, *(operands[0] if is_listed else operands))
 
 
 for _name in OPERATIONS:

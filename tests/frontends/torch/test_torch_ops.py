@@ -46,7 +46,7 @@ GROUPS = {
         F.embedding(i, m); F.one_hot(i, 6); i.nonzero(); x.masked_scatter(i > 2, y); x.take(i); x.masked_select(i > 2)
         x.scatter(2, i, 1.5); x.scatter_add(3, i, y); x.scatter_reduce(3, i, y, "amax", include_self=False)
         m.index_put((i[0, 0, 0],), m, True); x.index_add(2, i[0, 0, 0], y); x.index_fill(2, i[0, 0, 0], 2)
-        x.index_copy(1, torch.tensor([2, 0]), y[:, :2]); torch.bucketize(x, m[0].sort()[0]); F.embedding_bag(i[0, 0], m)
+        x.index_copy(1, torch.tensor([2, 0]), y[:, :2]); torch.bucketize(x, m[0].sort()[0], out_int32=True); F.embedding_bag(i[0, 0], m)
         m.repeat_interleave(i[0, 0, 0], 0); x.histc(4, -1, 1); i.flatten().bincount(minlength=8); i[0, 0, 0].bincount(m[0])
         i.unique(return_inverse=True, return_counts=True); i[0].unique(); i.unique_consecutive(True, True); m.put(i[0, 0], m, True)
         i[0].nonzero_static(size=150); i.nonzero_static(size=3); x.index_reduce(2, i[0, 0, 0], y, "amin"); torch.searchsorted(m[0].sort()[0], 0.1)
