@@ -220,6 +220,10 @@ def lower_reduction(work: Work) -> Nest:
         moved = tuple(index.substitute(at, replaced) for at in point)
         return signed(converted(elements.body(op, moved, [found[1]])[0], total.type))
 
+    def can_move(row: Axis) -> bool:
+        """An earlier stage's scratch memory is read at the current row, whichever is asked for."""
+        return row.leaf not in nodes.dependencies(term_at({row.leaf: 0}))
+
     def done(combined: Node) -> Body:
         return work.finish([added_to(initial[0], signed(combined), found[0])])
 
@@ -239,13 +243,13 @@ def lower_reduction(work: Work) -> Nest:
     whole = nests.workload([in_order, *epilogue], target)
     order = one_term.lanes_share_terms(summed, whole, nests.workload(epilogue, target), axes)
     if not order:
-        if windows := whole.overlapping(axes, summed):
+        if (windows := whole.overlapping(axes, summed)) and can_move(windows.row):
             return _side_by_side(windows, windows_at, [in_order, *epilogue])
         arranged = whole.arranged(axes)
         if arranged and len(summed) == 1 and one_term.strides_far(summed[0], arranged[-1]):
             return _row_by_row(work, arranged, summed[0], name, term, done)
         return Nest(arranged, [in_order, *epilogue])
-    if not axes or not one_term.shares_a_load(axes[-1], summed[-1]):
+    if not axes or not one_term.shares_a_load(axes[-1], summed[-1]) or not can_move(axes[-1]):
         return Nest(axes, [in_lanes(name, {total: term}, order, target), *epilogue])
     *outer, row = axes
     group = Leaf("group", index.ceildiv(row.high, ROWS_TOGETHER))

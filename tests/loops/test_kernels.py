@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from both_ways import ELEMENTS, check_body, random, type_of
 from commands import EXAMPLES
+from lib_programs import module_for
 from sketch import matrices_of
 
 import ircomp
+from ircomp import lib
 from ircomp.backend.library import jit
 from ircomp.passes.normalize import normalize
 from ircomp.pipeline import generate
@@ -188,3 +190,21 @@ def test_a_depthwise_convolution_is_right_inside_and_at_its_padded_border(fill):
   %zeros = arith.constant dense<0.0> : $0
   %r0 = linalg.depthwise_conv_2d_nhwc_hwc ins(%p, %b : {type_of(padded)}, $B) outs(%zeros : $0) -> $0"""
     check_body(body, [x, w], [expected])
+
+
+def test_rows_that_read_an_earlier_stage_are_not_summed_together():
+    """The first normalization runs across the rows, and the second along them."""
+
+    def normalized(x, scale):
+        return lib.layer_norm(x, [-1], scale, None, 1e-6, centred=False)[0]
+
+    def twice(x, y, scale):
+        return [normalized(normalized(x.transpose([0, 2, 1]), scale) + y, scale)]
+
+    def expected(x):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * scale
+
+    rng = np.random.default_rng(0)
+    x, y, scale = (rng.standard_normal(n, np.float32) for n in ((2, 32, 20), (2, 20, 32), 32))
+    found = ircomp.compile(module_for(twice, [x, y, scale]))["main"](x, y, scale)
+    np.testing.assert_allclose(found, expected(expected(x.mT) + y), atol=1e-5)
