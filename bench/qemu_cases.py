@@ -48,7 +48,7 @@ def compare(case: Path, results: list[np.ndarray]) -> None:
 
 def check(case: Path, targets: list[Target], cpu: str | None) -> None:
     module, calls = read_case(case)
-    generated, _ = generate(module, targets, Options(poison_padding=True))
+    generated, _ = generate(module, Options(targets[0], tuple(targets[1:]), poison_padding=True))
     if any("avx512f" in t.features or "avxvnni" in t.features for t in targets):
         with tempfile.TemporaryDirectory() as folder:
             write_library(generated, Path(folder, "out.o"))
