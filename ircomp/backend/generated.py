@@ -90,9 +90,10 @@ class Generated:
     ``i1 @rt.reserve(ptr buffer, i64 bytes)``: make room, losing the contents; false if it fails.
     ``ptr @rt.allocate(i64 bytes)``: memory for a result, which the caller will free, or null.
     ``i64 @rt.threads(ptr context)``: how many threads the context has.
-    ``i32 @rt.parallel(ptr context, ptr task, ptr closure, i64 count, i64 scratch_bytes)``: calls
-    ``i32 task(ptr closure, i64 number, ptr scratch)`` for each number below ``count``, with scratch
-    memory that is the running thread's own. Returns zero, or a status that some task returned.
+    ``i32 @rt.parallel(ptr context, ptr task, ptr closure, i64 count, i64 scratch_bytes, i1
+    backwards)``: calls ``i32 task(ptr closure, i64 number, ptr scratch)`` for each number below
+    ``count``, with scratch memory that is the running thread's own. A single thread goes
+    ``backwards`` if told to. Returns zero, or a status that some task returned.
     ``i64 @rt.clock()``: nanoseconds. ``ptr @rt.counters(ptr context)``: ``counters`` times ``i64``.
     """
 

@@ -51,7 +51,7 @@ SCALE = f"""{SAME_SIZE}
   %second = getelementptr ptr, ptr %closure, i64 1
   store ptr %in, ptr %closure
   store ptr %out, ptr %second
-  %status = call i32 @rt.parallel(ptr %context, ptr @task.{{n}}, ptr %closure, i64 %size, i64 4)
+  %status = call i32 @rt.parallel(ptr %context, ptr @task.{{n}}, ptr %closure, i64 %size, i64 4, i1 false)
   ret i32 %status"""
 RESERVE = """
   %bytes = load i64, ptr %in

@@ -56,6 +56,8 @@ class _Host:
         #: What the function stores to globals. That happens last, when nothing can fail any more.
         self.stores: dict[str, Value] = {}
         self.steps = itertools.count(1)
+        #: Whether the innermost ``scf.for`` is in an odd round.
+        self.odd_round = literal("i1", 0)
 
     # Buffers
 
@@ -207,7 +209,10 @@ class _Host:
                 )
             counts = values.number(launch.tasks), values.number(launch.scratch.bytes)
             task = Operand("ptr", f"@{name}")
-            status = code.call("i32", 1, "rt.parallel", CONTEXT, task, self.closure, *counts)
+            # A recurrent layer's step then begins with the weights that the last one left in cache.
+            is_matvec = any(problem.m == 1 for problem, _ in launch.matrices)
+            order = self.odd_round if is_matvec else literal("i1", 0)
+            status = code.call("i32", 1, "rt.parallel", CONTEXT, task, self.closure, *counts, order)
             code.return_if(code.binary("icmp ne", status, 0), status)
 
     # Loops and branches
@@ -250,7 +255,9 @@ class _Host:
             position = code.binary("add", low, code.binary("mul", round, step))
             values.define(counter, code.cast("trunc", position, register_type(counter.element)))
             self.receive(carried, out)
+            outer, self.odd_round = self.odd_round, code.cast("trunc", round, "i1")
             self.run_and_yield(body, carried, out)
+            self.odd_round = outer
 
     def _while(self, op: Op, out: Slots) -> None:
         code, (before, after) = self.code, op.regions

@@ -409,7 +409,7 @@ done:
   ret void
 }
 
-define internal i32 @rt.parallel(ptr %context, ptr %task, ptr %closure, i64 %count, i64 %bytes) nounwind {
+define internal i32 @rt.parallel(ptr %context, ptr %task, ptr %closure, i64 %count, i64 %bytes, i1 %backwards) nounwind {
 entry:
   %nothing = icmp slt i64 %count, 1
   br i1 %nothing, label %succeeded, label %prepare
@@ -434,11 +434,13 @@ decide:
   br i1 %alone, label %inline, label %share
 inline:
   %number = phi i64 [0, %decide], [%next, %continue]
-  %status = call i32 %task(ptr %closure, i64 %number, ptr %scratch)
+  %next = add i64 %number, 1
+  %from_end = sub i64 %count, %next
+  %which = select i1 %backwards, i64 %from_end, i64 %number
+  %status = call i32 %task(ptr %closure, i64 %which, ptr %scratch)
   %fine = icmp eq i32 %status, 0
   br i1 %fine, label %continue, label %failed
 continue:
-  %next = add i64 %number, 1
   %more = icmp slt i64 %next, %count
   br i1 %more, label %inline, label %succeeded
 share:

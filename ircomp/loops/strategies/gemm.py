@@ -23,6 +23,9 @@ from ircomp.plan.blocking import DEPTH_UNIT, MatrixProblem, choose_blocks, deriv
 from ircomp.plan.kernels import Problem
 from ircomp.plan.vectors import Axis, flattened, flattened_axes
 
+#: How many bytes ahead a product with one row prefetches.
+_NEAR = 1024
+
 
 def cost(problem: Problem) -> float:
     """Two multiply-adds issue in a cycle. A panel is computed and stored once for all rows."""
@@ -170,7 +173,11 @@ class _Gemm:
         )
         if not self.one_strip:
             return [When((tiles.span - 1,), [Loop(replace(tiles, high=tiles.low + 1), [call])])]
-        call = replace(call, tiles=1, rhs_step=0, upcoming=rhs.upcoming)
+        # A single row uses each weight once, and does best if that is fetched just ahead of it.
+        several = index.minimum(index.maximum(rows.span - 1, 0), 1)
+        far, near = rhs.upcoming.offset - rhs.tile.offset, _NEAR // rhs.tile.buffer.element.bytes
+        upcoming = Address(rhs.tile.buffer, rhs.tile.offset + near + several * (far - near))
+        call = replace(call, tiles=1, rhs_step=0, upcoming=upcoming)
         return [Loop(tiles, [*rhs.fill_tile, call])]
 
     def _plain_store(self, epilogue: Body, total: Node) -> tuple[Store, Size] | None:
