@@ -28,7 +28,7 @@ def best_times(
                 continue
             time.sleep(pause)
             until, runs = time.perf_counter() + seconds, 0
-            while (start := time.perf_counter()) < until or runs < 2:
+            while (start := time.perf_counter()) < until or not runs:
                 call()
                 best[name], runs = min(best[name], time.perf_counter() - start), runs + 1
     return best
