@@ -132,6 +132,7 @@ class _Winograd:
         prepared = Prepared(TensorType((size,), F32), load.buffer.value, prepare)
         return Address(self.work.elements.buffer(prepared), 0)
 
+    @np.errstate(all="ignore")  # Filters may hold infinities.
     def _prepared(self, offset: Size, leaves: Sequence[Leaf], data: Array) -> Array:
         grids = np.ix_(*(np.arange(as_int(leaf.count)) for leaf in leaves))
         shape = np.broadcast_shapes(*(grid.shape for grid in grids))
