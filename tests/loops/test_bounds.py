@@ -2,12 +2,16 @@
 
 import itertools
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from commands import output
 
 import ircomp
+from ircomp.backend.library import jit
+from ircomp.pipeline import generate
+from ircomp.targets import Options, host_target, parse_target
 from ircomp.testing.checks import guarded, isolated
 
 COMBINERS = {"minsi": np.min, "maxsi": np.max, "minui": np.min, "maxui": np.max, "addi": np.sum}
@@ -98,3 +102,22 @@ def test_a_long_axis_of_an_empty_tensor_is_not_walked(body, static):
             assert engine(module)["main"](x).shape == x.shape
 
     assert isolated(run_both) == ""
+
+
+@pytest.mark.skipif("avx2" not in host_target().features, reason="this CPU has no AVX2")
+def test_a_load_that_is_split_never_reads_the_half_that_is_masked_off():
+    image, out = "tensor<?x?x?x?xf32>", "tensor<?x?x?x16xf32>"
+    w = np.random.default_rng(0).integers(-2, 3, (3, 3, 8, 16)).astype(np.float32)
+    module = ircomp.parse(f"""func.func @main(%x: {image}, %c: {out}) -> {out} {{
+      %w = arith.constant dense<{w.tolist()}> : tensor<3x3x8x16xf32>
+      %y = linalg.conv_2d_nhwc_hwcf ins(%x, %w : {image}, tensor<3x3x8x16xf32>) outs(%c : {out}) -> {out}
+      return %y : {out} }}""")
+    twice_as_wide = replace(parse_target("x86-64-v3"), vector_bytes=64, registers=32)
+    main = jit(generate(module, Options(twice_as_wide))[0], 1)["main"]
+
+    def run():
+        x = guarded(np.ones((1, 11, 8, 8), np.float32), at_end=True)
+        found = main(x, np.zeros((1, 9, 6, 16), np.float32))
+        np.testing.assert_allclose(found, np.broadcast_to(w.sum((0, 1, 2)), found.shape), atol=1e-3)
+
+    assert isolated(run) == ""

@@ -258,7 +258,8 @@ class Expressions(Indices):
             ]
             return self.combine("vector", lambda *xs: code.vector(xs), *parts)
         pointer = self._pointer(buffer, scalar, self.in_lane(offset, 0) if stride == 1 else offset)
-        mask = mask and self._hidden(mask)
+        is_split = lanes * {"float": 4, "i32": 4, "double": 8, "i64": 8}.get(scalar, 0) > 32
+        mask = mask and self._hidden(mask, "avx" if is_split else "avx512f")
 
         def read() -> Operand:
             address = pointer.operand
@@ -339,9 +340,11 @@ class Expressions(Indices):
                 for lane, pointer in enumerate(pointers):
                     code.store(value if stride == 1 else code.lane(value, lane), pointer)
 
-    def _hidden(self, mask: Placed) -> Placed:
-        """A mask that LLVM knows nothing about. For AVX-512, LLVM 22 drops the mask of a load that
-        feeds a select with the same mask, and stores one truncated lane at its former width."""
+    def _hidden(self, mask: Placed, feature: str = "avx512f") -> Placed:
+        """A mask that LLVM knows nothing about, if the target has that feature. For AVX-512, LLVM
+        22 drops the mask of a load that feeds a select with the same mask, and stores one truncated
+        lane at its former width. For AVX, where it splits a load in two and finds one part's mask
+        all false, it may read that part whole."""
         code = self.code
 
         def hide(lanes: Operand) -> Operand:
@@ -349,7 +352,7 @@ class Expressions(Indices):
             bits = code.opaque(code.cast("zext", code.cast("bitcast", lanes, word, 1), "i64"))
             return code.cast("bitcast", code.cast("trunc", bits, word), "i1", lanes.lanes)
 
-        return self.combine("hide", hide, mask) if "avx512f" in code.target.features else mask
+        return self.combine("hide", hide, mask) if feature in code.target.features else mask
 
     def _store_first_lanes(self, value: Operand, pointer: Operand) -> None:
         """In pieces of halving size. A masked store takes 40 micro-ops on AMD's AVX2, and a branch
