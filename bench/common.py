@@ -1,9 +1,12 @@
-"""What the benchmarks share: interleaved timing, and a description of the machine."""
+"""What the benchmarks share: interleaved timing, a description of the machine, a fuzzer's loop."""
 
+import argparse
+import itertools
 import json
 import math
 import os
 import platform
+import random
 import re
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -63,3 +66,20 @@ def source_of(folder: Path) -> Path:
 
 def geometric_mean(ratios: Collection[float]) -> float:
     return math.prod(ratios) ** (1 / len(ratios))
+
+
+def fuzz(fault_of: Callable[[int], str], description: str, minutes: float) -> int:
+    """A fuzzer's command: try one seed after another, and return the exit status."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--minutes", type=float, default=minutes)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**9))
+    args = parser.parse_args()
+    deadline, failures = time.monotonic() + 60 * args.minutes, 0
+    for seed in itertools.count(args.seed):
+        if fault := fault_of(seed):
+            failures += 1
+            print(f"seed {seed} fails: {fault}", flush=True)
+        if time.monotonic() > deadline:
+            break
+    print(f"seeds {args.seed} to {seed}: {failures} failed")
+    return 1 if failures else 0

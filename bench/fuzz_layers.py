@@ -6,17 +6,16 @@ The other fuzzers' tensors are too small to reach Winograd's method, skipped key
 lower precision. Each trial also draws the target, the threads, and which dims are dynamic.
 """
 
-import argparse
 import itertools
 import random
 import sys
-import time
 from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
 
 import numpy as np
+from common import fuzz
 from onnx_models import by_runtime, model_of, node
 
 import ircomp
@@ -142,28 +141,15 @@ def check(g, model, expected):
         assert error < BOUNDS[precision], f"the error is {error} in {precision} on {target.name}"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--seed", type=int, default=random.randrange(10**9))
-    args = parser.parse_args()
-    warm_up()
-    deadline, failures = time.monotonic() + 60 * args.minutes, 0
-    for seed in itertools.count(args.seed):
-        g = Layers(seed)
-        g.random.choice((convolutions, linear_layers, attention))(g)
-        model = model_of(g.nodes, g.inputs, [g.last], g.constants, dims=g.dims)
-        (expected,) = by_runtime(model, g.inputs)
-        if fault := isolated(partial(check, g, model, expected)):
-            failures += 1
-            print(
-                f"seed {seed} fails: {[x.op_type for x in g.nodes]} {g.dims}\n{fault}", flush=True
-            )
-        if time.monotonic() > deadline:
-            break
-    print(f"seeds {args.seed} to {seed}: {failures} failed")
-    return 1 if failures else 0
+def fault_of(seed):
+    g = Layers(seed)
+    g.random.choice((convolutions, linear_layers, attention))(g)
+    model = model_of(g.nodes, g.inputs, [g.last], g.constants, dims=g.dims)
+    (expected,) = by_runtime(model, g.inputs)
+    fault = isolated(partial(check, g, model, expected))
+    return fault and f"{[x.op_type for x in g.nodes]} {g.dims}\n{fault}"
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    warm_up()
+    sys.exit(fuzz(fault_of, __doc__, minutes=10))
