@@ -18,7 +18,7 @@ from ircomp.ops.builder import Builder
 from ircomp.ops.control import Dispatch
 from ircomp.ops.scalar import Constant, is_wide_integer
 from ircomp.ops.structured import Generic, Kernel
-from ircomp.plan.kernels import DOTS, FEW_COLUMNS, NARROW, ONE_ROW, few_columns_bound
+from ircomp.plan.kernels import DOTS, FEW_COLUMNS, ONE_ROW, dots_bounds, few_columns_bound
 from ircomp.plan.memory import is_appended_in_place, is_in_place, planned_buffers, stored_bits
 from ircomp.targets import Options
 
@@ -93,7 +93,7 @@ class _Lowerer:
             extent = problem.m if name == ONE_ROW else problem.n
             lanes = problem.instruction.lanes(self.options.target)
             if name == DOTS:
-                bounds: Bounds = (NARROW - extent, problem.k - lanes * extent)
+                bounds: Bounds = dots_bounds(extent, problem.k, lanes)
                 special, values = _Specializer(partial(replace, strategy=DOTS)).rebuilt(op, {})
             elif name == FEW_COLUMNS:
                 bounds = (few_columns_bound(extent, problem.vectors * lanes, lanes),)

@@ -245,3 +245,9 @@ def choose_kernel(problem: Problem, costs: Mapping[str, Callable[[Problem], floa
 def few_columns_bound(columns: Size, width: int, lanes: int) -> Size:
     """At least zero where tiles of one vector win: they are slower by a sixth, but pad less."""
     return 5 * index.round_up(columns, width) - 6 * index.round_up(columns, lanes)
+
+
+def dots_bounds(columns: Size, depth: Size, lanes: int) -> tuple[Size, Size]:
+    """At least zero where dot products win: on few columns, with K long enough to pay for adding
+    up the lanes of each."""
+    return NARROW - columns, depth - lanes * columns

@@ -17,6 +17,7 @@ from ircomp.backend.llvm.code import (
     CACHE_LINE,
     Code,
     Operand,
+    bits_of,
     constant,
     i64,
     literal,
@@ -29,6 +30,9 @@ from ircomp.loops import nodes
 from ircomp.loops.nodes import Address, Bounds, Buffer, Load, Node, Store
 from ircomp.plan.shuffles import TRANSPOSED_STEPS, runs_of
 from ircomp.plan.vectors import Axis
+
+#: The widest masked load that AVX has. It has none for elements of under 32 bits.
+_AVX_BITS = 256
 
 
 class _Active(NamedTuple):
@@ -258,7 +262,7 @@ class Expressions(Indices):
             ]
             return self.combine("vector", lambda *xs: code.vector(xs), *parts)
         pointer = self._pointer(buffer, scalar, self.in_lane(offset, 0) if stride == 1 else offset)
-        is_split = lanes * {"float": 4, "i32": 4, "double": 8, "i64": 8}.get(scalar, 0) > 32
+        is_split = bits_of(scalar) >= 32 and lanes * bits_of(scalar) > _AVX_BITS
         mask = mask and self._hidden(mask, "avx" if is_split else "avx512f")
 
         def read() -> Operand:

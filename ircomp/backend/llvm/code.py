@@ -50,6 +50,10 @@ def memory_type(type: ScalarType) -> str:
     return "i8" if type.bytes == 1 else register_type(type)
 
 
+def bits_of(scalar: str) -> int:
+    return {"half": 16, "float": 32, "double": 64, "ptr": 64}.get(scalar) or int(scalar[1:])
+
+
 def mangled(scalar: str, lanes: int) -> str:
     """A type as the names of overloaded intrinsics spell it."""
     name = {"float": "f32", "double": "f64", "half": "f16", "ptr": "p0"}.get(scalar, scalar)
@@ -61,7 +65,7 @@ def literal(scalar: str, number: float, lanes: int = 1) -> Operand:
         exact = float(np.float32(number)) if scalar == "float" else float(number)
         text = "0x" + struct.pack(">d", exact).hex().upper()
     else:
-        half = 1 << (int(scalar[1:]) - 1)
+        half = 1 << (bits_of(scalar) - 1)
         text = str((int(number) + half) % (2 * half) - half)
     return Operand(scalar, text if lanes == 1 else f"splat ({scalar} {text})", lanes)
 

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ircomp.backend.llvm.code import Code, Operand, literal, mangled
+from ircomp.backend.llvm.code import Code, Operand, bits_of, literal, mangled
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[[Lanes, Lanes | float], Lanes]:
@@ -52,7 +52,7 @@ class Lanes:
         return Lanes(self.code, self.code.cast(opcode, self.operand, scalar))
 
     def resized(self, scalar: str, extension: str = "zext") -> Lanes:
-        return self.cast(extension if int(scalar[1:]) > int(self.scalar[1:]) else "trunc", scalar)
+        return self.cast(extension if bits_of(scalar) > bits_of(self.scalar) else "trunc", scalar)
 
     def bits(self) -> Lanes:
         return self.cast("bitcast", "i32" if self.scalar == "float" else "i64")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from ircomp.backend.llvm.code import Code, Operand, i64, literal
+from ircomp.backend.llvm.code import Code, Operand, bits_of, i64, literal
 from ircomp.backend.llvm.lanes import Lanes
 
 #: Adding this to a small f32 rounds it to an integer, which the low bits of the sum then hold.
@@ -37,7 +37,7 @@ def extreme(name: str, a: Lanes, b: Lanes | float) -> Lanes:
     one, other = a.where(b.op(beyond, a), b).bits(), b.where(a.op(beyond, b), a).bits()
     either = one | other
     if name == "max":
-        either ^= (one ^ other) & 1 << int(one.scalar[1:]) - 1
+        either ^= (one ^ other) & 1 << bits_of(one.scalar) - 1
     return either.from_bits()
 
 
