@@ -17,7 +17,7 @@ from ircomp.cli.signals import stoppable
 from ircomp.errors import Error
 from ircomp.ir import Array
 from ircomp.report.text import printable
-from ircomp.runtime.signature import NARROW_INTEGERS, Signature
+from ircomp.runtime.signature import NARROW_INTEGERS, Program, Signature
 
 
 def results_of(signature: Signature, returned: Any) -> list[Array]:
@@ -59,6 +59,16 @@ def _arguments(args: Namespace, signature: Signature) -> list[Array]:
     return files.load_inputs(signature, args.input)
 
 
+def _call(program: Program, name: str, inputs: Sequence[Array], args: Namespace) -> Any:
+    try:
+        return program[name](*inputs)
+    except Error as error:
+        if args.input or not inputs:
+            raise
+        cause = f"the inputs were random, with {files.RANDOM_EXTENT} for any dynamic extent"
+        raise Error(f"{error.message} ({cause}: give --input)", error.location) from None
+
+
 def _call_library(args: Namespace) -> tuple[Signature, Any]:
     defaults = {"target": "host", "precision": "f32"}
     for option in ("interpret", "profile", "parameters", "tuning", "dim", "state", *defaults):
@@ -68,7 +78,7 @@ def _call_library(args: Namespace) -> tuple[Signature, Any]:
     signature = files.choose_function(program.signatures, args.function)
     inputs = _arguments(args, signature)
     with stoppable():
-        return signature, program[signature.name](*inputs)
+        return signature, _call(program, signature.name, inputs, args)
 
 
 def _call_text(args: Namespace) -> tuple[Signature, Any]:
@@ -89,12 +99,12 @@ def _call_text(args: Namespace) -> tuple[Signature, Any]:
         if args.interpret:
             module = in_precision(module, options)
             step("interpret")
-            return signature, Interpreted(module, target)[signature.name](*inputs)
+            return signature, _call(Interpreted(module, target), signature.name, inputs, args)
         generated, (lowered,) = generate(files.only(module, signature.name), options, step)
         step("machine-code")
         program = jit(generated, threads)
     with stoppable():
-        returned = program[signature.name](*inputs)
+        returned = _call(program, signature.name, inputs, args)
     if args.profile:
         print(profile_text(program, lowered, target, inputs, threads or 1))
     return signature, returned

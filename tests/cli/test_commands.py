@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -66,6 +67,18 @@ def test_run_takes_numbers_and_saves_results(mode):
 def test_run_says_when_inputs_are_random():
     status, out, err = command("run", EXAMPLES / "matmul.ir", "--interpret")
     assert status == 0 and out.startswith("result 0: 32x100xf32") and "random" in err
+
+
+@pytest.mark.parametrize("mode", [[], ["--interpret"]])
+def test_run_says_that_the_inputs_it_refuses_were_random(mode):
+    Path("short.ir").write_text("""func.func @main(%x: tensor<?xf32>) -> tensor<4xf32> {
+      %y = tensor.cast %x : tensor<?xf32> to tensor<4xf32>
+      return %y : tensor<4xf32> }""")
+    status, _, err = command("run", "short.ir", *mode)
+    assert status == 1 and re.match(r"short.ir:2:.* 32 is not 4.*inputs were random", err, re.S)
+    np.save("x.npy", np.ones(5, np.float32))
+    status, _, err = command("run", "short.ir", "--input", "x.npy", *mode)
+    assert status == 1 and "5 is not 4" in err and "random" not in err
 
 
 def test_profile_has_a_row_for_each_dispatch():
