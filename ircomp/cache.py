@@ -52,12 +52,12 @@ def _compiler_version() -> str:
 
 
 def key_of(module: Module, options: Options) -> str:
-    writer = _HashingWriter()
+    writer = _HashingWriter(module.globals)
     functions = list(map(writer.function, module.functions))
     # The errors of compiled code quote these.
     places = dict.fromkeys(op.location for f in module.functions for op in f.body.walk())
     quoted = [(str(place), place.excerpt()) for place in places if place]
-    parts = [_compiler_version(), asdict(options), writer.preamble(module), functions, quoted]
+    parts = [_compiler_version(), asdict(options), writer.preamble(), functions, quoted]
     text = json.dumps(parts, default=lambda x: sorted(x) if isinstance(x, frozenset) else repr(x))
     return hashlib.sha256(text.encode()).hexdigest()
 

@@ -160,6 +160,10 @@ class Kind:
         """The one integer result in terms of symbols, where that can be said."""
         return None
 
+    def stated_types(self, op: Op) -> Sequence[Type]:
+        """The results' types by MLIR's rules, which may leave more extents dynamic."""
+        return [result.type for result in op.results]
+
     def write(self, op: Op, writer: Any) -> str:
         """The text after the op's name; ``writer`` is an ``ircomp.ops.writer.Writer``."""
         raise NotImplementedError

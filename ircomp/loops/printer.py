@@ -139,7 +139,8 @@ class _Printer:
 
 
 def loops_text(functions: Sequence[LoweredFunction]) -> str:
-    writer, lines, printed = Writer(elide=True), [], set()
+    lines, printed = [], set()
+    writer = Writer(functions[0].state if functions else {}, elide=True)
     for lowered in functions:
         writer.function(lowered.function)  # This gives the values their names.
         for number, (op, versions) in enumerate(lowered.dispatches.items()):

@@ -39,7 +39,8 @@ def _check_passed(values: Sequence[Value], args: Sequence[Value], what: str) -> 
 
 
 def _assignments(args: Sequence[Value], values: Sequence[Value], writer: Writer) -> str:
-    return ", ".join(f"{writer.define(a)} = {writer.value(v)}" for a, v in zip(args, values))
+    passed = writer.passed_as(values, [arg.type for arg in args])
+    return ", ".join(f"{writer.define(a)} = {writer.value(v)}" for a, v in zip(args, passed))
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +68,7 @@ class For(Kind):
             text += f" iter_args({carried}) -> ({writer.types(op.results)})"
         if body.args[0].element.name != "index":
             text += f" : {body.args[0].type}"
-        return f"{text} {writer.region(body, 'scf.yield')}"
+        return f"{text} {writer.region(body, 'scf.yield', yields=op.results)}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +94,9 @@ class If(Kind):
 
     def write(self, op: Op, writer: Writer) -> str:
         arrow = f" -> ({writer.types(op.results)})" if op.results else ""
-        then, otherwise = (writer.region(block, "scf.yield") for block in op.regions)
+        then, otherwise = (
+            writer.region(block, "scf.yield", yields=op.results) for block in op.regions
+        )
         return f"{writer.value(op.operands[0])}{arrow} {then} else {otherwise}"
 
 
@@ -114,11 +117,12 @@ class While(Kind):
 
     def write(self, op: Op, writer: Writer) -> str:
         before, after = op.regions
+        forwarded = before.results[0], *after.args
         return (
             f"({_assignments(before.args, op.operands, writer)})"
             f" : ({writer.types(before.args)}) -> ({writer.types(op.results)})"
-            f" {writer.region(before, 'scf.condition')}"
-            f" do {writer.region(after, 'scf.yield', label=True)}"
+            f" {writer.region(before, 'scf.condition', yields=forwarded)}"
+            f" do {writer.region(after, 'scf.yield', label=True, yields=before.args)}"
         )
 
 
@@ -143,8 +147,9 @@ class Call(Kind):
         return self.results
 
     def write(self, op: Op, writer: Writer) -> str:
-        types = f"({writer.types(op.operands)}) -> ({writer.types(op.results)})"
-        return f"{writer.symbol(self.callee)}({writer.values(op.operands)}) : {types}"
+        passed = writer.passed_as(op.operands, self.arguments)
+        types = f"({writer.types(passed)}) -> ({writer.types(op.results)})"
+        return f"{writer.symbol(self.callee)}({writer.values(passed)}) : {types}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,7 +199,7 @@ class GlobalStore(Kind):
         return []
 
     def write(self, op: Op, writer: Writer) -> str:
-        (value,) = op.operands
+        (value,) = writer.passed_as(op.operands, [writer.globals[self.symbol]])
         return f"{writer.value(value)}, {writer.symbol(self.symbol)} : {writer.type(value.type)}"
 
 

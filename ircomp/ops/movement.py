@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from ircomp.errors import Error
-from ircomp.ir import Block, Kind, Op, Requirement, Size, TensorType, Type, Value, index
+from ircomp.ir import DYNAMIC, Block, Kind, Op, Requirement, Size, TensorType, Type, Value, index
 from ircomp.ops.builder import require, sizes_of, tensor_of
 from ircomp.ops.writer import Writer
 
@@ -154,6 +154,13 @@ class CollapseShape(AnyReshape):
         _check_groups(self.groups, source.shape)
         return [source.resized([index.product(source.shape[a] for a in g) for g in self.groups])]
 
+    def stated_types(self, op: Op) -> Sequence[Type]:
+        """To MLIR, zero times a dynamic extent is dynamic."""
+        shape = op.operands[0].shape
+        is_static = [all(isinstance(shape[axis], int) for axis in group) for group in self.groups]
+        stated = [n if static else DYNAMIC for n, static in zip(op.result.shape, is_static)]
+        return [op.result.tensor.resized(stated)]
+
     def write(self, op: Op, writer: Writer) -> str:
         source = writer.value(op.operands[0])
         return f"{source} {_groups_text(self.groups)} {_types_text(op, 'into', writer)}"
@@ -267,8 +274,11 @@ class InsertSlice(AnySlice):
         yield from _same_sizes(sizes, op.operands[0].shape, "the source does not have those sizes")
 
     def write(self, op: Op, writer: Writer) -> str:
-        small = writer.value(op.operands[0])
-        return f"{small} into {self.window_text(op, writer)} {_types_text(op, 'into', writer)}"
+        source, large = op.operands[:2]
+        window = source.tensor.resized(self.kept(sizes_of(self.lists(op.operands)[1])))
+        (small,) = writer.passed_as([source], [window])
+        types = f"{writer.type(small.type)} into {writer.type(large.type)}"
+        return f"{writer.value(small)} into {self.window_text(op, writer)} : {types}"
 
 
 # Padding and concatenation

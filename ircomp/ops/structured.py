@@ -134,6 +134,9 @@ class Generic(Kind):
                     yield Requirement.at_most(0, low * runs, message)
                     yield Requirement.at_most((high + 1) * runs, extent * runs, message)
 
+    def stated_types(self, op: Op) -> Sequence[Type]:
+        return [out.type for out in op.operands[self.inputs :]]
+
     def write(self, op: Op, writer: Writer) -> str:
         ins, outs = op.operands[: self.inputs], op.operands[self.inputs :]
         operands = [f"ins({writer.typed(ins)})" if ins else "", f"outs({writer.typed(outs)})"]

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from ircomp.ir import (
+    DYNAMIC,
     INDEX,
     AffineMap,
     Array,
@@ -46,13 +49,22 @@ def _nested_text(element: ScalarType, data: Array) -> str:
     return f"[{', '.join(_nested_text(element, data[n, ...]) for n in range(len(data)))}]"
 
 
+def _loosened(value: Value, stated: Type) -> Value:
+    """A stand-in that is dynamic wherever ``stated`` is, or ``value`` if that is so already."""
+    pairs = list(zip(value.shape, stated.shape))
+    if not any(isinstance(own, int) and not isinstance(other, int) for own, other in pairs):
+        return value
+    return Value(value.tensor.resized([own if isinstance(n, int) else DYNAMIC for own, n in pairs]))
+
+
 class Writer:
     """With ``elide``, large constants are left out, and the text is for reading only."""
 
-    def __init__(self, elide: bool = False) -> None:
-        self.elide = elide
+    def __init__(self, globals: Mapping[str, Type], elide: bool = False) -> None:
+        self.globals, self.elide = globals, elide
         self.aliases: dict[str, str] = {}
         self.names: dict[Value, str] = {}
+        self._stand_ins: dict[Value, str] = {}
         self._alias_counts: dict[str, int] = {}
         self._taken: dict[str, int] = {}
         self._depth = 0
@@ -78,7 +90,7 @@ class Writer:
         return self.names[value]
 
     def value(self, value: Value) -> str:
-        return self.names.get(value) or self.define(value)
+        return self.names.get(value) or self._stand_ins.get(value) or self.define(value)
 
     def values(self, values: Sequence[Value]) -> str:
         return ", ".join(map(self.value, values))
@@ -150,6 +162,19 @@ class Writer:
             self._written[key] = self._unique(hint)
             self._lines.append(self._line(f"{self._written[key]} = {text}"))
         return self._written[key]
+
+    def _cast(self, source: Value, result: Value) -> str:
+        return f"tensor.cast {self.typed([source])} to {self.type(result.type)}"
+
+    def passed_as(self, values: Sequence[Value], types: Sequence[Type]) -> list[Value]:
+        """Stand-ins for where MLIR wants equal types, but ircomp knows more static extents. The
+        casts that define them are read as nothing."""
+        passed = list(map(_loosened, values, types))
+        for value, loose in zip(values, passed):
+            if loose is not value:
+                cast = partial(self._cast, value, loose)
+                self._stand_ins[loose] = self._once((value, loose.type), "", cast)
+        return passed
 
     def _dim(self, tensor: Value, axis: int) -> str:
         def op() -> str:
@@ -224,7 +249,17 @@ class Writer:
         return "  " * self._depth + text + "\n"
 
     def op(self, op: Op) -> str:
-        results = ", ".join(map(self.define, op.results))
+        """One op, and a cast for each result of which ircomp knows more than MLIR infers."""
+        stated = tuple(map(_loosened, op.results, op.kind.stated_types(op)))
+        if stated == op.results:
+            return self._op(op, ", ".join(map(self.define, op.results)))
+        pairs = [(loose, own) for loose, own in zip(stated, op.results) if loose is not own]
+        self._stand_ins |= {loose: self._unique("") for loose, _ in pairs}
+        lines = [self._op(replace(op, results=stated), self.values(stated))]
+        lines += [f"{self.define(own)} = {self._cast(loose, own)}" for loose, own in pairs]
+        return ("\n" + "  " * self._depth).join(lines)
+
+    def _op(self, op: Op, results: str) -> str:
         text = op.kind.write(op, self)
         name = op.kind.name
         if name == "tensor.dim":
@@ -254,7 +289,10 @@ class Writer:
         typed = zip(args, self._labelled(args, labels))
         return ", ".join(f"{self.define(arg)}: {type}" for arg, type in typed)
 
-    def region(self, block: Block, terminator: str, label: bool = False) -> str:
+    def region(
+        self, block: Block, terminator: str, label: bool = False, yields: Sequence[Value] = ()
+    ) -> str:
+        """``yields`` are values whose types the terminator's must have, if there is such a rule."""
         # Names may repeat in sibling regions, which keeps bodies short.
         outer = len(self._taken)
         counts = {hint: self._taken.get(hint) for hint in ("", *self._hints(block))}
@@ -267,9 +305,10 @@ class Writer:
             text = self.op(op)
             lines.append(self._line(text))
             self._in_scope.update(op.results)
+        results = self.passed_as(block.results, [value.type for value in yields or block.results])
         self._in_scope.difference_update(block.args, *(op.results for op in block.ops))
         self._lines, self._written = around
-        lines.append(self._line(self._terminator(terminator, block.results)))
+        lines.append(self._line(self._terminator(terminator, results)))
         self._depth -= 1
         while len(self._taken) > outer:
             self._taken.popitem()
@@ -300,16 +339,16 @@ class Writer:
         visibility = "" if function.public else "private "
         return f"func.func {visibility}{head}{arrow} {self.region(body, 'return')}\n"
 
-    def preamble(self, module: Module) -> str:
+    def preamble(self) -> str:
         """The definitions of the aliases used so far, and of the globals."""
         variables = [
             f"util.global private mutable {self.symbol(name)} : {self.type(type)}\n"
-            for name, type in module.globals.items()
+            for name, type in self.globals.items()
         ]
         return "".join([*(f"{name} = {text}\n" for text, name in self.aliases.items()), *variables])
 
 
 def write_module(module: Module, elide: bool = False) -> str:
-    writer = Writer(elide)
+    writer = Writer(module.globals, elide)
     functions = "\n".join(map(writer.function, module.functions))
-    return writer.preamble(module) + functions
+    return writer.preamble() + functions

@@ -19,7 +19,7 @@ class Listing(Writer):
     """Each function and op, with the names that its values have in the whole module's text."""
 
     def __init__(self, module: Module) -> None:
-        super().__init__(elide=True)
+        super().__init__(module.globals, elide=True)
         self.module = module
         self.ops: dict[Op, str] = {}
         self.functions = {function.name: self.function(function) for function in module.functions}
@@ -32,7 +32,7 @@ class Listing(Writer):
 
     @property
     def text(self) -> str:
-        return self.preamble(self.module) + "\n".join(self.functions.values())
+        return self.preamble() + "\n".join(self.functions.values())
 
     def expanded(self, text: str) -> str:
         return _ALIAS.sub(lambda name: self.expanded(self._definitions.get(name[0], "")), text)

@@ -39,7 +39,7 @@ class Case:
         return next(function for function in self.module.functions if function.name == "main")
 
     def calls_text(self) -> str:
-        writer = Writer()
+        writer = Writer(self.module.globals)
         names = [writer.define(arg) for arg in self.main.body.args]
         if not self.later:
             return _arguments_text(names, self.arguments)

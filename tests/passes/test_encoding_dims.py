@@ -1,10 +1,9 @@
 """The dynamic dims that IREE wants on the ops that set and unset encodings."""
 
 import re
-import subprocess
-import sys
 
 import pytest
+from iree_tools import iree_opt
 from sketch import Sketch
 
 import ircomp
@@ -48,11 +47,7 @@ def test_moved_encodings_keep_a_dim_for_each_dynamic_loop(last):
 
 @pytest.mark.parametrize("last", ["set-encoding", "fuse-encodings"])
 def test_iree_accepts_the_text(last):
-    pytest.importorskip("iree.compiler")
-    tool = [sys.executable, "-m", "iree.compiler.tools.scripts.iree_opt"]
-    text = str(two_products().after(until=last))
-    done = subprocess.run(tool, input=text, text=True, capture_output=True)
-    assert done.returncode == 0 and "encoding_dims" in done.stdout, done.stderr
+    assert "encoding_dims" in iree_opt(str(two_products().after(until=last)))
 
 
 def test_text_without_the_dims_is_still_read():

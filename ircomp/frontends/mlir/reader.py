@@ -179,7 +179,9 @@ class Reader(Cursor):
             raise self.error(f"%{name} is defined twice", item)
         self.scope.values[name] = tuple(values)
         for value in values:
-            value.name = value.name or name
+            # A cast that changes nothing may give a name to what had only a number.
+            if not value.name or (value.owner and value.name.isdigit() and not name.isdigit()):
+                value.name = name
 
     def region_item(self) -> Item:
         item = self.peek()
