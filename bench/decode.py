@@ -21,10 +21,12 @@ Packaged builds for any x86-64 are several times slower, and so no fair peer.
 
 import argparse
 import ctypes
+import gc
 import itertools
 import json
 import math
 import multiprocessing
+import os
 import re
 import runpy
 import subprocess
@@ -258,6 +260,11 @@ def kibibytes(field: str) -> int:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(function, *arguments).result()
+
+
 def peak_bytes(library: Path, threads: int, prompt: int, total: int) -> int:
     """Prompts of that many tokens follow each other, and single tokens end the sequence."""
     engine, tokens = loaded(library, threads), np.arange(total) % 256
@@ -280,21 +287,33 @@ def memory(args: argparse.Namespace) -> dict[str, Any]:
     cache, library = each * args.tokens, compiled(args.folder)
     row: dict[str, Any] = {"weights_mib": weights >> 20, "cache_mib": cache >> 20, "passed": True}
     for name, prompt in (("prompts_of_128", PROMPT), ("one_prompt", args.tokens)):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            peak = fresh.submit(peak_bytes, library, args.threads, prompt, args.tokens).result()
+        peak = in_fresh_process(peak_bytes, library, args.threads, prompt, args.tokens)
         row[name] = {"peak_mib": peak >> 20, "ratio": round(peak / (weights + cache), 3)}
         row["passed"] &= peak <= 1.15 * (weights + cache)
     return row
 
 
-def leaks(args: argparse.Namespace) -> dict[str, Any]:
-    import onnx
+class MallocInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`, whose ninth field counts the free bytes."""
 
-    llama = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "llama.py"))
-    with tempfile.TemporaryDirectory() as folder:
-        model = llama["random_model"](layers=2, width=128, heads=4, shared=2, vocabulary=256)
-        onnx.save(llama["decoder"](*model), Path(folder, "model.onnx"))
-        engine = loaded(compiled(Path(folder)), args.threads)
+    _fields_ = (
+        ("before", ctypes.c_size_t * 8),
+        ("free", ctypes.c_size_t),
+        ("top", ctypes.c_size_t),
+    )
+
+
+def bytes_held() -> dict[str, int]:
+    """`allocated` leaves out the free part of the heap, in which a small leak would hide."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = MallocInfo
+    gc.collect()
+    allocated = (kibibytes("VmSize") << 10) - mallinfo().free
+    return {"resident": kibibytes("VmRSS") << 10, "allocated": allocated}
+
+
+def growth_over(library: Path, threads: int, least_steps: int) -> dict[str, Any]:
+    engine = loaded(library, threads)
     rng, longest = np.random.default_rng(0), 400
     tokens = rng.integers(256, size=longest)
 
@@ -311,14 +330,26 @@ def leaks(args: argparse.Namespace) -> dict[str, Any]:
         sequence(prompt, longest)
     for _ in range(20):  # Python's own heap settles too.
         any_sequence()
-    before, steps, resets = {field: kibibytes(field) for field in ("VmRSS", "VmSize")}, 0, 0
-    while steps < args.steps:
+    before, steps, resets = bytes_held(), 0, 0
+    while steps < least_steps:
         steps += any_sequence()
         resets += 1
-    growth = {field: kibibytes(field) - start for field, start in before.items()}
-    # Python's own heap may move by a little. A leak of 32 bytes a step would exceed this.
-    passed = max(growth.values()) << 10 < 32 * steps
-    return {"steps": steps, "resets": resets, "growth_kib": growth, "passed": passed}
+    growth = {name: size - before[name] for name, size in bytes_held().items()}
+    # Bounded caches still fill by a little. The smallest leak, one block a step, is 32 bytes.
+    passed = growth["allocated"] < 16 * steps and growth["resident"] < 32 * steps
+    return {"steps": steps, "resets": resets, "growth_bytes": growth, "passed": passed}
+
+
+def leaks(args: argparse.Namespace) -> dict[str, Any]:
+    import onnx
+
+    llama = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "llama.py"))
+    # Python's own allocator grows by a mebibyte at a time, and does not say how much is free.
+    os.environ["PYTHONMALLOC"] = "malloc"
+    with tempfile.TemporaryDirectory() as folder:
+        model = llama["random_model"](layers=2, width=128, heads=4, shared=2, vocabulary=256)
+        onnx.save(llama["decoder"](*model), Path(folder, "model.onnx"))
+        return in_fresh_process(growth_over, compiled(Path(folder)), args.threads, args.steps)
 
 
 def main() -> int:
