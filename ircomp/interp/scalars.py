@@ -103,7 +103,8 @@ _TRANSCENDENTAL: dict[str, Callable[..., Any]] = {
     **{n: getattr(np, n) for n in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")},
     **{n: getattr(np, n) for n in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "cbrt")},
     "erf": np.frompyfunc(math.erf, 1, 1), "erfc": np.frompyfunc(math.erfc, 1, 1),
-    "powf": np.power, "fma": _fused,
+    # np.power takes a scalar exponent of 0.5 as a square root, which differs at -0.0 and -inf.
+    "powf": np.float_power, "fma": _fused,
 }  # fmt: skip
 _FLOAT: dict[str, Callable[..., Any]] = {
     "addf": np.add, "subf": np.subtract, "mulf": np.multiply, "divf": np.divide, "remf": np.fmod,

@@ -212,6 +212,28 @@ def test_literal_operands():
     check(cases, "host")
 
 
+@pytest.mark.parametrize("type", [F32, F64, BF16])
+def test_the_interpreter_raises_to_one_half_as_pow_does(type):
+    bases = [-math.inf, -0.0, 4.0]
+    operands = [np.array(bases, type.dtype), np.array(0.5, type.dtype)]
+    got = evaluate(Scalar("math.powf"), (type, type), operands)
+    assert got.tobytes() == np.array([math.pow(x, 0.5) for x in bases], type.dtype).tobytes()
+
+
+def test_the_interpreter_takes_a_scalar_as_it_takes_an_array_of_it():
+    edges = [0.0, -0.0, 0.5, -0.5, 1, -1, 2, 3, np.inf, -np.inf, np.nan]
+    for kind, types in uses_of(F32, F64):
+        if types in ((F32, F32), (F64, F64)) and kind.op != "complex.create":
+            xs = np.array(edges, types[0].dtype)
+            for x, order in itertools.product(xs, (1, -1)):
+                one, many = (
+                    evaluate(kind, types, [xs, other][::order]).astype(np.float64)
+                    for other in (np.asarray(x), np.full_like(xs, x))
+                )
+                np.testing.assert_allclose(one, many, rtol=1e-15, err_msg=f"{kind.op} {x}")
+                assert (np.signbit(one) == np.signbit(many))[one == 0].all(), (kind.op, x)
+
+
 def test_small_literal_powers_are_products():
     for op, type in [("math.powf", F32), ("math.powf", F16), ("math.fpowi", I64)]:
         types = (F32 if type is I64 else type, type)
