@@ -61,3 +61,26 @@ def test_a_product_of_constants_that_are_repeated_over_a_dynamic_batch_is_not_ru
     ]
     model = model_of(steps, inputs, ["y"], constants, dims={"x": ["batch", 20, 24]})
     assert [dispatch.kind for dispatch in dispatches_of(model, inputs)] == ["elementwise"]
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (5, 2), (5, 3), (9, 40)])
+def test_a_factor_that_is_repeated_for_a_group_of_heads(rows, columns):
+    module = ircomp.parse("""
+    func.func @main(%q: tensor<6x?x64xf32>, %k: tensor<?x?x64xf32>, %sum: tensor<6x?x?xf32>)
+        -> tensor<6x?x?xf32> {
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %groups = tensor.dim %k, %c0 : tensor<?x?x64xf32>
+      %keys = tensor.dim %k, %c1 : tensor<?x?x64xf32>
+      %empty = tensor.empty(%groups, %keys) : tensor<?x3x?x64xf32>
+      %repeated = linalg.broadcast ins(%k : tensor<?x?x64xf32>)
+        outs(%empty : tensor<?x3x?x64xf32>) dimensions = [1]
+      %heads = tensor.collapse_shape %repeated [[0, 1], [2], [3]]
+        : tensor<?x3x?x64xf32> into tensor<?x?x64xf32>
+      %y = linalg.batch_matmul_transpose_b ins(%q, %heads : tensor<6x?x64xf32>, tensor<?x?x64xf32>)
+        outs(%sum : tensor<6x?x?xf32>) -> tensor<6x?x?xf32>
+      return %y : tensor<6x?x?xf32>
+    }""")
+    q, k, start = normal(6, rows, 64), normal(2, columns, 64), normal(6, rows, columns)
+    expected = start + q @ k.repeat(3, axis=0).transpose(0, 2, 1)
+    assert_same([ircomp.compile(module)["main"](q, k, start)], [expected], 1e-5)

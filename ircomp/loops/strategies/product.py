@@ -50,6 +50,11 @@ class Product:
 
     def _factor(self, number: int, replaced: Mapping[Leaf, Size]) -> Node:
         element = self._operand(number, replaced)
+        # A variable that the ranges of the loops cancel may come back once another is replaced.
+        # The factor does not depend on it, so no strategy has to give it a value.
+        needed = nodes.dependencies(self._operand(number, {})) | index.leaves(*replaced.values())
+        if cancelled := nodes.dependencies(element) & index.leaves(*self.stage.point) - needed:
+            element = self._operand(number, {**replaced, **dict.fromkeys(cancelled, 0)})
         return converted(element, self.instruction.operand, self._unsigned[number])
 
     def lhs(self, replaced: Mapping[Leaf, Size] | None = None) -> Node:
