@@ -5,11 +5,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 from ircomp.errors import Error
 from ircomp.ir import Block, Function, Module, Op, TensorType, Value
 from ircomp.ir.core import INITIALIZER
 from ircomp.ir.types import unencoded
+from ircomp.lib.formula import Term
 from ircomp.ops import build
 from ircomp.ops.control import Call, Dispatch, For, GlobalLoad, GlobalStore, If, While
 from ircomp.ops.rewrite import Rewriter
@@ -17,6 +19,8 @@ from ircomp.passes.common import inline_call
 
 #: The global of a ``--state`` pair is called after its argument, behind this.
 PAIR_PREFIX = "state."
+#: What a path through a block may do to the globals, from least to most.
+_NOTHING, _LOADS, _STORES = range(3)
 
 
 def other_sizes(name: str) -> str:
@@ -33,6 +37,7 @@ class _Threader(Rewriter):
         self.current = dict[str, Value]()
         self.functions = {function.name: function for function in module.functions}
         self.stores: dict[Block, list[str]] = {}
+        self.least_use = cache(lambda block: max(map(self._use_by, block.ops), default=_NOTHING))
 
     def stored_in(self, *blocks: Block) -> list[str]:
         for block in blocks:
@@ -44,6 +49,21 @@ class _Threader(Rewriter):
         if isinstance(op.kind, Call):
             return self.stored_in(self.functions[op.kind.callee].body)
         return [op.kind.symbol] if isinstance(op.kind, GlobalStore) else self.stored_in(*op.regions)
+
+    def _use_by(self, op: Op) -> int:
+        """What the op does to the globals on the path where it does least."""
+        match op.kind:
+            case GlobalLoad():
+                return _LOADS
+            case GlobalStore():
+                return _STORES
+            case Call():
+                return self.least_use(self.functions[op.kind.callee].body)
+            case If():
+                return min(map(self.least_use, op.regions))
+            case While() | Dispatch():
+                return self.least_use(op.regions[0])
+        return _NOTHING
 
     def visit(self, op: Op) -> Sequence[Value]:
         operands = self.mapped(op.operands)
@@ -57,13 +77,17 @@ class _Threader(Rewriter):
                 return inline_call(self, self.functions[kind.callee], operands)
             case Dispatch():
                 return self.body(op.regions[0], [])
-        names = self.stored_in(*op.regions)
-        if not names:
+        names, blocks = self.stored_in(*op.regions), op.regions
+        if isinstance(kind, If) and self.least_use(blocks[0]) > self.least_use(blocks[1]):
+            # The first arm's buffers become the results', and the other arm has to move its tensors
+            # there. A call that fails is harmless only if it has not moved the state.
+            operands, blocks = [(~Term(self, operands[0])).value], blocks[::-1]
+        elif not names:
             return self.copy(op)
         if not isinstance(kind, For | While | If):
             raise Error(f"{kind.name} cannot store to a global", op.location)
         carried = [] if isinstance(kind, If) else names
-        regions = [self._passing(region, carried, names) for region in op.regions]
+        regions = [self._passing(region, carried, names) for region in blocks]
         results = self.add(kind, [*operands, *(self.current[name] for name in carried)], regions)
         self.current.update(zip(names, results[len(op.results) :]))
         return results[: len(op.results)]
