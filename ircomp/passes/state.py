@@ -65,6 +65,12 @@ class _Threader(Rewriter):
                 return self.least_use(op.regions[0])
         return _NOTHING
 
+    def _disturbance(self, arm: Block) -> tuple[int, int]:
+        """Least for an arm that leaves the globals alone, or that only hands on what they hold."""
+        inner = {value for op in arm.ops for value in op.results}
+        handed_on = self.mapped([value for value in arm.results if value not in inner])
+        return self.least_use(arm), -len(set(self.current.values()).intersection(handed_on))
+
     def visit(self, op: Op) -> Sequence[Value]:
         operands = self.mapped(op.operands)
         match kind := op.kind:
@@ -78,7 +84,7 @@ class _Threader(Rewriter):
             case Dispatch():
                 return self.body(op.regions[0], [])
         names, blocks = self.stored_in(*op.regions), op.regions
-        if isinstance(kind, If) and self.least_use(blocks[0]) > self.least_use(blocks[1]):
+        if isinstance(kind, If) and self._disturbance(blocks[0]) > self._disturbance(blocks[1]):
             # The first arm's buffers become the results', and the other arm has to move its tensors
             # there. A call that fails is harmless only if it has not moved the state.
             operands, blocks = [(~Term(self, operands[0])).value], blocks[::-1]

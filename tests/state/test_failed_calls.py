@@ -18,6 +18,12 @@ BRANCHES = {
     "else": f"scf.if %skip {{ }} else {{ {UPDATE} }}",
     "nested": f"scf.if %ok {{ scf.if %add {{ {UPDATE} }} }} else {{ scf.if %add {{ {UPDATE} }} }}",
     "called": f"scf.if %add {{ func.call @add(%x, %one) : ({T}, tensor<f32>) -> () }}",
+    "handed on": f"""{LOAD}
+        %y = scf.if %add -> {T} {{
+          %ones = linalg.broadcast ins(%one : tensor<f32>) outs(%x : {T}) dimensions = [0]
+          %sum = arith.addf %old, %ones : {T}
+          scf.yield %sum : {T} }} else {{ scf.yield %old : {T} }}
+        util.global.store %y, @kept : {T}""",
     "returned": f"""%y = scf.if %add -> {T} {{ {UPDATE}
         scf.yield %sum : {T} }} else {{ scf.yield %x : {T} }}""",
 }
