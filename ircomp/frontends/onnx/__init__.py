@@ -30,4 +30,4 @@ def read(source: str | os.PathLike[str] | ModelProto, dims: Mapping[str, int]) -
     """``dims`` fixes dynamic dims of the inputs, by name."""
     if isinstance(source, ModelProto):
         return read_model(source, "<model>", None, dims)
-    return read_model(load_model(source), os.fspath(source), Path(source).parent, dims)
+    return read_model(load_model(source), os.fspath(source), Path(source), dims)

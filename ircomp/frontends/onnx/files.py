@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from ircomp.errors import Error
@@ -72,17 +73,56 @@ def load_model(path: str | os.PathLike[str]) -> ModelProto:
         raise Error(f"{path} is truncated or damaged, or it is not an ONNX model") from None
 
 
-def _external_bytes(tensor: TensorProto, folder: Path | None, size: int) -> Array:
-    fields = {entry.key: as_text(entry.value) for entry in tensor.external_data}
-    location = PurePosixPath(fields.get("location", "").replace("\\", "/"))
-    if folder is None:
+def _external_fields(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: as_text(entry.value) for entry in tensor.external_data}
+
+
+def _location(tensor: TensorProto) -> PurePosixPath:
+    return PurePosixPath(_external_fields(tensor).get("location", "").replace("\\", "/"))
+
+
+def _stored_tensors(message: Message) -> Iterator[TensorProto]:
+    """At any depth: in initializers, attributes, subgraphs and functions."""
+    if isinstance(message, TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for inner in [value] if isinstance(value, Message) else value:
+                yield from _stored_tensors(inner)
+
+
+def external_files(model_path: str | os.PathLike[str]) -> list[Path]:
+    """The files that a model names as its external data. Links are not resolved."""
+    tensors = _stored_tensors(load_model(model_path))
+    locations = {_location(x) for x in tensors if x.data_location == TensorProto.EXTERNAL}
+    return [Path(model_path).parent / location for location in sorted(locations)]
+
+
+def _external_path(tensor: TensorProto, model_path: Path | None) -> Path:
+    """A model must not get at other files of the user. In the Hugging Face cache, both the model
+    and its data are links into one folder of blobs."""
+    location = _location(tensor)
+    if model_path is None:
         raise Error(f"its external data in {location} is not loaded: give the model's path")
+    rule = "external data must be in the model's folder or below"
     require(
         not location.is_absolute() and ".." not in location.parts,
-        f"external data must be in the model's folder or below, which {location} is not",
+        f"{rule}, which {location} is not",
     )
-    path, offset = folder / location, int(fields.get("offset", 0))
-    require(path.is_file(), f"its external data is missing: there is no file {path}")
+    path = model_path.parent / location
+    target = Path(os.path.realpath(path))
+    folders = os.path.realpath(model_path.parent), Path(os.path.realpath(model_path)).parent
+    require(
+        any(map(target.is_relative_to, folders)), f"{rule}, but {location} is a link to {target}"
+    )
+    return path
+
+
+def _external_bytes(tensor: TensorProto, model_path: Path | None, size: int) -> Array:
+    fields = _external_fields(tensor)
+    path, offset = _external_path(tensor, model_path), int(fields.get("offset", 0))
+    require(os.path.isfile(path), f"its external data is missing: there is no file {path}")
     require(int(fields.get("length", size)) == size, f"its external data must take {size} bytes")
     try:
         with open(path, "rb") as file:
@@ -93,12 +133,12 @@ def _external_bytes(tensor: TensorProto, folder: Path | None, size: int) -> Arra
         raise Error(f"cannot read {path}: {error.strerror}") from None
 
 
-def _dense(tensor: TensorProto, folder: Path | None) -> Array:
+def _dense(tensor: TensorProto, model_path: Path | None) -> Array:
     element, _ = element_type(tensor.data_type)
     require(min(tensor.dims, default=0) >= 0, "it has a negative extent")
     if tensor.data_location == TensorProto.EXTERNAL:
         bits = 8 if element is I1 else element.bits
-        raw = _external_bytes(tensor, folder, -(-math.prod(tensor.dims) * bits // 8))
+        raw = _external_bytes(tensor, model_path, -(-math.prod(tensor.dims) * bits // 8))
         if element.bits >= 8:
             return raw.view(element.dtype).reshape(tensor.dims)
         tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw.tobytes())
@@ -108,13 +148,15 @@ def _dense(tensor: TensorProto, folder: Path | None) -> Array:
     return data.view(element.dtype)
 
 
-def read_tensor(b: Builder, tensor: TensorProto | SparseTensorProto, folder: Path | None) -> Tensor:
+def read_tensor(
+    b: Builder, tensor: TensorProto | SparseTensorProto, model_path: Path | None
+) -> Tensor:
     values = tensor.values if isinstance(tensor, SparseTensorProto) else tensor
     try:
         element, unsigned = element_type(values.data_type)
-        data = _dense(values, folder)
+        data = _dense(values, model_path)
         if isinstance(tensor, SparseTensorProto):
-            places, whole = _dense(tensor.indices, folder), np.zeros(tensor.dims, data.dtype)
+            places, whole = _dense(tensor.indices, model_path), np.zeros(tensor.dims, data.dtype)
             whole.flat[
                 places if places.ndim < 2 else np.ravel_multi_index(places.T, whole.shape)
             ] = data

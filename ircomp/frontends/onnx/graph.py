@@ -66,8 +66,8 @@ class Scope:
 
 
 class GraphReader:
-    def __init__(self, model: ModelProto, file: str, folder: Path | None) -> None:
-        self.b, self.file, self.folder = FoldingBuilder(), file, folder
+    def __init__(self, model: ModelProto, file: str, path: Path | None) -> None:
+        self.b, self.file, self.path = FoldingBuilder(), file, path
         self.functions, self.numbers = local_functions(model), itertools.count(1)
 
     def graph(self, graph: GraphProto, outer: Scope, *inputs: Item) -> list[Item]:
@@ -75,9 +75,9 @@ class GraphReader:
         require(len(inputs) == len(declared), f"expected a graph with {len(inputs)} inputs")
         scope.values.update(zip((value.name for value in declared), inputs))
         for tensor in graph.initializer:
-            scope.define(tensor.name, read_tensor(self.b, tensor, self.folder))
+            scope.define(tensor.name, read_tensor(self.b, tensor, self.path))
         for sparse in graph.sparse_initializer:
-            scope.define(sparse.values.name, read_tensor(self.b, sparse, self.folder))
+            scope.define(sparse.values.name, read_tensor(self.b, sparse, self.path))
         self._nodes(graph.node, scope)
         return [scope[value.name] for value in graph.output]
 
@@ -180,7 +180,7 @@ class GraphReader:
             case AttributeProto.STRINGS:
                 return list(map(as_text, value))
             case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
-                return read_tensor(self.b, value, self.folder)
+                return read_tensor(self.b, value, self.path)
             case AttributeProto.GRAPH:
                 return Subgraph(partial(self.graph, value, scope))
         return value

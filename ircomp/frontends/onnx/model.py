@@ -81,11 +81,9 @@ def _main(model: ModelProto, reader: GraphReader, dims: Mapping[str, int]) -> Fu
     return Function("main", block, True, b.location, False, tuple(labels), tuple(result_labels))
 
 
-def read_model(
-    model: ModelProto, file: str, folder: Path | None, dims: Mapping[str, int]
-) -> Module:
-    """``file`` stands for the model in messages, and ``folder`` holds its external data."""
-    reader = GraphReader(model, file, folder)
+def read_model(model: ModelProto, file: str, path: Path | None, dims: Mapping[str, int]) -> Module:
+    """``file`` stands for the model in messages, and its external data is found from ``path``."""
+    reader = GraphReader(model, file, path)
     reader.b.location = Location(file, 0, 0)
     try:
         is_whole = model.graph.output and model.opset_import

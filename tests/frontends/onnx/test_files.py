@@ -11,6 +11,7 @@ from commands import command
 from onnx_models import model_of, node
 
 import ircomp
+from ircomp.frontends.onnx.files import external_files
 
 X = np.arange(4, dtype=np.float32)
 WEIGHTS = np.float32([10, 20, 30, 40])
@@ -106,6 +107,51 @@ def test_links_as_a_hub_cache_has_them():
     os.symlink("../blobs/1", "w")
     os.symlink("../blobs/2", "m.onnx")
     assert result() == [10, 21, 32, 43]
+
+
+@pytest.mark.parametrize(
+    ("location", "link", "target"),
+    [
+        ("w", "w", "../private/w"),
+        ("w", "w", "hop"),
+        ("data/w", "data", "../private"),
+        ("up/private/w", "up", ".."),
+        ("w", "w", "../model-2/w"),
+    ],
+)
+def test_links_out_of_the_folder_are_refused(location, link, target, tmp_path):
+    data = save_external(adding(), location=location)
+    for other in ("private", "model-2"):
+        (tmp_path / other).mkdir()
+        (tmp_path / other / "w").write_bytes(data)
+    os.symlink(tmp_path / "private" / "w", "hop")
+    os.symlink(target, link)
+    assert f"must be in the model's folder or below, but {location} is a link to" in complaint()
+
+
+def test_links_within_the_folder_and_to_the_folder():
+    os.mkdir("data")
+    Path("data/real").write_bytes(save_external(adding(), location="w"))
+    os.symlink("data/real", "w")
+    os.symlink("model", "../alias")
+    assert result() == result("../alias/m.onnx") == [10, 21, 32, 43]
+
+
+def test_a_loop_of_links_is_missing_data():
+    save_external(adding(), location="w")
+    os.symlink("w", "w")
+    assert "its external data is missing" in complaint()
+
+
+def test_external_files_are_listed_at_any_depth():
+    value = onnx.numpy_helper.from_array(WEIGHTS, "inner")
+    outputs = [onnx.ValueInfoProto(name="k")]
+    branch = onnx.helper.make_graph([node("Constant", "", "k", value=value)], "b", [], outputs)
+    nodes = [node("If", "c", "y", then_branch=branch, else_branch=branch)]
+    model = model_of(nodes, {"c": np.array(True)}, ["y"], {"w": WEIGHTS})
+    apart = {"all_tensors_to_one_file": False, "size_threshold": 0, "convert_attribute": True}
+    onnx.save(model, "m.onnx", save_as_external_data=True, **apart)
+    assert external_files("../model/m.onnx") == [Path("../model/inner"), Path("../model/w")]
 
 
 def test_external_data_beyond_two_gigabytes():
