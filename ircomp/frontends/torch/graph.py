@@ -31,8 +31,6 @@ _IMMATERIAL = (
     "dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit",
     "sparse_grad", "stable", "out_int32",
 )  # fmt: skip
-#: What a reader raises for arguments that it was not written for.
-_MISFITS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
 def source_line(meta: Mapping[str, Any]) -> str:
@@ -133,9 +131,9 @@ class GraphReader:
             result = self._node(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__))
         except Error as error:
             raise Unsupported(error.message, error.location or self.b.location) from None
-        except _MISFITS as error:
-            message = f"these arguments are not supported ({error})"
-            raise Unsupported(message, self.b.location) from error
+        except Exception as error:
+            error.add_note(f"This is a fault of ircomp, which was reading {self.b.location}")
+            raise
         if isinstance(result, Tensor) and not result.value.name:
             result.value.name = printable_name(node.name)
         return result

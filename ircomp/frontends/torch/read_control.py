@@ -22,8 +22,8 @@ Subgraph: TypeAlias = Callable[..., list[Any]]
 
 
 def _arithmetic(name: str, *operands: Any, node: Node) -> Number:
-    is_listed = isinstance(operands[0], list | tuple)
-    return calculate(node.b, name, *(operands[0] if is_listed else operands))
+    given = operands[0] if isinstance(operands[0], list | tuple) else operands
+    return calculate(node.b, name, *(x for x in given if x is not None))  # As in round(x, None).
 
 
 for _name in OPERATIONS:
