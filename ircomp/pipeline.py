@@ -73,8 +73,6 @@ TARGET_PASSES = [
     _plain("plan-memory", "give each tensor a buffer, by liveness", assign_buffers),
 ]
 PASSES = [*PORTABLE_PASSES, *TARGET_PASSES]
-#: Names that are still accepted, each with the pass after which it stood. They change nothing.
-_RETIRED = {"sink-packs": "evaluate-constants"}
 
 
 def tile_and_fuse(tile: Sequence[int] | None = None) -> Pass:
@@ -96,8 +94,6 @@ Progress = Callable[[str], None]
 def find_pass(name: str, tile: Sequence[int] | None = None) -> Pass:
     """``tile`` is for ``tile-and-fuse``."""
     known = {entry.name: entry for entry in (*PASSES, *OTHER_PASSES, tile_and_fuse(tile))}
-    if name in _RETIRED:
-        return _plain(name, "retired", lambda module: module)
     if name not in known:
         raise Error(f"unknown pass '{name}': the passes are {', '.join(known)}")
     return known[name]
@@ -105,7 +101,6 @@ def find_pass(name: str, tile: Sequence[int] | None = None) -> Pass:
 
 def passes_until(name: str) -> list[Pass]:
     """The default pipeline, up to and including ``name``."""
-    name = _RETIRED.get(name, name)
     if find_pass(name) not in PASSES:
         raise Error(f"{name} is not in the default pipeline: name it in a list of passes")
     return PASSES[: PASSES.index(find_pass(name)) + 1]

@@ -81,7 +81,7 @@ def test_printing_parts():
 
 
 def test_layouts_follow_the_target():
-    lines = ["layout %b", "until sink-packs", "target x86-64", "layout %b"]
+    lines = ["layout %b", "until evaluate-constants", "target x86-64", "layout %b"]
     before, after = re.findall(r"tiles of 1x(\d+)", session(*lines, file=EXAMPLES / "matmul.ir"))
     assert int(before) % 8 == 0 and int(after) % 4 == 0 and int(after) < int(before)
 
@@ -90,7 +90,7 @@ def test_run_compares_with_the_original(tmp_path):
     np.save(tmp_path / "x.npy", np.float32([[1, 2, 3, 4]]))
     run = f"run {tmp_path}/x.npy"
     change = "py module = ircomp.parse(str(module).replace('addf', 'subf'))"
-    out = session("target host", "until sink-packs", run, change, run)
+    out = session("target host", "until evaluate-constants", run, change, run)
     assert "[[ 1.5  0.  10. ]]" in out
     assert re.findall(r": (matches|DIFFERS)", out) == ["matches"] * 2 + ["DIFFERS"] * 2
 
