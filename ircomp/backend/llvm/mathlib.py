@@ -41,6 +41,16 @@ def extreme(name: str, a: Lanes, b: Lanes | float) -> Lanes:
     return either.from_bits()
 
 
+def round_to_even(x: Lanes) -> Lanes:
+    """Without an instruction LLVM would call ``roundeven``, which musl and older glibc lack."""
+    if x.code.target.features & {"sse4.1", "neon"}:
+        return x.intrinsic("roundeven")
+    # From this on, every float is whole, so adding it does the rounding.
+    whole, size = 2.0**23 if x.scalar == "float" else 2.0**52, abs(x)
+    rounded = ((size + whole) - whole).intrinsic("copysign", x)
+    return x.where(size.op("fcmp olt", whole), rounded)
+
+
 def _clamped(x: Lanes, low: float, high: float) -> Lanes:
     return extreme("min", extreme("max", x, low), high)
 

@@ -21,7 +21,7 @@ _INTRINSICS = {
     "maxsi": "smax", "minsi": "smin", "maxui": "umax", "minui": "umin", "absf": "fabs",
     "maxnumf": "maximumnum", "minnumf": "minimumnum",
     **{name: name for name in ("ctpop", "copysign", "sqrt", "fma")},
-    **{name: name for name in ("floor", "ceil", "trunc", "round", "roundeven")},
+    **{name: name for name in ("floor", "ceil", "trunc", "round")},
 }  # fmt: skip
 #: A whole exponent up to this becomes multiplications.
 _LONGEST_PRODUCT = 64
@@ -64,6 +64,8 @@ def _float(name: str, xs: Sequence[Lanes]) -> Lanes:
     x = xs[0]
     if name in _INSTRUCTIONS:
         return x.op(_INSTRUCTIONS[name], xs[1])
+    if name == "roundeven":
+        return mathlib.round_to_even(x)
     if name in _INTRINSICS:
         return x.intrinsic(_INTRINSICS[name], *xs[1:])
     if name in ("maximumf", "minimumf"):
