@@ -50,11 +50,13 @@ def compile(
     state: Mapping[str, str] | None = None,
     cache: str | os.PathLike[str] | None = None,
     precision: str = "f32",
+    seed: int | None = None,
 ) -> Program:
     """Compile in this process, with no linker. ``threads`` defaults to the cores that the process
     may use. ``parameters`` are files of weights, or a mapping from names to arrays. ``cache``
     is a folder that keeps compiled code for later calls and other processes. ``precision`` is
-    ``f32``, which is exact, or ``bf16``, ``int8`` or ``int4``, with which contractions lose."""
+    ``f32``, which is exact, or ``bf16``, ``int8`` or ``int4``, with which contractions lose. With a
+    ``seed``, random ops give the same sequence in each context and after each reset."""
     from ircomp.backend.library import jit
     from ircomp.cache import cached, key_of
     from ircomp.pipeline import generate
@@ -64,7 +66,7 @@ def compile(
     if not targets:
         raise Error("name at least one target")
     options = Options(targets[0], tuple(targets[1:]), precision)
-    prepared = _prepared(module, parameters, state)
+    prepared = _prepared(module, parameters, state, seed)
 
     def compiled() -> Compiled:
         return jit(generate(prepared, options)[0], threads)
@@ -82,16 +84,22 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Program:
 
 
 def interpret(
-    module: Source, parameters: Parameters = None, state: Mapping[str, str] | None = None
+    module: Source,
+    parameters: Parameters = None,
+    state: Mapping[str, str] | None = None,
+    seed: int | None = None,
 ) -> Program:
     """The NumPy reference, called as a compiled program is."""
     from ircomp.interp import Interpreted
 
-    return Interpreted(_prepared(module, parameters, state))
+    return Interpreted(_prepared(module, parameters, state, seed))
 
 
-def _prepared(source: Source, parameters: Parameters, state: Mapping[str, str] | None) -> Module:
+def _prepared(
+    source: Source, parameters: Parameters, state: Mapping[str, str] | None, seed: int | None
+) -> Module:
     from ircomp.frontends.mlir.parameters import bind_parameters
+    from ircomp.passes.seed import with_seed
     from ircomp.passes.state_pairs import with_state
 
-    return with_state(bind_parameters(read(source), parameters), state)
+    return with_seed(with_state(bind_parameters(read(source), parameters), state), seed)

@@ -3,6 +3,8 @@
 import gzip
 import pickle
 import platform
+import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +13,33 @@ from commands import EXAMPLES, output
 
 import ircomp
 
-RELEASES = sorted((Path(__file__).parent / "stored").iterdir())
+STORED = Path(__file__).parent / "stored"
+RELEASES = sorted(STORED.iterdir())
 X, START = np.float32([[1, 0, 2], [0, 1, 0]]), np.float32([[10, 20], [30, 40]])
 WEIGHTS = np.float32([[1, 2], [3, 4], [5, 6]])
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+CALLER = r"""
+#include <stdio.h>
+#include "model.h"
+
+int main(void) {
+    float x[] = {1, 0, 2}, start[] = {10, 20}, y[2];
+    int64_t rows;
+    ircomp_tensor in[] = {{x, {1, 3}}, {start, {1, 2}}}, out[] = {{y, {0}}, {&rows, {0}}};
+    model_context *context = model_context_create(2);
+    if (model_interface_version() != IRCOMP_INTERFACE_VERSION) return 1;
+    if (model_shapes_main(context, in, out) || model_call_main(context, in, out)) return 2;
+    in[0].sizes[0] = in[1].sizes[0] = 0;
+    if (model_call_main(context, in, out) < 1) return 3;
+    printf("%g %g %s", y[0], y[1], model_context_error(context));
+    model_context_destroy(context);
+    return 0;
+}
+"""
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request):
+    return request.param
 
 
 def contents(release, name):
@@ -51,6 +76,16 @@ def test_pickled_programs(release):
     check_machine_code(lambda: pickle.loads(contents(release, "function.pickle")))
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it was compiled for x86-64")
+def test_a_pickled_program_with_state():
+    program = pickle.loads(contents(STORED / "bd42a04", "stateful.pickle"))
+    assert [program["add"](np.int32([1, 2])).tolist() for _ in "ab"] == [[101, 102], [102, 104]]
+    program.reset()
+    assert program["add"](np.int32([0, 0])).tolist() == [100, 100]
+    with pytest.raises(ircomp.Error, match="compile it again"):
+        program.cancel()
+
+
 def test_library(release, tmp_path):
     (tmp_path / "old.so").write_bytes(contents(release, "library.so"))
     check_machine_code(lambda: ircomp.load(tmp_path / "old.so")["main"])
@@ -61,6 +96,16 @@ def test_library(release, tmp_path):
         return context["main"]
 
     check_machine_code(in_a_new_context)
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not installed")
+def test_a_caller_with_the_old_header_calls_a_new_library(release, tmp_path):
+    output("compile", release / "fuse-encodings.ir", "-o", tmp_path / "model.so")
+    (tmp_path / "model.h").write_bytes(contents(release, "library.h"))
+    (tmp_path / "caller.c").write_text(CALLER)
+    subprocess.run(["gcc", "caller.c", "./model.so", "-o", "caller"], cwd=tmp_path, check=True)
+    printed = subprocess.check_output("./caller", cwd=tmp_path, text=True)
+    assert printed.startswith("21 34 ") and printed.endswith("there are no rows")
 
 
 def test_tuning_file(release):

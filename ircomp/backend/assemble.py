@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ircomp.backend.generated import Generated
@@ -54,13 +54,15 @@ def describe(generated: Generated, prefix: str) -> Description:
         tuple(exports),
         tuple(map(error_fields, generated.errors)),
         generated.counters,
-        generated.state_words > 0,
+        generated.has_state,
+        can_cancel=True,
     )
 
 
 def _runtime(arch: str) -> str:
     here = Path(__file__).parent / "linux"
-    return (here / "runtime.ll").read_text() + (here / f"runtime_{arch}.ll").read_text()
+    names = "runtime.ll", "cores.ll", f"runtime_{arch}.ll"
+    return "".join((here / name).read_text() for name in names)
 
 
 def separate_runtime(arch: str) -> str:
@@ -147,9 +149,11 @@ def _interface(generated: Generated, description: Description) -> Iterator[str]:
     prefix = description.prefix
     yield f"define i32 @{prefix}_interface_version() nounwind {{ ret i32 {INTERFACE_VERSION} }}"
     yield f"define ptr @{prefix}_description() nounwind {{ ret ptr @rt.json }}"
-    yield _forwarded(f"{prefix}_context_create", "rt.context_create", "ptr", "i32")
+    yield _forwarded(f"{prefix}_context_create", "rt.context_create", "ptr", ["i32"])
     yield _forwarded(f"{prefix}_context_destroy", "rt.context_destroy", "void")
     yield _forwarded(f"{prefix}_context_reset", "rt.context_reset", "void")
+    yield _forwarded(f"{prefix}_context_cancel", "rt.context_cancel", "void")
+    yield _forwarded(f"{prefix}_context_watch", "rt.context_watch", "void", ["ptr"] * 3)
     yield _forwarded(f"{prefix}_context_error", "rt.context_error", "ptr")
     yield _forwarded(f"{prefix}_result_free", "free", "void")
     if generated.counters:
@@ -161,12 +165,13 @@ def _interface(generated: Generated, description: Description) -> Iterator[str]:
         yield from _exported(export.shapes, [entry.shapes for entry in entries], [])
 
 
-def _forwarded(symbol: str, callee: str, result: str, parameter: str = "ptr") -> str:
-    call = f"tail call {result} @{callee}({parameter} %given)"
+def _forwarded(symbol: str, callee: str, result: str, types: Sequence[str] = ("ptr",)) -> str:
+    parameters = ", ".join(f"{type} %given{n}" for n, type in enumerate(types))
+    call = f"tail call {result} @{callee}({parameters})"
     body = (
         f"{call}\n  ret void" if result == "void" else f"%result = {call}\n  ret {result} %result"
     )
-    return f"define {result} @{symbol}({parameter} %given) nounwind {{\n  {body}\n}}"
+    return f"define {result} @{symbol}({parameters}) nounwind {{\n  {body}\n}}"
 
 
 def _exported(symbol: str, variants: list[str], allocated: list[int]) -> Iterator[str]:

@@ -15,6 +15,12 @@ from ircomp.targets import Options, Target
 
 #: The status of a failed allocation. Zero is success, and status ``n`` is ``errors[n - 1]``.
 OUT_OF_MEMORY = 1
+#: The messages of the statuses that runtime.ll returns, from that one on.
+_RUNTIME_ERRORS = (
+    "out of memory",
+    "the call was cancelled",
+    "the context is in another call, or was in one when this process was forked",
+)
 #: Larger constants count as equal only if they share their memory.
 _COMPARED_BYTES = 4096
 
@@ -94,6 +100,8 @@ class Generated:
     backwards)``: calls ``i32 task(ptr closure, i64 number, ptr scratch)`` for each number below
     ``count``, with scratch memory that is the running thread's own. A single thread goes
     ``backwards`` if told to. Returns zero, or a status that some task returned.
+    ``i32 @rt.poll(ptr context, i1 true)``: zero, or the status of a call that has been cancelled.
+    ``i64 @rt.entropy(ptr context)``: new random bits.
     ``i64 @rt.clock()``: nanoseconds. ``ptr @rt.counters(ptr context)``: ``counters`` times ``i64``.
     """
 
@@ -102,8 +110,10 @@ class Generated:
     #: Declarations by name, of intrinsics, of libm and of the runtime's functions.
     declarations: dict[str, str] = field(default_factory=dict)
     weights: Weights = field(default_factory=Weights)
-    errors: list[Error] = field(default_factory=lambda: [Error("out of memory")])
+    errors: list[Error] = field(default_factory=lambda: list(map(Error, _RUNTIME_ERRORS)))
     buffers: int = 0
     counters: int = 0
     #: How many words ``ptr @rt.state(ptr context)`` has, which are zero at first.
     state_words: int = 0
+    #: Whether a call can depend on earlier ones.
+    has_state: bool = False

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import secrets
 import threading
 from contextlib import nullcontext
 from functools import partial
@@ -13,6 +15,7 @@ from ircomp.analysis.signatures import signature_of
 from ircomp.dtypes import named_dtype
 from ircomp.interp.machine import Machine
 from ircomp.ir import Array, Module
+from ircomp.ops.entropy import ENTROPY, carried_over, is_entropy
 from ircomp.runtime.signature import Program, Signature, checked_arguments, in_order, returned
 from ircomp.targets import Target
 
@@ -40,11 +43,13 @@ class Interpreted(Program):
         arrays = checked_arguments(signature, given)
         # The IR's integers are held as signed.
         arrays = [x.view(f"i{x.itemsize}") if x.dtype.kind == "u" else x for x in arrays]
-        with self._turn if self.module.globals else nullcontext():
+        with self._turn if carried_over(self.module.globals) else nullcontext():
             machine = Machine(self.module, self.target)
             if self._state is None:
                 machine.initialize()
             machine.globals |= self._state or {}
+            if is_entropy(ENTROPY, self.module.globals.get(ENTROPY)):
+                machine.globals[ENTROPY] = np.array(secrets.randbits(64) - 2**63, np.int64)
             results = machine.call(signature.name, arrays)
             self._state = machine.globals
         typed = zip(results, signature.results)
@@ -55,3 +60,7 @@ class Interpreted(Program):
     def __getstate__(self) -> dict[str, Any]:
         """As with compiled programs, a pickle starts afresh."""
         return vars(self) | {"_state": None}
+
+
+# A thread that held the lock is not in the child, and its call has changed no state there.
+os.register_at_fork(after_in_child=lambda: setattr(Interpreted, "_turn", threading.RLock()))

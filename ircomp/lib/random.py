@@ -1,4 +1,5 @@
-"""Random numbers, as a hash of a counter. The counter is a global, so each context has its own."""
+"""Random numbers, as a hash of a counter, which is a global. Without a seed it starts anywhere in
+each call. With one it is state, so each context gives the same sequence."""
 
 from __future__ import annotations
 
@@ -11,9 +12,10 @@ from ircomp.lib.reductions import arg_extreme
 from ircomp.lib.tensor import Formula, Tensor, generate
 from ircomp.ops.builder import Builder
 from ircomp.ops.control import GlobalLoad, GlobalStore
+from ircomp.ops.entropy import ENTROPY
 
-#: The global that a module needs if it uses these functions, an ``i64``.
-COUNTER = "random.counter"
+#: The globals that a module needs if it uses these functions without a seed, and with one.
+COUNTER, SEEDED_COUNTER = ENTROPY, "random.counter"
 
 
 def _bits(number: Term) -> Term:
@@ -24,11 +26,12 @@ def _bits(number: Term) -> Term:
     return x ^ x.op("arith.shrui", 31)
 
 
-def _draw(b: Builder, shape: Sequence[Size], seed: int, formula: Formula) -> Tensor:
+def _draw(b: Builder, shape: Sequence[Size], seed: int | None, formula: Formula) -> Tensor:
     """``formula`` takes two numbers from 0 to below 1, with 24 random bits each."""
-    counter = Term(b, b.value(GlobalLoad(COUNTER, I64)))
-    b.add(GlobalStore(COUNTER), [(counter + size_term(b, index.product(shape)).cast(I64)).value])
-    first = counter + _bits(counter.like(seed))
+    name = COUNTER if seed is None else SEEDED_COUNTER
+    counter = Term(b, b.value(GlobalLoad(name, I64)))
+    b.add(GlobalStore(name), [(counter + size_term(b, index.product(shape)).cast(I64)).value])
+    first = counter + _bits(counter.like(seed or 0))
 
     def element(*at: Term) -> Term:
         bits = _bits(
@@ -40,11 +43,11 @@ def _draw(b: Builder, shape: Sequence[Size], seed: int, formula: Formula) -> Ten
     return generate(b, shape, element)
 
 
-def uniform(b: Builder, shape: Sequence[Size], seed: int = 0) -> Tensor:
+def uniform(b: Builder, shape: Sequence[Size], seed: int | None = None) -> Tensor:
     return _draw(b, shape, seed, lambda u, _: u)
 
 
-def normal(b: Builder, shape: Sequence[Size], seed: int = 0) -> Tensor:
+def normal(b: Builder, shape: Sequence[Size], seed: int | None = None) -> Tensor:
     """By the Box-Muller transform."""
     return _draw(
         b,
@@ -54,7 +57,7 @@ def normal(b: Builder, shape: Sequence[Size], seed: int = 0) -> Tensor:
     )
 
 
-def categorical(logits: Tensor, count: Size, seed: int = 0) -> Tensor:
+def categorical(logits: Tensor, count: Size, seed: int | None = None) -> Tensor:
     """``count`` classes for each row, by the Gumbel-max trick."""
     batch, classes = logits.shape
     noise = _draw(

@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import math
-import re
 import struct
-import threading
-import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import CFUNCTYPE, c_char_p, c_int, c_int64, c_void_p
 from typing import Any
 
@@ -18,93 +14,23 @@ from numpy.typing import NDArray
 
 from ircomp.dtypes import named_dtype
 from ircomp.errors import Error
-from ircomp.runtime.description import MAX_INTERFACE_RANK, Description, Export
+from ircomp.runtime.contexts import Contexts, Image
+from ircomp.runtime.description import MAX_INTERFACE_RANK, Export
 from ircomp.runtime.signature import NARROW_INTEGERS, checked_arguments, in_order, returned
 
-MAX_THREADS = 1024
+#: Stored pickles look for ``Contexts`` here.
+__all__ = ["Contexts", "Function", "Image"]
+
 _TENSOR_WORDS = 1 + MAX_INTERFACE_RANK
 _CONTIGUOUS_AND_ALIGNED = 0x101
 _CACHE_LINE = 64
 #: Below this size, aligning a result takes longer than it can save.
 _ALIGN_FROM_BYTES = 16 << 10
 _REMEMBERED_SHAPES = 256
-_SIZES = re.compile(r": -?\d+ is (not|more than) -?\d+$")
 _OBJECT_HEADER_BYTES = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
 
 Shape = tuple[int, ...]
-
-
-class Image(ABC):
-    """Machine code that stays in this process as long as the object lives. It pickles."""
-
-    description: Description
-
-    @abstractmethod
-    def address(self, symbol: str) -> int: ...
-
-
-class Contexts:
-    """As many contexts as there have been calls at the same time; or, if they hold state, one,
-    for which callers take turns."""
-
-    def __init__(self, image: Image, threads: int | None) -> None:
-        if threads is not None and not (
-            isinstance(threads, int | np.integer) and 0 <= threads <= MAX_THREADS
-        ):
-            raise Error(f"threads must be from 1 to {MAX_THREADS}, or 0 for all, not {threads!r}")
-        self.image, self.threads = image, int(threads or 0)
-        self.turn = threading.Lock() if image.description.has_state else None
-        self._all: list[int] = []
-        self.free_result = self._bind("result_free", None, c_void_p)
-        destroy = self._bind("context_destroy", None, c_void_p)
-        # At exit, a daemon thread may still be in a call.
-        weakref.finalize(self, _destroy_all, destroy, self._all, image).atexit = False
-        #: A caller pops one and appends it again; both are atomic.
-        self.idle = [self.create()]
-
-    def _bind(self, name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
-        address = self.image.address(f"{self.image.description.prefix}_{name}")
-        return CFUNCTYPE(result, *parameters)(address)
-
-    def create(self) -> int:
-        context: int | None = self._bind("context_create", c_void_p, c_int)(self.threads)
-        if context is None:
-            raise Error(self._bind("context_error", c_char_p, c_void_p)(None).decode())
-        self._all.append(context)
-        return context
-
-    def reset(self) -> None:
-        if self.turn:
-            with self.turn:
-                self._bind("context_reset", None, c_void_p)(self._all[0])
-
-    def failure(self, context: int, status: int) -> Error:
-        """The description has the error's place, and the library's text adds any sizes."""
-        error = self.image.description.error(status)
-        text = self._bind("context_error", c_char_p, c_void_p)(context).decode(errors="replace")
-        sizes = _SIZES.search(text)
-        is_added = sizes and not error.message.endswith(sizes[0])
-        return Error(error.message + sizes[0], error.location) if sizes and is_added else error
-
-    def take_counters(self) -> list[int]:
-        count = self.image.description.counters
-        total = np.zeros(count, np.int64)
-        for context in self._all if count else ():
-            address = self._bind("context_counters", c_void_p, c_void_p)(context)
-            counters = np.ctypeslib.as_array((c_int64 * count).from_address(address))
-            total += counters
-            counters[:] = 0
-        return list(map(int, total))
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return Contexts, (self.image, self.threads)
-
-
-def _destroy_all(destroy: Callable[[int], None], contexts: list[int], image: Image) -> None:
-    """``image`` is passed so that the code outlives the threads that run it."""
-    for context in contexts:
-        destroy(context)
 
 
 def _address(array: NDArray[Any]) -> int:
@@ -159,14 +85,14 @@ class Function:
             words += [_address(array), *array.shape]
         arguments, tensors = self._pack(*words), self._new_tensors()
         if not shapes:
-            self._run(self._query, arguments, tensors)
+            self._contexts.run(self._query, arguments, tensors)
             shapes = self._shapes_in(tensors)
         if True in self._export.allocated:
             return self._call_allocating(arguments, tensors, shapes)
         results = list(map(_new_result, shapes, self._dtypes))
         for place, result in zip(self._places, results):
             tensors[place] = _address(result)
-        self._run(self._call, arguments, tensors)
+        self._contexts.run(self._call, arguments, tensors)
         return results[0] if self._plain else returned(self.signature, results)
 
     def _are_exact(self, given: Sequence[Any]) -> bool:
@@ -208,23 +134,6 @@ class Function:
         self._known[key] = shapes
         return shapes
 
-    def _run(self, entry: Callable[..., int], arguments: bytes, tensors: Any) -> None:
-        contexts = self._contexts
-        if contexts.turn:
-            with contexts.turn:
-                if status := entry(contexts.idle[0], arguments, tensors):
-                    raise contexts.failure(contexts.idle[0], status)
-            return
-        try:
-            context = contexts.idle.pop()
-        except IndexError:
-            context = contexts.create()
-        try:
-            if status := entry(context, arguments, tensors):
-                raise contexts.failure(context, status)
-        finally:
-            contexts.idle.append(context)
-
     def _shapes_in(self, tensors: Any) -> list[Shape]:
         return [
             tuple(tensors[place + 1 : place + 1 + len(port.shape)])
@@ -239,7 +148,7 @@ class Function:
         for n, result in enumerate(results):
             tensors[places[n]] = 0 if n in theirs else _address(result)
         try:
-            self._run(self._call, arguments, tensors)
+            self._contexts.run(self._call, arguments, tensors)
             shapes = self._shapes_in(tensors)
             for n in theirs:
                 results[n] = _new_result(shapes[n], dtypes[n])

@@ -39,6 +39,8 @@ class Description:
     counters: int
     #: Whether a context holds anything from one call to the next.
     has_state: bool = False
+    #: Whether it has ``context_cancel`` and ``context_watch``, which older libraries lack.
+    can_cancel: bool = False
 
     __setstate__ = restore_fields
 
@@ -61,6 +63,7 @@ class Description:
             tuple(fields["errors"]),
             fields["counters"],
             fields.get("has_state", False),
+            fields.get("can_cancel", False),
         )
         description._check()
         return description

@@ -11,7 +11,8 @@ import struct
 import weakref
 
 from ircomp.errors import Error
-from ircomp.runtime.caller import Contexts, Function, Image
+from ircomp.runtime.caller import Function
+from ircomp.runtime.contexts import Contexts, Image
 from ircomp.runtime.description import SECTION, Description
 from ircomp.runtime.elf import Elf
 from ircomp.runtime.signature import Program
@@ -35,6 +36,9 @@ class Compiled(Program):
 
     def reset(self) -> None:
         self._contexts.reset()
+
+    def cancel(self) -> None:
+        self._contexts.cancel()
 
     def counters(self) -> list[int]:
         """What profiling code has counted since this was last asked."""

@@ -191,6 +191,10 @@ class Program(Mapping[str, Callable[..., Any]]):
         """Go back to the state before the first call."""
         raise NotImplementedError
 
+    def cancel(self) -> None:
+        """Make the calls that other threads are in fail soon. Later calls are not affected."""
+        raise Error("only compiled code can be cancelled")
+
     def _names(self) -> str:
         return ", ".join(f"@{name}" for name in self) or "none"
 

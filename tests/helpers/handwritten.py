@@ -39,7 +39,7 @@ define internal i32 @task.{n}(ptr %closure, i64 %i, ptr %scratch) #{n} {{
   %y = fmul float %same, %scale
   atomicrmw fadd ptr %y.at, float %y monotonic
   %nan = fcmp uno float %x, %x
-  %status = select i1 %nan, i32 2, i32 0
+  %status = select i1 %nan, i32 4, i32 0
   ret i32 %status
 }}"""
 SCALE = f"""{SAME_SIZE}
@@ -74,7 +74,7 @@ fill:
   store i64 %size, ptr %out.size
   call void @llvm.memset.p0.i64(ptr %data, i8 7, i64 %size, i1 false)
   %unlucky = icmp eq i64 %size, 13
-  %status = select i1 %unlucky, i32 2, i32 0
+  %status = select i1 %unlucky, i32 4, i32 0
   ret i32 %status"""
 QUERIED = "%size = load i64, ptr %in  store i64 %size, ptr %out.size  ret i32 0"
 #: Arguments, result, whether it is allocated, and the bodies of the query and of the call.

@@ -22,6 +22,7 @@ from ircomp.loops.dispatch import Launch
 from ircomp.loops.functions import LoweredFunction, Version
 from ircomp.loops.nodes import Prepared
 from ircomp.ops.control import Assert, Dispatch, For, GlobalLoad, GlobalStore, If, While
+from ircomp.ops.entropy import carried_over
 from ircomp.ops.movement import AnyReshape
 from ircomp.ops.scalar import Constant, constant_of, is_wide_integer
 from ircomp.ops.tensor import Barrier, FromElements, Insert
@@ -33,6 +34,7 @@ from ircomp.targets import Options
 Slots: TypeAlias = Sequence[Sequence[Operand]]
 
 _STEPS_PER_BLOCK = 128
+_ROUNDS_PER_POLL = 4096
 
 
 class _Host:
@@ -58,6 +60,9 @@ class _Host:
         self.steps = itertools.count(1)
         #: Whether the innermost ``scf.for`` is in an odd round.
         self.odd_round = literal("i1", 0)
+        #: Counts the rounds of all loops together, since short ones may be nested.
+        self.rounds_to_poll = self.code.local("i64")
+        self.code.store(i64(_ROUNDS_PER_POLL), self.rounds_to_poll)
 
     # Buffers
 
@@ -237,6 +242,16 @@ class _Host:
         self.send(block.results, slots)
         self.exchange(block.results, self.buffers(to))
 
+    def leave_if_cancelled(self) -> None:
+        """The runtime polls before each task, but a loop may have none."""
+        code = self.code
+        left = code.binary("sub", code.load("i64", 1, self.rounds_to_poll), 1)
+        code.store(left, self.rounds_to_poll)
+        with code.when(code.binary("icmp eq", left, 0)):
+            code.store(i64(_ROUNDS_PER_POLL), self.rounds_to_poll)
+            status = code.call("i32", 1, "rt.poll", CONTEXT, literal("i1", 1))
+            code.return_if(code.binary("icmp ne", status, 0), status)
+
     def _if(self, op: Op, out: Slots) -> None:
         arms = (partial(self.run_and_yield, block, op.results, out) for block in op.regions)
         self.emit.branch(self.values.operand(op.operands[0]), *arms)
@@ -252,6 +267,7 @@ class _Host:
         self.send(op.operands[3:], out)
         rounds = code.select(code.binary("icmp slt", low, high), rounds, i64(0))
         with self.emit.loop(i64(0), rounds) as round:
+            self.leave_if_cancelled()
             position = code.binary("add", low, code.binary("mul", round, step))
             values.define(counter, code.cast("trunc", position, register_type(counter.element)))
             self.receive(carried, out)
@@ -271,6 +287,7 @@ class _Host:
         self.send(op.operands, entered)
         with self.emit.inner_lines(), self.emit.scope():
             code.start(again)
+            self.leave_if_cancelled()
             self.receive(before.args, entered)
             self.run(before)
             self.send(before.results[1:], out)
@@ -348,6 +365,7 @@ def emit_variant(
         generated.buffers = max(generated.buffers, buffers)
         if function.initializes:
             initializer, generated.state_words = call, state_layout(lowered.state)[1]
+            generated.has_state = bool(carried_over(lowered.state))
         else:
             shapes = _shapes_function(unit, function, ops, allocated)
             unit.variant.entries.append(Entry(signature_of(function), (*allocated,), call, shapes))

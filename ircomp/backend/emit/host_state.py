@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from ircomp.backend.emit.host_values import CONTEXT, PARAMETERS, HostValues
 from ircomp.backend.llvm.code import Operand, held_as, i64
 from ircomp.ir import TensorType, Type, Value
+from ircomp.ops.entropy import is_entropy
 
 FRESH, READY, BROKEN = range(3)
 #: The state words that a scalar takes, which has up to 128 bits.
@@ -51,6 +52,8 @@ class HostState:
 
     def load(self, name: str, value: Value, record: Operand) -> None:
         code = self.code
+        if is_entropy(name, value.type):
+            return self.values.define(value, code.call("i64", 1, "rt.entropy", CONTEXT))
         extents = [code.load("i64", 1, self.word(name, axis)) for axis in range(len(value.shape))]
         place = record if value.is_tensor else self.word(name)
         self.values.define(value, code.load(held_as(value), 1, place), extents)

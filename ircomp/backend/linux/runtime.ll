@@ -1,6 +1,6 @@
 ; The part of every library that is not generated: contexts, memory and the thread pool.
-; It is baseline code. generated.py says what generated code may call, and runtime_ARCH.ll has
-; what differs between architectures.
+; It is baseline code. generated.py says what generated code may call, cores.ll counts the cores,
+; and runtime_ARCH.ll has what differs between architectures.
 
 %Buffer = type { ptr, i64 }  ; data, capacity
 %Event = type { i32, i32, [120 x i8] }  ; occurrences, sleepers; cache lines of its own
@@ -28,7 +28,10 @@
   i32,             ; 8: the process in which the workers were started, or zero
   [88 x i8],
   i32,             ; 10: the last call's status
-  ptr, i64, i64    ; 11, 12, 13: the format of the two sizes that it failed on, or null; the sizes
+  ptr, i64, i64,   ; 11, 12, 13: the format of the two sizes that it failed on, or null; the sizes
+  i32,             ; 14: 0 between calls, 1 in a call, 2 in one that is cancelled
+  ptr, ptr,        ; 15, 16: the function that watches calls, or null; its argument
+  i64              ; 17: when to ask it next, or zero at the start of a call
 }
 %Feature = type { i256, [16 x i8] }  ; bits of @rt.cpu, name
 
@@ -47,10 +50,7 @@ declare i32 @rt.best_variant()
 ; pthread_cond_* and sched_getaffinity do.
 declare i32 @asprintf(ptr, ptr, ...)
 declare i32 @clock_gettime(i32, ptr)
-declare i32 @fclose(ptr)
-declare ptr @fopen(ptr, ptr)
 declare void @free(ptr)
-declare i32 @fscanf(ptr, ptr, ...)
 declare i32 @getpagesize()
 declare i32 @getpid()
 declare i32 @madvise(ptr, i64, i32)
@@ -209,15 +209,34 @@ failed:
 
 ; Events
 
-define internal i64 @rt.clock() nounwind {
+define internal i64 @rt.nanoseconds(i32 %clock) alwaysinline nounwind {
   %time = alloca [2 x i64]
-  call i32 @clock_gettime(i32 1, ptr %time)  ; CLOCK_MONOTONIC
+  call i32 @clock_gettime(i32 %clock, ptr %time)
   %fraction.at = getelementptr i64, ptr %time, i64 1
   %seconds = load i64, ptr %time
   %fraction = load i64, ptr %fraction.at
   %whole = mul i64 %seconds, 1000000000
   %now = add i64 %whole, %fraction
   ret i64 %now
+}
+
+define internal i64 @rt.clock() nounwind {
+  %now = call i64 @rt.nanoseconds(i32 1)  ; CLOCK_MONOTONIC
+  ret i64 %now
+}
+
+; Where the kernel gives no random bits, the time and the context's address still tell calls apart.
+define internal i64 @rt.entropy(ptr %context) nounwind {
+  %bits.at = alloca i64
+  %now = call i64 @rt.clock()
+  %address = ptrtoint ptr %context to i64
+  %mixed = mul i64 %now, %address
+  %spare = add i64 %mixed, %now
+  store i64 %spare, ptr %bits.at
+  %getrandom = load i64, ptr @rt.SYS_getrandom
+  call i64 (i64, ...) @syscall(i64 %getrandom, ptr %bits.at, i64 8, i64 1)  ; GRND_NONBLOCK
+  %bits = load i64, ptr %bits.at
+  ret i64 %bits
 }
 
 ; Return once the event has occurred other than `seen` times. Waking a thread costs more than a
@@ -273,7 +292,76 @@ done:
   ret void
 }
 
+; Cancelling. The status of a cancelled call is 2.
+
+define internal void @rt.context_cancel(ptr %context) nounwind {
+  %call.at = getelementptr %Context, ptr %context, i64 0, i32 14
+  cmpxchg ptr %call.at, i32 1, i32 2 monotonic monotonic
+  ret void
+}
+
+define internal void @rt.context_watch(ptr %context, ptr %watch, ptr %data) nounwind {
+  %watch.at = getelementptr %Context, ptr %context, i64 0, i32 15
+  %data.at = getelementptr %Context, ptr %context, i64 0, i32 16
+  store ptr %watch, ptr %watch.at
+  store ptr %data, ptr %data.at
+  ret void
+}
+
+; Ask the watching function, if 200 ms have passed since the call began or since it was last asked.
+define internal void @rt.ask(ptr %context, ptr %watch) nounwind {
+  %due.at = getelementptr %Context, ptr %context, i64 0, i32 17
+  %now = call i64 @rt.nanoseconds(i32 6)  ; CLOCK_MONOTONIC_COARSE, which is much cheaper
+  %due = load i64, ptr %due.at
+  %early = icmp ult i64 %now, %due
+  br i1 %early, label %done, label %postpone
+postpone:
+  %later = add i64 %now, 200000000
+  store i64 %later, ptr %due.at
+  %first = icmp eq i64 %due, 0
+  br i1 %first, label %done, label %ask
+ask:
+  %data.at = getelementptr %Context, ptr %context, i64 0, i32 16
+  %data = load ptr, ptr %data.at
+  %answer = call i32 %watch(ptr %data)
+  %continues = icmp eq i32 %answer, 0
+  br i1 %continues, label %done, label %cancel
+cancel:
+  call void @rt.context_cancel(ptr %context)
+  br label %done
+done:
+  ret void
+}
+
+define internal i32 @rt.poll(ptr %context, i1 %is_caller) alwaysinline nounwind {
+  %watch.at = getelementptr %Context, ptr %context, i64 0, i32 15
+  %watch = load ptr, ptr %watch.at
+  %watched = icmp ne ptr %watch, null
+  %asks = and i1 %watched, %is_caller
+  br i1 %asks, label %ask, label %look
+ask:
+  call void @rt.ask(ptr %context, ptr %watch)
+  br label %look
+look:
+  %call.at = getelementptr %Context, ptr %context, i64 0, i32 14
+  %call = load atomic i32, ptr %call.at monotonic, align 4
+  %status = and i32 %call, 2
+  ret i32 %status
+}
+
 ; The thread pool
+
+; Run a task, unless the call is cancelled.
+define internal i32 @rt.run(ptr %context, i1 %is_caller, ptr %task, ptr %closure, i64 %number, ptr %scratch) alwaysinline nounwind {
+  %cancelled = call i32 @rt.poll(ptr %context, i1 %is_caller)
+  %wanted = icmp eq i32 %cancelled, 0
+  br i1 %wanted, label %run, label %skip
+run:
+  %status = call i32 %task(ptr %closure, i64 %number, ptr %scratch)
+  ret i32 %status
+skip:
+  ret i32 %cancelled
+}
 
 define internal i64 @rt.threads(ptr %context) alwaysinline nounwind {
   %threads.at = getelementptr %Context, ptr %context, i64 0, i32 3
@@ -327,7 +415,8 @@ run:
   %task = load ptr, ptr %context
   %closure = load ptr, ptr %closure.at
   %scratch = load ptr, ptr %scratch.at
-  %status = call i32 %task(ptr %closure, i64 %number, ptr %scratch)
+  %is_caller = icmp eq ptr %self, %first
+  %status = call i32 @rt.run(ptr %context, i1 %is_caller, ptr %task, ptr %closure, i64 %number, ptr %scratch)
   %ran.next = add i64 %ran, 1
   %fine = icmp eq i32 %status, 0
   br i1 %fine, label %look, label %fail
@@ -437,7 +526,7 @@ inline:
   %next = add i64 %number, 1
   %from_end = sub i64 %count, %next
   %which = select i1 %backwards, i64 %from_end, i64 %number
-  %status = call i32 %task(ptr %closure, i64 %which, ptr %scratch)
+  %status = call i32 @rt.run(ptr %context, i1 true, ptr %task, ptr %closure, i64 %which, ptr %scratch)
   %fine = icmp eq i32 %status, 0
   br i1 %fine, label %continue, label %failed
 continue:
@@ -526,57 +615,6 @@ define internal void @rt.context_reset(ptr %context) nounwind {
   %state = call ptr @rt.state(ptr %context)
   store i64 0, ptr %state
   ret void
-}
-
-@rt.quota_file = private constant [23 x i8] c"/sys/fs/cgroup/cpu.max\00"
-@rt.quota_mode = private constant [3 x i8] c"re\00"
-@rt.quota_format = private constant [8 x i8] c"%lu %lu\00"
-
-; How many cores' worth of time a container is given, rounded up. Without a limit, very many.
-define internal i64 @rt.quota() nounwind {
-  %time.at = alloca i64
-  %period.at = alloca i64
-  %file = call ptr @fopen(ptr @rt.quota_file, ptr @rt.quota_mode)
-  %absent = icmp eq ptr %file, null
-  br i1 %absent, label %unlimited, label %read
-read:
-  %fields = call i32 (ptr, ptr, ...) @fscanf(ptr %file, ptr @rt.quota_format, ptr %time.at, ptr %period.at)
-  call i32 @fclose(ptr %file)
-  %both = icmp eq i32 %fields, 2
-  br i1 %both, label %limited, label %unlimited
-limited:
-  %time = load i64, ptr %time.at
-  %period = load i64, ptr %period.at
-  %less = sub i64 %time, 1
-  %whole = udiv i64 %less, %period
-  %cores = add i64 %whole, 1
-  ret i64 %cores
-unlimited:
-  ret i64 -1
-}
-
-define internal i64 @rt.cores() nounwind {
-entry:
-  %mask = alloca [128 x i64]
-  call ptr @memset(ptr %mask, i32 0, i64 1024)
-  %getaffinity = load i64, ptr @rt.SYS_sched_getaffinity
-  call i64 (i64, ...) @syscall(i64 %getaffinity, i64 0, i64 1024, ptr %mask)
-  br label %count
-count:
-  %index = phi i64 [0, %entry], [%next, %count]
-  %cores = phi i64 [0, %entry], [%sum, %count]
-  %word.at = getelementptr i64, ptr %mask, i64 %index
-  %word = load i64, ptr %word.at
-  %bits = call i64 @llvm.ctpop.i64(i64 %word)
-  %sum = add i64 %cores, %bits
-  %next = add i64 %index, 1
-  %more = icmp ult i64 %next, 128
-  br i1 %more, label %count, label %done
-done:
-  %quota = call i64 @rt.quota()
-  %allowed = call i64 @llvm.umin.i64(i64 %sum, i64 %quota)
-  %some = call i64 @llvm.umax.i64(i64 %allowed, i64 1)
-  ret i64 %some
 }
 
 ; One block holds the context, then from byte 640 its threads, buffers, counters and state.
@@ -673,19 +711,31 @@ done:
 }
 
 ; Call the context's variant of a function, in the default floating-point environment, which the
-; workers inherit. The caller's is put back.
+; workers inherit. The caller's is put back. A context that is in a call already gives status 3: in
+; a forked child, that call never ends, and has left its job and its buffers half changed.
 define internal i32 @rt.enter(ptr %context, ptr %arguments, ptr %results, ptr %variants) nounwind {
+  %call.at = getelementptr %Context, ptr %context, i64 0, i32 14
+  %status.at = getelementptr %Context, ptr %context, i64 0, i32 10
+  call void @rt.note_sizes(ptr %context, ptr null, i64 0, i64 0)
+  %exchange = cmpxchg ptr %call.at, i32 0, i32 1 acquire monotonic
+  %idle = extractvalue { i32, i1 } %exchange, 1
+  br i1 %idle, label %call, label %busy
+busy:
+  store i32 3, ptr %status.at
+  ret i32 3
+call:
+  %due.at = getelementptr %Context, ptr %context, i64 0, i32 17
+  store i64 0, ptr %due.at
   %variant.at = getelementptr %Context, ptr %context, i64 0, i32 7
   %variant = load i32, ptr %variant.at
   %function.at = getelementptr ptr, ptr %variants, i32 %variant
   %function = load ptr, ptr %function.at
-  call void @rt.note_sizes(ptr %context, ptr null, i64 0, i64 0)
   %default = load i64, ptr @rt.default_floats
   %saved = call i64 @rt.exchange_floats(i64 %default)
   %status = call i32 %function(ptr %context, ptr %arguments, ptr %results)
   call i64 @rt.exchange_floats(i64 %saved)
-  %status.at = getelementptr %Context, ptr %context, i64 0, i32 10
   store i32 %status, ptr %status.at
+  store atomic i32 0, ptr %call.at release, align 4
   ret i32 %status
 }
 

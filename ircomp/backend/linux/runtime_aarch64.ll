@@ -1,6 +1,7 @@
 ; What the runtime needs of AArch64.
 
 @rt.SYS_futex = private constant i64 98
+@rt.SYS_getrandom = private constant i64 278
 @rt.SYS_sched_getaffinity = private constant i64 123
 @rt.default_floats = private constant i64 0
 

@@ -1,6 +1,7 @@
 ; What the runtime needs of x86-64.
 
 @rt.SYS_futex = private constant i64 202
+@rt.SYS_getrandom = private constant i64 318
 @rt.SYS_sched_getaffinity = private constant i64 204
 @rt.default_floats = private constant i64 u0x1F80
 

@@ -109,14 +109,14 @@ def mel_weight_matrix(
     return lib.generate(b, [lib.as_extent(b, size(dft_length)) // 2 + 1, count], weight)
 
 
-def _seed(seed: float) -> int:
-    return int(np.float32(seed).view(np.uint32))
+def _seed(seed: float | None) -> int | None:
+    return None if seed is None else int(np.float32(seed).view(np.uint32))
 
 
 @reads("RandomUniform", "RandomUniformLike")
 def random_uniform(
     like: Tensor | None = None, *, node: Node, low: float, high: float,
-    shape: Sequence[int] = (), dtype: int = 0, seed: float = 0,
+    shape: Sequence[int] = (), dtype: int = 0, seed: float | None = None,
 ) -> Tensor:  # fmt: skip
     drawn = random.uniform(node.b, like.shape if like else shape, _seed(seed))
     return (drawn * (high - low) + low).to(
@@ -127,21 +127,21 @@ def random_uniform(
 @reads("RandomNormal", "RandomNormalLike")
 def random_normal(
     like: Tensor | None = None, *, node: Node, mean: float, scale: float,
-    shape: Sequence[int] = (), dtype: int = 0, seed: float = 0,
+    shape: Sequence[int] = (), dtype: int = 0, seed: float | None = None,
 ) -> Tensor:  # fmt: skip
     drawn = random.normal(node.b, like.shape if like else shape, _seed(seed))
     return (drawn * scale + mean).to(like.element if like and not dtype else element_type(dtype)[0])
 
 
 @reads("Bernoulli")
-def bernoulli(x: Tensor, *, dtype: int = 0, seed: float = 0) -> Tensor:
+def bernoulli(x: Tensor, *, dtype: int = 0, seed: float | None = None) -> Tensor:
     type = element_type(dtype) if dtype else (x.element, False)
     drawn = random.uniform(x.b, x.shape, _seed(seed))
     return lib.apply(lambda u, p: (u < p.cast(F32)).cast(*type), drawn, x)
 
 
 @reads("Multinomial")
-def multinomial(x: Tensor, *, dtype: int, sample_size: int, seed: float = 0) -> Tensor:
+def multinomial(x: Tensor, *, dtype: int, sample_size: int, seed: float | None = None) -> Tensor:
     return random.categorical(x, sample_size, _seed(seed)).to(*element_type(dtype))
 
 
@@ -152,7 +152,7 @@ def dropout(
     training: Tensor | None = None,
     *,
     node: Node,
-    seed: int = 0,
+    seed: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     if training is None or (training.data is not None and not training.data.any()):
         return x, lib.full(x.b, x.shape, I1 if node.opset >= 10 else x.element, 1)

@@ -183,7 +183,7 @@ def test_random_numbers_have_their_distributions_and_belong_to_a_context():
     ]
     p, logits = np.full(20_000, 0.3, np.float32), np.log(np.float32([[0.2, 0.8]]))
     model = model_of(nodes, {"p": p}, [n.output[0] for n in nodes], {"logits": logits})
-    program = ircomp.compile(model, threads=2)
+    program = ircomp.compile(model, threads=2, seed=0)
     uniform, normal, coin, classes = first = program["main"](p)
     assert 2 <= uniform.min() < 2.01 and 3.99 < uniform.max() <= 4
     found = [uniform.mean(), normal.mean() / 3, normal.std() / 3, coin.mean(), classes.mean()]
@@ -193,6 +193,6 @@ def test_random_numbers_have_their_distributions_and_belong_to_a_context():
         < 0.03
     )
     assert_same(program.context()["main"](p), first)
-    assert_same(ircomp.interpret(model)["main"](p)[:3], first[:3])
+    assert_same(ircomp.interpret(model, seed=0)["main"](p)[:3], first[:3])
     program.reset()
     assert_same(program["main"](p), first)
