@@ -19,13 +19,12 @@ from ircomp.backend.assemble import (
     separate_runtime,
 )
 from ircomp.backend.generated import Generated
-from ircomp.backend.header import header
+from ircomp.backend.header import header, header_beside
 from ircomp.backend.linux.link import find_linker, link, write_object
 from ircomp.backend.llvm import machine_code
 from ircomp.errors import Error
-from ircomp.runtime.caller import Image
 from ircomp.runtime.description import Description
-from ircomp.runtime.library import Compiled, require_host
+from ircomp.runtime.library import Compiled, Image, require_host
 
 _HUGE_PAGE = 2 << 20
 
@@ -40,17 +39,24 @@ def assembly(generated: Generated) -> str:
     return machine_code.assembly_text(llvm_text(generated), generated.variants[0].target.arch)
 
 
+def check_output(output: Path) -> None:
+    """Refuse what can be told before any code is generated."""
+    if not output.name or not output.parent.is_dir():
+        raise Error(f"cannot write {output}: name a file in a folder that exists")
+    if output.suffix == ".h":
+        raise Error(f"cannot write {output}: name a .so or .o file")
+    for path in (output, output.with_suffix(".h")):
+        if path.exists() and not path.is_file():
+            raise Error(f"cannot write {path}: it is not a regular file")
+    header_beside(output)
+
+
 def write_library(generated: Generated, output: Path) -> None:
     """Write a shared library, or an object file if the suffix is ``.o``, and its header."""
     stem = identifier(output.stem)
     description = describe(generated, stem if stem[:1].isalpha() else identifier(f"ircomp_{stem}"))
     try:
-        if not output.name or output.suffix == ".h":
-            raise Error(f"cannot write {output}: name a .so or .o file")
-        header_file = output.with_suffix(".h")
-        for path in (output, header_file):
-            if path.exists() and not path.is_file():
-                raise Error(f"cannot write {path}: it is not a regular file")
+        check_output(output)
         linker = None if output.suffix == ".o" else find_linker(description.arch)
         # Only finished files are moved into place, which also spares a library that is loaded.
         with tempfile.TemporaryDirectory(prefix=".ircomp-", dir=output.parent) as folder:
@@ -60,6 +66,7 @@ def write_library(generated: Generated, output: Path) -> None:
             write_object(code, generated.weights, made)
             if linker:
                 made = link(linker, made, machine_code.object_code("", description.arch))
+            header_file = header_beside(output)
             made.replace(output)
             made_header.replace(header_file)
     except OSError as error:

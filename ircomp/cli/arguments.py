@@ -9,6 +9,7 @@ from typing import Any
 
 #: As in `targets/options.py`, which is too slow to import for --help.
 _PRECISIONS = ("f32", "bf16", "int8", "int4")
+_SOURCE = "--dim --state --parameters --precision --seed"
 _TARGET = "host (the default), or GCC's -march spelling; see `ircomp targets`"
 
 
@@ -65,6 +66,11 @@ _SHARED: dict[str, dict[str, Any]] = {
     ),
     "--dim": _repeated("NAME=SIZE", "fix a dynamic dim of a model", type=dim),
     "--state": _repeated("IN=OUT", "keep result OUT as the next call's argument IN", type=pair),
+    "--seed": {
+        "type": int,
+        "metavar": "S",
+        "help": "make random ops repeat their numbers; default: new ones each time",
+    },
     "--precision": {
         "choices": _PRECISIONS,
         "default": "f32",
@@ -75,6 +81,11 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--tuning": {"metavar": "FILE", "help": "use the tiles that `ircomp tune` found"},
     "--json": {"action": "store_true", "help": "print JSON"},
 }
+
+
+def no_options() -> dict[str, Any]:
+    """What says how a source is read, where a command does not take it."""
+    return {"parameters": [], "dim": [], "state": [], "input": [], "tuning": None, "seed": None}
 
 
 class _Version(argparse.Action):
@@ -97,8 +108,8 @@ def parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str, shared: str, module: str = "") -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
         sub = commands.add_parser(name, help=summary, description=description)
-        sub.set_defaults(module=module or name, usage_error=sub.error, parameters=[], state=[])
-        for option in shared.replace("SOURCE", "--dim --state --parameters --precision").split():
+        sub.set_defaults(module=module or name, usage_error=sub.error, **no_options())
+        for option in shared.replace("SOURCE", _SOURCE).split():
             sub.add_argument(option, **_SHARED[option])
         return sub
 
@@ -133,6 +144,7 @@ def parser() -> argparse.ArgumentParser:
     )
     lower = "compare that precision with f32 instead"
     sub.add_argument("--precision", **_repeated("P", lower, choices=_PRECISIONS))
+    sub.set_defaults(seed=0)  # Results can be compared only if they draw the same numbers.
 
     sub = command("opt", "run passes and print the IR", "--target SOURCE --tile")
     sub.add_argument("file", nargs="?", **_SHARED["file"])

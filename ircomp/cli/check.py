@@ -15,7 +15,6 @@ from ircomp.cli.compiling import compiling
 from ircomp.cli.signals import stoppable
 from ircomp.interp import Interpreted
 from ircomp.ir import Array, Module
-from ircomp.lib import random
 from ircomp.pipeline import generate
 from ircomp.report.compare import difference
 from ircomp.report.text import printable, quantity, table, type_text
@@ -127,6 +126,6 @@ def run(args: Namespace) -> int:
     print(f"Against {source}{origin}:")
     print("\n".join(table(rows, "<<>>><")))
     print(f"{seconds * 1e3:.3f} ms a call, {quantity(weights, 'B')} of weights")
-    if random.COUNTER in module.globals:
+    if runtime and any(name.startswith("random.") for name in module.globals):
         print("note: the model draws random numbers, which no two runtimes share", file=sys.stderr)
     return 0 if agrees else 1

@@ -5,10 +5,10 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from ircomp.backend.library import write_library
+from ircomp.backend.library import check_output, write_library
 from ircomp.cli import files
 from ircomp.cli.compiling import compiling
-from ircomp.errors import Error
+from ircomp.cli.outputs import refuse_overwriting
 from ircomp.pipeline import generate
 from ircomp.targets import Options
 
@@ -16,10 +16,8 @@ from ircomp.targets import Options
 def run(args: Namespace) -> int:
     names = dict.fromkeys(args.target or ["host"])
     targets = [files.load_target(name, args.tuning) for name in names]
-    if not args.output.name or not args.output.parent.is_dir():
-        raise Error(f"cannot write {args.output}: name a file in a folder that exists")
-    for source in (args.file, *args.parameters):
-        files.refuse_overwriting(source, args.output, args.output.with_suffix(".h"))
+    refuse_overwriting(args, args.output)
+    check_output(args.output)
     options = Options(targets[0], tuple(targets[1:]), args.precision)
     with compiling(len(targets)) as step:
         # No variable holds the module, so that its weights are freed once they are packed.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ircomp import pipeline
-from ircomp.cli import files
+from ircomp.cli import files, outputs
 from ircomp.cli.compiling import compiling
 from ircomp.errors import Location
 from ircomp.report.explain import report
@@ -31,7 +31,7 @@ def _as_json(item: Any) -> object:
 
 def run(args: Namespace) -> int:
     target = files.load_target(args.target, args.tuning)
-    files.refuse_overwriting(args.file, *filter(None, [args.html]))
+    outputs.refuse_overwriting(args, *filter(None, [args.html]))
     with compiling() as step:
         module = files.load_module(args)
         signatures, inputs = files.signatures_of(module), {}
@@ -49,7 +49,7 @@ def run(args: Namespace) -> int:
         reports = [report(functions[name], target, inputs.get(name)) for name in names]
         if args.html:
             title = f"{Path(args.file).name} for {target.name}"
-            files.write_text(args.html, page(title, stages, reports))
+            outputs.write_text(args.html, page(title, stages, reports))
     if args.json:
         print(json.dumps({"target": target.name, "functions": reports}, indent=2, default=_as_json))
     elif not args.html:

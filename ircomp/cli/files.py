@@ -1,4 +1,4 @@
-"""What the commands read and write: modules, targets, arguments and output files."""
+"""What the commands read: modules, targets and arguments."""
 
 from __future__ import annotations
 
@@ -6,10 +6,8 @@ import io
 import math
 import re
 import sys
-import tempfile
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -22,6 +20,7 @@ from ircomp.dtypes import named_dtype
 from ircomp.errors import Error
 from ircomp.frontends.mlir.parameters import bind_parameters
 from ircomp.ir import Array, Module
+from ircomp.passes.seed import with_seed
 from ircomp.passes.state_pairs import with_state
 from ircomp.runtime.signature import NARROW_INTEGERS, Port, Signature, checked_arguments, in_order
 from ircomp.targets import Target, parse_target
@@ -50,6 +49,7 @@ def _read(path: str, dims: Mapping[str, int]) -> Module:
 def read_module(args: Namespace) -> Module:
     """What the command line names. Without ``--parameters``, named weights stay names."""
     module = with_state(_read(args.file or "-", dict(args.dim)), dict(args.state))
+    module = with_seed(module, args.seed)
     return bind_parameters(module, args.parameters) if args.parameters else module
 
 
@@ -165,33 +165,3 @@ def load_inputs(signature: Signature, given: Sequence[str]) -> list[Array]:
     ports = tuple(replace(port, is_tensor=bool(port.shape)) for port in signature.arguments)
     loaded = list(map(_load_input, given, ports))
     return checked_arguments(replace(signature, arguments=ports), loaded)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to. Only if the block succeeds does that file take the place of ``path``."""
-    try:
-        if path.is_dir():
-            raise Error(f"cannot write {path}: it is a folder")
-        if path.exists() and not path.is_file():
-            yield path  # A device or a pipe must stay what it is.
-            return
-        real = path.resolve()
-        with tempfile.TemporaryDirectory(prefix=".ircomp-", dir=real.parent) as folder:
-            yield Path(folder, real.name)
-            Path(folder, real.name).replace(real)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror or error}") from None
-
-
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", errors="replace")
-
-
-def refuse_overwriting(source: str, *outputs: Path) -> None:
-    for output in outputs:
-        if output.is_file() and Path(source).is_file() and output.samefile(source):
-            raise Error(f"cannot write {output}: it is the input")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ircomp.cli.files import write_text
+from ircomp.cli.outputs import write_text
 from ircomp.errors import Error
 
 _MOST_SHRINKING_SECONDS = 30

@@ -12,12 +12,18 @@ from typing import Any
 import numpy as np
 
 import ircomp
-from ircomp.cli import files
+from ircomp.cli import files, outputs
 from ircomp.cli.signals import stoppable
 from ircomp.errors import Error
 from ircomp.ir import Array
 from ircomp.report.text import printable
 from ircomp.runtime.signature import NARROW_INTEGERS, Program, Signature
+
+#: What a library refuses, with the defaults.
+_COMPILING_OPTIONS = {
+    "interpret": False, "profile": False, "parameters": [], "tuning": None, "dim": [], "state": [],
+    "target": "host", "precision": "f32", "seed": None,
+}  # fmt: skip
 
 
 def results_of(signature: Signature, returned: Any) -> list[Array]:
@@ -44,7 +50,7 @@ def results_text(signature: Signature, results: Sequence[Array]) -> str:
 def _save(results: Sequence[Array], paths: Sequence[Path]) -> None:
     with ExitStack() as all_or_none:
         for array, path in zip(results, paths):
-            with all_or_none.enter_context(files.replacing(path)).open("wb") as file:
+            with all_or_none.enter_context(outputs.replacing(path)).open("wb") as file:
                 header = np.lib.format.header_data_from_array_1_0(array)
                 if array.dtype.isbuiltin != 1:
                     header["descr"] = f"|V{array.itemsize}"
@@ -70,9 +76,8 @@ def _call(program: Program, name: str, inputs: Sequence[Array], args: Namespace)
 
 
 def _call_library(args: Namespace) -> tuple[Signature, Any]:
-    defaults = {"target": "host", "precision": "f32"}
-    for option in ("interpret", "profile", "parameters", "tuning", "dim", "state", *defaults):
-        if getattr(args, option) and getattr(args, option) != defaults.get(option):
+    for option, default in _COMPILING_OPTIONS.items():
+        if getattr(args, option) != default:
             raise Error(f"{args.file} is compiled already: --{option} needs the model or MLIR text")
     program = ircomp.load(args.file, args.threads)
     signature = files.choose_function(program.signatures, args.function)
@@ -111,7 +116,7 @@ def _call_text(args: Namespace) -> tuple[Signature, Any]:
 
 
 def run(args: Namespace) -> int:
-    files.refuse_overwriting(args.file, *args.output)
+    outputs.refuse_overwriting(args, *args.output)
     is_library = files.is_library(args.file) or args.file.endswith(".so")
     signature, returned = (_call_library if is_library else _call_text)(args)
     results = results_of(signature, returned)

@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ircomp.backend.library import jit
-from ircomp.cli import files
+from ircomp.cli import files, outputs
 from ircomp.cli.signals import stoppable
 from ircomp.ir import Array, Module
 from ircomp.pipeline import generate
@@ -70,7 +70,7 @@ def _compare(builds: Sequence[_Build], name: str, inputs: Sequence[Array]) -> li
 
 
 def run(args: argparse.Namespace) -> int:
-    files.refuse_overwriting(args.file, args.output)
+    outputs.refuse_overwriting(args, args.output)
     module, target = files.load_module(args), files.load_target(args.target)
     signature = files.choose_function(files.signatures_of(module), args.function)
     module, inputs = files.only(module, signature.name), files.load_inputs(signature, args.input)
@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
             if 0 < after[key] < before[key] * best.get(key, (_MARGIN,))[0]:
                 best[key] = after[key] / before[key], choice
     chosen = {key: choice for key, (_, choice) in best.items()}
-    files.write_text(args.output, tuning_text(target, chosen))
+    outputs.write_text(args.output, tuning_text(target, chosen))
     for key in usual.blocks:
         gain = f"{1 - best[key][0]:.0%} faster" if key in best else None
         print(f"N×K = {key.replace('x', '×')}:", gain or "the cost model's tiles are best")

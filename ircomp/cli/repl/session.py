@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 
 from ircomp import pipeline
 from ircomp.backend.library import jit
-from ircomp.cli import arguments, files
+from ircomp.cli import arguments, files, outputs
 from ircomp.cli.compiling import code_text, compiling
 from ircomp.cli.repl import steps
 from ircomp.cli.repl.ahead import future_layouts
@@ -27,6 +27,7 @@ from ircomp.frontends.mlir.parameters import bind_parameters
 from ircomp.interp import Interpreted
 from ircomp.ir import Array, Module, Op, Value, highlight
 from ircomp.ir.core import printable_name
+from ircomp.passes.seed import with_seed
 from ircomp.pipeline import PASSES, Pass
 from ircomp.report.compare import loss, verdict
 from ircomp.report.explain import report
@@ -84,6 +85,8 @@ class Session:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.history: list[State] = []
+        #: What was loaded last, which no command may overwrite.
+        self.source: Namespace | None = None
 
     @property
     def machine(self) -> Target:
@@ -139,7 +142,7 @@ class Session:
         state. For example: load model.onnx batch=1 past.*=present.*"""
         if file == "-":
             raise Error("paste the IR instead")
-        source = Namespace(file=str(Path(file).expanduser()), parameters=[], dim=[], state=[])
+        source = Namespace(file=str(Path(file).expanduser()), **arguments.no_options())
         for word in more:
             if "=" not in word or Path(word).expanduser().exists():
                 source.parameters.append(str(Path(word).expanduser()))
@@ -153,6 +156,7 @@ class Session:
         with progress(1) as step:
             step("read")
             module = files.read_module(source)
+        self.source = source
         self.start(Path(source.file).name, module)
 
     def do_print(self, what: str = "") -> None:
@@ -351,18 +355,20 @@ class Session:
                 return loss(found, expected, self.precision)
             return verdict(found, expected)
 
-        expected = results(Interpreted(original.module, self.machine)[signature.name])
+        # Random ops have to draw the same numbers each time.
+        before, now = with_seed(original.module, 0), with_seed(state.module, 0)
+        expected = results(Interpreted(before, self.machine)[signature.name])
         print(f"the original, interpreted{' on random inputs' if inputs and not paths else ''}:")
         print(results_text(signature, expected))
         if state is not original:
-            found = results(Interpreted(state.module, self.machine)[signature.name])
+            found = results(Interpreted(now, self.machine)[signature.name])
             is_lowered = any(step.label == _LOWER_PRECISION.name for step in self.history)
             print(f"interpreted after {state.label}: {judged(found, is_lowered)}")
         if not runs_here(self.machine):
             print(f"not compiled: this CPU cannot run {self.machine.name}")
             return
         with compiling() as step:
-            generated, _ = pipeline.generate(state.module, self.options, step, state.remaining)
+            generated, _ = pipeline.generate(now, self.options, step, state.remaining)
             step("machine-code")
             program = jit(generated)
         found = results(program[signature.name])
@@ -376,7 +382,10 @@ class Session:
             sys.stdout.write(text)
 
     def _write(self, file: str, text: str) -> None:
-        files.write_text(Path(file).expanduser(), text)
+        path = Path(file).expanduser()
+        if self.source:
+            outputs.refuse_overwriting(self.source, path)
+        outputs.write_text(path, text)
         print(f"wrote {file}")
 
     def do_loops(self, file: str = "") -> None:

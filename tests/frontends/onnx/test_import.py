@@ -65,12 +65,9 @@ def test_a_model_keeps_f64():
     assert ircomp.compile("add.ir")["main"](FINE).tolist() == (2 * FINE).tolist()
 
 
-def test_without_iree_the_refusals_stand(without_iree, folder):
+def test_without_iree_other_dialects_are_refused(without_iree, folder):
     (folder / "add.mlir").write_text(STABLEHLO)
     assert "pip install 'ircomp[iree]'" in command("import", "add.mlir", "-o", "a.ir").err
-    save_reduction()
-    status, _, err = command("import", "reduction.onnx", "-o", "a.ir")
-    assert status == 1 and "ReduceSum 'y': error: the axes must be known" in err
 
 
 def test_stablehlo_keeps_f64(with_iree, folder):
@@ -82,11 +79,8 @@ def test_stablehlo_keeps_f64(with_iree, folder):
     assert not (folder / "bad.ir").exists()
 
 
-def test_iree_takes_a_refused_model_with_a_warning(with_iree):
+def test_a_refused_model_is_not_handed_to_iree(folder):
     save_reduction()
     status, _, err = command("import", "reduction.onnx", "-o", "a.ir")
-    assert (
-        status == 0 and err.startswith("warning: IREE's importer takes over") and "ReduceSum" in err
-    )
-    y = ircomp.interpret("a.ir")["main"](np.float32([[1, 2, 3], [4, 5, 6]]), np.array([1]))
-    assert y.tolist() == [6, 15]
+    assert status == 1 and "ReduceSum 'y': error: the axes must be known" in err
+    assert not (folder / "a.ir").exists()
