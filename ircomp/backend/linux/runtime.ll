@@ -26,12 +26,13 @@
   ptr, ptr,        ; 5, 6: buffers, counters
   i32,             ; 7: variant
   i32,             ; 8: the process in which the workers were started, or zero
-  [88 x i8],
-  i32,             ; 10: the last call's status
-  ptr, i64, i64,   ; 11, 12, 13: the format of the two sizes that it failed on, or null; the sizes
-  i32,             ; 14: 0 between calls, 1 in a call, 2 in one that is cancelled
+  i32,             ; 9: 0 between calls, 1 in a call, 2 in one that is cancelled
+  [84 x i8],       ; Workers read the fields above, and only the caller uses those below.
+  i32,             ; 11: the last call's status
+  ptr, i64, i64,   ; 12, 13, 14: the format of the two sizes that it failed on, or null; the sizes
   ptr, ptr,        ; 15, 16: the function that watches calls, or null; its argument
-  i64              ; 17: when to ask it next, or zero at the start of a call
+  i64,             ; 17: when it was last asked, or the call began; zero until the first poll
+  i64, i64         ; 18, 19: the time at the last look, and the polls to skip before the next
 }
 %Feature = type { i256, [16 x i8] }  ; bits of @rt.cpu, name
 
@@ -295,7 +296,7 @@ done:
 ; Cancelling. The status of a cancelled call is 2.
 
 define internal void @rt.context_cancel(ptr %context) nounwind {
-  %call.at = getelementptr %Context, ptr %context, i64 0, i32 14
+  %call.at = getelementptr %Context, ptr %context, i64 0, i32 9
   cmpxchg ptr %call.at, i32 1, i32 2 monotonic monotonic
   ret void
 }
@@ -309,17 +310,30 @@ define internal void @rt.context_watch(ptr %context, ptr %watch, ptr %data) noun
 }
 
 ; Ask the watching function, if 200 ms have passed since the call began or since it was last asked.
-define internal void @rt.ask(ptr %context, ptr %watch) nounwind {
-  %due.at = getelementptr %Context, ptr %context, i64 0, i32 17
-  %now = call i64 @rt.nanoseconds(i32 6)  ; CLOCK_MONOTONIC_COARSE, which is much cheaper
-  %due = load i64, ptr %due.at
-  %early = icmp ult i64 %now, %due
-  br i1 %early, label %done, label %postpone
-postpone:
-  %later = add i64 %now, 200000000
-  store i64 %later, ptr %due.at
-  %first = icmp eq i64 %due, 0
-  br i1 %first, label %done, label %ask
+; Even a coarse clock takes as long as a small task, so while that stands still, polls skip this.
+define internal void @rt.ask(ptr %context) nounwind {
+  %watch.at = getelementptr %Context, ptr %context, i64 0, i32 15
+  %asked.at = getelementptr %Context, ptr %context, i64 0, i32 17
+  %looked.at = getelementptr %Context, ptr %context, i64 0, i32 18
+  %skips.at = getelementptr %Context, ptr %context, i64 0, i32 19
+  %watch = load ptr, ptr %watch.at
+  %unwatched = icmp eq ptr %watch, null
+  br i1 %unwatched, label %done, label %look
+look:
+  %now = call i64 @rt.nanoseconds(i32 6)  ; CLOCK_MONOTONIC_COARSE
+  %looked = load i64, ptr %looked.at
+  %still = icmp eq i64 %now, %looked
+  %skips = select i1 %still, i64 15, i64 0
+  store i64 %now, ptr %looked.at
+  store i64 %skips, ptr %skips.at
+  %asked = load i64, ptr %asked.at
+  %first = icmp eq i64 %asked, 0
+  %since = select i1 %first, i64 %now, i64 %asked
+  %waited = sub i64 %now, %since
+  %due = icmp uge i64 %waited, 200000000
+  %latest = select i1 %due, i64 %now, i64 %since
+  store i64 %latest, ptr %asked.at
+  br i1 %due, label %ask, label %done
 ask:
   %data.at = getelementptr %Context, ptr %context, i64 0, i32 16
   %data = load ptr, ptr %data.at
@@ -334,16 +348,19 @@ done:
 }
 
 define internal i32 @rt.poll(ptr %context, i1 %is_caller) alwaysinline nounwind {
-  %watch.at = getelementptr %Context, ptr %context, i64 0, i32 15
-  %watch = load ptr, ptr %watch.at
-  %watched = icmp ne ptr %watch, null
-  %asks = and i1 %watched, %is_caller
+  br i1 %is_caller, label %count, label %look
+count:
+  %skips.at = getelementptr %Context, ptr %context, i64 0, i32 19
+  %skips = load i64, ptr %skips.at
+  %fewer = sub i64 %skips, 1
+  store i64 %fewer, ptr %skips.at
+  %asks = icmp slt i64 %fewer, 0
   br i1 %asks, label %ask, label %look
 ask:
-  call void @rt.ask(ptr %context, ptr %watch)
+  call void @rt.ask(ptr %context)
   br label %look
 look:
-  %call.at = getelementptr %Context, ptr %context, i64 0, i32 14
+  %call.at = getelementptr %Context, ptr %context, i64 0, i32 9
   %call = load atomic i32, ptr %call.at monotonic, align 4
   %status = and i32 %call, 2
   ret i32 %status
@@ -714,8 +731,8 @@ done:
 ; workers inherit. The caller's is put back. A context that is in a call already gives status 3: in
 ; a forked child, that call never ends, and has left its job and its buffers half changed.
 define internal i32 @rt.enter(ptr %context, ptr %arguments, ptr %results, ptr %variants) nounwind {
-  %call.at = getelementptr %Context, ptr %context, i64 0, i32 14
-  %status.at = getelementptr %Context, ptr %context, i64 0, i32 10
+  %call.at = getelementptr %Context, ptr %context, i64 0, i32 9
+  %status.at = getelementptr %Context, ptr %context, i64 0, i32 11
   call void @rt.note_sizes(ptr %context, ptr null, i64 0, i64 0)
   %exchange = cmpxchg ptr %call.at, i32 0, i32 1 acquire monotonic
   %idle = extractvalue { i32, i1 } %exchange, 1
@@ -724,8 +741,8 @@ busy:
   store i32 3, ptr %status.at
   ret i32 3
 call:
-  %due.at = getelementptr %Context, ptr %context, i64 0, i32 17
-  store i64 0, ptr %due.at
+  %asked.at = getelementptr %Context, ptr %context, i64 0, i32 17
+  store [3 x i64] zeroinitializer, ptr %asked.at
   %variant.at = getelementptr %Context, ptr %context, i64 0, i32 7
   %variant = load i32, ptr %variant.at
   %function.at = getelementptr ptr, ptr %variants, i32 %variant
@@ -753,7 +770,7 @@ cpu:
   call void @rt.list_missing_features()
   ret ptr @rt.unfit
 call:
-  %status.at = getelementptr %Context, ptr %context, i64 0, i32 10
+  %status.at = getelementptr %Context, ptr %context, i64 0, i32 11
   %status = load i32, ptr %status.at
   br label %skip
 skip:
@@ -775,9 +792,9 @@ done:
 @rt.kept = internal global ptr null  ; a list of { next, text }
 
 define internal void @rt.note_sizes(ptr %context, ptr %format, i64 %a, i64 %b) alwaysinline nounwind {
-  %format.at = getelementptr %Context, ptr %context, i64 0, i32 11
-  %a.at = getelementptr %Context, ptr %context, i64 0, i32 12
-  %b.at = getelementptr %Context, ptr %context, i64 0, i32 13
+  %format.at = getelementptr %Context, ptr %context, i64 0, i32 12
+  %a.at = getelementptr %Context, ptr %context, i64 0, i32 13
+  %b.at = getelementptr %Context, ptr %context, i64 0, i32 14
   store ptr %format, ptr %format.at
   store i64 %a, ptr %a.at
   store i64 %b, ptr %b.at
@@ -792,7 +809,7 @@ entry:
   %null = icmp eq ptr %context, null
   br i1 %null, label %plain, label %look
 look:
-  %noted.at = getelementptr %Context, ptr %context, i64 0, i32 11
+  %noted.at = getelementptr %Context, ptr %context, i64 0, i32 12
   %noted = load { ptr, i64, i64 }, ptr %noted.at
   %format = extractvalue { ptr, i64, i64 } %noted, 0
   %none = icmp eq ptr %format, null
