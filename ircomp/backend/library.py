@@ -20,7 +20,7 @@ from ircomp.backend.assemble import (
 )
 from ircomp.backend.generated import Generated
 from ircomp.backend.header import header, header_beside
-from ircomp.backend.linux.link import find_linker, link, write_object
+from ircomp.backend.linux.link import write_object, write_shared
 from ircomp.backend.llvm import machine_code
 from ircomp.errors import Error
 from ircomp.runtime.description import Description
@@ -57,15 +57,15 @@ def write_library(generated: Generated, output: Path) -> None:
     description = describe(generated, stem if stem[:1].isalpha() else identifier(f"ircomp_{stem}"))
     try:
         check_output(output)
-        linker = None if output.suffix == ".o" else find_linker(description.arch)
         # Only finished files are moved into place, which also spares a library that is loaded.
         with tempfile.TemporaryDirectory(prefix=".ircomp-", dir=output.parent) as folder:
             code = machine_code.object_code(assemble(generated, description), description.arch)
-            made, made_header = Path(folder, "code.o"), Path(folder, "code.h")
+            made, made_header = Path(folder, "code"), Path(folder, "code.h")
             made_header.write_text(header(description, [v.target for v in generated.variants]))
-            write_object(code, generated.weights, made)
-            if linker:
-                made = link(linker, made, machine_code.object_code("", description.arch))
+            if output.suffix == ".o":
+                write_object(code, generated.weights, made)
+            else:
+                write_shared([code], generated.weights, description.arch, made)
             header_file = header_beside(output)
             made.replace(output)
             made_header.replace(header_file)

@@ -1,4 +1,4 @@
-"""The little of 64-bit little-endian ELF that writing and loading a library take."""
+"""Reading 64-bit little-endian ELF, as far as linking and loading a library take."""
 
 from __future__ import annotations
 
@@ -7,14 +7,33 @@ from mmap import mmap
 from typing import NamedTuple
 
 MAGIC = b"\x7fELF\x02\x01"
-_EXTENT = struct.Struct("<QQ")
+ET_DYN = 3
+SECTION_HEADER = struct.Struct("<IIQQQQIIQQ")
+SYMBOL = struct.Struct("<IBBHQQ")
 
 
-class Section(NamedTuple):
+class SectionHeader(NamedTuple):
+    name_at: int
+    type: int
+    flags: int
+    address: int
     offset: int
     size: int
-    #: Where in the file the offset and the size are.
-    extent_at: int
+    link: int
+    info: int
+    alignment: int
+    entry_size: int
+
+
+class Symbol(NamedTuple):
+    name: str
+    #: The binding in the upper four bits, and the type in the lower.
+    info: int
+    visibility: int
+    #: Zero if the symbol is undefined.
+    section: int
+    value: int
+    size: int
 
 
 class Elf:
@@ -24,29 +43,43 @@ class Elf:
         if image[: len(MAGIC)] != MAGIC:
             raise ValueError("not ELF")
         self._image = image
-        kind, table, step, count, names = struct.unpack_from("<16xH22xQ10xHHH", image)
-        self.is_shared = kind == 3
-        headers = [
-            (*struct.unpack_from("<I20xQQ24x", image, at), at + 24)
-            for at in range(table, table + step * count, step)
+        kind, self.machine, table, step, count, names = struct.unpack_from(
+            "<16xHH20xQ10xHHH", image
+        )
+        self.is_shared = kind == ET_DYN
+        self._headers_at = range(table, table + step * count, step)
+        self.headers = [
+            SectionHeader(*SECTION_HEADER.unpack_from(image, at)) for at in self._headers_at
         ]
-        strings = headers[names][1]
-        self.sections = {self._string(strings + name): Section(*rest) for name, *rest in headers}
+        strings = self.headers[names].offset
+        self.names = [self._string(strings + header.name_at) for header in self.headers]
 
     def _string(self, at: int) -> str:
         return self._image[at : self._image.find(b"\0", at)].decode(errors="replace")
 
+    def read(self, header: SectionHeader) -> bytes:
+        return self._image[header.offset : header.offset + header.size]
+
     def contents(self, name: str) -> bytes:
-        offset, size, _ = self.sections[name]
-        return self._image[offset : offset + size]
+        return self.read(self.headers[self.names.index(name)])
+
+    def symbols(self) -> list[Symbol]:
+        if ".symtab" not in self.names:
+            return []
+        table = self.headers[self.names.index(".symtab")]
+        strings = self.headers[table.link].offset
+        return [
+            Symbol(self._string(strings + name_at), *fields)
+            for name_at, *fields in SYMBOL.iter_unpack(self.read(table))
+        ]
 
     def undefined_symbols(self) -> list[str]:
-        strings = self.sections[".strtab"].offset
-        symbols = struct.iter_unpack("<I2xH16x", self.contents(".symtab"))
-        return [self._string(strings + name) for name, section in symbols if name and not section]
+        return [symbol.name for symbol in self.symbols() if symbol.name and not symbol.section]
 
     def with_section_at(self, name: str, offset: int, size: int) -> bytearray:
         """The image, saying that a section's contents are elsewhere in the file."""
+        number = self.names.index(name)
+        moved = self.headers[number]._replace(offset=offset, size=size)
         patched = bytearray(self._image)
-        _EXTENT.pack_into(patched, self.sections[name].extent_at, offset, size)
+        SECTION_HEADER.pack_into(patched, self._headers_at[number], *moved)
         return patched

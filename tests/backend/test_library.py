@@ -80,20 +80,12 @@ def emulated(folder, arch, cpu):
     return run(tool(f"qemu-{arch}"), *root, "-cpu", cpu, "./caller", cwd=folder)
 
 
-def only_tools(monkeypatch, folder, *names):
-    folder.mkdir()
-    for name in names:
-        (folder / name).symlink_to(tool(name))
-    monkeypatch.setenv("PATH", str(folder))
-
-
-@pytest.mark.parametrize("linker", ["ld", "ld.lld"])
-def test_a_c_caller(tmp_path, monkeypatch, linker):
-    with monkeypatch.context() as patch:
-        only_tools(patch, tmp_path / "bin", linker)
-        write_library(handwritten(), tmp_path / "out.so")
-    assert sorted(os.listdir(tmp_path)) == ["bin", "out.h", "out.so"]
-    build(tmp_path, tool("gcc"), "./out.so")
+@pytest.mark.parametrize("linker", ["bfd", "lld"])
+def test_a_c_caller(tmp_path, linker):
+    tool(f"ld.{linker}")
+    write_library(handwritten(), tmp_path / "out.so")
+    assert sorted(os.listdir(tmp_path)) == ["out.h", "out.so"]
+    build(tmp_path, tool("gcc"), "./out.so", f"-fuse-ld={linker}", "-Wl,--fatal-warnings")
     assert run("./caller", cwd=tmp_path) == answer()
     dynamic = run(tool("readelf"), "-dW", "--dyn-syms", "out.so", cwd=tmp_path)
     needed = set(re.findall(r"Shared library: \[(.*)\]", dynamic))
@@ -175,13 +167,9 @@ def test_the_best_x86_variant_is_chosen(tmp_path):
     assert emulated(tmp_path, "x86_64", "core2duo").endswith("CPU lacks popcnt sse4.1 sse4.2\n")
 
 
-@pytest.mark.parametrize("linker", ["GNU", "ld.lld"])
-def test_the_best_aarch64_variant_is_chosen(tmp_path, monkeypatch, linker):
+def test_the_best_aarch64_variant_is_chosen(tmp_path):
     compiler = gcc("aarch64")
-    gnu = "ld" if platform.machine() == "aarch64" else "aarch64-linux-gnu-ld"
-    with monkeypatch.context() as patch:
-        only_tools(patch, tmp_path / "bin", gnu if linker == "GNU" else linker)
-        write_library(handwritten("armv8.6-a+fp16", "armv8.2-a+dotprod"), tmp_path / "out.so")
+    write_library(handwritten("armv8.6-a+fp16", "armv8.2-a+dotprod"), tmp_path / "out.so")
     build(tmp_path, compiler, "./out.so")
     assert emulated(tmp_path, "aarch64", "max") == answer(0)
     assert emulated(tmp_path, "aarch64", "neoverse-n1") == answer(1)
@@ -211,21 +199,6 @@ def existing(tmp_path):
         (folder / name).write_text(text)
     yield folder / "out.so"
     assert {path.name: path.read_text() for path in folder.iterdir()} == files
-
-
-def test_a_missing_linker_names_its_package(existing, tmp_path, monkeypatch):
-    only_tools(monkeypatch, tmp_path / "bin")
-    with pytest.raises(Error, match="install the package binutils or lld"):
-        write_library(handwritten(), existing)
-    write_library(handwritten(), tmp_path / "out.o")
-
-
-def test_a_failed_link(existing, tmp_path, monkeypatch):
-    only_tools(monkeypatch, tmp_path / "bin")
-    (tmp_path / "bin/ld").write_text("#!/bin/sh\necho no room >&2\nexit 1\n")
-    (tmp_path / "bin/ld").chmod(0o755)
-    with pytest.raises(Error, match="ld failed: no room"):
-        write_library(handwritten(), existing)
 
 
 def test_an_interrupt(existing, monkeypatch):
