@@ -52,7 +52,7 @@ def compile(
     precision: str = "f32",
     seed: int | None = None,
 ) -> Program:
-    """Compile in this process, with no linker. ``threads`` defaults to the cores that the process
+    """Compile in this process, with no files. ``threads`` defaults to the cores that the process
     may use. ``parameters`` are files of weights, or a mapping from names to arrays. ``cache``
     is a folder that keeps compiled code for later calls and other processes. ``precision`` is
     ``f32``, which is exact, or ``bf16``, ``int8`` or ``int4``, with which contractions lose. With a
