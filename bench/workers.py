@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import ircomp
-from ircomp.cli.files import random_inputs
+from ircomp.cli.random_inputs import random_inputs
 
 
 def keep(function) -> None:

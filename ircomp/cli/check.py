@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 from ircomp.backend.library import jit
 from ircomp.cli import files, references
 from ircomp.cli.compiling import compiling
+from ircomp.cli.random_inputs import first_call
 from ircomp.cli.signals import stoppable
 from ircomp.interp import Interpreted
 from ircomp.ir import Array, Module
+from ircomp.lib import random
+from ircomp.passes.seed import SEEDED
 from ircomp.pipeline import generate
-from ircomp.report.compare import difference
+from ircomp.report.compare import difference, ruin
 from ircomp.report.text import printable, quantity, table, type_text
 from ircomp.runtime.signature import Signature, as_returned
 from ircomp.targets import Options
@@ -52,13 +55,14 @@ def _rounds_to_levels(module: Module) -> bool:
 
 
 class _Trial(NamedTuple):
+    inputs: list[Array]
     results: list[Array]
     seconds: float
     weights: int
 
 
 def _try(
-    module: Module, signature: Signature, inputs: Sequence[Array], args: Namespace, precision: str
+    module: Module, signature: Signature, given: list[Array] | None, args: Namespace, precision: str
 ) -> _Trial:
     options = Options(files.load_target(args.target), precision=precision)
     with compiling() as step:
@@ -67,18 +71,18 @@ def _try(
         program = jit(generated, args.threads)
     function = program[signature.name]
     with stoppable():
-        found = _listed(signature, function(*inputs))
+        inputs, returned = first_call(program, signature.name, given)
         timer = timeit.Timer(lambda: function(*inputs), program.reset)  # A cache would fill up.
         calls = max(_FEWEST_CALLS, min(1000, int(_SECONDS / timer.timeit(1))))
         seconds = min(timer.repeat(calls, 1))
-    return _Trial(found, seconds, generated.weights.size)
+    return _Trial(inputs, _listed(signature, returned), seconds, generated.weights.size)
 
 
 def _precision_rows(signature: Signature, trials: dict[str, _Trial]) -> Iterator[list[str]]:
     """Each result of each precision, against that of f32."""
     exact = trials["f32"]
-    yield ["precision", "ms", "speed", "weights", "result", "error", "cosine"]
-    for name, (results, seconds, weights) in trials.items():
+    yield ["precision", "ms", "speed", "weights", "result", "error", "cosine", ""]
+    for name, (_, results, seconds, weights) in trials.items():
         lead = [
             name,
             f"{seconds * 1e3:.3f}",
@@ -87,8 +91,8 @@ def _precision_rows(signature: Signature, trials: dict[str, _Trial]) -> Iterator
         ]
         for port, ours, theirs in zip(signature.results, results, exact.results):
             apart = difference(ours, theirs) if ours.shape == theirs.shape else None
-            cells = [f"{apart.norm:.2g}", f"{apart.cosine:.6f}"] if apart else ["other shape", ""]
-            yield [*lead, printable(port.name), *cells]
+            cells = [f"{apart.norm:.2g}", f"{apart.cosine:.6f}"] if apart else ["", ""]
+            yield [*lead, printable(port.name), *cells, ruin(ours, theirs)]
             lead = [""] * len(lead)
 
 
@@ -100,13 +104,15 @@ def run(args: Namespace) -> int:
     origin = "" if args.input else ", on random inputs"
     if examples and not args.input:
         inputs, origin = examples, ", on the inputs that it was exported with"
-    precisions = dict.fromkeys(["f32", *args.precision])
-    trials = {name: _try(module, signature, inputs, args, name) for name in precisions}
+    trials = {"f32": _try(module, signature, inputs, args, "f32")}
+    inputs, found, seconds, weights = trials["f32"]
     if args.precision:
+        for name in args.precision:
+            trials[name] = trials.get(name) or _try(module, signature, inputs, args, name)
+        rows = list(_precision_rows(signature, trials))
         print(f"Against f32{origin}:")
-        print("\n".join(table(list(_precision_rows(signature, trials)), "<>>><>>")))
-        return 0
-    found, seconds, weights = trials["f32"]
+        print("\n".join(table(rows, "<>>><>><")))
+        return 1 if any(row[-1] for row in rows) else 0
     source, expected = _expected(runtime, module, signature, inputs)
     allowed = _QUANTIZED_ERROR if _rounds_to_levels(module) else None
     rows, agrees = [["result", "type", "error", "relative", "cosine", ""]], True
@@ -126,6 +132,6 @@ def run(args: Namespace) -> int:
     print(f"Against {source}{origin}:")
     print("\n".join(table(rows, "<<>>><")))
     print(f"{seconds * 1e3:.3f} ms a call, {quantity(weights, 'B')} of weights")
-    if runtime and any(name.startswith("random.") for name in module.globals):
+    if runtime and module.globals.keys() & {SEEDED, random.SEEDED_COUNTER}:
         print("note: the model draws random numbers, which no two runtimes share", file=sys.stderr)
     return 0 if agrees else 1

@@ -39,8 +39,7 @@ def run(args: Namespace) -> int:
         if args.input or args.function:
             signature = files.choose_function(signatures, args.function)
             names = [signature.name] if args.function else names
-            if args.input:
-                inputs[signature.name] = files.load_inputs(signature, args.input)
+            inputs[signature.name] = files.load_inputs(signature, args.input)
         options, stages = Options(target, precision=args.precision), {"input": module}
         for entry in pipeline.PASSES:
             module = stages[entry.name] = pipeline.run_passes(module, [entry], options, step)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import math
 import re
 import sys
 from argparse import Namespace
@@ -24,9 +23,6 @@ from ircomp.passes.seed import with_seed
 from ircomp.passes.state_pairs import with_state
 from ircomp.runtime.signature import NARROW_INTEGERS, Port, Signature, checked_arguments, in_order
 from ircomp.targets import Target, parse_target
-
-#: What a dynamic extent is in random inputs.
-RANDOM_EXTENT = 32
 
 
 def is_library(path: str) -> bool:
@@ -125,32 +121,10 @@ def _read_array(file: IO[bytes]) -> Array:
     return array
 
 
-def random_inputs(signature: Signature, seed: int = 0) -> list[Array]:
-    """Integers of 32 bits and more are 0 or 1, since they tend to be indices and masks."""
-    rng = np.random.default_rng(seed)
-
-    def random(port: Port) -> Array:
-        # A dim's name may be a sum of others.
-        shape = [
-            n if isinstance(n, int) else RANDOM_EXTENT * len(str(n).split("+")) for n in port.shape
-        ]
-        dtype = named_dtype(port.dtype)
-        if math.prod(shape) >= 1 << 40:
-            raise MemoryError
-        if dtype.kind not in "iub":
-            return rng.standard_normal(shape, np.float32).astype(dtype)
-        if dtype.kind == "b" or dtype.itemsize >= 4:
-            return rng.integers(0, 2, shape, dtype)
-        half = 1 << int(port.element.lstrip("ui")) - 1
-        return rng.integers(-half, half, shape).astype(dtype)
-
-    return list(map(random, signature.arguments))
-
-
-def load_inputs(signature: Signature, given: Sequence[str]) -> list[Array]:
-    """Checked arguments from .npy files and numbers, or random ones if none are given."""
+def load_inputs(signature: Signature, given: Sequence[str]) -> list[Array] | None:
+    """Checked arguments from .npy files and numbers, if any are given."""
     if not given:
-        return random_inputs(signature)
+        return None
     names, in_turn, named = [port.name for port in signature.arguments], [], dict[str, str]()
     for text in given:
         name = next((name for name in names if text.startswith(f"{name}=")), text.partition("=")[0])

@@ -16,6 +16,12 @@ from ircomp.errors import Error
 _MOST_SHRINKING_SECONDS = 30
 
 
+def _unused_name(folder: Path, seed: int) -> Path:
+    """An earlier run's files may have been edited since."""
+    stems = itertools.chain([f"fuzz-{seed}"], (f"fuzz-{seed}-{n}" for n in itertools.count(2)))
+    return next(folder / f"{stem}.ir" for stem in stems if not any(folder.glob(f"{stem}.*")))
+
+
 def run(args: Namespace) -> int:
     try:
         from ircomp.testing import campaign, shrinking
@@ -38,7 +44,7 @@ def run(args: Namespace) -> int:
                 symptoms.add(shrinking.symptom(fault))
                 trial, fault = campaign.shrunk(trial, fault, min(seconds, _MOST_SHRINKING_SECONDS))
             folder.mkdir(parents=True, exist_ok=True)
-            path = folder / f"fuzz-{seed}.ir"
+            path = _unused_name(folder, seed)
             report = f"{fault}\n{trial.target}\nthreads: {trial.threads}\nalso for: {trial.foreign}"
             report += f"\n{trial.case.calls_text()}"
             notes = "".join(f"// {line}\n" for line in report.splitlines())

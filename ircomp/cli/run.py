@@ -13,11 +13,12 @@ import numpy as np
 
 import ircomp
 from ircomp.cli import files, outputs
+from ircomp.cli.random_inputs import first_call
 from ircomp.cli.signals import stoppable
 from ircomp.errors import Error
 from ircomp.ir import Array
 from ircomp.report.text import printable
-from ircomp.runtime.signature import NARROW_INTEGERS, Program, Signature
+from ircomp.runtime.signature import NARROW_INTEGERS, Signature
 
 #: What a library refuses, with the defaults.
 _COMPILING_OPTIONS = {
@@ -58,21 +59,11 @@ def _save(results: Sequence[Array], paths: Sequence[Path]) -> None:
                 file.write(array.reshape(-1).view(np.uint8).data)
 
 
-def _arguments(args: Namespace, signature: Signature) -> list[Array]:
+def _arguments(args: Namespace, signature: Signature) -> list[Array] | None:
     if args.output and len(args.output) != len(signature.results):
         counts = f"{len(signature.results)} results, but {len(args.output)} outputs are named"
         raise Error(f"@{signature.name} has {counts}")
     return files.load_inputs(signature, args.input)
-
-
-def _call(program: Program, name: str, inputs: Sequence[Array], args: Namespace) -> Any:
-    try:
-        return program[name](*inputs)
-    except Error as error:
-        if args.input or not inputs:
-            raise
-        cause = f"the inputs were random, with {files.RANDOM_EXTENT} for any dynamic extent"
-        raise Error(f"{error.message} ({cause}: give --input)", error.location) from None
 
 
 def _call_library(args: Namespace) -> tuple[Signature, Any]:
@@ -83,7 +74,7 @@ def _call_library(args: Namespace) -> tuple[Signature, Any]:
     signature = files.choose_function(program.signatures, args.function)
     inputs = _arguments(args, signature)
     with stoppable():
-        return signature, _call(program, signature.name, inputs, args)
+        return signature, first_call(program, signature.name, inputs)[1]
 
 
 def _call_text(args: Namespace) -> tuple[Signature, Any]:
@@ -104,12 +95,12 @@ def _call_text(args: Namespace) -> tuple[Signature, Any]:
         if args.interpret:
             module = in_precision(module, options)
             step("interpret")
-            return signature, _call(Interpreted(module, target), signature.name, inputs, args)
+            return signature, first_call(Interpreted(module, target), signature.name, inputs)[1]
         generated, (lowered,) = generate(files.only(module, signature.name), options, step)
         step("machine-code")
         program = jit(generated, threads)
     with stoppable():
-        returned = _call(program, signature.name, inputs, args)
+        inputs, returned = first_call(program, signature.name, inputs)
     if args.profile:
         print(profile_text(program, lowered, target, inputs, threads or 1))
     return signature, returned

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from ircomp.backend.library import jit
 from ircomp.cli import files, outputs
+from ircomp.cli.random_inputs import first_call
 from ircomp.cli.signals import stoppable
 from ircomp.ir import Array, Module
 from ircomp.pipeline import generate
@@ -75,6 +76,9 @@ def run(args: argparse.Namespace) -> int:
     signature = files.choose_function(files.signatures_of(module), args.function)
     module, inputs = files.only(module, signature.name), files.load_inputs(signature, args.input)
     usual = _Build(module, target, {}, args)
+    with stoppable():
+        inputs, _ = first_call(usual.program, signature.name, inputs)
+    usual.program.counters()  # That call's are not to be counted.
     # Each round tries one candidate for every contraction at once.
     rounds = list(zip(*(blocking.candidate_choices(blocks) for blocks in usual.blocks.values())))
     best: dict[str, tuple[float, Choice]] = {}

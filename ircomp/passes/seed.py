@@ -15,13 +15,13 @@ from ircomp.ops.control import GlobalLoad, GlobalStore
 from ircomp.ops.entropy import ENTROPY, is_entropy
 from ircomp.ops.rewrite import Rewriter
 
-_SEEDED = "random.seeded"
+SEEDED = "random.seeded"
 
 
 class _Renamer(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if isinstance(op.kind, GlobalLoad | GlobalStore) and op.kind.symbol == ENTROPY:
-            return self.add(replace(op.kind, symbol=_SEEDED), self.mapped(op.operands))
+            return self.add(replace(op.kind, symbol=SEEDED), self.mapped(op.operands))
         return self.copy(op)
 
 
@@ -31,7 +31,7 @@ def with_seed(module: Module, seed: int | None) -> Module:
     require(isinstance(seed, numbers.Integral), f"seed must be an integer, not {seed!r}")
     if not is_entropy(ENTROPY, module.globals.get(ENTROPY)):
         return module
-    require(_SEEDED not in module.globals, f"there is a global @{_SEEDED} already")
+    require(SEEDED not in module.globals, f"there is a global @{SEEDED} already")
     # Counters that start near each other would give the same numbers, a few places on.
     start = int.from_bytes(hashlib.sha256(b"%x" % seed).digest()[:8], signed=True)
     b = _Renamer()
@@ -42,10 +42,10 @@ def with_seed(module: Module, seed: int | None) -> Module:
     def initialize() -> list[Value]:
         if last:
             b.body(last.body, [])
-        b.add(GlobalStore(_SEEDED), [build.constant(b, I64, start)])
+        b.add(GlobalStore(SEEDED), [build.constant(b, I64, start)])
         return []
 
     initializer = Function(INITIALIZER, b.block([], initialize), public=False, initializes=True)
     functions = [*(f for f in functions if f is not last), initializer]
-    variables = {_SEEDED if name == ENTROPY else name: t for name, t in module.globals.items()}
+    variables = {SEEDED if name == ENTROPY else name: t for name, t in module.globals.items()}
     return replace(module, functions=tuple(functions), globals=variables)

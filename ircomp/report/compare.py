@@ -22,10 +22,13 @@ class Difference(NamedTuple):
     norm: float
 
 
+def _is_exact(array: Array) -> bool:
+    return "float" not in array.dtype.name and array.dtype.kind != "c"
+
+
 def difference(found: Array, expected: Array, allowed: float | None = None) -> Difference:
     """Of arrays of one shape. Unless a relative difference is ``allowed``, integers must be equal,
     and floats may differ in the later half of their digits, since sums are reordered."""
-    is_exact = "float" not in expected.dtype.name and expected.dtype.kind != "c"
     a, b = (x.astype(complex if x.dtype.kind == "c" else float).ravel() for x in (found, expected))
     with np.errstate(all="ignore"):
         differs = (found != expected).ravel() & ~(np.isnan(a) & np.isnan(b))
@@ -35,7 +38,7 @@ def difference(found: Array, expected: Array, allowed: float | None = None) -> D
         lengths = np.linalg.norm(a) * np.linalg.norm(b)
         cosine = float(np.vdot(a, b).real / lengths) if lengths else float(not largest)
         norm = float(np.linalg.norm(a - b) / (np.linalg.norm(b) or 1))
-    if allowed is None and not is_exact:
+    if allowed is None and not _is_exact(expected):
         allowed = float(float_info(expected.dtype).eps) ** 0.5
     wrong = len(distance) if allowed is None else int((~(distance <= scale * allowed)).sum())
     return Difference(largest, largest / (scale or 1), cosine, wrong, norm)
@@ -52,10 +55,23 @@ def verdict(found: Sequence[Array], expected: Sequence[Array]) -> str:
     return f"matches, within {largest:.2g}" if largest else "matches exactly"
 
 
+def ruin(found: Array, expected: Array) -> str:
+    """A difference that no lower precision excuses, or else the empty string."""
+    if found.shape != expected.shape:
+        return f"DIFFERS in its shape, which is {found.shape} and not {expected.shape}"
+    if _is_exact(expected):
+        return ""
+    if count := int((np.isfinite(found) != np.isfinite(expected)).sum()):
+        return f"DIFFERS in {count} elements, where only one of the two is NaN or infinite"
+    return "DIFFERS by as much as its own size" if difference(found, expected).norm >= 1 else ""
+
+
 def loss(found: Sequence[Array], expected: Sequence[Array], precision: str) -> str:
     """The verdict where results may differ: the largest of their errors."""
     text = verdict(found, expected)
     if text.startswith("matches") or [x.shape for x in found] != [x.shape for x in expected]:
         return text
+    if ruined := next(filter(None, map(ruin, found, expected)), ""):
+        return f"{ruined}, in {precision}"
     error = np.max([apart.norm for apart in map(difference, found, expected)])
     return f"an error of {error:.2%} in {precision}"

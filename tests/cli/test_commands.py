@@ -71,9 +71,10 @@ def test_run_says_when_inputs_are_random():
 
 @pytest.mark.parametrize("mode", [[], ["--interpret"]])
 def test_run_says_that_the_inputs_it_refuses_were_random(mode):
-    Path("short.ir").write_text("""func.func @main(%x: tensor<?xf32>) -> tensor<4xf32> {
+    Path("short.ir").write_text("""func.func @main(%x: tensor<?xf32>) -> (tensor<4xf32>, tensor<6xf32>) {
       %y = tensor.cast %x : tensor<?xf32> to tensor<4xf32>
-      return %y : tensor<4xf32> }""")
+      %z = tensor.cast %x : tensor<?xf32> to tensor<6xf32>
+      return %y, %z : tensor<4xf32>, tensor<6xf32> }""")
     status, _, err = command("run", "short.ir", *mode)
     assert status == 1 and re.match(r"short.ir:2:.* 32 is not 4.*inputs were random", err, re.S)
     np.save("x.npy", np.ones(5, np.float32))

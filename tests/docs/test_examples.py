@@ -9,7 +9,7 @@ from commands import EXAMPLES
 from numpy.lib.stride_tricks import sliding_window_view
 
 import ircomp
-from ircomp.cli.files import random_inputs
+from ircomp.cli.random_inputs import random_inputs
 from ircomp.testing import fuzz_pass
 
 

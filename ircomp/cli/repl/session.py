@@ -17,6 +17,7 @@ from ircomp import pipeline
 from ircomp.backend.library import jit
 from ircomp.cli import arguments, files, outputs
 from ircomp.cli.compiling import code_text, compiling
+from ircomp.cli.random_inputs import first_call
 from ircomp.cli.repl import steps
 from ircomp.cli.repl.ahead import future_layouts
 from ircomp.cli.run import results_of, results_text
@@ -345,7 +346,7 @@ class Session:
         state, original = self.state, self.original
         name, *paths = given if given and given[0].startswith("@") else (None, *given)
         signature = files.choose_function(files.signatures_of(state.module), name)
-        inputs = files.load_inputs(signature, [str(Path(str(x)).expanduser()) for x in paths])
+        loaded = files.load_inputs(signature, [str(Path(str(x)).expanduser()) for x in paths])
 
         def results(call: Callable[..., object]) -> list[Array]:
             return results_of(signature, call(*inputs))
@@ -357,7 +358,8 @@ class Session:
 
         # Random ops have to draw the same numbers each time.
         before, now = with_seed(original.module, 0), with_seed(state.module, 0)
-        expected = results(Interpreted(before, self.machine)[signature.name])
+        inputs, returned = first_call(Interpreted(before, self.machine), signature.name, loaded)
+        expected = results_of(signature, returned)
         print(f"the original, interpreted{' on random inputs' if inputs and not paths else ''}:")
         print(results_text(signature, expected))
         if state is not original:

@@ -54,3 +54,23 @@ def test_it_says_when_nothing_else_can_run_the_model(monkeypatch):
     onnx.save(model_of([node("com.microsoft.QuickGelu", "x", "y")], {"x": X}, ["y"]), "m.onnx")
     status, _, err = command("check", "m.onnx")
     assert status == 1 and "there is nothing to compare with:\n  onnx.reference: " in err
+
+
+@pytest.mark.parametrize(
+    ("last", "verdict"),
+    [
+        (node("Sqrt", "p", "y"), "DIFFERS in .* NaN or infinite"),
+        (node("Gather", "p one", "y", axis=1), "DIFFERS by as much as its own size"),
+        (node("NonZero", "positive", "y"), "DIFFERS in its shape"),
+        (node("Relu", "p", "y"), None),
+    ],
+)
+def test_a_lower_precision_that_ruins_a_result_exits_with_one(last, verdict):
+    """Half of the products are positive, but much smaller than the error of int8."""
+    weights = np.random.default_rng(0).standard_normal((64, 64), np.float32)
+    x = np.float32([np.linalg.solve(weights.T.astype(float), np.tile([10, 1e-3], 32))])
+    np.save("x.npy", x)
+    nodes = [node("MatMul", "x w", "p"), node("Relu", "p", "positive"), last]
+    onnx.save(model_of(nodes, {"x": x}, ["y"], {"w": weights, "one": [1]}), "m.onnx")
+    status, out, _ = command("check", "m.onnx", "--input", "x.npy", "--precision", "int8")
+    assert status == (1 if verdict else 0) and re.search(verdict or r"int8 .*\d\n", out)
