@@ -28,6 +28,10 @@ _TRANSFORM_IN, _TRANSFORM_OUT = 3.5, 4
 _FETCH_ROWS = 7
 #: It has to win by this factor, since it takes more memory and rounds more.
 _MARGIN = 1.15
+#: A tile is computed directly if its energy is more than so many times that of some shared inputs.
+#: Noise has 9. ResNet-50 and YOLOv8 stay under 128 on photographs, and just below this limit an
+#: outlier moves its neighbours by up to 1e-4 of their size.
+ENERGY_RATIO = 512
 
 
 class Window(NamedTuple):
@@ -79,6 +83,14 @@ class Transform:
         step = self.window.dilation if self.size > 1 else 1
         return tile // step * step * self.outputs + tile % step
 
+    def shared_inputs(self, taps: int) -> list[tuple[int, range]]:
+        """For each pair of results, the first, and some places in the tile that both read in every
+        piece of a filter of so many taps. Where a piece has one tap, each result stands alone."""
+        fewest = taps - (self.pieces - 1) * self.taps
+        together = min(fewest, 2)
+        firsts = range(0, self.outputs, together)
+        return [(n, range(n + together - 1, n + min(fewest, 3))) for n in firsts]
+
     def _powers(self, count: int) -> Array:
         finite = [[point**n for n in range(count)] for point in _POINTS[self.size]]
         return np.array([*finite, [0] * (count - 1) + [1]], np.float64)
@@ -99,6 +111,15 @@ class Transform:
     @property
     def of_result(self) -> Array:
         return self._powers(self.outputs).T
+
+
+def filter_matrix(transforms: Sequence[Transform], taps: Sequence[int]) -> Array:
+    """From a filter's taps to the positions of a tile by the pieces, for all axes at once."""
+    matrix: Array = np.ones((1, 1, 1))
+    for t, count in zip(transforms, taps):
+        pieces = np.eye(t.pieces * t.taps, count).reshape(t.pieces, t.taps, count)
+        matrix = np.kron(matrix, (t.of_filter @ pieces).swapaxes(0, 1))
+    return matrix.reshape(-1, math.prod(taps)).astype(np.float32)
 
 
 def choose_transforms(

@@ -42,8 +42,8 @@ _ERRATIC = {
     *(f"math.{name}" for name in "sin cos tan powf fpowi atan2 copysign".split()),
     *("arith.remf", "arith.bitcast", "complex.create"),
 }
-#: Winograd's transforms may add this share of the largest result. Their tiles are at most so wide.
-_WINOGRAD_ERROR, _WINOGRAD_TILE = 1e-4, 6
+#: Winograd's transforms may add this share of a window's largest input times a filter's norm.
+_WINOGRAD_ERROR = 1e-4
 
 
 def _rounding(size: Array, type: ScalarType, ulps: float) -> Array:
@@ -121,22 +121,19 @@ def _with_constant_filters(block: Block) -> list[Op]:
     return [op for op in floating if not constants.isdisjoint(op.operands[:2])]
 
 
-def _with_winograd(op: Op, extents: Sequence[int], result: Array, bound: Array) -> Array:
-    """For a convolution with constant filters. What is not finite in it may spoil its tile."""
-    maps = generic_of(op).maps
-    image, filters = maps[:2] if maps[0].has_windows else maps[1::-1]
-    windows = [w for w in windows_of([image, filters, maps[2]]) or () if w.stride == 1]
-    if not any(extents[window.tap] > 1 for window in windows):
-        return bound
-    result = np.abs(result.astype(np.float64))
-    spoilt = ~np.isfinite(result) | np.isinf(bound)
-    largest = np.max(result, where=~spoilt, initial=0)
-    for window in (window for window in windows if window.output in maps[2].positions):
-        axis = maps[2].positions.index(window.output)
-        places = np.arange(result.shape[axis])
-        near = np.abs(places[:, None] - places) < _WINOGRAD_TILE * window.dilation
-        spoilt = np.moveaxis(np.tensordot(near, spoilt, (1, axis)), 0, axis)
-    return np.where(spoilt, np.inf, bound + _WINOGRAD_ERROR * largest)
+def _winograd_error(op: Op, arrays: Sequence[Array]) -> Array:
+    """What a convolution with constant filters may add to a result, given that result's window."""
+    kind = generic_of(op)
+    extents = [as_int(n) for n in kind.extents([array.shape for array in arrays])]
+    image, filters = (0, 1) if kind.maps[0].has_windows else (1, 0)
+    windows = windows_of([kind.maps[image], kind.maps[filters], kind.maps[2]]) or ()
+    if 0 in extents or not any(w.stride == 1 and extents[w.tap] > 1 for w in windows):
+        return np.zeros(())
+    summed = tuple(loop for loop in range(kind.rank) if kind.reductions[loop])
+    sizes = [np.nan_to_num(np.abs(x.astype(np.float64)), posinf=0) for x in arrays[:2]]
+    inputs, taps = (_over_loops(sizes[n], kind.maps[n], extents) for n in (image, filters))
+    largest = inputs.max(summed, keepdims=True) * np.sqrt(np.square(taps).sum(summed).max())
+    return _from_loops(_WINOGRAD_ERROR * largest, kind.maps[2], extents)
 
 
 def _sum_bound(terms: Array, start: Array, axes: tuple[int, ...], type: ScalarType) -> Array:
@@ -180,9 +177,8 @@ class Bounding(Machine):
         if isinstance(op.kind, Generic):
             results = self._plain._run(op, operands)
             found = self._generic(op, operands)
-            if op in self._convolutions and results[0].size:
-                extents = [as_int(n) for n in op.kind.extents([x.shape for x in operands])]
-                found[0] = _with_winograd(op, extents, results[0], found[0])
+            if op in self._convolutions:
+                found[0] = found[0] + _winograd_error(op, operands)
             return list(map(self._with, results, found))
         if isinstance(op.kind, GlobalStore):
             self.globals[op.kind.symbol] = operands[0]

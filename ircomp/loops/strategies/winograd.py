@@ -3,87 +3,57 @@
 A task transforms some tiles of the input into scratch memory. Then, for each tile of columns, the
 matrix kernel multiplies every position of those tiles with the transformed filters, and the sums
 are transformed back and go through the epilogue while they are still in cache.
+
+The transforms mix all the inputs of a tile, so each result gets the rounding errors of the largest,
+and any NaN. A tile is therefore computed directly unless it is *even*: its energy, the sum of its
+squares, is finite and not far above that of the inputs which each result really reads.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
-from ircomp.analysis.access import as_int, leaves_of, on_arrays
+from ircomp.analysis.access import as_int, leaves_of
 from ircomp.analysis.overwrites import storage
-from ircomp.ir import F32, I64, Array, Leaf, Size, TensorType, index
+from ircomp.ir import F32, I1, I32, I64, INDEX, Array, Leaf, Size, TensorType, index
 from ircomp.ir.index import ceildiv
 from ircomp.loops import nests, nodes
-from ircomp.loops.nodes import Address, Load, Loop, Multiply, Node, Prepared, Store, TileShape
+from ircomp.loops.nodes import Address, Buffer, Load, Loop, Multiply, Node, Store, Variable
 from ircomp.loops.reduction import converted
-from ircomp.loops.strategies import gemm
+from ircomp.loops.strategies import gemm, operands
 from ircomp.loops.strategies.product import Product
+from ircomp.loops.strategies.transforms import Tile, transformed
 from ircomp.loops.work import STAGGER, Body, Nest, Work
-from ircomp.ops.scalar import Constant
+from ircomp.ops.scalar import Constant, Scalar
 from ircomp.ops.structured import generic_of, loop_extents
 from ircomp.plan.blocking import MatrixProblem, derived, winograd_blocks
 from ircomp.plan.vectors import Axis, flattened, flattened_axes
-from ircomp.plan.winograd import choose_transforms, windows_of
+from ircomp.plan.winograd import ENERGY_RATIO, choose_transforms, filter_matrix, windows_of
 
-#: The elements of a tile, by their position along each axis.
-Tile = dict[tuple[int, ...], Node]
-
-
-def _weighted_sum(terms: Sequence[tuple[float, Node]]) -> Node:
-    """The terms that need no multiplication come first, so that each other is a multiply-add."""
-    (scale, first), *others = sorted(terms, key=lambda term: term[0] != 1)
-
-    def scaled(scale: float, node: Node) -> Node:
-        return node if scale == 1 else nodes.apply("arith.mulf", node, nodes.number(F32, scale))
-
-    total = scaled(scale, first)
-    for scale, node in others:
-        total = nodes.apply(
-            f"arith.{'addf' if scale > 0 else 'subf'}", total, scaled(abs(scale), node)
-        )
-    return total
+_add, _multiply = partial(nodes.apply, "arith.addf"), partial(nodes.apply, "arith.mulf")
 
 
-def _times(matrix: Array, column: Sequence[Node]) -> list[Node]:
-    """The points come in pairs of opposite sign. So pairs of rows are the sum and the difference
-    of their even and their odd terms, or else pairs of columns enter as a sum or a difference."""
-    known: dict[tuple[tuple[float, Node], ...], Node] = {}
-
-    def once(*terms: tuple[float, Node]) -> tuple[float, Node]:
-        sign = math.copysign(1, terms[-1][0])
-        key = tuple((scale * sign, node) for scale, node in terms)
-        return sign, known.setdefault(key, _weighted_sum(key))
-
-    def in_halves(terms: list[tuple[float, Node]]) -> list[tuple[float, Node]]:
-        halves = ([term for term in terms[start::2] if term[0]] for start in (0, 1))
-        return [once(*half) for half in halves if half]
-
-    def in_pairs(terms: list[tuple[float, Node]]) -> list[tuple[float, Node]]:
-        pairs = zip(terms[1:-1:2], terms[2:-1:2])
-        joined = [(b, once((a / b, x), (1, y))[1]) for (a, x), (b, y) in pairs]
-        return [term for term in (terms[0], *joined, terms[-1]) if term[0]]
-
-    group = in_halves if len(matrix) == len(column) else in_pairs
-    return [_weighted_sum(group(list(zip(map(float, row), column)))) for row in matrix]
+def _sum(terms: Sequence[Node]) -> Node:
+    return reduce(_add, terms) if terms else nodes.number(F32, 0)
 
 
-def _transformed(tile: Tile, matrices: Sequence[Array]) -> Tile:
-    for axis, matrix in enumerate(matrices):
-        before, tile = tile, {}
-        for at in (at for at in before if at[axis] == 0):
-            places = [(*at[:axis], n, *at[axis + 1 :]) for n in range(matrix.shape[1])]
-            tile |= zip(places, _times(matrix, [before[place] for place in places]))
-    return tile
+def _flat(leaves: Sequence[Leaf]) -> Size:
+    """The place of the current step among all those of some loops."""
+    return index.linearize(
+        [x.expr if x.count != 1 else 0 for x in leaves], [x.count for x in leaves]
+    )
 
 
 class _Winograd:
-    def __init__(self, work: Work, product: Product, size: int) -> None:
-        self.work, self.product, op = work, product, work.stage.op
+    def __init__(self, work: Work, product: Product, size: int, filters: Buffer) -> None:
+        """``filters`` are packed: tiles of columns, by the summed loops, by columns."""
+        self.work, self.product, self.filters, op = work, product, filters, work.stage.op
         windows, point = windows_of(generic_of(op).maps) or [], work.stage.point
         self.transforms = choose_transforms(windows, loop_extents(op), size)
         self.sizes = [transform.size for transform in self.transforms]
@@ -111,6 +81,8 @@ class _Winograd:
         count = blocks.columns // product.width
         strips = Axis.over(Leaf("strip", ceildiv(self.problem.n, product.width)))
         self.strips = strips.part(across.expr * count, count)
+        #: For each tile of the block, whether it is even.
+        self.evenness = work.scratch.take(I32, blocks.rows, [self.rows.leaf])
 
     def _input(self, at: tuple[int, ...]) -> Node:
         """An element of the current tile. Beyond the input's end it is zero."""
@@ -123,34 +95,66 @@ class _Winograd:
         element = self.work.elements.at(source, place, inside)
         return nodes.guarded(inside, converted(element, F32), nodes.number(F32, 0))
 
-    def _filters(self, load: Load) -> Address:
-        """The transformed filters: for each tile of columns and each position, a packed RHS."""
-        assert load.buffer.value
-        leaves = [*self.taps, *self.channels, self.product.column]
-        prepare = partial(self._prepared, load.offset, leaves)
-        size = self.strips.leaf.count * self.problem.batch * self.depth * self.product.width
-        prepared = Prepared(TensorType((size,), F32), load.buffer.value, prepare)
-        return Address(self.work.elements.buffer(prepared), 0)
+    def _prepared(self, size: Size, prepare: Callable[[Array], Array]) -> Buffer:
+        """What ``prepare`` makes of the filters, as strips by taps by channels by columns."""
+        assert self.filters.value
+        summed, width = self.product.summed, self.product.width
+        order = [1 + summed.index(x) for x in (*self.taps, *self.channels) if x in summed]
+        taps = math.prod(as_int(tap.count) for tap in self.taps)
 
-    @np.errstate(all="ignore")  # Filters may hold infinities.
-    def _prepared(self, offset: Size, leaves: Sequence[Leaf], data: Array) -> Array:
-        grids = np.ix_(*(np.arange(as_int(leaf.count)) for leaf in leaves))
-        shape = np.broadcast_shapes(*(grid.shape for grid in grids))
-        places = np.broadcast_to(on_arrays(offset, dict(zip(leaves, grids))), shape)
-        filters, width = data.reshape(-1)[places].astype(np.float64), self.product.width
-        padding = [(0, t.pieces * t.taps - n) for t, n in zip(self.transforms, shape)]
-        padding += [*((0, 0) for _ in self.channels), (0, -shape[-1] % width)]
-        filters, rank = np.pad(filters, padding), len(self.transforms)
-        for t in reversed(self.transforms):  # The last axis of taps becomes the first of positions.
-            filters = filters.reshape(*filters.shape[: rank - 1], t.pieces, t.taps, -1)
-            filters = np.tensordot(t.of_filter, filters, (1, rank))
-        strips = filters.reshape(math.prod(self.sizes), self.depth, -1, width)
-        return np.ascontiguousarray(strips.transpose(2, 0, 1, 3), np.float32).reshape(-1)
+        @np.errstate(all="ignore")  # Filters may hold infinities.
+        def from_packed(data: Array) -> Array:
+            packed = data.reshape(-1, *(as_int(leaf.count) for leaf in summed), width)
+            ordered = packed.transpose(0, *order, -1).reshape(len(packed), taps, -1, width)
+            return prepare(ordered).reshape(-1)
+
+        prepared = nodes.Prepared(TensorType((size,), F32), self.filters.value, from_packed)
+        return self.work.elements.buffer(prepared)
+
+    def _transformed_filters(self, filters: Array) -> Array:
+        """For each tile of columns and each position, a packed RHS."""
+        matrix = filter_matrix(self.transforms, [as_int(tap.count) for tap in self.taps])
+        return np.asarray(matrix @ filters.reshape(*filters.shape[:2], -1))
+
+    def _gains(self, filters: Array) -> Array:
+        """The energy of each channel's taps, by which its inputs' energy counts. So channels may
+        differ in scale, and a tap that is not finite makes every tile uneven."""
+        columns = np.einsum("stcw,stcw->csw", filters, filters).reshape(filters.shape[2], -1)
+        return np.asarray(columns[:, : as_int(self.product.column.count)].mean(1))
 
     def _position(self, at: Sequence[int]) -> Size:
         return index.linearize(at, self.sizes)
 
-    def _transform_inputs(self) -> tuple[Body, nodes.Buffer]:
+    def _measured(self, tile: Tile, axes: Sequence[Axis], body: Body) -> Body:
+        """``body`` in loops over the tile's channels, which also find out whether it is even."""
+        per_axis = [t.shared_inputs(as_int(x.count)) for t, x in zip(self.transforms, self.taps)]
+        groups = list(itertools.product(*per_axis))
+        parts = [list(itertools.product(*(inputs for _, inputs in group))) for group in groups]
+        parts.append(sorted(set(tile).difference(*parts)))
+        channels = index.product(leaf.count for leaf in self.channels)
+        gain = Load(F32, self._prepared(channels, self._gains), _flat(self.channels))
+        energies = [Variable(F32) for _ in parts]
+        squares = (_sum([_multiply(tile[at], tile[at]) for at in part]) for part in parts)
+        added = [_add(old, _multiply(new, gain)) for old, new in zip(energies, squares)]
+        summing = nodes.Reduce(
+            energies,
+            [nodes.number(F32, 0)] * len(parts),
+            nests.wrap(axes, [nodes.Update(energies, added), *body]),
+            axes[-1].lanes if axes else 1,
+            ["arith.addf"] * len(parts),
+        )
+        least = _multiply(_sum(energies), nodes.number(F32, 1 / ENERGY_RATIO))
+        tests = []
+        for group, energy in zip(groups, energies):
+            # Unlike a comparison, the difference fails where both are infinite.
+            sides = nodes.apply("arith.subf", energy, least), nodes.number(F32, 0)
+            is_enough = nodes.Apply(I1, Scalar("arith.cmpf", predicate="oge"), sides)
+            exists = [count - 1 - first for count, (first, _) in zip(self._counts, group)]
+            tests.append(nodes.guarded(exists, is_enough, nodes.number(I1, True)))
+        is_even = reduce(partial(nodes.apply, "arith.andi"), tests)
+        return [summing, Store(self.evenness, self.row, converted(is_even, I32, unsigned=True))]
+
+    def _transform_inputs(self) -> tuple[Body, Buffer]:
         """Fill a panel for each position, and a table of the rows of all of them."""
         scratch, rows, count = self.work.scratch, self.blocks.rows, self.problem.batch
         pitch = index.round_up(self.depth, STAGGER)
@@ -158,27 +162,74 @@ class _Winograd:
         table = scratch.take(I64, count * rows + self.product.height)
         panels = scratch.take(F32, count * step)
         terms = [*self.pieces, *self.channels]
-        term = index.linearize(
-            [x.expr if x.count != 1 else 0 for x in terms], [x.count for x in terms]
-        )
         tile = {at: self._input(at) for at in np.ndindex(*self.sizes)}
-        stores = [
-            Store(panels, self._position(at) * step + self.row * pitch + term, node)
-            for at, node in _transformed(tile, [t.of_input for t in self.transforms]).items()
+        stores: Body = [
+            Store(panels, self._position(at) * step + self.row * pitch + _flat(terms), node)
+            for at, node in transformed(tile, [t.of_input for t in self.transforms]).items()
         ]
-        axes = [Axis.over(leaf) for leaf in terms if leaf.count != 1]
-        axes[-1:] = [replace(axis, lanes=self._lanes) for axis in axes[-1:]]
         position, row = Leaf("position", count), Leaf("row", rows)
         start = Address(panels, position.expr * step + row.expr * pitch)
         point = nodes.StoreAddress(Address(table, position.expr * rows + row.expr), start)
         pointing = nests.wrap([Axis.over(position), Axis.over(row)], [point])
-        return [*pointing, *nests.wrap([self.rows, *axes], stores)], table
+        filling = self._measured(tile, self._in_vectors(terms), stores)
+        return [*pointing, Loop(self.rows, filling)], table
+
+    def _in_vectors(self, leaves: Sequence[Leaf]) -> list[Axis]:
+        axes = [Axis.over(leaf) for leaf in leaves if leaf.count != 1]
+        lanes = self.product.instruction.lanes(self.work.target)
+        return [*axes[:-1], *(replace(axis, lanes=lanes) for axis in axes[-1:])]
 
     @property
-    def _lanes(self) -> int:
-        return self.product.instruction.lanes(self.work.target)
+    def _counts(self) -> list[Size]:
+        """How many of the current tile's results exist, along each axis."""
+        return [
+            index.minimum(ceildiv(output.count - t.first(tile.expr), t.window.dilation), t.outputs)
+            if t.size > 1
+            else 1
+            for t, tile, output in zip(self.transforms, self.tiles, self.outputs)
+        ]
 
-    def _transform_results(self, sums: Callable[[Size, Size], Load]) -> Body:
+    def _multiply(
+        self, rows: Size, table: Address, depth: Size, rhs: Address, sums: Address
+    ) -> Multiply:
+        """By one packed tile of columns."""
+        product = self.product
+        return Multiply(
+            shape=nodes.TileShape(product.instruction, product.kernel.vectors, F32),
+            heights=frozenset(range(1, product.height + 1)),
+            rows=rows,
+            tiles=1,
+            table=table,
+            segments=1,
+            run=depth,
+            table_pitch=rows,
+            rhs=rhs,
+            rhs_step=0,
+            sums=sums,
+            sums_pitch=product.width,
+            accumulate=0,
+            upcoming=replace(rhs, offset=rhs.offset + depth * product.width),
+        )
+
+    def _directly(self, axes: Sequence[Axis], results: Buffer) -> Body:
+        """Copy the window of each of a tile's results to a row, and multiply those by the filters
+        as they were given. The rows of results that do not exist are never used."""
+        product, scratch = self.product, self.work.scratch
+        whole = [replace(axis, high=axis.leaf.count) for axis in axes]
+        count = index.product(axis.high for axis in whole)
+        depth = index.product(leaf.count for leaf in product.summed)
+        table, windows = scratch.take(I64, count + product.height), scratch.take(F32, count * depth)
+        row = _flat([axis.leaf for axis in axes])
+        copy = Store(windows, row * depth + _flat(product.summed), product.lhs())
+        point = nodes.StoreAddress(Address(table, row), Address(windows, row * depth))
+        rhs = Address(self.filters, self.strips.leaf.expr * depth * product.width)
+        return [
+            *nests.wrap(whole, [point]),
+            *nests.wrap([*axes, *self._in_vectors(product.summed)], [copy]),
+            self._multiply(count, Address(table, 0), depth, rhs, Address(results, 0)),
+        ]
+
+    def _transform_results(self, sums: Callable[[Size, Size], Load]) -> Loop:
         """``sums`` takes a position and a column of the current strip."""
         width, shape = self.product.width, [t.outputs for t in self.transforms]
         column, rewritten_in = Leaf("column", width), [self.strips.leaf, self.rows.leaf]
@@ -186,57 +237,65 @@ class _Winograd:
         tile: Tile = {at: sums(self._position(at), column.expr) for at in np.ndindex(*self.sizes)}
         stores = [
             Store(results, index.linearize(at, shape) * width + column.expr, node)
-            for at, node in _transformed(tile, [t.of_result for t in self.transforms]).items()
+            for at, node in transformed(tile, [t.of_result for t in self.transforms]).items()
         ]
         axes = []
-        for t, tile_leaf, output in zip(self.transforms, self.tiles, self.outputs):
-            within, first = Leaf("within", t.outputs), t.first(tile_leaf.expr)
-            count = index.minimum(ceildiv(output.count - first, t.window.dilation), t.outputs)
-            place = first + within.expr * t.window.dilation
-            axes.append(Axis(within, 0, count if t.size > 1 else 1, {output: place}))
+        for t, leaf, output, count in zip(self.transforms, self.tiles, self.outputs, self._counts):
+            within = Leaf("within", t.outputs)
+            place = t.first(leaf.expr) + within.expr * t.window.dilation
+            axes.append(Axis(within, 0, count, {output: place}))
         columns = Axis.over(self.product.column).part(self.strips.leaf.expr * width, width)
         place = index.linearize([axis.leaf.expr for axis in axes], shape) * width
         total = Load(F32, results, place + columns.leaf.expr - columns.low)
         epilogue = self.work.finish([self.product.result(total)])
         columns = nests.workload(epilogue, self.work.target).vectorized(columns, chains=2)
-        transform = Loop(replace(Axis.over(column), lanes=self._lanes), stores)
-        return [Loop(self.rows, [transform, *nests.wrap([*axes, columns], epilogue)])]
+        is_even = Leaf("is_even", 2)
+        body: Body = [
+            *nests.wrap(self._in_vectors([column]), stores),
+            nodes.Let(is_even, converted(Load(I32, self.evenness, self.row), INDEX)),
+            nodes.When((-is_even.expr,), self._directly(axes, results)),
+            *nests.wrap([*axes, columns], epilogue),
+        ]
+        return Loop(self.rows, body)
 
-    def statements(self, load: Load) -> Body:
-        product, rows, count = self.product, self.blocks.rows, self.problem.batch
+    def statements(self) -> Body:
+        width, rows, count = self.product.width, self.blocks.rows, self.problem.batch
         fill, table = self._transform_inputs()
-        step, filters = rows * product.width + STAGGER, self._filters(load)
+        step, size = rows * width + STAGGER, self.depth * width
+        filters = self._prepared(self.strips.leaf.count * count * size, self._transformed_filters)
         sums = self.work.scratch.take(F32, count * step, [self.strips.leaf])
-        position, size = Leaf("position", count), self.depth * product.width
-        start = (self.strips.leaf.expr * count + position.expr) * size
-        call = Multiply(
-            shape=TileShape(product.instruction, product.kernel.vectors, F32),
-            heights=frozenset(range(1, product.height + 1)),
-            rows=self.rows.span,
-            tiles=1,
-            table=Address(table, position.expr * rows),
-            segments=1,
-            run=self.depth,
-            table_pitch=rows,
-            rhs=replace(filters, offset=start),
-            rhs_step=0,
-            sums=Address(sums, position.expr * step),
-            sums_pitch=product.width,
-            accumulate=0,
-            upcoming=replace(filters, offset=start + size),
+        position = Leaf("position", count)
+        call = self._multiply(
+            self.rows.span,
+            Address(table, position.expr * rows),
+            self.depth,
+            Address(filters, (self.strips.leaf.expr * count + position.expr) * size),
+            Address(sums, position.expr * step),
         )
         finish = self._transform_results(
-            lambda at, column: Load(F32, sums, at * step + self.row * product.width + column)
+            lambda at, column: Load(F32, sums, at * step + self.row * width + column)
         )
-        return [*fill, Loop(self.strips, [Loop(Axis.over(position), [call]), *finish])]
+        return [*fill, Loop(self.strips, [Loop(Axis.over(position), [call]), finish])]
+
+
+def _packed_constant(product: Product) -> Buffer | None:
+    """The filters, if they are a constant that holds the kernel's tiles and nothing else."""
+    load, column, width = product.rhs({}), product.column, product.width
+    if not isinstance(load, Load) or not load.buffer.value:
+        return None
+    tiles = operands.packed_tiles(load, column, product.summed, width, 1)
+    if not tiles or not isinstance(storage(load.buffer.value).kind, Constant):
+        return None
+    size = tiles.run * width
+    is_dense = index.substitute(tiles.load.offset, {tiles.tile: 1}) == size or tiles.tile.count == 1
+    return load.buffer if is_dense and load.buffer.size == tiles.tile.count * size else None
 
 
 def lower(size: int, work: Work) -> Nest:
     """Filters that were too costly to evaluate are left to the direct convolution."""
     product = Product(work)
-    load = product.rhs({})
-    source = load.buffer.value if isinstance(load, Load) and work.parallel else None
-    if not isinstance(load, Load) or not source or not isinstance(storage(source).kind, Constant):
+    filters = _packed_constant(product) if work.parallel else None
+    if not filters:
         return gemm.lower(work)
-    winograd = _Winograd(work, product, size)
-    return Nest([winograd.block], winograd.statements(load), (winograd.problem, winograd.blocks))
+    winograd = _Winograd(work, product, size, filters)
+    return Nest([winograd.block], winograd.statements(), (winograd.problem, winograd.blocks))
