@@ -1,5 +1,6 @@
 """Tensor operations built from core ops. Front ends and passes build with them: see docs/lib.md."""
 
+from ircomp.lib.checks import check_that, checked_between, checked_divisor
 from ircomp.lib.contraction import einsum, einsum_text, linear, matmul
 from ircomp.lib.control import repeat, repeat_while
 from ircomp.lib.folding import as_extent, size_of
@@ -28,7 +29,6 @@ from ircomp.lib.movement import (
     pad_axis,
     pad_from_inside,
     repeat_each,
-    reshape,
     slice_between,
     split,
     stack,
@@ -57,6 +57,7 @@ from ircomp.lib.reductions import (
     sum_of,
     widened,
 )
+from ircomp.lib.reshaping import reshape, reshape_copying_zeros
 from ircomp.lib.sorting import largest, sort, top_k
 from ircomp.lib.tensor import (
     Tensor,
@@ -82,13 +83,14 @@ from ircomp.lib.windows import (
 __all__ = [
     "Tensor", "Term", "Window", "adaptive_average_pool", "apply", "arange", "arg_extreme",
     "as_extent", "attention", "average_pool", "batch_norm", "broadcast_shape", "causal_mask",
-    "centred", "checked", "chunks", "concatenate", "constant", "convolution", "coordinates",
-    "cumulative", "depth_to_space", "dequantize", "dynamic_parameters", "einsum", "einsum_text",
-    "flat_nonzero", "flip", "from_scalars", "full", "gather", "generate", "group_norm",
-    "join_heads", "largest", "layer_norm", "limits", "linear", "log_softmax", "log_sum_exp",
-    "loop_index", "matmul", "max_pool", "max_pool_places", "maximum_of", "mean_of", "minimum_of",
-    "pad", "pad_axis", "pad_from_inside", "product_of", "put", "put_along_axis", "quantize",
-    "reduce_axes", "repeat", "repeat_each", "repeat_while", "reshape", "rotate", "saturated",
+    "centred", "check_that", "checked", "checked_between", "checked_divisor", "chunks",
+    "concatenate", "constant", "convolution", "coordinates", "cumulative", "depth_to_space",
+    "dequantize", "dynamic_parameters", "einsum", "einsum_text", "flat_nonzero", "flip",
+    "from_scalars", "full", "gather", "generate", "group_norm", "join_heads", "largest",
+    "layer_norm", "limits", "linear", "log_softmax", "log_sum_exp", "loop_index", "matmul",
+    "max_pool", "max_pool_places", "maximum_of", "mean_of", "minimum_of", "pad", "pad_axis",
+    "pad_from_inside", "product_of", "put", "put_along_axis", "quantize", "reduce_axes", "repeat",
+    "repeat_each", "repeat_while", "reshape", "reshape_copying_zeros", "rotate", "saturated",
     "scalars_of", "scan", "scatter", "size_of", "size_term", "slice_between", "softmax", "sort",
     "split", "split_heads", "stack", "statistics", "sum_of", "sum_pool", "take", "take_along_axis",
     "tile", "top_k", "transposed_convolution", "triangle", "widened", "wrapped",

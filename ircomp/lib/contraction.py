@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import TypeAlias
 
 from ircomp.analysis.bodies import accumulator_type
 from ircomp.ir import AffineMap, Size
 from ircomp.lib.formula import compute, multiply_add
-from ircomp.lib.reductions import sum_of
+from ircomp.lib.reductions import sum_of, widened
 from ircomp.lib.tensor import Tensor, broadcast_shape, stretched, structured
 from ircomp.ops import build
 from ircomp.ops.builder import require
@@ -36,7 +37,10 @@ def _arranged(x: Tensor, labels: Sequence[Hashable], wanted: Sequence[Hashable])
     return sum_of(x, range(len(wanted), len(order)), keep=False)
 
 
-def _product(left: Labelled, right: Labelled, wanted: Sequence[Hashable]) -> Tensor:
+def _product(
+    left: Labelled, right: Labelled, wanted: Sequence[Hashable], broadcast_sums: bool
+) -> Tensor:
+    """In the wide type."""
     b, both = left[0].b, [label for label in left[1] if label in right[1]]
     loops, sides = list(dict.fromkeys([*wanted, *both])), []
     for x, labels in (left, right):
@@ -46,7 +50,7 @@ def _product(left: Labelled, right: Labelled, wanted: Sequence[Hashable]) -> Ten
         label: broadcast_shape(
             b, *([x.shape[own.index(label)]] for x, own in sides if label in own)
         )[0]
-        for label in wanted
+        for label in (loops if broadcast_sums else wanted)
     }
     factors, maps = [], []
     for x, labels in sides:
@@ -56,23 +60,41 @@ def _product(left: Labelled, right: Labelled, wanted: Sequence[Hashable]) -> Ten
         factors.append(x.reshape([n for _, n in own]))
         maps.append(AffineMap.select(len(loops), [loops.index(label) for label, _ in own]))
     maps.append(AffineMap.select(len(loops), range(len(wanted))))
-    return contract(factors[0], factors[1], maps, list(extents.values())).to(
-        left[0].element, left[0].unsigned
-    )
+    return contract(factors[0], factors[1], maps, [extents[label] for label in wanted])
 
 
-def einsum(operands: Sequence[Labelled], result: Sequence[Hashable]) -> Tensor:
-    """From left to right. Axes of the result are broadcast."""
+def _sums_alone(operands: Sequence[Labelled], result: Sequence[Hashable]) -> bool:
+    """Whether there is an axis that only one operand has, and not the result."""
+    counts = Counter(label for _, labels in operands for label in set(labels))
+    return any(count == 1 and label not in result for label, count in counts.items())
+
+
+def einsum(
+    operands: Sequence[Labelled],
+    result: Sequence[Hashable],
+    broadcast_sums: bool = False,
+    rounds: bool = True,
+) -> Tensor:
+    """From left to right, rounded once. Axes of the result are broadcast, and with
+    ``broadcast_sums`` so are those that are summed over, which a matmul does not allow. Unless it
+    ``rounds``, the result stays in the wide type."""
+    first = operands[0][0]
+    require(len(set(result)) == len(result), "a label of the result is repeated")
     for x, labels in operands:
         require(len(labels) == x.rank, f"{x.value.type} does not have {len(labels)} axes")
-    rest: list[Labelled] = [(x, list(own)) for x, own in operands]
+        require(
+            x.element is first.element, f"cannot multiply {first.value.type} and {x.value.type}"
+        )
+    has_steps = len(operands) > 2 or _sums_alone(operands, result)
+    rest: list[Labelled] = [(widened(x) if has_steps else x, list(own)) for x, own in operands]
     (x, labels), result = rest.pop(0), list(result)
     while rest:
         other, later = rest.pop(0), {label for _, own in rest for label in own}
         seen = dict.fromkeys([*labels, *other[1]])
         wanted = [label for label in seen if label in later or label in result] if rest else result
-        x, labels = _product((x, labels), other, wanted), wanted
-    return _arranged(x, labels, result)
+        x, labels = _product((x, labels), other, wanted, broadcast_sums), wanted
+    y = _arranged(x, labels, result)
+    return y.to(first.element, first.unsigned) if rounds else widened(y)
 
 
 def einsum_text(equation: str, tensors: Sequence[Tensor]) -> Tensor:
@@ -88,21 +110,22 @@ def einsum_text(equation: str, tensors: Sequence[Tensor]) -> Tensor:
     hidden = [x.rank - len(term.replace("...", "")) for x, term in zip(tensors, terms)]
     once = sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1)
     result = labels(output if arrow else "..." + "".join(once), max(hidden))
-    require(
-        all(str(label) in inputs or isinstance(label, int) for label in result), "unknown label"
-    )
-    return einsum([(x, labels(t, n)) for x, t, n in zip(tensors, terms, hidden)], result)
+    operands = [(x, labels(t, n)) for x, t, n in zip(tensors, terms, hidden)]
+    given = {label for _, own in operands for label in own}
+    require(given.issuperset(result), f"the result of '{equation}' has a label that no operand has")
+    return einsum(operands, result, broadcast_sums=True)
 
 
-def matmul(x: Tensor, y: Tensor) -> Tensor:
+def matmul(x: Tensor, y: Tensor, rounds: bool = True) -> Tensor:
     require(x.rank and y.rank, "a matmul needs at least vectors")
     rows, columns = ["m"][: x.rank - 1], ["n"][: y.rank - 1]
     left, right = [*range(2 - x.rank, 0), *rows, "k"], [*range(2 - y.rank, 0), "k", *columns]
-    return einsum([(x, left), (y, right)], [*range(2 - max(x.rank, y.rank), 0), *rows, *columns])
+    result = [*range(2 - max(x.rank, y.rank), 0), *rows, *columns]
+    return einsum([(x, left), (y, right)], result, rounds=rounds)
 
 
 def linear(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``x @ weights.T + bias``."""
+    """``x @ weights.T + bias``, rounded once."""
     rows = range(x.rank - 1)
-    product = einsum([(x, [*rows, "k"]), (weights, "nk")], [*rows, "n"])
-    return product + bias if bias else product
+    product = einsum([(x, [*rows, "k"]), (weights, "nk")], [*rows, "n"], rounds=False)
+    return (product + widened(bias) if bias else product).to(x.element, x.unsigned)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
-from ircomp.ir import I1, Size
+from ircomp.ir import I1, INDEX, Size
 from ircomp.lib.activations import in_wide_type
 from ircomp.lib.contraction import matmul
 from ircomp.lib.formula import Term, loop_index, size_term
@@ -31,6 +32,35 @@ def join_heads(x: Tensor) -> Tensor:
 def causal_mask(b: Builder, queries: Size, keys: Size, offset: Size = 0) -> Tensor:
     """Query ``i`` sees the keys up to ``i + offset``."""
     return generate(b, [queries, keys], lambda i, j: j <= i + size_term(b, offset))
+
+
+def window_mask(
+    b: Builder,
+    queries: Size,
+    keys: Size,
+    offset: Tensor | Size,
+    left: int | None,
+    right: int | None,
+) -> Tensor:
+    """Query ``i`` stands at ``i + offset``, and sees that many keys to each side, or with None all
+    on that side. The offset may be a tensor, with one for each batch."""
+
+    def sees(batch: Term, _: Term, i: Term, j: Term) -> Term:
+        start = offset.at(batch).cast(INDEX) if isinstance(offset, Tensor) else size_term(b, offset)
+        ahead = j - (i + start)
+        sides = (-ahead, left), (ahead, right)
+        return reduce(Term.__and__, (far <= limit for far, limit in sides if limit is not None))
+
+    return generate(
+        b, [offset.shape[0] if isinstance(offset, Tensor) else 1, 1, queries, keys], sees
+    )
+
+
+def length_mask(lengths: Tensor, keys: Size) -> Tensor:
+    """Each batch sees its first keys."""
+    require(lengths.rank == 1, "expected a length for each batch")
+    shape = [lengths.shape[0], 1, 1, keys]
+    return generate(lengths.b, shape, lambda n, _, i, j: j < lengths.at(n).cast(INDEX))
 
 
 def attention(

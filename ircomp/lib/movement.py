@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ircomp.analysis.bodies import accumulator_type
-from ircomp.ir import Size, index
+from ircomp.ir import Requirement, Size, index
 from ircomp.ir.limits import MAX_ELEMENTS
+from ircomp.lib.checks import check_that
 from ircomp.lib.folding import as_extent
 from ircomp.lib.formula import Term, loop_index, size_term
 from ircomp.lib.tensor import Tensor, apply, generate
@@ -17,24 +18,6 @@ from ircomp.ops.scalar import made_of_extents
 
 #: An end of a slice that is this far out stands for the end of the axis.
 _ENDLESS = 2**31 - 1
-
-
-def reshape(x: Tensor, sizes: Sequence[Size]) -> Tensor:
-    """One size may be -1, for whatever is left."""
-    b, shape, count = x.b, list(sizes), index.product(x.shape)
-    require(shape.count(-1) < 2, "only one size may be -1")
-    for axis, size in enumerate(shape):
-        if not made_of_extents(size):  # It is known only at run time whether this is the one.
-            others = abs(size_term(b, index.product([*sizes[:axis], *sizes[axis + 1 :]])))
-            given = size_term(b, size)
-            shape[axis] = as_extent(
-                b, given.equals(-1).select(size_term(b, count) / others, given).value.size
-            )
-    if -1 in shape:
-        known = index.product(size for size in shape if size != -1)
-        require(known != 0, "a size of -1 cannot be worked out beside one of 0")
-        shape[shape.index(-1)] = count // known
-    return x.reshape(shape)
 
 
 def around(x: Tensor, axis: int) -> Tensor:
@@ -54,10 +37,15 @@ def wrapped(b: Builder, position: Size, extent: Size) -> Size:
     return position + index.clamp(-position, 1) * extent
 
 
-def slice_between(x: Tensor, axis: int, start: Size, stop: Size, step: Size = 1) -> Tensor:
-    """As Python's ``x[start:stop:step]``."""
+def slice_between(
+    x: Tensor, axis: int, start: Size, stop: Size, step: Size = 1, clamps_start: bool = False
+) -> Tensor:
+    """As Python's ``x[start:stop:step]``, which is empty if it goes backwards from before the first
+    element. With ``clamps_start`` it then starts at that element."""
     b, extent = x.b, x.shape[x.axis(axis)]
     require(step != 0, "a step must not be 0")
+    if not isinstance(step, int):
+        check_that(~size_term(b, step).equals(0), "a step must not be 0")
     backwards = index.clamp(-step, 1)
 
     def place(position: Size) -> Size:
@@ -71,6 +59,8 @@ def slice_between(x: Tensor, axis: int, start: Size, stop: Size, step: Size = 1)
     if isinstance(step, int):
         step = max(-MAX_ELEMENTS, min(step, MAX_ELEMENTS))
     first, sign = place(start), 1 - 2 * backwards
+    if clamps_start and backwards != 0:
+        first = index.maximum(first, index.minimum(extent - 1, 0))
     count = index.maximum(index.ceildiv((place(stop) - first) * sign, step * sign), 0)
     return x.slice(axis, first, as_extent(b, count), 1 if count == 1 else step)
 
@@ -139,6 +129,11 @@ def pad_from_inside(x: Tensor, low: Sequence[Size], high: Sequence[Size], mode: 
     require(mode in ("edge", "reflect", "wrap"), f"unknown mode of padding '{mode}'")
     x = pad(x, [index.minimum(n, 0) for n in low], [index.minimum(n, 0) for n in high])
     low, high = ([index.maximum(amount, 0) for amount in side] for side in (low, high))
+    for before, extent, after in zip(low, x.shape, high):
+        least = index.minimum(before + after, 1)
+        build.check(
+            x.b, Requirement.at_most(least, extent, "an empty axis has nothing to pad with")
+        )
 
     def source(at: Term, before: Size, after: Size, extent: Size) -> Term | Size:
         i, period = at.value.size - before, index.maximum(2 * extent - 2, 1)

@@ -16,9 +16,12 @@ from ircomp.ops import build
 
 
 def saturated(x: Term, element: ScalarType, unsigned: bool = False) -> Term:
-    """A float as the nearest value of a type. For integers it must be whole already."""
+    """A float as the nearest value of a type. For integers it must be whole already, and a NaN
+    gives the least one."""
     if element.kind == "int":
-        return x.clamp(*limits(element, unsigned)).cast(element, unsigned)
+        low, high = limits(element, unsigned)
+        raised = x.op("arith.maxnumf", low) if low else x.max(low)  # A NaN converts to 0.
+        return raised.min(high).cast(element, unsigned)
     largest = float(float_info(element.dtype).max)
     return x.cast(accumulator_type(x.type)).clamp(-largest, largest).cast(element)
 
