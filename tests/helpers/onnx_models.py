@@ -37,6 +37,17 @@ def model_of(nodes, inputs, outputs, constants=None, opset=21, dims=None, functi
     return helper.make_model(graph, opset_imports=opsets, ir_version=10, functions=functions)
 
 
+def one_node(op, operands, outputs=1, constants=(), dynamic=False, opset=21, **attributes):
+    """A model and its inputs. An operand may be None, and ``constants`` lists operands by number."""
+    given = {f"x{n}": np.asarray(x) for n, x in enumerate(operands) if x is not None}
+    names = [f"x{n}" if f"x{n}" in given else "-" for n in range(len(operands))]
+    fixed = {names[n]: given.pop(names[n]) for n in constants}
+    dims = {name: [None] * x.ndim for name, x in given.items()} if dynamic else None
+    results = [f"y{n}" for n in range(outputs)]
+    nodes = [node(op, " ".join(names).rstrip(" -"), " ".join(results), **attributes)]
+    return model_of(nodes, given, results, fixed, opset, dims), given
+
+
 def by_reference(model, inputs):
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         return list(map(np.asarray, ReferenceEvaluator(model).run(None, inputs)))

@@ -112,7 +112,7 @@ def _external_path(tensor: TensorProto, model_path: Path | None) -> Path:
     )
     path = model_path.parent / location
     target = Path(os.path.realpath(path))
-    folders = os.path.realpath(model_path.parent), Path(os.path.realpath(model_path)).parent
+    folders = Path(os.path.realpath(model_path.parent)), Path(os.path.realpath(model_path)).parent
     require(
         any(map(target.is_relative_to, folders)), f"{rule}, but {location} is a link to {target}"
     )

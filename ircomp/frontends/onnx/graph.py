@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -23,27 +22,20 @@ from ircomp.frontends.onnx.survey import (
     full_name,
     has_body,
     in_order,
+    last_nodes,
     local_functions,
     opsets_of,
     parameters_of,
     schema_of,
+    subgraphs,
     unread_part,
 )
+from ircomp.frontends.onnx.validity import check_against_schema, check_call, check_without_schema
+from ircomp.ir import BF16, F16, F32
 from ircomp.ir.core import printable_name
 from ircomp.lib.folding import FoldingBuilder
 from ircomp.lib.tensor import Tensor, is_listed, listed
 from ircomp.ops.builder import require
-
-#: What a reader raises where a node's inputs or attributes make no sense.
-_MISFITS = (
-    ValueError,
-    TypeError,
-    IndexError,
-    KeyError,
-    AttributeError,
-    ArithmeticError,
-    StopIteration,
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +46,8 @@ class Scope:
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     #: Within the body of a standard op, whose nodes the user has never seen.
     is_hidden: bool = False
+    #: Whether only a few nodes depend on what is being read.
+    is_near_end: bool = True
 
     def __getitem__(self, name: str) -> Item:
         require(not name or name in self.values, f"nothing defines {as_text(name)!r}")
@@ -82,26 +76,27 @@ class GraphReader:
         return [scope[value.name] for value in graph.output]
 
     def _nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
-        outer = self.b.location
-        for node in in_order(nodes):
+        outer, nodes = self.b.location, in_order(nodes)
+        last, inner = last_nodes(nodes), replace(scope, is_near_end=False)
+        for place, node in enumerate(nodes):
             number = next(self.numbers)
             if not scope.is_hidden:
                 self.b.location = Location(self.file, number, 0, node=describe(node))
             try:
                 require(number <= MAX_NODES, f"a model may expand to at most {MAX_NODES} nodes")
                 inputs = [scope[name] for name in node.input]
-            except Error as error:
-                raise error.at(self.b.location) from None
-            try:
-                results = self._node(_with_attributes(node, scope.attributes), inputs, scope)
-                require(
+                bound = _with_attributes(node, scope.attributes)
+                results = self._node(bound, inputs, scope if place in last else inner)
+                _refuse_unless(
                     not any(node.output[len(results) :]), f"output {len(results)} is not supported"
                 )
             except Error as error:
-                raise Unsupported(error.message, error.location or self.b.location) from None
-            except _MISFITS as error:
-                message = f"its inputs and attributes do not fit together ({error})"
-                raise Unsupported(message, self.b.location) from error
+                raise error.at(self.b.location) from error.__cause__
+            except MemoryError:
+                raise
+            except Exception as error:
+                message = f"a fault of ircomp, please report it: its reader raised {error!r}"
+                raise Error(message, self.b.location) from error
             for name, result in zip(node.output, results):
                 scope.define(name, result)
         self.b.location = outer
@@ -111,21 +106,30 @@ class GraphReader:
             return self._call(function, function.attribute_proto, node, inputs, scope)
         name, opset = full_name(node), scope.opsets.get("", 0)
         reader, schema = READERS.get(name), schema_of(name, opset)
-        defaults = _checked_defaults(node, schema) if schema else []
+        if schema:
+            check_against_schema(node, inputs, schema)
+        elif reader:
+            check_without_schema(node, inputs, reader)
+        defaults = _default_attributes(schema) if schema else []
         unread = unread_part(node, reader, schema) if reader else "it"
         if reader and not unread:
             found = self._by_reader(reader, defaults, node, inputs, scope)
             if found is not NotImplemented:
                 return self._worked_out(found if isinstance(found, tuple) else (found,), inputs)
-        require(has_body(schema), f"{name} is not supported: there is no reader for {unread}")
+        _refuse_unless(
+            has_body(schema), f"{name} is not supported: there is no reader for {unread}"
+        )
         for attribute in node.attribute:
             given = as_text(attribute.name)
             require(
                 given in schema.attributes or given.startswith("_"),
                 f"it has no attribute {given!r}",
             )
-        body = _function_body(schema, opset, node, inputs)
-        return self._call(body, defaults, node, inputs, replace(scope, is_hidden=True))
+        # The body is one op, so it rounds once. A subgraph, though, expects the types as given.
+        wide = inputs if any(subgraphs(node)) else [_widened(x) for x in inputs]
+        body = _function_body(schema, opset, node, wide)
+        results = self._call(body, defaults, node, wide, replace(scope, is_hidden=True))
+        return results if wide == inputs else _narrowed(results, inputs, schema)
 
     def _call(
         self,
@@ -138,7 +142,7 @@ class GraphReader:
         values = dict.fromkeys(function.input) | dict(zip(function.input, inputs))
         attributes = {attribute.name: attribute for attribute in (*defaults, *node.attribute)}
         opsets = {**outer.opsets, **opsets_of(function)}
-        scope = Scope(opsets, ChainMap(values), attributes, outer.is_hidden)
+        scope = Scope(opsets, ChainMap(values), attributes, outer.is_hidden, outer.is_near_end)
         self._nodes(function.node, scope)
         return [scope.values.get(name) for name in function.output]
 
@@ -157,19 +161,11 @@ class GraphReader:
             if attribute.name in parameters
         }
         if "node" in parameters:
-            named["node"] = Node(self.b, scope.opsets.get("", 0), [bool(x) for x in node.output])
+            outputs = [bool(name) for name in node.output]
+            named["node"] = Node(self.b, scope.opsets.get("", 0), outputs, scope.is_near_end)
         while given and given[-1] is None:
             given.pop()
-        for item, parameter in zip(given, parameters.values()):
-            is_needed = parameter.default is inspect.Parameter.empty
-            is_listed = parameter.kind is inspect.Parameter.VAR_POSITIONAL
-            if (
-                item is None
-                and is_needed
-                and not is_listed
-                and "None" not in str(parameter.annotation)
-            ):
-                raise Error(f"its input '{parameter.name}' is missing")
+        check_call(reader, given, named)
         return reader(*given, **named)
 
     def _attribute(self, attribute: AttributeProto, scope: Scope) -> Any:
@@ -182,7 +178,7 @@ class GraphReader:
             case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
                 return read_tensor(self.b, value, self.path)
             case AttributeProto.GRAPH:
-                return Subgraph(partial(self.graph, value, scope))
+                return Subgraph(partial(self.graph, value, scope), _input_ranks(value))
         return value
 
     def _worked_out(self, results: Sequence[Item], inputs: Sequence[Item]) -> Sequence[Item]:
@@ -214,16 +210,35 @@ def _with_attributes(node: NodeProto, given: Mapping[str, AttributeProto]) -> No
     return bound
 
 
-def _checked_defaults(node: NodeProto, schema: Any) -> list[AttributeProto]:
-    """Check ``node`` against its schema, and give the default attributes."""
-    count, declared = len(node.input), schema.attributes
-    require(schema.min_input <= count <= schema.max_input, f"it cannot take {count} inputs")
-    given = {attribute.name: attribute.type for attribute in node.attribute}
-    for name, attribute in declared.items():
-        require(name in given or not attribute.required, f"its attribute '{name}' is missing")
-        is_typed = given.get(name, attribute.type.value) == attribute.type.value
-        require(is_typed, f"its attribute '{name}' must be of type {attribute.type.name.lower()}")
-    return [entry.default_value for entry in declared.values() if entry.default_value.type]
+def _refuse_unless(condition: object, message: str) -> None:
+    if not condition:
+        raise Unsupported(message)
+
+
+def _input_ranks(graph: GraphProto) -> list[int]:
+    return [len(value.type.tensor_type.shape.dim) for value in real_inputs(graph)]
+
+
+def _default_attributes(schema: Any) -> list[AttributeProto]:
+    return [entry.default_value for entry in schema.attributes.values() if entry.default_value.type]
+
+
+def _widened(item: Item) -> Item:
+    return item.to(F32) if isinstance(item, Tensor) and item.element in (F16, BF16) else item
+
+
+def _narrowed(results: Sequence[Item], inputs: Sequence[Item], schema: Any) -> list[Item]:
+    """Each result of f32 gets the type of the input that its schema ties it to, or of the first."""
+    types = {
+        formal.type_str: x.element
+        for formal, x in zip(schema.inputs, inputs)
+        if isinstance(x, Tensor)
+    }
+    first = next(iter(types.values()))
+    return [
+        y.to(types.get(formal.type_str, first)) if isinstance(y, Tensor) and y.element is F32 else y
+        for formal, y in zip(schema.outputs, results)
+    ]
 
 
 def _type_of(item: Item) -> TypeProto:

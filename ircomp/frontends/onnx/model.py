@@ -91,4 +91,4 @@ def read_model(model: ModelProto, file: str, path: Path | None, dims: Mapping[st
         survey(model)
         return module_of(_main(model, reader, dims))
     except Error as error:
-        raise error.at(Location(file, 0, 0)) from None
+        raise error.at(Location(file, 0, 0)) from error.__cause__

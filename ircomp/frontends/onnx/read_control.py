@@ -38,8 +38,8 @@ def _tensors(items: Sequence[Item]) -> list[Tensor]:
     return found
 
 
-def _as_tensor(term: Term) -> Tensor:
-    return lib.from_scalars([term], [], term.type)
+def _as_tensor(term: Term, declared_rank: int) -> Tensor:
+    return lib.from_scalars([term], [1] if declared_rank else [], term.type)
 
 
 @reads("If")
@@ -61,19 +61,32 @@ def loop(
     body: Subgraph,
 ) -> tuple[Item, ...]:
     b, count = node.b, size(limit) if is_given(limit) else None
-    always = _as_tensor(Term(b, build.constant(b, I1, 1)))
+    always = Term(b, build.constant(b, I1, 1))
+    require(len(body.ranks) == 2 + len(initial), f"expected a body with {2 + len(initial)} inputs")
+
+    def one_round(counter: Term, *carried: Item) -> list[Item]:
+        """The body may declare its counter and its condition as lists of one."""
+        given = (_as_tensor(counter.cast(I64), body.ranks[0]), _as_tensor(always, body.ranks[1]))
+        results = body.read(*given, *carried)
+        require(len(results) > len(carried), "its body has too few outputs")
+        return results
+
+    starts = scalar(condition) if condition else always
     if not all(isinstance(x, Tensor) for x in initial):
-        return _unrolled(count, condition or always, initial, body)
+        return _unrolled(count, starts, initial, one_round)
 
     def step(counter: Term, *carried: Tensor) -> tuple[Term, list[Tensor]]:
-        goes_on, *results = _tensors(body.read(_as_tensor(counter.cast(I64)), always, *carried))
-        return scalar(goes_on if condition else always), results
+        goes_on, *results = _tensors(one_round(counter, *carried))
+        return scalar(goes_on), results
 
-    return tuple(stacking_loop(count, scalar(condition or always), _tensors(initial), step))
+    return tuple(stacking_loop(count, starts, _tensors(initial), step))
 
 
 def _unrolled(
-    count: Size | None, condition: Tensor, carried: Sequence[Item], body: Subgraph
+    count: Size | None,
+    condition: Term,
+    carried: Sequence[Item],
+    one_round: Callable[..., list[Any]],
 ) -> tuple[Item, ...]:
     b, rounds, unknown = (
         condition.b,
@@ -81,13 +94,12 @@ def _unrolled(
         "a loop over sequences must have a known count",
     )
     while count != len(rounds):
-        goes_on = constant_of(scalar(condition).value)
+        goes_on = constant_of(condition.value)
         require(goes_on is not None and isinstance(count, int | None), unknown)
         if not goes_on:
             break
-        condition, *results = body.read(
-            lib.constant(b, np.array(len(rounds)), I64), condition, *carried
-        )
+        next_condition, *results = one_round(lib.size_term(b, len(rounds)), *carried)
+        condition = scalar(*_tensors([next_condition]))
         carried = results[: len(carried)]
         rounds.append(results[len(carried) :])
     return *carried, *map(lib.stack, zip(*rounds))

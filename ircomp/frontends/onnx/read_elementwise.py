@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from ircomp import lib
 from ircomp.analysis.bodies import accumulator_type
-from ircomp.dtypes import named_dtype, rounded
+from ircomp.dtypes import float_info, named_dtype, rounded
 from ircomp.frontends.onnx.files import element_type
 from ircomp.frontends.onnx.readers import READERS, Reader, choice, microsoft, reads, scalar
 from ircomp.ir import F32, I1, I8, I32, SCALAR_TYPES, ScalarType
@@ -79,10 +80,9 @@ def _bit_cast(x: Term, *, to: int) -> Term:
 
 _FORMULAS: dict[str, Formula] = {
     **{op: _math(name) for op, name in _MATH.items()},
-    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv,
+    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul,
     "Neg": operator.neg, "Abs": operator.abs, "Reciprocal": lambda x: 1 / x,
     "Sign": activations.sign, "Pow": activations.power,
-    "Mod": lambda x, y, *, fmod: activations.remainder(x, y, like_divisor=not fmod),
     "And": operator.and_, "Or": operator.or_, "Xor": operator.xor, "Not": operator.invert,
     "BitwiseAnd": operator.and_, "BitwiseOr": operator.or_, "BitwiseXor": operator.xor,
     "BitwiseNot": operator.invert, "BitShift": _shifted, "BitCast": _bit_cast,
@@ -105,13 +105,28 @@ READERS.update({name: _reader(formula, False) for name, formula in _FORMULAS.ite
 READERS.update({name: _reader(formula, True) for name, formula in ACTIVATIONS.items()})
 READERS["Max"] = lambda *inputs: reduce(partial(lib.apply, Term.max), inputs)
 READERS["Min"] = lambda *inputs: reduce(partial(lib.apply, Term.min), inputs)
-READERS["Sum"] = lambda *inputs: reduce(operator.add, inputs)
-READERS["Mean"] = lambda *inputs: reduce(operator.add, inputs) / len(inputs)
+READERS["Sum"] = lambda *inputs: _total(inputs).to(inputs[0].element, inputs[0].unsigned)
+READERS["Mean"] = lambda *inputs: (_total(inputs) / len(inputs)).to(inputs[0].element)
+READERS["Div"] = lambda x, y: x / lib.checked_divisor(y)
+
+
+def _total(terms: Sequence[Tensor]) -> Tensor:
+    return reduce(operator.add, map(lib.widened, terms))
+
+
+@reads("Mod")
+def modulo(x: Tensor, y: Tensor, *, fmod: int) -> Tensor:
+    formula = partial(activations.remainder, like_divisor=not fmod)
+    return lib.apply(formula, x, lib.checked_divisor(y))
 
 
 @reads("Clip")
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    """A bound that is left out is the farthest finite number."""
     low, high = (scalar(bound) if isinstance(bound, Tensor) else bound for bound in (min, max))
+    if x.element.kind == "float":
+        largest = float(float_info(x.element.dtype).max)
+        low, high = -largest if low is None else low, largest if high is None else high
 
     def formula(element: Term) -> Term:
         element = element if low is None else element.max(low)

@@ -122,6 +122,9 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: 
         t = lib.loop_index(x.b, x.axis(time_axis)).cast(I64)
         return (t < length).select(length - 1 - t, t)
 
+    lengths = lib.checked_between(
+        lengths, 0, x.shape[x.axis(time_axis)], "a length is out of range"
+    )
     places = lib.apply(place, lengths.along(batch_axis, x).broadcast_to(x.shape))
     return lib.take_along_axis(x, places, time_axis)
 

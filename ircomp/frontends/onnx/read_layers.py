@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 from ircomp import lib
 from ircomp.frontends.onnx.files import element_type
 from ircomp.frontends.onnx.read_elementwise import ACTIVATIONS
 from ircomp.frontends.onnx.read_windows import lp_norms
-from ircomp.frontends.onnx.readers import READERS, Node, Reader, choice, microsoft, reads
+from ircomp.frontends.onnx.readers import (
+    READERS,
+    Node,
+    Reader,
+    choice,
+    microsoft,
+    reads,
+    require_rank,
+    rows_of,
+)
 from ircomp.frontends.onnx.survey import parameters_of
+from ircomp.frontends.onnx.validity import check_call
 from ircomp.ir import I32, INDEX, index
 from ircomp.lib import recurrent
 from ircomp.lib.tensor import Formula, Tensor
+from ircomp.ops.builder import require
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
@@ -48,7 +60,7 @@ def batch_norm(
     axes = [0, *range(2, x.rank)]
     found = [s.reshape(mean.shape) for s in lib.statistics(x, axes) if s]
     running = (
-        old * momentum + new.to(old.element) * (1 - momentum)
+        (old.to(new.element) * momentum + new * (1 - momentum)).to(old.element)
         for old, new in zip((mean, variance), found)
     )
     return lib.batch_norm(x, found[0], found[1], scale, bias, epsilon), *running
@@ -93,8 +105,9 @@ def skip_layer_norm(
     x: Tensor, skip: Tensor, gamma: Tensor, beta: Tensor | None = None, bias: Tensor | None = None,
     *, epsilon: float = 1e-12, centred: bool = True,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    total = x + skip + bias if bias else x + skip
-    return *lib.layer_norm(total, [-1], gamma, beta, epsilon, centred), total
+    total = reduce(operator.add, (lib.widened(term) for term in (x, skip, bias) if term))
+    y, *statistics = lib.layer_norm(total, [-1], gamma, beta, epsilon, centred)
+    return y.to(x.element), *statistics, total.to(x.element)
 
 
 @reads(microsoft("SkipSimplifiedLayerNormalization"))
@@ -110,13 +123,17 @@ def embed_and_normalize(
     by_segment: Tensor | None, gamma: Tensor, beta: Tensor, mask: Tensor | None = None,
     positions: Tensor | None = None, *, epsilon: float = 1e-12, mask_index_type: int = 0,
 ) -> tuple[Tensor, ...]:  # fmt: skip
+    require_rank(words, "input_ids", 2)
     batch, length = words.shape
     positions = positions or lib.generate(words.b, [length], lambda i: i.cast(I32))
-    total = lib.take(by_word, words, 0) + lib.take(by_position, positions, 0)
-    if segments and by_segment:
-        total += lib.take(by_segment, segments, 0)
-    lengths = lib.sum_of(mask, [1], keep=False) if mask else lib.full(words.b, [batch], I32, 0)
-    return lib.layer_norm(total, [-1], gamma, beta, epsilon)[0], lengths, total
+    lookups = (by_word, words), (by_position, positions), (by_segment, segments)
+    rows = (lib.widened(rows_of(table, ids)) for table, ids in lookups if table and ids)
+    total = reduce(operator.add, rows)
+    lengths = lib.full(words.b, [batch], I32, 0)
+    if mask:
+        lengths = lib.sum_of(lib.apply(lambda m: m.equals(1).cast(I32), mask), [1], keep=False)
+    y = lib.layer_norm(total, [-1], gamma, beta, epsilon)[0]
+    return y.to(by_word.element), lengths, total.to(by_word.element)
 
 
 @reads("LpNormalization")
@@ -147,6 +164,7 @@ def _gate_functions(
         taken = {
             key: rest.pop(0) for key, rest in left.items() if rest and key in parameters_of(formula)
         }
+        check_call(formula, [], {"x": None, **taken})
         functions.append(partial(formula, **taken))
     return functions
 
@@ -164,7 +182,11 @@ def _recurrent(kind: str, default_functions: Sequence[str]) -> Reader:
         )
         names, each = activations or [*default_functions] * len(ways), len(default_functions)
         functions = _gate_functions(names, activation_alpha, activation_beta)
+        require(len(functions) >= each * len(ways), f"expected {each * len(ways)} activations")
+        require(x.rank == w.rank == r.rank == 3, "its input and weights must have rank 3")
         steps, size, runs = lib.widened(x.moveaxis(layout, 0)), r.shape[2], []
+        if lengths:
+            lengths = lib.checked_between(lengths, 0, steps.shape[0], "a length is out of range")
         for way, reverse in enumerate(ways):
 
             def own(t: Tensor, axis: int = 0, way: int = way) -> Tensor:
@@ -190,10 +212,17 @@ def _recurrent(kind: str, default_functions: Sequence[str]) -> Reader:
             ]
             runs.append(recurrent.recur(cell, projected, states, reverse, lengths))
         outputs, *last = zip(*runs)
+        if lengths:
+            last = [tuple(_zero_if_empty(state, lengths) for state in states) for states in last]
         y = lib.stack(outputs, 1).moveaxis(2, 0 if layout else 2)
         return tuple(t.to(x.element) for t in (y, *(lib.stack(s, layout) for s in last)))
 
     return read
+
+
+def _zero_if_empty(state: Tensor, lengths: Tensor) -> Tensor:
+    """In ONNX Runtime an empty sequence ends with zeros, whatever its first state is."""
+    return lib.apply(lambda n, s: (n > 0).select(s, 0), lengths.along(0, state), state)
 
 
 def _clipped(formula: Formula, limit: float | None) -> Formula:

@@ -233,7 +233,7 @@ def _block_values(levels: Tensor, scales: Tensor, zeros: Tensor | int) -> Tensor
     )
 
 
-@reads(microsoft("MatMulNBits"))
+@reads(microsoft("MatMulNBits"), weight_prepacked=0)
 def matmul_n_bits(
     a: Tensor, b: Tensor, scales: Tensor, zeros: Maybe = None, order: Maybe = None,
     bias: Maybe = None, *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,

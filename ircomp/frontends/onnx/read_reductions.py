@@ -7,14 +7,37 @@ from collections.abc import Callable, Sequence
 
 from ircomp import lib
 from ircomp.frontends.onnx.readers import READERS, Integers, Reader, known, microsoft, reads
-from ircomp.ir import F64, INDEX, index
+from ircomp.ir import F64, I64, INDEX, index
 from ircomp.lib.formula import Term
 from ircomp.lib.tensor import Formula, Tensor
 
 
 def _math(name: str, x: Tensor) -> Tensor:
-    """Integers go through the function as f64."""
-    return lib.apply(lambda v: v.math(name), x.to(F64) if x.element.kind == "int" else x)
+    return lib.apply(lambda v: v.math(name), x)
+
+
+def _as_real(x: Tensor) -> Tensor:
+    """Integers as f64. Their sum may overflow where its root or logarithm does not."""
+    return x.to(F64) if x.element.kind == "int" else x
+
+
+def _mean(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+    """That of integers is exact, and rounded towards zero."""
+    if x.element.kind != "int":
+        return lib.mean_of(x, axes, keep)
+    if x.element.bits < 64:
+        return lib.mean_of(x.to(I64), axes, keep)
+    size = index.product(x.shape[axis] for axis in set(map(x.axis, axes)))
+    count = lib.size_term(x.b, size).cast(I64)
+    quotients = lib.apply(lambda v: v / count, x)
+    remainders = lib.apply(lambda v, quotient: v - quotient * count, x, quotients)
+
+    def formula(whole: Term, rest: Term) -> Term:
+        whole += rest / count
+        rest -= rest / count * count
+        return whole - ((whole > 0) & (rest < 0)).cast(I64) + ((whole < 0) & (rest > 0)).cast(I64)
+
+    return lib.apply(formula, lib.sum_of(quotients, axes, keep), lib.sum_of(remainders, axes, keep))
 
 
 def _squares(x: Tensor) -> Tensor:
@@ -26,12 +49,12 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int], bool], Tensor]] = {
     "Prod": lib.product_of,
     "Max": lib.maximum_of,
     "Min": lib.minimum_of,
-    "Mean": lib.mean_of,
+    "Mean": _mean,
     "L1": lambda x, *how: lib.sum_of(lib.apply(abs, x), *how),
-    "L2": lambda x, *how: _math("sqrt", lib.sum_of(_squares(x), *how)),
+    "L2": lambda x, *how: _math("sqrt", lib.sum_of(_squares(_as_real(x)), *how)),
     "SumSquare": lambda x, *how: lib.sum_of(_squares(x), *how),
-    "LogSum": lambda x, *how: _math("log", lib.sum_of(x, *how)),
-    "LogSumExp": lambda x, *how: lib.log_sum_exp(x.to(F64) if x.element.kind == "int" else x, *how),
+    "LogSum": lambda x, *how: _math("log", lib.sum_of(_as_real(x), *how)),
+    "LogSumExp": lambda x, *how: lib.log_sum_exp(_as_real(x), *how),
 }
 
 
@@ -66,12 +89,12 @@ def _scan(combine: Formula, first: float) -> Reader:
 READERS.update({f"Reduce{name}": _reduction(name) for name in _REDUCTIONS})
 READERS.update(ArgMax=_arg_extreme(True), ArgMin=_arg_extreme(False))
 READERS.update(CumSum=_scan(operator.add, 0), CumProd=_scan(operator.mul, 1))
-READERS["MatMul"] = lib.matmul
+READERS["MatMul"] = lambda a, b: lib.matmul(a, b)
 READERS["Einsum"] = lambda *inputs, equation: lib.einsum_text(equation, inputs)
 
 
 def transposed_if(x: Tensor, condition: int) -> Tensor:
-    return x.moveaxis(-1, -2) if condition else x
+    return x.moveaxis(-1, -2) if condition and x.rank > 1 else x
 
 
 @reads("Gemm")
@@ -86,9 +109,9 @@ def gemm(
     transB: int,
 ) -> Tensor:
     def scaled(x: Tensor, factor: float) -> Tensor:
-        return x if factor == 1 else (x.to(F64) if x.element.kind == "int" else x) * factor
+        return x if factor == 1 else _as_real(x) * factor
 
-    left = lib.widened(transposed_if(a, transA and a.rank > 1))
+    left = lib.widened(transposed_if(a, transA))
     y = scaled(lib.matmul(left, lib.widened(transposed_if(b, transB))), alpha)
     if c and beta:
         y += scaled(lib.widened(c), beta).to(y.element).broadcast_to(y.shape)
@@ -107,7 +130,8 @@ def fused_matmul(
     transBatchB: int = 0,
 ) -> Tensor:
     a, b = a.moveaxis(0, -2) if transBatchA else a, b.moveaxis(0, -2) if transBatchB else b
-    return lib.matmul(transposed_if(a, transA), transposed_if(b, transB)) * alpha
+    sums = lib.matmul(transposed_if(a, transA), transposed_if(b, transB), rounds=False)
+    return (sums * alpha).to(a.element)
 
 
 @reads("Det")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -70,7 +71,9 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
         span = (lib.size_of(end) - lib.size_of(first)) * (1 if stride > 0 else -1)
         count = index.ceildiv(span, abs(stride))
     else:
-        count = lib.size_of(((end.cast(F64) - first.cast(F64)) / step.cast(F64)).math("ceil"))
+        steps = ((end.cast(F64) - first.cast(F64)) / step.cast(F64)).math("ceil")
+        lib.check_that(abs(steps) < math.inf, "the step must not be 0, and the ends must be finite")
+        count = lib.size_of(steps)
     return lib.arange(first, lib.as_extent(start.b, index.maximum(count, 0)), step)
 
 
@@ -91,15 +94,11 @@ def size_of_tensor(x: Tensor) -> Tensor:
 
 
 @reads("Reshape")
-def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    wanted = sizes(shape)
-    for axis, (given, own) in enumerate(zip(wanted, () if allowzero else x.shape)):
-        if given == 0:
-            wanted[axis] = own
-        elif not made_of_extents(given):
-            term = lib.size_term(x.b, given)
-            wanted[axis] = lib.size_of(term.equals(0).select(lib.size_term(x.b, own), term))
-    return lib.reshape(x, wanted)
+def reshape(x: Tensor, shape: Tensor, *, node: Node, allowzero: int = 0) -> Tensor:
+    if allowzero:
+        return lib.reshape(x, sizes(shape))
+    # A size that only the call can choose makes slower code of all that follows.
+    return lib.reshape_copying_zeros(x, sizes(shape), may_choose=node.is_near_end)
 
 
 @reads("Flatten")
@@ -162,6 +161,15 @@ def split(
     return tuple(lib.chunks(x, axis, len(node.outputs)))
 
 
+def _slice_end(b: Builder, end: Size, step: Size) -> Size:
+    """As in ONNX Runtime, the greatest int32 or int64 is the end in either direction."""
+    if index.nonnegative(step) or (made_of_extents(end) and not isinstance(end, int)):
+        return end
+    given = lib.size_term(b, end)
+    is_endless = given.equals(2**31 - 1) | given.equals(2**63 - 1)
+    return lib.size_of((is_endless & (lib.size_term(b, step) < 0)).select(-given, given))
+
+
 @reads("Slice")
 def slice_of(
     x: Tensor,
@@ -173,8 +181,10 @@ def slice_of(
     firsts = sizes(starts)
     chosen = range(len(firsts)) if axes is None else known(axes)
     strides = sizes(steps) if steps else [1] * len(firsts)
-    for axis, first, end, step in zip(chosen, firsts, sizes(ends), strides, strict=True):
-        x = lib.slice_between(x, axis, first, end, step)
+    lists = chosen, firsts, sizes(ends), strides
+    require(len(set(map(len, lists))) == 1, "its starts, ends, axes and steps differ in length")
+    for axis, first, end, step in zip(*lists):
+        x = lib.slice_between(x, axis, first, _slice_end(x.b, end, step), step, clamps_start=True)
     return x
 
 

@@ -41,12 +41,11 @@ def dft(
         """The terms that are left out are the conjugates of those given."""
         twice, whole = lib.loop_index(x.b, x.axis(along)) * 2, lib.size_term(x.b, length)
         return term * (
-            (twice <= whole).cast(x.element) + ((twice > 0) & (twice < whole)).cast(x.element)
+            (twice <= whole).cast(term.type) + ((twice > 0) & (twice < whole)).cast(term.type)
         )
 
-    return signal.dft(lib.apply(with_mirror, x), along, length, length, inverse=True).slice(
-        -1, 0, 1
-    )
+    terms = signal.dft(lib.apply(with_mirror, lib.widened(x)), along, length, length, inverse=True)
+    return terms.slice(-1, 0, 1).to(x.element)
 
 
 @reads("STFT")
@@ -66,9 +65,10 @@ def stft(
         if frame_length
         else x.shape[1]
     )
-    frames = signal.frames(x, length, lib.as_extent(x.b, size(step)))
-    frames = frames * window.along(2, frames) if window else frames
-    return _off_the_cut(signal.dft(frames, 2, length, length // 2 + 1 if onesided else length))
+    frames = signal.frames(lib.widened(x), length, lib.as_extent(x.b, size(step)))
+    frames = frames * lib.widened(window).along(2, frames) if window else frames
+    terms = signal.dft(frames, 2, length, length // 2 + 1 if onesided else length)
+    return _off_the_cut(terms.to(x.element))
 
 
 def _off_the_cut(terms: Tensor) -> Tensor:
@@ -159,4 +159,6 @@ def dropout(
     is_on = scalar(training).cast(F32)
     share = is_on * (scalar(ratio).cast(F32) if isinstance(ratio, Tensor) else 0.5)
     kept = lib.apply(lambda u: u >= share, random.uniform(x.b, x.shape, seed))
-    return lib.apply(lambda v, keeps: keeps.select(v / (1 - share).cast(v.type), 0), x, kept), kept
+    wide = lib.widened(x)
+    y = lib.apply(lambda v, keeps: keeps.select(v / (1 - share).cast(v.type), 0), wide, kept)
+    return y.to(x.element), kept

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 from ircomp.ir import Size
-from ircomp.lib import scalars_of, size_of
+from ircomp.lib import checked_between, scalars_of, size_of, take
 from ircomp.lib.formula import Term
 from ircomp.lib.tensor import Tensor
 from ircomp.ops.builder import Builder, require
@@ -28,6 +28,8 @@ _Choice = TypeVar("_Choice")
 
 #: By name, which outside the default domain starts with the domain and a dot.
 READERS: dict[str, Reader] = {}
+#: Of ops without a schema: the attributes that are supported only with their default value.
+ONLY_DEFAULTS: dict[str, Mapping[str, int | bytes]] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,8 @@ class Node:
     opset: int
     #: For each output, whether the graph names it.
     outputs: Sequence[bool]
+    #: Whether only a few nodes depend on this one.
+    is_near_end: bool
 
     def wants(self, output: int) -> bool:
         return any(self.outputs[output : output + 1])
@@ -46,11 +50,14 @@ class Subgraph:
     """An attribute that is a graph. ``read(*inputs)`` adds its ops and gives its outputs."""
 
     read: Callable[..., list[Any]]
+    #: As its inputs declare them, or else 0.
+    ranks: Sequence[int]
 
 
-def reads(*names: str) -> Callable[[_Reader], _Reader]:
+def reads(*names: str, **only_defaults: int | bytes) -> Callable[[_Reader], _Reader]:
     def register(reader: _Reader) -> _Reader:
         READERS.update(dict.fromkeys(names, reader))
+        ONLY_DEFAULTS.update(dict.fromkeys(names, only_defaults))
         return reader
 
     return register
@@ -81,9 +88,20 @@ def known(given: Integers, what: str = "axes") -> list[int]:
     return fixed
 
 
+def require_rank(x: Tensor, name: str, *ranks: int) -> None:
+    wanted = " or ".join(map(str, ranks))
+    require(x.rank in ranks, f"its input '{name}' must have rank {wanted}, not {x.rank}")
+
+
 def is_given(x: Tensor | None) -> TypeGuard[Tensor]:
     """Exporters often pass an empty tensor for an input that they leave out."""
     return x is not None and 0 not in x.shape
+
+
+def rows_of(table: Tensor, ids: Tensor) -> Tensor:
+    """In ONNX Runtime's own ops, an index does not count from the end."""
+    require(table.rank == 2, f"expected a table of rank 2, found {table.value.type}")
+    return take(table, checked_between(ids, 0, table.shape[0] - 1, "an index is out of range"), 0)
 
 
 def choice(options: Mapping[str, _Choice], name: str) -> _Choice:

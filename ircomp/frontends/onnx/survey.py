@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import inspect
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
@@ -13,13 +14,15 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from ircomp.errors import Error, Unsupported
 from ircomp.frontends.onnx.files import as_text
-from ircomp.frontends.onnx.readers import READERS, Reader
+from ircomp.frontends.onnx.readers import ONLY_DEFAULTS, READERS, Reader
 from ircomp.ops.builder import require
 
 OLDEST_OPSET = 7
 #: How deep subgraphs and functions may nest, and how many nodes there may be with calls expanded.
 MAX_GRAPH_NESTING = 16
 MAX_NODES = 200_000
+#: A node is near the end of its graph if no more than this many depend on it.
+_FEW_NODES = 16
 
 Opsets: TypeAlias = Mapping[str, int]
 
@@ -89,16 +92,28 @@ def in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
         raise Error(f"the graph has a cycle through {describe(nodes[cycle.args[1][0]])}") from None
 
 
+def last_nodes(nodes: Sequence[NodeProto]) -> set[int]:
+    """The places of the nodes on which only a few others depend. The nodes are in order."""
+    users: dict[str, set[int]] = {}
+    found = set()
+    for place in reversed(range(len(nodes))):
+        later = set[int]().union(*(users.get(name, ()) for name in nodes[place].output if name))
+        if len(later) <= _FEW_NODES:
+            found.add(place)
+        shown = {place, *itertools.islice(later, _FEW_NODES)}  # Enough to tell that there are many.
+        for name in _used_names(nodes[place]):
+            users.setdefault(name, set()).update(shown)
+    return found
+
+
 def unread_part(node: NodeProto, reader: Reader, schema: Any) -> str:
     """An attribute or an input that ``reader`` has no parameter for, if there is one."""
     parameters = parameters_of(reader)
     kinds = [parameter.kind for parameter in parameters.values()]
     for attribute in node.attribute:
-        declared = schema.attributes.get(attribute.name) if schema else None
-        default = declared.default_value if declared else None
         if attribute.name in parameters or as_text(attribute.name).startswith("_"):
             continue
-        if not (default and default.type and _same_value(attribute, default)):
+        if not _is_default(attribute, full_name(node), schema):
             return f"its attribute {as_text(attribute.name)!r}"
     if inspect.Parameter.VAR_POSITIONAL not in kinds:
         taken = len(kinds) - kinds.count(inspect.Parameter.KEYWORD_ONLY)
@@ -106,9 +121,15 @@ def unread_part(node: NodeProto, reader: Reader, schema: Any) -> str:
     return ""
 
 
-def _same_value(a: AttributeProto, b: AttributeProto) -> bool:
+def _is_default(attribute: AttributeProto, op: str, schema: Any) -> bool:
     """An attribute of a function's caller is looked at once it is known."""
-    return bool(a.ref_attr_name or helper.get_attribute_value(a) == helper.get_attribute_value(b))
+    if declared := schema and schema.attributes.get(attribute.name):
+        default = helper.get_attribute_value(declared.default_value)
+    else:
+        default = ONLY_DEFAULTS.get(op, {}).get(attribute.name)
+    if default is None:
+        return False
+    return bool(attribute.ref_attr_name or helper.get_attribute_value(attribute) == default)
 
 
 def _refusal(node: NodeProto, opsets: Opsets) -> str:

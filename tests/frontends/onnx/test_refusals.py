@@ -8,6 +8,8 @@ from onnx import ValueInfoProto, helper
 from onnx_models import model_of, node
 
 import ircomp
+from ircomp.errors import Unsupported
+from ircomp.frontends.onnx.readers import READERS
 from ircomp.frontends.onnx.survey import MAX_GRAPH_NESTING, MAX_NODES
 
 X = np.ones((2, 3), np.float32)
@@ -59,6 +61,14 @@ def choice(then, otherwise, output="y"):
 def test_what_is_wrong_is_named(nodes, message):
     inputs = {"x": X, "axes": np.array([0]), "c": np.array(True)}
     assert message in refusal(model_of(nodes, inputs, ["y"], CONSTANTS))
+
+
+def test_an_exception_in_a_reader_is_a_fault_of_ircomp(monkeypatch):
+    monkeypatch.setitem(READERS, "Relu", lambda x: x.shape[7])
+    with pytest.raises(ircomp.Error, match="Relu 'y': error: a fault of ircomp") as raised:
+        ircomp.read(model_of([node("Relu", "x", "y")], {"x": X}, ["y"]))
+    assert not isinstance(raised.value, Unsupported) and "support" not in str(raised.value)
+    assert isinstance(raised.value.__cause__, IndexError)
 
 
 def test_nodes_may_come_in_any_order():

@@ -1,0 +1,85 @@
+"""Checking a node against its schema and its reader's signature, before the reader sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+from onnx import AttributeProto, NodeProto
+from onnx.defs import OpSchema
+
+from ircomp.frontends.onnx.readers import Item, Reader
+from ircomp.frontends.onnx.survey import parameters_of
+from ircomp.ops.builder import require
+
+#: For ops without a schema: the attributes that a parameter of a reader takes, by its annotation.
+_ATTRIBUTE_TYPES = {
+    "int": [AttributeProto.INT],
+    "float": [AttributeProto.FLOAT, AttributeProto.INT],
+    "str": [AttributeProto.STRING],
+    "Ints": [AttributeProto.INTS],
+    "Sequence[int]": [AttributeProto.INTS],
+}
+
+
+class _Formal(NamedTuple):
+    """An input of a schema. Its kinds are ``tensor``, ``seq`` and ``optional``."""
+
+    name: str
+    kinds: set[str]
+    is_optional: bool
+
+
+@cache
+def _formals(schema: Any) -> list[_Formal]:
+    optional = OpSchema.FormalParameterOption.Optional
+    return [
+        _Formal(x.name, {type.partition("(")[0] for type in x.types}, x.option == optional)
+        for x in schema.inputs
+    ]
+
+
+def _fits(item: Item, formal: _Formal) -> bool:
+    if item is None:
+        return formal.is_optional or "optional" in formal.kinds
+    return not formal.kinds.isdisjoint(("seq" if isinstance(item, list) else "tensor", "optional"))
+
+
+def check_against_schema(node: NodeProto, inputs: Sequence[Item], schema: Any) -> None:
+    count, formals = len(inputs), _formals(schema)
+    require(schema.min_input <= count <= schema.max_input, f"it cannot take {count} inputs")
+    require(node.output, "it has no outputs")
+    for number, item in enumerate(inputs):
+        formal = formals[min(number, len(formals) - 1)]
+        require(_fits(item, formal), f"its input '{formal.name}' is missing or of the wrong kind")
+    given = {attribute.name: attribute.type for attribute in node.attribute}
+    for name, attribute in schema.attributes.items():
+        require(name in given or not attribute.required, f"its attribute '{name}' is missing")
+        is_typed = given.get(name, attribute.type.value) == attribute.type.value
+        require(is_typed, f"its attribute '{name}' must be of type {attribute.type.name.lower()}")
+
+
+def check_without_schema(node: NodeProto, inputs: Sequence[Item], reader: Reader) -> None:
+    require(not any(isinstance(item, list) for item in inputs), "it takes no sequences")
+    for attribute in node.attribute:
+        if parameter := parameters_of(reader).get(attribute.name):
+            types = _ATTRIBUTE_TYPES.get(parameter.annotation, _ATTRIBUTE_TYPES["float"])
+            wanted = AttributeProto.AttributeType.Name(types[0]).lower()
+            message = f"its attribute '{attribute.name}' must be of type {wanted}"
+            require(attribute.type in types, message)
+
+
+def check_call(reader: Reader, inputs: Sequence[Item], attributes: Mapping[str, Any]) -> None:
+    """The reader gets all that it has no default for."""
+    for number, (name, parameter) in enumerate(parameters_of(reader).items()):
+        is_needed = parameter.default is Parameter.empty
+        if parameter.kind is Parameter.KEYWORD_ONLY:
+            require(name in attributes or not is_needed, f"its attribute '{name}' is missing")
+        elif name in attributes:
+            require(number >= len(inputs), f"'{name}' is both an input and an attribute")
+        elif is_needed and parameter.kind is not Parameter.VAR_POSITIONAL:
+            may_be_empty = "None" in str(parameter.annotation) or parameter.annotation == "Maybe"
+            is_given = number < len(inputs) and (inputs[number] is not None or may_be_empty)
+            require(is_given, f"its input '{name}' is missing")
