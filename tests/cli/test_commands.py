@@ -71,7 +71,9 @@ def test_run_says_when_inputs_are_random():
 
 @pytest.mark.parametrize("mode", [[], ["--interpret"]])
 def test_run_says_that_the_inputs_it_refuses_were_random(mode):
-    Path("short.ir").write_text("""func.func @main(%x: tensor<?xf32>) -> (tensor<4xf32>, tensor<6xf32>) {
+    Path(
+        "short.ir"
+    ).write_text("""func.func @main(%x: tensor<?xf32>) -> (tensor<4xf32>, tensor<6xf32>) {
       %y = tensor.cast %x : tensor<?xf32> to tensor<4xf32>
       %z = tensor.cast %x : tensor<?xf32> to tensor<6xf32>
       return %y, %z : tensor<4xf32>, tensor<6xf32> }""")

@@ -72,10 +72,13 @@ def test_standard_input_is_kept():
     assert (done.returncode, Path("dense.ir").read_text()) == (1, text)
 
 
-def test_the_repl_keeps_what_it_has_loaded():
+def test_the_repl_keeps_what_it_has_read():
+    Path("mine.py").write_text("def same(module): return module")
     before = files()
-    _, out, err = command("repl", stdin="load m.onnx\nsave m.onnx\nloops m.bin\n")
-    assert (out + err).count("cannot write") == 2 and files() == before
+    reading = "load m.onnx\nstep mine.py:same\nrun x.npy\n"
+    writing = "save m.onnx\nloops m.bin\nsave mine.py\nsave x.npy\n"
+    _, out, err = command("repl", stdin=reading + writing)
+    assert (out + err).count("cannot write") == 4 and files() == before
 
 
 @pytest.mark.parametrize("name", ["m.so", "m.o", "m"])

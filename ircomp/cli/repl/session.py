@@ -86,8 +86,8 @@ class Session:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.history: list[State] = []
-        #: What was loaded last, which no command may overwrite.
-        self.source: Namespace | None = None
+        #: What was loaded last, with all that was read since as inputs. Nothing overwrites these.
+        self.source = Namespace(file="", **arguments.no_options())
 
     @property
     def machine(self) -> Target:
@@ -216,6 +216,7 @@ class Session:
         if tile and name != pipeline.tile_and_fuse().name:
             raise Error(f"a tile is for {pipeline.tile_and_fuse().name}, not for {name}")
         if steps.is_from_file(name):
+            self.source.input.append(str(Path(name.rpartition(".py")[0] + ".py").expanduser()))
             self._advance([steps.from_file(name)])
         else:
             self._advance([pipeline.find_pass(name or PASSES[self.state.done].name, _tile(tile))])
@@ -346,7 +347,9 @@ class Session:
         state, original = self.state, self.original
         name, *paths = given if given and given[0].startswith("@") else (None, *given)
         signature = files.choose_function(files.signatures_of(state.module), name)
-        loaded = files.load_inputs(signature, [str(Path(str(x)).expanduser()) for x in paths])
+        expanded = [str(Path(str(x)).expanduser()) for x in paths]
+        self.source.input += expanded
+        loaded = files.load_inputs(signature, expanded)
 
         def results(call: Callable[..., object]) -> list[Array]:
             return results_of(signature, call(*inputs))
@@ -385,8 +388,7 @@ class Session:
 
     def _write(self, file: str, text: str) -> None:
         path = Path(file).expanduser()
-        if self.source:
-            outputs.refuse_overwriting(self.source, path)
+        outputs.refuse_overwriting(self.source, path)
         outputs.write_text(path, text)
         print(f"wrote {file}")
 
