@@ -1,6 +1,7 @@
 """torch.compile with ircomp as its backend, against eager PyTorch."""
 
 import gc
+import math
 import weakref
 from unittest import mock
 
@@ -11,6 +12,7 @@ import ircomp
 
 torch = pytest.importorskip("torch")
 nn, assert_close = torch.nn, torch.testing.assert_close
+forward_ad = torch.autograd.forward_ad
 
 
 @pytest.fixture(autouse=True)
@@ -142,8 +144,113 @@ def test_a_gradient_is_refused():
         assert_close(y, model(x))
         with pytest.raises(ircomp.Error, match="for inference"):
             y.relu_().sum().backward()
-        with pytest.raises(ircomp.Error, match="for inference"):
-            compiled(lambda v: v.mul_(2).shape)(model(x))
+        for written in (model(x), torch.zeros(2, 3)):
+            compiled(lambda v: v.copy_(model(x) * 2).shape)(written)
+            assert_close(written, model(x) * 2)
+            with pytest.raises(ircomp.Error, match="for inference"):
+                written.sum().backward()
+    with forward_ad.dual_level(), pytest.raises(ircomp.Error, match="for inference"):
+        compiled(model)(forward_ad.make_dual(x, x))
+
+
+def test_transforms_differentiate_through_whole_layers():
+    model, func = nn.Linear(3, 3), torch.func
+
+    def loss(v):
+        with torch.no_grad():
+            fixed = v * 2
+        return torch.einsum("i,i->", model(v).tanh(), fixed)
+
+    def function(x):
+        return func.vmap(func.grad(loss))(x), func.jacrev(model)(x[0]), func.jvp(model, (x,), (x,))
+
+    x = torch.randn(2, 3)
+    with torch.enable_grad():
+        assert_close(compiled(function)(x), function(x))
+        assert torch.is_grad_enabled()
+
+
+def test_autocast():
+    dense, gru, lstm = nn.Linear(4, 4), nn.GRU(4, 4), nn.LSTM(4, 4)
+    encoder = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+
+    def function(x):
+        return torch.einsum("bij,bjk->bik", dense(x), x.mT), gru(x), lstm(dense(x)), encoder(x)
+
+    x = torch.randn(2, 2, 4)
+    with torch.autocast("cpu"):
+        assert_close(compiled(function)(x), function(x), rtol=0.03, atol=0.03)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_reaches_an_overlapping_input(mode):
+    def function(a, b):
+        a.mul_(3)
+        return b + 1
+
+    fast = compiled(function)
+    for first, second, length in ((0, 6, 4), (0, 2, 4), (3, 2, 4), (1, 2, 5)):
+        with mode():
+            ours, theirs = torch.arange(12.0), torch.arange(12.0)
+            parts = [[x[n : n + length] for n in (first, second)] for x in (ours, theirs)]
+            assert_close(fast(*parts[0]), function(*parts[1]))
+            assert_close(ours, theirs)
+
+
+def test_strided_views_of_parts():
+    def function(x, block):
+        frames = x[1:, 8:].as_strided((2, 3, 8), (16, 4, 1)) * 2
+        corners = block.as_strided((2, 2), (24, 2)) + 1
+        return (
+            frames,
+            corners,
+            block.fill_diagonal_(5, wrap=True) * 1,
+            (x + 1)[1:].fill_diagonal_(0),
+        )
+
+    x, whole = torch.randn(4, 16), torch.randn(8, 8)
+    ours, theirs = whole.clone(), whole.clone()
+    assert_close(compiled(function)(x, ours[:, 2:5]), function(x, theirs[:, 2:5]))
+    assert_close(ours, theirs)
+    with pytest.raises(ircomp.Error, match="no element of its input"):
+        compiled(lambda v: v.as_strided((5,), (1,)) + 1)(whole[:, :3])
+    fast = compiled(lambda v: v.as_strided((2,), (1,), 3) + 1)
+    for start in (1, 2):  # The offset counts from the start of the storage.
+        assert_close(fast(x[0, start : start + 5]), x[0, 3:5] + 1)
+
+
+def test_foreach_ops():
+    def function(x, y):
+        a, b = [x, y[0]], [y, x[1]]
+        torch._foreach_add_(a, b, alpha=2)
+        products = torch._foreach_addcmul(a, b, b, [1, 2])
+        limited = torch._foreach_maximum(products, 0.1)
+        return limited, torch._foreach_norm(a, 1), torch._foreach_pow(2.0, a)
+
+    given = torch.randn(2, 2, 3)
+    assert_close(compiled(function)(*map(torch.clone, given)), function(*map(torch.clone, given)))
+
+
+def test_arithmetic_on_sizes_and_floats(compilations):
+    def function(x, t):
+        n = x.shape[0]
+        numbers = (
+            1 / t,
+            n % t,
+            1 / math.sqrt(n),
+            math.log2(n),
+            round(n / 20, 1),
+            (n << 2) ^ (n >> 1),
+        )
+        return [x[: round(n * 0.7)] * number for number in (*numbers, 20 // (n - 8))]
+
+    fast = compiled(function, dynamic=True)
+    for n, t in ((7, 0.7), (3, 1.3), (15, 2.5), (5, 0.1)):
+        x = torch.randn(n, dtype=torch.float64)
+        assert_close(fast(x, t), function(x, t))
+    assert compilations.call_count == 1
+    with pytest.raises(ircomp.Error, match="division by zero"):
+        fast(torch.ones(8, dtype=torch.float64), 0.5)
 
 
 def test_a_check_with_effects():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import platformdirs
@@ -11,8 +10,11 @@ import torch
 from torch import fx
 from torch._functorch.aot_autograd import aot_module_simplified
 
+from ircomp.frontends.torch.composites import opening_composites
 from ircomp.frontends.torch.decompositions import decomposing
 from ircomp.ops.builder import require
+from ircomp.torch_backend.aliases import Aliases
+from ircomp.torch_backend.floats import core_ops_for_floats
 from ircomp.torch_backend.gradients import without_gradients
 from ircomp.torch_backend.runner import Runner
 
@@ -35,9 +37,15 @@ def backend(
     chosen["cache"] = chosen["cache"] or None
 
     def compiled() -> Any:
-        with decomposing() as table:
-            return aot_module_simplified(
-                module, examples, partial(Runner, options=chosen), decompositions=table
-            )
+        aliases = Aliases(module, examples)
+
+        def runner(graph: fx.GraphModule, _examples: Sequence[Any]) -> Runner:
+            made = Runner(graph, chosen)
+            aliases.guard(bool(made.written))
+            return made
+
+        inputs = aliases.with_whole_storages(examples)
+        with core_ops_for_floats(), opening_composites(module), decomposing() as table:
+            return aot_module_simplified(module, inputs, runner, decompositions=table)
 
     return without_gradients(module, compiled)

@@ -1,4 +1,7 @@
-"""A graph runs without autograd. Its results can be used, but not differentiated."""
+"""A graph runs without autograd. Its results can be used, but not differentiated.
+
+The transforms of ``torch.func`` inside it do differentiate: they are traced to ordinary ops.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._C import _functorch, _set_grad_enabled
+from torch.autograd import forward_ad
 
 from ircomp.errors import Error
 from ircomp.ops.builder import require
@@ -29,19 +34,47 @@ class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
         raise Error(_MESSAGE)
 
 
+class _Written(_NoGradient):
+    """Stands for the graph's write in the history of an input."""
+
+    @staticmethod
+    def forward(context: Any, x: Any, *sources: torch.Tensor) -> Any:
+        context.mark_dirty(x)
+        return x
+
+
 def _needs_gradient(node: Any) -> bool:
     traced = node.meta.get("example_value") if isinstance(node, fx.Node) else None
     return isinstance(traced, torch.Tensor) and traced.requires_grad
 
 
-def _take_mode_switches(module: fx.GraphModule) -> list[bool]:
-    """Remove what turns autograd on and off, and return the settings in order."""
-    switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
-    settings = [node.args[0] for node in switches]
-    for node in switches:
-        module.graph.erase_node(node)
+def _confine_autograd(module: fx.GraphModule) -> bool | None:
+    """Leave autograd off, except inside a transform such as ``torch.func.grad``.
+
+    Returns the mode that the graph used to end in, if it set any.
+    """
+    graph, last, depth = module.graph, None, 0
+    for node in list(graph.nodes):
+        if node.target is _set_grad_enabled:
+            last = node.args[0]
+            if not depth:
+                graph.erase_node(node)
+        elif node.target is _functorch._grad_increment_nesting:
+            depth += 1
+            with graph.inserting_after(node):  # Dynamo records only changes of the mode.
+                is_enabled = torch.is_grad_enabled() if last is None else last
+                graph.call_function(_set_grad_enabled, (is_enabled,))
+        elif node.target is _functorch._grad_decrement_nesting:
+            depth -= 1
+            if not depth:
+                with graph.inserting_after(node):
+                    graph.call_function(_set_grad_enabled, (False,))
     module.recompile()
-    return settings
+    return last
+
+
+def _has_tangent(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None
 
 
 def without_gradients(
@@ -49,27 +82,43 @@ def without_gradients(
 ) -> Callable[..., Any]:
     tracked = list(map(_needs_gradient, module.graph.find_nodes(op="placeholder")))
     needs = list(map(_needs_gradient, module.graph.output_node().args[0]))
-    settings = _take_mode_switches(module)
+    last_mode = _confine_autograd(module)
     with torch.no_grad():
         compiled = compile()
 
     def run(*inputs: Any) -> Sequence[Any]:
-        is_enabled = torch.is_grad_enabled()
-        sources = list(itertools.compress(inputs, tracked)) if is_enabled or any(needs) else []
-        versions = [x._version for x in sources]
-        with torch.no_grad():
+        if forward_ad._current_level >= 0:
+            require(not any(map(_has_tangent, inputs)), _MESSAGE)
+        if torch.is_grad_enabled() or any(needs):
+            results = _recorded(compiled, inputs, tracked, needs)
+        else:
             results = compiled(*inputs)
-        for x, version in zip(sources, versions):  # The write would be missing from its history.
-            require(x._version == version or (x.requires_grad and x.is_leaf), _MESSAGE)
-        if any(needs):
-            sources = sources or [torch.empty(0, requires_grad=True)]
-            with torch.enable_grad():
-                results = [
-                    _NoGradient.apply([x], *sources) if is_needed else x
-                    for x, is_needed in zip(results, needs)
-                ]
-        if settings:
-            torch.set_grad_enabled(settings[-1])
+        if last_mode is not None:
+            torch.set_grad_enabled(last_mode)
         return results
 
     return run
+
+
+def _recorded(
+    compiled: Callable[..., Sequence[Any]],
+    inputs: Sequence[Any],
+    tracked: Sequence[bool],
+    needs: Sequence[bool],
+) -> Sequence[Any]:
+    """Call it, and give all that would have had a history one that refuses ``backward()``."""
+    sources = list(itertools.compress(inputs, tracked))
+    # A leaf that requires a gradient can have been written only without autograd.
+    watched = [(x, x._version) for x in sources if not (x.requires_grad and x.is_leaf)]
+    with torch.no_grad():
+        results = compiled(*inputs)
+    written = [x for x, version in watched if x._version != version]
+    if not any(x.requires_grad for x in sources):
+        sources.append(torch.empty(0, requires_grad=True))
+    with torch.enable_grad():
+        for x in written:
+            _Written.apply(x, *(source for source in sources if source is not x))
+        return [
+            _NoGradient.apply([x], *sources) if is_needed else x
+            for x, is_needed in zip(results, needs)
+        ]

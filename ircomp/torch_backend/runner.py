@@ -26,6 +26,7 @@ from ircomp.frontends.torch.tensors import array_of, check_plain, tensor_of
 from ircomp.ir import Array
 from ircomp.runtime.caller import Image
 from ircomp.runtime.library import Compiled
+from ircomp.torch_backend.floats import replace_reshapes
 from ircomp.torch_backend.views import Views, memory_order
 from ircomp.torch_backend.weights import fingerprint, is_weight
 
@@ -62,10 +63,9 @@ class Runner:
     #: Tells PyTorch that the inputs come as one list.
     _boxed_call = True
 
-    def __init__(
-        self, module: fx.GraphModule, _examples: Sequence[Any], options: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, module: fx.GraphModule, options: Mapping[str, Any]) -> None:
         unwrap_effects(module)
+        replace_reshapes(module.graph)
         survey(module)
         self.module, self.options, self.views = module, options, Views(module.graph)
         self.seed = self._add_seed() if draws_random_numbers(module) else None
@@ -83,11 +83,11 @@ class Runner:
             for n, x in enumerate(self.traced)
             if n in tensors or (isinstance(x, torch.types.py_sym_types) and x.node.expr not in dims)
         ]
-        written = [len(facts.tokens) + n for n in facts.mutated_inp_runtime_indices]
+        self.written = [len(facts.tokens) + n for n in facts.mutated_inp_runtime_indices]
         self.fixed = [
             n
             for n, x in tensors.items()
-            if n not in written and all(expression(size).is_Integer for size in x.shape)
+            if n not in self.written and all(expression(size).is_Integer for size in x.shape)
         ]
         results = [node.meta["val"] for node in self.views.computed]
         self.are_tensors = [isinstance(x, torch.Tensor) for x in results]

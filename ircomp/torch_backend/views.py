@@ -5,7 +5,6 @@ Compiled code returns new tensors. PyTorch takes such views after it has run, wh
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +12,8 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import optimization_hint
+
+from ircomp.frontends.torch.read_strided import viewed
 
 
 def memory_order(traced: Any) -> list[int] | None:
@@ -26,19 +27,13 @@ def memory_order(traced: Any) -> list[int] | None:
     return None if order == sorted(order) else order
 
 
-def _viewed(node: fx.Node) -> list[fx.Node]:
-    """``node``, what it is a view of, and so on to the tensor that has the memory."""
-    maker = node.args[0] if node.target is operator.getitem else node
-    return [node, *_viewed(node.args[0])] if getattr(maker.target, "is_view", False) else [node]
-
-
 class Views:
     def __init__(self, graph: fx.Graph) -> None:
         """Afterwards, the graph returns only what has to be computed."""
         self._inputs = graph.find_nodes(op="placeholder")
         self._outputs = list(graph.output_node().args[0])
         returned = [x for x in self._outputs if isinstance(x, fx.Node)]
-        chains = list(map(_viewed, returned))
+        chains = list(map(viewed, returned))
         counts = Counter(chain[-1] for chain in chains)
         shared = (c for c in chains if c[-1].op == "placeholder" or counts[c[-1]] > 1)
         views = {node for chain in shared for node in chain[:-1]}

@@ -16,6 +16,7 @@ from ircomp.frontends.torch import (  # noqa: F401  (each registers its readers)
     read_shapes,
     read_signals,
     read_solvers,
+    read_strided,
     read_windows,
 )
 from ircomp.frontends.torch.files import load_program

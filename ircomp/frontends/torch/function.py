@@ -15,6 +15,7 @@ from ircomp.frontends.models import fix_dims, module_of
 from ircomp.frontends.torch import tensors
 from ircomp.frontends.torch.graph import GraphReader, survey
 from ircomp.frontends.torch.numbers import is_float, term
+from ircomp.frontends.torch.read_strided import address_whole_tensors
 from ircomp.frontends.torch.sizes import check_bounds, check_guard, expression
 from ircomp.ir import DYNAMIC, F64, I1, I64, Function, Label, Module, TensorType, Value
 from ircomp.ir.core import INITIALIZER, labelled_arguments
@@ -160,6 +161,7 @@ def read_graph(
     """``file`` stands for the model in messages."""
     try:
         survey(module)
+        address_whole_tensors(module)
         main = _Main(module, interface, file)
         b, (args, labels) = main.b, main.arguments(dims)
         require(len({x.name for x in labels}) == len(labels), "two inputs have the same name")

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from ircomp.errors import Error, Location, Unsupported
+from ircomp.frontends.torch.composites import opening_composites
 from ircomp.frontends.torch.decompositions import decomposed, unwrap_effects
 from ircomp.frontends.torch.function import Interface, read_graph, traced_inputs
 from ircomp.frontends.torch.sizes import expression
@@ -104,7 +105,8 @@ def _interface(original: ExportedProgram, program: ExportedProgram) -> Interface
 
 def read_program(original: ExportedProgram, file: str, dims: Mapping[str, int]) -> Module:
     try:
-        program = decomposed(original)
+        with torch.autocast("cpu", enabled=False), opening_composites(original.graph_module):
+            program = decomposed(original)
         unwrap_effects(program.graph_module)
         return read_graph(program.graph_module, _interface(original, program), file, dims)
     except Error as error:

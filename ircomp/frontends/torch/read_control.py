@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 import torch
 
 from ircomp import lib
-from ircomp.frontends.torch.numbers import OPERATIONS, Number, calculate, term
+from ircomp.frontends.torch.arithmetic import FUNCTIONS
+from ircomp.frontends.torch.numbers import Number, term
 from ircomp.frontends.torch.readers import READERS, Node, name_of, reads
 from ircomp.ir import F64, I1, I64, Requirement, Size, index
 from ircomp.lib import Tensor, Term, dynamic_control
@@ -22,13 +23,13 @@ Subgraph: TypeAlias = Callable[..., list[Any]]
 
 
 def _arithmetic(name: str, *operands: Any, node: Node) -> Number:
-    given = operands[0] if isinstance(operands[0], list | tuple) else operands
-    return calculate(node.b, name, *(x for x in given if x is not None))  # As in round(x, None).
+    is_listed = isinstance(operands[0], list | tuple)
+    return FUNCTIONS[name](node.b, *(operands[0] if is_listed else operands))
 
 
-for _name in OPERATIONS:
+for _name in FUNCTIONS:
     for _home in (operator, math, torch):
-        if hasattr(_home, _name) and (_home is not torch or _name.startswith("sym_")):
+        if hasattr(_home, _name) and (_home is not torch or "sym_" in _name):
             READERS[name_of(getattr(_home, _name))] = partial(_arithmetic, _name)
 READERS[name_of(round)] = partial(_arithmetic, "round")
 

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ircomp.frontends.torch import foreach
+
 aten = torch.ops.aten
 
 
@@ -76,6 +78,11 @@ def _integers_like(x: Tensor, low: int, high: int, **options: Any) -> Tensor:
 def _index_reduce(
     x: Tensor, axis: int, places: Tensor, source: Tensor, how: str, *, include_self: bool = True
 ) -> Tensor:
+    if not x.dim():
+        whole = _index_reduce(
+            x[None], 0, places, source.reshape(-1), how, include_self=include_self
+        )
+        return whole[0]
     spread = places.reshape(-1, *[1] * (x.dim() - 1 - axis % x.dim())).expand_as(source)
     return x.scatter_reduce(axis, spread.long(), source, how, include_self=include_self)
 
@@ -148,13 +155,16 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
 
     for block, (scale, bias) in zip((attend, feed_forward), norms):
         norm = partial(F.layer_norm, normalized_shape=[width], weight=scale, bias=bias, eps=epsilon)
-        x = x + block(norm(x)) if normalizes_first else norm(x + block(x))
+        y = block(norm(x) if normalizes_first else x)
+        y = (x + y).to(y.dtype)  # Under autocast, the block's type is the narrower.
+        x = y if normalizes_first else norm(y)
     return x
 
 
 _HAMMING, _BLACKMAN = (partial(_cosine_window, x) for x in ([0.54, -0.46], [0.42, -0.5, 0.08]))
 
 REWRITES: dict[Any, Callable[..., Any]] = {
+    **foreach.RULES,
     aten._conj_physical.default: lambda x: x.conj().clone(),
     aten._convolution.default: lambda *operands: aten.convolution(*operands[:9]),
     aten._int_mm.default: lambda x, y: x.int() @ y.int(),

@@ -10,12 +10,13 @@ from typing import Any
 
 import sympy
 
-from ircomp.errors import Unsupported
-from ircomp.frontends.torch.numbers import OPERATIONS, Number, calculate, term
+from ircomp.errors import Error, Unsupported
+from ircomp.frontends.torch.arithmetic import FUNCTIONS
+from ircomp.frontends.torch.numbers import Number, term
 from ircomp.ir import I1, Requirement, Size, index
 from ircomp.lib import Tensor
 from ircomp.ops import build
-from ircomp.ops.builder import Builder
+from ircomp.ops.builder import Builder, require
 from ircomp.ops.control import Assert
 
 #: By the names of SymPy's classes.
@@ -94,7 +95,8 @@ _GUARD_OPERATIONS = {
     "Mod": "mod", "Pow": "pow", "USub": "neg", "Not": "sym_not", "And": "and_", "Or": "or_",
     "Eq": "eq", "NotEq": "ne", "Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge",
     "min": "sym_min", "max": "sym_max", "float": "sym_float", "int": "sym_int",
-    "_sym_sqrt": "sym_sqrt", **{name: name for name in OPERATIONS},
+    "LShift": "lshift", "RShift": "rshift", "BitAnd": "and_", "BitOr": "or_", "BitXor": "xor",
+    "UAdd": "pos", **{name: name for name in FUNCTIONS},
 }  # fmt: skip
 _GUARD_SOURCE = re.compile(r"L((?:\[[^]]+\]|\.\w+)+?)(?:\.(\w+)\(\)(?:\[(\d+)\])?)?")
 
@@ -103,23 +105,30 @@ class _NotAboutSizes(Exception):
     """A guard is about strides, or about something that is no argument."""
 
 
+def _words(name: str) -> str:
+    """The same for the path to an argument and for its name."""
+    return "_".join(re.findall(r"\w+", name))
+
+
 def _evaluated(b: Builder, x: ast.expr, arguments: Mapping[str, Any]) -> Any:
     def applied(operation: object, *operands: ast.expr) -> Number:
-        name = _GUARD_OPERATIONS[
-            operation if isinstance(operation, str) else type(operation).__name__
-        ]
+        name = operation if isinstance(operation, str) else type(operation).__name__
+        require(name in _GUARD_OPERATIONS, f"it uses {name}")
+        function = partial(FUNCTIONS[_GUARD_OPERATIONS[name]], b)
         values: list[Number] = [_evaluated(b, operand, arguments) for operand in operands]
-        if len(values) == 1:
-            return calculate(b, name, *values)
-        return reduce(partial(calculate, b, name), values)
+        return function(*values) if len(values) == 1 else reduce(function, values)
 
     if source := _GUARD_SOURCE.fullmatch(ast.unparse(x)):
-        argument = arguments.get("_".join(re.findall(r"\w+", source[1])))
+        argument = arguments.get(_words(source[1]))
         if argument is None or source[2] not in (None, "size"):
             raise _NotAboutSizes
-        return argument.shape[int(source[3])] if source[2] else argument
+        if not source[2]:
+            require(not isinstance(argument, Tensor), "it reads a tensor")
+            return argument
+        require(source[3] and int(source[3]) < getattr(argument, "rank", 0), "there is no such dim")
+        return argument.shape[int(source[3])]
     match x:
-        case ast.Constant(value):
+        case ast.Constant(int() | float() as value):
             return value
         case ast.UnaryOp(op, operand):
             return applied(op, operand)
@@ -127,22 +136,27 @@ def _evaluated(b: Builder, x: ast.expr, arguments: Mapping[str, Any]) -> Any:
             return applied(op, left, right)
         case ast.BoolOp(op, operands):
             return applied(op, *operands)
-        case ast.Call(ast.Name(name) | ast.Attribute(attr=name), operands):
-            return applied(name, *operands)
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name), [first, *rest]):
+            return applied(name, first, *rest)
+        case ast.IfExp(test, yes, no):
+            values = [_evaluated(b, operand, arguments) for operand in (test, yes, no)]
+            return FUNCTIONS["sym_ite"](b, *values)
         case ast.Compare(left, [op], [right]):
             return applied(op, left, right)
         case ast.Compare(left, [op, *ops], [right, *rest]):
             return applied("And", ast.Compare(left, [op], [right]), ast.Compare(right, ops, rest))
-    raise KeyError(x)
+    raise Unsupported(f"it has {ast.unparse(x)}")
 
 
 def check_guard(b: Builder, guard: str, arguments: Mapping[str, Any]) -> None:
     """Where the model's code branched on a size, the graph is right for one branch only."""
     shown = re.sub(r"L\['(\w+)'\]", r"\1", guard)
+    by_words = {_words(name): x for name, x in arguments.items()}
     try:
-        holds = _evaluated(b, ast.parse(guard, mode="eval").body, arguments)
+        holds = _evaluated(b, ast.parse(guard, mode="eval").body, by_words)
     except _NotAboutSizes:
         return
-    except (KeyError, SyntaxError, TypeError):
-        raise Unsupported(f"the condition {shown} on its sizes is not supported") from None
+    except (Error, SyntaxError) as error:
+        why = error.args[0]
+        raise Unsupported(f"the condition {shown} on its sizes is not supported: {why}") from None
     b.add(Assert(f"the model was exported only for {shown}"), [term(b, holds, I1).value])
