@@ -1,7 +1,9 @@
 """torch.compile with ircomp as its backend, against eager PyTorch."""
 
+import ctypes
 import gc
 import math
+import os
 import weakref
 from unittest import mock
 
@@ -75,18 +77,59 @@ def test_changed_weights_are_never_stale(compilations):
     assert compilations.call_count == count
 
 
-@pytest.mark.parametrize("name", CHANGES)
-def test_fingerprints(name, tmp_path):
-    """Also of weights that are mapped from a checkpoint."""
-    from ircomp.torch_backend.weights import fingerprint
+def mapped(x, folder):
+    torch.save(x, folder / "weight.pt")
+    return torch.load(folder / "weight.pt", mmap=True)
 
-    model = nn.Linear(4, 3)
-    torch.save(model.state_dict(), tmp_path / "weights.pt")
-    model.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
-    before = list(map(fingerprint, model.parameters()))
-    assert None not in before
-    CHANGES[name](model)
-    assert list(map(fingerprint, model.parameters())) != before
+
+MEMORIES = {
+    "own": lambda x, _: x,
+    "NumPy's": lambda x, _: torch.from_numpy(x.numpy().copy()),
+    "shared": lambda x, _: x.share_memory_(),
+    "a checkpoint": mapped,
+}
+
+
+@pytest.mark.parametrize("has_kernel", [True, False])
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_every_write_is_noticed(memory, has_kernel, tmp_path, monkeypatch):
+    from ircomp.torch_backend import pages, weights
+
+    if not has_kernel:
+        monkeypatch.setattr(pages, "_kernel", lambda: None)
+    x = MEMORIES[memory](torch.randn(20_000), tmp_path)
+    pointer = (ctypes.c_float * len(x)).from_address(x.data_ptr())
+    watches = [weights.Watch(x, pages.Mappings()) for _ in range(2)]
+
+    def noticed():
+        return [watch.has_changed(x, pages.Mappings()) for watch in watches]
+
+    for way in (x, x.data, x.numpy(), np.from_dlpack(x), pointer):
+        for place in (0, 9_000, -1):
+            way[place] += 0
+            assert noticed() == [False, False]
+            way[place] += 1
+            assert noticed() == [True, True]
+    x[8_001:12_001:2] *= -1
+    assert noticed() == [True, True]
+    with open("/dev/zero", "rb", buffering=0) as zeros:
+        zeros.readinto(x.numpy()[9_000:9_001])
+    assert noticed() == [True, True]
+    if not (child := os.fork()):
+        pointer[9_000] = 3
+        os._exit(int(noticed() != [True, True]))
+    assert os.waitpid(child, 0)[1] == 0
+    assert noticed() == [memory == "shared"] * 2
+
+
+def test_frozen_weights_are_not_watched(compilations):
+    model, x = nn.Linear(4, 3), torch.randn(2, 4)
+    fast = compiled(model, options={"frozen": True})
+    expected = model(x)
+    for _ in range(2):
+        assert_close(fast(x), expected)
+        model.weight += 1
+    assert compilations.call_count == 1
 
 
 def test_weights_that_numpy_owns():
@@ -294,11 +337,16 @@ def test_dynamic_image_sizes(compilations):
     assert compilations.call_count == 1
 
 
-def test_precision():
-    model, x = nn.Linear(64, 48), torch.randn(5, 64)
-    found, expected = compiled(model, options={"precision": "int8"})(x), model(x)
-    assert 1e-4 < (found - expected).norm() / expected.norm() < 2e-2
-    assert_close(compiled(model)(x), expected)
+def test_precision(compilations):
+    model, x = nn.Linear(64, 96), torch.randn(5, 64)
+    small = compiled(model, options={"precision": "int8"})
+    first = small(x)
+    held = model.weight.detach().numpy()
+    assert small(x).equal(first) and compilations.call_count == 1
+    for _ in range(2):
+        held *= 2
+        assert 1e-4 < (small(x) - model(x)).norm() / model(x).norm() < 2e-2
+    assert_close(compiled(model)(x), model(x))
 
 
 def test_refusals():

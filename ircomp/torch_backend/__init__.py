@@ -18,7 +18,7 @@ from ircomp.torch_backend.floats import core_ops_for_floats
 from ircomp.torch_backend.gradients import without_gradients
 from ircomp.torch_backend.runner import Runner
 
-_OPTIONS = ("precision", "target", "cache")
+_OPTIONS = ("precision", "target", "cache", "frozen")
 
 # PyTorch would otherwise run recurrent layers itself, and never show them to a backend.
 torch._dynamo.config.allow_rnn = True
@@ -30,17 +30,18 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """``options`` are those of ``ircomp.compile``. ``mode`` concerns Inductor only."""
+    """``options`` are in docs/pytorch.md. ``mode`` concerns Inductor only."""
     chosen = {"cache": platformdirs.user_cache_path("ircomp") / "compiled", **(options or {})}
     for name in chosen:
         require(name in _OPTIONS, f"unknown option {name!r}: the options are {', '.join(_OPTIONS)}")
     chosen["cache"] = chosen["cache"] or None
+    frozen = bool(chosen.pop("frozen", False))
 
     def compiled() -> Any:
         aliases = Aliases(module, examples)
 
         def runner(graph: fx.GraphModule, _examples: Sequence[Any]) -> Runner:
-            made = Runner(graph, chosen)
+            made = Runner(graph, chosen, frozen)
             aliases.guard(bool(made.written))
             return made
 

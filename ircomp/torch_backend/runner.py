@@ -5,6 +5,7 @@ Dynamo passes weights as inputs, and shares a graph among all modules of one cla
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections import Counter
@@ -24,11 +25,11 @@ from ircomp.frontends.torch.graph import draws_random_numbers, survey
 from ircomp.frontends.torch.sizes import expression
 from ircomp.frontends.torch.tensors import array_of, check_plain, tensor_of
 from ircomp.ir import Array
-from ircomp.runtime.caller import Image
-from ircomp.runtime.library import Compiled
+from ircomp.runtime.library import Compiled, Image
 from ircomp.torch_backend.floats import replace_reshapes
+from ircomp.torch_backend.pages import Mappings
 from ircomp.torch_backend.views import Views, memory_order
-from ircomp.torch_backend.weights import fingerprint, is_weight
+from ircomp.torch_backend.weights import Watch, is_weight
 
 #: A weight that has changed this often is an argument from then on, and is packed in each call.
 _MOST_CHANGES = 2
@@ -37,16 +38,17 @@ _MOST_CHANGES = 2
 @dataclass(slots=True)
 class _Code:
     image: Image
-    #: Positions among the inputs, with the fingerprints of the weights that are compiled in.
+    #: Positions among the inputs, of the arguments and of the weights that may yet change.
     arguments: Sequence[int]
-    weights: Mapping[int, object]
+    weights: Mapping[int, Watch]
     changes: Counter[int]
     #: Held for their callbacks, which forget this code when one of its weights is gone.
     watched: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
     by_threads: dict[int, Callable[..., Any]] = field(default_factory=dict)
 
     def changed(self, inputs: Sequence[Any]) -> list[int]:
-        return [n for n, known in self.weights.items() if fingerprint(inputs[n]) != known]
+        mappings = Mappings()
+        return [n for n, watch in self.weights.items() if watch.has_changed(inputs[n], mappings)]
 
     def function(self) -> Callable[..., Any]:
         threads = torch.get_num_threads()
@@ -63,11 +65,12 @@ class Runner:
     #: Tells PyTorch that the inputs come as one list.
     _boxed_call = True
 
-    def __init__(self, module: fx.GraphModule, options: Mapping[str, Any]) -> None:
+    def __init__(self, module: fx.GraphModule, options: Mapping[str, Any], frozen: bool) -> None:
         unwrap_effects(module)
         replace_reshapes(module.graph)
         survey(module)
-        self.module, self.options, self.views = module, options, Views(module.graph)
+        self.module, self.options, self.frozen = module, options, frozen
+        self.views = Views(module.graph)
         self.seed = self._add_seed() if draws_random_numbers(module) else None
         self.traced = traced_inputs(module)
         tensors = {n: x for n, x in enumerate(self.traced) if isinstance(x, torch.Tensor)}
@@ -94,7 +97,7 @@ class Runner:
         self.argument_orders, self.result_orders = _orders(self.traced), _orders(results)
         self.weights: list[int] | None = None
         self.codes: dict[tuple[int, ...], _Code] = {}
-        self.compiling = threading.Lock()
+        self.locks: dict[int, threading.Lock] = {}
 
     def _add_seed(self) -> int:
         graph = self.module.graph
@@ -103,9 +106,19 @@ class Runner:
             graph.placeholder("seed").meta["val"] = torch.empty((), dtype=torch.int64)
         return len(inputs)
 
+    def _sets_precision(self, weight: torch.Tensor) -> bool:
+        """Only a product with a constant is quantized."""
+        is_matrix = isinstance(weight, torch.nn.Parameter) and weight.dim() > 1
+        return is_matrix and self.options.get("precision", "f32") != "f32"
+
     def _compiled(self, inputs: Sequence[Any], changes: Counter[int]) -> _Code:
-        steady = [n for n in self.weights or () if changes[n] < _MOST_CHANGES]
-        weights = {n: known for n in steady if (known := fingerprint(inputs[n]))}
+        weights = [
+            n
+            for n in self.weights or ()
+            if changes[n] < _MOST_CHANGES or self._sets_precision(inputs[n])
+        ]
+        mappings = Mappings()
+        watches = {} if self.frozen else {n: Watch(inputs[n], mappings) for n in weights}
         arguments = [n for n in self.needed if n not in weights]
         names = [node.name for node in self.module.graph.find_nodes(op="placeholder")]
         interface = Interface(
@@ -118,7 +131,7 @@ class Runner:
         )
         module = read_graph(self.module, interface, "<model>", {})
         program = ircomp.compile(module, threads=1, **self.options)
-        return _Code(image_of(program), arguments, weights, changes)
+        return _Code(image_of(program), arguments, watches, changes)
 
     def _code(self, inputs: Sequence[Any]) -> _Code:
         if self.weights is None:
@@ -128,6 +141,7 @@ class Runner:
         changed = code.changed(inputs) if code else []
         if code is None or changed:
             changes = code.changes + Counter(changed) if code else Counter[int]()
+            codes.pop(key, None)  # It is stale, even if compiling fails.
             code = codes[key] = self._compiled(inputs, changes)
             code.watched += [
                 weakref.ref(inputs[n], lambda _: codes.pop(key, None)) for n in self.weights
@@ -149,7 +163,8 @@ class Runner:
     def __call__(self, inputs: list[Any]) -> list[Any]:
         if self.seed is not None:
             inputs = [*inputs, torch.randint(1 << 62, ())]
-        with self.compiling:
+        # A child that was forked while this was held needs a lock of its own.
+        with self.locks.setdefault(os.getpid(), threading.Lock()):
             code = self._code(inputs)
             function = code.function()
         found = function(*[self._argument(n, inputs[n]) for n in code.arguments])
