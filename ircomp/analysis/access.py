@@ -127,9 +127,14 @@ class Start(Leaf):
 
 def estimate(size: Size) -> int:
     """A number to rank by, with a typical value for each unknown."""
-    typical = {leaf: 0 if isinstance(leaf, Start) else TYPICAL_SIZE for leaf in index.leaves(size)}
+    return size if isinstance(size, int) else _estimate(size)
+
+
+@index.remembered
+def _estimate(size: index.Expr) -> int:
+    typical = {leaf: 0 if isinstance(leaf, Start) else TYPICAL_SIZE for leaf in size.leaves}
     return as_int(index.substitute(size, typical))
 
 
 def volume(shape: Sequence[Size]) -> int:
-    return estimate(index.product(shape))
+    return math.prod(map(estimate, shape))

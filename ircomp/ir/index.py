@@ -2,44 +2,49 @@
 
 A ``Size`` is a plain ``int`` or an ``Expr``, a polynomial whose atoms are loop variables, symbols,
 and the quotients, remainders and extremes that would not simplify. Arithmetic keeps a normal form,
-so ``==`` decides most equalities. Divisors are taken to be positive, and division rounds down.
+and there is one object for each form, so ``==`` is identity and what is found out about a size is
+found once. Divisors are taken to be positive, and division rounds down.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, TypeAlias, TypeVar
 
 from ircomp.errors import Error
 from ircomp.ir.limits import MAX_SIZE_TERMS
 
+T = TypeVar("T")
+
+#: A size whose atoms nest deeper than this is named: see ``Compound.is_named``.
+_DEEPEST = 3
+#: Nested quotients are merged up to this divisor, far from where 64 bits would wrap.
+_LARGEST_DIVISOR = 2**32
+
 _serials = itertools.count()
+_by_key, _by_age = attrgetter("key"), attrgetter("serial")
 
 
 class Atom:
-    """A factor of a polynomial's term. Atoms are ordered and compared by ``key``."""
+    """A factor of a polynomial's term. Atoms are ordered by ``key``."""
 
-    __slots__ = ("_hash", "key", "leaves")
+    __slots__ = ("depth", "expr", "forms", "key", "leaves", "serial", "varies")
     key: tuple[Any, ...]
     leaves: frozenset[Leaf]
-
-    def _identify(self, key: tuple[Any, ...]) -> None:
-        self.key, self._hash = key, hash(key)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Atom) and self.key == other.key)
+    #: How many levels of other atoms lie inside, and whether a loop variable does.
+    depth: int
+    varies: bool
+    expr: Expr
+    #: Those of its newest leaf: its number, and the one object for each form in which no leaf is
+    #: newer. Kept there, a form goes when that leaf does.
+    serial: int
+    forms: dict[Hashable, Expr]
 
     def __lt__(self, other: Atom) -> bool:
         return self.key < other.key
-
-    @property
-    def expr(self) -> Expr:
-        return Expr({(self,): 1})
 
 
 class Leaf(Atom):
@@ -49,8 +54,13 @@ class Leaf(Atom):
 
     def __init__(self, name: str, extent: Size | None = None, nonnegative: bool = True) -> None:
         self.name, self.extent, self.nonnegative = name, extent, nonnegative
-        self._identify((0, next(_serials)))
+        self.serial = next(_serials)
+        self.forms = {}
+        self.key = (0, self.serial)
         self.leaves = frozenset((self,))
+        self.depth = 0
+        self.varies = extent is not None
+        self.expr = Expr({(self,): 1}, self.leaves, self)
 
     @property
     def count(self) -> Size:
@@ -63,14 +73,29 @@ class Leaf(Atom):
 
 
 class Compound(Atom):
-    """``floordiv``, ``mod``, ``min`` or ``max`` of two sizes."""
+    """``floordiv``, ``mod``, ``min`` or ``max`` of two sizes. ``_compound`` makes them."""
 
-    __slots__ = ("left", "operator", "right")
+    __slots__ = ("bounds", "is_named", "left", "operator", "right")
 
     def __init__(self, operator: str, left: Size, right: Size) -> None:
         self.operator, self.left, self.right = operator, left, right
-        self._identify((1, operator, _key(left), _key(right)))
-        self.leaves = leaves(left) | leaves(right)
+        self.key = (1, operator, _key(left), _key(right))
+        self.leaves = leaves(left, right)
+        newest = max(self.leaves, key=_by_age)
+        self.serial, self.forms = newest.serial, newest.forms
+        self.varies = any(leaf.varies for leaf in self.leaves)
+        depth = 1 + max((atom.depth for atom in atoms(left, right)), default=0)
+        #: Each layer of a network may wrap the size that it is given. The algebra does not look
+        #: inside a named atom, and knows only its range, so no question takes many steps.
+        self.is_named = depth > _DEEPEST and not self.varies
+        self.depth = 0 if self.is_named else depth
+        self.expr = Expr({(self,): 1}, self.leaves, self)
+        #: The lower and the upper bound, once they are known.
+        self.bounds: dict[bool, Size | None] = {}
+        if self.is_named:
+            high = _bound_of_compound(self, upper=True)
+            self.bounds[True] = high if isinstance(high, int) else None
+            self.bounds[False] = _least(_bound_of_compound(self, upper=False))
 
     def __repr__(self) -> str:
         return text(self.expr)
@@ -80,34 +105,41 @@ Monomial: TypeAlias = tuple[Atom, ...]
 
 
 class Expr:
-    """A polynomial that is not constant."""
+    """A polynomial that is not constant. ``polynomial`` makes them."""
 
-    __slots__ = ("_hash", "_leaves", "terms")
+    __slots__ = ("atom", "known", "leaves", "terms")
 
-    def __init__(self, terms: dict[Monomial, int]) -> None:
-        self.terms = terms
-        self._hash: int | None = None
-        self._leaves: frozenset[Leaf] | None = None
-
-    def __hash__(self) -> int:
-        if self._hash is None:
-            self._hash = hash(frozenset(self.terms.items()))
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.terms == other.terms
+    def __init__(
+        self, terms: dict[Monomial, int], leaves: frozenset[Leaf], atom: Atom | None = None
+    ) -> None:
+        self.terms, self.leaves = terms, leaves
+        #: The atom that it is, if it is just one.
+        self.atom = atom
+        #: The answers of ``remembered`` functions.
+        self.known: dict[Hashable, Any] = {}
 
     def __add__(self, other: Size) -> Size:
-        return total((self, other))
+        if isinstance(other, int):
+            return _plus(self, other) if other else self
+        terms = self.terms.copy()
+        for monomial, scale in other.terms.items():
+            terms[monomial] = terms.get(monomial, 0) + scale
+        return polynomial(terms)
+
+    def __sub__(self, other: Size) -> Size:
+        return self + other * -1
+
+    def __rsub__(self, other: Size) -> Size:
+        return self * -1 + other
 
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):
-            return self if other == 1 else polynomial({m: c * other for m, c in self.terms.items()})
-        if math.prod(sum(len(m) + 1 for m in e.terms) for e in (self, other)) > MAX_SIZE_TERMS:
+            return self if other == 1 else _times(self, other)
+        if _length(self) * _length(other) > MAX_SIZE_TERMS:
             raise Error("a size is too intricate a product of others")
         product: dict[Monomial, int] = {}
         for (a, x), (b, y) in itertools.product(self.terms.items(), other.terms.items()):
-            monomial = tuple(sorted(a + b))
+            monomial = tuple(sorted(a + b, key=_by_key))
             product[monomial] = product.get(monomial, 0) + x * y
         return polynomial(product)
 
@@ -117,20 +149,14 @@ class Expr:
     def __neg__(self) -> Size:
         return self * -1
 
-    def __sub__(self, other: Size) -> Size:
-        return self + other * -1
-
-    def __rsub__(self, other: Size) -> Size:
-        return self * -1 + other
-
     def __floordiv__(self, other: Size) -> Size:
-        return _floordiv(self, other)
+        return _quotient(self, other) if isinstance(other, int) else _floordiv(self, other)
 
     def __rfloordiv__(self, other: Size) -> Size:
         return _floordiv(other, self)
 
     def __mod__(self, other: Size) -> Size:
-        return _mod(self, other)
+        return _remainder(self, other) if isinstance(other, int) else _mod(self, other)
 
     def __rmod__(self, other: Size) -> Size:
         return _mod(other, self)
@@ -143,8 +169,53 @@ Size: TypeAlias = int | Expr
 
 
 def polynomial(terms: Mapping[Monomial, int]) -> Size:
-    kept = {monomial: scale for monomial, scale in terms.items() if scale}
-    return Expr(kept) if any(kept) else kept.get((), 0)
+    if 0 in terms.values():
+        terms = {monomial: scale for monomial, scale in terms.items() if scale}
+    if len(terms) <= 1:
+        monomial, scale = next(iter(terms.items()), ((), 0))
+        if not monomial:
+            return scale
+        if scale == 1 and len(monomial) == 1:
+            return monomial[0].expr
+    form = frozenset(terms.items())
+    forms = max(itertools.chain.from_iterable(terms), key=_by_age).forms
+    if form not in forms:
+        unknowns = frozenset().union(*[atom.leaves for monomial in terms for atom in monomial])
+        # In order, so that nothing depends on the way that first led to a form.
+        forms.setdefault(form, Expr({m: terms[m] for m in sorted(terms)}, unknowns))
+    return forms[form]
+
+
+def _compound(operator: str, left: Size, right: Size) -> Expr:
+    form, forms = (operator, left, right), max(leaves(left, right), key=_by_age).forms
+    return forms.get(form) or forms.setdefault(form, Compound(*form).expr)
+
+
+def remembered(function: Callable[..., T]) -> Callable[..., T]:
+    """For a function of an ``Expr`` and of numbers. The answer lives as long as the ``Expr``."""
+
+    def lookup(size: Expr, *numbers: int) -> T:
+        key = (function, numbers)
+        if key not in size.known:
+            size.known[key] = function(size, *numbers)
+        return size.known[key]  # type: ignore[no-any-return]
+
+    return lookup
+
+
+@remembered
+def _plus(size: Expr, number: int) -> Size:
+    return polynomial(size.terms | {(): size.terms.get((), 0) + number})
+
+
+@remembered
+def _times(size: Expr, number: int) -> Size:
+    return polynomial({monomial: scale * number for monomial, scale in size.terms.items()})
+
+
+@remembered
+def _length(size: Expr) -> int:
+    return sum(len(monomial) + 1 for monomial in size.terms)
 
 
 def terms_of(size: Size) -> Mapping[Monomial, int]:
@@ -167,10 +238,7 @@ def total(sizes: Iterable[Size]) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return math.prod(sizes)  # type: ignore[arg-type]
 
 
 def leaves(*sizes: Size) -> frozenset[Leaf]:
@@ -178,27 +246,31 @@ def leaves(*sizes: Size) -> frozenset[Leaf]:
     found: frozenset[Leaf] = frozenset()
     for size in sizes:
         if isinstance(size, Expr):
-            if size._leaves is None:
-                size._leaves = frozenset().union(*(a.leaves for m in size.terms for a in m))
-            found = found | size._leaves if found else size._leaves
+            found = found | size.leaves if found else size.leaves
     return found
+
+
+def atoms(*sizes: Size) -> list[Atom]:
+    """The factors of the sizes' terms, without what lies inside those."""
+    return [atom for size in sizes for monomial in terms_of(size) for atom in monomial]
 
 
 def as_atom(size: Size) -> Atom | None:
     """The atom that ``size`` is, if it is just one."""
-    if isinstance(size, Expr) and len(size.terms) == 1:
-        ((monomial, scale),) = size.terms.items()
-        if scale == 1 and len(monomial) == 1:
-            return monomial[0]
-    return None
+    return size.atom if isinstance(size, Expr) else None
 
 
 def _key(size: Size) -> tuple[Any, ...]:
-    return tuple(sorted((tuple(a.key for a in m), c) for m, c in terms_of(size).items()))
+    return (((), size),) if isinstance(size, int) else _key_of_terms(size)
 
 
-def text(size: Size, name: Callable[[Leaf], str] = repr) -> str:
-    """In the syntax of an affine map, with ``name`` for each unknown."""
+@remembered
+def _key_of_terms(size: Expr) -> tuple[Any, ...]:
+    return tuple((tuple(map(_by_key, monomial)), scale) for monomial, scale in size.terms.items())
+
+
+def text(size: Size, name: Callable[[Any], str] | None = None) -> str:
+    """In the syntax of an affine map, with ``name`` for each unknown and each named atom."""
 
     def grouped(part: Size) -> str:
         is_plain = isinstance(part, int) or isinstance(as_atom(part), Leaf)
@@ -206,8 +278,10 @@ def text(size: Size, name: Callable[[Leaf], str] = repr) -> str:
 
     def spelled(atom: Atom) -> str:
         if isinstance(atom, Leaf):
-            return name(atom)
+            return name(atom) if name else atom.name
         assert isinstance(atom, Compound)
+        if atom.is_named and name:
+            return name(atom)
         if atom.operator in ("min", "max"):
             return f"{atom.operator}({text(atom.left, name)}, {text(atom.right, name)})"
         return f"{grouped(atom.left)} {atom.operator} {grouped(atom.right)}"
@@ -232,12 +306,20 @@ def _atom_bound(atom: Atom, upper: bool) -> Size | None:
             return None if atom.extent is None else atom.extent - 1
         return 0 if atom.nonnegative else None
     assert isinstance(atom, Compound)
+    if upper not in atom.bounds:
+        atom.bounds[upper] = _bound_of_compound(atom, upper)
+    return atom.bounds[upper]
+
+
+def _bound_of_compound(atom: Compound, upper: bool) -> Size | None:
     if atom.operator == "mod":
         return atom.right - 1 if upper else 0
     left = bound(atom.left, upper)
     if atom.operator == "floordiv":
-        if not upper and (isinstance(atom.right, Expr) or not _varies(atom)):
+        if not upper and (isinstance(atom.right, Expr) or not atom.varies):
             return 0 if nonnegative(atom.left) else None
+        if not atom.varies:
+            return atom.expr
         return None if left is None else left // atom.right
     right = bound(atom.right, upper)
     if (atom.operator == "min") == upper:  # Either side bounds it; a number says more.
@@ -247,16 +329,18 @@ def _atom_bound(atom: Atom, upper: bool) -> Size | None:
     return 0 if not upper and nonnegative(atom.left) and nonnegative(atom.right) else None
 
 
-def _bound_atoms(size: Size, upper: bool, wanted: Callable[[Atom], bool]) -> Size | None:
+def _bound_atoms(size: Expr, upper: bool, all_atoms: bool) -> Size | None:
+    """Put bounds in place of all atoms, or of those that vary."""
     parts: list[Size] = []
-    for monomial, scale in terms_of(size).items():
+    for monomial, scale in size.terms.items():
         part: Size = scale
-        if len(monomial) > 1 and any(map(wanted, monomial)):
+        if len(monomial) > 1 and (all_atoms or any(atom.varies for atom in monomial)):
             lows = [_atom_bound(atom, False) for atom in monomial]
             if any(low is None or not nonnegative(low) for low in lows):
                 return None
         for atom in monomial:
-            factor = _atom_bound(atom, upper == (scale > 0)) if wanted(atom) else atom.expr
+            is_bounded = all_atoms or atom.varies
+            factor = _atom_bound(atom, upper == (scale > 0)) if is_bounded else atom.expr
             if factor is None:
                 return None
             part = part * factor
@@ -264,25 +348,61 @@ def _bound_atoms(size: Size, upper: bool, wanted: Callable[[Atom], bool]) -> Siz
     return total(parts)
 
 
-def _varies(atom: Atom) -> bool:
-    return any(leaf.extent is not None for leaf in atom.leaves)
+_bound_of_loops = remembered(lambda size, upper: _bound_atoms(size, upper, all_atoms=False))
 
 
 def bound(size: Size, upper: bool) -> Size | None:
     """An upper or lower bound in terms of symbols alone, or None if there is none to be found."""
-    return size if isinstance(size, int) else _bound_atoms(size, upper, _varies)
+    return size if isinstance(size, int) else _bound_of_loops(size, upper)
+
+
+def _least(size: Size | None) -> int | None:
+    """A number that a size without loop variables is never below."""
+    for _ in range(_DEEPEST + 1):  # Each round opens one level of nested atoms.
+        if isinstance(size, Expr):
+            size = _bound_atoms(size, upper=False, all_atoms=True)
+    return size if isinstance(size, int) else None
+
+
+def _without_rounding(size: Expr) -> Size | None:
+    """A size that is at least zero only if this one is, with its quotients multiplied out.
+
+    ``x // n`` lies between ``(x - n + 1) / n`` and ``x / n``, and an integer above -1 is at least
+    zero. This is what relates the sizes before and after a stride.
+    """
+    quotients = {
+        atom: atom.right
+        for atom in (monomial[0] for monomial in size.terms if len(monomial) == 1)
+        if isinstance(atom, Compound) and atom.operator == "floordiv" and not atom.is_named
+        if isinstance(atom.right, int) and atom.right > 0
+    }
+    if not quotients:
+        return None
+    multiple = math.lcm(*quotients.values())
+    scaled = size * multiple + (multiple - 1)
+    for atom, divisor in quotients.items():
+        scale = size.terms[atom,] * multiple
+        dividend = atom.left - (divisor - 1) if scale > 0 else atom.left
+        scaled += dividend * (scale // divisor) - atom.expr * scale
+    return scaled
+
+
+@remembered
+def _is_nonnegative(size: Expr) -> bool:
+    low = bound(size, upper=False)
+    if not isinstance(low, Expr):
+        return low is not None and low >= 0
+    if low is not size:
+        return _is_nonnegative(low)
+    if (least := _least(low)) is not None and least >= 0:
+        return True
+    exact = _without_rounding(low)
+    return exact is not None and nonnegative(exact)
 
 
 def nonnegative(size: Size) -> bool:
     """Whether ``size >= 0`` can be proved."""
-    if isinstance(size, int):
-        return size >= 0
-    low = bound(size, upper=False)
-    for _ in range(4):  # Each round opens one level of nested atoms.
-        if not isinstance(low, Expr):
-            break
-        low = _bound_atoms(low, False, lambda atom: True)
-    return isinstance(low, int) and low >= 0
+    return size >= 0 if isinstance(size, int) else _is_nonnegative(size)
 
 
 def at_most(small: Size, large: Size) -> bool:
@@ -338,6 +458,12 @@ def _common_step(size: Size, divisor: Size) -> tuple[Size, Size, Size] | None:
     return None
 
 
+def _opened(size: Size) -> Compound | None:
+    """The compound atom that ``size`` is, if the algebra may look inside."""
+    atom = as_atom(size)
+    return atom if isinstance(atom, Compound) and not atom.is_named else None
+
+
 def _floordiv(size: Size, divisor: Size) -> Size:
     if divisor == 1:
         return size
@@ -348,14 +474,18 @@ def _floordiv(size: Size, divisor: Size) -> Size:
         return whole - 1
     if found := _common_step(rest, divisor):
         return whole + found[1] // _divide(divisor, found[0])[0]
-    inner = as_atom(rest)
-    if isinstance(inner, Compound) and inner.operator == "floordiv":
-        return whole + inner.left // (inner.right * divisor)
-    if isinstance(inner, Compound) and inner.operator == "mod":
+    offset = terms_of(rest).get((), 0)
+    inner = _opened(rest - offset)
+    if inner and inner.operator == "floordiv":
+        # So the size after any number of strides is one quotient.
+        both = inner.right * divisor
+        if 0 < both <= _LARGEST_DIVISOR if isinstance(both, int) else offset == 0:
+            return whole + (inner.left + inner.right * offset) // both
+    if inner and inner.operator == "mod" and offset == 0:
         count, left_over = _divide(inner.right, divisor)
         if left_over == 0:
             return whole + inner.left // divisor % count
-    return whole + Compound("floordiv", rest, divisor).expr
+    return whole + _compound("floordiv", rest, divisor)
 
 
 def _mod(size: Size, divisor: Size) -> Size:
@@ -367,11 +497,13 @@ def _mod(size: Size, divisor: Size) -> Size:
     if found := _common_step(rest, divisor):
         step, coarse, fine = found
         return coarse % _divide(divisor, step)[0] * step + fine
-    inner = as_atom(rest)
-    is_remainder = isinstance(inner, Compound) and inner.operator == "mod"
-    if is_remainder and isinstance(inner, Compound) and _divide(inner.right, divisor)[1] == 0:
+    inner = _opened(rest)
+    if inner and inner.operator == "mod" and _divide(inner.right, divisor)[1] == 0:
         return inner.left % divisor
-    return Compound("mod", rest, divisor).expr
+    return _compound("mod", rest, divisor)
+
+
+_quotient, _remainder = remembered(_floordiv), remembered(_mod)
 
 
 def ceildiv(size: Size, divisor: Size) -> Size:
@@ -385,13 +517,13 @@ def round_up(size: Size, multiple: Size) -> Size:
 def minimum(left: Size, right: Size) -> Size:
     if at_most(left, right):
         return left
-    return right if at_most(right, left) else Compound("min", left, right).expr
+    return right if at_most(right, left) else _compound("min", left, right)
 
 
 def maximum(left: Size, right: Size) -> Size:
     if at_most(left, right):
         return right
-    return left if at_most(right, left) else Compound("max", left, right).expr
+    return left if at_most(right, left) else _compound("max", left, right)
 
 
 def clamp(size: Size, highest: Size) -> Size:
@@ -412,40 +544,50 @@ OPERATORS: dict[str, Callable[[Size, Size], Size]] = {
 
 def substitute(size: Size, values: Mapping[Leaf, Size]) -> Size:
     """``size`` with some unknowns replaced, simplified again."""
-    if isinstance(size, int) or leaves(size).isdisjoint(values):
+    if isinstance(size, int) or size.leaves.isdisjoint(values):
         return size
+    replaced: dict[Any, Size] = {leaf: values.get(leaf, leaf.expr) for leaf in size.leaves}
 
-    def replace(atom: Atom) -> Size:
-        if isinstance(atom, Leaf):
-            return values.get(atom, atom.expr)
-        assert isinstance(atom, Compound)
-        if atom.leaves.isdisjoint(values):
-            return atom.expr
-        return OPERATORS[atom.operator](
-            substitute(atom.left, values), substitute(atom.right, values)
-        )
+    def in_atom(atom: Any) -> Size:
+        if atom not in replaced:
+            if atom.leaves.isdisjoint(values):
+                return atom.expr  # type: ignore[no-any-return]
+            replaced[atom] = OPERATORS[atom.operator](in_size(atom.left), in_size(atom.right))
+        return replaced[atom]
 
-    if (atom := as_atom(size)) is not None:
-        return replace(atom)
-    return recombine(total(product(map(replace, m)) * c for m, c in size.terms.items()))
+    def in_size(part: Size) -> Size:
+        if isinstance(part, int):
+            return part
+        if part.atom:
+            return in_atom(part.atom)
+        return recombine(total([product(map(in_atom, m)) * c for m, c in part.terms.items()]))
+
+    return in_size(size)
 
 
 def recombine(size: Size) -> Size:
     """Undo a split where all its parts are present: ``x // n * n + x % n`` is ``x``."""
-    for monomial, scale in terms_of(size).items():
+    return size if isinstance(size, int) else _recombined(size)
+
+
+@remembered
+def _recombined(size: Expr) -> Size:
+    for monomial, scale in size.terms.items():
         for position, atom in enumerate(monomial):
-            if isinstance(atom, Compound) and atom.operator == "mod":
+            if isinstance(atom, Compound) and atom.operator == "mod" and not atom.is_named:
                 factor = polynomial({monomial[:position] + monomial[position + 1 :]: scale})
                 quotient = factor * (atom.left // atom.right) * atom.right
-                if all(terms_of(size).get(m) == c for m, c in terms_of(quotient).items()):
+                if all(size.terms.get(m) == c for m, c in terms_of(quotient).items()):
                     return recombine(size + factor * (atom.left - atom.expr) - quotient)
     return size
 
 
 def stride_of(size: Size, leaf: Leaf) -> Size | None:
     """How much ``size`` grows per step of ``leaf``, or None if that is not uniform."""
+    if isinstance(size, int) or leaf not in size.leaves:
+        return 0
     stride: dict[Monomial, int] = {}
-    for monomial, scale in terms_of(size).items():
+    for monomial, scale in size.terms.items():
         others = tuple(atom for atom in monomial if leaf not in atom.leaves)
         if len(others) == len(monomial):
             continue

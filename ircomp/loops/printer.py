@@ -37,15 +37,21 @@ class _Printer:
         self.counts[stem] += 1
         return self.names[key]
 
-    def leaf(self, leaf: Leaf) -> str:
+    def leaf(self, leaf: Leaf | index.Compound) -> str:
         if isinstance(leaf, nodes.Computed):
             return self.node(leaf.node)
         if isinstance(leaf, Symbol):
             return self.value(leaf.source) + ("" if leaf.axis is None else f".{leaf.axis}")
-        if isinstance(leaf, Derived) and leaf not in self.names:
+        if leaf in self.names:
+            return self.names[leaf]
+        if isinstance(leaf, Derived):
             definition = self.size(leaf.definition)
-            self.definitions.append(f"let {self.fresh(leaf, 'size')} = {definition}")
-        return self.names.get(leaf) or self.fresh(leaf, leaf.name)
+        elif isinstance(leaf, index.Compound):
+            definition = f"{leaf.operator}({self.size(leaf.left)}, {self.size(leaf.right)})"
+        else:
+            return self.fresh(leaf, leaf.name)
+        self.definitions.append(f"let {self.fresh(leaf, 'size')} = {definition}")
+        return self.names[leaf]
 
     def size(self, size: Size) -> str:
         return index.text(size, self.leaf)

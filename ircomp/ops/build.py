@@ -86,14 +86,15 @@ def _compute_size(b: Builder, size: Size) -> Value:
     if isinstance(atom, index.Compound) and atom.operator in ("min", "max"):
         sides = index_value(b, atom.left), index_value(b, atom.right)
         return scalar(b, f"arith.{atom.operator}si", *sides)
-    operands: dict[index.Atom, Size] = {}
+    whole, operands = atom, dict[index.Atom, Size]()
 
     def abstract(part: Size) -> Size:
         terms = sorted(index.terms_of(part).items())
         return index.total(index.product(map(factor, m)) * scale for m, scale in terms)
 
     def factor(atom: index.Atom) -> Size:
-        if isinstance(atom, index.Compound) and atom.operator in ("floordiv", "mod"):
+        is_division = isinstance(atom, index.Compound) and atom.operator in ("floordiv", "mod")
+        if isinstance(atom, index.Compound) and is_division and (atom is whole or not atom.is_named):
             return index.OPERATORS[atom.operator](abstract(atom.left), abstract(atom.right))
         return operands.setdefault(atom, affine.symbol(len(operands)))
 

@@ -238,8 +238,8 @@ def made_of_extents(*sizes: Size) -> bool:
 
 
 def _atom_count(size: Size) -> int:
-    atoms = [atom for monomial in index.terms_of(size) for atom in monomial]
-    compounds = (atom for atom in atoms if isinstance(atom, index.Compound))
+    atoms = index.atoms(size)
+    compounds = (x for x in atoms if isinstance(x, index.Compound) and not x.is_named)
     return len(atoms) + sum(_atom_count(x.left) + _atom_count(x.right) for x in compounds)
 
 

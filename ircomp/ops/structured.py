@@ -129,10 +129,11 @@ class Generic(Kind):
                     low, high = index.bound(at, upper=False), index.bound(at, upper=True)
                     if low is None or high is None:
                         raise Error(f"cannot bound dimension {axis} of operand {number}")
-                    # Nothing is read while a loop is empty.
-                    runs = index.product(index.minimum(n, 1) for n in extents)
-                    yield Requirement.at_most(0, low * runs, message)
-                    yield Requirement.at_most((high + 1) * runs, extent * runs, message)
+                    for small, large in ((0, low), (high + 1, extent)):
+                        if not index.at_most(small, large):
+                            # Nothing is read while a loop is empty.
+                            runs = index.product(index.minimum(n, 1) for n in extents)
+                            yield Requirement.at_most(small * runs, large * runs, message)
 
     def stated_types(self, op: Op) -> Sequence[Type]:
         return [out.type for out in op.operands[self.inputs :]]
@@ -157,7 +158,7 @@ def _intricacy(size: Size) -> int:
     """Numbers come first, then polynomials, then anything with quotients or extremes."""
     if isinstance(size, int):
         return 0
-    return 2 if any(isinstance(atom, index.Compound) for m in size.terms for atom in m) else 1
+    return 2 if any(isinstance(atom, index.Compound) for atom in index.atoms(size)) else 1
 
 
 def _loops_named(block: Block) -> Iterator[int]:

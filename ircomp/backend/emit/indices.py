@@ -116,9 +116,14 @@ class Indices:
     def resolved(self, size: Size) -> Placed:
         if isinstance(size, int):
             return Placed(i64(size), 0)
-        terms = [self._term(monomial, scale) for monomial, scale in sorted(size.terms.items())]
-        terms.sort(key=lambda term: (term.operand.lanes, term.depth))
-        return reduce(lambda a, b: self.binary("add", a, b), terms)
+        if size.atom and isinstance(size.atom, Leaf):
+            return self.leaf(size.atom)
+        if (found := self.find(("size", size))) is None:
+            terms = [self._term(monomial, scale) for monomial, scale in size.terms.items()]
+            terms.sort(key=lambda term: (term.operand.lanes, term.depth))
+            found = reduce(lambda a, b: self.binary("add", a, b), terms)
+            self.scopes[-1].values["size", size] = found
+        return found
 
     def _term(self, monomial: Sequence[index.Atom], scale: int) -> Placed:
         factors = sorted(map(self._atom, monomial), key=lambda factor: factor.depth)
