@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ircomp.ir import F32, Block, LoopRoles, Op, ScalarType, Value
+from ircomp.ir import F32, Block, LoopRoles, Op, ScalarType, Value, remembered
 from ircomp.ops.scalar import SIGNATURES, scalar_of
 from ircomp.ops.structured import Generic, LoopIndex, generic_of
 from ircomp.ops.tensor import Extract
@@ -49,6 +49,7 @@ def is_reduction(op: Op) -> bool:
     return isinstance(op.kind, Generic) and any(op.kind.reductions)
 
 
+@remembered
 def is_elementwise(op: Op) -> bool:
     """Whether each element of each result is computed once, on its own."""
     kind = op.kind
@@ -64,11 +65,13 @@ def is_map(op: Op) -> bool:
     return is_elementwise(op) and len(op.results) == 1 and not op.has_effect
 
 
+@remembered
 def is_copy(op: Op) -> bool:
     """A transpose, broadcast or fill: the body only passes a value on."""
     return is_elementwise(op) and not any(inner.operands for inner in op.regions[0].ops)
 
 
+@remembered
 def uses_position(op: Op) -> bool:
     """Whether the body sees its indices or a whole tensor, so that tiling must take care."""
     return any(isinstance(inner.kind, LoopIndex | Extract) for inner in op.regions[0].walk())
@@ -81,6 +84,7 @@ def scalar_cost(name: str) -> int:
     return _DIVISION_COST if "div" in name or "rem" in name else 1
 
 
+@remembered
 def body_cost(op: Op) -> int:
     names = (inner.kind.name for block in op.regions for inner in block.ops if inner.operands)
     return sum(scalar_cost(name) if name in SIGNATURES else _OTHER_COST for name in names)
@@ -99,6 +103,7 @@ def combiner(op: Op, output: int = 0) -> tuple[str, Value] | None:
     return None
 
 
+@remembered
 def product_factors(op: Op) -> tuple[Value, ...] | None:
     """The two values of a body that sums their product into its one output."""
     if not is_reduction(op) or len(op.results) != 1 or op.has_effect:
@@ -120,6 +125,7 @@ class Contraction:
     unsigned: tuple[bool, bool]
 
 
+@remembered
 def as_contraction(op: Op) -> Contraction | None:
     kind = op.kind
     if not isinstance(kind, Generic) or kind.inputs != 2 or not (factors := product_factors(op)):
@@ -141,12 +147,14 @@ def as_contraction(op: Op) -> Contraction | None:
     return Contraction(roles, (lhs, rhs, out), (unsigned[body.args[0]], unsigned[body.args[1]]))
 
 
+@remembered
 def is_matrix_product(op: Op) -> bool:
     """A contraction in which some element is used more than once, as it is not in a dot product."""
     found = as_contraction(op)
     return found is not None and bool(found.roles.m or found.roles.n or has_windows(op))
 
 
+@remembered
 def has_windows(op: Op) -> bool:
     """Whether a structured op is a convolution or a pooling."""
     return any(map.has_windows for map in generic_of(op).maps)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ircomp.analysis.access import volume
 from ircomp.analysis.bodies import body_cost, is_copy, is_map
-from ircomp.ir import Op, Value
+from ircomp.ir import Op, Value, remembered
 from ircomp.ops.movement import InsertSlice, Movement
 from ircomp.ops.structured import generic_of, loop_extents
 from ircomp.ops.tensor import Empty
@@ -22,6 +22,7 @@ def largest_input(op: Op) -> Value | None:
     return max(inputs, key=lambda value: (volume(value.shape), -value.element.bits), default=None)
 
 
+@remembered
 def widens(op: Op) -> bool:
     """Like a dequantization or a broadcast: cheap, and its result is larger than its inputs."""
     if not is_map(op) or body_cost(op) > _CHEAP or any(value.is_tensor for value in op.captures):
@@ -31,6 +32,7 @@ def widens(op: Op) -> bool:
     return bits < volume(op.result.shape) * op.result.element.bits
 
 
+@remembered
 def is_repeatable(op: Op) -> bool:
     """Whether each consumer should compute this op for itself, rather than read its result."""
     if isinstance(op.kind, Movement | Empty):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping
 
-from ircomp.ir import Block, Kind, Op, Value
+from ircomp.ir import Block, Op, Value, remembered
+from ircomp.ops.builder import captures_of
 from ircomp.ops.control import GlobalLoad
 from ircomp.ops.scalar import Constant
 from ircomp.ops.tensor import Barrier
@@ -25,46 +26,76 @@ def users_in(block: Block) -> dict[Value, list[Op | None]]:
     return users
 
 
-def constant_values(block: Block) -> set[Value]:
+@remembered
+def constant_values(block: Block) -> frozenset[Value]:
     """The values, at any depth, that hold the same data in every call, whatever their extents."""
     found: set[Value] = set()
     for op in block.walk():
-        data = [value for value in op.inputs if value.is_tensor or value in op.captures]
-        data = data if any(result.is_tensor for result in op.results) else list(op.inputs)
-        sourced = op.inputs or isinstance(op.kind, Constant) or any(r.is_tensor for r in op.results)
-        if sourced and not isinstance(op.kind, Barrier | GlobalLoad) and found.issuperset(data):
+        if not op.results or isinstance(op.kind, Barrier | GlobalLoad):
+            continue
+        if op.results[0].is_tensor or any(result.is_tensor for result in op.results[1:]):
+            data = [value for value in op.operands if value.is_tensor or value in op.captures]
+            is_constant = found.issuperset(data) and found.issuperset(op.captures)
+        else:
+            is_sourced = bool(op.inputs) or isinstance(op.kind, Constant)
+            is_constant = is_sourced and found.issuperset(op.inputs)
+        if is_constant:
             found.update(op.results)
-    return found
+    return frozenset(found)
 
 
-def fingerprint(
-    kind: Kind,
-    operands: Sequence[Value],
-    regions: Sequence[Block],
-    local: dict[Value, int] | None = None,
-) -> Hashable:
+class Form:
+    """What a block computes, whichever values it captures. Its hash is worked out once."""
+
+    __slots__ = ("_hash", "parts")
+
+    def __init__(self, *parts: Hashable) -> None:
+        self.parts, self._hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Form) and self.parts == other.parts
+
+
+def _constant_key(kind: Constant) -> Hashable:
+    data = kind.data
+    if data.size <= _COMPARED_ELEMENTS:
+        return kind.type, data.tobytes()
+    return kind.type, data.__array_interface__["data"], data.strides
+
+
+def known_scalar(value: Value) -> Hashable | None:
+    """What a literal or a constant scalar is."""
+    if value.is_literal:
+        return "size", value.size
+    is_known = not value.is_tensor and isinstance(value.kind, Constant)
+    return _constant_key(value.kind) if is_known else None  # type: ignore[arg-type]
+
+
+def _described(op: Op, names: Mapping[Value, int]) -> Hashable:
+    if isinstance(op.kind, Constant):
+        return _constant_key(op.kind)
+    inputs = op.operands
+    for block in op.regions:
+        inputs += captures_of(block)
+    keys = [names.get(x, x) if x.is_tensor else known_scalar(x) or names.get(x, x) for x in inputs]
+    return op.kind, *keys, *map(form_of, op.regions)
+
+
+@remembered
+def form_of(block: Block) -> Form:
+    names = {value: n for n, value in enumerate((*block.args, *captures_of(block)))}
+    steps = []
+    for op in block.ops:
+        steps.append(_described(op, names))
+        for result in op.results:
+            names[result] = len(names)
+    types = tuple([str(arg.type) for arg in block.args])
+    return Form(types, *steps, *[known_scalar(x) or names[x] for x in block.results])
+
+
+def fingerprint(op: Op) -> Hashable:
     """Equal for ops that compute the same from the same values."""
-    local = {} if local is None else local
-
-    def key(value: Value) -> Hashable:
-        if value.is_literal:
-            return ("size", value.size)
-        if isinstance(value.kind, Constant) and not value.is_tensor:
-            return fingerprint(value.kind, (), ())
-        return local.get(value, value)
-
-    def block_key(block: Block) -> Hashable:
-        local.update({arg: len(local) + n for n, arg in enumerate(block.args)})
-        steps = []
-        for op in block.ops:
-            steps.append(fingerprint(op.kind, op.operands, op.regions, local))
-            local.update({result: len(local) + n for n, result in enumerate(op.results)})
-        types = tuple(str(arg.type) for arg in block.args)
-        return types, tuple(steps), tuple(map(key, block.results))
-
-    if isinstance(kind, Constant):
-        data = kind.data
-        if data.size <= _COMPARED_ELEMENTS:
-            return kind.type, data.tobytes()
-        return kind.type, data.__array_interface__["data"], data.strides
-    return kind, tuple(map(key, operands)), tuple(map(block_key, regions))
+    return _described(op, {})

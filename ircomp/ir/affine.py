@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 
 from ircomp.ir.index import Leaf, Size, as_atom, leaves, substitute
 
@@ -50,6 +50,13 @@ def dims_in(*sizes: Size) -> list[int]:
     return sorted(_positions[leaf] for leaf in leaves(*sizes) if leaf in _positions)
 
 
+@lru_cache(maxsize=4096)
+def _facts(results: tuple[Size, ...]) -> tuple[tuple[int | None, ...], list[int], bool]:
+    positions = tuple(map(dim_position, results))
+    picked = [position for position, result in zip(positions, results) if result != 0]
+    return positions, dims_in(*results), None not in picked and len(set(picked)) == len(picked)
+
+
 @dataclass(frozen=True, slots=True)
 class AffineMap:
     dims: int
@@ -59,10 +66,12 @@ class AffineMap:
     positions: tuple[int | None, ...] = field(init=False, compare=False, repr=False)
     #: The dims that the results use, in order.
     used: list[int] = field(init=False, compare=False, repr=False)
+    #: Whether the results are distinct dims and zeros.
+    is_projection: bool = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "positions", tuple(map(dim_position, self.results)))
-        object.__setattr__(self, "used", dims_in(*self.results))
+        for name, fact in zip(("positions", "used", "is_projection"), _facts(self.results)):
+            object.__setattr__(self, name, fact)
 
     @staticmethod
     @cache
@@ -76,7 +85,7 @@ class AffineMap:
 
     def __call__(self, index: Sequence[Size], symbols: Sequence[Size] = ()) -> tuple[Size, ...]:
         if None not in self.positions and len(index) == self.dims:
-            return tuple(index[position] for position in self.positions if position is not None)
+            return tuple([index[position] for position in self.positions if position is not None])
         values = {_dim_leaf(n): value for n, value in enumerate(index)}
         values |= {_symbol_leaf(n): value for n, value in enumerate(symbols)}
         return tuple(substitute(result, values) for result in self.results)
@@ -84,12 +93,6 @@ class AffineMap:
     def after(self, first: AffineMap) -> AffineMap:
         """The map that applies ``first``, then this one."""
         return AffineMap(first.dims, self(first.results))
-
-    @property
-    def is_projection(self) -> bool:
-        """Whether the results are distinct dims and zeros."""
-        picked = [p for p, result in zip(self.positions, self.results) if result != 0]
-        return None not in picked and len(set(picked)) == len(picked)
 
     def covers(self, shape: Sequence[Size]) -> bool:
         """Whether this is a projection that reaches every element of a tensor of ``shape``."""

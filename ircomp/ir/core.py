@@ -5,13 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from functools import wraps
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from ircomp.errors import NOT_AT_MOST, NOT_EQUAL, Location
 from ircomp.ir import index
 from ircomp.ir.highlight import as_html
 from ircomp.ir.index import Leaf, Size
 from ircomp.ir.types import INDEX, ScalarType, TensorType, Type
+
+T = TypeVar("T")
 
 
 class Symbol(Leaf):
@@ -29,11 +32,15 @@ class Symbol(Leaf):
 class Value:
     """The result of ``owner``, or a block's argument. ``name`` is a hint for printing."""
 
-    __slots__ = ("_size", "name", "owner", "type")
+    __slots__ = ("_size", "is_tensor", "kind", "name", "owner", "type")
+    is_literal = False
 
     def __init__(self, type: Type, name: str = "", size: Size | None = None) -> None:
         self.type, self.name, self._size = type, name, size
+        self.is_tensor = isinstance(type, TensorType)
         self.owner: Op | None = None
+        #: The kind of the op that defines this value.
+        self.kind: Kind | None = None
 
     @staticmethod
     def fresh(type: Type, name: str = "") -> Value:
@@ -54,10 +61,6 @@ class Value:
         return _Literal(INDEX, size=size)
 
     @property
-    def is_literal(self) -> bool:
-        return isinstance(self, _Literal)
-
-    @property
     def size(self) -> Size:
         """This 64-bit integer in terms of symbols."""
         if self._size is None:
@@ -73,18 +76,9 @@ class Value:
         return self.type.element
 
     @property
-    def is_tensor(self) -> bool:
-        return isinstance(self.type, TensorType)
-
-    @property
     def tensor(self) -> TensorType:
         assert isinstance(self.type, TensorType)
         return self.type
-
-    @property
-    def kind(self) -> Kind | None:
-        """The kind of the op that defines this value."""
-        return self.owner.kind if self.owner else None
 
     def __repr__(self) -> str:
         return f"%{self.name}: {self.type}"
@@ -92,22 +86,22 @@ class Value:
 
 class _Literal(Value):
     __slots__ = ()
+    is_literal = True
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Block:
     """A region's one block. ``results`` are what its terminator yields."""
 
     args: tuple[Value, ...]
     ops: tuple[Op, ...]
     results: tuple[Value, ...]
+    #: The answers of ``remembered`` functions.
+    known: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
-    def walk(self) -> Iterator[Op]:
+    def walk(self) -> Sequence[Op]:
         """Every op, each before those nested in it."""
-        for op in self.ops:
-            yield op
-            for region in op.regions:
-                yield from region.walk()
+        return _all_ops(self)
 
 
 class Requirement(NamedTuple):
@@ -169,7 +163,7 @@ class Kind:
         raise NotImplementedError
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Op:
     kind: Kind
     operands: tuple[Value, ...]
@@ -179,17 +173,55 @@ class Op:
     #: Values from outside that the regions use.
     captures: tuple[Value, ...]
     has_effect: bool
+    inputs: tuple[Value, ...] = field(init=False)
+    #: The answers of ``remembered`` functions.
+    known: dict[object, Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.inputs = self.operands + self.captures
+        self.known = {}
+
+    def owning_results(self) -> Op:
+        for result in self.results:
+            result.owner, result.kind = self, self.kind
+        return self
 
     @property
     def result(self) -> Value:
         return self.results[0]
 
-    @property
-    def inputs(self) -> tuple[Value, ...]:
-        return self.operands + self.captures
-
     def __repr__(self) -> str:
         return f"{list(self.results)} = {self.kind.name}{list(self.operands)}"
+
+
+Subject = TypeVar("Subject", Op, Block)
+
+
+def remembered(function: Callable[[Subject], T]) -> Callable[[Subject], T]:
+    """Work out a fact about an op or a block only once, however many passes ask.
+
+    A copy of an op that differs only in which values it reads inherits these facts. So they may
+    depend on its kind, its regions and its operands' types, but not on those values themselves.
+    """
+
+    @wraps(function)
+    def lookup(subject: Subject) -> T:
+        known = subject.known
+        if function not in known:
+            known[function] = function(subject)
+        return known[function]  # type: ignore[no-any-return]
+
+    return lookup
+
+
+@remembered
+def _all_ops(block: Block) -> Sequence[Op]:
+    found: list[Op] = []
+    for op in block.ops:
+        found.append(op)
+        for region in op.regions:
+            found += _all_ops(region)
+    return tuple(found)
 
 
 #: The name of the function that initializes. No other can have it by chance.

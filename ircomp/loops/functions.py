@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ircomp.analysis.overwrites import storage
-from ircomp.analysis.uses import fingerprint
+from ircomp.analysis.uses import form_of, known_scalar
 from ircomp.errors import Error
 from ircomp.ir import Block, Function, Kind, Leaf, Module, Op, Size, Symbol, Type, Value, index
 from ircomp.loops.dispatch import Launch, lower_dispatch
@@ -111,7 +111,8 @@ class _Lowerer:
     def versions(self, op: Op, in_place: bool) -> list[Version]:
         tensors = [value for value in (*op.captures, *op.results) if value.is_tensor]
         key = (
-            fingerprint(Dispatch(), (), op.regions, {value: n for n, value in enumerate(tensors)}),
+            form_of(op.regions[0]),
+            tuple(known_scalar(v) or v for v in op.captures if not v.is_tensor),
             tuple((v.type, stored_bits(v), isinstance(storage(v).kind, Constant)) for v in tensors),
             in_place,
             op if op.has_effect else None,  # Each assertion reports its own location.

@@ -94,7 +94,11 @@ def _compute_size(b: Builder, size: Size) -> Value:
 
     def factor(atom: index.Atom) -> Size:
         is_division = isinstance(atom, index.Compound) and atom.operator in ("floordiv", "mod")
-        if isinstance(atom, index.Compound) and is_division and (atom is whole or not atom.is_named):
+        if (
+            isinstance(atom, index.Compound)
+            and is_division
+            and (atom is whole or not atom.is_named)
+        ):
             return index.OPERATORS[atom.operator](abstract(atom.left), abstract(atom.right))
         return operands.setdefault(atom, affine.symbol(len(operands)))
 

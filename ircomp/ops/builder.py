@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import ChainMap
 from collections.abc import Callable, Sequence
 
 from ircomp.errors import Error, Location
-from ircomp.ir import Block, Kind, Op, Size, TensorType, Type, Value
+from ircomp.ir import Block, Kind, Op, Requirement, Size, TensorType, Type, Value, remembered
 from ircomp.ir.limits import MAX_ELEMENTS, MAX_RANK
 
 
@@ -17,21 +16,34 @@ def require(condition: object, message: str) -> None:
 
 
 def check_limits(type: Type) -> None:
-    require(len(type.shape) <= MAX_RANK, f"tensors may have at most {MAX_RANK} dimensions")
-    static = [extent for extent in type.shape if isinstance(extent, int)]
-    if any(extent < 0 for extent in static):
+    if len(type.shape) > MAX_RANK:
+        raise Error(f"tensors may have at most {MAX_RANK} dimensions")
+    static = [extent for extent in type.shape if extent and isinstance(extent, int)]
+    if min(static, default=0) < 0:
         raise Error(f"{type} has a negative extent")
-    if math.prod(extent or 1 for extent in static) > MAX_ELEMENTS:
+    if math.prod(static) > MAX_ELEMENTS:
         raise Error(f"{type} is too large: tensors may have at most 2^48 elements")
 
 
+@remembered
+def captures_of(block: Block) -> tuple[Value, ...]:
+    """The values from outside that ``block`` uses, in the order of their first use."""
+    local, used = set(block.args), list[Value]()
+    for op in block.ops:
+        used += op.inputs
+        local.update(op.results)
+    distinct = dict.fromkeys([*used, *block.results])
+    return tuple([value for value in distinct if value not in local and not value.is_literal])
+
+
 def _captures(regions: Sequence[Block]) -> tuple[Value, ...]:
-    found: dict[Value, None] = {}
-    for block in regions:
-        local = {*block.args, *(result for op in block.ops for result in op.results)}
-        used = [*(value for op in block.ops for value in op.inputs), *block.results]
-        found |= {value: None for value in used if value not in local and not value.is_literal}
-    return tuple(found)
+    return tuple(dict.fromkeys([value for block in regions for value in captures_of(block)]))
+
+
+@remembered
+def open_requirements(op: Op) -> tuple[Requirement, ...]:
+    """What must hold of the op's sizes and cannot be proved."""
+    return tuple([needed for needed in op.kind.requirements(op) if not needed.is_certain])
 
 
 class Builder:
@@ -41,34 +53,37 @@ class Builder:
         self.ops: list[Op] = []
         self.location: Location | None = None
         #: Values that are in scope here and may be used again, under keys of the caller's choice.
-        self.available: ChainMap[object, tuple[Value, ...]] = ChainMap()
+        self.available: dict[object, tuple[Value, ...]] = {}
 
     def add(
         self, kind: Kind, operands: Sequence[Value] = (), regions: Sequence[Block] = ()
     ) -> tuple[Value, ...]:
         try:
             types = kind.infer(operands, regions)
-            size = kind.result_size(operands)
             if kind.opaque_sizes:
-                results = tuple(Value.fresh(type) for type in types)
+                results = tuple([Value.fresh(type) for type in types])
             else:
-                results = tuple(Value(type, size=size) for type in types)
-            effect = kind.has_effect or any(op.has_effect for b in regions for op in b.ops)
-            op = Op(
-                kind, tuple(operands), results, tuple(regions), self.location,
-                _captures(regions), effect,
-            )  # fmt: skip
-            for result in results:
-                result.owner = op
-                if isinstance(result.type, TensorType):
+                size = kind.result_size(operands)
+                results = tuple([Value(type, "", size) for type in types])
+            effect, captures = kind.has_effect, tuple[Value, ...]()
+            if regions:
+                effect = effect or any(op.has_effect for block in regions for op in block.ops)
+                captures = _captures(regions)
+            op = Op(kind, tuple(operands), results, tuple(regions), self.location, captures, effect)
+            for result in op.owning_results().results:
+                if result.is_tensor:
                     check_limits(result.type)
-            for needed in kind.requirements(op):
-                if not needed.is_certain and isinstance(needed.right - needed.left, int):
+            for needed in open_requirements(op):
+                if isinstance(needed.right - needed.left, int):
                     raise Error(needed.message + needed.ending.format(needed.left, needed.right))
         except Error as error:
             raise Error(f"{kind.name}: {error.message}", error.location or self.location) from None
+        return self.append(op)
+
+    def append(self, op: Op) -> tuple[Value, ...]:
+        """Add an op that is verified already."""
         self.ops.append(op)
-        return results
+        return op.results
 
     def value(self, kind: Kind, *operands: Value) -> Value:
         """Add an op that has one result."""
@@ -80,13 +95,15 @@ class Builder:
         return self.block_of([Value.fresh(type) for type in types], body)
 
     def block_of(self, args: Sequence[Value], body: Callable[..., Sequence[Value]]) -> Block:
-        outer = self.ops, self.available, self.location
-        self.ops, self.available = [], self.available.new_child()
+        outer, in_scope = (self.ops, self.location), len(self.available)
+        self.ops = []
         try:
             results = tuple(body(*args))
             return Block(tuple(args), tuple(self.ops), results)
         finally:
-            self.ops, self.available, self.location = outer
+            self.ops, self.location = outer
+            while len(self.available) > in_scope:
+                self.available.popitem()
 
     def inline(self, block: Block, args: Sequence[Value]) -> list[Value]:
         """Repeat the ops of ``block`` here, and return what it yields."""
@@ -102,7 +119,7 @@ class Builder:
         return [mapping.get(value, value) for value in block.results]
 
     def _inlined_region(self, region: Block, mapping: dict[Value, Value]) -> Block:
-        outer = [value for value in _captures([region]) if value in mapping]
+        outer = [value for value in captures_of(region) if value in mapping]
         closed = Block((*region.args, *outer), region.ops, region.results)
         return self.block(
             [arg.type for arg in region.args],

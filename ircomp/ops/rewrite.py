@@ -1,44 +1,72 @@
-"""The sweep that every pass is: build a new function from an old one through a value map."""
+"""The sweep that every pass is: build a new function from an old one through a value map.
+
+Ops are never changed, so the new function shares with the old one all that stays the same.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ircomp.ir import Block, Function, Leaf, Module, Op, Size, Symbol, Value, index
-from ircomp.ops.builder import Builder
+from ircomp.ir import Block, Function, Leaf, Module, Op, Size, Symbol, Value, index, remembered
+from ircomp.ops.builder import Builder, captures_of
+from ircomp.ops.scalar import is_wide_integer
+from ircomp.ops.structured import Generic
 
 
 class Rewriter(Builder):
-    """Copies a function. Override ``visit`` to change it.
+    """Hands on a function's ops. Override ``visit`` to change them.
 
-    Types are inferred again for every op, so the sizes of old values must not be used in new ops.
+    An op whose operands get other types has its own inferred again, so the sizes of old values
+    must not be used in new ops.
     """
+
+    #: Whether ``visit`` is always shown the scalar ops in the bodies of structured ops.
+    visits_bodies = True
 
     def __init__(self) -> None:
         super().__init__()
         self.mapping: dict[Value, Value] = {}
+        #: The old ops and arguments that are part of the new function. Each can be so only once.
+        self.kept: set[Op | Value | None] = set()
 
     def __getitem__(self, old: Value) -> Value:
         return self.mapping.get(old, old)
 
     def mapped(self, old: Iterable[Value]) -> list[Value]:
-        return [self.mapping.get(value, value) for value in old]
+        mapping = self.mapping
+        return [mapping.get(value, value) for value in old]
 
     def visit(self, op: Op) -> Sequence[Value]:
         """Add the ops that replace ``op``, and return what replaces its results."""
         return self.copy(op)
 
     def copy(self, op: Op, operands: Sequence[Value] | None = None) -> Sequence[Value]:
-        regions = [self.region(block) for block in op.regions]
-        operands = self.mapped(op.operands) if operands is None else operands
+        """``op`` on the new operands. It is verified again only if their types are new."""
+        operands = tuple(self.mapped(op.operands) if operands is None else operands)
+        regions = op.regions and self._regions(op)
+        if regions == op.regions:
+            if operands == op.operands and op not in self.kept and _owns_results(op):
+                self.kept.add(op)
+                return self.append(op)
+            if _fits_as_before(op, operands):
+                return self.append(_reading(op, operands, self))
         return self.add(op.kind, operands, regions)
+
+    def _regions(self, op: Op) -> tuple[Block, ...]:
+        body = op.regions[0]
+        if isinstance(op.kind, Generic) and not self.visits_bodies:
+            is_free = self.kept.isdisjoint(parts := body.args + body.ops)
+            if is_free and tuple(self.mapped(op.captures)) == op.captures and _is_live(body):
+                self.kept.update(parts)
+                return op.regions
+        return tuple([self.region(block) for block in op.regions])
 
     def copier(self) -> Rewriter:
         """A rewriter that changes nothing, and shares this one's current block and value map."""
-        plain = Rewriter()
-        plain.ops, plain.available, plain.mapping = self.ops, self.available, self.mapping
-        plain.location = self.location
+        plain = TensorRewriter()
+        plain.ops, plain.available, plain.location = self.ops, self.available, self.location
+        plain.mapping, plain.kept = self.mapping, self.kept
         return plain
 
     def emit(self, op: Op) -> None:
@@ -48,7 +76,8 @@ class Rewriter(Builder):
     def bind(self, old: Sequence[Value], new: Sequence[Value]) -> None:
         for before, after in zip(old, new):
             self.mapping[before] = after
-            after.name = after.name or before.name
+            if before.name and not after.name and self.kept.isdisjoint((after, after.owner)):
+                after.name = before.name
 
     def body(self, block: Block, args: Sequence[Value]) -> list[Value]:
         """Rewrite the ops of ``block`` into the current block."""
@@ -58,9 +87,22 @@ class Rewriter(Builder):
         return self.mapped(block.results)
 
     def region(self, block: Block) -> Block:
-        return self.block([arg.type for arg in block.args], lambda *args: self.body(block, args))
+        is_free = self.kept.isdisjoint(block.args)
+        args = block.args if is_free else [Value.fresh(arg.type) for arg in block.args]
+        return self._rewritten(block, args)
 
-    def arguments(self, old: Sequence[Value]) -> list[Value]:
+    def _rewritten(self, block: Block, args: Sequence[Value]) -> Block:
+        if args is block.args:
+            self.kept.update(args)
+        new = self.block_of(args, lambda *args: self.body(block, args))
+        is_same = (new.args, new.ops, new.results) == (block.args, block.ops, block.results)
+        return block if is_same and _is_live(block) else new
+
+    def arguments(self, old: Sequence[Value]) -> Sequence[Value]:
+        """Those of the new function."""
+        return old
+
+    def new_arguments(self, old: Sequence[Value]) -> list[Value]:
         """New arguments, whose extents share symbols wherever the old ones' did."""
         renamed: dict[Leaf, Size] = {}
         new = [Value(arg.type, arg.name) for arg in old]
@@ -78,28 +120,72 @@ class Rewriter(Builder):
 
     def function(self, function: Function) -> Function:
         self.location = function.location
-        args = self.arguments(function.body.args)
-        body = self.block_of(args, lambda *args: self.body(function.body, args))
+        self.kept.clear()
+        body = self._rewritten(function.body, self.arguments(function.body.args))
         return replace(function, body=without_dead_ops(body))
 
     def module(self, module: Module) -> Module:
         return module.with_functions([self.function(function) for function in module.functions])
 
 
+class TensorRewriter(Rewriter):
+    """For a pass that leaves the bodies of structured ops alone."""
+
+    visits_bodies = False
+
+
+def _owns_results(op: Op) -> bool:
+    """One that a pass has made with ``replace`` does not."""
+    return not op.results or op.results[0].owner is op
+
+
+def _fits_as_before(op: Op, operands: Sequence[Value]) -> bool:
+    """Whether ``op`` gives tensors, and would give those of the same types on these operands."""
+    if op.kind.opaque_sizes or len(operands) != len(op.operands):
+        return False
+    for old, new in zip(op.operands, operands):
+        if old is not new:
+            if old.type is not new.type and old.type != new.type:
+                return False
+            if not old.is_tensor and is_wide_integer(old.type) and old.size != new.size:
+                return False
+    return bool(op.results) and all([result.is_tensor for result in op.results])
+
+
+def _reading(op: Op, operands: tuple[Value, ...], b: Builder) -> Op:
+    results = tuple([Value(result.type) for result in op.results])
+    new = Op(op.kind, operands, results, op.regions, b.location, op.captures, op.has_effect)
+    new.known = op.known
+    return new.owning_results()
+
+
+@remembered
+def _is_live(block: Block) -> bool:
+    """Whether something needs each op, at any depth."""
+    live = set(block.results)
+    for op in reversed(block.ops):
+        if not op.has_effect and live.isdisjoint(op.results):
+            return False
+        if op.regions and not all(map(_is_live, op.regions)):
+            return False
+        live.update(op.inputs)
+    return True
+
+
 def without_dead_ops(block: Block) -> Block:
-    """``block`` less the ops that nothing needs. Its values are taken over, not copied."""
+    """``block`` less the ops that nothing needs. An op with such ops inside it is replaced by one
+    that takes over its results, and so it must not be part of another function."""
+    if _is_live(block):
+        return block
     live, kept = set(block.results), []
     for op in reversed(block.ops):
         if not op.has_effect and live.isdisjoint(op.results):
             continue
-        regions = tuple(map(without_dead_ops, op.regions))
-        if any(new is not old for new, old in zip(regions, op.regions)):
-            used = {v for region in regions for inner in region.ops for v in inner.inputs}
-            used.update(value for region in regions for value in region.results)
-            op = replace(op, regions=regions, captures=tuple(v for v in op.captures if v in used))
-            for result in op.results:
-                result.owner = op
+        if op.regions and not all(map(_is_live, op.regions)):
+            regions = tuple(map(without_dead_ops, op.regions))
+            used = {value for region in regions for value in captures_of(region)}
+            captures = tuple(value for value in op.captures if value in used)
+            op = replace(op, regions=regions, captures=captures).owning_results()
         live.update(op.inputs)
         kept.append(op)
-    kept.reverse()
-    return block if tuple(kept) == block.ops else Block(block.args, tuple(kept), block.results)
+    return Block(block.args, tuple(reversed(kept)), block.results)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ircomp.errors import Error
-from ircomp.ir import AffineMap, Block, Kind, Leaf, Op, Requirement, Size, Value, index
+from ircomp.ir import AffineMap, Block, Kind, Leaf, Op, Requirement, Size, Value, index, remembered
 from ircomp.ir.limits import MAX_LOOPS
 from ircomp.ir.types import INDEX, Encoding, Type
 from ircomp.ops.builder import require, tensor_of
@@ -187,5 +187,6 @@ def generic_of(op: Op) -> Generic:
     return op.kind
 
 
+@remembered
 def loop_extents(op: Op) -> tuple[Size, ...]:
     return generic_of(op).extents([value.shape for value in op.operands])

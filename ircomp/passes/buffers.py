@@ -9,12 +9,12 @@ from functools import partial
 from ircomp.ir import Block, Function, Module, Op, Value
 from ircomp.ops import build
 from ircomp.ops.control import Dispatch
-from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.tensor import FromElements
 from ircomp.plan.memory import MemoryPlan
 
 
-class _Annotator(Rewriter):
+class _Annotator(TensorRewriter):
     def module(self, module: Module) -> Module:
         self.state = list(module.globals)
         return super().module(module)

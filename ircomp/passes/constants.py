@@ -11,7 +11,7 @@ from ircomp.interp.machine import Machine
 from ircomp.ir import Array, Module, Op, Value
 from ircomp.ops.control import Dispatch
 from ircomp.ops.movement import AnyReshape
-from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.scalar import Constant, Scalar, constant_of
 from ircomp.ops.structured import Generic, loop_extents
 from ircomp.ops.tensor import Extract, FromElements
@@ -49,7 +49,7 @@ def _is_worth_folding(op: Op) -> bool:
     return _bytes(op.results) <= _GROWTH * _bytes(op.inputs) + _SLACK and steps <= _MOST_STEPS
 
 
-class _Evaluator(Rewriter):
+class _Evaluator(TensorRewriter):
     def _constant(self, old: Value, data: Array, sources: Iterable[Value]) -> Value:
         """Packed weights keep the name that they had before."""
         new = self.value(Constant(old.type, data))

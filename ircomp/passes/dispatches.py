@@ -9,13 +9,13 @@ from ircomp.analysis.uses import constant_values
 from ircomp.ir import Block, Function, Module, Op, Value
 from ircomp.ops import build
 from ircomp.ops.control import Dispatch
-from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.structured import Generic
 from ircomp.plan.fusion import plan_groups
 from ircomp.plan.groups import Group
 
 
-class _Former(Rewriter):
+class _Former(TensorRewriter):
     def function(self, function: Function) -> Function:
         self.constants = constant_values(function.body)
         return super().function(function)
@@ -45,7 +45,7 @@ def form_dispatches(module: Module) -> Module:
     return _Former().module(module)
 
 
-class _Cloner(Rewriter):
+class _Cloner(TensorRewriter):
     def function(self, function: Function) -> Function:
         self.order = {op: n for n, op in enumerate(function.body.walk())}
         return super().function(function)

@@ -12,7 +12,7 @@ from ircomp.analysis.overwrites import storage
 from ircomp.ir import AffineMap, Module, Op, Value, index
 from ircomp.lib.formula import Term, compute, size_term
 from ircomp.ops import build
-from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.scalar import scalar_of
 from ircomp.ops.structured import generic_of
 
@@ -54,7 +54,7 @@ def _softmax_parts(op: Op | None) -> tuple[int, int] | None:
     return (top, bottom) if maps[top] == maps[-1] and maps[bottom].is_projection else None
 
 
-class _Deferrer(Rewriter):
+class _Deferrer(TensorRewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         contraction, divide = as_contraction(op), op.operands[0].owner if op.operands else None
         parts = _softmax_parts(divide) if contraction else None

@@ -15,14 +15,14 @@ from ircomp.ir import AffineMap, Block, Encoding, Module, Op, Value
 from ircomp.ops import build
 from ircomp.ops.encoding import AnyEncodingChange, SetEncoding, UnsetEncoding
 from ircomp.ops.movement import AnyReshape, Pad, reindex
-from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.structured import generic_of
 from ircomp.ops.tensor import Empty
 from ircomp.plan.kernels import encoding_of
 from ircomp.plan.layouts import fits
 
 
-class _Marker(Rewriter):
+class _Marker(TensorRewriter):
     def __init__(self) -> None:
         super().__init__()
         self.ranges = Ranges()
@@ -63,7 +63,7 @@ def _under_unset(value: Value) -> Value | None:
     return op.operands[0] if op and isinstance(op.kind, UnsetEncoding) else None
 
 
-class _Propagator(Rewriter):
+class _Propagator(TensorRewriter):
     """Encodings move within their block, so they stop at the edge of a dispatch."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from ircomp.analysis import bodies
 from ircomp.ir import AffineMap, Block, LoopRoles, Module, Op, Size, Value
 from ircomp.lib.formula import Term, compute
 from ircomp.ops import build
-from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.rewrite import Rewriter, TensorRewriter
 from ircomp.ops.structured import generic_of
 
 
@@ -48,7 +48,7 @@ def _factor_map(op: Op, factor: Value) -> AffineMap | None:
     return None
 
 
-class _Exposer(Rewriter):
+class _Exposer(TensorRewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         factors = bodies.product_factors(op)
         if not factors or bodies.as_contraction(op) or bodies.uses_position(op):

@@ -10,7 +10,7 @@ from ircomp.analysis.reuse import reads_per_element, widens
 from ircomp.analysis.uses import constant_values, users_in
 from ircomp.ir import AffineMap, Block, Function, Module, Op, Value
 from ircomp.ops import build
-from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.rewrite import Rewriter, TensorRewriter
 from ircomp.ops.scalar import AffineApply
 from ircomp.ops.structured import Generic, LoopIndex, generic_of
 from ircomp.passes.canonical import with_all_extents
@@ -35,7 +35,7 @@ def inline_body(b: Rewriter, op: Op, args: Sequence[Value], loops: AffineMap) ->
     return b.mapped(body.results)
 
 
-class _Fuser(Rewriter):
+class _Fuser(TensorRewriter):
     def function(self, function: Function) -> Function:
         self.constants = constant_values(function.body)
         #: For each op, the numbers of the operands whose producers it takes in.

@@ -16,7 +16,7 @@ from ircomp.ops import build
 from ircomp.ops.builder import Builder
 from ircomp.ops.control import Dispatch
 from ircomp.ops.movement import InsertSlice
-from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.scan import Scan
 from ircomp.plan.fusion import stages_refusal
 
@@ -39,13 +39,14 @@ def _may_merge(op: Op) -> bool:
     return not any(is_matrix_product(x) or isinstance(x.kind, InsertSlice | Scan) for x in ops)
 
 
-class _Merger(Rewriter):
+class _Merger(TensorRewriter):
     def _merged(
         self, b: Builder, members: Sequence[Op], results: Sequence[Value]
     ) -> Sequence[Value]:
-        inner = Rewriter()
+        inner = TensorRewriter()
         inner.ops, inner.available, inner.location = b.ops, b.available, members[0].location
-        inner.mapping = self.mapping if b is self else {}
+        if b is self:
+            inner.mapping, inner.kept = self.mapping, self.kept
 
         def inside() -> list[Value]:
             for member in members:

@@ -13,7 +13,7 @@ from ircomp.lib.formula import compute, multiply_add
 from ircomp.lib.tensor import Tensor
 from ircomp.ops.control import GlobalLoad, GlobalStore
 from ircomp.ops.movement import AnyReshape, Concat, ExtractSlice
-from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.structured import generic_of
 from ircomp.ops.tensor import Dim
 
@@ -49,7 +49,7 @@ def _halved(type: Type) -> Type:
     return TensorType(type.shape, F16)
 
 
-class _Halver(Rewriter):
+class _Halver(TensorRewriter):
     def __init__(self, caches: set[str]) -> None:
         super().__init__()
         self.caches = caches

@@ -10,13 +10,13 @@ from ircomp.ir import Block, Encoding, Function, Module, Op, Value
 from ircomp.ops import build
 from ircomp.ops.control import Dispatch
 from ircomp.ops.encoding import SetEncoding, UnsetEncoding
-from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.scalar import Constant
 from ircomp.passes.dispatches import clone_producers
 from ircomp.plan.encodings import Forms, plan_hoisting
 
 
-class _Hoister(Rewriter):
+class _Hoister(TensorRewriter):
     def function(self, function: Function) -> Function:
         self.constants = constant_values(function.body)
         self.leaving: dict[Op, list[Op]] = {}
@@ -47,7 +47,7 @@ def hoist_encodings(module: Module) -> Module:
     return _Hoister().module(module)
 
 
-class _Fuser(Rewriter):
+class _Fuser(TensorRewriter):
     """A tensor is encoded where it is defined, so also outside any loop that uses it."""
 
     def function(self, function: Function) -> Function:

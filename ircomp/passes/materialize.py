@@ -193,6 +193,8 @@ def _padding_of_result(op: Op, operands: Sequence[_Stored]) -> dict[int, Array]:
 
 
 class _Materializer(Deduplicating):
+    visits_bodies = False
+
     def __init__(self, target: Target) -> None:
         super().__init__()
         self.target = target
@@ -204,8 +206,10 @@ class _Materializer(Deduplicating):
         self.constants = constant_values(function.body)
         return super().function(function)
 
-    def arguments(self, old: Sequence[Value]) -> list[Value]:
-        new = super().arguments(old)
+    def arguments(self, old: Sequence[Value]) -> Sequence[Value]:
+        if not any(arg.is_tensor and arg.tensor.encoding for arg in old):
+            return old
+        new = self.new_arguments(old)
         for arg in new:
             arg.type = unencoded(arg.type)
         return new

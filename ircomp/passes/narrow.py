@@ -18,7 +18,7 @@ from ircomp.analysis.uses import users_in
 from ircomp.ir import I8, I16, I32, AffineMap, Block, Module, Op, ScalarType, Size, Value, index
 from ircomp.lib.formula import Term, compute, size_term
 from ircomp.ops import build
-from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.scalar import scalar_of
 from ircomp.ops.structured import generic_of
 from ircomp.passes.canonical import with_all_extents
@@ -57,7 +57,7 @@ def _only_truncated(value: Value, users: Sequence[Op | None]) -> bool:
     return True
 
 
-class _Narrower(Rewriter):
+class _Narrower(TensorRewriter):
     def __init__(self) -> None:
         super().__init__()
         self.ranges = Ranges()

@@ -13,7 +13,7 @@ from ircomp.analysis.overwrites import reads_first
 from ircomp.ir import Block, Function, Module, Op, Size, TensorType, Value, index
 from ircomp.lib.folding import element_of, folded
 from ircomp.ops import build
-from ircomp.ops.builder import sizes_of
+from ircomp.ops.builder import open_requirements, sizes_of
 from ircomp.ops.control import Assert, Call, Dispatch, If
 from ircomp.ops.encoding import AnyEncodingChange
 from ircomp.ops.movement import AnyReshape, Concat, ExtractSlice, InsertSlice, Movement, Pad
@@ -44,7 +44,7 @@ class _Normalizer(StructuredNormalizer):
         return extent
 
     def arguments(self, old: Sequence[Value]) -> list[Value]:
-        new = super().arguments(old)
+        new = self.new_arguments(old)
         for arg in new:
             arg.type = arg.tensor.encoded(None) if arg.is_tensor else arg.type
         return new
@@ -61,7 +61,7 @@ class _Normalizer(StructuredNormalizer):
         self.equal = {}
         extents = {n for arg in function.body.args for n in arg.shape if not isinstance(n, int)}
         for op in function.body.ops if extents else ():
-            for left, right, exact, _ in op.kind.requirements(op):
+            for left, right, exact, _ in open_requirements(op):
                 slack = left - right
                 pair: list[Size] = [leaf.expr for leaf in sorted(index.leaves(slack))]
                 is_pair = exact and len(pair) == 2 and extents.issuperset(pair)

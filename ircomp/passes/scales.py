@@ -18,7 +18,7 @@ from ircomp.ir import F32, I8, I32, AffineMap, Module, Op, Value, index
 from ircomp.lib.formula import Term, compute, multiply_add
 from ircomp.ops import build
 from ircomp.ops.movement import AnyReshape, Index, Pad, Piece
-from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.scalar import constant_of
 from ircomp.ops.structured import generic_of, loop_extents
 from ircomp.passes.expose import part_of_body
@@ -66,7 +66,7 @@ def _factor(op: Op, number: int) -> _Factor | None:
     )
 
 
-class _Factorer(Rewriter):
+class _Factorer(TensorRewriter):
     def __init__(self) -> None:
         super().__init__()
         self.ranges = Ranges()

@@ -144,7 +144,7 @@ class _Threader(Rewriter):
             return results
 
         self.location = function.location
-        return replace(function, body=self.block_of(self.arguments(function.body.args), body))
+        return replace(function, body=self.block_of(self.new_arguments(function.body.args), body))
 
 
 def thread_globals(module: Module) -> Module:

@@ -18,7 +18,7 @@ from ircomp.ops import build
 from ircomp.ops.control import GlobalLoad, GlobalStore
 from ircomp.ops.encoding import SetEncoding, UnsetEncoding
 from ircomp.ops.movement import AnyReshape, Concat, ExtractSlice
-from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.structured import generic_of
 from ircomp.ops.tensor import Dim
 from ircomp.passes.state import other_sizes
@@ -58,7 +58,7 @@ def _encoding(concat: Op, users: Sequence[Op | None]) -> Encoding | None:
     return replace(channels_last(value, last), growing=axis)
 
 
-class _Encoder(Rewriter):
+class _Encoder(TensorRewriter):
     def __init__(self, encodings: dict[str, Encoding], appends: dict[Op, str]) -> None:
         super().__init__()
         self.encodings, self.appends = encodings, appends

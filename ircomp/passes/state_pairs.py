@@ -13,7 +13,7 @@ from ircomp.lib import size_term
 from ircomp.ops import build
 from ircomp.ops.builder import Builder, require
 from ircomp.ops.control import Call, GlobalLoad, GlobalStore, If
-from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.rewrite import TensorRewriter
 from ircomp.passes.state import PAIR_PREFIX, other_sizes
 from ircomp.runtime.signature import Signature
 
@@ -84,7 +84,7 @@ def _loaded(
 def _with_pairs(
     function: Function, pairs: Mapping[int, int], variables: dict[str, Type]
 ) -> Function:
-    b, old, signature = Rewriter(), function.body, signature_of(function)
+    b, old, signature = TensorRewriter(), function.body, signature_of(function)
     kept = [n for n in range(len(old.args)) if n not in pairs]
     returned = [n for n in range(len(old.results)) if n not in pairs.values()]
     names = {n: f"{PAIR_PREFIX}{signature.arguments[n].name}" for n in pairs}
@@ -106,7 +106,7 @@ def _with_pairs(
     b.location = function.location
     return replace(
         function,
-        body=b.block_of(b.arguments([old.args[n] for n in kept]), body),
+        body=b.block_of(b.new_arguments([old.args[n] for n in kept]), body),
         argument_labels=tuple(x for n, x in enumerate(function.argument_labels) if n in kept),
         result_labels=tuple(x for n, x in enumerate(function.result_labels) if n in returned),
     )

@@ -77,6 +77,8 @@ def _splits(loops: _Loops, candidates: Sequence[int]) -> Iterator[tuple[int, Siz
 
 
 class _Folder(Deduplicating):
+    visits_bodies = False
+
     def function(self, function: Function) -> Function:
         self.constants = constant_values(function.body)
         return super().function(function)

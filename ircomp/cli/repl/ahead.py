@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ircomp.ir import Module, Value
-from ircomp.ops.rewrite import Rewriter
 from ircomp.pipeline import Pass
 from ircomp.report.layouts import Tiling, tilings_of
 from ircomp.targets import Options
@@ -26,10 +25,19 @@ def future_layouts(
     values: Sequence[Value], module: Module, passes: Sequence[Pass], options: Options
 ) -> tuple[list[Tiling], str]:
     """The last layouts that the passes give the values, and any pass that does away with them."""
-    copier = Rewriter()
-    module = copier.module(module)
-    for value in copier.mapped(values):
-        value.name = _MARK
+    names = [value.name for value in values]
+    try:
+        for value in values:
+            value.name = _MARK
+        return _last_layouts(module, passes, options)
+    finally:
+        for value, name in zip(values, names):
+            value.name = name
+
+
+def _last_layouts(
+    module: Module, passes: Sequence[Pass], options: Options
+) -> tuple[list[Tiling], str]:
     found: list[Tiling] = []
     for entry in passes:
         module = entry.run(module, options)
