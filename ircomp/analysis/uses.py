@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping
 from ircomp.ir import Block, Op, Value, remembered
 from ircomp.ops.builder import captures_of
 from ircomp.ops.control import GlobalLoad
-from ircomp.ops.scalar import Constant
+from ircomp.ops.scalar import Constant, Poison
 from ircomp.ops.tensor import Barrier
 
 #: Larger constants count as equal only if they share their memory.
@@ -70,8 +70,9 @@ def known_scalar(value: Value) -> Hashable | None:
     """What a literal or a constant scalar is."""
     if value.is_literal:
         return "size", value.size
-    is_known = not value.is_tensor and isinstance(value.kind, Constant)
-    return _constant_key(value.kind) if is_known else None  # type: ignore[arg-type]
+    if isinstance(value.kind, Constant) and not value.is_tensor:
+        return _constant_key(value.kind)
+    return value.kind if isinstance(value.kind, Poison) else None
 
 
 def _described(op: Op, names: Mapping[Value, int]) -> Hashable:

@@ -84,6 +84,12 @@ class Value:
         return f"%{self.name}: {self.type}"
 
 
+def symbol_of(size: Size, value: Value) -> Symbol | None:
+    """The symbol that ``size`` is, if ``value`` is its source."""
+    atom = index.as_atom(size)
+    return atom if isinstance(atom, Symbol) and atom.source is value else None
+
+
 class _Literal(Value):
     __slots__ = ()
     is_literal = True

@@ -12,6 +12,7 @@ from ircomp.analysis import access
 from ircomp.analysis.bodies import needed_ops
 from ircomp.errors import Error, split_sizes
 from ircomp.ir import INDEX, Op, Size, Value, index
+from ircomp.ir.core import symbol_of
 from ircomp.loops import nodes
 from ircomp.loops.nodes import Apply, Bounds, Buffer, Check, Const, Load, Node, Position
 from ircomp.ops import scalar
@@ -152,6 +153,16 @@ class Elements:
             case Scalar():
                 return simplified(kind, [get(value) for value in op.operands])
         raise Error(f"{kind.name} cannot be compiled inside a dispatch", op.location)
+
+
+def is_implicit(value: Value) -> bool:
+    """Whether a scalar is known wherever it is read, as a constant or in terms of other symbols."""
+    if isinstance(value.kind, Constant | Poison):
+        return True
+    if not is_wide_integer(value.type):
+        return False
+    is_symbolic = value.type is INDEX or scalar.made_of_extents(value.size)
+    return is_symbolic and not symbol_of(value.size, value)
 
 
 def _is_small(constant: Constant) -> bool:

@@ -5,12 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from ircomp.analysis.overwrites import storage
 from ircomp.analysis.uses import form_of, known_scalar
 from ircomp.errors import Error
-from ircomp.ir import Block, Function, Kind, Leaf, Module, Op, Size, Symbol, Type, Value, index
+from ircomp.ir import (
+    Block,
+    Function,
+    Kind,
+    Leaf,
+    Module,
+    Op,
+    Size,
+    Symbol,
+    Type,
+    Value,
+    affine,
+    index,
+)
+from ircomp.ir.core import symbol_of
 from ircomp.loops.dispatch import Launch, lower_dispatch
 from ircomp.loops.nodes import Bounds
 from ircomp.ops import build
@@ -18,18 +32,35 @@ from ircomp.ops.builder import Builder
 from ircomp.ops.control import Dispatch
 from ircomp.ops.scalar import Constant, is_wide_integer
 from ircomp.ops.structured import Generic, Kernel
+from ircomp.plan.blocking import evaluate
 from ircomp.plan.kernels import DOTS, FEW_COLUMNS, ONE_ROW, dots_bounds, few_columns_bound
 from ircomp.plan.memory import is_appended_in_place, is_in_place, planned_buffers, stored_bits
 from ircomp.targets import Options
 
+#: What the values and symbols of one dispatch stand for in another.
+Renaming: TypeAlias = Mapping[Any, Any]
+
 
 class Version(NamedTuple):
-    """Launches for where every one of ``bounds`` is at least zero. They may have been made for
-    another dispatch, and ``values`` says what that one's values stand for here."""
+    """Launches for where every one of ``bounds`` is at least zero. They may have been made for a
+    changed copy of the dispatch, and ``values`` says what that one's values stand for."""
 
     bounds: Bounds
     launches: list[Launch]
     values: dict[Value, Value]
+
+
+class Repeat(NamedTuple):
+    """The ``first`` dispatch of this form, in whose terms the versions are."""
+
+    first: Op
+    renaming: Renaming
+
+    def own(self, size: Size) -> Size:
+        """A size of those versions in terms of this dispatch's symbols."""
+        symbols = (pair for pair in self.renaming.items() if isinstance(pair[0], Leaf))
+        changed = {first: own.expr for first, own in symbols if first is not own}
+        return evaluate(size, changed) if changed else size
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +70,7 @@ class LoweredFunction:
     buffers: dict[Value, int]
     #: The first version whose bounds hold is run. The last is the general one.
     dispatches: dict[Op, list[Version]]
+    repeats: dict[Op, Repeat]
 
     @property
     def state(self) -> Mapping[str, Type]:
@@ -76,11 +108,11 @@ class _Specializer(Builder):
 
 
 class _Lowerer:
-    """Models repeat their layers, so dispatches that differ only in tensors are lowered once."""
+    """Models repeat their layers, so dispatches that differ only in inputs are lowered once."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self._lowered: dict[Hashable, tuple[list[Value], list[Version]]] = {}
+        self._lowered: dict[Hashable, tuple[Op, list[Value | Leaf], list[Version]]] = {}
 
     def _special(self, op: Op, general: Sequence[Launch]) -> Iterator[Version]:
         """The versions that the dispatch's kernel asks for."""
@@ -108,33 +140,58 @@ class _Lowerer:
                 continue
             yield Version(bounds, lower_dispatch(special, False, self.options), values)
 
-    def versions(self, op: Op, in_place: bool) -> list[Version]:
-        tensors = [value for value in (*op.captures, *op.results) if value.is_tensor]
+    def _versions(self, op: Op, in_place: bool, is_nested: bool) -> tuple[list[Version], Repeat]:
+        values = [value for value in (*op.captures, *op.results) if not known_scalar(value)]
+        sizes = [size for value in values for size in _sizes_of(value)]
+        symbols = [*sorted(index.leaves(*sizes)), *_symbols_defined_in(op.regions[0])]
+        # In a loop, what follows from the sizes is worked out once, for all that share a version.
+        anonymous = {} if is_nested else _anonymous(symbols)
         key = (
             form_of(op.regions[0]),
-            tuple(known_scalar(v) or v for v in op.captures if not v.is_tensor),
-            tuple((v.type, stored_bits(v), isinstance(storage(v).kind, Constant)) for v in tensors),
+            tuple(map(known_scalar, op.captures)),
+            tuple([(value.element, len(value.shape), _stored_as(value)) for value in values]),
+            tuple([index.substitute(size, anonymous) for size in sizes]),
+            tuple(symbols) if is_nested else None,
             in_place,
             op if op.has_effect else None,  # Each assertion reports its own location.
         )
         if key not in self._lowered:
             general = lower_dispatch(op, in_place, self.options)
-            same = Version((), general, {value: value for value in tensors})
-            self._lowered[key] = tensors, [*self._special(op, general), same]
-        first, versions = self._lowered[key]
-        here = dict(zip(first, tensors))
-        return [
-            version._replace(values={k: here.get(v, v) for k, v in version.values.items()})
-            for version in versions
-        ]
+            versions = [*self._special(op, general), Version((), general, {})]
+            self._lowered[key] = op, [*values, *symbols], versions
+        first, theirs, versions = self._lowered[key]
+        return versions, Repeat(first, dict(zip(theirs, [*values, *symbols])))
 
     def function(self, function: Function, module: Module) -> LoweredFunction:
-        buffers, dispatches = planned_buffers(function.body, list(module.globals)), {}
+        buffers = planned_buffers(function.body, list(module.globals))
+        lowered, outermost = (
+            LoweredFunction(function, module, buffers, {}, {}),
+            {*function.body.ops},
+        )
         for op in function.body.walk():
             if isinstance(op.kind, Dispatch):
                 in_place = is_in_place(op, buffers) or is_appended_in_place(op, buffers)
-                dispatches[op] = self.versions(op, in_place)
-        return LoweredFunction(function, module, buffers, dispatches)
+                found = self._versions(op, in_place, op not in outermost)
+                lowered.dispatches[op], lowered.repeats[op] = found
+        return lowered
+
+
+def _symbols_defined_in(body: Block) -> list[Leaf]:
+    integers = (value for op in body.ops for value in op.results if is_wide_integer(value.type))
+    return [symbol for value in integers if (symbol := symbol_of(value.size, value))]
+
+
+def _sizes_of(value: Value) -> Sequence[Size]:
+    return [value.size] if is_wide_integer(value.type) else value.shape
+
+
+def _stored_as(value: Value) -> Hashable:
+    return value.is_tensor and (stored_bits(value), isinstance(storage(value).kind, Constant))
+
+
+def _anonymous(symbols: Sequence[Leaf]) -> dict[Leaf, Size]:
+    """Stand-ins that are the same for every dispatch, and of which as much is known."""
+    return {x: (affine.dim if x.nonnegative else affine.symbol)(n) for n, x in enumerate(symbols)}
 
 
 def lower_module(module: Module, options: Options) -> list[LoweredFunction]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ircomp.ir import Leaf, Size, Symbol, Value, index
 from ircomp.loops import nodes
 from ircomp.loops.dispatch import Launch
-from ircomp.loops.functions import LoweredFunction
+from ircomp.loops.functions import LoweredFunction, Renaming
 from ircomp.loops.nodes import Address, Apply, Bounds, Guarded, Load, Node, Statement, Store
 from ircomp.ops.writer import Writer
 from ircomp.plan.blocking import Derived
@@ -17,11 +17,12 @@ from ircomp.plan.vectors import Axis
 
 
 class _Printer:
-    """For one launch. ``writer`` has the names of the function's values, and ``values`` says which
-    of those the launch's own stand for."""
+    """For one launch. ``writer`` has the names of the function's values, and ``values`` and then
+    ``renaming`` say which of those the launch's own stand for."""
 
-    def __init__(self, writer: Writer, values: dict[Value, Value]) -> None:
+    def __init__(self, writer: Writer, values: Renaming, renaming: Renaming) -> None:
         self.writer, self.values, self.depth = writer, values, 0
+        self.renaming = renaming
         self.lines: list[str] = []
         self.names: dict[object, str] = {}
         self.counts: Counter[str] = Counter()
@@ -30,7 +31,8 @@ class _Printer:
     def value(self, value: Value) -> str:
         if isinstance(value, nodes.Prepared):
             return f"prepared({self.value(value.source)})"
-        return self.writer.value(self.values.get(value, value))
+        value = self.values.get(value, value)
+        return self.writer.value(self.renaming.get(value, value))
 
     def fresh(self, key: object, stem: str) -> str:
         self.names[key] = f"{stem}_{self.counts[stem]}" if self.counts[stem] else stem
@@ -152,9 +154,11 @@ def loops_text(functions: Sequence[LoweredFunction]) -> str:
         for number, (op, versions) in enumerate(lowered.dispatches.items()):
             place = f", {op.location.short}" if op.location else ""
             lines.append(f"{writer.symbol(lowered.function.name)} #{number}{place}:")
+            repeat = lowered.repeats[op]
             for bounds, launches, values in versions:
+                bounds = tuple(map(repeat.own, bounds))
                 for launch in launches:
-                    printer = _Printer(writer, values)
+                    printer = _Printer(writer, values, repeat.renaming)
                     if len(versions) > 1:
                         lines.append(f"  // if {printer.holds(bounds)}" if bounds else "  // else")
                     seen = launch in printed

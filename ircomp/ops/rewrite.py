@@ -149,7 +149,7 @@ def _fits_as_before(op: Op, operands: Sequence[Value]) -> bool:
                 return False
             if not old.is_tensor and is_wide_integer(old.type) and old.size != new.size:
                 return False
-    return bool(op.results) and all([result.is_tensor for result in op.results])
+    return bool(op.results) and all(result.is_tensor for result in op.results)
 
 
 def _reading(op: Op, operands: tuple[Value, ...], b: Builder) -> Op:

@@ -182,13 +182,14 @@ class _Reporter:
         bits = (count * element_bits(v) for v, count in counts)
         return self.sizes.number(index.total(bits) // 8)
 
-    def matrix(self, problem: MatrixProblem, blocks: Blocks) -> MatrixReport:
+    def matrix(self, op: Op, problem: MatrixProblem, blocks: Blocks) -> MatrixReport:
+        sizes = map(self.lowered.repeats[op].own, (blocks.rows, blocks.columns, blocks.depth))
         instruction, lanes = problem.instruction, problem.instruction.lanes(self.target)
         return MatrixReport(
             instruction.mnemonic,
             lanes * instruction.k,
             (instruction.rows(problem.vectors, self.target), problem.vectors * lanes),
-            self.sizes.numbers((blocks.rows, blocks.columns, blocks.depth)),
+            self.sizes.numbers(sizes),
             [problem.fills_lhs, problem.fills_rhs].count(True),
         )
 
@@ -235,7 +236,7 @@ class _Reporter:
             conditional=op not in self.unconditional,
             operations=None,
             bytes=self.bytes(op),
-            matrices=[self.matrix(*m) for launch in general.launches for m in launch.matrices],
+            matrices=[self.matrix(op, *m) for launch in general.launches for m in launch.matrices],
             appends=is_appended_in_place(op, self.lowered.buffers),
             not_fused=list(op.kind.notes),
         )
@@ -246,9 +247,12 @@ class _Reporter:
         lowered, held = self.lowered, defaultdict[int, list[Size]](list)
         for value, buffer in lowered.buffers.items():
             held[buffer].append(byte_size(value))
-        launches = (x for versions in lowered.dispatches.values() for x in versions[-1].launches)
         # The caller's memory is no part of the workspace, and scratch memory is.
-        held[CALLERS_MEMORY] = [launch.scratch.bytes for launch in launches]
+        held[CALLERS_MEMORY] = [
+            lowered.repeats[op].own(launch.scratch.bytes)
+            for op, versions in lowered.dispatches.items()
+            for launch in versions[-1].launches
+        ]
         ops = lowered.function.body.walk()
         constants = [op.result for op in tensor_ops(ops) if isinstance(op.kind, Constant)]
         stored = sum(-(-volume(value.shape) * element_bits(value) // 8) for value in constants)

@@ -1,50 +1,72 @@
-"""A function's scalars and sizes: reading them from the caller, computing them, checking them."""
+"""The scalars and sizes of one step: reading them, computing them, checking them."""
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Sequence
+from typing import TypeAlias
 
+from ircomp.analysis.overwrites import storage
 from ircomp.backend.emit.expressions import Expressions
-from ircomp.backend.emit.unit import Unit
-from ircomp.backend.llvm.code import Operand, i64, literal, memory_type, register_type
+from ircomp.backend.emit.steps import CONTEXT, INPUTS, STEP_PARAMETERS, Base, Place, Table, field
+from ircomp.backend.llvm.code import Operand, held_as, i64, literal, memory_type, register_type
 from ircomp.errors import NOT_EQUAL, Error, Location, split_sizes
-from ircomp.ir import Array, Function, Leaf, Op, Requirement, Size, Symbol, Value, index
+from ircomp.ir import Leaf, Op, Requirement, Size, Symbol, Value, index
+from ircomp.ir.core import symbol_of
 from ircomp.ir.limits import MAX_ELEMENTS
-from ircomp.loops.elements import Elements, clamped_index
-from ircomp.loops.nodes import Store
+from ircomp.loops.elements import Elements, clamped_index, is_implicit
+from ircomp.loops.nodes import Prepared, Store
 from ircomp.ops.scalar import Constant, is_wide_integer
-from ircomp.plan.blocking import THREADS, Derived
-from ircomp.plan.memory import element_bits
-from ircomp.runtime.description import MAX_INTERFACE_RANK
+from ircomp.plan.blocking import Derived
 
-CONTEXT, ARGUMENTS, RESULTS = (
-    Operand("ptr", f"%{name}") for name in ("context", "arguments", "results")
-)
-PARAMETERS = f"{CONTEXT}, {ARGUMENTS}, {RESULTS}"
-
-
-def symbol_of(size: Size, value: Value) -> Symbol | None:
-    atom = index.as_atom(size)
-    return atom if isinstance(atom, Symbol) and atom.source is value else None
+#: What a step is told the place of.
+Input: TypeAlias = Place | Leaf | Value
 
 
 class HostValues:
-    """Evaluates the function's scalars and sizes, and checks what must hold of them."""
-
-    def __init__(self, unit: Unit, function: Function) -> None:
-        self.unit, self.function, self.code = unit, function, unit.code()
+    def __init__(self, table: Table) -> None:
+        self.table, self.unit, self.code = table, table.unit, table.unit.code()
         self.emit = Expressions(self.code, self._from_outside)
+        self.inputs: dict[Input, Operand] = {}
+        self._closure: Operand | None = None
+        self._closure_slots = 0
+
+    @property
+    def is_outermost(self) -> bool:
+        """Whether the code so far is outside of every loop and branch."""
+        return self.emit.depth == 0
+
+    def finished(self) -> str:
+        """The name of the step's function."""
+        if self._closure:
+            self.code.entry.insert(0, f"%slots = alloca [{self._closure_slots} x i128]")
+        self.code.line("ret i32 0")
+        return self.unit.define("step", "i32", STEP_PARAMETERS, self.code)
+
+    def address(self, item: Input) -> Operand:
+        if item not in self.inputs:
+            with self.code.at_entry():
+                entry = self.code.offset(INPUTS, "ptr", len(self.inputs))
+                self.inputs[item] = self.code.load("ptr", 1, entry)
+        return self.inputs[item]
+
+    def closure(self, slots: int) -> Operand:
+        """LLVM walks all the uses of an alloca whenever one changes, so it is shown only one."""
+        self._closure_slots = max(self._closure_slots, slots)
+        if not self._closure:
+            with self.code.at_entry():
+                self._closure = self.code.opaque(Operand("ptr", "%slots"))
+        return self._closure
 
     def _from_outside(self, item: Leaf | Value) -> Operand:
-        if isinstance(item, Value) and isinstance(item.kind, Constant):
-            return self.weight(item.kind.data, element_bits(item))
-        assert item is THREADS, f"{item} is not defined"
-        return self.code.call("i64", 1, "rt.threads", CONTEXT)
-
-    def weight(self, data: Array, bits: int) -> Operand:
-        """The address of ``data``, which becomes part of the library."""
-        offset = self.unit.generated.weights.add(data, bits)
-        return self.code.offset(self.code.call("ptr", 1, "rt.weights"), "i8", offset)
+        if isinstance(item, Leaf):
+            return self.code.load("i64", 1, self.address(item))
+        if isinstance(item, Prepared) or (
+            item.is_tensor and isinstance(storage(item).kind, Constant)
+        ):
+            return self.address(item)
+        return self.code.load(held_as(item), 1, self.address(item))
 
     def number(self, size: Size) -> Operand:
         for leaf in sorted(index.leaves(size)):
@@ -59,11 +81,17 @@ class HostValues:
         return self.emit.node(Elements((), self.unit.options).at(value)).operand
 
     def define(self, value: Value, operand: Operand, extents: Sequence[Operand] = ()) -> None:
+        """Later steps find a tensor by its buffer, and all else in the frame."""
         self.emit.bind(value, operand)
-        own = [(value.size, operand)] if is_wide_integer(value.type) else zip(value.shape, extents)
-        for size, number in own:
+        if is_wide_integer(value.type) and (symbol := symbol_of(value.size, value)):
+            self.emit.bind(symbol, operand)
+        if self.is_outermost and not value.is_tensor:
+            self.code.store(operand, self.address(value))
+        for size, number in zip(value.shape, extents):
             if symbol := symbol_of(size, value):
                 self.emit.bind(symbol, number)
+                if self.is_outermost:
+                    self.code.store(number, self.address(symbol))
 
     def fail_if(
         self,
@@ -74,34 +102,51 @@ class HostValues:
     ) -> None:
         """``sizes`` are for a message that ends with room for them."""
         code, (text, ending) = self.code, split_sizes(message)
+        status = self.address(Place(Base.NUMBER, self.unit.status(Error(text, location))))
         with code.when(condition):
             if sizes:
                 form = Operand("ptr", "@rt.not_equal" if ending == NOT_EQUAL else "@rt.not_at_most")
                 code.call("void", 1, "rt.note_sizes", CONTEXT, form, *sizes)
-            code.line(f"ret i32 {self.unit.status(Error(text, location))}\n{code.fresh('never')}:")
+            code.line(f"ret {code.cast('ptrtoint', status, 'i32')}\n{code.fresh('never')}:")
+
+    def _is_new_check(self, key: object, strictness: int = 1) -> bool:
+        """Whether no check of that kind that is at least as strict comes before this one."""
+        if self.table.checked.get(key, 0) >= strictness or self.emit.find((key, strictness)):
+            return False
+        if self.is_outermost:
+            self.table.checked[key] = strictness
+        else:
+            self.emit.bind((key, strictness), i64(strictness))
+        return True
 
     def require(self, needed: Requirement, about: str, location: Location | None) -> None:
-        if not needed.is_certain and not self.emit.find(needed[:3]):
+        if self._is_new_check(needed[:3]):
             left, right = self.number(needed.left), self.number(needed.right)
             broken = self.code.binary("icmp ne" if needed.exact else "icmp sgt", left, right)
             self.fail_if(broken, about + needed.message + needed.ending, location, [left, right])
-            self.emit.bind(needed[:3], broken)
 
     def require_sane(self, shape: tuple[Size, ...], location: Location | None) -> None:
         """Multiplying as floats catches sizes whose product would wrap around."""
-        if all(isinstance(extent, int) for extent in shape) or self.emit.find(shape):
+        dynamic = [extent for extent in shape if not isinstance(extent, int)]
+        if not dynamic:
             return
-        code, count = self.code, literal("double", 1)
-        for extent in shape:
+        static = math.prod([extent or 1 for extent in shape if isinstance(extent, int)])
+        if not self._is_new_check(frozenset(Counter(dynamic).items()), static):
+            return
+        code, count = self.code, literal("double", static)
+        for extent in dynamic:
             factor = code.intrinsic("umax", self.number(extent), i64(1))
             count = code.binary("fmul", count, code.cast("uitofp", factor, "double"))
         message = "a tensor has a negative extent, or more than 2^48 elements"
         self.fail_if(code.binary("fcmp ogt", count, MAX_ELEMENTS), message, location)
-        self.emit.bind(shape, count)
 
-    def scalar_op(self, op: Op) -> None:
+    def scalar_op(self, op: Op) -> bool:
+        """Whether it takes any code."""
+        if is_implicit(op.result):
+            return False
         element = Elements([op], self.unit.options).at(op.result)
         self.define(op.result, self.emit.node(element).operand)
+        return True
 
     def store(self, element: Value, tensor: Value, at: Sequence[Value]) -> None:
         elements = Elements((), self.unit.options)
@@ -109,28 +154,25 @@ class HostValues:
         offset = index.linearize(place, tensor.shape)
         self.emit.store(Store(elements.buffer(tensor), offset, elements.at(element)))
 
-    def field(self, tensors: Operand, number: int, axis: int = -1) -> Operand:
-        """The address of a tensor's data pointer, or of one of its sizes."""
-        return self.code.offset(tensors, "i64", number * (1 + MAX_INTERFACE_RANK) + 1 + axis)
+    def store_size(self, size: Size, place: Place) -> None:
+        self.code.store(self.number(size), self.address(place))
 
-    def read_arguments(self, with_data: bool) -> None:
-        code, location = self.code, self.function.location
-        for number, arg in enumerate(self.function.body.args):
-            extents = [
-                code.load("i64", 1, self.field(ARGUMENTS, number, a)) for a in range(len(arg.shape))
-            ]
-            data = code.load("ptr", 1, self.field(ARGUMENTS, number))
-            if arg.is_tensor:
-                self.define(arg, data, extents)
-            elif with_data:
-                stored = code.load(memory_type(arg.element), 1, data)
-                self.define(arg, code.cast("trunc", stored, register_type(arg.element)))
-            for axis, (extent, given) in enumerate(zip(arg.shape, extents)):
-                what = f"dimension {axis} of argument {number} (%{arg.name})"
-                message, wanted = f"{what} must be {_described(extent)}", self.number(extent)
-                differs = code.binary("icmp ne", given, wanted)
-                self.fail_if(differs, message + NOT_EQUAL, location, [given, wanted])
-            self.require_sane(arg.shape, location)
+    def read_argument(self, number: int, with_data: bool) -> None:
+        code, function = self.code, self.table.function
+        arg = function.body.args[number]
+        if with_data and not arg.is_tensor:
+            data = code.load("ptr", 1, self.address(field(Base.ARGUMENTS, number)))
+            stored = code.load(memory_type(arg.element), 1, data)
+            self.define(arg, code.cast("trunc", stored, register_type(arg.element)))
+        for axis, extent in enumerate(arg.shape):
+            if (symbol := symbol_of(extent, arg)) and symbol.axis == axis:
+                continue
+            given = code.load("i64", 1, self.address(field(Base.ARGUMENTS, number, axis)))
+            what = f"dimension {axis} of argument {number} (%{arg.name})"
+            message, wanted = f"{what} must be {_described(extent)}", self.number(extent)
+            differs = code.binary("icmp ne", given, wanted)
+            self.fail_if(differs, message + NOT_EQUAL, function.location, [given, wanted])
+        self.require_sane(arg.shape, function.location)
 
 
 def _described(extent: Size) -> str:

@@ -97,6 +97,16 @@ class Code:
     def line(self, text: str) -> None:
         self.lines.append(text)
 
+    @property
+    def is_empty(self) -> bool:
+        return len(self._all) == 2
+
+    @contextmanager
+    def at_entry(self) -> Iterator[None]:
+        here, self.lines = self.lines, self.entry
+        yield
+        self.lines = here
+
     def emit(self, scalar: str, lanes: int, instruction: str) -> Operand:
         ref = f"%{self.fresh()}"
         self.lines.append(f"{ref} = {instruction}")

@@ -1,0 +1,112 @@
+"""The code around a dispatch's kernels: it finds room for the results, picks a version, and shares
+out the tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from functools import partial
+from typing import NamedTuple
+
+from ircomp.backend.emit.host_state import mark_as_changing
+from ircomp.backend.emit.host_values import HostValues, Input
+from ircomp.backend.emit.indices import operand_or_true
+from ircomp.backend.emit.statements import SLOT, emit_launch
+from ircomp.backend.emit.steps import CONTEXT, Base, Place
+from ircomp.backend.emit.unit import Unit
+from ircomp.backend.generated import OUT_OF_MEMORY
+from ircomp.backend.llvm.code import Operand, literal
+from ircomp.ir import Leaf, Op, Value
+from ircomp.loops.dispatch import Launch
+from ircomp.loops.functions import Renaming, Version
+from ircomp.loops.nodes import Prepared
+from ircomp.plan.memory import byte_size
+
+
+class Room(Enum):
+    """How a new tensor gets its memory. The values name functions of the runtime."""
+
+    THERE_ALREADY = ""
+    RESERVED = "rt.reserve"
+    EXTENDED = "rt.extend"
+
+
+class Setting(NamedTuple):
+    """What the memory plan and the options add to a dispatch."""
+
+    rooms: tuple[Room, ...]
+    changes_state: bool
+    #: Where its time is added up, if anywhere.
+    counter: int | None
+
+
+def allocate(values: HostValues, value: Value, room: Room) -> None:
+    """Define a new tensor, in the memory that is planned for it."""
+    code, record = values.code, values.address(value)
+    if room is not Room.THERE_ALREADY:
+        has_room = code.call("i1", 1, room.value, record, values.number(byte_size(value)))
+        code.return_if(code.binary("xor", has_room, 1), literal("i32", OUT_OF_MEMORY))
+    values.define(value, code.load("ptr", 1, record))
+
+
+def renamed(item: Input, renaming: Mapping[Value, Value] | Renaming) -> Input:
+    if isinstance(item, Prepared):
+        return Prepared(item.type, renaming.get(item.source, item.source), item.prepare)
+    return renaming.get(item, item)  # type: ignore[arg-type]
+
+
+class Launcher:
+    """Each launch's function is emitted once for all the functions of a variant."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+        self._tasks: dict[Launch, tuple[str, list[Leaf | Value]]] = {}
+
+    def dispatch(
+        self,
+        values: HostValues,
+        op: Op,
+        versions: Sequence[Version],
+        setting: Setting,
+        renaming: Renaming,
+        odd_round: Operand,
+    ) -> None:
+        """``odd_round`` says whether the innermost loop around it is in an odd round."""
+        code = values.code
+        if setting.changes_state:
+            mark_as_changing(values)
+        for result, room in zip(op.results, setting.rooms):
+            allocate(values, result, room)
+        start = None if setting.counter is None else code.call("i64", 1, "rt.clock")
+        self._first_of(values, versions, renaming, odd_round)
+        if start and setting.counter is not None:
+            counter = values.address(Place(Base.COUNTERS, 8 * setting.counter))
+            elapsed = code.binary("sub", code.call("i64", 1, "rt.clock"), start)
+            code.store(code.binary("add", code.load("i64", 1, counter), elapsed), counter)
+
+    def _first_of(
+        self, values: HostValues, versions: Sequence[Version], renaming: Renaming, odd: Operand
+    ) -> None:
+        first, *others = versions
+        if others:
+            holds = operand_or_true(values.emit.all_hold(first.bounds))
+            arms = (partial(self._first_of, values, x, renaming, odd) for x in ([first], others))
+            return values.emit.branch(holds, *arms)
+        code = values.code
+        for launch in first.launches:
+            if launch not in self._tasks:
+                self._tasks[launch] = emit_launch(launch, self.unit)
+            name, needs = self._tasks[launch]
+            closure = values.closure(len(needs))
+            for position, item in enumerate(needs):
+                here = renamed(renamed(item, first.values), renaming)
+                assert not isinstance(here, Place)
+                given = values.number(here.expr) if isinstance(here, Leaf) else values.operand(here)
+                code.store(given, code.offset(closure, "i8", SLOT * position))
+            counts = values.number(launch.tasks), values.number(launch.scratch.bytes)
+            # A recurrent layer's step then begins with the weights that the last one left in cache.
+            is_matvec = any(problem.m == 1 for problem, _ in launch.matrices)
+            order = odd if is_matvec else literal("i1", 0)
+            task = Operand("ptr", f"@{name}")
+            status = code.call("i32", 1, "rt.parallel", CONTEXT, task, closure, *counts, order)
+            code.return_if(code.binary("icmp ne", status, 0), status)
