@@ -7,6 +7,7 @@ Each function imports what it needs, so that loading a library does not load the
 from __future__ import annotations
 
 import os
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ircomp.errors import Error
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
     from ircomp.frontends.mlir.parameters import Parameters
     from ircomp.ir import Module
-    from ircomp.runtime.library import Compiled
     from ircomp.runtime.signature import Program
 
     Source: TypeAlias = Module | str | os.PathLike[str] | ModelProto | ExportedProgram
@@ -57,23 +57,20 @@ def compile(
     is a folder that keeps compiled code for later calls and other processes. ``precision`` is
     ``f32``, which is exact, or ``bf16``, ``int8`` or ``int4``, with which contractions lose. With a
     ``seed``, random ops give the same sequence in each context and after each reset."""
-    from ircomp.backend.library import jit
     from ircomp.cache import cached, key_of
-    from ircomp.pipeline import generate
+    from ircomp.pipeline import collecting_seldom, compile_in_process
     from ircomp.targets import Options, parse_target
 
     targets = [parse_target(name) for name in ([target] if isinstance(target, str) else target)]
     if not targets:
         raise Error("name at least one target")
     options = Options(targets[0], tuple(targets[1:]), precision)
-    prepared = _prepared(module, parameters, state, seed)
-
-    def compiled() -> Compiled:
-        return jit(generate(prepared, options)[0], threads)
-
-    if cache is None:
-        return compiled()
-    return cached(cache, key_of(prepared, options), threads, compiled)
+    with collecting_seldom():
+        prepared = _prepared(module, parameters, state, seed)
+        compiled = partial(compile_in_process, prepared, options, threads)
+        if cache is None:
+            return compiled()
+        return cached(cache, key_of(prepared, options), threads, compiled)
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Program:
@@ -98,8 +95,8 @@ def interpret(
 def _prepared(
     source: Source, parameters: Parameters, state: Mapping[str, str] | None, seed: int | None
 ) -> Module:
-    from ircomp.frontends.mlir.parameters import bind_parameters
+    from ircomp.frontends import with_parameters
     from ircomp.passes.seed import with_seed
     from ircomp.passes.state_pairs import with_state
 
-    return with_seed(with_state(bind_parameters(read(source), parameters), state), seed)
+    return with_seed(with_state(with_parameters(read(source), parameters), state), seed)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
+from ircomp.backend.batches import Batches, batches
 from ircomp.backend.emit.host import emit_variant
 from ircomp.backend.generated import Generated
+from ircomp.backend.library import jit, write_library
 from ircomp.errors import Error
 from ircomp.ir import Module
 from ircomp.loops.functions import LoweredFunction, lower_module
@@ -28,6 +33,7 @@ from ircomp.passes.state_encodings import encode_state
 from ircomp.passes.tile_and_fuse import apply_plans
 from ircomp.passes.views import fold_views
 from ircomp.plan.cost import Machine, choose_plans
+from ircomp.runtime.library import Compiled
 from ircomp.targets import Options, Target
 
 
@@ -89,6 +95,7 @@ OTHER_PASSES = [tile_and_fuse()]
 
 #: Told the name of each step before it starts.
 Progress = Callable[[str], None]
+_OBJECTS_PER_COLLECTION = 1_000_000
 
 
 def find_pass(name: str, tile: Sequence[int] | None = None) -> Pass:
@@ -131,30 +138,70 @@ def in_precision(module: Module, options: Options) -> Module:
     return run_passes(module, passes, options)
 
 
-def generate(
-    module: Module,
-    options: Options,
-    progress: Progress | None = None,
-    passes: Sequence[Pass] = PASSES,
-) -> tuple[Generated, list[LoweredFunction]]:
-    """Code with a variant for each target, and what was decided for the first.
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """Compiling makes many small objects and little garbage, which Python looks for often."""
+    thresholds = gc.get_threshold()
+    is_first = 0 < thresholds[0] < _OBJECTS_PER_COLLECTION  # Of the threads that are compiling.
+    if is_first:
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        if is_first:
+            gc.set_threshold(*thresholds)
 
-    ``passes`` are those of the pipeline that ``module`` has not been through.
-    """
-    variants = options.for_each_target()
-    for target in (variant.target for variant in variants):
+
+def _architecture(options: Options) -> str:
+    for target in (variant.target for variant in options.for_each_target()):
         if target.arch == "gpu":
             layouts = f"the layouts of {target.name} are for `ircomp opt`"
             raise Error(f"ircomp emits CPU code only: {layouts}")
         if target.arch != options.target.arch:
             raise Error("the targets of one library must share an architecture")
+    return options.target.arch
+
+
+def generate(
+    module: Module,
+    options: Options,
+    progress: Progress | None = None,
+    passes: Sequence[Pass] = PASSES,
+    machine_code: Batches | None = None,
+) -> tuple[Generated, list[LoweredFunction]]:
+    """Code with a variant for each target, and what was decided for the first.
+
+    ``passes`` are those of the pipeline that ``module`` has not been through. ``machine_code`` is
+    handed each function as soon as it is generated.
+    """
+    _architecture(options)
     specific = [entry for entry in passes if entry in TARGET_PASSES]
     module = run_passes(module, [p for p in passes if p not in specific], options, progress)
     generated, decided = Generated(options), []
-    for variant in variants:
+    generated.on_definition = machine_code.catch_up if machine_code else None
+    for variant in options.for_each_target():
         planned = run_passes(module, specific, variant, progress)
         if progress:
-            progress("generate-code")
+            progress("lower-to-loops")
         decided.append(lower_module(planned, variant))
+        if progress:
+            progress("emit-llvm")
         emit_variant(decided[-1], generated, variant)
     return generated, [lowered for lowered in decided[0] if lowered.function.public]
+
+
+def compile_in_process(module: Module, options: Options, threads: int | None = None) -> Compiled:
+    with batches(_architecture(options)) as machine_code:
+        return jit(generate(module, options, machine_code=machine_code)[0], threads, machine_code)
+
+
+def compile_to_file(
+    module: Module, options: Options, output: Path, progress: Progress | None = None
+) -> None:
+    """A shared library, or with ``.o`` an object file, which is one module to LLVM."""
+    with batches(_architecture(options)) as machine_code:
+        ahead = None if output.suffix == ".o" else machine_code
+        generated, _ = generate(module, options, progress, machine_code=ahead)
+        if progress:
+            progress("machine-code")
+        write_library(generated, output, ahead)

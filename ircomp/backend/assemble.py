@@ -1,9 +1,10 @@
-"""One LLVM module from the generated functions, the runtime and the C interface."""
+"""LLVM modules from the generated functions, the runtime and the C interface."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 from ircomp.backend.generated import Generated
@@ -23,7 +24,12 @@ from ircomp.targets.features import required_bits
 WEIGHTS_SECTION, WEIGHTS_POINTER = ".ircomp.weights", "ircomp.weights"
 _FUNCTION_NAME = re.compile(r"^(?:define|declare) [^@\n]*@([^(\n]+)\(", re.MULTILINE)
 _LEFT_TO_LIBRARY = re.compile(r"^(@rt\S+ = external|declare \S+ @rt\.).*$", re.MULTILINE)
-_NOT_INLINED = re.compile(r"^define internal ([^\n]*\)) nounwind( \{$.*?^\})", re.M | re.S)
+_NAME = re.compile(r"@([\w.$-]+)")
+_DEFINED = re.compile(r"^(?:(?:define|declare) [^@\n]*)?@([\w.$-]+)", re.MULTILINE)
+_INTERNAL = re.compile(r"^(define|@\S+ =) internal ", re.MULTILINE)
+_FUNCTION_HEAD = re.compile(r"^define internal ([^@\n]*@([^(\n]+)\([^)\n]*\))", re.MULTILINE)
+_GLOBAL_HEAD = re.compile(r"^@(\S+) = internal ", re.MULTILINE)
+_FEATURE_TYPE = re.compile(r"^%Feature = .*$", re.MULTILINE)
 _PARAMETERS = "ptr %context, ptr %arguments, ptr %results"
 
 
@@ -59,34 +65,89 @@ def describe(generated: Generated, prefix: str) -> Description:
     )
 
 
+@cache
 def _runtime(arch: str) -> str:
     here = Path(__file__).parent / "linux"
     names = "runtime.ll", "cores.ll", f"runtime_{arch}.ll"
     return "".join((here / name).read_text() for name in names)
 
 
+def _visible(text: str) -> str:
+    """To the library's other modules, and not beyond."""
+    return _INTERNAL.sub(r"\1 hidden ", text)
+
+
+def declarations_of(text: str) -> dict[str, str]:
+    """By name, how another module declares what is internal to this one."""
+    functions = {name: f"declare {head} nounwind" for head, name in _FUNCTION_HEAD.findall(text)}
+    data = {name: f"@{name} = external global i8" for name in _GLOBAL_HEAD.findall(text)}
+    return functions | data
+
+
+@cache
+def _runtime_declarations(arch: str) -> dict[str, str]:
+    return declarations_of(_runtime(arch)) | {
+        "rt.weights": "declare ptr @rt.weights() nounwind",
+        "free": "declare void @free(ptr)",
+    }
+
+
 def separate_runtime(arch: str) -> str:
     """The runtime as a module of its own, which a process need compile only once."""
-    return _NOT_INLINED.sub(r"define \1 nounwind\2", _runtime(arch))
+    return _visible(_runtime(arch))
 
 
-def assemble(generated: Generated, description: Description, whole: bool = True) -> str:
-    """Unless it is ``whole``, the module has to be loaded beside ``separate_runtime``."""
-    runtime = _LEFT_TO_LIBRARY.sub("", _runtime(description.arch))
-    targets = [variant.target for variant in generated.variants]
-    linkage = "internal" if whole else "dso_local"
+def separate_module(
+    generated: Generated,
+    definitions: Sequence[str],
+    declared: Mapping[str, str],
+    description: Description | None = None,
+) -> str:
+    """Some functions, to be linked with the runtime and with those that are ``declared``. Exactly
+    one of a library's modules is given the ``description``, and holds the C interface."""
+    arch = generated.variants[0].target.arch
+    if description:
+        definitions = [
+            *_FEATURE_TYPE.findall(_runtime(arch)),
+            *_around_the_functions(generated, description, WEIGHTS_POINTER),
+            *definitions,
+        ]
+    parts = [_visible("\n".join(definitions))]
+    known = set(_DEFINED.findall(parts[0]))
+    for part in parts:  # What is added may need more in turn.
+        for name in dict.fromkeys(_NAME.findall(part)):
+            # What the runtime lacks stays undeclared: that is an exception, and not an abort.
+            offered = None if name.startswith("rt.") else generated.declarations.get(name)
+            line = declared.get(name) or _runtime_declarations(arch).get(name) or offered
+            if line and name not in known:
+                known.add(name)
+                parts.append(line)
+    return "\n".join([*parts, *_all_attributes(generated), ""])
+
+
+def _around_the_functions(
+    generated: Generated, description: Description, weights_pointer: str
+) -> Iterator[str]:
+    yield from _data(generated, description, weights_pointer)
+    yield from _variant_choice([variant.target for variant in generated.variants])
+    yield from _interface(generated, description)
+
+
+def _all_attributes(generated: Generated) -> list[str]:
+    return [_attributes(n, variant.target) for n, variant in enumerate(generated.variants)]
+
+
+def assemble(generated: Generated, description: Description) -> str:
+    """The whole library as one module."""
     text = "\n".join(
         [
-            runtime if whole else _NOT_INLINED.sub(r"declare \1", runtime),
-            *_data(generated, description, linkage),
-            *_variant_choice(targets, linkage),
-            *_interface(generated, description),
+            _LEFT_TO_LIBRARY.sub("", _runtime(description.arch)),
+            *_around_the_functions(generated, description, f"weights.{description.prefix}"),
             *(definition for variant in generated.variants for definition in variant.definitions),
-            *(_attributes(number, target) for number, target in enumerate(targets)),
+            *_all_attributes(generated),
         ]
     )
     known = set(_FUNCTION_NAME.findall(text))
-    # A function that the runtime lacks stays undeclared: that is an exception, and not an abort.
     missing = (
         line
         for name, line in generated.declarations.items()
@@ -102,18 +163,17 @@ def _bytes(text: str, size: int = 0) -> str:
     return f'[{len(raw)} x i8] c"{spelled.decode()}"'
 
 
-def _data(generated: Generated, description: Description, linkage: str) -> Iterator[str]:
-    yield f"@rt.guard_pages = {linkage} constant i1 {int(generated.options.guard_pages)}"
-    yield f"@rt.buffer_count = {linkage} constant i64 {generated.buffers}"
-    yield f"@rt.counter_count = {linkage} constant i64 {generated.counters}"
-    yield f"@rt.state_count = {linkage} constant i64 {max(generated.state_words, 1)}"
+def _data(generated: Generated, description: Description, pointer: str) -> Iterator[str]:
+    yield f"@rt.guard_pages = internal constant i1 {int(generated.options.guard_pages)}"
+    yield f"@rt.buffer_count = internal constant i64 {generated.buffers}"
+    yield f"@rt.counter_count = internal constant i64 {generated.counters}"
+    yield f"@rt.state_count = internal constant i64 {max(generated.state_words, 1)}"
     messages = [f"{e.location}: {e.message}" if e.location else e.message for e in generated.errors]
     joined = "\0".join(message.replace("\0", r"\0") for message in ["", *messages])
-    yield f"@rt.messages = {linkage} constant {_bytes(joined)}"
+    yield f"@rt.messages = internal constant {_bytes(joined)}"
     yield f'@rt.json = private constant {_bytes(description.to_json())}, section "{SECTION}"'
     # The weights take this byte's place in the object file. They are reached through a pointer,
     # which spans any distance and which a program that is compiled in process can redirect.
-    pointer = f"weights.{description.prefix}" if linkage == "internal" else WEIGHTS_POINTER
     yield f"""@rt.first = private constant i8 0, section "{WEIGHTS_SECTION}", align {ALIGNMENT}
 @{pointer} = hidden global ptr @rt.first
 define internal ptr @rt.weights() alwaysinline nounwind {{
@@ -122,10 +182,10 @@ define internal ptr @rt.weights() alwaysinline nounwind {{
 }}"""
 
 
-def _variant_choice(targets: list[Target], linkage: str) -> Iterator[str]:
+def _variant_choice(targets: list[Target]) -> Iterator[str]:
     """Of the variants that fit, the best is the first of those with the most features."""
     rising = sorted(range(len(targets)), key=lambda n: (len(targets[n].features), -n))
-    yield f"define {linkage} i32 @rt.best_variant() nounwind {{\n  %cpu = call i256 @rt.cpu()"
+    yield "define internal i32 @rt.best_variant() nounwind {\n  %cpu = call i256 @rt.cpu()"
     best = "-1"
     for n in rising:
         bits = required_bits(targets[n].features)
@@ -138,11 +198,11 @@ def _variant_choice(targets: list[Target], linkage: str) -> Iterator[str]:
         f"%Feature {{ i256 {required_bits([name])}, {_bytes(' ' + name, 16)} }}"
         for name in sorted(least.features)
     ] + ["%Feature zeroinitializer"]
-    yield f"@rt.least_features = {linkage} constant [{len(rows)} x %Feature] [{', '.join(rows)}]"
+    yield f"@rt.least_features = internal constant [{len(rows)} x %Feature] [{', '.join(rows)}]"
     opening = f"the code is for the target {least.name}, and this CPU lacks"
-    yield f"@rt.unfit = {linkage} global {_bytes(opening, len(opening) + 16 * len(rows))}"
+    yield f"@rt.unfit = internal global {_bytes(opening, len(opening) + 16 * len(rows))}"
     room = f"getelementptr (i8, ptr @rt.unfit, i64 {len(opening)})"
-    yield f"@rt.unfit.room = {linkage} constant ptr {room}"
+    yield f"@rt.unfit.room = internal constant ptr {room}"
 
 
 def _interface(generated: Generated, description: Description) -> Iterator[str]:

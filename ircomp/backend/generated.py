@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -117,3 +117,5 @@ class Generated:
     state_words: int = 0
     #: Whether a call can depend on earlier ones.
     has_state: bool = False
+    #: Called whenever a variant has one more definition.
+    on_definition: Callable[[Generated], None] | None = None

@@ -5,19 +5,14 @@ from __future__ import annotations
 import ctypes
 import mmap
 import tempfile
-from contextlib import suppress
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
 
-from ircomp.backend.assemble import (
-    WEIGHTS_POINTER,
-    assemble,
-    describe,
-    identifier,
-    separate_runtime,
-)
+from ircomp.backend.assemble import WEIGHTS_POINTER, assemble, describe, identifier
+from ircomp.backend.batches import Batches, batches
 from ircomp.backend.generated import Generated
 from ircomp.backend.header import header, header_beside
 from ircomp.backend.linux.link import write_object, write_shared
@@ -51,7 +46,16 @@ def check_output(output: Path) -> None:
     header_beside(output)
 
 
-def write_library(generated: Generated, output: Path) -> None:
+@contextmanager
+def _compiling(
+    generated: Generated, description: Description, begun: Batches | None
+) -> Iterator[Batches]:
+    with nullcontext(begun) if begun else batches(description.arch) as running:
+        running.finish(generated, description)
+        yield running
+
+
+def write_library(generated: Generated, output: Path, begun: Batches | None = None) -> None:
     """Write a shared library, or an object file if the suffix is ``.o``, and its header."""
     stem = identifier(output.stem)
     description = describe(generated, stem if stem[:1].isalpha() else identifier(f"ircomp_{stem}"))
@@ -59,13 +63,16 @@ def write_library(generated: Generated, output: Path) -> None:
         check_output(output)
         # Only finished files are moved into place, which also spares a library that is loaded.
         with tempfile.TemporaryDirectory(prefix=".ircomp-", dir=output.parent) as folder:
-            code = machine_code.object_code(assemble(generated, description), description.arch)
             made, made_header = Path(folder, "code"), Path(folder, "code.h")
             made_header.write_text(header(description, [v.target for v in generated.variants]))
             if output.suffix == ".o":
+                code = machine_code.object_code(assemble(generated, description), description.arch)
+                machine_code.imports([code])
                 write_object(code, generated.weights, made)
             else:
-                write_shared([code], generated.weights, description.arch, made)
+                with _compiling(generated, description, begun) as running:
+                    write_shared(running.objects(), generated.weights, description.arch, made)
+                    machine_code.imports(list(running.objects()))
             header_file = header_beside(output)
             made.replace(output)
             made_header.replace(header_file)
@@ -106,19 +113,12 @@ def _weights_memory(size: int) -> mmap.mmap:
     return memory
 
 
-@cache
-def _runtime_object(arch: str) -> bytes:
-    """It takes several times as long to compile as a small program."""
-    return machine_code.object_code(separate_runtime(arch), arch)
-
-
-def jit(generated: Generated, threads: int | None = None) -> Compiled:
-    """The same code as a library's, loaded into this process without a linker."""
+def jit(generated: Generated, threads: int | None = None, begun: Batches | None = None) -> Compiled:
+    """The same code as a library's, loaded into this process with no file."""
     description = describe(generated, "ircomp")
     require_host(description)
-    text, arch = assemble(generated, description, whole=False), description.arch
-    objects = [machine_code.object_code(text, arch), _runtime_object(arch)]
-    weights = _weights_memory(generated.weights.size)
-    for offset, raw in generated.weights.chunks():
-        weights[offset : offset + raw.size] = raw.data
-    return Compiled(_InProcess(description, objects, weights), threads)
+    with _compiling(generated, description, begun) as running:
+        weights = _weights_memory(generated.weights.size)
+        for offset, raw in generated.weights.chunks():
+            weights[offset : offset + raw.size] = raw.data
+        return Compiled(_InProcess(description, list(running.objects()), weights), threads)

@@ -3,6 +3,7 @@ when it is asked for, so that ``--help`` answers at once."""
 
 from __future__ import annotations
 
+import atexit
 import gc
 import importlib
 import io
@@ -21,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _prepare_streams()
     args = parser().parse_args(argv)
     gc.set_threshold(100_000)  # Passes make many small objects, and few of them are garbage.
+    atexit.register(gc.freeze)  # Or else Python would search and free them all as it exits.
     try:
         with handling(_leave, signal.SIGTERM, signal.SIGHUP):
             status: int = importlib.import_module(f"ircomp.cli.{args.module}").run(args)

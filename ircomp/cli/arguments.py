@@ -125,6 +125,7 @@ def parser() -> argparse.ArgumentParser:
     sub = command("compile", "write a shared library and its header", "file SOURCE --tuning")
     output(sub, "OUT.so", "a shared library, or with .o an object file; OUT.h is written too")
     sub.add_argument("--target", **_repeated("T", _TARGET))
+    sub.add_argument("--timings", action="store_true", help="print the time that each stage took")
 
     sub = command(
         "run",

@@ -5,11 +5,11 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from ircomp.backend.library import check_output, write_library
+from ircomp.backend.library import check_output
 from ircomp.cli import files
 from ircomp.cli.compiling import compiling
 from ircomp.cli.outputs import refuse_overwriting
-from ircomp.pipeline import generate
+from ircomp.pipeline import compile_to_file
 from ircomp.targets import Options
 
 
@@ -19,9 +19,6 @@ def run(args: Namespace) -> int:
     refuse_overwriting(args, args.output)
     check_output(args.output)
     options = Options(targets[0], tuple(targets[1:]), args.precision)
-    with compiling(len(targets)) as step:
-        # No variable holds the module, so that its weights are freed once they are packed.
-        generated = generate(files.load_module(args), options, step)[0]
-        step("machine-code")
-        write_library(generated, args.output)
+    with compiling(len(targets), args.timings) as step:
+        compile_to_file(files.load_module(args), options, args.output, step)
     return 0

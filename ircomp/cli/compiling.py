@@ -2,33 +2,44 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ircomp import pipeline
 from ircomp.backend import library
 from ircomp.cli.terminal import progress
-from ircomp.frontends.mlir.parameters import bind_parameters
+from ircomp.cli.timings import Timings
+from ircomp.frontends import with_parameters
 from ircomp.ir import Module
-from ircomp.loops.printer import loops_text
 from ircomp.pipeline import PASSES, Pass, generate
 from ircomp.targets import Options
 
 
 @contextmanager
-def compiling(targets: int = 1) -> Iterator[pipeline.Progress]:
+def compiling(targets: int = 1, timed: bool = False) -> Iterator[pipeline.Progress]:
     """Progress through reading, the passes, code generation and LLVM."""
-    steps = len(pipeline.PORTABLE_PASSES) + targets * (len(pipeline.TARGET_PASSES) + 1) + 2
-    with progress(steps) as step:
+    steps = len(pipeline.PORTABLE_PASSES) + targets * (len(pipeline.TARGET_PASSES) + 2) + 2
+    timings = Timings()
+    with progress(steps) as show, pipeline.collecting_seldom():
+
+        def step(name: str) -> None:
+            timings.start(name)
+            show(name)
+
         step("read")
         yield step
+    if timed:
+        print(timings.table(), file=sys.stderr)
 
 
 def code_text(module: Module, options: Options, form: str, passes: Sequence[Pass] = PASSES) -> str:
     """``form`` is ``loops``, ``llvm`` or ``asm``."""
     with compiling() as step:
-        generated, functions = generate(bind_parameters(module, None), options, step, passes)
+        generated, functions = generate(with_parameters(module), options, step, passes)
         if form == "loops":
+            from ircomp.loops.printer import loops_text
+
             return loops_text(functions)
         step("machine-code")
         return library.llvm_text(generated) if form == "llvm" else library.assembly(generated)

@@ -17,7 +17,6 @@ from ircomp import frontends
 from ircomp.analysis.signatures import signature_of
 from ircomp.dtypes import named_dtype
 from ircomp.errors import Error
-from ircomp.frontends.mlir.parameters import bind_parameters
 from ircomp.ir import Array, Module
 from ircomp.passes.seed import with_seed
 from ircomp.passes.state_pairs import with_state
@@ -46,12 +45,12 @@ def read_module(args: Namespace) -> Module:
     """What the command line names. Without ``--parameters``, named weights stay names."""
     module = with_state(_read(args.file or "-", dict(args.dim)), dict(args.state))
     module = with_seed(module, args.seed)
-    return bind_parameters(module, args.parameters) if args.parameters else module
+    return frontends.with_parameters(module, args.parameters) if args.parameters else module
 
 
 def load_module(args: Namespace) -> Module:
     """The module with its named weights in place, ready to compile."""
-    return bind_parameters(read_module(args), None)
+    return frontends.with_parameters(read_module(args))
 
 
 def load_target(name: str, tuning: str | None = None) -> Target:

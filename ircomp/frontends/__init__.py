@@ -5,14 +5,17 @@ A front end is imported only once a source needs it.
 
 from __future__ import annotations
 
+import copyreg
 import importlib.util
 import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ircomp.errors import Error
 from ircomp.ir import Module
+from ircomp.ops.tensor import Parameter
 
 _SUFFIXES = {".onnx": "onnx", ".pt2": "torch"}
 #: An ONNX model starts with the number of its first field, and PyTorch's is a zip archive.
@@ -51,3 +54,20 @@ def read(source: object, dims: Mapping[str, int] | None = None) -> Module:
         source = importlib.import_module("ircomp.frontends.mlir").read(source)
     assert isinstance(source, Module)
     return source
+
+
+def with_parameters(module: Module, parameters: Any = None) -> Module:
+    """``module`` with a constant for each named weight, which only MLIR text has."""
+    ops = (op for function in module.functions for op in function.body.walk())
+    if not parameters and not any(isinstance(op.kind, Parameter) for op in ops):
+        return module
+    binder = importlib.import_module("ircomp.frontends.mlir.parameters")
+    bound: Module = binder.bind_parameters(module, parameters)
+    return bound
+
+
+def _as_text(module: Module) -> tuple[Any, ...]:
+    return importlib.import_module("ircomp.frontends.mlir").parse, (str(module),)
+
+
+copyreg.pickle(Module, _as_text)

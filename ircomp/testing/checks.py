@@ -96,7 +96,7 @@ def check_compiler(case: Case, target: Target, threads: int, foreign: Target | N
         lowered = checked(encoded, pipeline.TARGET_PASSES, foreign)
         if foreign.arch != "gpu":
             code = generated(foreign, lowered)
-            object_code(assemble(code, describe(code, "ircomp"), whole=False), foreign.arch)
+            object_code(assemble(code, describe(code, "ircomp")), foreign.arch)
     lowered = checked(encoded, pipeline.TARGET_PASSES, target)
     program = jit(generated(target, lowered), threads)
     for at_end in (True, False):  # The second round also finds the first one's workspace.

@@ -33,6 +33,8 @@ class Unit:
             self._names[parameters, body] = name
             head = f"define internal {result} @{name}({parameters}) noinline #{self.number}"
             self.variant.definitions.append(f"{head} {{\n{body}\n}}\n")
+            if self.generated.on_definition:
+                self.generated.on_definition(self.generated)
         return self._names[parameters, body]
 
     def tile(self, shape: TileShape, height: int) -> str:

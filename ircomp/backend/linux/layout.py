@@ -22,7 +22,8 @@ DYNAMIC_ENTRY = struct.Struct("<qQ")
 _FILE_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 _PROGRAM_HEADER = struct.Struct("<IIQQQQQQ")
 _VERSION = 1
-_ROOM_FOR_HEADERS = 1024
+#: The weights are the first section, behind the room for the headers.
+WEIGHTS_OFFSET = 1024
 
 
 def round_up(size: int, unit: int) -> int:
@@ -126,7 +127,7 @@ class Layout:
 
     def place(self) -> None:
         """Give each loaded section its offset and its address. Its size must not change after."""
-        offset = _ROOM_FOR_HEADERS
+        offset = WEIGHTS_OFFSET
         for number, segment in enumerate(self._segments):
             for section in segment.sections:
                 section.offset = round_up(offset, section.alignment)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,6 +22,7 @@ from ircomp.backend.linux.layout import (
     SHF_WRITE,
     SHT_NOBITS,
     SHT_RELA,
+    WEIGHTS_OFFSET,
     Layout,
     Section,
     round_up,
@@ -60,16 +61,18 @@ def write_object(code: bytes, weights: Weights, path: Path) -> None:
         file.truncate(start + size)
 
 
-def write_shared(objects: Sequence[bytes], weights: Weights, arch: str, path: Path) -> None:
+def write_shared(objects: Iterable[bytes], weights: Weights, arch: str, path: Path) -> None:
     """Link the objects, with the weights in place of their section for them. The library exports
-    the globals of default visibility, and takes from libc and libm what no object defines."""
-    linker = _Linker(MACHINES[arch])
-    for code in objects:
-        linker.add(Elf(code))
-    layout = linker.link(max(weights.size, 1))
+    the globals of default visibility, and takes from libc and libm what no object defines.
+
+    The weights come first, so the objects may still be in the making while those are written.
+    """
     with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o777)) as file:
-        _write_weights(weights, file, layout[WEIGHTS_SECTION].offset)
-        layout.write(file)
+        _write_weights(weights, file, WEIGHTS_OFFSET)
+        linker = _Linker(MACHINES[arch])
+        for code in objects:
+            linker.add(Elf(code))
+        linker.link(max(weights.size, 1)).write(file)
 
 
 def _write_weights(weights: Weights, file: BinaryIO, start: int) -> None:

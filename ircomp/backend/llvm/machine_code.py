@@ -9,12 +9,18 @@ from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from ircomp.errors import Error
 from ircomp.runtime.elf import Elf
 
 #: What the runtime is compiled for. Generated functions add their target's features.
 BASELINE_CPU = {"x86_64": "x86-64", "aarch64": "generic"}
+
+
+def _unlocked(name: str) -> Any:
+    """llvmlite lets one thread at a time into LLVM, which needs that only within a context."""
+    return getattr(ffi.lib, name)._cfn
 
 
 def _optimize(module: Any, machine: Any) -> None:
@@ -26,12 +32,15 @@ def _optimize(module: Any, machine: Any) -> None:
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
     passes.add_dead_code_elimination_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
+    _unlocked("LLVMPY_RunNewModulePassManager")(passes, module, builder)
+
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
 
 
 def _machine(arch: str) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(f"{arch}-unknown-linux-gnu")
     return target.create_target_machine(BASELINE_CPU[arch], opt=2, reloc="pic", codemodel="small")
 
@@ -59,8 +68,13 @@ def assembly_text(text: str, arch: str) -> str:
 
 def object_code(text: str, arch: str) -> bytes:
     with _optimized(text, arch) as (module, machine):
-        code: bytes = machine.emit_object(module)
-    _imports(code)
+        with ffi.OutputString() as error:
+            emitted = _unlocked("LLVMPY_TargetMachineEmitToMemory")(machine, module, True, error)
+            if not emitted:
+                raise RuntimeError(str(error))
+        start, size = ffi.lib.LLVMPY_GetBufferStart(emitted), ffi.lib.LLVMPY_GetBufferSize(emitted)
+        code = ctypes.string_at(start, size)
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(emitted)
     return code
 
 
@@ -69,13 +83,13 @@ def _system_libraries() -> list[ctypes.CDLL]:
     return [ctypes.CDLL(name) for name in ("libm.so.6", "libpthread.so.0")]  # Both bring libc.
 
 
-def _imports(code: bytes) -> dict[str, int]:
-    """Where this process has the functions that the code calls. LLVM may have added calls to its
-    own support library, which is not linked."""
+def imports(objects: Sequence[bytes]) -> dict[str, int]:
+    """Where this process has the functions that the code calls and does not define. LLVM may have
+    added calls to its own support library, which is not linked."""
+    symbols = [symbol for code in objects for symbol in Elf(code).symbols()]
+    defined = {"", "_GLOBAL_OFFSET_TABLE_", *(symbol.name for symbol in symbols if symbol.section)}
     addresses = {}
-    for name in Elf(code).undefined_symbols():
-        if name.startswith("rt.") or name == "_GLOBAL_OFFSET_TABLE_":
-            continue
+    for name in dict.fromkeys(symbol.name for symbol in symbols if symbol.name not in defined):
         found = [library[name] for library in _system_libraries() if hasattr(library, name)]
         if not found:
             raise Error(f"the compiled code would need {name}, which is not in libc or libm")
@@ -87,9 +101,9 @@ def load_objects(objects: Sequence[bytes], arch: str) -> Callable[[str], int]:
     """Load the code into this process. It stays as long as the result, which finds its symbols."""
     # llvmlite's memory manager keeps the sections within reach of each other.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(arch), use_lmm=True)
+    for name, address in imports(objects).items():
+        llvm.add_symbol(name, address)
     for code in objects:
-        for name, address in _imports(code).items():
-            llvm.add_symbol(name, address)
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     find: Callable[[str], int] = engine.get_global_value_address

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 import io
 import os
 from typing import IO
@@ -48,6 +47,3 @@ def read(path: str | os.PathLike[str]) -> Module:
             return read_stream(file, os.fspath(path))
     except OSError as error:
         raise Error(f"cannot read {os.fspath(path)}: {error.strerror}") from None
-
-
-copyreg.pickle(Module, lambda module: (parse, (str(module),)))

@@ -1,0 +1,77 @@
+"""Machine code on all cores. LLVM compiles the functions in batches, each a module of its own, and
+starts on the first while the others are still being generated."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+
+from ircomp.backend.assemble import declarations_of, separate_module, separate_runtime
+from ircomp.backend.generated import Generated
+from ircomp.backend.llvm import machine_code
+from ircomp.runtime.description import Description
+
+#: The characters of LLVM IR in a batch. Each module costs LLVM a few milliseconds, and the cores
+#: wait for the last one. Batches do not depend on the cores, so neither does the library.
+_BATCH_SIZE = 60_000
+#: How long a thread that has come back from LLVM may have to wait for Python's lock, in seconds.
+_SWITCH_INTERVAL = 0.0002
+
+
+@cache
+def _runtime_object(arch: str) -> bytes:
+    """It takes several times as long to compile as a small program."""
+    return machine_code.object_code(separate_runtime(arch), arch)
+
+
+class Batches:
+    def __init__(self, arch: str, threads: ThreadPoolExecutor) -> None:
+        self._arch, self._threads = arch, threads
+        self._objects: list[Future[bytes]] = [threads.submit(_runtime_object, arch)]
+        self._waiting: list[str] = []
+        self._declared: dict[str, str] = {}
+        #: How many definitions of each variant have gone into batches.
+        self._taken: Counter[int] = Counter()
+
+    def catch_up(self, generated: Generated) -> None:
+        """Take the functions that have been defined since the last call."""
+        for number, variant in enumerate(generated.variants):
+            for definition in variant.definitions[self._taken[number] :]:
+                self._taken[number] += 1
+                self._declared |= declarations_of(definition)
+                self._waiting.append(definition)
+                if sum(map(len, self._waiting)) >= _BATCH_SIZE:
+                    self._submit(generated)
+
+    def _submit(self, generated: Generated, description: Description | None = None) -> None:
+        text = separate_module(generated, self._waiting, self._declared, description)
+        self._waiting = []
+        self._objects.append(self._threads.submit(machine_code.object_code, text, self._arch))
+
+    def finish(self, generated: Generated, description: Description) -> None:
+        self.catch_up(generated)
+        self._submit(generated, description)
+
+    def objects(self) -> Iterator[bytes]:
+        """Each as soon as it is ready."""
+        return (future.result() for future in self._objects)
+
+
+@contextmanager
+def batches(arch: str) -> Iterator[Batches]:
+    threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "ircomp-llvm")
+    interval = sys.getswitchinterval()
+    is_first = interval > 2 * _SWITCH_INTERVAL  # Of the threads that are compiling.
+    if is_first:
+        sys.setswitchinterval(_SWITCH_INTERVAL)
+    try:
+        yield Batches(arch, threads)
+    finally:
+        threads.shutdown(cancel_futures=True)
+        if is_first:
+            sys.setswitchinterval(interval)
