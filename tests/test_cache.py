@@ -28,7 +28,7 @@ def check(folder, last=0.0, **options):
 @pytest.fixture
 def compilations(monkeypatch):
     calls, generate = [], pipeline.generate
-    monkeypatch.setattr(pipeline, "generate", lambda *args: calls.append(1) or generate(*args))
+    monkeypatch.setattr(pipeline, "generate", lambda *a, **k: calls.append(1) or generate(*a, **k))
     return calls
 
 

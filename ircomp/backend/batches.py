@@ -41,9 +41,10 @@ class Batches:
     def catch_up(self, generated: Generated) -> None:
         """Take the functions that have been defined since the last call."""
         for number, variant in enumerate(generated.variants):
-            for definition in variant.definitions[self._taken[number] :]:
-                self._taken[number] += 1
-                self._declared |= declarations_of(definition)
+            new = variant.definitions[self._taken[number] :]
+            self._taken[number] += len(new)
+            self._declared |= declarations_of("\n".join(new))
+            for definition in new:
                 self._waiting.append(definition)
                 if sum(map(len, self._waiting)) >= _BATCH_SIZE:
                     self._submit(generated)

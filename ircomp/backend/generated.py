@@ -111,6 +111,8 @@ class Generated:
     declarations: dict[str, str] = field(default_factory=dict)
     weights: Weights = field(default_factory=Weights)
     errors: list[Error] = field(default_factory=lambda: list(map(Error, _RUNTIME_ERRORS)))
+    #: How much of ``weights`` is the functions' tables of steps.
+    table_bytes: int = 0
     buffers: int = 0
     counters: int = 0
     #: How many words ``ptr @rt.state(ptr context)`` has, which are zero at first.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -16,9 +16,11 @@ from ircomp.backend.batches import Batches, batches
 from ircomp.backend.generated import Generated
 from ircomp.backend.header import header, header_beside
 from ircomp.backend.linux.link import write_object, write_shared
+from ircomp.backend.linux.loader import LoadedCode, system_function
 from ircomp.backend.llvm import machine_code
 from ircomp.errors import Error
 from ircomp.runtime.description import Description
+from ircomp.runtime.elf import Elf
 from ircomp.runtime.library import Compiled, Image, require_host
 
 _HUGE_PAGE = 2 << 20
@@ -46,6 +48,13 @@ def check_output(output: Path) -> None:
     header_beside(output)
 
 
+def _check_imports(objects: Iterable[bytes]) -> None:
+    symbols = [symbol for code in objects for symbol in Elf(code).symbols()]
+    known = {"", "_GLOBAL_OFFSET_TABLE_", *(symbol.name for symbol in symbols if symbol.section)}
+    for name in dict.fromkeys(symbol.name for symbol in symbols if symbol.name not in known):
+        system_function(name)
+
+
 @contextmanager
 def _compiling(
     generated: Generated, description: Description, begun: Batches | None
@@ -67,12 +76,12 @@ def write_library(generated: Generated, output: Path, begun: Batches | None = No
             made_header.write_text(header(description, [v.target for v in generated.variants]))
             if output.suffix == ".o":
                 code = machine_code.object_code(assemble(generated, description), description.arch)
-                machine_code.imports([code])
+                _check_imports([code])
                 write_object(code, generated.weights, made)
             else:
                 with _compiling(generated, description, begun) as running:
                     write_shared(running.objects(), generated.weights, description.arch, made)
-                    machine_code.imports(list(running.objects()))
+                    _check_imports(running.objects())
             header_file = header_beside(output)
             made.replace(output)
             made_header.replace(header_file)
@@ -91,7 +100,7 @@ class _InProcess(Image):
             self._weights.write(weights)
         else:
             self._weights = weights
-        self._find = machine_code.load_objects(objects, description.arch)
+        self._find = LoadedCode(objects, description.arch).address
         pointer = ctypes.c_void_p.from_address(self._find(WEIGHTS_POINTER))
         pointer.value = np.frombuffer(self._weights, np.uint8).ctypes.data
 

@@ -75,7 +75,12 @@ def _try(
         timer = timeit.Timer(lambda: function(*inputs), program.reset)  # A cache would fill up.
         calls = max(_FEWEST_CALLS, min(1000, int(_SECONDS / timer.timeit(1))))
         seconds = min(timer.repeat(calls, 1))
-    return _Trial(inputs, _listed(signature, returned), seconds, generated.weights.size)
+    return _Trial(
+        inputs,
+        _listed(signature, returned),
+        seconds,
+        generated.weights.size - generated.table_bytes,
+    )
 
 
 def _precision_rows(signature: Signature, trials: dict[str, _Trial]) -> Iterator[list[str]]:

@@ -14,6 +14,8 @@ from ircomp.targets.instructions import Instruction
 THREADS = Leaf("threads")
 #: Each thread after the first brings this many tasks, so that a slow one holds the others up less.
 _TASKS_PER_THREAD = 4
+#: Instructions in the longest task, well under a millisecond's. A call is cancelled between tasks.
+_LONGEST_TASK = 1 << 20
 #: A block of K is a multiple of this, which is a multiple of every instruction's depth.
 DEPTH_UNIT = 8
 
@@ -58,7 +60,8 @@ def steps_per_task(steps: Size, work_per_step: Size, multiple: int, target: Targ
     """How to share a loop among threads, or None if one task should run all of it."""
     threads = _worth_sharing(steps * work_per_step, target)
     tasks = 1 + _TASKS_PER_THREAD * (threads - 1)
-    return None if threads == 1 else balanced(steps, steps, multiple, tasks)
+    most = _LONGEST_TASK // maximum(work_per_step, 1)
+    return None if threads == 1 else balanced(steps, most, multiple, tasks)
 
 
 @dataclass(frozen=True, slots=True)

@@ -45,7 +45,7 @@ def linear(w, rows="rows", dtype=np.float32):
 
 def compiled(model, precision, target="host", state=None):
     """The generated code, and the report on it."""
-    module = ircomp._prepared(model, None, state)
+    module = ircomp._prepared(model, None, state, None)
     options = Options(parse_target(target), precision=precision, poison_padding=True)
     generated, (lowered,) = pipeline.generate(module, options)
     return generated, report(lowered, options.target)

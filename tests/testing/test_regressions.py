@@ -133,7 +133,7 @@ def test_one_truncated_element_after_a_whole_vector_is_stored_at_its_own_width(w
     text = function("%r0 = arith.trunci %a : $A to $0", [a], [a.astype(narrow)])
     check(text, [a], [a.astype(narrow)])
     code = assembly(generate(ircomp.parse(text), Options(parse_target("x86-64-v4")))[0])
-    kernel = code.split("dispatch.0.0:")[1].split("retq")[0]
+    kernel = re.split(r"dispatch\.0\.\d+:", code)[1].split("retq")[0]
     stores = re.findall(r"(\w+)\t.*%[xyz]mm\d+, -?\d*\(", kernel)
     assert len(stores) == 2 and all(name.startswith("vpmov") for name in stores)
 

@@ -128,7 +128,9 @@ class Table:
         bases = self._bases(code, weights, frame)
         inputs = code.local("ptr", count=max((len(places) for _, places in self.rows), default=1))
         cursor = code.local("ptr")
+        generated, before = self.unit.generated, self.unit.generated.weights.size
         start = self.weight(np.array(words, np.int64), 64).offset
+        generated.table_bytes += generated.weights.size - before
         code.store(code.offset(weights, "i8", start), cursor)
 
         def next_word() -> Operand:

@@ -67,12 +67,20 @@ def write_shared(objects: Iterable[bytes], weights: Weights, arch: str, path: Pa
 
     The weights come first, so the objects may still be in the making while those are written.
     """
-    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o777)) as file:
-        _write_weights(weights, file, WEIGHTS_OFFSET)
-        linker = _Linker(MACHINES[arch])
-        for code in objects:
-            linker.add(Elf(code))
-        linker.link(max(weights.size, 1)).write(file)
+    try:
+        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o777)) as file:
+            _write_weights(weights, file, WEIGHTS_OFFSET)
+            linked(objects, arch, max(weights.size, 1)).write(file)
+    except Error:
+        path.unlink()
+        raise
+
+
+def linked(objects: Iterable[bytes], arch: str, weights_size: int) -> Layout:
+    linker = _Linker(MACHINES[arch])
+    for code in objects:
+        linker.add(Elf(code))
+    return linker.link(weights_size)
 
 
 def _write_weights(weights: Weights, file: BinaryIO, start: int) -> None:

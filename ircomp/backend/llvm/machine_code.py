@@ -3,19 +3,47 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+import os
+import threading
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
-from ircomp.errors import Error
-from ircomp.runtime.elf import Elf
-
 #: What the runtime is compiled for. Generated functions add their target's features.
 BASELINE_CPU = {"x86_64": "x86-64", "aarch64": "generic"}
+
+
+class _Users:
+    """The threads that are inside LLVM. A fork waits for them, or the child would find its locks
+    held for ever."""
+
+    def __init__(self) -> None:
+        self._count, self._changed = 0, threading.Condition(threading.Lock())
+        release = self._changed.release
+        os.register_at_fork(before=self._shut, after_in_parent=release, after_in_child=release)
+
+    def _shut(self) -> None:
+        self._changed.acquire()
+        self._changed.wait_for(lambda: self._count == 0)
+
+    def _add(self, number: int) -> None:
+        with self._changed:
+            self._count += number
+            self._changed.notify_all()
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        self._add(1)
+        try:
+            yield
+        finally:
+            self._add(-1)
+
+
+_USERS = _Users()
 
 
 def _unlocked(name: str) -> Any:
@@ -33,7 +61,8 @@ def _optimize(module: Any, machine: Any) -> None:
     passes.add_simplify_cfg_pass()
     passes.add_dead_code_elimination_pass()
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
-    _unlocked("LLVMPY_RunNewModulePassManager")(passes, module, builder)
+    with passes, builder:
+        _unlocked("LLVMPY_RunNewModulePassManager")(passes, module, builder)
 
 
 llvm.initialize_all_targets()
@@ -48,7 +77,7 @@ def _machine(arch: str) -> Any:
 @contextmanager
 def _optimized(text: str, arch: str) -> Iterator[tuple[Any, Any]]:
     """The module and its machine. The context takes the module's types and constants with it."""
-    with _machine(arch) as machine, llvm.create_context() as context:
+    with _USERS.entered(), _machine(arch) as machine, llvm.create_context() as context:
         layout = f'target triple = "{machine.triple}" target datalayout = "{machine.target_data}" '
         with llvm.parse_assembly(layout + text, context) as module:
             module.verify()  # An exception here is better than LLVM's abort later.
@@ -76,35 +105,3 @@ def object_code(text: str, arch: str) -> bytes:
         code = ctypes.string_at(start, size)
         ffi.lib.LLVMPY_DisposeMemoryBuffer(emitted)
     return code
-
-
-@cache
-def _system_libraries() -> list[ctypes.CDLL]:
-    return [ctypes.CDLL(name) for name in ("libm.so.6", "libpthread.so.0")]  # Both bring libc.
-
-
-def imports(objects: Sequence[bytes]) -> dict[str, int]:
-    """Where this process has the functions that the code calls and does not define. LLVM may have
-    added calls to its own support library, which is not linked."""
-    symbols = [symbol for code in objects for symbol in Elf(code).symbols()]
-    defined = {"", "_GLOBAL_OFFSET_TABLE_", *(symbol.name for symbol in symbols if symbol.section)}
-    addresses = {}
-    for name in dict.fromkeys(symbol.name for symbol in symbols if symbol.name not in defined):
-        found = [library[name] for library in _system_libraries() if hasattr(library, name)]
-        if not found:
-            raise Error(f"the compiled code would need {name}, which is not in libc or libm")
-        addresses[name] = ctypes.cast(found[0], ctypes.c_void_p).value or 0
-    return addresses
-
-
-def load_objects(objects: Sequence[bytes], arch: str) -> Callable[[str], int]:
-    """Load the code into this process. It stays as long as the result, which finds its symbols."""
-    # llvmlite's memory manager keeps the sections within reach of each other.
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(arch), use_lmm=True)
-    for name, address in imports(objects).items():
-        llvm.add_symbol(name, address)
-    for code in objects:
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    find: Callable[[str], int] = engine.get_global_value_address
-    return find
