@@ -30,6 +30,7 @@ from ircomp.passes.normalize import normalize
 from ircomp.passes.precision import lower_precision
 from ircomp.passes.scales import factor_scales
 from ircomp.passes.state_encodings import encode_state
+from ircomp.passes.tables import tabulate_loops
 from ircomp.passes.tile_and_fuse import apply_plans
 from ircomp.passes.views import fold_views
 from ircomp.plan.cost import Machine, choose_plans
@@ -76,6 +77,7 @@ TARGET_PASSES = [
         "materialize-encodings", "choose kernels, and pack for them", materialize_encodings
     ),
     _plain("evaluate-constants", "pack weights, and fold all that is constant", evaluate_constants),
+    _plain("tabulate-loops", "pack a stack of weights for all rounds of a loop", tabulate_loops),
     _plain("plan-memory", "give each tensor a buffer, by liveness", assign_buffers),
 ]
 PASSES = [*PORTABLE_PASSES, *TARGET_PASSES]

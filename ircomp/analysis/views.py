@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from ircomp.analysis import access
 from ircomp.analysis.bodies import is_copy, is_map
 from ircomp.ir import AffineMap, Op, Size, Value, affine, index
-from ircomp.ops.movement import AnyReshape, Index, Piece
+from ircomp.ops.movement import AnyReshape, ExtractSlice, Index, Piece
 from ircomp.ops.structured import generic_of
 
 
@@ -44,6 +44,17 @@ def as_map(at: Sequence[Size], point: Index) -> AffineMap | None:
     if not index.leaves(*at) <= set(dims):
         return None
     return AffineMap(len(point), tuple(index.substitute(size, dims) for size in at))
+
+
+def stack_of(value: Value) -> tuple[Value, Value] | None:
+    """If ``value`` is one whole entry along another tensor's first axis: that tensor, and which."""
+    op = value.owner
+    if op is None or not isinstance(op.kind, ExtractSlice) or not value.shape:
+        return None
+    stack, entry = op.operands[:2]
+    at = access.variables(value.shape)
+    is_whole = value.shape == (1, *stack.shape[1:])
+    return (stack, entry) if is_whole and op.kind.pull(op, at)[0].at[1:] == at[1:] else None
 
 
 def unshaped(value: Value) -> Value:

@@ -133,6 +133,12 @@ class _Lowerer(Rewriter):
         value.name = value.name or name
         return value
 
+    def _entry(self, stored: Value, weights: Weights) -> Value:
+        """Of a tensor that stands for a stack of weights, the part that is read."""
+        if weights.entry is None:
+            return stored
+        return Tensor(self, stored).slice(0, self[weights.entry].size, 1).value
+
     def _is_finite(self, weights: Weights | None) -> bool:
         """Weights with a NaN or an infinity have no scale, and stay as they are."""
         return not weights or bool(np.isfinite(_data(weights.value)).all())
@@ -179,7 +185,8 @@ class _Lowerer(Rewriter):
         element, zero = SCALAR_TYPES[f"i{bits}"], _NIBBLE_ZERO if bits == 4 else 0
         levels, scales = self._once((weights.value, axis, "groups"), search)
         stored = self._constant(levels, element, weights.value.name), self._constant(scales, BF16)
-        return self._with_rows(formula, stored[0], [axis + 1], stored[1])
+        own_levels, own_scales = (self._entry(x, weights) for x in stored)
+        return self._with_rows(formula, own_levels, [axis + 1], own_scales)
 
     # Activations
 
@@ -240,7 +247,7 @@ class _Lowerer(Rewriter):
         if scheme.activations is Activations.ROUNDED:
             factors = list(map(rounded, factors))
         if weights:
-            factors[weights.operand] = self._rounded_weights(weights.value)
+            factors[weights.operand] = self._entry(self._rounded_weights(weights.value), weights)
             maps[weights.operand] = weights.map
         return compute(self, factors, initial, maps, multiply_add())
 
@@ -267,10 +274,11 @@ class _Lowerer(Rewriter):
 
     def _integer_product(self, op: Op, scheme: Scheme) -> Value:
         """An integer contraction, and then the scales of its rows and columns."""
-        assert scheme.weights
-        (x, maps), initial = self._sides(op, scheme.weights), self[op.operands[2]]
+        weights = scheme.weights
+        assert weights
+        (x, maps), initial = self._sides(op, weights), self[op.operands[2]]
         x_axes, w_axes = (_summed_axes(map, LoopRoles.of(maps).k) for map in maps[:2])
-        levels, scales = self._channels(scheme.weights.value, w_axes)
+        levels, scales = self._channels(weights.value, w_axes)
         depth, is_bytes = levels.size // scales.size, scheme.activations is Activations.BYTES
         largest = 0 if is_bytes else min(_LARGEST_WORD, _LARGEST_SUM // (_LARGEST_BYTE * depth) - 1)
         x, *extremes = self._quantized(x, x_axes, largest)
@@ -286,14 +294,14 @@ class _Lowerer(Rewriter):
             return (total.to(F32) + _level(low, step) * column) * step * scale
 
         zeros, back = build.full(self, initial.shape, I32, 0), maps[2].inverse()
-        stored = self._constant(levels, I8, scheme.weights.value.name)
+        stored = self._entry(self._constant(levels, I8, weights.value.name), weights)
         sums = compute(self, [x, stored], zeros, maps, product)
         rows, columns = _without(maps[0], x_axes).after(back), _without(maps[1], w_axes).after(back)
         reads = [(sums, AffineMap.identity(len(sums.shape))), *((v, rows) for v in extremes)]
-        reads.append((self._constant(scales, F32), columns))
+        reads.append((self._entry(self._constant(scales, F32), weights), columns))
         if is_bytes:
             totals = levels.sum(tuple(w_axes), np.int32).astype(np.float32)
-            reads.append((lib.constant(self, totals, F32).value, columns))
+            reads.append((self._entry(lib.constant(self, totals, F32).value, weights), columns))
         return self._added(initial, reads, of_bytes if is_bytes else of_words)
 
     def _added(

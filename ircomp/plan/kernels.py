@@ -17,6 +17,7 @@ from ircomp.analysis.bodies import as_contraction
 from ircomp.analysis.quantized import scaled_factors
 from ircomp.analysis.ranges import Range, Ranges
 from ircomp.analysis.reuse import is_repeatable, largest_input, widens
+from ircomp.analysis.views import stack_of
 from ircomp.ir import (
     F16,
     F32,
@@ -71,7 +72,8 @@ def _stored_type(value: Value) -> ScalarType:
 
 def _has_small_pairs(value: Value, map: AffineMap, loop: int) -> bool:
     """Whether a constant keeps to ``LARGEST_PAIR`` along a loop."""
-    data = constant_of(value)
+    stack = stack_of(value) if map.positions[:1] != (loop,) else None
+    data = constant_of(stack[0] if stack else value)
     if data is None or loop not in map.positions or not map.is_projection:
         return False
     runs = np.moveaxis(data, map.positions.index(loop), 0)

@@ -13,7 +13,7 @@ from ircomp.analysis.bodies import as_contraction, has_windows, is_matrix_produc
 from ircomp.analysis.quantized import grouped_factor
 from ircomp.analysis.ranges import Ranges
 from ircomp.analysis.uses import constant_values
-from ircomp.analysis.views import as_map, views
+from ircomp.analysis.views import as_map, stack_of, views
 from ircomp.ir import BF16, F32, I8, I16, I32, AffineMap, Function, Op, ScalarType, Value
 from ircomp.ops.control import GlobalStore
 from ircomp.ops.movement import Piece
@@ -57,6 +57,8 @@ class Weights(NamedTuple):
     operand: int
     value: Value
     map: AffineMap
+    #: If the tensor is a stack of factors along its first axis, the index of the one that is read.
+    entry: Value | None = None
 
 
 class Scheme(NamedTuple):
@@ -64,6 +66,19 @@ class Scheme(NamedTuple):
     #: None if no factor is constant, or if it comes quantized.
     weights: Weights | None = None
     bits: int = 0
+
+
+def _is_fixed(value: Value, constants: set[Value]) -> bool:
+    """A slice of a constant is not, if only the run knows where it starts."""
+    pending, seen = [value], {value}
+    while pending:
+        value = pending.pop()
+        if not value.is_literal and value not in constants:
+            return False
+        sources = set(value.owner.inputs) - seen if value.owner and not value.is_literal else set()
+        pending += sources
+        seen |= sources
+    return True
 
 
 def _weights(op: Op, constants: set[Value]) -> Weights | None:
@@ -78,7 +93,13 @@ def _weights(op: Op, constants: set[Value]) -> Weights | None:
     if direct and direct.covers(last.value.shape) and direct.used == map.used:
         value, map = last.value, direct
     is_static = all(isinstance(n, int) for n in value.shape)
-    return Weights(number, value, map) if is_static and map.covers(value.shape) else None
+    if not is_static or not map.covers(value.shape):
+        return None
+    if _is_fixed(value, constants):
+        return Weights(number, value, map)
+    stack, entry = stack_of(value) or (value, None)
+    is_stack = _is_fixed(stack, constants) and map.results[0] == 0
+    return Weights(number, stack, map, entry) if is_stack else None
 
 
 def _comes_quantized(value: Value, depth: int = 8) -> bool:

@@ -194,19 +194,23 @@ def add_product(bias: Tensor, x: Tensor, y: Tensor, *, beta: Number, alpha: Numb
 def grouped_product(
     x: Tensor, weights: Tensor, ends: Tensor | None, bias: Tensor | None = None, _dtype: Any = None
 ) -> Tensor:
-    """Each run of rows has a matrix of its own, as in a mixture of experts. The products are
-    written out, so that each matrix is a constant that can be packed."""
+    """Each run of rows has a matrix of its own, as in a mixture of experts."""
     require(bias is None and weights.rank == 3, "it must have a stack of matrices, and no bias")
     if ends is None:
         return lib.matmul(x, weights)
     require(x.rank == 2, "only the rows of a matrix can be grouped")
-    y = lib.full(x.b, [x.shape[0], weights.shape[2]], x.element, 0)
-    start: Size = 0
-    for n, term_of_end in enumerate(lib.scalars_of(ends)):
-        end = lib.size_of(term_of_end.cast(I64))
-        build.check(x.b, Requirement.at_most(start, end, "the groups are out of order"))
-        build.check(x.b, Requirement.at_most(end, x.shape[0], "a group ends beyond the rows"))
-        rows = x.slice(0, start, lib.as_extent(x.b, end - start))
-        product = lib.matmul(rows, weights.slice(0, n, 1).reshape(weights.shape[1:]))
-        y, start = y.with_window([start, 0], product.to(y.element)), end
-    return y
+    b = x.b
+    build.assert_equal(b, ends.shape[0], weights.shape[0], "expected an end for each matrix")
+
+    def one_group(number: Term, first: Term, y: Tensor) -> list[Term | Tensor]:
+        last = ends.at(number).cast(first.type)
+        start, end = lib.size_of(first), lib.size_of(last)
+        build.check(b, Requirement.at_most(start, end, "the groups are out of order"))
+        build.check(b, Requirement.at_most(end, x.shape[0], "a group ends beyond the rows"))
+        rows = x.slice(0, start, lib.as_extent(b, end - start))
+        matrix = weights.slice(0, lib.size_of(number), 1).reshape(weights.shape[1:])
+        return [last, y.with_window([start, 0], lib.matmul(rows, matrix))]
+
+    zeros = lib.full(b, [x.shape[0], weights.shape[2]], x.element, 0)
+    product: Tensor = lib.repeat(weights.shape[0], [lib.size_term(b, 0), zeros], one_group)[1]
+    return product

@@ -1,0 +1,152 @@
+"""Evaluate for all rounds of a loop what depends only on constants and on its counter.
+
+A loop over a stack of weights, such as those of experts, would otherwise quantize and pack a slice
+in each round of each call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ircomp.analysis.access import volume
+from ircomp.analysis.bodies import as_contraction, combiner, is_reduction
+from ircomp.errors import Error
+from ircomp.interp.machine import Machine
+from ircomp.ir import INDEX, Array, Function, Module, Op, TensorType, Value
+from ircomp.ir.types import static_shape
+from ircomp.ops import build
+from ircomp.ops.control import Dispatch, For
+from ircomp.ops.movement import AnyReshape
+from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.scalar import AffineApply, Constant, Scalar, constant_of
+
+#: With fewer elements a round, the interpreter's steps cost more than the table saves.
+_SMALLEST_ROW = 256
+#: A table may have so many times the elements of its constants, since tiles are padded.
+_GROWTH = 4
+
+
+def _is_cheap(op: Op) -> bool:
+    """Whether the interpreter's work is in proportion to the data."""
+    if not is_reduction(op):
+        return True
+    return not as_contraction(op) and all(combiner(op, n) for n in range(len(op.results)))
+
+
+def _can_evaluate(op: Op) -> bool:
+    if op.has_effect or not all(isinstance(n, int) for value in op.results for n in value.shape):
+        return False
+    if isinstance(op.kind, Dispatch):
+        return all(map(_is_cheap, op.regions[0].ops))
+    return isinstance(op.kind, AnyReshape | Scalar | AffineApply)
+
+
+def _evaluable_ops(loop: Op) -> list[Op]:
+    (body,) = loop.regions
+    known, found = {body.args[0]}, []
+    for op in filter(_can_evaluate, body.ops):
+        if all(v in known or v.is_literal or isinstance(v.kind, Constant) for v in op.inputs):
+            found.append(op)
+            known.update(op.results)
+    return found
+
+
+def _feeding(value: Value, ops: Sequence[Op]) -> list[Op]:
+    needed, found = {value}, []
+    for op in reversed(ops):
+        if not needed.isdisjoint(op.results):
+            found.append(op)
+            needed.update(op.inputs)
+    return found[::-1]
+
+
+def _constants(ops: Sequence[Op]) -> dict[Value, Array]:
+    data = {value: constant_of(value) for op in ops for value in op.inputs}
+    return {value: array for value, array in data.items() if array is not None}
+
+
+def _is_worth_a_table(value: Value, ops: Sequence[Op], rounds: int) -> bool:
+    feeding, row = _feeding(value, ops), volume(value.shape)
+    sources = sum(data.size for data in _constants(feeding).values())
+    is_work = any(isinstance(op.kind, Dispatch) for op in feeding)
+    return is_work and sources >= _SMALLEST_ROW * rounds and row * rounds <= _GROWTH * sources
+
+
+def _tables(loop: Op) -> dict[Value, Array]:
+    """For tensors that the body's other dispatches read, what they hold in each round."""
+    (body,), (low, rounds, step) = loop.regions, (value.size for value in loop.operands[:3])
+    counter = body.args[0]
+    if (low, step) != (0, 1) or not isinstance(rounds, int) or rounds < 1:
+        return {}
+    ops = _evaluable_ops(loop) if counter.type is INDEX else []
+    read = (
+        v for op in body.ops if isinstance(op.kind, Dispatch) and op not in ops for v in op.inputs
+    )
+    wanted = [v for v in dict.fromkeys(read) if v.is_tensor and _is_worth_a_table(v, ops, rounds)]
+    needed = {op for value in wanted for op in _feeding(value, ops)}
+    machine = Machine()
+    machine.values.update(_constants(ops))
+    tables = {v: np.empty((rounds, *static_shape(v.tensor)), v.element.dtype) for v in wanted}
+    for number in range(rounds if wanted else 0):
+        machine.values[counter] = np.asarray(number, np.int64)
+        changed = {counter}
+        try:
+            for op in filter(needed.__contains__, ops):
+                _step(machine, op, changed)
+        except Error:
+            return {}  # A slice out of range is an error of each call, not of compiling.
+        for value, table in tables.items():
+            table[number] = machine[value]
+    return tables
+
+
+def _step(machine: Machine, op: Op, changed: set[Value]) -> None:
+    """What is the same in each round, such as a view of the whole stack, is computed once."""
+    if isinstance(op.kind, Dispatch):
+        (body,) = op.regions
+        for inner in body.ops:
+            _step(machine, inner, changed)
+        machine.values.update(zip(op.results, map(machine.__getitem__, body.results)))
+    elif changed.isdisjoint(op.inputs) and op.results[0] in machine.values:
+        return
+    else:
+        machine.step(op)
+    if not changed.isdisjoint(op.inputs):
+        changed.update(op.results)
+
+
+class _Tabulator(Rewriter):
+    def function(self, function: Function) -> Function:
+        #: For a tensor in a loop: its table, and the loop's counter.
+        self.tables: dict[Value, tuple[Value, Value]] = {}
+        self.found = {op: _tables(op) for op in function.body.walk() if isinstance(op.kind, For)}
+        return super().function(function) if any(self.found.values()) else function
+
+    def _row(self, value: Value) -> Value:
+        table, counter = self.tables[value]
+        # The remainder changes nothing, but proves to a kernel that the row is inside the table.
+        offsets = [self[counter].size % table.shape[0], *[0] * len(value.shape)]
+        row = build.extract_slice(self, table, offsets, [1, *value.shape])
+        return build.reshape(self, row, value.shape)
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        for value, data in self.found.get(op, {}).items():
+            table = self.value(Constant(TensorType(data.shape, value.element), data))
+            self.tables[value] = table, op.regions[0].args[0]
+        if not isinstance(op.kind, Dispatch):
+            return self.copy(op)
+        outer = {value: self[value] for value in op.captures if value in self.tables}
+
+        def inside() -> list[Value]:
+            self.mapping.update({value: self._row(value) for value in outer})
+            return self.copier().body(op.regions[0], [])
+
+        results = build.dispatch(self, inside, op.kind)
+        self.mapping.update(outer)
+        return results
+
+
+def tabulate_loops(module: Module) -> Module:
+    return _Tabulator().module(module)
