@@ -121,3 +121,7 @@ class Generated:
     has_state: bool = False
     #: Called whenever a variant has one more definition.
     on_definition: Callable[[Generated], None] | None = None
+
+    @property
+    def constant_bytes(self) -> int:
+        return self.weights.size - self.table_bytes

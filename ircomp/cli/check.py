@@ -79,7 +79,7 @@ def _try(
         inputs,
         _listed(signature, returned),
         seconds,
-        generated.weights.size - generated.table_bytes,
+        generated.constant_bytes,
     )
 
 

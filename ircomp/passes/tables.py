@@ -19,7 +19,7 @@ from ircomp.ir.types import static_shape
 from ircomp.ops import build
 from ircomp.ops.control import Dispatch, For
 from ircomp.ops.movement import AnyReshape
-from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.scalar import AffineApply, Constant, Scalar, constant_of
 
 #: With fewer elements a round, the interpreter's steps cost more than the table saves.
@@ -117,7 +117,7 @@ def _step(machine: Machine, op: Op, changed: set[Value]) -> None:
         changed.update(op.results)
 
 
-class _Tabulator(Rewriter):
+class _Tabulator(TensorRewriter):
     def function(self, function: Function) -> Function:
         #: For a tensor in a loop: its table, and the loop's counter.
         self.tables: dict[Value, tuple[Value, Value]] = {}

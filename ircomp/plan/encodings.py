@@ -46,7 +46,7 @@ def _fills_panels(dispatch: Op) -> bool:
     return is_product and not has_windows(reductions[0])
 
 
-def plan_hoisting(block: Block, constants: set[Value]) -> dict[Op, list[Op]]:
+def plan_hoisting(block: Block, constants: frozenset[Value]) -> dict[Op, list[Op]]:
     """The ``set_encoding`` ops that leave the block's dispatches, each with the ops that feed it.
 
     One stays if nothing else could take it over or share it, since a panel costs no memory.

@@ -43,7 +43,7 @@ def _is_convolution(op: Op | None) -> bool:
 
 
 class _Fusion(Grouping):
-    def __init__(self, block: Block, constants: set[Value]) -> None:
+    def __init__(self, block: Block, constants: frozenset[Value]) -> None:
         super().__init__(block)
         self.constants = constants
         self.overwriter = next_overwrites(block)
@@ -278,7 +278,7 @@ def stages_refusal(ops: Sequence[Op], results: Sequence[Value]) -> str:
     return "" if cost.stays_cached(footprint) else "its results would not stay in cache"
 
 
-def plan_groups(block: Block, constants: set[Value]) -> list[Group]:
+def plan_groups(block: Block, constants: frozenset[Value]) -> list[Group]:
     """The dispatches of one block. ``constants`` are the values that are the same in every call."""
     fusion = _Fusion(block, constants)
     for op in filter(is_matrix_product, block.ops):

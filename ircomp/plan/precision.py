@@ -68,7 +68,7 @@ class Scheme(NamedTuple):
     bits: int = 0
 
 
-def _is_fixed(value: Value, constants: set[Value]) -> bool:
+def _is_fixed(value: Value, constants: frozenset[Value]) -> bool:
     """A slice of a constant is not, if only the run knows where it starts."""
     pending, seen = [value], {value}
     while pending:
@@ -81,7 +81,7 @@ def _is_fixed(value: Value, constants: set[Value]) -> bool:
     return True
 
 
-def _weights(op: Op, constants: set[Value]) -> Weights | None:
+def _weights(op: Op, constants: frozenset[Value]) -> Weights | None:
     """A constant is taken where it is defined, so that all its uses share one converted copy."""
     numbers = [number for number in (1, 0) if op.operands[number] in constants]
     if len(numbers) != 1:
@@ -130,7 +130,9 @@ class PrecisionPlan:
         self.precision, self.target = options.precision, options.target
         self.constants, ops = constant_values(function.body), list(function.body.walk())
         #: Such a model feeds on its own errors, and waits for its weights more than it computes.
-        self.has_state = any(isinstance(op.kind, GlobalStore) for op in ops)
+        self.has_state = any(
+            isinstance(x.kind, GlobalStore) and x.operands[0].is_tensor for x in ops
+        )
         sizes = Counter(
             {op.result: volume(op.result.shape) for op in ops if isinstance(op.kind, Constant)}
         )

@@ -158,7 +158,7 @@ def test_nibbles_are_stored_two_to_a_byte_and_never_widened_in_memory(group, res
     assert [w.element.name for w in weights(module)].count("i4") == len(dispatches(module)) == 1
     nibbles, scales = 64 * 3 * (group + group // 8), 2 * 64 * 3 * 4
     generated = s.run_compiled()
-    assert generated.weights.size - generated.table_bytes <= nibbles // 2 + scales + 128
+    assert generated.constant_bytes <= nibbles // 2 + scales + 128
 
 
 def test_a_broadcast_of_dynamic_size_stays_in_the_dispatch():

@@ -74,7 +74,7 @@ def test_a_matmul_stays_within_its_bound(precision, depth, columns):
 @pytest.mark.parametrize(("precision", "most"), [("bf16", 0.51), ("int8", 0.27), ("int4", 0.15)])
 def test_the_weights_shrink(precision, most):
     w = normal(256, 128)
-    assert compiled(linear(w), precision)[0].weights.size < most * w.nbytes
+    assert compiled(linear(w), precision)[0].constant_bytes < most * w.nbytes
 
 
 @pytest.mark.parametrize("precision", LOSSY)
@@ -193,7 +193,7 @@ def language_model():
 @pytest.mark.parametrize("state", [None, {"past": "present"}])
 def test_a_tied_embedding_is_stored_once(precision, most, state):
     model, inputs = language_model()
-    assert compiled(model, precision, state=state)[0].weights.size < most * 4 * (512 + 64) * 64
+    assert compiled(model, precision, state=state)[0].constant_bytes < most * 4 * (512 + 64) * 64
     function = ircomp.compile(model, precision=precision, state=state)["main"]
     found = function(inputs["ids"]) if state else function(**inputs)[0]
     assert 1e-4 < error(found, by_reference(model, inputs)[0]) < BOUNDS[precision]
