@@ -19,6 +19,7 @@ from ircomp.frontends.torch import (  # noqa: F401  (each registers its readers)
     read_strided,
     read_windows,
 )
+from ircomp.frontends.torch.exports import export_of
 from ircomp.frontends.torch.files import load_program
 from ircomp.frontends.torch.program import read_program
 from ircomp.ir import Module
@@ -27,5 +28,5 @@ from ircomp.ir import Module
 def read(source: str | os.PathLike[str] | ExportedProgram, dims: Mapping[str, int]) -> Module:
     """``dims`` fixes dynamic dims of the inputs, by name."""
     if isinstance(source, ExportedProgram):
-        return read_program(source, "<model>", dims)
+        return read_program(export_of(source), "<model>", dims)
     return read_program(load_program(source), os.fspath(source), dims)

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
-from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 from torch.utils import _pytree as pytree
 
-from ircomp.frontends.torch.program import input_names
+from ircomp.frontends.torch.exports import Export
 from ircomp.frontends.torch.tensors import array_of, tensor_of
 from ircomp.ir import Array
 
@@ -19,15 +18,16 @@ def _array(x: object) -> Array:
     return array_of(x) if isinstance(x, torch.Tensor) else np.asarray(x)
 
 
-def example_inputs(program: ExportedProgram) -> dict[str, Array]:
+def example_inputs(export: Export) -> dict[str, Array]:
     """Those that it was exported with, if they were kept."""
-    leaves = pytree.tree_leaves(program.example_inputs) if program.example_inputs else []
-    return {name: _array(x) for name, x in zip(input_names(program), leaves)}
+    leaves = pytree.tree_leaves(export.examples() or ())
+    return {name: _array(x) for name, x in zip(export.inputs, leaves)}
 
 
-def run(program: ExportedProgram, feeds: Mapping[str, Array]) -> list[Array]:
+def run(export: Export, feeds: Mapping[str, Array]) -> list[Array]:
     """It may write to the program's buffers."""
-    held, names, inputs = program.state_dict | program.constants, iter(input_names(program)), []
+    program = export.program
+    held, names, inputs = program.state_dict | program.constants, iter(export.inputs), []
     for spec in program.graph_signature.input_specs:
         if spec.kind != InputKind.USER_INPUT:
             inputs.append(held.get(spec.target))

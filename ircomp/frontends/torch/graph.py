@@ -52,14 +52,14 @@ def draws_random_numbers(module: fx.GraphModule) -> bool:
     return any(name_of(node.target).startswith("aten.rand") for node in _nodes(module))
 
 
-def refuse(uses: Sequence[tuple[str, str]], why: str) -> None:
+def refuse(uses: Sequence[tuple[str, str]]) -> None:
     """Each use is an op's name and a place."""
     counts, first = Counter(name for name, _ in uses), dict(reversed(uses))
     lines = [
         f"\n  {name}: {counts[name]} of them, first at {first[name]}" for name in sorted(counts)
     ]
     if uses:
-        raise Unsupported(f"these ops are not supported{why}:{''.join(lines)}")
+        raise Unsupported(f"these ops are not supported:{''.join(lines)}")
 
 
 def survey(module: fx.GraphModule) -> None:
@@ -72,7 +72,7 @@ def survey(module: fx.GraphModule) -> None:
         for node in _nodes(module)
         if node.target is not operator.getitem and not reader_of(node.target)
     ]
-    refuse(uses, "")
+    refuse(uses)
 
 
 @cache

@@ -1,8 +1,14 @@
 """Exported programs: names, dynamic dims, state, control flow, files and refusals."""
 
+import collections
+import dataclasses
 import inspect
+import io
+import json
+import os
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -158,6 +164,138 @@ def test_files(tmp_path):
     ):
         outcome = command("opt", tmp_path / f"{name}.pt2")
         assert outcome.status == 1 and problem in outcome.err
+
+
+@dataclasses.dataclass
+class Batch:
+    target: torch.Tensor
+
+
+def test_containers_and_shared_weights_in_a_file(tmp_path):
+    Pair = collections.namedtuple("Pair", "low high")
+    torch.export.register_dataclass(Batch, serialized_type_name="tests.Batch")
+    torch.utils._pytree._register_namedtuple(Pair, serialized_type_name="tests.Pair")
+
+    def forward(self, batch, mode, *, extra):
+        x = batch.target * 2 if len(extra["a-b"]) > 3 else batch.target
+        return Pair(self.parts["a b"](x) + self.row, extra["a-b"].clamp(min=-torch.inf))
+
+    dense = nn.Linear(3, 3)
+    model = model_of(forward, parts=nn.ModuleDict({"a b": dense}), row=dense.weight.detach()[:, 1])
+    given, extra = (Batch(torch.randn(2, 3)), "it's"), {"a-b": torch.randn(5)}
+    shapes = [[None], None, {"a-b": [Dim.AUTO]}]
+    program = export(model, given, {"extra": extra}, dynamic_shapes=shapes)
+    main = ircomp.interpret(saved(program, tmp_path))["main"]
+    found = main(**{"batch_target": given[0].target, "extra_a-b": extra["a-b"]})
+    for name, expected in model(*given, extra=extra)._asdict().items():
+        assert_close(found[name], expected)
+    with pytest.raises(ircomp.Error):
+        main(given[0].target, torch.ones(3))
+
+
+@pytest.fixture(scope="module")
+def entries():
+    """Of a sound file."""
+    model = model_of(lambda self, x: self.dense(x).sin(), dense=nn.Linear(2, 2))
+    file = io.BytesIO()
+    torch.export.save(export(model, (torch.ones(3, 2),), dynamic_shapes=([Dim.AUTO, None],)), file)
+    with zipfile.ZipFile(file) as archive:
+        return {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+
+
+def with_code(entries, place, marker):
+    """The entries, with something in ``place`` that would make the folder ``marker``."""
+
+    class MakesMarker:
+        def __reduce__(self):
+            return os.mkdir, (str(marker),)
+
+    code, pickled = f"__import__('os').mkdir({str(marker)!r})", io.BytesIO()
+    torch.save({"x": MakesMarker()}, pickled)
+    entries, model = dict(entries), json.loads(entries["models/model.json"])
+    module, config = model["graph_module"], "data/weights/model_weights_config.json"
+    signature, node = module["module_call_graph"][0]["signature"], module["graph"]["nodes"][-1]
+    path = [{"name": "", "arg": {"as_string": str(marker)}, "kind": 1}]
+    match place:
+        case "examples":
+            entries["data/sample_inputs/model.pt"] = pickled.getvalue()
+        case "older weights":
+            entries["data/weights/model.pt"] = pickled.getvalue()
+        case "weight":
+            entries["data/weights/weight_0"] = pickled.getvalue()
+            entries[config] = entries[config].replace(b'pickle": false', b'pickle": true')
+        case "size" | "text in a size":
+            size = module["graph"]["tensor_values"]["x"]["sizes"][0]["as_expr"]
+            size["expr_str"] = code if place == "size" else f"Max({code!r}, 1)"
+        case "guard":
+            model["guards_code"] = [code]
+        case "function":
+            node.update(target="torch.os.mkdir", inputs=path)
+        case "op":
+            node.update(target="torch.ops.aten.from_file.default", inputs=path)
+        case "node's name":
+            node["name"] = f"y = {code}; z"
+        case "weight's name":
+            module["signature"]["input_specs"][0]["parameter"]["parameter_name"] = f'a"+{code}+"'
+        case "argument's name":
+            signature["forward_arg_names"] = [f"x={code}"]
+        case "container":
+            (marker.parent / "makes_marker.py").write_text(code)
+            context = json.dumps({"__enum__": True, "fqn": "makes_marker:A", "name": "a"})
+            spec = json.loads(signature["in_spec"])
+            spec[1]["context"] = context
+            signature["in_spec"] = json.dumps(spec)
+    return entries | {"models/model.json": json.dumps(model)}
+
+
+#: With the refusal, where the model cannot do without that part.
+PLACES_FOR_CODE = {
+    "examples": None, "argument's name": None, "container": None,
+    "older weights": "weights are pickled", "weight": "'dense.weight' is a pickled object",
+    "size": "is not arithmetic", "text in a size": "is not arithmetic", "guard": "it uses mkdir",
+    "function": "torch.os.mkdir: 1 of them", "op": "aten.from_file.default: 1 of them",
+    "node's name": "is not a name", "weight's name": "is not the name of a weight",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("place", PLACES_FOR_CODE)
+def test_no_code_in_a_file_is_run(place, entries, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    marker, path = tmp_path / "marker", tmp_path / "model.ir"
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in with_code(entries, place, marker).items():
+            archive.writestr(f"model/{name}", data)
+    if refusal := PLACES_FOR_CODE[place]:
+        with pytest.raises(ircomp.Error, match=refusal):
+            ircomp.read(path)
+    elif place == "examples":
+        assert "agrees" in output("check", path)
+    else:
+        assert ircomp.interpret(path)["main"](torch.ones(4, 2)).shape == (4, 2)
+    assert not marker.exists()
+
+
+def test_autocast_inside_a_model_counts_and_around_the_compiler_does_not():
+    def forward(self, x):
+        with torch.autocast("cpu"):
+            narrow = torch.einsum("ij,jk->ik", x @ x, x)
+        return narrow.float(), x @ x, self.dense(x)
+
+    model, x = model_of(forward, dense=nn.Linear(3, 3)), torch.randn(3, 3)
+    program = export(model, (x,))
+    with torch.autocast("cpu"):
+        main = ircomp.interpret(program)["main"]
+    for found, expected in zip(main(x), model(x), strict=True):
+        assert_close(found, expected)
+
+
+def test_an_exception_in_a_reader_is_no_refusal(monkeypatch):
+    from ircomp.frontends.torch.readers import READERS
+
+    monkeypatch.setitem(READERS, "sin", lambda x: x.shape[7])
+    with pytest.raises(IndexError) as fault:
+        ircomp.read(export(model_of(lambda self, x: x.sin()), (torch.ones(2),)))
+    assert "fault of ircomp" in fault.value.__notes__[0] and "aten.sin" in fault.value.__notes__[0]
 
 
 def test_pytorch_is_optional():
