@@ -3,6 +3,9 @@
 A hidden score is hugely negative, so it changes neither the maximum nor, after ``exp``, any sum.
 The mask is not known by its shape or name: the compiled code looks for the first and the last key
 that it lets through. That serves causal, sliding and padding masks, and caches of a fixed size.
+
+A weight of zero times a NaN is still NaN, and a huge score may outweigh its mask. So the factors
+that could bring those about are looked over first, and nothing is skipped unless all are moderate.
 """
 
 from __future__ import annotations
@@ -26,12 +29,15 @@ from ircomp.loops.reduction import converted, in_lanes
 from ircomp.loops.work import Body
 from ircomp.ops.movement import Index, Piece
 from ircomp.ops.scalar import Scalar, constant_of
+from ircomp.ops.structured import generic_of
 from ircomp.plan.schedule import Schedule, Stage, plain_index
 from ircomp.plan.vectors import Axis
 from ircomp.targets import Options, Target
 
 #: A mask hides what it adds this much to, or less. Scaled by the second number, that still holds.
 HIDING, _SMALLEST_SCALE = -1e30, 1e-6
+#: Products of factors up to this size stay far from that, even when summed and scaled.
+_MODERATE = 1e10
 #: Keys are skipped so many at a time, and only where there are more than the second number.
 _UNIT, _FEWEST_KEYS = 16, 64
 
@@ -78,7 +84,13 @@ def _may_hide(added: Node) -> bool:
     data = (
         constant_of(added.buffer.value) if isinstance(added, Load) and added.buffer.value else None
     )
-    return data is None or bool((data.astype(np.float64) <= HIDING).any())
+    return data is None or not (np.abs(data.astype(np.float64)) <= _MODERATE).all()
+
+
+def _exceeds(node: Node, limit: float) -> Node:
+    """NaN does too."""
+    sides = converted(node, F32), nodes.number(F32, limit)
+    return Apply(I1, Scalar("arith.cmpf", predicate="ugt"), sides)
 
 
 def _negated(condition: Node) -> Node:
@@ -95,6 +107,11 @@ class _Scores:
         self.maxima: set[Node] = set()
         #: What stands for the result of each reduction along the keys.
         self.totals: set[Node] = set()
+        #: The masks that are added, and what the weights of the keys are multiplied with.
+        self.added: dict[Hashable, Node] = {}
+        self.weighed: dict[Hashable, Node] = {}
+        #: Whether the scores can undo a mask, as they cannot one that selects minus infinity.
+        self.may_outweigh = False
 
         def score(at: Index, guard: nodes.Bounds) -> Node:
             place = plain_index(first.op, first.unpack, Piece(first.op.result, at))
@@ -119,6 +136,7 @@ class _Scores:
     def _chosen(self, condition: Node, first: Node, second: Node) -> _Hidden | None:
         for kept, other, seen in (first, second, condition), (second, first, _negated(condition)):
             if _hides(other) and self._is_given(condition):
+                self.may_outweigh |= isinstance(other, Const) and float(other.data) > -math.inf
                 return self._masked(kept, seen)
             if isinstance(other, Const) and other.is_zero:
                 return self._only(_Becomes.ZERO, kept)
@@ -133,8 +151,16 @@ class _Scores:
             return None
         if self.key not in nodes.dependencies(other) or not _may_hide(other):
             return self._only(_Becomes.VERY_NEGATIVE, scores)
-        sides = converted(other, F32), nodes.number(F32, HIDING)
-        return self._masked(scores, Apply(I1, Scalar("arith.cmpf", predicate="ugt"), sides))
+        self.added[_fingerprint(other)], self.may_outweigh = other, True
+        return self._masked(scores, _exceeds(other, HIDING))
+
+    def _multiplied(self, weight: Node, factor: Node) -> _Hidden | None:
+        """A factor that is the same for all keys does to those seen what it would to the others."""
+        found = self._only(_Becomes.ZERO, weight)
+        if not found or self.key not in nodes.dependencies(factor):
+            return found
+        self.weighed[_fingerprint(factor)] = factor
+        return found if self._is_given(factor) else None
 
     def hidden(self, node: Node) -> _Hidden | None:
         if isinstance(node, Guarded):
@@ -157,7 +183,9 @@ class _Scores:
                 return found and found._replace(becomes=_Becomes.ZERO)
             case "arith.mulf" if isinstance(x := others[0], Const) and x.data >= _SMALLEST_SCALE:
                 return self.hidden(first)
-            case "arith.mulf" | "arith.divf":
+            case "arith.mulf":
+                return self._multiplied(first, others[0])
+            case "arith.divf" if self.key not in nodes.dependencies(others[0]):
                 return self._only(_Becomes.ZERO, first)
             case "arith.extf" | "arith.truncf":
                 return self.hidden(first)
@@ -222,7 +250,15 @@ class SeenKeys:
         return next((self._part(leaf, 1) for leaf in stage.free.values()), None)
 
 
-def _search(seen: Node, key: Leaf, rows: Axis, unit: int, target: Target) -> SeenKeys:
+def _varies(node: Node, axis: Axis) -> bool:
+    return not nodes.dependencies(node).isdisjoint((axis.leaf, *axis.aliases))
+
+
+def _as_index(node: Node) -> Node:
+    return converted(node, INDEX, unsigned=True)
+
+
+def _search(seen: Node, key: Leaf, rows: Axis, target: Target) -> tuple[Body, Leaf, Leaf]:
     """Counts the keys up to the last one that is seen, and from the first one on. A row that sees
     none needs them all, since it may weigh them evenly."""
 
@@ -236,15 +272,56 @@ def _search(seen: Node, key: Leaf, rows: Axis, unit: int, target: Target) -> See
     most = [Variable(I32) for _ in terms]
     update = nodes.Update(most, [nodes.apply("arith.maxsi", *pair) for pair in zip(most, needed)])
     row: Body = [in_lanes("arith.maxsi", terms, [Axis.over(key)], target), update]
-    varies = not nodes.dependencies(seen).isdisjoint((rows.leaf, *rows.aliases))
-    search = nodes.Reduce(most, [zero, zero], nests.wrap([rows] if varies else [], row))
-    (up_to, from_on, end), first = map(Leaf, ("up_to_last", "from_first", "end")), Start("first")
-    named = [
-        *zip((up_to, from_on), (nodes.apply("arith.index_cast", n, to=INDEX) for n in most)),
-        (first, Position(INDEX, (key.count - from_on.expr) // unit)),
-        (end, Position(INDEX, index.ceildiv(up_to.expr, unit))),
+    search = nodes.Reduce(
+        most, [zero, zero], nests.wrap([rows] if _varies(seen, rows) else [], row)
+    )
+    up_to, from_on = Leaf("up_to_last"), Leaf("from_first")
+    return [search, *map(Let, (up_to, from_on), map(_as_index, most))], up_to, from_on
+
+
+def _look_over(
+    factor: Node, units: Axis, axes: Sequence[Axis], largest: Variable, target: Target
+) -> Body:
+    """Update ``largest``, which holds the bits of a magnitude. Those of NaN are the highest."""
+    if factor.type.kind != "float":
+        return []
+    magnitude = nodes.apply("math.absf", converted(factor, F32))
+    bits, own = nodes.apply("arith.bitcast", magnitude, to=I32), Variable(I32)
+    loops = [axis for axis in axes if _varies(factor, axis)] or [Axis.over(Leaf("once", 1))]
+    _, order = nests.workload([nodes.Update([own], [bits])], target).best(loops)
+    outer = [units] if any(not index.leaves(x.low).isdisjoint(units.aliases) for x in loops) else []
+    update = nodes.Update([largest], [nodes.apply("arith.maxsi", largest, own)])
+    return [in_lanes("arith.maxsi", {own: bits}, [*outer, *order], target), update]
+
+
+def _skipping(seen: Node, scores: _Scores, plan: Schedule, rows: Axis, target: Target) -> SeenKeys:
+    (product, *later), key, largest = (*plan.stages, plan.root), scores.key, Variable(I32)
+    unit = math.lcm(_UNIT, *map(_keys_per_step, later))
+    search, up_to, from_on = _search(seen, key, rows, target)
+    first, end = (key.count - from_on.expr) // unit, index.ceildiv(up_to.expr, unit)
+    count = index.ceildiv(key.count, unit)
+    step, part = Leaf("step"), Leaf("unit", count)
+    keys = Axis.over(key).part(part.expr * unit, unit)
+    past_the_seen = step.expr + index.clamp(step.expr + 1 - first, 1) * (end - first)
+    skipped = Axis(step, 0, count - (end - first), {part: past_the_seen})
+    columns = [Axis.over(leaf) for leaf in plan.root.free.values() if leaf not in plan.shared]
+    checks: Body = []
+    for factor in scores.weighed.values():
+        checks += _look_over(factor, skipped, [rows, keys, *columns], largest, target)
+    if scores.may_outweigh:
+        every = Axis(step, 0, count, {part: step.expr})
+        axes = [rows, keys, *map(Axis.over, product.summed)]
+        for operand, reads in zip(product.op.operands[:2], generic_of(product.op).maps):
+            factor = scores.elements.at(operand, reads(product.point))
+            checks += _look_over(factor, every, axes, largest, target)
+    checking = nodes.When((skipped.high - 1,), checks)
+    is_wild = _exceeds(nodes.apply("arith.bitcast", largest, to=F32), _MODERATE)
+    lets = [
+        Let(leaf, nodes.apply("arith.select", is_wild, Position(INDEX, whole), Position(INDEX, n)))
+        for leaf, whole, n in ((Start("first"), 0, first), (Leaf("end"), count, end))
     ]
-    return SeenKeys([search, *(Let(*pair) for pair in named)], first, end, unit)
+    body = [*search, nodes.Reduce([largest], [nodes.number(I32, 0)], [checking]), *lets]
+    return SeenKeys(body, lets[0].leaf, lets[1].leaf, unit)
 
 
 def seen_keys(plan: Schedule, ops: Sequence[Op], rows: Axis, options: Options) -> SeenKeys | None:
@@ -263,5 +340,6 @@ def seen_keys(plan: Schedule, ops: Sequence[Op], rows: Axis, options: Options) -
     if not found or not found[0] or any(not x or x.keys() != found[0].keys() for x in found):
         return None
     seen = reduce(lambda a, b: nodes.apply("arith.andi", a, b), found[0].values())
-    unit = math.lcm(_UNIT, *map(_keys_per_step, later))
-    return _search(seen, scores.key, rows, unit, options.target)
+    for mask in scores.added.values() if len(found[0]) > 1 else ():  # One may undo another.
+        seen = nodes.apply("arith.ori", seen, _exceeds(mask, _MODERATE))
+    return _skipping(seen, scores, plan, rows, options.target)

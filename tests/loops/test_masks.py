@@ -7,10 +7,22 @@ from onnx_models import model_of, node
 
 import ircomp
 from ircomp import lib
+from ircomp.backend.library import jit
+from ircomp.loops.printer import loops_text
+from ircomp.pipeline import generate
+from ircomp.targets import Options, host_target
 
 LOWEST = np.finfo(np.float32).min
 
 
+def skipping(module):
+    """Skipping never shows in a result, so it is looked for in the loops."""
+    generated, lowered = generate(module, Options(host_target(), poison_padding=True))
+    assert "let first" in loops_text(lowered)
+    return jit(generated, 2)["main"]
+
+
+@np.errstate(invalid="ignore")
 def attend(q, k, v, bias):
     scores = q.astype(np.float64) @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1]) + bias
     weights = np.exp(scores - scores.max(-1, keepdims=True))
@@ -57,18 +69,40 @@ DYNAMIC = {"q": [1, 2, "m", 24], "k": [1, 2, "n", 24], "v": [1, 2, "n", 24], "ma
 )
 def test_any_mask_gives_the_right_result(how, queries, keys, dims):
     q, k, v = factors(queries, keys)
-    function = ircomp.compile(exported(q, k, v, how, dims), threads=2)["main"]
+    function = skipping(ircomp.read(exported(q, k, v, how, dims)))
     for seen in masks(queries, keys):
         bias = np.where(seen, np.float32(0), LOWEST)
         mask = bias if how == "added" else seen
         expected = attend(q, k, v, bias)
         np.testing.assert_allclose(function(q, k, v, mask), expected, 1e-4, 1e-5)
-        # Only a value that is never read can be NaN and do no harm.
-        (used,) = np.nonzero(seen.any(0))
-        poisoned = np.full_like(v, np.nan)
-        near = slice(max(0, used[0] - 16), used[-1] + 16)
-        poisoned[:, :, near] = v[:, :, near]
-        np.testing.assert_allclose(function(q, k, poisoned, mask), expected, 1e-4, 1e-5)
+        for key, outlier in (0, np.nan), (keys - 1, np.inf), (keys // 2, 1e30):
+            wild_k, wild_v = k.copy(), v.copy()
+            wild_k[0, 0, key, 23], wild_v[0, 1, key, 17] = outlier, outlier
+            # A mask that selects drops the score of a hidden key, but not its value.
+            is_dropped = how == "selects" and not seen[0, key]
+            wanted = attend(q, k if is_dropped else wild_k, wild_v, bias)
+            np.testing.assert_allclose(function(q, wild_k, wild_v, mask), wanted, 1e-4, 1e-5)
+
+
+def test_a_huge_score_outweighs_its_mask():
+    q, k, v = factors(9, 150)
+    function = skipping(ircomp.read(exported(q, k, v, "added", None)))
+    bias = np.where(np.tri(9, 150, dtype=bool), np.float32(0), np.float32(-1e30))
+    k[0, 0, 140] *= 1e33
+    q[0, 1, 4] *= 1e33
+    np.testing.assert_allclose(function(q, k, v, bias), attend(q, k, v, bias), 1e-4, 1e-5)
+
+
+def test_a_second_mask_that_undoes_the_first():
+    def masked(q, k, v, *masks):
+        return [lib.attention(q, k, v, masks)]
+
+    q, k, v = factors(9, 150)
+    bias = np.where(np.tri(9, 150, dtype=bool), np.float32(0), -np.inf)
+    other = np.zeros_like(bias)
+    other[3, 120] = np.nan
+    found = skipping(module_for(masked, [q, k, v, bias, other]))(q, k, v, bias, other)
+    np.testing.assert_allclose(found, attend(q, k, v, bias + other), 1e-4, 1e-5)
 
 
 def test_a_row_that_sees_nothing_weighs_all_keys_evenly():
@@ -86,8 +120,8 @@ def test_a_mask_that_is_computed_with_heads_that_share_their_keys():
     q, k, v = factors(70, 300, heads=4)
     bias = np.where(np.tri(70, 300, dtype=bool), 0, -np.inf)
     expected = attend(q, k.repeat(2, 1), v.repeat(2, 1), bias)
-    v[:, :, 90:] = np.nan
-    got = ircomp.compile(module_for(causal, [q, k, v]))["main"](q, k, v)
+    k[:, :, 70:], v[:, :, 70:] = np.nan, 1e30
+    got = skipping(module_for(causal, [q, k, v]))(q, k, v)
     np.testing.assert_allclose(got, expected, 1e-4, 1e-5)
 
 
