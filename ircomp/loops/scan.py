@@ -45,9 +45,11 @@ def lower_scan(work: Work) -> Nest:
 
     def steps(first: Size, count: int) -> Loop:
         held, rows = Load(type, totals, place), [first + n for n in range(count)]
-        sums = [
-            combine(held, part) for part in accumulate((term({row: at}) for at in rows), combine)
-        ]
+        terms = [term({row: at}) for at in rows]
+        if kind.combiner == "arith.mulf":  # A few factors may overflow where the total does not.
+            _, *sums = accumulate(terms, combine, initial=held)
+        else:
+            sums = [combine(held, part) for part in accumulate(terms, combine)]
         ends = (Loop(Axis(row, at, at + 1), work.finish([total])) for at, total in zip(rows, sums))
         return Loop(columns, [*ends, Store(totals, place, sums[-1])])
 

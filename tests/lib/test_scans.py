@@ -28,6 +28,20 @@ def test_inclusive(shape, axis, dtype, combine, ufunc):
     check(lambda x: [lib.cumulative(x, axis, combine)], [x], [ufunc.accumulate(x, axis, dtype)])
 
 
+@pytest.mark.parametrize("shape", [(3, 40), (1, 40, 9)])
+def test_a_product_overflows_only_where_its_total_does(shape):
+    x = np.full(shape, 1e12, np.float32)
+    x[:, 3], x[:, :3] = 0, 1
+    check(lambda x: [lib.cumulative(x, 1, operator.mul)], [x], [x.cumprod(1)], interpret=False)
+
+
+@pytest.mark.parametrize("outlier", [np.nan, np.inf, 1e30])
+def test_no_total_depends_on_later_terms(outlier):
+    x = random(5, 37)
+    x[range(5), [1, 15, 16, 30, 36]] = outlier
+    check(lambda x: [lib.cumulative(x, 1, operator.add)], [x], [x.cumsum(1)], tolerance=1e-6)
+
+
 def test_exclusive_on_dynamic_extents():
     module = module_for(
         lambda x: [lib.cumulative(x, 1, operator.add, first=2)], [random(1, 1, 1)], dynamic=True
