@@ -75,6 +75,7 @@ def attention(
     nothing gives zeros. Several heads of the query may share one of the key and of the value."""
     b, element, depth = query.b, query.element, size_term(query.b, query.shape[-1])
     if min(query.rank, key.rank) > 2 and key.shape[-3] not in (1, query.shape[-3]):
+        require(key.shape[-3] != 0, "there are no heads of keys")
         times = query.shape[-3] // key.shape[-3]
         key, value = repeat_each(key, -3, times), repeat_each(value, -3, times)
     query, key, value = map(widened, (query, key, value))

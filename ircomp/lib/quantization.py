@@ -13,6 +13,7 @@ from ircomp.lib.movement import pad_axis
 from ircomp.lib.reductions import limits, reduce_axes
 from ircomp.lib.tensor import Formula, Tensor, apply
 from ircomp.ops import build
+from ircomp.ops.builder import require
 
 
 def saturated(x: Term, element: ScalarType, unsigned: bool = False) -> Term:
@@ -35,6 +36,7 @@ def _per_block(
     if not block:
         return apply(formula, x, *(p.along(axis, x) for p in given))
     axis = x.axis(axis)
+    require(block > 0 and given[0].rank == x.rank, "expected a scale for each block")
     extent, count = x.shape[axis], given[0].shape[axis]
     build.assert_equal(x.b, index.ceildiv(extent, block), count, "expected a scale for each block")
     blocks = pad_axis(x, axis, 0, count * block - extent).reshape(x.resized(axis, count, block))

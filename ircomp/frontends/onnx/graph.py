@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
+from onnx.checker import ValidationError
+from onnx.shape_inference import InferenceError
 
 from ircomp.errors import Error, Location, Unsupported
 from ircomp.frontends.onnx.files import as_text, read_tensor, type_code
@@ -259,9 +261,12 @@ def _function_body(
         body = schema.get_function_with_opset_version(version)
     else:
         types = [_type_of(item).SerializeToString() for item in inputs]
-        body = schema.get_context_dependent_function_with_opset_version(
-            version, node.SerializeToString(), types
-        )
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(
+                version, node.SerializeToString(), types
+            )
+        except (InferenceError, ValidationError) as error:
+            raise Error(f"ONNX rejects it: {error}") from None
     require(body, "ONNX does not define it for these inputs and attributes")
     function: FunctionProto = FunctionProto.FromString(body)
     return function

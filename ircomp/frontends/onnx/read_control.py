@@ -134,6 +134,7 @@ def _flipped(tensors: Sequence[Tensor], backwards: Ints) -> list[Tensor]:
 def _over_rows(
     states: Sequence[Tensor], scanned: Sequence[Tensor], body: Callable[..., list[Any]]
 ) -> list[Tensor]:
+    require(scanned and all(x.rank for x in scanned), "there is no axis to scan along")
     b, count = scanned[0].b, scanned[0].shape[0]
     always = Term(b, build.constant(b, I1, 1))
     for x in scanned:
@@ -147,7 +148,7 @@ def _over_rows(
 
 
 def _position(given: Tensor, length: int, room: int) -> int:
-    (position,) = known(given, "position")
+    (position,) = known([size(given)], "position")
     require(-length <= position < room, f"a sequence of {length} has no position {position}")
     return position + length if position < 0 else position
 
@@ -178,6 +179,7 @@ def split_to_sequence(
     if split and split.rank:
         return lib.split(x, axis, sizes(split))
     extent, each = x.shape[x.axis(axis)], size(split) if split else 1
+    require(not index.at_most(each, 0), "the size of a part must be positive")
     (count,) = known([index.ceildiv(extent, each)], "number of parts")
     require(count <= MAX_NODES, f"a sequence may have at most {MAX_NODES} parts")
     parts = [x.slice(axis, n * each, index.minimum(each, extent - n * each)) for n in range(count)]

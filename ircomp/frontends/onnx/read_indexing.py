@@ -86,6 +86,7 @@ def tensor_scatter(
 ) -> Tensor:
     b, axis = cache.b, cache.axis(axis)
     require(axis > 0, "the first axis is the batch")
+    require(update.rank == cache.rank, "the update must have the rank of the cache")
     room, count = cache.shape[axis], update.shape[axis]
     first = (starts or lib.full(b, cache.shape[:1], I64, 0)).reshape([cache.shape[0], 1])
     if choice({"linear": False, "circular": True}, mode):
@@ -105,7 +106,7 @@ def tensor_scatter(
 @reads("OneHot")
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int) -> Tensor:
     b, count = indices.b, lib.as_extent(indices.b, size(depth))
-    off, on = lib.scalars_of(values)
+    off, on = lib.scalars_of(values.reshape([2]))
     spread = indices.unsqueeze(axis)
 
     def formula(given: Term) -> Term:

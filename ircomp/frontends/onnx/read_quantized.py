@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -150,7 +151,8 @@ def dynamic_quantize_matmul(
 
 def _reals(triples: Sequence[Any]) -> list[Tensor]:
     """From tensors that are each followed by their scale and their zero point."""
-    parts = zip(triples[::3], triples[1::3], triples[2::3], strict=True)
+    parts = list(zip_longest(triples[::3], triples[1::3], triples[2::3]))
+    require(parts and all(x and scale for x, scale, _ in parts), "an input or a scale is missing")
     return [lib.dequantize(x, scale, zero, F32) for x, scale, zero in parts]
 
 
@@ -158,6 +160,7 @@ def _between(function: Reader, inputs: int = 1) -> Reader:
     """``function`` takes the inputs as floats, and the attributes."""
 
     def read(*given: Any, **attributes: Any) -> Tensor:
+        require(len(given) > 3 * inputs and given[3 * inputs], "the result's scale is missing")
         y = function(*_reals(given[: 3 * inputs]), **attributes)
         scale, zero = given[3 * inputs], next(iter(given[3 * inputs + 1 :]), None)
         return lib.quantize(
@@ -209,6 +212,7 @@ def qlinear_concat(scale: Tensor, zero: Tensor, *triples: Tensor, axis: int) -> 
 
 @reads(microsoft("QLinearWhere"))
 def qlinear_where(condition: Tensor, *given: Tensor) -> Tensor:
+    require(len(given) == 8 and all(given), "expected nine inputs")
     return lib.quantize(lib.apply(Term.select, condition, *_reals(given[:6])), given[6], given[7])
 
 
@@ -240,6 +244,7 @@ def matmul_n_bits(
 ) -> Tensor:  # fmt: skip
     """``accuracy_level`` permits less accuracy than this has."""
     require(order is None, "weights in the order of g_idx are not supported")
+    require(a.rank and block_size > 0 and bits > 0, "expected rows, and blocks of some bits")
     blocks = -(-K // block_size)
     levels = _unpacked(b, bits).reshape([N, blocks, block_size])
     points: Tensor | int = 1 << bits - 1

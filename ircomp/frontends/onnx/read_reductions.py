@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from ircomp import lib
-from ircomp.frontends.onnx.readers import READERS, Integers, Reader, known, microsoft, reads
+from ircomp.frontends.onnx.readers import READERS, Integers, Reader, known, microsoft, reads, size
 from ircomp.ir import F64, I64, INDEX, index
 from ircomp.lib.formula import Term
 from ircomp.lib.tensor import Formula, Tensor
@@ -27,8 +27,8 @@ def _mean(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
         return lib.mean_of(x, axes, keep)
     if x.element.bits < 64:
         return lib.mean_of(x.to(I64), axes, keep)
-    size = index.product(x.shape[axis] for axis in set(map(x.axis, axes)))
-    count = lib.size_term(x.b, size).cast(I64)
+    terms = index.product(x.shape[axis] for axis in set(map(x.axis, axes)))
+    count = lib.size_term(x.b, terms).cast(I64)
     quotients = lib.apply(lambda v: v / count, x)
     remainders = lib.apply(lambda v, quotient: v - quotient * count, x, quotients)
 
@@ -78,7 +78,7 @@ def _arg_extreme(largest: bool) -> Reader:
 
 def _scan(combine: Formula, first: float) -> Reader:
     def read(x: Tensor, axis: Tensor, *, reverse: int, exclusive: int) -> Tensor:
-        (along,) = known(axis)
+        (along,) = known([size(axis)])
         x = lib.flip(x, along) if reverse else x
         result = lib.cumulative(x, along, combine, first if exclusive else None)
         return lib.flip(result, along) if reverse else result

@@ -41,8 +41,9 @@ def constant(
 ) -> Tensor:
     given = [(value_float, F32), (value_floats, F32), (value_int, I64), (value_ints, I64)]
     listed = [lib.constant(node.b, np.array(x, e.dtype), e) for x, e in given if x is not None]
-    (result,) = filter(None, [value, sparse_value, *listed])
-    return result
+    values = list(filter(None, [value, sparse_value, *listed]))
+    require(len(values) == 1, "it must have exactly one value")
+    return values[0]
 
 
 def _extents(shape: Tensor) -> list[Size]:

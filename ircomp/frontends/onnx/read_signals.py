@@ -14,6 +14,7 @@ from ircomp.ir import F32, F64, I1
 from ircomp.lib import random, signal
 from ircomp.lib.formula import Term
 from ircomp.lib.tensor import Tensor
+from ircomp.ops.builder import require
 
 
 @reads("DFT")
@@ -25,7 +26,7 @@ def dft(
     inverse: int,
     onesided: int,
 ) -> Tensor:
-    (along,) = known(axis) if isinstance(axis, Tensor) else [-2 if axis is None else axis]
+    (along,) = known([-2 if axis is None else size(axis)])
     extent, is_real = x.shape[x.axis(along)], inverse and onesided
     length = (
         lib.as_extent(x.b, size(dft_length))
@@ -57,6 +58,8 @@ def stft(
     *,
     onesided: int,
 ) -> Tensor:
+    require(x.element.kind == "float", "the signal must be of floats")
+    require(size(step) != 0, "the step must be positive")
     x = x.unsqueeze(2) if x.rank == 2 else x
     length = (
         window.shape[0]

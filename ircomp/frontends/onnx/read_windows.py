@@ -70,6 +70,8 @@ def conv_transpose(
 ) -> Tensor:  # fmt: skip
     extents, windows = x.shape[2:], []
     given = windows_of(extents, kernel_shape or w.shape[2:], strides, dilations, pads)
+    for listed in filter(None, (output_padding, output_shape)):
+        require(len(listed) >= len(extents), f"its attributes must be for {len(extents)} axes")
     for axis, (window, extent) in enumerate(zip(given, extents)):
         extra = output_padding[axis] if output_padding else 0
         low, high = window.low, window.high
@@ -154,6 +156,7 @@ def columns_to_image(
     """Each pixel sums the taps that fall on it."""
     b, (batch, depth, _) = x.b, x.shape
     image, block = ([lib.as_extent(b, n) for n in sizes(s)] for s in (image_shape, block_shape))
+    require(0 not in block, "a block must not be empty")
     windows, rank = windows_of(image, block, strides, dilations, pads), len(image)
     counts, channels = [w.count(n) for w, n in zip(windows, image)], depth // index.product(block)
     columns = x.reshape([batch, channels, *block, *counts])

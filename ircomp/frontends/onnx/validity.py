@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cache
 from inspect import Parameter
 from typing import Any, NamedTuple
@@ -12,6 +12,8 @@ from onnx.defs import OpSchema
 
 from ircomp.frontends.onnx.readers import Item, Reader
 from ircomp.frontends.onnx.survey import parameters_of
+from ircomp.ir.limits import MAX_RANK
+from ircomp.lib.tensor import Tensor
 from ircomp.ops.builder import require
 
 #: For ops without a schema: the attributes that a parameter of a reader takes, by its annotation.
@@ -22,6 +24,23 @@ _ATTRIBUTE_TYPES = {
     "Ints": [AttributeProto.INTS],
     "Sequence[int]": [AttributeProto.INTS],
 }
+
+_ANY = range(MAX_RANK + 1)
+#: The ranks that the first inputs of some ops may have, which schemas give only in words.
+_RANKS: dict[str, Sequence[Container[int]]] = {
+    "Col2Im": [[3]],
+    "DepthToSpace": [[4]],
+    "Det": [_ANY[2:]],
+    "EyeLike": [[2]],
+    "LRN": [_ANY[2:]],
+    "NonMaxSuppression": [[3], [3]],
+    "RoiAlign": [[4], [2], [1]],
+    "SpaceToDepth": [[4]],
+    "STFT": [[2, 3], [0, 1], [1]],
+    "TensorScatter": [_ANY[2:], _ANY[2:]],
+}
+#: Attributes that are positive in every standard op that has them.
+_POSITIVE = ("blocksize", "group", "num_groups", "num_scan_inputs", "p", "size")
 
 
 class _Formal(NamedTuple):
@@ -54,11 +73,17 @@ def check_against_schema(node: NodeProto, inputs: Sequence[Item], schema: Any) -
     for number, item in enumerate(inputs):
         formal = formals[min(number, len(formals) - 1)]
         require(_fits(item, formal), f"its input '{formal.name}' is missing or of the wrong kind")
+    for item, formal, ranks in zip(inputs, formals, _RANKS.get(schema.name, ())):
+        if isinstance(item, Tensor):
+            require(item.rank in ranks, f"its input '{formal.name}' cannot have rank {item.rank}")
     given = {attribute.name: attribute.type for attribute in node.attribute}
     for name, attribute in schema.attributes.items():
         require(name in given or not attribute.required, f"its attribute '{name}' is missing")
         is_typed = given.get(name, attribute.type.value) == attribute.type.value
         require(is_typed, f"its attribute '{name}' must be of type {attribute.type.name.lower()}")
+    for attribute in node.attribute:
+        if attribute.name in _POSITIVE and attribute.type == AttributeProto.INT:
+            require(attribute.i > 0, f"its attribute '{attribute.name}' must be positive")
 
 
 def check_without_schema(node: NodeProto, inputs: Sequence[Item], reader: Reader) -> None:
