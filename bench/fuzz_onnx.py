@@ -1,4 +1,5 @@
 """Compile random ONNX graphs, and compare with ONNX Runtime, or else with onnx.reference.
+Half of them get a few elements that are not finite, or huge.
 
 python bench/fuzz_onnx.py [--minutes 20] [--seed S]
 """

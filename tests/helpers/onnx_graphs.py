@@ -3,6 +3,9 @@
 A graph grows one step at a time, and each node is run as it is added, so that the next step knows
 its shapes. Inputs are multiples of a quarter, which sums and products keep exact. Ops that jump,
 such as comparisons, take only exact values, so that rounding cannot tip them.
+
+In half of the graphs a few elements are wild: not finite, or huge. A node that reads one is kept only
+if all oracles agree on it and rounding cannot tip it. The other elements must be as accurate as ever.
 """
 
 import math
@@ -12,7 +15,7 @@ import numpy as np
 import onnx
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
-from onnx_models import HAS_RUNTIME, assert_same, by_reference, by_runtime, model_of, results_of
+from onnx_models import HAS_RUNTIME, by_reference, by_runtime, model_of, results_of
 
 import ircomp
 
@@ -20,6 +23,9 @@ ORACLES = [by_runtime, by_reference] if HAS_RUNTIME else [by_reference]
 STEPS = []
 #: Tensors have fewer elements than this.
 LARGEST = 20_000
+WILD = [np.nan, np.inf, -np.inf, 2.0**100, -(2.0**100), 2.0**40, -9999]
+#: Elements from this size on are huge, and do not loosen the tolerance for the others.
+HUGE = 4096
 
 
 class Graph(NamedTuple):
@@ -35,12 +41,27 @@ class Unfit(Exception):
     """The step does not apply, or no oracle can run it."""
 
 
+def is_tame(x):
+    return abs(x.astype(float)) < HUGE
+
+
+def assert_close(found, expected, tolerance=1e-3):
+    assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in expected]
+    for ours, theirs in zip(found, expected):
+        if theirs.dtype.kind == "f":
+            scale = float(abs(theirs[is_tame(theirs)]).max(initial=1))
+            np.testing.assert_allclose(ours, theirs, tolerance, tolerance * scale)
+        else:
+            np.testing.assert_array_equal(ours, theirs)
+
+
 class Draft:
     def __init__(self, random):
         self.r, self.rng = random, np.random.default_rng(random.randrange(2**32))
         self.opset = random.choice([21, 18, 13, 11])
         self.nodes, self.inputs, self.constants, self.dims = [], {}, {}, {}
         self.arrays, self.inexact = {}, set()
+        self.is_wild = self.maybe()
 
     def maybe(self):
         return self.r.random() < 0.5
@@ -54,6 +75,12 @@ class Draft:
 
     def data(self, shape):
         return (self.rng.integers(-8, 9, shape) / 4).astype(np.float32)
+
+    def spoiled(self, array):
+        if self.is_wild and array.size:
+            for _ in range(self.r.randint(1, 3)):
+                array.flat[self.r.randrange(array.size)] = self.r.choice(WILD)
+        return array
 
     def constant(self, array, dtype=None):
         name = f"c{len(self.arrays)}"
@@ -71,7 +98,22 @@ class Draft:
         return name
 
     def operand(self, *shape):
-        return (self.input if self.maybe() else self.constant)(self.data(shape))
+        array = self.spoiled(self.data(shape)) if self.r.random() < 0.1 else self.data(shape)
+        return (self.input if self.maybe() else self.constant)(array)
+
+    def confirm(self, model, feeds, results):
+        """Raises unless the results are beyond doubt."""
+
+        def nudged(x):
+            if x.dtype.kind != "f":
+                return x
+            factors = np.where(is_tame(x), 1, self.rng.uniform(1 - 1e-5, 1 + 1e-5, x.shape))
+            return np.asarray(x * factors, x.dtype)
+
+        for oracle in ORACLES[1:]:
+            assert_close(oracle(model, feeds), results)
+        for _ in range(2):
+            assert_close(ORACLES[0](model, {name: nudged(x) for name, x in feeds.items()}), results)
 
     def extent(self, x, axis):
         """As exporters write it: a list of one size that comes from a tensor's shape."""
@@ -95,13 +137,19 @@ class Draft:
         node = helper.make_node(op, inputs, names, **attributes)
         feeds = {name: self.arrays[name] for name in inputs if name}
         try:
-            results = ORACLES[0](model_of([node], feeds, names, opset=self.opset), feeds)
+            model = model_of([node], feeds, names, opset=self.opset)
+            results = ORACLES[0](model, feeds)
+            self.need(all(x.size < LARGEST for x in results))
+            if all(is_tame(x).all() for x in feeds.values() if x.dtype.kind == "f"):
+                self.need(all(is_tame(x).all() for x in results))
+            else:
+                self.confirm(model, feeds, results)
         except Exception as error:
             raise Unfit from error
-        self.need(all(x.size < LARGEST and (abs(x.astype(float)) < 1e4).all() for x in results))
         self.nodes.append(node)
         self.arrays.update(zip(names, results))
-        is_coarse = all((x.astype(float) * 64 % 1 == 0).all() for x in results)
+        others = (x[~np.isin(x, WILD) & (x == x)] for x in results)
+        is_coarse = all((is_tame(x) & (x.astype(float) * 64 % 1 == 0)).all() for x in others)
         if op != "Shape" and not (exact and is_coarse and self.inexact.isdisjoint(inputs)):
             self.inexact.update(names)
         return self.r.choice(names)
@@ -187,7 +235,7 @@ def regroup(g, x, shape):
 def cut(g, x, shape):
     axis, stride = any_axis(g, shape), g.r.choice([1, 1, 2, 3, -1, -2])
     end = g.r.choice([2**63 - 1 if stride > 0 else -(2**63), *range(-4, 9), shape[axis]])
-    start = g.r.randint(-min(shape[axis], 4), 5)
+    start = g.r.randint(-9 if HAS_RUNTIME else -min(shape[axis], 4), 5)
     lists = g.constant([start]), g.sizes(x, [end]), g.constant([axis]), g.constant([stride])
     return g.add("Slice", x, *lists)
 
@@ -290,6 +338,16 @@ def matmul(g, x, shape):
     return g.add("MatMul", x, g.operand(*batch, shape[-1], width))
 
 
+@step(range(1, 4), opset=13)
+def einsum(g, x, shape):
+    own = "abc"[: len(shape)]
+    other = g.operand(*(g.r.choice([1, n]) if n > 1 else g.r.randint(1, 3) for n in shape), 3)
+    # The oracles sum before they multiply, which tells only with an infinity.
+    g.need(not any(np.isinf(g.arrays[name]).any() for name in (x, other)))
+    kept = "".join(g.r.sample(own, g.r.randrange(len(own))))
+    return g.add("Einsum", x, other, equation=f"{own},{own}n->{kept}n")
+
+
 def window(g, rank, dilates=True):
     sizes = g.ints(rank, 1, 3)
     found = {"kernel_shape": sizes, "strides": g.ints(rank, 1, 3)}
@@ -312,6 +370,15 @@ def convolution(g, x, shape):
     fits(g, shape, attributes)
     filters = g.operand(groups * each, shape[1] // groups, *attributes["kernel_shape"])
     return g.add("Conv", x, filters, g.operand(groups * each), group=groups, **attributes)
+
+
+@step()
+def wide_convolution(g, x, shape):
+    """Of a new image, which is large enough for Winograd's method."""
+    image, size = g.input(g.spoiled(g.data([1, 32, *g.ints(2, 12, 24)]))), g.r.choice([3, 3, 5])
+    g.dims[image][1] = 32
+    filters = g.constant(g.data((32, 32, size, size)) / 4)
+    return g.add("Conv", image, filters, pads=g.ints(4, 0, size // 2), exact=False)
 
 
 @step(range(3, 5))
@@ -428,7 +495,7 @@ def random_graph(random):
     g = Draft(random)
     extents = [1, 2, 2, 3, 4, 5, 8, 17]
     shape = [random.choice(extents) for _ in range(random.choice([4, 3, 2, 1]))]
-    x = g.input(g.data(shape if math.prod(shape) < LARGEST else shape[1:]))
+    x = g.input(g.spoiled(g.data(shape if math.prod(shape) < LARGEST else shape[1:])))
     outputs = [g.add("Identity", x)]
     for _ in range(random.randint(2, 10)):
         try:
@@ -448,4 +515,4 @@ def check_graph(graph):
     module = ircomp.read(graph.model)
     expected = ORACLES[0](*graph)
     for program in (ircomp.interpret(ircomp.parse(str(module))), ircomp.compile(module, threads=2)):
-        assert_same(results_of(program, graph.inputs), expected, 1e-3)
+        assert_close(results_of(program, graph.inputs), expected)
