@@ -27,7 +27,11 @@ def _round(x: Tensor, *, decimals: int) -> Tensor:
 
 
 def _angle(x: Tensor) -> Tensor:
-    return x.imag.atan2(x.real) if x.is_complex() else torch.where(x < 0, math.pi, x * 0.0).abs()
+    return (
+        x.imag.atan2(x.real)
+        if x.is_complex()
+        else torch.where(x < 0, math.pi, x.where(x.isnan(), 0))
+    )
 
 
 def _trilinear(x: Tensor, y: Tensor, z: Tensor, *axes: Any) -> Tensor:
