@@ -41,15 +41,20 @@ def window_mask(
     offset: Tensor | Size,
     left: int | None,
     right: int | None,
+    last: Tensor | None = None,
 ) -> Tensor:
     """Query ``i`` stands at ``i + offset``, and sees that many keys to each side, or with None all
-    on that side. The offset may be a tensor, with one for each batch."""
+    on that side. The offset may be a tensor, with one for each batch. ``last`` has each batch's
+    last key that is not padding."""
 
     def sees(batch: Term, _: Term, i: Term, j: Term) -> Term:
         start = offset.at(batch).cast(INDEX) if isinstance(offset, Tensor) else size_term(b, offset)
         ahead = j - (i + start)
         sides = (-ahead, left), (ahead, right)
-        return reduce(Term.__and__, (far <= limit for far, limit in sides if limit is not None))
+        tests = [far <= limit for far, limit in sides if limit is not None]
+        if last:
+            tests.append(j <= last.at(batch).cast(INDEX))
+        return reduce(Term.__and__, tests)
 
     return generate(
         b, [offset.shape[0] if isinstance(offset, Tensor) else 1, 1, queries, keys], sees

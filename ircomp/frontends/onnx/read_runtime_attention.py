@@ -188,8 +188,10 @@ def group_query_attention(
     lib.check_that(new.equals(asked) | new.equals(0), "expected a key for each query, or none")
 
     is_prompt = lib.size_term(b, total).equals(asked)
-    lengths = last_places.reshape([batch]).to(I64) + 1
-    starts = lib.apply(lambda n: (~is_prompt).select(n - asked.cast(I64), 0), lengths)
+    last_places = last_places.reshape([batch])
+    starts = lib.apply(
+        lambda n: (~is_prompt).select(n.cast(I64) + 1 - asked.cast(I64), 0), last_places
+    )
     element, query = query.element, lib.widened(query)
     if do_rotary and cos and sin:
         positions = (
@@ -213,15 +215,13 @@ def group_query_attention(
     )
     key, value = _cached(past_key, key, places, room), _cached(past_value, value, places, room)
     # As state a dynamic past may grow, and is then stored for the products that read all of it.
-    read = total if isinstance(earlier, int) else room
-    longest = lib.maximum_of(lengths, [0], keep=False).at()
-    fits = longest <= lib.size_term(b, read).cast(I64)
-    lib.check_that(fits, "a sequence is longer than total_sequence_length")
+    read = room
+    if isinstance(earlier, int):
+        read, last = total, lib.maximum_of(last_places, [0], keep=False).at().cast(INDEX)
+        lib.check_that(last < lib.size_term(b, total), "a sequence exceeds total_sequence_length")
 
-    masks = [length_mask(lengths, read)]
-    if causal:
-        left = local_window_size - 1 if local_window_size >= 0 else None
-        masks.append(window_mask(b, count, read, starts, left, 0))
+    left = local_window_size - 1 if local_window_size >= 0 else None
+    masks = [window_mask(b, count, read, starts, left, 0 if causal else None, last_places)]
     if added:
         masks.append(lib.pad_axis(added.slice(3, 0, total), 3, 0, read - total))
     used = key.slice(2, 0, read), value.slice(2, 0, read)

@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeGuard, TypeVar
 
-from ircomp.ir import Size
-from ircomp.lib import checked_between, scalars_of, size_of, take
+from ircomp.ir import I64, Size
+from ircomp.lib import apply, scalars_of, size_of, size_term, take
 from ircomp.lib.formula import Term
 from ircomp.lib.tensor import Tensor
 from ircomp.ops.builder import Builder, require
@@ -99,9 +99,12 @@ def is_given(x: Tensor | None) -> TypeGuard[Tensor]:
 
 
 def rows_of(table: Tensor, ids: Tensor) -> Tensor:
-    """In ONNX Runtime's own ops, an index does not count from the end."""
+    """Unlike Gather's, these indices do not count from the end."""
     require(table.rank == 2, f"expected a table of rank 2, found {table.value.type}")
-    return take(table, checked_between(ids, 0, table.shape[0] - 1, "an index is out of range"), 0)
+    if ids.data is None or (ids.data < 0).any():  # Sent beyond the end, they fail the usual check.
+        beyond = size_term(ids.b, table.shape[0])
+        ids = apply(lambda i: (i < 0).select(beyond.cast(I64), i.cast(I64)), ids)
+    return take(table, ids, 0)
 
 
 def choice(options: Mapping[str, _Choice], name: str) -> _Choice:
