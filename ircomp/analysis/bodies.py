@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from ircomp.ir import F32, Block, LoopRoles, Op, ScalarType, Value, remembered
 from ircomp.ops.scalar import SIGNATURES, scalar_of
 from ircomp.ops.structured import Generic, LoopIndex, generic_of
 from ircomp.ops.tensor import Extract
+from ircomp.records import record
 
 #: Ops whose repeated application may be reordered, at most changing the rounding.
 COMBINERS = {
@@ -115,7 +115,7 @@ def product_factors(op: Op) -> tuple[Value, ...] | None:
     return factors if inner == name.replace("add", "mul") else None
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Contraction:
     """``out += extend(lhs) * extend(rhs)``. A convolution is one whose ``lhs`` map has sums."""
 

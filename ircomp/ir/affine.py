@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from functools import cache, lru_cache
 
 from ircomp.ir.index import Leaf, Size, as_atom, leaves, substitute
+from ircomp.records import record
 
 _positions: dict[object, int] = {}
+_maps: dict[object, AffineMap] = {}
 
 
 @cache
@@ -50,28 +51,38 @@ def dims_in(*sizes: Size) -> list[int]:
     return sorted(_positions[leaf] for leaf in leaves(*sizes) if leaf in _positions)
 
 
-@lru_cache(maxsize=4096)
-def _facts(results: tuple[Size, ...]) -> tuple[tuple[int | None, ...], list[int], bool]:
-    positions = tuple(map(dim_position, results))
-    picked = [position for position, result in zip(positions, results) if result != 0]
-    return positions, dims_in(*results), None not in picked and len(set(picked)) == len(picked)
-
-
-@dataclass(frozen=True, slots=True)
 class AffineMap:
+    """There is one object for each map, so maps are compared by identity."""
+
+    __slots__ = ("_inverse", "dims", "has_windows", "is_projection", "positions", "results",
+                 "symbols", "used")  # fmt: skip
     dims: int
     results: tuple[Size, ...]
-    symbols: int = 0
+    symbols: int
     #: For each result, the dim that it is, or None where it is anything else.
-    positions: tuple[int | None, ...] = field(init=False, compare=False, repr=False)
+    positions: tuple[int | None, ...]
     #: The dims that the results use, in order.
-    used: list[int] = field(init=False, compare=False, repr=False)
+    used: list[int]
     #: Whether the results are distinct dims and zeros.
-    is_projection: bool = field(init=False, compare=False, repr=False)
+    is_projection: bool
+    has_windows: bool
+    _inverse: AffineMap | None
 
-    def __post_init__(self) -> None:
-        for name, fact in zip(("positions", "used", "is_projection"), _facts(self.results)):
-            object.__setattr__(self, name, fact)
+    def __new__(cls, dims: int, results: tuple[Size, ...], symbols: int = 0) -> AffineMap:
+        if found := _maps.get(form := (dims, results, symbols)):
+            return found
+        self = super().__new__(cls)
+        self.dims, self.results, self.symbols = form
+        self.positions = tuple(map(dim_position, results))
+        self.used = dims_in(*results)
+        picked = [position for position, result in zip(self.positions, results) if result != 0]
+        self.is_projection = None not in picked and len(set(picked)) == len(picked)
+        self.has_windows = any(len(dims_in(result)) > 1 for result in results)
+        self._inverse = None
+        return _maps.setdefault(form, self)
+
+    def __repr__(self) -> str:
+        return str(self)
 
     @staticmethod
     @cache
@@ -81,7 +92,7 @@ class AffineMap:
     @staticmethod
     def select(rank: int, positions: Iterable[int]) -> AffineMap:
         """The map that picks the given dims."""
-        return AffineMap(rank, tuple(dim(position) for position in positions))
+        return AffineMap(rank, tuple(map(dim, positions)))
 
     def __call__(self, index: Sequence[Size], symbols: Sequence[Size] = ()) -> tuple[Size, ...]:
         if None not in self.positions and len(index) == self.dims:
@@ -92,22 +103,20 @@ class AffineMap:
 
     def after(self, first: AffineMap) -> AffineMap:
         """The map that applies ``first``, then this one."""
-        return AffineMap(first.dims, self(first.results))
+        return _composed(self, first)
 
     def covers(self, shape: Sequence[Size]) -> bool:
         """Whether this is a projection that reaches every element of a tensor of ``shape``."""
         reached = (position is not None or n == 1 for position, n in zip(self.positions, shape))
         return self.is_projection and all(reached)
 
-    @property
-    def has_windows(self) -> bool:
-        return any(len(dims_in(result)) > 1 for result in self.results)
-
     def inverse(self) -> AffineMap:
         """From results back to dims. A dim that is not a result becomes zero."""
-        where = {p: axis for axis, p in enumerate(self.positions) if p is not None}
-        results = tuple(dim(where[p]) if p in where else 0 for p in range(self.dims))
-        return AffineMap(len(self.results), results)
+        if self._inverse is None:
+            where = {p: axis for axis, p in enumerate(self.positions) if p is not None}
+            results = tuple(dim(where[p]) if p in where else 0 for p in range(self.dims))
+            self._inverse = AffineMap(len(self.results), results)
+        return self._inverse
 
     def __str__(self) -> str:
         dims = ", ".join(f"d{n}" for n in range(self.dims))
@@ -116,7 +125,12 @@ class AffineMap:
         return f"affine_map<({dims}){f'[{symbols}]' if symbols else ''} -> ({results})>"
 
 
-@dataclass(frozen=True, slots=True)
+@lru_cache(maxsize=4096)
+def _composed(second: AffineMap, first: AffineMap) -> AffineMap:
+    return AffineMap(first.dims, second(first.results))
+
+
+@record()
 class LoopRoles:
     """The loops of a contraction, by which of its three operands use them.
 
@@ -131,7 +145,11 @@ class LoopRoles:
 
     @staticmethod
     def of(maps: Sequence[AffineMap]) -> LoopRoles:
-        lhs, rhs, out = maps
+        return LoopRoles._of(*maps)
+
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def _of(lhs: AffineMap, rhs: AffineMap, out: AffineMap) -> LoopRoles:
         left, right = lhs.used, rhs.used
         parallel = [loop for loop in out.positions if loop is not None]
         summed = [loop for loop in range(out.dims) if loop not in parallel]

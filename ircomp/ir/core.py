@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from ircomp.errors import NOT_AT_MOST, NOT_EQUAL, Location
@@ -13,6 +13,7 @@ from ircomp.ir import index
 from ircomp.ir.highlight import as_html
 from ircomp.ir.index import Leaf, Size
 from ircomp.ir.types import INDEX, ScalarType, TensorType, Type
+from ircomp.records import record
 
 T = TypeVar("T")
 
@@ -56,6 +57,7 @@ class Value:
         return value
 
     @staticmethod
+    @lru_cache(maxsize=4096)
     def literal(size: int) -> Value:
         """A static entry of a list of sizes. No op defines it, and it prints as its number."""
         return _Literal(INDEX, size=size)
@@ -262,7 +264,7 @@ def printable_name(text: str) -> str:
     return "_".join(re.findall(r"[\w.]+", text, re.ASCII))[-48:]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@record(eq=False)
 class Function:
     name: str
     body: Block
@@ -275,7 +277,7 @@ class Function:
     result_labels: tuple[Label, ...] = ()
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@record(eq=False)
 class Module:
     """Functions, each after those that it calls. ``str(module)`` is text that parses back."""
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from operator import attrgetter
+from operator import attrgetter, mul
 from typing import Any, TypeAlias, TypeVar
 
 from ircomp.errors import Error
@@ -25,7 +25,9 @@ _DEEPEST = 3
 _LARGEST_DIVISOR = 2**32
 
 _serials = itertools.count()
-_by_key, _by_age = attrgetter("key"), attrgetter("serial")
+_by_key, _by_age, _leaves_of = attrgetter("key"), attrgetter("serial"), attrgetter("leaves")
+_varies = attrgetter("varies")
+_NO_LEAVES: frozenset[Leaf] = frozenset()
 
 
 class Atom:
@@ -127,7 +129,12 @@ class Expr:
         return polynomial(terms)
 
     def __sub__(self, other: Size) -> Size:
-        return self + other * -1
+        if isinstance(other, int):
+            return _plus(self, -other) if other else self
+        terms = self.terms.copy()
+        for monomial, scale in other.terms.items():
+            terms[monomial] = terms.get(monomial, 0) - scale
+        return polynomial(terms)
 
     def __rsub__(self, other: Size) -> Size:
         return self * -1 + other
@@ -135,7 +142,7 @@ class Expr:
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):
             return self if other == 1 else _times(self, other)
-        if _length(self) * _length(other) > MAX_SIZE_TERMS:
+        if not (self.atom and other.atom) and _length(self) * _length(other) > MAX_SIZE_TERMS:
             raise Error("a size is too intricate a product of others")
         product: dict[Monomial, int] = {}
         for (a, x), (b, y) in itertools.product(self.terms.items(), other.terms.items()):
@@ -168,7 +175,8 @@ class Expr:
 Size: TypeAlias = int | Expr
 
 
-def polynomial(terms: Mapping[Monomial, int]) -> Size:
+def polynomial(terms: dict[Monomial, int]) -> Size:
+    """It may keep ``terms``, whose order then depends on the way that first led to them."""
     if 0 in terms.values():
         terms = {monomial: scale for monomial, scale in terms.items() if scale}
     if len(terms) <= 1:
@@ -178,12 +186,11 @@ def polynomial(terms: Mapping[Monomial, int]) -> Size:
         if scale == 1 and len(monomial) == 1:
             return monomial[0].expr
     form = frozenset(terms.items())
-    forms = max(itertools.chain.from_iterable(terms), key=_by_age).forms
-    if form not in forms:
-        unknowns = frozenset().union(*[atom.leaves for monomial in terms for atom in monomial])
-        # In order, so that nothing depends on the way that first led to a form.
-        forms.setdefault(form, Expr({m: terms[m] for m in sorted(terms)}, unknowns))
-    return forms[form]
+    factors = list(itertools.chain.from_iterable(terms))
+    forms = max(factors, key=_by_age).forms
+    return forms.get(form) or forms.setdefault(
+        form, Expr(terms, _NO_LEAVES.union(*map(_leaves_of, factors)))
+    )
 
 
 def _compound(operator: str, left: Size, right: Size) -> Expr:
@@ -220,6 +227,12 @@ def _length(size: Expr) -> int:
 
 def terms_of(size: Size) -> Mapping[Monomial, int]:
     return {(): size} if isinstance(size, int) else size.terms
+
+
+@remembered
+def in_order(size: Expr) -> list[tuple[Monomial, int]]:
+    """The terms, in an order that is the same in every run."""
+    return sorted(size.terms.items(), key=lambda term: tuple(map(_by_key, term[0])))
 
 
 def total(sizes: Iterable[Size]) -> Size:
@@ -266,7 +279,7 @@ def _key(size: Size) -> tuple[Any, ...]:
 
 @remembered
 def _key_of_terms(size: Expr) -> tuple[Any, ...]:
-    return tuple((tuple(map(_by_key, monomial)), scale) for monomial, scale in size.terms.items())
+    return tuple((tuple(map(_by_key, monomial)), scale) for monomial, scale in in_order(size))
 
 
 def text(size: Size, name: Callable[[Any], str] | None = None) -> str:
@@ -331,21 +344,25 @@ def _bound_of_compound(atom: Compound, upper: bool) -> Size | None:
 
 def _bound_atoms(size: Expr, upper: bool, all_atoms: bool) -> Size | None:
     """Put bounds in place of all atoms, or of those that vary."""
-    parts: list[Size] = []
+    terms: dict[Monomial, int] = {}
     for monomial, scale in size.terms.items():
-        part: Size = scale
-        if len(monomial) > 1 and (all_atoms or any(atom.varies for atom in monomial)):
+        if not (all_atoms or any(map(_varies, monomial))):
+            terms[monomial] = terms.get(monomial, 0) + scale
+            continue
+        if len(monomial) > 1:
             lows = [_atom_bound(atom, False) for atom in monomial]
             if any(low is None or not nonnegative(low) for low in lows):
                 return None
+        part: Size = 1
         for atom in monomial:
             is_bounded = all_atoms or atom.varies
             factor = _atom_bound(atom, upper == (scale > 0)) if is_bounded else atom.expr
             if factor is None:
                 return None
             part = part * factor
-        parts.append(part)
-    return total(parts)
+        for own, times in terms_of(part).items():
+            terms[own] = terms.get(own, 0) + times * scale
+    return polynomial(terms)
 
 
 _bound_of_loops = remembered(lambda size, upper: _bound_atoms(size, upper, all_atoms=False))
@@ -450,7 +467,9 @@ def _common_step(size: Size, divisor: Size) -> tuple[Size, Size, Size] | None:
         for monomial, scale in terms_of(size).items()
         if monomial
     }
-    for shared, number in sorted(steps - {((), 1)}, key=lambda s: (len(s[0]), s[1]), reverse=True):
+    for shared, number in sorted(
+        steps - {((), 1)}, key=lambda s: (len(s[0]), s[1], s[0]), reverse=True
+    ):
         step = polynomial({shared: number})
         coarse, fine = _divide(size, step)
         if coarse != 0 and nonnegative(fine) and at_most(fine + 1, step):
@@ -544,25 +563,34 @@ OPERATORS: dict[str, Callable[[Size, Size], Size]] = {
 
 def substitute(size: Size, values: Mapping[Leaf, Size]) -> Size:
     """``size`` with some unknowns replaced, simplified again."""
-    if isinstance(size, int) or size.leaves.isdisjoint(values):
+    if isinstance(size, int) or values.keys().isdisjoint(size.leaves):
         return size
-    replaced: dict[Any, Size] = {leaf: values.get(leaf, leaf.expr) for leaf in size.leaves}
+    return _substituted(size, values, {})
 
-    def in_atom(atom: Any) -> Size:
-        if atom not in replaced:
-            if atom.leaves.isdisjoint(values):
-                return atom.expr  # type: ignore[no-any-return]
-            replaced[atom] = OPERATORS[atom.operator](in_size(atom.left), in_size(atom.right))
-        return replaced[atom]
 
-    def in_size(part: Size) -> Size:
-        if isinstance(part, int):
-            return part
-        if part.atom:
-            return in_atom(part.atom)
-        return recombine(total([product(map(in_atom, m)) * c for m, c in part.terms.items()]))
-
-    return in_size(size)
+def _substituted(size: Size, values: Mapping[Any, Size], known: dict[Atom, Size]) -> Size:
+    """``known`` has the compound atoms that are done, since one may stand in many others."""
+    if isinstance(size, int):
+        return size
+    terms: dict[Monomial, int] = {}
+    for monomial, scale in size.terms.items():
+        kept: Monomial = ()
+        factor: Size = 1
+        for atom in monomial:
+            if values.keys().isdisjoint(atom.leaves):
+                kept += (atom,)
+                continue
+            if isinstance(atom, Compound) and atom not in known:
+                sides = (_substituted(side, values, known) for side in (atom.left, atom.right))
+                known[atom] = OPERATORS[atom.operator](*sides)
+            new = known[atom] if isinstance(atom, Compound) else values[atom]
+            factor = new if factor == 1 else factor * new
+        if size.atom:
+            return size if kept else factor
+        for own, times in terms_of(factor).items():
+            joined = tuple(sorted(own + kept, key=_by_key)) if own and kept else own or kept
+            terms[joined] = terms.get(joined, 0) + times * scale
+    return recombine(polynomial(terms))
 
 
 def recombine(size: Size) -> Size:
@@ -572,7 +600,9 @@ def recombine(size: Size) -> Size:
 
 @remembered
 def _recombined(size: Expr) -> Size:
-    for monomial, scale in size.terms.items():
+    if not any(atom.depth for monomial in size.terms for atom in monomial):
+        return size
+    for monomial, scale in in_order(size):
         for position, atom in enumerate(monomial):
             if isinstance(atom, Compound) and atom.operator == "mod" and not atom.is_named:
                 factor = polynomial({monomial[:position] + monomial[position + 1 :]: scale})
@@ -599,7 +629,12 @@ def stride_of(size: Size, leaf: Leaf) -> Size | None:
 
 def linearize(index: Sequence[Size], shape: Sequence[Size]) -> Size:
     """The row-major position of ``index``."""
+    if len(index) == 1:
+        return recombine(index[0])
     flat: Size = 0
+    if not any(atom.depth for atom in atoms(*index)):  # There is nothing to recombine.
+        strides = itertools.accumulate([1, *reversed(shape)], mul)
+        return recombine(total(map(mul, reversed(index), strides)))
     for position, extent in zip(index, shape, strict=True):
         flat = recombine(flat * extent + position)
     return flat
@@ -609,6 +644,8 @@ def delinearize(flat: Size, shape: Sequence[Size]) -> tuple[Size, ...]:
     """The index at row-major position ``flat``."""
     if 0 in shape:
         return (0,) * len(shape)
+    if len(shape) == 1:
+        return (0 if shape[0] == 1 else flat,)
     first = next((axis for axis, extent in enumerate(shape) if extent != 1), len(shape))
     index: list[Size] = [0] * first
     for axis in range(first, len(shape)):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -13,13 +12,14 @@ from ircomp.dtypes import DTYPES, named_dtype
 from ircomp.errors import Error
 from ircomp.ir.affine import AffineMap
 from ircomp.ir.index import Leaf, Size
+from ircomp.records import record
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 #: An extent in a declared type, before a value gives it a symbol.
 DYNAMIC = Leaf("?").expr
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@record(eq=False)
 class ScalarType:
     """There is one instance of each type; ``SCALAR_TYPES`` has them by name.
 
@@ -65,7 +65,7 @@ I1, I8, I16, I32, I64, INDEX, F16, BF16, F32, F64 = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Encoding:
     """Which dims of which contraction a tensor's dims are. It says nothing about tiles.
 
@@ -96,7 +96,7 @@ class Encoding:
         return self.bcast_map.after(own) if self.bcast_map else own
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class TensorType:
     """A dynamic size is an expression over symbols, so equal sizes are known to be equal."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -35,6 +35,7 @@ from ircomp.ops.structured import Generic, Kernel
 from ircomp.plan.blocking import evaluate
 from ircomp.plan.kernels import DOTS, FEW_COLUMNS, ONE_ROW, dots_bounds, few_columns_bound
 from ircomp.plan.memory import is_appended_in_place, is_in_place, planned_buffers, stored_bits
+from ircomp.records import record
 from ircomp.targets import Options
 
 #: What the values and symbols of one dispatch stand for in another.
@@ -63,7 +64,7 @@ class Repeat(NamedTuple):
         return evaluate(size, changed) if changed else size
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class LoweredFunction:
     function: Function
     module: Module

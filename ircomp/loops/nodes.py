@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ from ircomp.errors import Error
 from ircomp.ir import I1, Array, Leaf, ScalarType, Size, Type, Value, index
 from ircomp.ops.scalar import Scalar
 from ircomp.plan.vectors import Axis
+from ircomp.records import record
 from ircomp.targets.instructions import Instruction
 
 Bounds: TypeAlias = tuple[Size, ...]
@@ -27,7 +28,7 @@ class Prepared(Value):
         self.source, self.prepare = source, prepare
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@record(eq=False)
 class Buffer:
     """A tensor from outside the dispatch, or else scratch memory that starts at byte ``start``."""
 
@@ -45,7 +46,7 @@ class Buffer:
         return self.bits or 8 * self.element.bytes
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@record(eq=False)
 class Node:
     type: ScalarType
 
@@ -58,7 +59,7 @@ class Node:
         return ()
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@record(eq=False)
 class Const(Node):
     data: Array
 
@@ -67,7 +68,7 @@ class Const(Node):
         return not any(self.data.tobytes())
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@record(eq=False)
 class Position(Node):
     """An integer that the index algebra understands."""
 
@@ -78,14 +79,14 @@ class Position(Node):
         return (self.size,)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@record(eq=False)
 class Variable(Node):
     """An accumulator, or with ``value`` a scalar from outside the dispatch."""
 
     value: Value | None = None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@record(eq=False)
 class Load(Node):
     """Memory is touched only where every bound of ``guard`` is at least zero."""
 
@@ -98,7 +99,7 @@ class Load(Node):
         return (self.offset, *self.guard)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@record(eq=False)
 class Apply(Node):
     kind: Scalar
     operands: tuple[Node, ...]
@@ -108,7 +109,7 @@ class Apply(Node):
         return self.operands
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@record(eq=False)
 class Guarded(Node):
     """``inside`` where every bound is at least zero, else ``outside``."""
 
@@ -190,7 +191,7 @@ def dependencies(*roots: Node) -> frozenset[Leaf]:
 # Statements
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Store:
     buffer: Buffer
     offset: Size
@@ -198,7 +199,7 @@ class Store:
     guard: Bounds = ()
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Check:
     """The kernel fails with ``error`` unless ``condition`` holds."""
 
@@ -206,7 +207,7 @@ class Check:
     error: Error
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Let:
     """In the statements that follow, ``leaf`` is this index, which must not be negative."""
 
@@ -214,13 +215,13 @@ class Let:
     value: Node
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Loop:
     axis: Axis
     body: Sequence[Statement]
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class When:
     """The body runs if every bound is at least zero."""
 
@@ -228,7 +229,7 @@ class When:
     body: Sequence[Statement]
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Reduce:
     """The variables start as ``initial``; ``Update`` in the body changes them.
 
@@ -243,19 +244,19 @@ class Reduce:
     combiners: Sequence[str] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Update:
     variables: Sequence[Variable]
     values: Sequence[Node]
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Address:
     buffer: Buffer
     offset: Size
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class StoreAddress:
     """Put ``address`` in a table of pointers; where ``guard`` fails, ``otherwise``."""
 
@@ -265,7 +266,7 @@ class StoreAddress:
     otherwise: Address | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Prefetch:
     """Ask for the memory of one step of a vector loop. It need not exist."""
 
@@ -279,7 +280,7 @@ def prefetches(value: Node, along: Leaf, ahead: dict[Leaf, Size]) -> list[Prefet
     return [Prefetch(Address(x.buffer, index.substitute(x.offset, ahead))) for x in moving]
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class TileShape:
     """Which matrix kernel is meant."""
 
@@ -300,7 +301,7 @@ class TileShape:
         return self.instruction.operand.bits // self.stored.bits if self.stored.bits < 8 else 1
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Multiply:
     """Call the matrix kernel on ``rows`` rows of the LHS and ``tiles`` tiles of the RHS."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from ircomp.ir import Leaf, ScalarType, Size, index
@@ -13,6 +12,7 @@ from ircomp.plan.blocking import Blocks, MatrixProblem, derived
 from ircomp.plan.memory import ALIGNMENT
 from ircomp.plan.schedule import Stage
 from ircomp.plan.vectors import Axis
+from ircomp.records import record
 from ircomp.targets import Target
 
 #: Added to a pitch, since rows that are a power of two apart would compete for one cache set.
@@ -51,7 +51,7 @@ class Scratch:
         self.bytes = derived(end)
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Work:
     """``axes`` are the stage's parallel loops. The rows and the columns may cover only part of
     their ranges."""
@@ -71,7 +71,7 @@ class Work:
         return self.elements.options.target
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Nest:
     """Loops whose steps are independent, and their body. A matrix kernel has one loop, over its
     ``blocks``, and each step of that is a task."""

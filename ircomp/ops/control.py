@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from ircomp.errors import Error, split_sizes
 from ircomp.ir import (
@@ -21,6 +21,7 @@ from ircomp.ir import (
 )
 from ircomp.ops.builder import require, sizes_of
 from ircomp.ops.writer import Writer
+from ircomp.records import record
 
 
 def check_types(values: Sequence[Value], wanted: Sequence[Type], what: str) -> None:
@@ -43,7 +44,7 @@ def _assignments(args: Sequence[Value], values: Sequence[Value], writer: Writer)
     return ", ".join(f"{writer.define(a)} = {writer.value(v)}" for a, v in zip(args, passed))
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class For(Kind):
     """Operands: the lower bound, the upper bound, the step, then the carried values."""
 
@@ -71,7 +72,7 @@ class For(Kind):
         return f"{text} {writer.region(body, 'scf.yield', yields=op.results)}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class If(Kind):
     mnemonic = "scf.if"
     opaque_sizes = True
@@ -100,7 +101,7 @@ class If(Kind):
         return f"{writer.value(op.operands[0])}{arrow} {then} else {otherwise}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class While(Kind):
     """The first region yields the condition, then the values for the second or for the results."""
 
@@ -126,7 +127,7 @@ class While(Kind):
         )
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Call(Kind):
     """The callee's definition is found by name in the module."""
 
@@ -152,7 +153,7 @@ class Call(Kind):
         return f"{writer.symbol(self.callee)}({writer.values(passed)}) : {types}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Assert(Kind):
     """A message may end with room for the two sizes that the condition compares."""
 
@@ -174,7 +175,7 @@ class Assert(Kind):
         return f"{writer.value(op.operands[0])}, {writer.string(self.message)}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class GlobalLoad(Kind):
     mnemonic = "util.global.load"
     opaque_sizes = True
@@ -189,7 +190,7 @@ class GlobalLoad(Kind):
         return f"{writer.symbol(self.symbol)} : {writer.type(self.type)}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class GlobalStore(Kind):
     mnemonic = "util.global.store"
     has_effect = True
@@ -203,7 +204,7 @@ class GlobalStore(Kind):
         return f"{writer.value(value)}, {writer.symbol(self.symbol)} : {writer.type(value.type)}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Dispatch(Kind):
     """Ops that run as one kernel. The operands are the extents of each result in turn.
 
@@ -232,7 +233,7 @@ class Dispatch(Kind):
     def requirements(self, op: Op) -> Iterator[Requirement]:
         for outer, inner in zip(op.results, op.regions[0].results):
             for a, b in zip(outer.shape, inner.shape):
-                if isinstance(a, int) and isinstance(b, int):
+                if a != b and isinstance(a, int) and isinstance(b, int):
                     yield Requirement.equal(b, a, f"it returns {inner.type}, not {outer.type}")
 
     def write(self, op: Op, writer: Writer) -> str:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ircomp.ir import INDEX, Block, Encoding, Kind, Op, ScalarType, TensorType, Type, Value
 from ircomp.ops.builder import sizes_of, tensor_of
 from ircomp.ops.movement import Index, Movement, Piece
 from ircomp.ops.writer import Writer
+from ircomp.records import record
 
 
 class AnyEncodingChange(Movement):
@@ -23,7 +23,7 @@ class AnyEncodingChange(Movement):
         return Piece(op.result, at)
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class SetEncoding(AnyEncodingChange):
     mnemonic = "iree_encoding.set_encoding"
     encoding: Encoding
@@ -36,7 +36,7 @@ class SetEncoding(AnyEncodingChange):
         return f"{source} : {writer.types(op.operands)} -> {writer.types(op.results)}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class UnsetEncoding(AnyEncodingChange):
     mnemonic = "iree_encoding.unset_encoding"
 
@@ -49,7 +49,7 @@ class UnsetEncoding(AnyEncodingChange):
         return f"{source} : {writer.types(op.operands)} -> {result}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class SizeOf(Kind):
     """The bytes that a tensor of these extents takes once its encoding is resolved."""
 

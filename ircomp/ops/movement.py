@@ -6,13 +6,15 @@ Sizes and offsets are operands, one for each dimension; static ones are ``Value.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple, TypeAlias
 
 from ircomp.errors import Error
 from ircomp.ir import DYNAMIC, Block, Kind, Op, Requirement, Size, TensorType, Type, Value, index
 from ircomp.ops.builder import require, sizes_of, tensor_of
 from ircomp.ops.writer import Writer
+from ircomp.records import record
 
 Index: TypeAlias = tuple[Size, ...]
 
@@ -51,8 +53,9 @@ def _same_volume(op: Op, message: str) -> Requirement:
     return Requirement.equal(before, after, message)
 
 
-def _not_negative(shape: Sequence[Size]) -> Iterator[Requirement]:
-    return (Requirement.at_most(0, extent, "an extent is negative") for extent in shape)
+def not_negative(shape: Sequence[Size]) -> Iterator[Requirement]:
+    doubtful = (extent for extent in shape if not index.nonnegative(extent))
+    return (Requirement.at_most(0, extent, "an extent is negative") for extent in doubtful)
 
 
 # Reshapes
@@ -62,11 +65,11 @@ def _matching_runs(a: Sequence[Size], b: Sequence[Size]) -> Iterator[tuple[slice
     """Split two shapes of equal volume into the shortest runs of equal volume."""
     i = j = 0
     while i < len(a) or j < len(b):
+        volumes = list(accumulate(b[j:], mul))
         runs = (
-            (x, y)
-            for x in range(i + 1, len(a) + 1)
-            for y in range(j + 1, len(b) + 1)
-            if index.product(a[i:x]) == index.product(b[j:y])
+            (x, j + 1 + volumes.index(volume))
+            for x, volume in enumerate(accumulate(a[i:], mul), i + 1)
+            if volume in volumes
         )
         x, y = next(runs, (len(a), len(b)))
         yield slice(i, x), slice(j, y)
@@ -75,11 +78,10 @@ def _matching_runs(a: Sequence[Size], b: Sequence[Size]) -> Iterator[tuple[slice
 
 def reindex(at: Index, shape: Sequence[Size], new_shape: Sequence[Size]) -> Index:
     """The index in ``new_shape`` of the same row-major position."""
-    return tuple(
-        position
-        for old, new in _matching_runs(shape, new_shape)
-        for position in index.delinearize(index.linearize(at[old], shape[old]), new_shape[new])
-    )
+    found: list[Size] = []
+    for old, new in _matching_runs(shape, new_shape):
+        found += index.delinearize(index.linearize(at[old], shape[old]), new_shape[new])
+    return tuple(found)
 
 
 class AnyReshape(Movement):
@@ -88,7 +90,7 @@ class AnyReshape(Movement):
     __slots__ = ()
 
     def requirements(self, op: Op) -> Iterator[Requirement]:
-        yield from _not_negative(op.result.shape)
+        yield from not_negative(op.result.shape)
         yield _same_volume(op, "the number of elements changes")
 
     def pull(self, op: Op, at: Index) -> list[Piece]:
@@ -109,7 +111,7 @@ def _groups_text(groups: Sequence[Sequence[int]]) -> str:
     return str([list(group) for group in groups])
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Reshape(AnyReshape):
     mnemonic = "flow.tensor.reshape"
 
@@ -122,7 +124,7 @@ class Reshape(AnyReshape):
         return f"{writer.value(source)} : {writer.measured(source)} -> {result}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class ExpandShape(AnyReshape):
     mnemonic = "tensor.expand_shape"
     groups: tuple[tuple[int, ...], ...]
@@ -144,7 +146,7 @@ class ExpandShape(AnyReshape):
         return f"{writer.value(op.operands[0])} {shape} {_types_text(op, 'into', writer)}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class CollapseShape(AnyReshape):
     mnemonic = "tensor.collapse_shape"
     groups: tuple[tuple[int, ...], ...]
@@ -169,7 +171,7 @@ class CollapseShape(AnyReshape):
 # Slices
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class AnySlice(Movement):
     """The last operands are offsets, sizes and strides. The small tensor lacks the unit
     dimensions ``dropped``. A window that would stick out is moved back inside."""
@@ -217,7 +219,7 @@ class AnySlice(Movement):
 
     def requirements(self, op: Op) -> Iterator[Requirement]:
         _, sizes, strides = map(sizes_of, self.lists(op.operands))
-        yield from _not_negative(sizes)
+        yield from not_negative(sizes)
         for axis, extent in enumerate(self.large(op.operands).shape):
             _, room = self.room(extent, sizes[axis], strides[axis])
             message = f"the slice does not fit in dimension {axis}"
@@ -235,7 +237,7 @@ class AnySlice(Movement):
         return writer.value(self.large(op.operands)) + lists
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class ExtractSlice(AnySlice):
     mnemonic = "tensor.extract_slice"
 
@@ -252,7 +254,7 @@ class ExtractSlice(AnySlice):
         return f"{self.window_text(op, writer)} {_types_text(op, 'to', writer)}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class InsertSlice(AnySlice):
     """Not a function of the index alone: it is a copy of the large tensor, then a store."""
 
@@ -263,7 +265,8 @@ class InsertSlice(AnySlice):
 
     def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
         small, large = tensor_of(operands[0]), tensor_of(operands[1])
-        require(small.element is large.element, f"cannot insert {small} into {large}")
+        if small.element is not large.element:
+            raise Error(f"cannot insert {small} into {large}")
         rank = len(self.kept(sizes_of(self.lists(operands)[1])))
         require(len(small.shape) == rank, f"expected a source of rank {rank}")
         return [large]
@@ -284,7 +287,7 @@ class InsertSlice(AnySlice):
 # Padding and concatenation
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Pad(Movement):
     """Operands: the source, the fill, the low amounts, the high amounts."""
 
@@ -303,7 +306,7 @@ class Pad(Movement):
         return [source.resized([a + n + b for a, n, b in zip(low, source.shape, high)])]
 
     def requirements(self, op: Op) -> Iterator[Requirement]:
-        return _not_negative(op.result.shape)
+        return not_negative(op.result.shape)
 
     def pull(self, op: Op, at: Index) -> list[Piece]:
         source, fill = op.operands[:2]
@@ -320,7 +323,7 @@ class Pad(Movement):
         return f"{writer.value(source)} low{low} high{high} {body} {_types_text(op, 'to', writer)}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Concat(Movement):
     mnemonic = "tensor.concat"
     axis: int
@@ -328,7 +331,8 @@ class Concat(Movement):
     def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
         require(operands, "expected an operand")
         first, *others = types = [tensor_of(value) for value in operands]
-        require(0 <= self.axis < len(first.shape), f"{first} has no dimension {self.axis}")
+        if not 0 <= self.axis < len(first.shape):
+            raise Error(f"{first} has no dimension {self.axis}")
         for other in others:
             if other.element is not first.element or len(other.shape) != len(first.shape):
                 raise Error(f"cannot join {first} and {other}")
@@ -358,7 +362,7 @@ class Concat(Movement):
 # Packing
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class AnyPack(Movement):
     """Operands: the source, the destination, a tile size for each of ``inner``, then for a pack
     perhaps the padding. The packed shape is the tile counts in the order ``outer``, then the tiles.
@@ -424,7 +428,7 @@ class AnyPack(Movement):
         return f"{text} into {writer.value(destination)} {_types_text(op, '->', writer)}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Pack(AnyPack):
     mnemonic = "linalg.pack"
 
@@ -451,7 +455,7 @@ class Pack(AnyPack):
         return Piece(op.result, self.to_packed(op, at))
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Unpack(AnyPack):
     mnemonic = "linalg.unpack"
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ircomp.ir import Block, Kind, Op, Value
 from ircomp.ir.types import Type
 from ircomp.ops.builder import require, tensor_of
 from ircomp.ops.scalar import Scalar
 from ircomp.ops.writer import Writer
+from ircomp.records import record
 
 #: The scalar ops that a scan may combine its terms with.
 SCANNED = {
@@ -18,7 +18,7 @@ SCANNED = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Scan(Kind):
     """Each element combines its own term with all those before it, grouped in any way."""
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from ircomp.errors import Error
 from ircomp.ir import AffineMap, Block, Kind, Leaf, Op, Requirement, Size, Value, index, remembered
@@ -15,9 +15,12 @@ from ircomp.ir.limits import MAX_LOOPS
 from ircomp.ir.types import INDEX, Encoding, Type
 from ircomp.ops.builder import require, tensor_of
 from ircomp.ops.writer import Writer
+from ircomp.records import record
+
+_TOO_MANY_LOOPS = f"an op may have at most {MAX_LOOPS} loops"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Spelling:
     """``name before ins(...) outs(...) after``, then the result types if ``arrow``."""
 
@@ -27,7 +30,7 @@ class Spelling:
     arrow: bool = True
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Kernel:
     """How a contraction is computed. ``plan/kernels.py`` decides it, and all else only reads it."""
 
@@ -50,7 +53,7 @@ class Kernel:
         return f"{{ircomp.kernel = {{{', '.join(listed)}}}}}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Generic(Kind):
     """The first ``inputs`` operands are read; the others are the results' initial values."""
 
@@ -74,21 +77,20 @@ class Generic(Kind):
 
     def extents(self, shapes: Sequence[Sequence[Size]]) -> tuple[Size, ...]:
         """How far each loop runs. Where operands offer a choice, the plainest size is taken."""
-        found: dict[int, Size] = {}
+        found: dict[int | None, Size] = {}
         for map, shape in zip(reversed(self.maps), reversed(shapes)):
             for position, extent in zip(map.positions, shape):
-                if position is not None:
-                    first = found.setdefault(position, extent)
-                    if first is not extent and _intricacy(extent) < _intricacy(first):
-                        found[position] = extent
-        if len(found) < self.rank:
-            loop = min(set(range(self.rank)) - set(found))
-            raise Error(f"no operand gives the extent of loop d{loop}")
-        return tuple(found[loop] for loop in range(self.rank))
+                first = found.setdefault(position, extent)
+                if first != extent and _intricacy(extent) < _intricacy(first):
+                    found[position] = extent
+        try:
+            return tuple([found[loop] for loop in range(self.rank)])
+        except KeyError as missing:
+            raise Error(f"no operand gives the extent of loop d{missing}") from None
 
     def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
         (body,) = regions
-        require(self.rank <= MAX_LOOPS, f"an op may have at most {MAX_LOOPS} loops")
+        require(self.rank <= MAX_LOOPS, _TOO_MANY_LOOPS)
         require(len(self.maps) == len(operands), "expected one indexing map for each operand")
         for number, (map, value) in enumerate(zip(self.maps, operands)):
             if map.dims != self.rank or map.symbols:
@@ -161,16 +163,18 @@ def _intricacy(size: Size) -> int:
     return 2 if any(isinstance(atom, index.Compound) for atom in index.atoms(size)) else 1
 
 
-def _loops_named(block: Block) -> Iterator[int]:
+@remembered
+def _loops_named(block: Block) -> list[int]:
+    found = []
     for op in block.ops:
         if isinstance(op.kind, LoopIndex):
-            yield op.kind.loop
+            found.append(op.kind.loop)
         elif not isinstance(op.kind, Generic):
-            for region in op.regions:
-                yield from _loops_named(region)
+            found += [loop for region in op.regions for loop in _loops_named(region)]
+    return found
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class LoopIndex(Kind):
     mnemonic = "linalg.index"
     loop: int

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
+from ircomp.errors import Error
 from ircomp.ir import Block, Kind, Op, Requirement, Size, Value, index
 from ircomp.ir.types import INDEX, Encoding, ScalarType, TensorType, Type
 from ircomp.ops.builder import require, sizes_of, tensor_of
+from ircomp.ops.movement import not_negative
 from ircomp.ops.writer import Writer
+from ircomp.records import record
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Empty(Kind):
     """MLIR leaves the contents undefined; here they are zero."""
 
@@ -23,13 +25,13 @@ class Empty(Kind):
         return [TensorType(sizes_of(operands), self.element, self.encoding)]
 
     def requirements(self, op: Op) -> Iterator[Requirement]:
-        return (Requirement.at_most(0, n, "an extent is negative") for n in op.result.shape)
+        return not_negative(op.result.shape)
 
     def write(self, op: Op, writer: Writer) -> str:
         return f"({writer.dynamic(op.operands)}) : {writer.type(op.result.type)}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Dim(Kind):
     """Operands: the tensor, and the axis as a constant."""
 
@@ -37,7 +39,8 @@ class Dim(Kind):
 
     def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
         source, (axis,) = tensor_of(operands[0]), sizes_of(operands[1:])
-        require(axis in range(len(source.shape)), f"{source} has no dimension {axis}")
+        if axis not in range(len(source.shape)):
+            raise Error(f"{source} has no dimension {axis}")
         return [INDEX]
 
     def result_size(self, operands: Sequence[Value]) -> Size | None:
@@ -49,7 +52,7 @@ class Dim(Kind):
         return f"{writer.values(op.operands)} : {writer.type(op.operands[0].type)}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Extract(Kind):
     """One element. Each index is clamped to its dimension, and an empty tensor gives zero."""
 
@@ -66,7 +69,7 @@ class Extract(Kind):
         return f"{writer.value(source)}[{writer.values(at)}] : {writer.type(source.type)}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Insert(Kind):
     """Operands: an element, the tensor that gets it, and indices, which are clamped."""
 
@@ -86,7 +89,7 @@ class Insert(Kind):
         return f"{writer.value(element)} into {place} : {writer.type(into.type)}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class FromElements(Kind):
     """``buffers`` is as for a dispatch."""
 
@@ -107,7 +110,7 @@ class FromElements(Kind):
         return f"{writer.values(op.operands)}{plan} : {writer.type(self.type)}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Parameter(Kind):
     """A weight that a parameter file supplies. It becomes a constant before anything runs."""
 
@@ -125,7 +128,7 @@ class Parameter(Kind):
         return f"#flow.parameter.named<{name}> : {writer.type(self.type)}"
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Barrier(Kind):
     """Its operand, which passes may not look through."""
 

@@ -7,7 +7,8 @@ anything, so it is masked unless an analysis shows it to be zero still. Other pa
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -55,10 +56,11 @@ from ircomp.plan.layouts import (
     storage_bytes,
     tile_digits,
 )
+from ircomp.records import record
 from ircomp.targets import Target
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class _Stored:
     """``value`` holds a tensor of ``shape`` in ``layout``."""
 
@@ -101,6 +103,8 @@ def _keeps_order(level: Level, shape: Sequence[Size]) -> bool:
     """Whether packing is only a reshape."""
     if level.padded_axes(shape):
         return False
+    if list(level.outer) == sorted(level.outer) and all(size == 1 for _, size in level.tiles):
+        return True
     at, tiles = access.variables(shape), dict(level.tiles)
     packed = [at[a] // tiles.get(a, 1) for a in level.outer] + [at[a] % t for a, t in tiles.items()]
     return index.linearize(packed, level.packed_shape(shape)) == index.linearize(at, shape)
@@ -139,8 +143,9 @@ class _Tiled(NamedTuple):
         ]
 
 
+@lru_cache(maxsize=1024)
 def _tiled(
-    maps: Sequence[AffineMap], layouts: Sequence[Layout], order: Sequence[int]
+    maps: tuple[AffineMap, ...], layouts: tuple[Layout, ...], order: Sequence[int]
 ) -> _Tiled | None:
     """Loops that run over tiles in ``order``, and then within them. None if the operands disagree
     on the tiles. Within a tile, a loop is split wherever one of the operands splits it."""
@@ -389,8 +394,8 @@ class _Materializer(Deduplicating):
             views.append(self.keep(outer, replace(stored, value=view)))
         return views
 
-    def _layouts(self, op: Op) -> list[Layout]:
-        return [resolve(v.tensor, self.target) if v.is_tensor else () for v in op.operands]
+    def _layouts(self, op: Op) -> tuple[Layout, ...]:
+        return tuple(resolve(v.tensor, self.target) if v.is_tensor else () for v in op.operands)
 
     def _on_tiles(self, op: Op) -> _Stored | None:
         """The op on its operands as they are stored, if they all agree on the tiles."""
@@ -399,7 +404,7 @@ class _Materializer(Deduplicating):
             return None
         if contraction:
             roles = contraction.roles
-            tiled = _tiled(kind.maps, layouts, [*roles.batch, *roles.m, *roles.n, *roles.k])
+            tiled = _tiled(kind.maps, layouts, (*roles.batch, *roles.m, *roles.n, *roles.k))
         else:
             tiled = _tiled(kind.maps, layouts, range(kind.rank)) if is_elementwise(op) else None
         if tiled is None:

@@ -9,7 +9,6 @@ multiplied out. That is exact, since integers wrap around consistently:
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from ircomp.analysis.bodies import EXTENSIONS, as_contraction, is_elementwise, is_map, uses_position
@@ -23,9 +22,10 @@ from ircomp.ops.scalar import scalar_of
 from ircomp.ops.structured import generic_of
 from ircomp.passes.canonical import with_all_extents
 from ircomp.passes.expose import inputs_of, part_of_body
+from ircomp.records import record
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class _Factor:
     """``tensor`` is ``main - zero_point``, which are values in the body of its op. Without ``main``
     it is narrowed as it stands."""

@@ -8,7 +8,7 @@ computed once, and a norm over groups of channels reads a convolution's result i
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ircomp.analysis import access, bodies
 from ircomp.analysis.uses import constant_values
@@ -22,9 +22,10 @@ from ircomp.ops.structured import Generic, generic_of
 from ircomp.passes.canonical import uniform_value
 from ircomp.passes.common import Deduplicating
 from ircomp.plan.spans import compounds
+from ircomp.records import record
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class _Loops:
     """A structured op with one result, less its body."""
 

@@ -3,11 +3,10 @@ or on the number of threads, is worked out by the compiled code before each disp
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from ircomp.analysis.access import estimate
 from ircomp.ir import Leaf, Size, index
 from ircomp.ir.index import ceildiv, maximum, minimum, round_up
+from ircomp.records import record
 from ircomp.targets import Choice, Target
 from ircomp.targets.instructions import Instruction
 
@@ -64,7 +63,7 @@ def steps_per_task(steps: Size, work_per_step: Size, multiple: int, target: Targ
     return None if threads == 1 else balanced(steps, most, multiple, tasks)
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class MatrixProblem:
     """``batch`` products of M×K with K×N, on a register tile that is ``vectors`` wide."""
 
@@ -87,7 +86,7 @@ class MatrixProblem:
     transposes: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Blocks:
     """A task is ``rows`` by ``columns`` of the result, summed ``depth`` at a time. Each tile of
     columns is applied to ``strip`` rows before the next tile is."""

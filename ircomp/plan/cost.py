@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ircomp.analysis import access
@@ -22,6 +21,7 @@ from ircomp.plan import tiling
 from ircomp.plan.blocking import MatrixProblem, choose_blocks
 from ircomp.plan.kernels import choose_tiles, encoding_of
 from ircomp.plan.tiling import Figures, Plan, Tile
+from ircomp.records import record
 from ircomp.targets import Target, parse_target
 
 #: Bytes that memory, and that the cache, delivers in the time of one instruction.
@@ -37,7 +37,7 @@ _SHARED_CACHE = 8
 _EFFORT = 1500
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Machine:
     vector_bytes: int
     cache_bytes: int

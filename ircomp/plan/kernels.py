@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -37,6 +37,7 @@ from ircomp.ops.movement import Movement
 from ircomp.ops.scalar import constant_of
 from ircomp.ops.structured import Kernel, generic_of, loop_extents
 from ircomp.ops.tensor import Empty
+from ircomp.records import record
 from ircomp.targets import Target
 from ircomp.targets.instructions import LARGEST_PAIR, SMALL, Instruction, select_instruction
 
@@ -148,7 +149,7 @@ def _word_depth(bits: int, extent: int | None) -> int:
     return depth
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Tiles:
     """``sizes`` has a tile for some of a contraction's loops, or is None to leave its layouts."""
 
@@ -201,7 +202,7 @@ def choose_tiles(encoding: Encoding, target: Target) -> Tiles:
     return Tiles(sizes, instruction, vectors, rhs, (height, width, depth), is_scaled=bool(scaled))
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Problem:
     """What a strategy judges a contraction by."""
 

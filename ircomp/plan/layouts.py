@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from ircomp.ir import Encoding, Leaf, LoopRoles, Size, TensorType, affine, index
 from ircomp.plan.kernels import choose_tiles
+from ircomp.records import record
 from ircomp.targets.target import Target
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Level:
     """One ``linalg.pack``: the order of the outer dims, and ``(axis, size)`` for each tile.
 

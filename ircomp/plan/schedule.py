@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ircomp.analysis import access, bodies
 from ircomp.analysis.bodies import as_contraction, body_cost, is_elementwise, is_reduction
@@ -20,12 +20,13 @@ from ircomp.ops.movement import Concat, Index, InsertSlice, Pack, Piece, Unpack
 from ircomp.ops.scan import Scan
 from ircomp.ops.structured import Generic
 from ircomp.plan.vectors import Axis
+from ircomp.records import record
 
 #: A value that costs more instructions than this is stored rather than computed twice.
 _WORTH_STORING = 5
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Stage:
     """An op with loops of its own. ``at`` ranges over the elements that it computes in one step.
 
@@ -66,7 +67,7 @@ class Stage:
         return Piece(result, _reindexed(self.op, self.op.result, result, at))
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Schedule:
     root: Stage
     #: For the root's results and each value after it, the element that one iteration gives.

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
@@ -25,6 +24,7 @@ from ircomp.ops.structured import Generic, loop_extents
 from ircomp.ops.tensor import Dim, Empty
 from ircomp.plan import spans
 from ircomp.plan.spans import Box, Span, Tally
+from ircomp.records import record
 
 Tile: TypeAlias = tuple[int, ...]
 
@@ -101,7 +101,7 @@ def groups_in(function: Function) -> list[tuple[Op, ...]]:
 # The loop nest
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Plan:
     """``tile`` has a size for each loop of the last of ``ops``; zero or missing leaves it whole.
 
@@ -144,7 +144,7 @@ class Read(NamedTuple):
     accumulator: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Place:
     """An op inside ``depth`` loops, where each step covers ``ranges`` of its own loops.
 
@@ -265,7 +265,7 @@ class OpFigures(NamedTuple):
     recompute: Fraction
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Figures:
     plan: Plan
     ops: dict[Op, OpFigures]

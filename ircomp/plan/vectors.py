@@ -8,13 +8,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import NamedTuple
 
 from ircomp.analysis.access import estimate, loop_variables, volume
 from ircomp.ir import Leaf, ScalarType, Size, index
 from ircomp.plan.blocking import THREADS, derived, evaluate, steps_per_task
 from ircomp.plan.shuffles import TRANSPOSED_STEPS, runs_of
+from ircomp.records import record
 from ircomp.targets import Target
 
 #: Accesses whose lanes are not contiguous: a store costs more for each lane than a load, and an
@@ -51,7 +52,7 @@ _SHARING_GAIN = 1.5
 _FEW_GROUPS = 4
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Axis:
     """``leaf`` runs from ``low`` to below ``high``; ``aliases`` define other variables by it.
 
@@ -151,7 +152,7 @@ def _overlap(offsets: Sequence[Size], row: Leaf, tap: Leaf) -> bool:
     )
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Workload:
     """What one step of a nest does."""
 

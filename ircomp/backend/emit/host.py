@@ -173,6 +173,7 @@ class _Host:
                 self.end_step()
             case For() | While() | If():
                 if values.is_outermost:
+                    values.computes = True
                     self.rounds_to_poll = code.local("i64")
                     code.store(i64(_ROUNDS_PER_POLL), self.rounds_to_poll)
                 out = self.slots(op.results)

@@ -29,6 +29,8 @@ class HostValues:
         self.table, self.unit, self.code = table, table.unit, table.unit.code()
         self.emit = Expressions(self.code, self._from_outside)
         self.inputs: dict[Input, Operand] = {}
+        #: Whether it does more than keep the books, for which LLVM's plainest code will do.
+        self.computes = False
         self._closure: Operand | None = None
         self._closure_slots = 0
 
@@ -42,7 +44,7 @@ class HostValues:
         if self._closure:
             self.code.entry.insert(0, f"%slots = alloca [{self._closure_slots} x i128]")
         self.code.line("ret i32 0")
-        return self.unit.define("step", "i32", STEP_PARAMETERS, self.code)
+        return self.unit.define("step", "i32", STEP_PARAMETERS, self.code, self.computes)
 
     def address(self, item: Input) -> Operand:
         if item not in self.inputs:
@@ -144,6 +146,7 @@ class HostValues:
         """Whether it takes any code."""
         if is_implicit(op.result):
             return False
+        self.computes |= not all(value.element.kind == "int" for value in (*op.inputs, op.result))
         element = Elements([op], self.unit.options).at(op.result)
         self.define(op.result, self.emit.node(element).operand)
         return True

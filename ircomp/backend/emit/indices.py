@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from ircomp.backend.llvm.code import Code, Operand, i64, literal
@@ -55,6 +55,13 @@ class Indices:
         self.code.lines = outer
 
     @contextmanager
+    def once(self, condition: Operand | None) -> Iterator[None]:
+        """In place of a loop with one step, or with at most one. LLVM would keep that a loop."""
+        guard = self.code.when(condition) if condition else nullcontext()
+        with self.inner_lines(), guard, self.scope():
+            yield
+
+    @contextmanager
     def loop(self, low: Operand, high: Operand) -> Iterator[Operand]:
         with self.inner_lines(), self.code.loop(low, high) as counter, self.scope():
             yield counter
@@ -85,21 +92,24 @@ class Indices:
     def place(self, key: Hashable, depth: int, make: Callable[[], Operand]) -> Placed:
         """What ``make`` emits, at ``depth``, unless it is there already."""
         scope = self.scopes[depth]
-        if key not in scope.values:
+        if (found := scope.values.get(key)) is None:
             here, self.code.lines = self.code.lines, scope.lines
-            scope.values[key] = Placed(make(), depth)
+            found = scope.values[key] = Placed(make(), depth)
             self.code.lines = here
-        return scope.values[key]
+        return found
 
     def combine(self, key: Hashable, make: Callable[..., Operand], *parts: Placed) -> Placed:
         """``make`` of the parts, all widened to as many lanes as any has."""
-        lanes = max(part.operand.lanes for part in parts)
+        lanes = max([part.operand.lanes for part in parts])
         operands = [self.widened(part, lanes).operand for part in parts]
-        depth = max(part.depth for part in parts)
-        return self.place((key, *operands), depth, lambda: make(*operands))
+        depth = max([part.depth for part in parts])
+        return self.place((key, *operands), depth, partial(make, *operands))
 
     def binary(self, opcode: str, a: Placed, b: Placed) -> Placed:
-        return self.combine(opcode, lambda x, y: self.code.binary(opcode, x, y), a, b)
+        if a.operand.lanes != b.operand.lanes:
+            return self.combine(opcode, partial(self.code.binary, opcode), a, b)
+        key = opcode, a.operand, b.operand
+        return self.place(key, max(a.depth, b.depth), partial(self.code.binary, *key))
 
     def widened(self, value: Placed, lanes: int) -> Placed:
         if value.operand.lanes == lanes:
@@ -119,13 +129,15 @@ class Indices:
         if size.atom and isinstance(size.atom, Leaf):
             return self.leaf(size.atom)
         if (found := self.find(("size", size))) is None:
-            terms = [self._term(monomial, scale) for monomial, scale in size.terms.items()]
+            terms = [self._term(monomial, scale) for monomial, scale in index.in_order(size)]
             terms.sort(key=lambda term: (term.operand.lanes, term.depth))
             found = reduce(lambda a, b: self.binary("add", a, b), terms)
             self.scopes[-1].values["size", size] = found
         return found
 
     def _term(self, monomial: Sequence[index.Atom], scale: int) -> Placed:
+        if scale == 1 and len(monomial) == 1:
+            return self._atom(monomial[0])
         factors = sorted(map(self._atom, monomial), key=lambda factor: factor.depth)
         if scale != 1 or not factors:
             factors.insert(0, Placed(i64(scale), 0))

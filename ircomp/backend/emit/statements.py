@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from ircomp.backend.emit.expressions import Expressions
@@ -133,8 +134,7 @@ class _Statements:
         values, axis, lanes = self.values, loop.axis, steps.lanes
         if index.at_most(steps.high, steps.low):
             return
-        low, high = values.resolved(steps.low).operand, values.resolved(steps.high).operand
-        with values.loop(low, high) as count:
+        with self._counting(steps) as count:
             values.bind(steps.leaf, count)
             if steps.span == 1:
                 position = index.substitute(position, {steps.leaf: steps.low})
@@ -151,6 +151,19 @@ class _Statements:
             values.unrolled = None
             if lanes > 1:
                 values.lane, values.lanes, values.mask = None, 1, None
+
+    @contextmanager
+    def _counting(self, steps: Axis) -> Iterator[Operand]:
+        values, low = self.values, self.values.resolved(steps.low).operand
+        if not index.at_most(steps.span, 1):
+            with values.loop(low, values.resolved(steps.high).operand) as count:
+                yield count
+            return
+        runs = None
+        if steps.span != 1:
+            runs = self.code.binary("icmp slt", low, values.resolved(steps.high).operand)
+        with values.once(runs):
+            yield low
 
     def _in_worst_lane(self, bound: Size | None) -> Size | None:
         """None if that is unknown, or if the bound never holds there."""

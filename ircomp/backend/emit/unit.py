@@ -25,13 +25,16 @@ class Unit:
     def code(self) -> Code:
         return Code(self.target, self.generated.declarations)
 
-    def define(self, stem: str, result: str, parameters: str, code: Code) -> str:
+    def define(
+        self, stem: str, result: str, parameters: str, code: Code, optimized: bool = True
+    ) -> str:
         """Add a function, and return its name."""
         body = code.text()
         if (parameters, body) not in self._names:
             name = f"{stem}.{self.number}.{len(self.variant.definitions)}"
             self._names[parameters, body] = name
-            head = f"define internal {result} @{name}({parameters}) noinline #{self.number}"
+            attributes = f"noinline {'' if optimized else 'optnone '}#{self.number}"
+            head = f"define internal {result} @{name}({parameters}) {attributes}"
             self.variant.definitions.append(f"{head} {{\n{body}\n}}\n")
             if self.generated.on_definition:
                 self.generated.on_definition(self.generated)

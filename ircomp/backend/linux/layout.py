@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 from ircomp.backend.assemble import WEIGHTS_SECTION
 from ircomp.backend.linux.machines import RELOCATION, Machine
+from ircomp.records import record
 from ircomp.runtime.description import SECTION as DESCRIPTION_SECTION
 from ircomp.runtime.elf import ET_DYN, MAGIC, SECTION_HEADER, SYMBOL, SectionHeader
 
@@ -65,7 +66,7 @@ class Section:
         return start
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class _Segment:
     permissions: int
     sections: list[Section]

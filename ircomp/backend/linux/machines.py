@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from ircomp.ir import Array
+from ircomp.records import record
 
 RELOCATION = np.dtype([("offset", "<i8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Patch:
     """A relocation that fills zero bits of a 32-bit word."""
 
@@ -26,7 +26,7 @@ class Patch:
     encode: Callable[[Array], Array]
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Machine:
     """Relocation types are the numbers of the architecture's ELF supplement."""
 

@@ -6,6 +6,7 @@ import itertools
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,8 @@ class Operand(NamedTuple):
         return vector_type(self.scalar, self.lanes)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.ref}"
+        scalar, ref, lanes = self
+        return f"{scalar} {ref}" if lanes == 1 else f"<{lanes} x {scalar}> {ref}"
 
 
 def vector_type(scalar: str, lanes: int) -> str:
@@ -50,6 +52,7 @@ def memory_type(type: ScalarType) -> str:
     return "i8" if type.bytes == 1 else register_type(type)
 
 
+@cache
 def bits_of(scalar: str) -> int:
     return {"half": 16, "float": 32, "double": 64, "ptr": 64}.get(scalar) or int(scalar[1:])
 
@@ -76,6 +79,7 @@ def constant(type: ScalarType, data: Array, lanes: int = 1) -> Operand:
     return literal(register_type(type), int.from_bytes(data.tobytes(), "little"), lanes)
 
 
+@lru_cache(maxsize=1024)
 def i64(number: int) -> Operand:
     return literal("i64", number)
 
@@ -108,7 +112,7 @@ class Code:
         self.lines = here
 
     def emit(self, scalar: str, lanes: int, instruction: str) -> Operand:
-        ref = f"%{self.fresh()}"
+        ref = f"%v{next(self._numbers)}"
         self.lines.append(f"{ref} = {instruction}")
         return Operand(scalar, ref, lanes)
 
@@ -245,8 +249,7 @@ class Code:
         self.line(f"br {more}, label %{body}, label %{end}\n{end}:")
 
     def text(self) -> str:
-        def flat(lines: list[object]) -> Iterator[str]:
-            for line in lines:
-                yield from flat(line) if isinstance(line, list) else [str(line)]
+        def joined(lines: list[object]) -> str:
+            return "\n".join([joined(x) if isinstance(x, list) else str(x) for x in lines if x])
 
-        return "\n".join(flat(self._all))
+        return joined(self._all)

@@ -5,16 +5,16 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from ircomp.backend.llvm.code import Code, Operand, bits_of, literal, mangled
+from ircomp.records import record
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[[Lanes, Lanes | float], Lanes]:
     return lambda x, other: x.op(on_floats if x.is_float else on_integers, other)
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Lanes:
     """A scalar or vector. Operators emit one instruction each, without flags; ``>>`` is logical.
     A number stands for a literal of the same type."""

@@ -44,6 +44,7 @@ class _Users:
 
 
 _USERS = _Users()
+_machines = threading.local()
 
 
 def _unlocked(name: str) -> Any:
@@ -70,6 +71,13 @@ llvm.initialize_all_asmprinters()
 
 
 def _machine(arch: str) -> Any:
+    """It takes milliseconds to learn a CPU's features, so each thread keeps its own."""
+    if not hasattr(_machines, arch):
+        setattr(_machines, arch, _new_machine(arch))
+    return getattr(_machines, arch)
+
+
+def _new_machine(arch: str) -> Any:
     target = llvm.Target.from_triple(f"{arch}-unknown-linux-gnu")
     return target.create_target_machine(BASELINE_CPU[arch], opt=2, reloc="pic", codemodel="small")
 
@@ -77,7 +85,8 @@ def _machine(arch: str) -> Any:
 @contextmanager
 def _optimized(text: str, arch: str) -> Iterator[tuple[Any, Any]]:
     """The module and its machine. The context takes the module's types and constants with it."""
-    with _USERS.entered(), _machine(arch) as machine, llvm.create_context() as context:
+    with _USERS.entered(), llvm.create_context() as context:
+        machine = _machine(arch)
         layout = f'target triple = "{machine.triple}" target datalayout = "{machine.target_data}" '
         with llvm.parse_assembly(layout + text, context) as module:
             module.verify()  # An exception here is better than LLVM's abort later.

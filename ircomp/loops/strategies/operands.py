@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ircomp.analysis.bodies import EXTENSIONS
 from ircomp.ir import SCALAR_TYPES, Leaf, ScalarType, Size, index
@@ -11,13 +11,14 @@ from ircomp.loops import nodes
 from ircomp.loops.nodes import Apply, Const, Guarded, Load, Node, Variable
 from ircomp.plan.kernels import GROWTH_TILE, WIDENED
 from ircomp.plan.vectors import flattened
+from ircomp.records import record
 from ircomp.targets.instructions import Instruction
 
 #: Shorter runs of K spend more time on pointers than a copy into a panel would take.
 _SHORTEST_RUN = 8
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Rows:
     """An LHS in memory. ``load`` is the start of a run along K, of which there is one for
     each value of ``segments``. Where its guard fails, the run is all ``fill``."""
@@ -52,7 +53,7 @@ def rows_in_memory(node: Node, summed: Sequence[Leaf], instruction: Instruction)
     return None
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class PackedTiles:
     """An RHS that is stored as the kernel reads it. ``load`` is where ``tile`` starts. If K lies
     in several pieces, ``outer`` counts them, and each is ``run`` deep."""

@@ -4,7 +4,7 @@ for each element of its panel."""
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from ircomp.ir import I64, Leaf, Size, index
@@ -16,6 +16,7 @@ from ircomp.loops.strategies.product import Product
 from ircomp.loops.work import STAGGER, Body, Work
 from ircomp.plan.blocking import Blocks
 from ircomp.plan.vectors import Axis, flattened
+from ircomp.records import record
 
 #: The most lanes that a mask can have.
 _WIDEST_VECTOR = 64
@@ -45,7 +46,7 @@ class Rhs(NamedTuple):
     fill_tile: Sequence[Statement] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Panels:
     """The factors for some ``rows``, ``columns`` and ``depth``, which are at most ``blocks``."""
 
