@@ -49,7 +49,7 @@ def rounded(x: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     The way leads through f32 all the same, rounded to odd: a last bit of 1 records a remainder.
     """
     with np.errstate(all="ignore"):
-        if "float" not in dtype.name or dtype.itemsize >= 4 or x.itemsize < 4:
+        if dtype.itemsize >= 4 or x.itemsize < 4 or "float" not in dtype.name:
             return x.astype(dtype, copy=False)
         if x.dtype.kind in "iu" and x.itemsize == 8:
             sticky = (x | ((x & 0x7FF) + 0x7FF)) >> 11 << 11

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 from ircomp.ir import Block, Op, Value, remembered
 from ircomp.ops.builder import captures_of
 from ircomp.ops.control import GlobalLoad
 from ircomp.ops.scalar import Constant, Poison
+from ircomp.ops.structured import Generic
 from ircomp.ops.tensor import Barrier
 
 #: Larger constants count as equal only if they share their memory.
@@ -26,11 +27,21 @@ def users_in(block: Block) -> dict[Value, list[Op | None]]:
     return users
 
 
+def outside_bodies(block: Block) -> list[Op]:
+    """The ops at any depth, but for those in the bodies of structured ops."""
+    found = []
+    for op in block.ops:
+        found.append(op)
+        if op.regions and not isinstance(op.kind, Generic):
+            found += [inner for region in op.regions for inner in outside_bodies(region)]
+    return found
+
+
 @remembered
 def constant_values(block: Block) -> frozenset[Value]:
-    """The values, at any depth, that hold the same data in every call, whatever their extents."""
+    """The values outside of bodies that hold the same data in each call, whatever their extents."""
     found: set[Value] = set()
-    for op in block.walk():
+    for op in outside_bodies(block):
         if not op.results or isinstance(op.kind, Barrier | GlobalLoad):
             continue
         if op.results[0].is_tensor or any(result.is_tensor for result in op.results[1:]):
@@ -75,26 +86,39 @@ def known_scalar(value: Value) -> Hashable | None:
     return value.kind if isinstance(value.kind, Poison) else None
 
 
+@remembered
+def outer_values(block: Block) -> tuple[Value, ...]:
+    """What it captures, less the constant scalars, which are part of its form."""
+    return tuple([x for x in captures_of(block) if x.is_tensor or not known_scalar(x)])
+
+
 def _described(op: Op, names: Mapping[Value, int]) -> Hashable:
     if isinstance(op.kind, Constant):
         return _constant_key(op.kind)
     inputs = op.operands
     for block in op.regions:
-        inputs += captures_of(block)
+        inputs += outer_values(block)
     keys = [names.get(x, x) if x.is_tensor else known_scalar(x) or names.get(x, x) for x in inputs]
     return op.kind, *keys, *map(form_of, op.regions)
 
 
 @remembered
 def form_of(block: Block) -> Form:
-    names = {value: n for n, value in enumerate((*block.args, *captures_of(block)))}
+    names = {value: n for n, value in enumerate((*block.args, *outer_values(block)))}
     steps = []
     for op in block.ops:
-        steps.append(_described(op, names))
-        for result in op.results:
-            names[result] = len(names)
-    types = tuple([str(arg.type) for arg in block.args])
+        if op.operands or op.regions or not (op.results and known_scalar(op.result)):
+            steps.append(_described(op, names))
+            for result in op.results:
+                names[result] = len(names)
+    types = tuple([str(arg.type) if arg.is_tensor else arg.type for arg in block.args])
     return Form(types, *steps, *[known_scalar(x) or names[x] for x in block.results])
+
+
+def typed_form(ops: Sequence[Op], results: Sequence[Value]) -> Hashable:
+    """Equal for ops that differ only in which tensors they read, as those of repeated layers do."""
+    block = Block((), tuple(ops), tuple(results))
+    return form_of(block), *[x.type if x.is_tensor else x for x in outer_values(block)]
 
 
 def fingerprint(op: Op) -> Hashable:

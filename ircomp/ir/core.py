@@ -189,6 +189,14 @@ class Op:
         self.inputs = self.operands + self.captures
         self.known = {}
 
+    def reading(self, operands: tuple[Value, ...], location: Location | None) -> Op:
+        """A copy of an op that gives tensors, on operands of the same types and sizes."""
+        results = tuple([Value(result.type) for result in self.results])
+        regions, effect = self.regions, self.has_effect
+        new = Op(self.kind, operands, results, regions, location, self.captures, effect)
+        new.known = self.known
+        return new.owning_results()
+
     def owning_results(self) -> Op:
         for result in self.results:
             result.owner, result.kind = self, self.kind

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from ircomp.analysis.overwrites import storage
-from ircomp.analysis.uses import form_of, known_scalar
+from ircomp.analysis.uses import form_of, outer_values
 from ircomp.errors import Error
 from ircomp.ir import (
     Block,
@@ -142,14 +142,13 @@ class _Lowerer:
             yield Version(bounds, lower_dispatch(special, False, self.options), values)
 
     def _versions(self, op: Op, in_place: bool, is_nested: bool) -> tuple[list[Version], Repeat]:
-        values = [value for value in (*op.captures, *op.results) if not known_scalar(value)]
+        values = [*outer_values(op.regions[0]), *op.results]
         sizes = [size for value in values for size in _sizes_of(value)]
         symbols = [*sorted(index.leaves(*sizes)), *_symbols_defined_in(op.regions[0])]
         # In a loop, what follows from the sizes is worked out once, for all that share a version.
         anonymous = {} if is_nested else _anonymous(symbols)
         key = (
             form_of(op.regions[0]),
-            tuple(map(known_scalar, op.captures)),
             tuple([(value.element, len(value.shape), _stored_as(value)) for value in values]),
             tuple([index.substitute(size, anonymous) for size in sizes]),
             tuple(symbols) if is_nested else None,

@@ -25,9 +25,11 @@ def constant(b: Builder, type: Type, number: complex | Array) -> Value:
     if isinstance(number, int) and element.kind == "int":
         half = 1 << (element.bits - 1)
         number = (number + half) % (2 * half) - half
-    data = rounded(np.asarray(number), element.dtype)
-    shape = [extent for extent in type.shape if isinstance(extent, int)]
-    return b.value(Constant(type, np.broadcast_to(data, shape)))
+    data = np.asarray(number)
+    if data.dtype != element.dtype:
+        data = rounded(data, element.dtype)
+    shape = tuple([extent for extent in type.shape if isinstance(extent, int)])
+    return b.value(Constant(type, data if data.shape == shape else np.broadcast_to(data, shape)))
 
 
 def scalar(b: Builder, name: str, *operands: Value, to: ScalarType | None = None) -> Value:

@@ -34,33 +34,41 @@ class Rewriter(Builder):
         return self.mapping.get(old, old)
 
     def mapped(self, old: Iterable[Value]) -> list[Value]:
-        mapping = self.mapping
-        return [mapping.get(value, value) for value in old]
+        values = tuple(old)
+        return list(map(self.mapping.get, values, values))
 
     def visit(self, op: Op) -> Sequence[Value]:
         """Add the ops that replace ``op``, and return what replaces its results."""
         return self.copy(op)
 
-    def copy(self, op: Op, operands: Sequence[Value] | None = None) -> Sequence[Value]:
+    def copy(
+        self, op: Op, operands: Sequence[Value] | None = None, visit_body: bool = True
+    ) -> Sequence[Value]:
         """``op`` on the new operands. It is verified again only if their types are new."""
         operands = tuple(self.mapped(op.operands) if operands is None else operands)
-        regions = op.regions and self._regions(op)
+        regions = op.regions
+        if regions:
+            skips = not (visit_body and self.visits_bodies) and isinstance(op.kind, Generic)
+            if not (skips and self.take_over(regions[0])):
+                regions = tuple([self.region(block) for block in regions])
         if regions == op.regions:
             if operands == op.operands and op not in self.kept and _owns_results(op):
                 self.kept.add(op)
                 return self.append(op)
             if _fits_as_before(op, operands):
-                return self.append(_reading(op, operands, self))
+                return self.append(op.reading(operands, self.location))
         return self.add(op.kind, operands, regions)
 
-    def _regions(self, op: Op) -> tuple[Block, ...]:
-        body = op.regions[0]
-        if isinstance(op.kind, Generic) and not self.visits_bodies:
-            is_free = self.kept.isdisjoint(parts := body.args + body.ops)
-            if is_free and tuple(self.mapped(op.captures)) == op.captures and _is_live(body):
-                self.kept.update(parts)
-                return op.regions
-        return tuple([self.region(block) for block in op.regions])
+    def may_take_over(self, body: Block) -> bool:
+        """Whether an old block can be part of the new function as it is."""
+        if (captures := captures_of(body)) and tuple(self.mapped(captures)) != captures:
+            return False
+        return self.kept.isdisjoint(body.args + body.ops) and _is_live(body)
+
+    def take_over(self, body: Block) -> bool:
+        if is_taken := self.may_take_over(body):
+            self.kept.update(body.args, body.ops)
+        return is_taken
 
     def copier(self) -> Rewriter:
         """A rewriter that changes nothing, and shares this one's current block and value map."""
@@ -150,13 +158,6 @@ def _fits_as_before(op: Op, operands: Sequence[Value]) -> bool:
             if not old.is_tensor and is_wide_integer(old.type) and old.size != new.size:
                 return False
     return bool(op.results) and all(result.is_tensor for result in op.results)
-
-
-def _reading(op: Op, operands: tuple[Value, ...], b: Builder) -> Op:
-    results = tuple([Value(result.type) for result in op.results])
-    new = Op(op.kind, operands, results, op.regions, b.location, op.captures, op.has_effect)
-    new.known = op.known
-    return new.owning_results()
 
 
 @remembered

@@ -6,15 +6,17 @@ and only reductions read their outputs. An op that cannot be made so becomes ``s
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from ircomp.analysis.bodies import is_copy, is_map, needed_values, product_factors
+from ircomp.analysis.uses import form_of, outer_values
 from ircomp.ir import I1, AffineMap, Block, Op, Size, Value
 from ircomp.ops import build
-from ircomp.ops.builder import Builder
+from ircomp.ops.builder import Builder, open_requirements
 from ircomp.ops.control import Assert, If
 from ircomp.ops.scalar import Constant
 from ircomp.ops.structured import Generic, LoopIndex, generic_of
+from ircomp.ops.tensor import Empty
 from ircomp.passes.common import Deduplicating
 
 
@@ -70,6 +72,18 @@ def with_all_extents(
     return [unread], [AffineMap.select(len(extents), missing)]
 
 
+def _situation(op: Op, operands: Sequence[Value]) -> Hashable:
+    """All that normalizing a structured op depends on, or None if that is hard to say."""
+    (body,) = op.regions
+    if outer_values(body):
+        return None
+    roles = [
+        (value.type, operands.index(value), isinstance(value.kind, Empty), not uniform_value(value))
+        for value in operands
+    ]
+    return op.kind, form_of(body), *roles
+
+
 class StructuredNormalizer(Deduplicating):
     def __init__(self) -> None:
         super().__init__()
@@ -77,6 +91,8 @@ class StructuredNormalizer(Deduplicating):
         self.point: Sequence[Size] | None = None
         #: In a straight body, the conditions of the enclosing branches; else None.
         self.conditions: list[Value] | None = None
+        #: The forms of ops that turned out to be normal as they were.
+        self.normal: set[Hashable] = set()
 
     def body_at(self, body: Block, args: Sequence[Value], point: Sequence[Size]) -> list[Value]:
         outer, self.point = self.point, point
@@ -86,7 +102,7 @@ class StructuredNormalizer(Deduplicating):
 
     def visit(self, op: Op) -> Sequence[Value]:
         if isinstance(op.kind, Generic):
-            return self._structured(op)
+            return self._unless_normal(op)
         if isinstance(op.kind, LoopIndex) and self.point is not None:
             return [build.index_value(self, self.point[op.kind.loop])]
         if self.conditions is not None and isinstance(op.kind, If):
@@ -107,6 +123,19 @@ class StructuredNormalizer(Deduplicating):
             sides.append(self.body(block, []))
             conditions.pop()
         return [build.select(self, condition, a, b) for a, b in zip(*sides)]
+
+    def _unless_normal(self, op: Op) -> Sequence[Value]:
+        """Layers repeat, so an op like one that needed no change is only handed on."""
+        operands = self.mapped(op.operands)
+        key = _situation(op, operands) if self.conditions is None and self.point is None else None
+        if key in self.normal and self.may_take_over(op.regions[0]):
+            return self.copy(op, operands, visit_body=False)
+        results = self._structured(op)
+        new = results[0].owner if key and len(results) == len(op.results) == 1 else None
+        is_same = new and [*new.operands] == operands and new.regions and not open_requirements(new)
+        if new and is_same and _situation(new, operands) == key:
+            self.normal.add(key)
+        return results
 
     def _structured(self, op: Op) -> Sequence[Value]:
         kind, operands = generic_of(op), self.mapped(op.operands)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ircomp.analysis.reuse import is_repeatable
-from ircomp.analysis.uses import constant_values
+from ircomp.analysis.uses import constant_values, outside_bodies
 from ircomp.ir import Block, Function, Module, Op, Value
 from ircomp.ops import build
 from ircomp.ops.control import Dispatch
@@ -47,7 +47,7 @@ def form_dispatches(module: Module) -> Module:
 
 class _Cloner(TensorRewriter):
     def function(self, function: Function) -> Function:
-        self.order = {op: n for n, op in enumerate(function.body.walk())}
+        self.order = {op: n for n, op in enumerate(outside_bodies(function.body))}
         return super().function(function)
 
     def visit(self, op: Op) -> Sequence[Value]:

@@ -6,7 +6,7 @@ anything, so it is masked unless an analysis shows it to be zero still. Other pa
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import field, replace
 from functools import lru_cache
 from itertools import pairwise
@@ -18,7 +18,7 @@ from ircomp.analysis import access
 from ircomp.analysis.bodies import as_contraction, is_elementwise, uses_position
 from ircomp.analysis.overwrites import storage
 from ircomp.analysis.padding import needs_mask, padding_after
-from ircomp.analysis.uses import constant_values
+from ircomp.analysis.uses import constant_values, form_of, outer_values
 from ircomp.interp import scalars
 from ircomp.ir import (
     INDEX,
@@ -44,6 +44,7 @@ from ircomp.ops.scalar import Constant, Poison, constant_of
 from ircomp.ops.structured import Generic, Kernel, LoopIndex, Spelling, generic_of
 from ircomp.ops.tensor import Dim, Empty, FromElements, Parameter
 from ircomp.passes.common import Deduplicating
+from ircomp.passes.repeats import Rewritten
 from ircomp.plan.kernels import WIDENED, Problem, Tiles, choose_kernel, choose_tiles
 from ircomp.plan.layouts import (
     Digit,
@@ -206,6 +207,8 @@ class _Materializer(Deduplicating):
         self.stored: dict[Value, _Stored] = {}
         #: For the result of an unpack, what it unpacked.
         self.origin: dict[Value, _Stored] = {}
+        #: For the dispatches of the present block, whose scalars are in scope for later ones.
+        self.repeats: dict[Hashable, tuple[Rewritten, list[_Stored]]] = {}
 
     def function(self, function: Function) -> Function:
         self.constants = constant_values(function.body)
@@ -224,7 +227,9 @@ class _Materializer(Deduplicating):
         return self.block(types, lambda *args: self.body(block, args))
 
     def body(self, block: Block, args: Sequence[Value]) -> list[Value]:
+        outer, self.repeats = self.repeats, {}
         super().body(block, args)
+        self.repeats = outer
         return [self.plain(value) for value in block.results]
 
     # Between layouts
@@ -367,16 +372,44 @@ class _Materializer(Deduplicating):
         self.stored.update(packed)
         return results
 
+    def _situation(self, body: Block) -> Hashable:
+        """All that the new body of a dispatch depends on. None if that is more than its inputs."""
+        facts: list[Hashable] = [form_of(body)]
+        for old in outer_values(body):
+            stored = self.get(old)
+            if stored.value in self.origin:
+                return None
+            padding = [(axis, data.tobytes()) for axis, data in stored.padding.items()]
+            what = (old.type, stored.value.type, stored.layout, stored.shape, *padding)
+            facts.append((*what, old in self.constants) if old.is_tensor else stored.value)
+        return tuple(facts)
+
+    def _contents(self, body: Block) -> list[_Stored]:
+        """Add the ops of a dispatch, and return its results. Repeated ones are worked out once."""
+        key, inputs = (
+            self._situation(body),
+            self.mapped(x for x in outer_values(body) if x.is_tensor),
+        )
+        if key in self.repeats and len(set(inputs)) == len(inputs):
+            first, results = self.repeats[key]
+            values = first.repeat(self, body, inputs)
+            return [replace(stored, value=values[stored.value]) for stored in results]
+        Deduplicating.body(self, body, [])
+        results, rewritten = list(map(self.get, body.results)), Rewritten(body, inputs, [*self.ops])
+        if key and rewritten.can_repeat([stored.value for stored in results]):
+            self.repeats[key] = rewritten, results
+        return results
+
     def _dispatch(self, op: Op) -> list[Value]:
         """Layouts that turn out equal are stored once, and a mere reshape becomes a view."""
-        (body,) = op.regions
+        contents: list[_Stored] = []
         sources: list[Value] = []
         returned: list[Value] = []
 
         def inside() -> list[Value]:
-            Deduplicating.body(self, body, [])
+            contents.extend(self._contents(op.regions[0]))
             local = set(self.ops)
-            for value in self.mapped(body.results):
+            for value in (stored.value for stored in contents):
                 while value.owner and value.owner in local and isinstance(value.kind, AnyReshape):
                     if build.sized_by(value.owner.operands[0], local):
                         break
@@ -388,8 +421,8 @@ class _Materializer(Deduplicating):
         results = build.dispatch(self, inside, op.kind)
         outside = dict(zip(returned, results))
         views = []
-        for outer, inner, source in zip(op.results, body.results, sources):
-            stored, value = self.get(inner), outside.get(source, source)
+        for outer, stored, source in zip(op.results, contents, sources):
+            value = outside.get(source, source)
             view = build.reshape(self, value, stored.value.shape) if value.is_tensor else value
             views.append(self.keep(outer, replace(stored, value=view)))
         return views

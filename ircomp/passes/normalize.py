@@ -43,7 +43,9 @@ class _Normalizer(StructuredNormalizer):
             extent = self.equal[extent]
         return extent
 
-    def arguments(self, old: Sequence[Value]) -> list[Value]:
+    def arguments(self, old: Sequence[Value]) -> Sequence[Value]:
+        if not self.equal and not any(arg.is_tensor and arg.tensor.encoding for arg in old):
+            return old
         new = self.new_arguments(old)
         for arg in new:
             arg.type = arg.tensor.encoded(None) if arg.is_tensor else arg.type

@@ -15,6 +15,7 @@ from ircomp.lib.formula import Term
 from ircomp.ops import build
 from ircomp.ops.control import Call, Dispatch, For, GlobalLoad, GlobalStore, If, While
 from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.structured import Generic
 from ircomp.passes.common import inline_call
 
 #: The global of a ``--state`` pair is called after its argument, behind this.
@@ -46,6 +47,8 @@ class _Threader(Rewriter):
         return sorted({name for block in blocks for name in self.stores[block]})
 
     def _stored_by(self, op: Op) -> list[str]:
+        if not op.has_effect:
+            return []
         if isinstance(op.kind, Call):
             return self.stored_in(self.functions[op.kind.callee].body)
         return [op.kind.symbol] if isinstance(op.kind, GlobalStore) else self.stored_in(*op.regions)
@@ -72,6 +75,8 @@ class _Threader(Rewriter):
         return self.least_use(arm), -len(set(self.current.values()).intersection(handed_on))
 
     def visit(self, op: Op) -> Sequence[Value]:
+        if isinstance(op.kind, Generic) and not op.has_effect:
+            return self.copy(op, visit_body=False)
         operands = self.mapped(op.operands)
         match kind := op.kind:
             case GlobalLoad():
@@ -144,7 +149,8 @@ class _Threader(Rewriter):
             return results
 
         self.location = function.location
-        return replace(function, body=self.block_of(self.new_arguments(function.body.args), body))
+        self.kept = {*function.body.args}
+        return replace(function, body=self.block_of(function.body.args, body))
 
 
 def thread_globals(module: Module) -> Module:

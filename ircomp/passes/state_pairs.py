@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ircomp.analysis.signatures import signature_of
 from ircomp.errors import Error
-from ircomp.ir import Function, Module, Size, Type, Value, index
+from ircomp.ir import Function, Module, Size, Symbol, Type, Value, index
 from ircomp.lib import size_term
 from ircomp.ops import build
 from ircomp.ops.builder import Builder, require
@@ -103,10 +103,15 @@ def _with_pairs(
             b.add(GlobalStore(name), [build.cast(b, results[pairs[n]], old.args[n].type)])
         return [results[n] for n in returned]
 
+    args = [old.args[n] for n in kept]
+    symbols = index.leaves(*(extent for arg in args for extent in arg.shape))
+    if not all(isinstance(symbol, Symbol) and symbol.source in args for symbol in symbols):
+        args = b.new_arguments(args)
     b.location = function.location
+    b.kept.update(args)
     return replace(
         function,
-        body=b.block_of(b.new_arguments([old.args[n] for n in kept]), body),
+        body=b.block_of(args, body),
         argument_labels=tuple(x for n, x in enumerate(function.argument_labels) if n in kept),
         result_labels=tuple(x for n, x in enumerate(function.result_labels) if n in returned),
     )

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 from ircomp.analysis import access, bodies
 from ircomp.analysis.bodies import body_cost, has_windows, is_matrix_product, is_reduction
 from ircomp.analysis.overwrites import next_overwrites, reads_only_what_it_writes
 from ircomp.analysis.reuse import is_repeatable, largest_input, widens
+from ircomp.analysis.uses import typed_form
 from ircomp.ir import Block, Op, Value
 from ircomp.ops.encoding import SetEncoding
 from ircomp.ops.movement import AnyReshape, Concat, InsertSlice, Movement, Pad, Piece
@@ -23,6 +26,8 @@ from ircomp.ops.tensor import Empty
 from ircomp.plan import cost, tiling
 from ircomp.plan.groups import Group, Grouping
 from ircomp.plan.schedule import schedule
+
+T = TypeVar("T")
 
 #: Bounds on a dispatch, which keep compile time linear in the program.
 _MOST_INSTRUCTIONS, _MOST_OPS, _MOST_PATHS = 400, 32, 16
@@ -51,12 +56,20 @@ class _Fusion(Grouping):
         self.repeats: dict[Op, tuple[float, int]] = {}
         #: Why the last op of a group is not part of the groups that read it.
         self.refusals: dict[Op, str] = {}
+        #: What has been worked out for groups of ops. Layers repeat, and so do the questions.
+        self.answers: dict[Hashable, Any] = {}
         #: The ops that may be cloned, with how many ops each takes along.
         self.repeatable: dict[Op | None, int] = {}
         for op in filter(is_repeatable, block.ops):
             chain = 1 + sum(self.repeatable.get(value.owner, 0) for value in op.operands)
             if chain <= _MOST_CLONED and not self._is_better_stored(op):
                 self.repeatable[op] = chain
+
+    def _once(self, question: Hashable, ops: Sequence[Op], answer: Callable[[], T]) -> T:
+        key = question, typed_form(ops, ops[-1].results)
+        if key not in self.answers:
+            self.answers[key] = answer()
+        return self.answers[key]  # type: ignore[no-any-return]
 
     def _is_better_stored(self, op: Op) -> bool:
         """A convolution reads each element many times, and can only do so in place. An input is
@@ -79,7 +92,8 @@ class _Fusion(Grouping):
             if any(value.owner is op for value in user.captures):
                 yield user, math.inf
             if tiling.is_tileable(user):
-                yield from ((user, times) for times in cost.times_computed(op, user, hoisted))
+                counted = partial(_times_computed, op, user, hoisted)
+                yield from ((user, times) for times in self._once(hoisted, [op, user], counted))
             else:
                 yield from ((user, 1) for value in user.operands if value.owner is op)
 
@@ -137,7 +151,8 @@ class _Fusion(Grouping):
         if len(group.ops) >= _MOST_OPS or paths > _MOST_PATHS or instructions > _MOST_INSTRUCTIONS:
             return "the dispatch is large enough"
         if is_reduction(op):
-            return stages_refusal(ops := self.closed([op, *group.ops]), ops[-1].results)
+            ops = self.closed([op, *group.ops])
+            return self._once("stages", ops, lambda: stages_refusal(ops, ops[-1].results))
         if cost.worth_recomputing([op], times):
             return ""
         return f"each element would be computed {_count(times)} times"
@@ -198,8 +213,8 @@ class _Fusion(Grouping):
         if sum(map(is_reduction, ops)) < 3 or any(map(_must_be_stored, ops)):
             return
         ops = self.closed(ops)
-        plan = schedule(ops, ops[-1].results)
-        if plan and plan.shared and plan.root.op is groups[-1].contraction:
+        root = self._once("root", ops, lambda: _root_of_shared_loops(ops))
+        if root is not None and ops[root] is groups[-1].contraction:
             self.assign(groups[-1], ops)
 
     # 4. Producers of contractions
@@ -259,6 +274,15 @@ class _Fusion(Grouping):
     def unmerged(self) -> Iterator[Group]:
         """Each group that has not become part of another by the time its turn comes."""
         return (group for group in self.groups() if self.group_of[group.ops[-1]] is group)
+
+
+def _times_computed(op: Op, user: Op, hoisted: bool) -> list[float]:
+    return list(cost.times_computed(op, user, hoisted))
+
+
+def _root_of_shared_loops(ops: Sequence[Op]) -> int | None:
+    plan = schedule(ops, ops[-1].results)
+    return ops.index(plan.root.op) if plan and plan.shared else None
 
 
 def _count(times: float) -> str:
