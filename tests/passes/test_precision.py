@@ -193,7 +193,9 @@ def language_model():
 @pytest.mark.parametrize("state", [None, {"past": "present"}])
 def test_a_tied_embedding_is_stored_once(precision, most, state):
     model, inputs = language_model()
-    assert compiled(model, precision, state=state)[0].constant_bytes < most * 4 * (512 + 64) * 64
+    # This target's tiles divide the extents. Others pad them, which would count here.
+    generated, _ = compiled(model, precision, "x86-64-v4+avx512vnni+avx512bf16", state)
+    assert generated.constant_bytes < most * 4 * (512 + 64) * 64
     function = ircomp.compile(model, precision=precision, state=state)["main"]
     found = function(inputs["ids"]) if state else function(**inputs)[0]
     assert 1e-4 < error(found, by_reference(model, inputs)[0]) < BOUNDS[precision]
