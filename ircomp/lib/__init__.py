@@ -1,5 +1,6 @@
 """Tensor operations built from core ops. Front ends and passes build with them: see docs/lib.md."""
 
+from ircomp.lib.adaptive import adaptive_average_pool
 from ircomp.lib.checks import check_that, checked_between, checked_divisor
 from ircomp.lib.contraction import einsum, einsum_text, linear, matmul
 from ircomp.lib.control import repeat, repeat_while
@@ -71,7 +72,6 @@ from ircomp.lib.tensor import (
 )
 from ircomp.lib.windows import (
     Window,
-    adaptive_average_pool,
     average_pool,
     convolution,
     max_pool,

@@ -52,8 +52,9 @@ def gelu_by_tanh(x: Term) -> Term:
     return x * 0.5 * (1 + (x * (1 + x * x * 0.044715) * math.sqrt(2 / math.pi)).math("tanh"))
 
 
-def sign(x: Term) -> Term:
-    return (x > 0).select(x.like(1), (x < 0).select(x.like(-1), x))
+def sign(x: Term, keeps_nan: bool = True) -> Term:
+    """The sign of a NaN is otherwise 0."""
+    return (x > 0).select(x.like(1), (x < 0).select(x.like(-1), x if keeps_nan else 0))
 
 
 def remainder(x: Term, y: Term, like_divisor: bool) -> Term:
@@ -71,6 +72,10 @@ def remainder(x: Term, y: Term, like_divisor: bool) -> Term:
 def power(x: Term, y: Term) -> Term:
     """In the type of ``x``."""
     if x.type.kind == y.type.kind == "int":
-        return x.math("ipowi", y.cast(x.type))
+        common = x.type if x.type.bits >= y.type.bits else y.type
+        return x.cast(common, x.unsigned).math("ipowi", y.cast(common)).cast(x.type, x.unsigned)
     wide = accumulator_type(x.type) if x.type.kind == "float" else F64
-    return x.cast(wide).math("powf", y.cast(wide)).cast(x.type, x.unsigned)
+    result = x.cast(wide).math("powf", y.cast(wide))
+    if y.type.kind == "int":  # As a float, a large odd exponent is even.
+        result = (y & 1).equals(0).select(result, result.math("copysign", x.cast(wide)))
+    return result.cast(x.type, x.unsigned)

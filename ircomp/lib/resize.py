@@ -1,24 +1,27 @@
-"""Resizing and sampling of images. Axes are resized one at a time, by tables of places and
-weights."""
+"""Resizing of images, one axis at a time, by tables of places and weights.
+
+Frameworks differ in where an output lies and in how ties are rounded, so the caller says both.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial, reduce
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from ircomp.analysis.bodies import accumulator_type
-from ircomp.ir import F32, I32, INDEX, AffineMap, Size, affine
+from ircomp.ir import I32, INDEX, AffineMap, Size, affine
 from ircomp.lib.folding import as_extent, size_of
 from ircomp.lib.formula import Term, loop_index, size_term
-from ircomp.lib.reductions import sum_of
-from ircomp.lib.tensor import Formula, Tensor, generate, structured
-from ircomp.ops import build
-from ircomp.ops.builder import require
+from ircomp.lib.reductions import maximum_of, sum_of
+from ircomp.lib.tensor import Formula, Tensor, apply, generate, structured
 
-#: The place in the source, as an f32, of an output's position, which is given as an f32 too.
+#: From an output's index to its place in the source, a float whose type the weights then have.
 Placement: TypeAlias = Callable[[Term], Term]
+
+#: The source of a tap that is not read.
+UNREAD = -1
+#: Weights for bytes are 16-bit integers, with at most so many bits after the point.
+_MOST_FRACTION_BITS = 22
 
 
 def _gathered(x: Tensor, axis: int, place: Term) -> Term:
@@ -29,7 +32,7 @@ def resize_nearest(
     x: Tensor, axis: int, count: Size, placement: Placement, rounding: Formula
 ) -> Tensor:
     """A place beyond an edge is the one at the edge."""
-    places = generate(x.b, [count], lambda i: rounding(placement(i.cast(F32))).cast(I32))
+    places = generate(x.b, [count], lambda i: rounding(placement(i)).cast(I32))
     reads = [(places, AffineMap.select(x.rank, [axis]))]
     return structured(x.b, reads, x.resized(axis, count), partial(_gathered, x, axis))[0]
 
@@ -41,95 +44,125 @@ def linear_weight(distance: Term) -> Term:
 def cubic_weight(distance: Term, a: float = -0.75) -> Term:
     d = abs(distance)
     near, far = ((a + 2) * d - (a + 3)) * d * d + 1, ((a * d - 5 * a) * d + 8 * a) * d - 4 * a
-    return (d <= 1).select(near, (d < 2).select(far, 0))
+    return (d >= 2).select(d.like(0), (d <= 1).select(near, far))
 
 
-def resize_weighted(
+class Filter(NamedTuple):
+    """The weight of a source by its distance, which is zero from ``reach`` on."""
+
+    weight: Formula
+    reach: int
+
+
+LINEAR = Filter(linear_weight, 1)
+
+
+def cubic(a: float) -> Filter:
+    return Filter(partial(cubic_weight, a=a), 2)
+
+
+class Taps(NamedTuple):
+    """A row for each output: the sources that it reads, and their shares in it."""
+
+    sources: Tensor
+    shares: Tensor
+    #: Whether some taps only fill their rows up, and are not read.
+    is_ragged: bool
+
+
+def taps(
     x: Tensor,
     axis: int,
     count: Size,
     placement: Placement,
-    weight: Formula,
-    reach: int,
-    shrink: Term | None = None,
+    filter: Filter,
+    stretch: Term | None = None,
     exclude_outside: bool = False,
-) -> Tensor:
-    """Each output is a weighted sum of the sources within ``reach`` of its place. Against aliasing,
-    the distances may be multiplied by ``shrink``. A source beyond an edge is the one at the
-    edge."""
-    b, extent = x.b, size_term(x.b, x.shape[axis])
-    half = as_extent(b, size_of((reach / shrink).math("ceil").cast(INDEX))) if shrink else reach
+    copies: Term | None = None,
+) -> Taps:
+    """Against aliasing, the filter may be widened by ``stretch``. A source beyond an edge is the
+    one at the edge, unless it is excluded. Where ``copies`` holds, an output reads only the source
+    at its own index."""
+    b, last, reach = x.b, size_term(x.b, x.shape[axis] - 1), filter.reach
+    half = as_extent(b, size_of((stretch * reach).math("ceil").cast(INDEX))) if stretch else reach
+    is_ragged = exclude_outside or stretch is not None
 
     def tap(i: Term, n: Term) -> list[Term]:
-        place = placement(i.cast(F32))
-        source = place.math("floor") + (n + 1 - size_term(b, half)).cast(F32)
-        share = weight((source - place) * shrink if shrink else source - place)
-        is_inside = source.cast(INDEX).compare("ult", extent)
-        return [source.cast(I32), is_inside.select(share, 0) if exclude_outside else share]
+        place = placement(i)
+        place = copies.select(i.cast(place.type), place) if copies else place
+        source = place.math("floor") + (n + 1 - size_term(b, half)).cast(place.type)
+        share = filter.weight((source - place) / stretch if stretch else source - place)
+        inside = source.cast(INDEX).clamp(0, last)
+        if not is_ragged:
+            return [(copies.select(i, inside) if copies else inside).cast(I32), share]
+        conditions = [inside.equals(source.cast(INDEX))] if exclude_outside else []
+        if stretch:
+            centre, support = place + 0.5, stretch * reach
+            conditions += [source + 0.5 > centre - support, source + 0.5 <= centre + support]
+        if copies:
+            conditions.append(~copies | source.equals(place))
+        is_read = reduce(Term.__and__, conditions)
+        return [is_read.select(inside.cast(I32), UNREAD), is_read.select(share, 0)]
 
     sources, shares = structured(
         b, [], [count, 2 * half], lambda: tap(loop_index(b, 0), loop_index(b, 1))
     )
-    shares = (shares / sum_of(shares, [1]) if shrink or exclude_outside else shares).to(x.element)
+    if is_ragged:
+        shares = apply(
+            lambda s, total: total.equals(0).select(s, s / total), shares, sum_of(shares, [1])
+        )
+    return Taps(sources, shares, is_ragged)
+
+
+def resize_weighted(x: Tensor, axis: int, taps: Taps) -> Tensor:
+    """The sums are taken in the type of ``x``."""
+    tables, (count, width) = (taps.sources, taps.shares.to(x.element)), taps.sources.shape
     shape = x.resized(axis, count)
-    if shrink or not isinstance(half, int):
-        taps = [
-            (table, AffineMap.select(x.rank + 1, [axis, x.rank])) for table in (sources, shares)
-        ]
-        (terms,) = structured(
-            b, taps, [*shape, 2 * half], lambda at, share: _gathered(x, axis, at) * share
+
+    def term(source: Term, share: Term) -> Term:
+        value = _gathered(x, axis, source)
+        return (
+            source.equals(UNREAD).select(value.like(0), value) if taps.is_ragged else value
+        ) * share
+
+    if taps.is_ragged or not isinstance(width, int):
+        reads = [(table, AffineMap.select(x.rank + 1, [axis, x.rank])) for table in tables]
+        return sum_of(structured(x.b, reads, [*shape, width], term)[0], [-1], keep=False)
+
+    def formula(*row: Term) -> Term:
+        return reduce(Term.__add__, map(term, row[::2], row[1::2]))
+
+    columns = (AffineMap(x.rank, (affine.dim(axis), n)) for n in range(width))
+    reads = [(table, column) for column in columns for table in tables]
+    return structured(x.b, reads, shape, formula)[0]
+
+
+def _merged_shares(taps: Taps) -> Tensor:
+    """Of the taps that an edge gives the same source, the first has the shares of all."""
+
+    def part(i: Term, n: Term, other: Term) -> Term:
+        source = taps.sources.at(i, n)
+        is_first = n.equals(0) | ~taps.sources.at(i, n - 1).equals(source)
+        return (is_first & taps.sources.at(i, other).equals(source)).select(
+            taps.shares.at(i, other), 0
         )
-        return sum_of(terms, [-1], keep=False)
 
-    def formula(*tables: Term) -> Term:
-        pairs = zip(tables[::2], tables[1::2])
-        return reduce(Term.__add__, (_gathered(x, axis, at) * share for at, share in pairs))
-
-    columns = (AffineMap(x.rank, (affine.dim(axis), n)) for n in range(2 * half))
-    return structured(
-        b, [(table, map) for map in columns for table in (sources, shares)], shape, formula
-    )[0]
+    count, width = taps.shares.shape
+    return sum_of(generate(taps.shares.b, [count, width, width], part), [2], keep=False)
 
 
-def _reflected(place: Term, low: Term, high: Term) -> Term:
-    span = high - low
-    folded = abs(place - low).op("arith.remf", span * 2)
-    return (span > 0).select(low + folded.min(span * 2 - folded), low)
+def resize_bytes(x: Tensor, axis: int, taps: Taps) -> Tensor:
+    """Unsigned bytes, in fixed point: the shares are rounded to 16 bits, and the sums to bytes."""
+    shares = _merged_shares(taps)
+    largest = maximum_of(shares, [0, 1], keep=False).at()
+    fits = (largest * 2.0**n + 0.5 < 2**15 for n in range(1, _MOST_FRACTION_BITS + 1))
+    bits = reduce(Term.__add__, (condition.cast(I32) for condition in fits))
+    one = bits.like(1).op("arith.shli", bits)
 
+    def level(share: Term) -> Term:
+        return (share * one.cast(share.type) + share.like(0.5).math("copysign", share)).cast(I32)
 
-def grid_sample(x: Tensor, grid: Tensor, mode: str, padding: str, align_corners: bool) -> Tensor:
-    """``grid`` holds places from -1 to 1, last axis first. ``mode`` is ``nearest``, ``linear`` or
-    ``cubic``, and ``padding`` is ``zeros``, ``border`` or ``reflection``."""
-    b, rank, wide = x.b, x.rank - 2, accumulator_type(x.element)
-    reach, weight = {
-        "nearest": (0, None),
-        "linear": (1, linear_weight),
-        "cubic": (2, cubic_weight),
-    }[mode]
-    require(padding in ("zeros", "border", "reflection"), f"unknown padding '{padding}'")
+    def byte(total: Term) -> Term:
+        return (total + one / 2).op("arith.shrsi", bits).clamp(0, 255).cast(x.element, x.unsigned)
 
-    def taps(given: Term, extent: Size) -> Iterator[tuple[Term, Term, Term]]:
-        """Each source along one axis: its place, its weight, and whether it exists."""
-        size = size_term(b, extent).cast(given.type)
-        low, high = (size.like(0), size - 1) if align_corners else (size.like(-0.5), size - 0.5)
-        place = low + (given + 1) * 0.5 * (high - low)
-        for n in range(1 - reach, reach + 1) if reach else [0]:
-            source = place.math("floor") + n if weight else place.math("roundeven")
-            share = weight(source - place) if weight else place.like(1)
-            exists = (source >= 0) & (source < size) if padding == "zeros" else size > 0
-            source = _reflected(source, low, high) if padding == "reflection" else source
-            yield source.math("roundeven").cast(I32), share.cast(wide), exists
-
-    def formula(n: Term, c: Term, *at: Term) -> Term:
-        given = (
-            grid.at(n, *at, rank - 1 - axis).cast(accumulator_type(grid.element))
-            for axis in range(rank)
-        )
-        total = Term(b, build.constant(b, wide, 0))
-        for corner in itertools.product(*map(list, map(taps, given, x.shape[2:]))):
-            places, shares, exists = zip(*corner)
-            term = reduce(Term.__mul__, shares, x.at(n, c, *places).cast(wide))
-            total += reduce(Term.__and__, exists).select(term, 0)
-        return total.cast(x.element, x.unsigned)
-
-    return generate(b, [*x.shape[:2], *grid.shape[1:-1]], formula)
+    return apply(byte, resize_weighted(x.to(I32), axis, taps._replace(shares=apply(level, shares))))

@@ -29,8 +29,9 @@ _WORD_BITS, _DIGIT_BITS = 32, 8
 _NARROW, _LANES = 64, 16
 
 
-def sort_key(descending: bool, value: Term) -> Term:
-    """A signed integer that ascends in the wanted order. A NaN goes last, and both zeros tie."""
+def sort_key(descending: bool, nan_is_largest: bool, value: Term) -> Term:
+    """A signed integer that ascends in the wanted order. Both zeros tie. A NaN goes last, unless it
+    is the largest."""
     wide = I64 if value.type.bits > 32 else I32
     least, greatest = limits(wide)
     if value.type.kind == "int":
@@ -40,7 +41,7 @@ def sort_key(descending: bool, value: Term) -> Term:
     bits = value.bitcast(wide)
     magnitude = bits & greatest
     key = (bits >= 0 if descending else bits < 0).select(-magnitude, magnitude)
-    return value.equals(value).select(key, greatest)
+    return value.equals(value).select(key, least if descending and nan_is_largest else greatest)
 
 
 def _ranks(keys: Tensor, axis: int) -> Tensor:

@@ -127,9 +127,11 @@ def by_value(descending: bool) -> Order:
     return precedes
 
 
-def largest(x: Tensor, axis: int, k: Size, descending: bool = True) -> list[Tensor]:
-    """The first ``k`` elements in order, and their positions."""
-    axis, key = x.axis(axis), partial(sort_key, descending)
+def largest(
+    x: Tensor, axis: int, k: Size, descending: bool = True, nan_is_largest: bool = False
+) -> list[Tensor]:
+    """The first ``k`` elements in order, and their positions. A NaN is last, or the largest."""
+    axis, key = x.axis(axis), partial(sort_key, descending, nan_is_largest)
     build.check(x.b, Requirement.at_most(k, x.shape[axis], "k exceeds the extent"))
     if k == 1:
         places = arg_extreme(apply(key, x), axis, largest=False)

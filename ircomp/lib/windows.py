@@ -9,10 +9,10 @@ from typing import Any
 
 from ircomp.analysis.bodies import accumulator_type
 from ircomp.ir import I1, I64, AffineMap, ScalarType, Size, affine, index
-from ircomp.lib.contraction import contract, linear
+from ircomp.lib.contraction import contract
 from ircomp.lib.formula import Term, loop_index, on_terms, size_term
 from ircomp.lib.movement import flip, pad, pad_axis
-from ircomp.lib.reductions import limits, mean_of, widened
+from ircomp.lib.reductions import limits
 from ircomp.lib.tensor import Tensor, apply, generate
 from ircomp.ops import build
 from ircomp.ops.builder import require
@@ -187,8 +187,11 @@ def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
     return _pooled(x, windows, [(x.element, limits(x.element, x.unsigned)[0])], Term.max)[0]
 
 
-def max_pool_places(x: Tensor, windows: Sequence[Window], strides: Sequence[Size]) -> Tensor:
-    """Where the first maximum of each window is, if the axes of ``x`` have those strides."""
+def max_pool_places(
+    x: Tensor, windows: Sequence[Window], strides: Sequence[Size], last_nan: bool = False
+) -> Tensor:
+    """Where the first maximum of each window is, if the axes of ``x`` have those strides. Of
+    several NaNs it is the first too, or the last."""
 
     def combine(term: Term, best: Term, where: Term) -> list[Term]:
         at = [loop_index(x.b, loop).value.size for loop in range(x.rank + len(windows))]
@@ -196,6 +199,8 @@ def max_pool_places(x: Tensor, windows: Sequence[Window], strides: Sequence[Size
             i - w.low for i, w in zip(_places(windows, at[2 : x.rank], at[x.rank :]), windows)
         ]
         wins = (term.max(best).equals(best) | best.is_nan()).select(where < 0, True)
+        if last_nan:
+            wins |= term.is_nan()
         for place, extent in zip(places, x.shape[2:]):
             wins &= size_term(x.b, place).compare("ult", size_term(x.b, extent))
         flat = index.total(i * stride for i, stride in zip([*at[:2], *places], strides))
@@ -231,22 +236,3 @@ def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool) -> T
     if is_whole:
         return apply(lambda s: (s / size.cast(s.type)).cast(x.element), total)
     return (total / generate(x.b, total.shape[2:], taps)).to(x.element)
-
-
-def adaptive_average_pool(x: Tensor, sizes: Sequence[Size]) -> Tensor:
-    """Window ``i`` of ``n`` runs from ``floor(i * extent / n)`` to ``ceil((i + 1) * extent /
-    n)``."""
-    y, wide = widened(x), accumulator_type(x.element)
-    for axis, count in enumerate(sizes, x.rank - len(sizes)):
-        extent = x.shape[axis]
-        if isinstance(count, int) and count and extent % count == 0:
-            y = mean_of(y.reshape(y.resized(axis, count, extent // count)), [axis + 1], keep=False)
-            continue
-
-        def weight(i: Term, j: Term, extent: Size = extent, count: Size = count) -> Term:
-            first = size_term(x.b, i.value.size * extent // count)
-            end = size_term(x.b, index.ceildiv((i.value.size + 1) * extent, count))
-            return ((first <= j) & (j < end)).select(1 / (end - first).cast(wide), 0)
-
-        y = linear(y.moveaxis(axis, -1), generate(x.b, [count, extent], weight)).moveaxis(-1, axis)
-    return y.to(x.element)

@@ -13,8 +13,8 @@ from ircomp import lib
 from ircomp.errors import Error
 from ircomp.frontends.onnx.read_windows import Ints, windows_of
 from ircomp.frontends.onnx.readers import Node, choice, is_given, reads, scalar, size, sizes
-from ircomp.ir import F32, Size, index
-from ircomp.lib import detection, resize
+from ircomp.ir import F32, F64, ScalarType, Size, index
+from ircomp.lib import detection, resize, sampling
 from ircomp.lib.formula import Term
 from ircomp.lib.tensor import Formula, Tensor
 from ircomp.ops.builder import Builder, require
@@ -22,10 +22,19 @@ from ircomp.ops.scalar import constant_of
 
 #: A scale with a denominator up to this gives a size that the index algebra can follow.
 _PLAIN_DENOMINATOR = 64
+#: A place this near to a tie counts as one, as in ONNX Runtime, since the scale has been rounded.
+_TIE = 1e-6
+
+
+def _rounded(prefers_ceil: bool, place: Term) -> Term:
+    below = place.math("floor")
+    excess = place - below - 0.5
+    return (excess >= -_TIE if prefers_ceil else excess > _TIE).select(below + 1, below)
+
 
 _ROUNDINGS: dict[str, Formula] = {
-    "round_prefer_floor": lambda x: (x - 0.5).math("ceil"),
-    "round_prefer_ceil": lambda x: (x + 0.5).math("floor"),
+    "round_prefer_floor": partial(_rounded, False),
+    "round_prefer_ceil": partial(_rounded, True),
     "floor": lambda x: x.math("floor"),
     "ceil": lambda x: x.math("ceil"),
 }
@@ -33,7 +42,7 @@ _ROUNDINGS: dict[str, Formula] = {
 
 @dataclass(frozen=True, slots=True)
 class _Axis:
-    """One axis of a resize. All but ``count`` are f32."""
+    """One axis of a resize. All but ``count`` are floats of one type."""
 
     count: Size
     extent: Term
@@ -41,13 +50,19 @@ class _Axis:
     start: Term
     end: Term
 
+    def _centred(self, i: Term, count: Term) -> Term:
+        """In f64 from an offset in the axis's type, as in ONNX Runtime. That decides the ties."""
+        offset = self.extent * 0.5 * (1 - count / (self.scale * self.extent))
+        return (offset.cast(F64) + (i.cast(F64) + 0.5) / self.scale.cast(F64) - 0.5).cast(i.type)
+
     def source(self, mode: str, i: Term) -> Term:
-        count, last = lib.size_term(i.b, self.count).cast(F32), self.extent - 1
+        i, last = i.cast(self.extent.type), self.extent - 1
+        count = lib.size_term(i.b, self.count).cast(i.type)
         centre = (i + 0.5) / self.scale - 0.5
         cropped = self.start * last + i * (self.end - self.start) * last / (count - 1)
         places = {
             "half_pixel": centre,
-            "half_pixel_symmetric": (self.extent - count / self.scale) * 0.5 + centre,
+            "half_pixel_symmetric": self._centred(i, count),
             "pytorch_half_pixel": (count > 1).select(centre, 0),
             "align_corners": (count > 1).select(i * last / (count - 1), 0),
             "asymmetric": i / self.scale,
@@ -65,10 +80,10 @@ def _scaled(extent: Size, scale: Term) -> Size:
     return lib.size_of(lib.size_term(scale.b, extent).cast(F32) * scale)
 
 
-def _ratio(b: Builder, count: Size, extent: Size) -> Term:
+def _ratio(b: Builder, count: Size, extent: Size, real: ScalarType) -> Term:
     is_whole = extent != 0 and count % extent == 0
     above, below = (count // extent, 1) if is_whole else (count, extent)
-    return lib.size_term(b, above).cast(F32) / lib.size_term(b, below).cast(F32)
+    return lib.size_term(b, above).cast(real) / lib.size_term(b, below).cast(real)
 
 
 def _resized_axes(
@@ -78,12 +93,14 @@ def _resized_axes(
     scales: Tensor | None,
     counts: Tensor | None,
     policy: str,
+    real: ScalarType,
 ) -> list[_Axis]:
-    b, extents = x.b, [lib.size_term(x.b, x.shape[axis]).cast(F32) for axis in axes]
+    b, extents = x.b, [lib.size_term(x.b, x.shape[axis]).cast(real) for axis in axes]
     if is_given(counts):
         wanted = sizes(counts)
+        require(len(wanted) == len(axes), f"expected {len(axes)} sizes, found {len(wanted)}")
         factors = [
-            _ratio(b, count, x.shape[axis]) for count, axis in zip(wanted, axes, strict=True)
+            _ratio(b, count, x.shape[axis], real) for count, axis in zip(wanted, axes, strict=True)
         ]
         if policy != "stretch":
             common = reduce(
@@ -92,14 +109,17 @@ def _resized_axes(
             factors, wanted = [common] * len(axes), [lib.size_of(common * n + 0.5) for n in extents]
     elif is_given(scales):
         factors = lib.scalars_of(scales)
+        require(len(factors) == len(axes), f"expected {len(axes)} scales, found {len(factors)}")
         wanted = [_scaled(x.shape[axis], s) for axis, s in zip(axes, factors, strict=True)]
+        factors = [factor.cast(real) for factor in factors]
     else:
         raise Error("expected scales or sizes")
     ends = (
-        lib.scalars_of(roi.to(F32))
+        lib.scalars_of(roi.to(real))
         if is_given(roi)
         else [extents[0].like(n) for n in (0, 1) for _ in axes]
     )
+    require(len(ends) == 2 * len(axes), f"expected a start and an end for {len(axes)} axes")
     fields = zip(wanted, extents, factors, ends, ends[len(axes) :], strict=False)
     return [_Axis(lib.as_extent(b, count), *rest) for count, *rest in fields]
 
@@ -118,35 +138,43 @@ def resize_image(
         roi, scales = None, scales or roi
     placing, axes = coordinate_transformation_mode, list(map(x.axis, axes or range(x.rank)))
     crops, y = placing == "tf_crop_and_resize", x
+    is_fine = x.element is F64 or (x.element.kind == "int" and x.element.bits >= 32)
+    real = F64 if is_fine and mode != "nearest" else F32
     if mode != "nearest":
-        y = x.to(F32) if x.element.kind == "int" else lib.widened(x)
-    found = _resized_axes(x, axes, roi if crops else None, scales, counts, keep_aspect_ratio_policy)
+        y = x.to(real)
+    roi = roi if crops else None
+    found = _resized_axes(x, axes, roi, scales, counts, keep_aspect_ratio_policy, real)
     # The last axis goes first, since its gathers cost the most and the image is then at its
     # smallest.
     for axis, a in sorted(zip(axes, found), key=lambda pair: -pair[0]):
         scale, place = constant_of(a.scale.value), partial(a.source, placing)
-        if scale == 1 and not crops and placing != "tf_half_pixel_for_nn":
+        copies = None if crops or placing == "tf_half_pixel_for_nn" else a.scale.equals(1)
+        if copies and scale == 1:
             continue
         if mode != "nearest":
             is_cubic = choice({"linear": False, "bilinear": False, "cubic": True}, mode)
-            weight = (
-                partial(resize.cubic_weight, a=cubic_coeff_a) if is_cubic else resize.linear_weight
+            filter = resize.cubic(cubic_coeff_a) if is_cubic else resize.LINEAR
+            stretch = (1 / a.scale).max(1) if antialias else None
+            taps = resize.taps(
+                y, axis, a.count, place, filter, stretch, bool(exclude_outside), copies
             )
-            shrink, reach = a.scale.min(1) if antialias else None, 2 if is_cubic else 1
-            y = resize.resize_weighted(
-                y, axis, a.count, place, weight, reach, shrink, bool(exclude_outside)
-            )
+            y = resize.resize_weighted(y, axis, taps)
         elif scale is not None and scale == int(scale) and _repeats(placing, nearest_mode):
             y = lib.repeat_each(y, axis, int(scale))
         else:
-            is_old_shrink = node.opset == 10 and scale is not None and scale < 1
-            rounding = choice(_ROUNDINGS, "ceil" if is_old_shrink else nearest_mode)
+            is_old = node.opset < 11
+            rounding = partial(_rounded_by_scale, a) if is_old else choice(_ROUNDINGS, nearest_mode)
             y = resize.resize_nearest(y, axis, a.count, place, rounding)
     for axis, a in zip(axes, found if crops else ()):
         y = lib.apply(partial(_extrapolated, a, axis, extrapolation_value), y)
     if x.element.kind == "int" and mode != "nearest":
         return lib.apply(lambda v: lib.saturated(v.math("roundeven"), x.element, x.unsigned), y)
     return y.to(x.element, x.unsigned)
+
+
+def _rounded_by_scale(a: _Axis, place: Term) -> Term:
+    """Before opset 11 no rounding is named, and ONNX Runtime goes up where the image shrinks."""
+    return (a.scale < 1).select(place.math("ceil"), place.math("floor"))
 
 
 def _repeats(placing: str, rounding: str) -> bool:
@@ -157,7 +185,7 @@ def _repeats(placing: str, rounding: str) -> bool:
 
 
 def _extrapolated(a: _Axis, axis: int, fill: float, element: Term) -> Term:
-    place = a.source("tf_crop_and_resize", lib.loop_index(element.b, axis).cast(F32))
+    place = a.source("tf_crop_and_resize", lib.loop_index(element.b, axis))
     return ((place >= 0) & (place <= a.extent - 1)).select(element, fill)
 
 
@@ -165,7 +193,13 @@ def _extrapolated(a: _Axis, axis: int, fill: float, element: Term) -> Term:
 def grid_sample(
     x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_corners: int
 ) -> Tensor:
-    return resize.grid_sample(x, grid, mode.removeprefix("bi"), padding_mode, bool(align_corners))
+    filters = {"nearest": None, "linear": resize.LINEAR, "cubic": resize.cubic(-0.75)}
+    mode = mode.removeprefix("bi")
+    pads_place = padding_mode == "border" and mode != "cubic"
+    how = sampling.Sampling(
+        choice(filters, mode), padding_mode, bool(align_corners), pads_place, keeps_nan=False
+    )
+    return sampling.grid_sample(x, grid, how)
 
 
 @reads("RoiAlign")

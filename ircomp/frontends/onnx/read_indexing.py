@@ -153,7 +153,8 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
 def top_k(
     x: Tensor, k: Tensor | int, *, axis: int, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, ...]:
-    return tuple(lib.largest(x, axis, lib.as_extent(x.b, size(k)), bool(largest)))
+    count = lib.as_extent(x.b, size(k))
+    return tuple(lib.largest(x, axis, count, bool(largest), nan_is_largest=True))
 
 
 @reads("Unique")

@@ -58,7 +58,7 @@ def _fill_diagonal(x: torch.Tensor, value: Any, wrap: bool = False) -> torch.Ten
 
 
 @contextmanager
-def _traced_as(op: Any, key: DispatchKey, kernel: Callable[..., Any]) -> Iterator[None]:
+def traced_as(op: Any, key: DispatchKey, kernel: Callable[..., Any]) -> Iterator[None]:
     before = dict(op.py_kernels)
     op.py_kernels[key] = kernel
     op._dispatch_cache.clear()
@@ -82,9 +82,7 @@ def opening_composites(module: fx.GraphModule) -> Iterator[None]:
         library.impl(_ENCODER_LAYER, REWRITES[_ENCODER_LAYER], "AutocastCPU")
         if _differentiates(module):
             for op in filter(reader_of, _collect_all_valid_cia_ops()):
-                stack.enter_context(
-                    _traced_as(op, DispatchKey.AutogradCPU, _get_decomp_for_cia(op))
-                )
+                stack.enter_context(traced_as(op, DispatchKey.AutogradCPU, _get_decomp_for_cia(op)))
         for op, rule in {aten.fill_diagonal_.default: _fill_diagonal, **foreach.IN_PLACE}.items():
-            stack.enter_context(_traced_as(op, DispatchKey.CompositeImplicitAutograd, rule))
+            stack.enter_context(traced_as(op, DispatchKey.CompositeImplicitAutograd, rule))
         yield

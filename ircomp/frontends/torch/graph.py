@@ -158,7 +158,7 @@ class GraphReader:
             return list(map(self._as_traced, results, traced))
         if result is None or not isinstance(traced, torch.Tensor):
             return result
-        result = result.to(*tensors.element_type(traced.dtype))
+        result = tensors.converted(result, *tensors.element_type(traced.dtype))
         if not traced.dim():
             return result.reshape([])
         return self.symbols.pinned(result, traced.shape, "a size is not as it was traced")

@@ -35,6 +35,8 @@ READERS["gather"] = lambda x, axis, indices: lib.take_along_axis(
 
 def _nonzero_places(mask: Tensor) -> list[Tensor]:
     flat = lib.flat_nonzero(mask)
+    if 0 in mask.shape:
+        return [flat] * mask.rank
 
     def along(axis: int) -> Tensor:
         step, extent = index.product(mask.shape[axis + 1 :]), mask.shape[axis]
@@ -233,14 +235,16 @@ def _count_before(edges: Tensor, values: Tensor, with_equal: bool) -> Tensor:
 
 @reads("searchsorted.Tensor")
 def search_sorted(
-    edges: Tensor, values: Tensor, *, right: bool, side: str | None, node: Node
-) -> Tensor:
+    edges: Tensor, values: Tensor, *, right: bool, side: str | None, sorter: Tensor | None,
+    node: Node,
+) -> Tensor:  # fmt: skip
+    edges = lib.take_along_axis(edges, _from_start(sorter), -1) if sorter else edges
     common = node.operand_type
     return _count_before(edges.to(*common), values.to(*common), right or side == "right")
 
 
 READERS["bucketize.Tensor"] = lambda values, edges, *, right, node: search_sorted(
-    edges, values, right=right, side=None, node=node
+    edges, values, right=right, side=None, sorter=None, node=node
 )
 
 

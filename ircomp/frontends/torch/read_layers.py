@@ -66,8 +66,9 @@ def group_norm(
 def batch_norm(
     x: Tensor, scale: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor,
     _momentum: Any, epsilon: float,
-) -> Tensor:  # fmt: skip
-    return lib.batch_norm(x, mean, variance, scale, bias, epsilon)
+) -> list[Tensor]:  # fmt: skip
+    """Outside training, the batch's own statistics are empty."""
+    return [lib.batch_norm(x, mean, variance, scale, bias, epsilon), x.zeros([0]), x.zeros([0])]
 
 
 def _cell(kind: str, weights: Tensor, bias: Tensor, projection: Tensor | None) -> recurrent.Cell:

@@ -12,7 +12,6 @@ from ircomp.frontends.torch.numbers import Number, term
 from ircomp.frontends.torch.read_elementwise import scaled
 from ircomp.frontends.torch.readers import READERS, Node, Reader, reads, with_axis
 from ircomp.ir import I1, I64, Requirement, Size, index
-from ircomp.ir.types import SCALAR_TYPES
 from ircomp.lib import Tensor, Term
 from ircomp.lib.tensor import Formula
 from ircomp.ops import build
@@ -84,7 +83,8 @@ def _norm(x: Tensor, order: float, axes: Sequence[int], keep: bool) -> Tensor:
     if math.isinf(order):
         return (lib.maximum_of if order > 0 else lib.minimum_of)(sizes, axes, keep)
     if order in (0, 1):
-        return lib.sum_of(sizes if order else sizes.to(I1).to(sizes.element), axes, keep)
+        terms = sizes if order else lib.apply(lambda v: v.math("ceil").min(1), sizes)
+        return lib.sum_of(terms, axes, keep)
     if order == 2:
         return lib.apply(lambda s: s.math("sqrt"), lib.sum_of(sizes * sizes, axes, keep))
     total = lib.sum_of(lib.apply(lambda v: v.math("powf", order), sizes), axes, keep)
@@ -93,7 +93,9 @@ def _norm(x: Tensor, order: float, axes: Sequence[int], keep: bool) -> Tensor:
 
 @reads("_cdist_forward")
 def distances(x: Tensor, y: Tensor, order: float, _mode: Any) -> Tensor:
-    return _norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, [-1], keep=False)
+    return _norm(
+        lib.widened(x).unsqueeze(-2) - lib.widened(y).unsqueeze(-3), order, [-1], keep=False
+    )
 
 
 @reads("_pdist_forward")
@@ -128,20 +130,9 @@ READERS["logcumsumexp"] = _scan(_log_add_exp)
 READERS["cummax"], READERS["cummin"] = (partial(_running_extreme, f) for f in (Term.max, Term.min))
 
 
-def _sort_key(x: Term) -> Term:
-    """An integer in the order of a float, where a NaN is the greatest, as it is to PyTorch."""
-    integer = SCALAR_TYPES[f"i{x.type.bits}"]
-    size = abs(x).bitcast(integer)
-    return x.is_nan().select(size.like(lib.limits(integer)[1]), (x < 0).select(-size, size))
-
-
 @reads("topk")
 def top_k(x: Tensor, k: Size, axis: int, largest: bool, _sorted: bool = True) -> list[Tensor]:
-    x, k = with_axis(x), lib.as_extent(x.b, k)
-    if not largest or x.element.kind != "float":
-        return lib.largest(x, axis, k, largest)
-    places = lib.largest(lib.apply(_sort_key, lib.widened(x)), axis, k)[1]
-    return [lib.take_along_axis(x, places, axis), places]
+    return lib.largest(with_axis(x), axis, lib.as_extent(x.b, k), largest, nan_is_largest=True)
 
 
 @reads("sort.default", "sort.stable")
@@ -178,13 +169,14 @@ READERS["einsum"] = lambda equation, operands, *, path: lib.einsum_text(equation
 @reads("linear")
 def linear(x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
     if weights.rank == 1:
-        return lib.matmul(x, weights) + bias if bias else lib.matmul(x, weights)
+        product = lib.matmul(x, weights, rounds=False)
+        return product + lib.widened(bias) if bias else product
     return lib.linear(x, weights, bias)
 
 
 @reads("addmm.default", "baddbmm.default")
 def add_product(bias: Tensor, x: Tensor, y: Tensor, *, beta: Number, alpha: Number) -> Tensor:
-    product = lib.matmul(x, y)
+    product, bias = lib.matmul(x, y, rounds=False), lib.widened(bias)
     if beta == 0:  # Then not even a NaN in the bias counts.
         return lib.apply(lambda p: scaled(p, alpha), product)
     return lib.apply(lambda p, c: scaled(p, alpha) + scaled(c, beta), product, bias)

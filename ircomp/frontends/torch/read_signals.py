@@ -55,11 +55,13 @@ def real_transform(x: Tensor, axes: Sequence[int], mode: int, is_half: bool) -> 
 
 @reads("_fft_c2r")
 def inverse_real_transform(x: Tensor, axes: Sequence[int], mode: int, length: Size) -> Tensor:
-    """Each term that has a mirror image among those left out counts twice."""
+    """Each term that has a mirror image among those left out counts twice. Of the others,
+    the imaginary part is not read."""
 
     def weighted(value: Term) -> Term:
         k = lib.loop_index(x.b, axes[-1])
-        return ((k > 0) & (k * 2 < lib.size_term(x.b, length))).select(value * 2, value)
+        own = lib.loop_index(x.b, x.rank).equals(0).select(value, 0)
+        return ((k > 0) & (k * 2 < lib.size_term(x.b, length))).select(value * 2, own)
 
     half = _transformed(as_pairs(x), axes[:-1], inverse=True)
     half = half.slice(axes[-1], 0, index.minimum(half.shape[axes[-1]], length // 2 + 1))

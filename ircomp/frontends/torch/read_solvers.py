@@ -21,6 +21,8 @@ def _eliminated(a: Tensor, right: Tensor) -> list[Tensor]:
     require(a.element.kind == "float", "only real matrices are supported")
     b, size = a.b, a.shape[-1]
     batch = lib.broadcast_shape(b, a.shape[:-2], right.shape[:-2])
+    if size == 0:
+        return [right.broadcast_to([*batch, *right.shape[-2:]]), a.zeros([*batch, 0])]
     joined = lib.concatenate([x.broadcast_to([*batch, *x.shape[-2:]]) for x in (a, right)], -1)
 
     def step(k: Term, rows: Tensor, pivots: Tensor) -> list[Tensor]:
@@ -50,6 +52,8 @@ def _eliminated(a: Tensor, right: Tensor) -> list[Tensor]:
 
 def _first_zero(pivots: Tensor) -> Tensor:
     """LAPACK's ``info``: which pivot is zero, from 1, or 0 if none is."""
+    if pivots.shape[-1] == 0:
+        return lib.full(pivots.b, pivots.shape[:-1], I32, 0)
     zeros = lib.apply(lambda p: p.equals(0).cast(I32), pivots)
     place = lib.arg_extreme(zeros, -1, True, keep=False).to(I32)
     return (place + 1) * lib.maximum_of(zeros, [-1], False)
@@ -57,7 +61,7 @@ def _first_zero(pivots: Tensor) -> Tensor:
 
 @reads("_linalg_check_errors")
 def check_info(info: Tensor, name: str, *, is_matrix: bool = True) -> None:
-    worst = lib.maximum_of(info, range(info.rank), False).at()
+    worst = lib.maximum_of(info, range(info.rank), False).at().max(0)
     info.b.add(Assert(f"{name}: a matrix is singular"), [worst.equals(0).value])
 
 
@@ -98,7 +102,7 @@ def solve_triangular(
 
 def _factors(a: Tensor) -> Tensor:
     """Those of the determinant. The pivots after a zero would be NaN."""
-    pivots = _eliminated(a, a.slice(-1, 0, 1))[1]
+    pivots = _eliminated(a, a.zeros(a.resized(-1, 1)))[1]
     info = _first_zero(pivots).unsqueeze(-1)
     return lib.apply(lambda pivot, zero: zero.equals(0).select(pivot, 0), pivots, info)
 
@@ -111,5 +115,6 @@ def determinant(a: Tensor) -> Tensor:
 @reads("_linalg_slogdet")
 def sign_and_logarithm(a: Tensor) -> list[Tensor]:
     factors = _factors(a)
-    signs, sizes = (lib.apply(f, factors) for f in (sign, lambda x: abs(x).math("log")))
+    signs = lib.apply(lambda x: sign(x, keeps_nan=False), factors)
+    sizes = lib.apply(lambda x: abs(x).math("log"), factors)
     return [lib.product_of(signs, [-1], False), lib.sum_of(sizes, [-1], False)]

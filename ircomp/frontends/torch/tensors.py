@@ -7,7 +7,7 @@ import torch
 
 from ircomp import lib
 from ircomp.dtypes import DTYPES
-from ircomp.ir import Array, ScalarType
+from ircomp.ir import F32, Array, ScalarType
 from ircomp.ir.types import SCALAR_TYPES
 from ircomp.ops.builder import Builder, require
 from ircomp.runtime.foreign import as_array
@@ -23,6 +23,13 @@ def element_type(dtype: torch.dtype) -> tuple[ScalarType, bool]:
     name = _ELEMENTS.get(str(dtype).removeprefix("torch."), "")
     require(name, f"tensors of type {dtype} are not supported")
     return SCALAR_TYPES[name.removeprefix("u")], name.startswith("u")
+
+
+def converted(x: lib.Tensor, element: ScalarType, unsigned: bool = False) -> lib.Tensor:
+    """To one type PyTorch saturates, where the IR gives NaN."""
+    if element.name == "f8E4M3FN" and x.element is not element:
+        return lib.apply(lambda v: lib.saturated(v, element), x.to(F32))
+    return x.to(element, unsigned)
 
 
 def check_plain(x: torch.Tensor) -> None:
