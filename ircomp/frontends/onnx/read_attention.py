@@ -50,8 +50,8 @@ def attention(
         offset: Tensor | Size = past_key.shape[2] if past_key else 0
         if lengths and not past_key:
             offset = lib.apply(lambda n: n - lib.size_term(node.b, queries).cast(I64), lengths)
-        reach = (n if n >= 0 else None for n in (left_window_size, right))
-        masks.append(window_mask(node.b, queries, keys, offset, *reach))
+        before, after = (n if n >= 0 else None for n in (left_window_size, right))
+        masks.append(window_mask(node.b, queries, keys, offset, before, after))
     y = lib.attention(query, key, value, masks, scale, softcap)
     return lib.join_heads(y) if is_joined else y, key, value
 
