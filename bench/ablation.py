@@ -44,7 +44,7 @@ def compare(folder: Path, precision: str) -> None:
             np.testing.assert_allclose(got, expected, settings["rtol"], settings["atol"])
         error = np.linalg.norm(got - expected) / np.linalg.norm(expected)
         calls[name] = lambda function=function: function(*inputs)
-        workspace = report(lowered, host_target(), inputs).workspace_bytes
+        workspace = report(lowered, generated, inputs).workspace_bytes
         facts[name] = f"{len(lowered.dispatches)} | {workspace / 2**20:.2f} | {error:.2g}"
     times = common.best_times(calls, rounds=7, seconds=0.1)
     for name, seconds in times.items():

@@ -38,8 +38,9 @@ def parse(text: str) -> Module:
 def read(path: Source, dims: Mapping[str, int] | None = None) -> Module:
     """Read an ONNX or PyTorch model, or a file of MLIR text. ``dims`` fixes dims by name."""
     from ircomp import frontends
+    from ircomp.sources import without_files
 
-    return frontends.read(path, dims)
+    return without_files(frontends.read(path, dims))
 
 
 def compile(
@@ -59,6 +60,7 @@ def compile(
     ``seed``, random ops give the same sequence in each context and after each reset."""
     from ircomp.cache import cached, key_of
     from ircomp.pipeline import collecting_seldom, compile_in_process
+    from ircomp.sources import prepare
     from ircomp.targets import Options, parse_target
 
     targets = [parse_target(name) for name in ([target] if isinstance(target, str) else target)]
@@ -66,7 +68,7 @@ def compile(
         raise Error("name at least one target")
     options = Options(targets[0], tuple(targets[1:]), precision)
     with collecting_seldom():
-        prepared = _prepared(module, parameters, state, seed)
+        prepared = prepare(module, parameters, state, seed)
         compiled = partial(compile_in_process, prepared, options, threads)
         if cache is None:
             return compiled()
@@ -88,15 +90,6 @@ def interpret(
 ) -> Program:
     """The NumPy reference, called as a compiled program is."""
     from ircomp.interp import Interpreted
+    from ircomp.sources import prepare, without_files
 
-    return Interpreted(_prepared(module, parameters, state, seed))
-
-
-def _prepared(
-    source: Source, parameters: Parameters, state: Mapping[str, str] | None, seed: int | None
-) -> Module:
-    from ircomp.frontends import with_parameters
-    from ircomp.passes.seed import with_seed
-    from ircomp.passes.state_pairs import with_state
-
-    return with_seed(with_state(with_parameters(read(source), parameters), state), seed)
+    return Interpreted(without_files(prepare(module, parameters, state, seed)))

@@ -22,7 +22,8 @@ from pathlib import Path
 import llvmlite
 import numpy as np
 
-from ircomp.ir import Array, Module, Type
+from ircomp.ir import Module, Type
+from ircomp.ir.data import Data
 from ircomp.ops.writer import Writer
 from ircomp.runtime.library import Compiled, Image
 from ircomp.targets import Options
@@ -35,10 +36,9 @@ _OWN_FILE = re.compile(r"[0-9a-f]{64}\.ircomp(\.\w+\.part)?")
 
 
 class _HashingWriter(Writer):
-    def constant(self, type: Type, data: Array) -> str:
-        distinct = data if any(data.strides) else data.flat[:1]
-        raw = np.ascontiguousarray(distinct).reshape(-1).view(np.uint8)
-        return f"{hashlib.sha256(raw.data).hexdigest()} : {self.type(type)}"
+    def constant(self, type: Type, source: Data) -> str:
+        text = source.fingerprint() if source.shape else source.array().tobytes().hex()
+        return f"{text} : {self.type(type)}"
 
 
 @cache

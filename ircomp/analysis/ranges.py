@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ircomp.analysis.bodies import is_elementwise
 from ircomp.ir import Op, ScalarType, Value
 from ircomp.ops.movement import AnyPack, InsertSlice, Movement, Pad
-from ircomp.ops.scalar import Scalar, constant_of
+from ircomp.ops.scalar import Scalar, data_of
 
 #: How many ops back a range is followed.
 _DEEPEST = 60
@@ -63,11 +63,11 @@ class Ranges:
         return self._known[value]
 
     def _derive(self, value: Value, depth: int) -> Range | None:
-        op, data = value.owner, constant_of(value)
+        op, data = value.owner, data_of(value)
         if value in self._operands:
             return self.of(self._operands[value], depth)
         if data is not None and data.size and value.element.bits > 1:
-            return Range(int(data.min()), int(data.max()))
+            return Range(*data.bounds())
         if op is None or any(v.element.kind != "int" for v in op.operands if not op.regions):
             return None
         if is_elementwise(op):

@@ -12,9 +12,6 @@ from ircomp.ops.scalar import Constant, Poison
 from ircomp.ops.structured import Generic
 from ircomp.ops.tensor import Barrier
 
-#: Larger constants count as equal only if they share their memory.
-_COMPARED_ELEMENTS = 1024
-
 
 def users_in(block: Block) -> dict[Value, list[Op | None]]:
     """The ops of ``block`` that use each value, once each. None stands for its terminator."""
@@ -71,10 +68,7 @@ class Form:
 
 
 def _constant_key(kind: Constant) -> Hashable:
-    data = kind.data
-    if data.size <= _COMPARED_ELEMENTS:
-        return kind.type, data.tobytes()
-    return kind.type, data.__array_interface__["data"], data.strides
+    return kind.type, kind.source if kind.type.shape else kind.data.tobytes()
 
 
 def known_scalar(value: Value) -> Hashable | None:

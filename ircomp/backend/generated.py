@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections import ChainMap, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import numpy as np
-
+from ircomp.backend.weights import Weights
 from ircomp.errors import Error
-from ircomp.ir import Array
-from ircomp.plan.memory import ALIGNMENT
 from ircomp.runtime.signature import Signature
 from ircomp.targets import Options, Target
 
@@ -21,43 +19,6 @@ _RUNTIME_ERRORS = (
     "the call was cancelled",
     "the context is in another call, or was in one when this process was forked",
 )
-#: Larger constants count as equal only if they share their memory.
-_COMPARED_BYTES = 4096
-
-
-class Weights:
-    """The constants, laid out in one block. Arrays are kept as they are until it is written."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._parts: list[tuple[int, Array, int]] = []
-        self._offsets: dict[object, int] = {}
-
-    def add(self, data: Array, bits: int) -> int:
-        """The offset of ``data``, whose elements take ``bits`` each and so may share bytes."""
-        is_small = data.nbytes <= _COMPARED_BYTES
-        place = data.tobytes() if is_small else data.__array_interface__["data"]
-        key = (place, data.shape, data.strides, bits)
-        if key not in self._offsets:
-            self._offsets[key] = self.size
-            self._parts.append((self.size, data, bits))
-            # Whole words are loaded around the last narrow element.
-            used = -(-data.size * bits // 8) + (8 if bits < 8 else 0)
-            self.size += -(-used // ALIGNMENT) * ALIGNMENT
-        return self._offsets[key]
-
-    def chunks(self) -> Iterator[tuple[int, Array]]:
-        """Each constant's offset and bytes, in order. What lies between them is zero."""
-        for offset, data, bits in self._parts:
-            raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-            if bits < 8:
-                per_byte = 8 // bits
-                packed = np.zeros(-(-raw.size // per_byte), np.uint8)
-                for position in range(per_byte):
-                    part = raw[position::per_byte] & np.uint8(2**bits - 1)
-                    packed[: part.size] |= part << np.uint8(position * bits)
-                raw = packed
-            yield offset, raw
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,8 +72,9 @@ class Generated:
     declarations: dict[str, str] = field(default_factory=dict)
     weights: Weights = field(default_factory=Weights)
     errors: list[Error] = field(default_factory=lambda: list(map(Error, _RUNTIME_ERRORS)))
-    #: How much of ``weights`` is the functions' tables of steps.
-    table_bytes: int = 0
+    #: For each function, the offset and the size of each constant that it reads. The rest of
+    #: ``weights`` is the tables of steps.
+    constants: dict[str, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))
     buffers: int = 0
     counters: int = 0
     #: How many words ``ptr @rt.state(ptr context)`` has, which are zero at first.
@@ -124,4 +86,8 @@ class Generated:
 
     @property
     def constant_bytes(self) -> int:
-        return self.weights.size - self.table_bytes
+        """Of all functions, with each constant counted once."""
+        return sum(ChainMap(*self.constants.values()).values())
+
+    def constant_bytes_of(self, function: str) -> int:
+        return sum(self.constants[function].values())

@@ -128,6 +128,6 @@ def jit(generated: Generated, threads: int | None = None, begun: Batches | None 
     require_host(description)
     with _compiling(generated, description, begun) as running:
         weights = _weights_memory(generated.weights.size)
-        for offset, raw in generated.weights.chunks():
-            weights[offset : offset + raw.size] = raw.data
+        block = np.frombuffer(weights, np.uint8)
+        generated.weights.write(lambda offset, raw: np.copyto(block[offset:][: raw.size], raw))
         return Compiled(_InProcess(description, list(running.objects()), weights), threads)

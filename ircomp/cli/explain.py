@@ -16,6 +16,7 @@ from ircomp.report.explain import report
 from ircomp.report.explain_text import report_text
 from ircomp.report.layouts import Tiling
 from ircomp.report.page import page
+from ircomp.report.text import quantity
 from ircomp.targets import Options
 
 
@@ -44,13 +45,17 @@ def run(args: Namespace) -> int:
         for entry in pipeline.PASSES:
             module = stages[entry.name] = pipeline.run_passes(module, [entry], options, step)
         step("report")
-        functions = {f.function.name: f for f in pipeline.generate(module, options, passes=())[1]}
-        reports = [report(functions[name], target, inputs.get(name)) for name in names]
+        generated, lowered = pipeline.generate(module, options, passes=())
+        functions = {f.function.name: f for f in lowered}
+        reports = [report(functions[name], generated, inputs.get(name)) for name in names]
         if args.html:
             title = f"{Path(args.file).name} for {target.name}"
             outputs.write_text(args.html, page(title, stages, reports))
     if args.json:
-        print(json.dumps({"target": target.name, "functions": reports}, indent=2, default=_as_json))
+        whole = {"target": target.name, "constant_bytes": generated.constant_bytes}
+        print(json.dumps({**whole, "functions": reports}, indent=2, default=_as_json))
     elif not args.html:
         print("\n\n".join(report_text(one, target.name) for one in reports))
+        if len(reports) > 1:
+            print(f"\nconstants of all functions: {quantity(generated.constant_bytes, 'B')}")
     return 0

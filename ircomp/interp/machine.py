@@ -82,16 +82,19 @@ class Machine:
 
     def step(self, op: Op) -> None:
         operands = [self[value] for value in op.operands]
+        results = self.results(op, operands)
+        self.values.update(zip(op.results, results))
+        if self.observe and self.indices is None:
+            self.observe(op, operands, results)
+
+    def results(self, op: Op, operands: list[Array]) -> Sequence[Array]:
         try:
             with np.errstate(all="ignore"):
-                results = self._run(op, operands)
+                return self._run(op, operands)
         except Error as error:
             raise error.at(op.location) from None
         except MemoryError:
             raise Error("out of memory", op.location) from None
-        self.values.update(zip(op.results, results))
-        if self.observe and self.indices is None:
-            self.observe(op, operands, results)
 
     def _run(self, op: Op, operands: list[Array]) -> Sequence[Array]:
         match kind := op.kind:

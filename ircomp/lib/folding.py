@@ -81,7 +81,7 @@ def element_of(
     if op is None or not isinstance(flat, int) or not isinstance(count, int) or not count:
         return None
     if isinstance(op.kind, Constant):
-        return build.constant(b, tensor.element, op.kind.data.flat[flat : flat + 1].reshape(()))
+        return build.constant(b, tensor.element, op.kind.source.element(flat))
     if isinstance(op.kind, FromElements):
         return op.operands[flat]
     if (

@@ -22,6 +22,7 @@ from ircomp.ir import (
     affine,
     index,
 )
+from ircomp.ir.data import Data
 from ircomp.ir.types import static_shape
 from ircomp.lib.folding import SHAPE_LIKE, element_of
 from ircomp.lib.formula import Term, loop_index, size_term
@@ -205,7 +206,7 @@ def generate(b: Builder, shape: Sequence[Size], formula: Formula) -> Tensor:
     )[0]
 
 
-def constant(b: Builder, data: Array, element: ScalarType, unsigned: bool = False) -> Tensor:
+def constant(b: Builder, data: Array | Data, element: ScalarType, unsigned: bool = False) -> Tensor:
     return Tensor(b, build.constant(b, TensorType(data.shape, element), data), unsigned)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ircomp.dtypes import rounded
 from ircomp.ir import AffineMap, Kind, Op, Requirement, Size, Symbol, Value, affine, index
+from ircomp.ir.data import Data
 from ircomp.ir.types import F32, I64, INDEX, Array, Encoding, ScalarType, Type
 from ircomp.ops.builder import Builder
 from ircomp.ops.control import Assert, Dispatch, For
@@ -19,8 +20,10 @@ from ircomp.ops.tensor import Dim, Empty, Extract, Insert
 Body = Callable[..., Sequence[Value]]
 
 
-def constant(b: Builder, type: Type, number: complex | Array) -> Value:
+def constant(b: Builder, type: Type, number: complex | Array | Data) -> Value:
     """A scalar, or a static tensor that ``number`` broadcasts to."""
+    if isinstance(number, Data):
+        return b.value(Constant(type, number))
     element = type.element
     if isinstance(number, int) and element.kind == "int":
         half = 1 << (element.bits - 1)

@@ -9,22 +9,31 @@ import numpy as np
 
 from ircomp.errors import Error
 from ircomp.ir import AffineMap, Block, Kind, Op, Size, Value, index
+from ircomp.ir.data import Data, Held
 from ircomp.ir.types import F32, F64, I1, INDEX, SCALAR_TYPES, Array, ScalarType, Type
 from ircomp.ops.builder import require, sizes_of
 from ircomp.ops.writer import Writer
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, init=False)
 class Constant(Kind):
-    """``data`` has the type's shape and dtype. A splat is a broadcast view."""
+    """``source`` has the type's shape and dtype. Ask it for parts of what may be large."""
 
     mnemonic = "arith.constant"
     type: Type
-    data: Array
+    source: Data
+
+    def __init__(self, type: Type, source: Data | Array) -> None:
+        object.__setattr__(self, "type", type)
+        object.__setattr__(self, "source", source if isinstance(source, Data) else Held(source))
+
+    @property
+    def data(self) -> Array:
+        return self.source.array()
 
     @property
     def is_splat(self) -> bool:
-        return self.data.size == 1 or (self.data.size > 0 and not any(self.data.strides))
+        return self.source.is_splat
 
     def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
         return [self.type]
@@ -33,7 +42,7 @@ class Constant(Kind):
         return int(self.data) if is_wide_integer(self.type) else None
 
     def write(self, op: Op, writer: Writer) -> str:
-        return writer.constant(self.type, self.data)
+        return writer.constant(self.type, self.source)
 
 
 @dataclass(frozen=True, slots=True)
@@ -249,7 +258,12 @@ def _manageable(size: Size) -> Size | None:
     return None if may_wrap or _atom_count(size) > _MOST_ATOMS else size
 
 
+def data_of(value: Value) -> Data | None:
+    return value.kind.source if isinstance(value.kind, Constant) else None
+
+
 def constant_of(value: Value) -> Array | None:
+    """All the elements at once, so this is for scalars and small tensors."""
     return value.kind.data if isinstance(value.kind, Constant) else None
 
 

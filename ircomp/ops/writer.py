@@ -24,7 +24,9 @@ from ircomp.ir import (
     ScalarType,
     Type,
     Value,
+    boxes,
 )
+from ircomp.ir.data import Data
 from ircomp.ops.encoding_dims import Extents, loop_extents
 
 _LISTED_ELEMENTS = 64
@@ -221,8 +223,10 @@ class Writer:
     def symbol(self, name: str) -> str:
         return "@" + (name if re.fullmatch(r"[a-zA-Z_][\w$.]*", name, re.A) else self.string(name))
 
-    def constant(self, type: Type, data: Array) -> str:
-        element = type.element
+    def constant(self, type: Type, source: Data) -> str:
+        if self.elide and source.size > _LISTED_ELEMENTS and not source.is_splat:
+            return f"dense_resource<__elided__> : {self.type(type)}"
+        element, data = type.element, source.part(boxes.whole(source.shape))
         if isinstance(type, ScalarType):
             text = scalar_text(element, data)
             if element.kind == "complex":
@@ -233,8 +237,6 @@ class Writer:
             text = ""
         elif data.size == 1 or not any(data.strides):
             text = scalar_text(element, np.asarray(data.flat[0]))
-        elif data.size > _LISTED_ELEMENTS and self.elide:
-            return f"dense_resource<__elided__> : {self.type(type)}"
         elif data.size <= _LISTED_ELEMENTS or element.bits == 1:
             text = _nested_text(element, data)
         else:

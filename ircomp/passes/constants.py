@@ -1,4 +1,7 @@
-"""Run at compile time whatever depends on constants alone, such as the packing of weights."""
+"""Make a constant of whatever depends on constants alone, such as packed weights.
+
+Large ones are not computed here, but as the library is written.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,13 @@ from collections.abc import Iterable, Sequence
 from ircomp.analysis.access import volume
 from ircomp.analysis.bodies import as_contraction, combiner
 from ircomp.errors import Error
-from ircomp.interp.machine import Machine
-from ircomp.ir import Array, Module, Op, Value
+from ircomp.interp.deferred import Constants
+from ircomp.ir import Module, Op, Value
+from ircomp.ir.data import Data
 from ircomp.ops.control import Dispatch
 from ircomp.ops.movement import AnyReshape
 from ircomp.ops.rewrite import TensorRewriter
-from ircomp.ops.scalar import Constant, Scalar, constant_of
+from ircomp.ops.scalar import Constant, Scalar, data_of
 from ircomp.ops.structured import Generic, loop_extents
 from ircomp.ops.tensor import Extract, FromElements
 
@@ -50,7 +54,7 @@ def _is_worth_folding(op: Op) -> bool:
 
 
 class _Evaluator(TensorRewriter):
-    def _constant(self, old: Value, data: Array, sources: Iterable[Value]) -> Value:
+    def _constant(self, old: Value, data: Data, sources: Iterable[Value]) -> Value:
         """Packed weights keep the name that they had before."""
         new = self.value(Constant(old.type, data))
         if not old.name and (tensors := [value for value in sources if value.is_tensor]):
@@ -58,15 +62,13 @@ class _Evaluator(TensorRewriter):
         return new
 
     def visit(self, op: Op) -> Sequence[Value]:
-        data = {value: constant_of(self[value]) for value in op.inputs if not value.is_literal}
-        known = {value: array for value, array in data.items() if array is not None}
+        data = {value: data_of(self[value]) for value in op.inputs if not value.is_literal}
+        known = {value: found for value, found in data.items() if found is not None}
         static = all(isinstance(n, int) for result in op.results for n in result.shape)
         if len(known) == len(data) and static and _is_worth_folding(op):
-            machine = Machine()
-            machine.values.update(known)
             try:
-                machine.step(op)
-                return [self._constant(result, machine[result], known) for result in op.results]
+                results = zip(op.results, Constants(known).step(op))
+                return [self._constant(old, new, known) for old, new in results]
             except Error:
                 pass  # A failed assertion is an error of each call, not of compiling.
         return self.copier().copy(op) if isinstance(op.kind, Dispatch) else self.copy(op)

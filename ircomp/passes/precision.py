@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
-
-import numpy as np
 
 from ircomp import lib
-from ircomp.interp.machine import Machine
+from ircomp.interp.deferred import Constants
 from ircomp.ir import (
     BF16,
     F32,
@@ -17,7 +14,6 @@ from ircomp.ir import (
     I32,
     SCALAR_TYPES,
     AffineMap,
-    Array,
     Function,
     LoopRoles,
     Module,
@@ -26,7 +22,7 @@ from ircomp.ir import (
     Value,
     affine,
 )
-from ircomp.ir.types import sign_extended
+from ircomp.ir.data import Data, load
 from ircomp.lib.formula import Term, compute, multiply_add
 from ircomp.lib.reductions import reduce_axes
 from ircomp.lib.tensor import Tensor, structured
@@ -37,11 +33,12 @@ from ircomp.ops.structured import generic_of
 from ircomp.passes.canonical import uniform_value
 from ircomp.passes.half_caches import halve_caches
 from ircomp.passes.weight_levels import (
+    NIBBLE_ZERO,
     SECOND_BYTE,
-    Levels,
-    channel_levels,
-    group_levels,
-    second_bytes,
+    Channels,
+    Groups,
+    as_bf16,
+    is_finite,
 )
 from ircomp.plan.precision import GROUP, Activations, PrecisionPlan, Scheme, Weights, row_lookups
 from ircomp.targets import Options
@@ -51,10 +48,6 @@ _TINY = 1e-36
 #: The levels that a row's range is spread over. Rounding both of its ends may take one more.
 _BYTE_STEPS = 254
 _LARGEST_BYTE, _LARGEST_WORD, _LARGEST_SUM = 127, 2**15 - 1, 2**31 - 1
-#: 4-bit weights are stored with this added, since the fastest instructions want one side unsigned.
-_NIBBLE_ZERO = 8
-
-T = TypeVar("T")
 
 
 def _step(extent: Term, levels: int) -> Term:
@@ -63,20 +56,6 @@ def _step(extent: Term, levels: int) -> Term:
 
 def _level(x: Term, step: Term) -> Term:
     return (x * (1 / step)).math("roundeven")
-
-
-def _data(value: Value) -> Array:
-    """The elements of a tensor that depends on constants alone."""
-    machine = Machine()
-
-    def evaluate(wanted: Value) -> None:
-        if wanted.owner and not wanted.is_literal and wanted not in machine.values:
-            for source in wanted.owner.inputs:
-                evaluate(source)
-            machine.step(wanted.owner)
-
-    evaluate(value)
-    return machine[value]
 
 
 def _without(map: AffineMap, axes: Sequence[int]) -> AffineMap:
@@ -99,8 +78,17 @@ class _Lowerer(Rewriter):
     def __init__(self, options: Options) -> None:
         super().__init__()
         self.options = options
-        #: Converted weights, which all functions and blocks share.
-        self.converted: dict[Hashable, object] = {}
+        self.constants = Constants()
+        #: Quantized weights, which all functions and blocks share.
+        self.channels: dict[Hashable, Channels] = {}
+        self.groups: dict[Hashable, Groups] = {}
+
+    def module(self, module: Module) -> Module:
+        module = super().module(module)
+        load(
+            [*(x.search for x in self.channels.values()), *(x.scales for x in self.groups.values())]
+        )
+        return module
 
     def function(self, function: Function) -> Function:
         self.plan = PrecisionPlan(function, self.options)
@@ -117,19 +105,14 @@ class _Lowerer(Rewriter):
             is_grouped = scheme.activations is Activations.GROUPS
             return [(self._grouped_product if is_grouped else self._integer_product)(op, scheme)]
         self.lookups.update(x for x in row_lookups(op) if x.operands[0] in self.tables)
-        if op.results and op.result in self.plan.tables and np.isfinite(_data(op.result)).all():
+        if op.results and op.result in self.plan.tables and is_finite(self.constants[op.result]):
             self.tables[op.result] = self._table(op.result)
         return self.copy(op)
 
     # Weights
 
-    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self.converted:
-            self.converted[key] = make()
-        return self.converted[key]  # type: ignore[return-value]
-
-    def _constant(self, data: Array, element: ScalarType, name: str = "") -> Value:
-        value = build.once(self, id(data), lambda: lib.constant(self, data, element).value)
+    def _constant(self, data: Data, element: ScalarType, name: str = "") -> Value:
+        value = build.once(self, (data, element), lambda: lib.constant(self, data, element).value)
         value.name = value.name or name
         return value
 
@@ -141,17 +124,14 @@ class _Lowerer(Rewriter):
 
     def _is_finite(self, weights: Weights | None) -> bool:
         """Weights with a NaN or an infinity have no scale, and stay as they are."""
-        return not weights or bool(np.isfinite(_data(weights.value)).all())
+        return not weights or is_finite(self.constants[weights.value])
 
     def _rounded_weights(self, value: Value) -> Value:
-        rounded = self._once(value, lambda: _data(value).astype(BF16.dtype))
-        return self._constant(rounded, BF16, value.name)
+        return self._constant(as_bf16(self.constants[value]), BF16, value.name)
 
-    def _channels(self, value: Value, axes: list[int]) -> Levels:
-        def search() -> Levels:
-            return channel_levels(_data(value), axes, in_pairs=self.plan.saturates)
-
-        return self._once((value, *axes), search)
+    def _channels(self, value: Value, axes: list[int]) -> Channels:
+        data, in_pairs = self.constants[value], self.plan.saturates
+        return self.channels.setdefault((data, in_pairs, *axes), Channels(data, axes, in_pairs))
 
     def _table(self, table: Value) -> tuple[Value, ...]:
         if self.options.precision == "bf16":
@@ -160,8 +140,7 @@ class _Lowerer(Rewriter):
         stored = self._constant(found.levels, I8, table.name), self._constant(found.scales, F32)
         if table not in self.plan.fine_tables:
             return stored
-        second = self._once((table, "second"), lambda: second_bytes(_data(table), found))
-        return *stored, self._constant(second, I8)
+        return *stored, self._constant(found.second_bytes, I8)
 
     def _looked_up(self, extract: Op) -> Value:
         row, column = self.mapped(extract.operands[1:])
@@ -175,15 +154,13 @@ class _Lowerer(Rewriter):
         return element.to(extract.result.element).value
 
     def _group_weights(self, weights: Weights, axis: int, bits: int) -> Value:
-        def search() -> Levels:
-            levels, scales = group_levels(_data(weights.value), axis, GROUP, bits)
-            return Levels(sign_extended(levels + zero, element), scales)
-
         def formula(level: Term, scale: Term) -> Term:
             return (level.to(F32, True) - zero if zero else level.to(F32)) * scale.to(F32)
 
-        element, zero = SCALAR_TYPES[f"i{bits}"], _NIBBLE_ZERO if bits == 4 else 0
-        levels, scales = self._once((weights.value, axis, "groups"), search)
+        element, zero = SCALAR_TYPES[f"i{bits}"], NIBBLE_ZERO if bits == 4 else 0
+        data = self.constants[weights.value]
+        found = self.groups.setdefault((data, axis, bits), Groups(data, axis, GROUP, bits))
+        levels, scales = found.levels, found.scales
         stored = self._constant(levels, element, weights.value.name), self._constant(scales, BF16)
         own_levels, own_scales = (self._entry(x, weights) for x in stored)
         return self._with_rows(formula, own_levels, [axis + 1], own_scales)
@@ -278,7 +255,8 @@ class _Lowerer(Rewriter):
         assert weights
         (x, maps), initial = self._sides(op, weights), self[op.operands[2]]
         x_axes, w_axes = (_summed_axes(map, LoopRoles.of(maps).k) for map in maps[:2])
-        levels, scales = self._channels(weights.value, w_axes)
+        found = self._channels(weights.value, w_axes)
+        levels, scales = found.levels, found.scales
         depth, is_bytes = levels.size // scales.size, scheme.activations is Activations.BYTES
         largest = 0 if is_bytes else min(_LARGEST_WORD, _LARGEST_SUM // (_LARGEST_BYTE * depth) - 1)
         x, *extremes = self._quantized(x, x_axes, largest)
@@ -300,8 +278,7 @@ class _Lowerer(Rewriter):
         reads = [(sums, AffineMap.identity(len(sums.shape))), *((v, rows) for v in extremes)]
         reads.append((self._entry(self._constant(scales, F32), weights), columns))
         if is_bytes:
-            totals = levels.sum(tuple(w_axes), np.int32).astype(np.float32)
-            reads.append((self._entry(lib.constant(self, totals, F32).value, weights), columns))
+            reads.append((self._entry(self._constant(found.totals, F32), weights), columns))
         return self._added(initial, reads, of_bytes if is_bytes else of_words)
 
     def _added(

@@ -13,14 +13,15 @@ import numpy as np
 from ircomp.analysis.access import volume
 from ircomp.analysis.bodies import as_contraction, combiner, is_reduction
 from ircomp.errors import Error
-from ircomp.interp.machine import Machine
-from ircomp.ir import INDEX, Array, Function, Module, Op, TensorType, Value
-from ircomp.ir.types import static_shape
+from ircomp.interp.deferred import Constants
+from ircomp.ir import INDEX, Function, Module, Op, TensorType, Value
+from ircomp.ir.data import Data, Held
+from ircomp.ir.derived_data import Stacked
 from ircomp.ops import build
 from ircomp.ops.control import Dispatch, For
 from ircomp.ops.movement import AnyReshape
 from ircomp.ops.rewrite import TensorRewriter
-from ircomp.ops.scalar import AffineApply, Constant, Scalar, constant_of
+from ircomp.ops.scalar import AffineApply, Constant, Scalar, data_of
 
 #: With fewer elements a round, the interpreter's steps cost more than the table saves.
 _SMALLEST_ROW = 256
@@ -62,9 +63,9 @@ def _feeding(value: Value, ops: Sequence[Op]) -> list[Op]:
     return found[::-1]
 
 
-def _constants(ops: Sequence[Op]) -> dict[Value, Array]:
-    data = {value: constant_of(value) for op in ops for value in op.inputs}
-    return {value: array for value, array in data.items() if array is not None}
+def _constants(ops: Sequence[Op]) -> dict[Value, Data]:
+    data = {value: data_of(value) for op in ops for value in op.inputs}
+    return {value: found for value, found in data.items() if found is not None}
 
 
 def _is_worth_a_table(value: Value, ops: Sequence[Op], rounds: int) -> bool:
@@ -74,7 +75,7 @@ def _is_worth_a_table(value: Value, ops: Sequence[Op], rounds: int) -> bool:
     return is_work and sources >= _SMALLEST_ROW * rounds and row * rounds <= _GROWTH * sources
 
 
-def _tables(loop: Op) -> dict[Value, Array]:
+def _tables(loop: Op) -> dict[Value, Data]:
     """For tensors that the body's other dispatches read, what they hold in each round."""
     (body,), (low, rounds, step) = loop.regions, (value.size for value in loop.operands[:3])
     counter = body.args[0]
@@ -86,33 +87,31 @@ def _tables(loop: Op) -> dict[Value, Array]:
     )
     wanted = [v for v in dict.fromkeys(read) if v.is_tensor and _is_worth_a_table(v, ops, rounds)]
     needed = {op for value in wanted for op in _feeding(value, ops)}
-    machine = Machine()
-    machine.values.update(_constants(ops))
-    tables = {v: np.empty((rounds, *static_shape(v.tensor)), v.element.dtype) for v in wanted}
+    constants, rows = Constants(_constants(ops)), {value: list[Data]() for value in wanted}
     for number in range(rounds if wanted else 0):
-        machine.values[counter] = np.asarray(number, np.int64)
+        constants.known[counter] = Held(np.asarray(number, np.int64))
         changed = {counter}
         try:
             for op in filter(needed.__contains__, ops):
-                _step(machine, op, changed)
+                _step(constants, op, changed)
         except Error:
             return {}  # A slice out of range is an error of each call, not of compiling.
-        for value, table in tables.items():
-            table[number] = machine[value]
-    return tables
+        for value, found in rows.items():
+            found.append(constants[value])
+    return {value: Stacked(found) for value, found in rows.items()}
 
 
-def _step(machine: Machine, op: Op, changed: set[Value]) -> None:
+def _step(constants: Constants, op: Op, changed: set[Value]) -> None:
     """What is the same in each round, such as a view of the whole stack, is computed once."""
     if isinstance(op.kind, Dispatch):
         (body,) = op.regions
         for inner in body.ops:
-            _step(machine, inner, changed)
-        machine.values.update(zip(op.results, map(machine.__getitem__, body.results)))
-    elif changed.isdisjoint(op.inputs) and op.results[0] in machine.values:
+            _step(constants, inner, changed)
+        constants.known.update(zip(op.results, map(constants.__getitem__, body.results)))
+    elif changed.isdisjoint(op.inputs) and op.results[0] in constants.known:
         return
     else:
-        machine.step(op)
+        constants.step(op)
     if not changed.isdisjoint(op.inputs):
         changed.update(op.results)
 

@@ -24,6 +24,7 @@ from ircomp.ir import (
     I8,
     I32,
     AffineMap,
+    Array,
     Encoding,
     LoopRoles,
     Op,
@@ -34,7 +35,7 @@ from ircomp.ir import (
 )
 from ircomp.ops.encoding import UnsetEncoding
 from ircomp.ops.movement import Movement
-from ircomp.ops.scalar import constant_of
+from ircomp.ops.scalar import data_of
 from ircomp.ops.structured import Kernel, generic_of, loop_extents
 from ircomp.ops.tensor import Empty
 from ircomp.records import record
@@ -74,12 +75,17 @@ def _stored_type(value: Value) -> ScalarType:
 def _has_small_pairs(value: Value, map: AffineMap, loop: int) -> bool:
     """Whether a constant keeps to ``LARGEST_PAIR`` along a loop."""
     stack = stack_of(value) if map.positions[:1] != (loop,) else None
-    data = constant_of(stack[0] if stack else value)
+    data = data_of(stack[0] if stack else value)
     if data is None or loop not in map.positions or not map.is_projection:
         return False
-    runs = np.moveaxis(data, map.positions.index(loop), 0)
-    sums = np.add(runs[: len(runs) - 1 : 2], runs[1::2], dtype=np.int16)
-    return bool(np.abs(sums).max(initial=0) <= LARGEST_PAIR)
+    axis = map.positions.index(loop)
+
+    def keeps_to_it(part: Array) -> bool:
+        runs = np.moveaxis(part, axis, 0)
+        sums = np.add(runs[: len(runs) - 1 : 2], runs[1::2], dtype=np.int16)
+        return bool(np.abs(sums).max(initial=0) <= LARGEST_PAIR)
+
+    return data.everywhere(("small pairs", axis), keeps_to_it, [axis])
 
 
 def encoding_of(op: Op, operand: int, ranges: Ranges) -> Encoding:

@@ -6,16 +6,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ircomp.analysis.access import volume
 from ircomp.analysis.bodies import as_contraction, is_copy, is_elementwise, is_reduction, tensor_ops
 from ircomp.analysis.overwrites import appended_to, storage
 from ircomp.analysis.uses import users_in
+from ircomp.backend.generated import Generated
 from ircomp.errors import Location
 from ircomp.ir import Array, Block, Encoding, LoopRoles, Op, Size, TensorType, Value, index
 from ircomp.loops.functions import LoweredFunction
 from ircomp.ops.control import Dispatch
 from ircomp.ops.movement import AnyReshape, ExtractSlice, InsertSlice, Movement, Pack, Unpack
-from ircomp.ops.scalar import Constant, Scalar
+from ircomp.ops.scalar import Scalar
 from ircomp.ops.structured import Generic, generic_of, loop_extents
 from ircomp.ops.tensor import Empty, Extract
 from ircomp.plan.blocking import Blocks, MatrixProblem
@@ -243,7 +243,7 @@ class _Reporter:
         self.add_work(report, op.regions[0])
         return report
 
-    def function(self) -> FunctionReport:
+    def function(self, constant_bytes: int) -> FunctionReport:
         lowered, held = self.lowered, defaultdict[int, list[Size]](list)
         for value, buffer in lowered.buffers.items():
             held[buffer].append(byte_size(value))
@@ -253,16 +253,20 @@ class _Reporter:
             for op, versions in lowered.dispatches.items()
             for launch in versions[-1].launches
         ]
-        ops = lowered.function.body.walk()
-        constants = [op.result for op in tensor_ops(ops) if isinstance(op.kind, Constant)]
-        stored = sum(-(-volume(value.shape) * element_bits(value) // 8) for value in constants)
         workspace = total(map(self.sizes.largest, held.values()))
         dispatches = list(map(self.dispatch, lowered.dispatches))
-        return FunctionReport(lowered.function.name, workspace, stored, dispatches)
+        return FunctionReport(lowered.function.name, workspace, constant_bytes, dispatches)
 
 
 def report(
-    lowered: LoweredFunction, target: Target, inputs: Sequence[Array] | None = None
+    lowered: LoweredFunction, generated: Generated, inputs: Sequence[Array] | None = None
 ) -> FunctionReport:
     """Without ``inputs``, a figure that depends on dynamic sizes is None."""
-    return _Reporter(lowered, target, inputs).function()
+    constant_bytes = generated.constant_bytes_of(lowered.function.name)
+    return _Reporter(lowered, generated.options.target, inputs).function(constant_bytes)
+
+
+def dispatch_reports(
+    lowered: LoweredFunction, target: Target, inputs: Sequence[Array]
+) -> list[DispatchReport]:
+    return list(map(_Reporter(lowered, target, inputs).dispatch, lowered.dispatches))

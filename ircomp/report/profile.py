@@ -14,7 +14,7 @@ import numpy as np
 from ircomp.backend.peak import measure_peak
 from ircomp.ir import Array
 from ircomp.loops.functions import LoweredFunction
-from ircomp.report.explain import DispatchReport, report
+from ircomp.report.explain import DispatchReport, dispatch_reports
 from ircomp.report.text import counted, printable, quantity, source_text, table
 from ircomp.runtime.library import Compiled
 from ircomp.targets import Target
@@ -74,7 +74,7 @@ def profile_text(
     counters, whole, calls = _fastest(program, lambda: program[name](*inputs))
     times, peak, lanes = counters.tolist(), measure_peak(target), target.vector_bytes // 4
     rows = [["#", "source", "kind", "result", "time", "share", "rate", "of limit"]]
-    found = enumerate(zip(report(lowered, target, inputs).dispatches, times))
+    found = enumerate(zip(dispatch_reports(lowered, target, inputs), times))
     by_op = defaultdict[str, list[float]](list)
 
     def spent(seconds: float) -> list[str]:

@@ -14,6 +14,7 @@ from handwritten import FAILURE, handwritten
 from ircomp import Error
 from ircomp.backend.generated import Weights
 from ircomp.backend.library import write_library
+from ircomp.ir.data import Held
 from ircomp.runtime.library import load
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
@@ -202,11 +203,11 @@ def existing(tmp_path):
 
 
 def test_an_interrupt(existing, monkeypatch):
-    def interrupted(_):
+    def interrupted(*_):
         yield 0, np.zeros(10, np.uint8)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Weights, "chunks", interrupted)
+    monkeypatch.setattr(Weights, "write", interrupted)
     with pytest.raises(KeyboardInterrupt):
         write_library(handwritten(), existing)
 
@@ -214,7 +215,7 @@ def test_an_interrupt(existing, monkeypatch):
 def test_a_write_that_finds_no_room(existing):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     generated = handwritten()
-    generated.weights.add(np.ones(2 << 20, np.uint8), 8)
+    generated.weights.add(Held(np.ones(2 << 20, np.uint8)), 8)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     try:
         with pytest.raises(Error, match=r"cannot write .*out\.so: File too large"):

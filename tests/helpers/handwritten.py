@@ -4,6 +4,7 @@ import numpy as np
 
 from ircomp.backend.generated import Entry, Generated, Variant
 from ircomp.errors import Error, Location
+from ircomp.ir.data import Held
 from ircomp.runtime.signature import Port, Signature
 from ircomp.targets import Options, host_target, parse_target
 
@@ -94,8 +95,8 @@ def handwritten(*targets, scale=2.0, names=(), **options):
     generated.errors.append(FAILURE)
     generated.declarations["fmodf"] = "declare float @fmodf(float, float)"
     generated.declarations["rt.weights"] = "declare ptr @rt.weights()"
-    generated.weights.add(np.arange(5000, dtype=np.int8), 8)
-    offset = generated.weights.add(np.float32([scale]), 32)
+    generated.weights.add(Held(np.arange(5000, dtype=np.int8)), 8)
+    offset = generated.weights.add(Held(np.float32([scale])), 32)
     for n, target in enumerate(targets or ["host"]):
         variant = Variant(parse_target(target), definitions=[TASK.format(n=n, scale=offset)])
         for number, (name, (arguments, result, allocated, *bodies)) in enumerate(FUNCTIONS.items()):

@@ -20,7 +20,7 @@ def dispatches_of(model, inputs, tolerance=1e-5):
     options = Options(host_target(), poison_padding=True, guard_pages=True)
     generated, (lowered,) = generate(ircomp.read(model), options)
     assert_same([jit(generated, 2)["main"](**inputs)], by_reference(model, inputs), tolerance)
-    return report(lowered, host_target(), list(inputs.values())).dispatches
+    return report(lowered, generated, list(inputs.values())).dispatches
 
 
 def strategies_of(model, inputs):

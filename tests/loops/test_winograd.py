@@ -23,7 +23,7 @@ def compiled(x, w, pads, dilation=1, dims=None):
     model = model_of([step], {"x": x}, ["y"], {"w": w}, dims={"x": dims})
     options = Options(host_target(), poison_padding=True, guard_pages=True)
     generated, (lowered,) = generate(ircomp.read(model), options)
-    assert report(lowered, host_target(), [x]).dispatches[-1].strategies[0].startswith("winograd")
+    assert report(lowered, generated, [x]).dispatches[-1].strategies[0].startswith("winograd")
     return jit(generated, 2)["main"]
 
 

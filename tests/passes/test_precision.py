@@ -11,6 +11,7 @@ from other_cpus import Unavailable, run_somewhere
 import ircomp
 from ircomp import pipeline
 from ircomp.report.explain import report
+from ircomp.sources import prepare
 from ircomp.targets import Options, host_target, parse_target
 
 #: Several times the error of rounding normally distributed numbers, but less than the next's.
@@ -45,10 +46,10 @@ def linear(w, rows="rows", dtype=np.float32):
 
 def compiled(model, precision, target="host", state=None):
     """The generated code, and the report on it."""
-    module = ircomp._prepared(model, None, state, None)
+    module = prepare(model, None, state, None)
     options = Options(parse_target(target), precision=precision, poison_padding=True)
     generated, (lowered,) = pipeline.generate(module, options)
-    return generated, report(lowered, options.target)
+    return generated, report(lowered, generated)
 
 
 def lowered(model, precision, until="lower-precision", target="host"):

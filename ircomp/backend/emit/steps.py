@@ -7,7 +7,7 @@ number, how many inputs it has, and their places. Scalars pass from step to step
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -18,9 +18,13 @@ from ircomp.backend.emit.statements import SLOT
 from ircomp.backend.emit.unit import Unit
 from ircomp.backend.generated import OUT_OF_MEMORY
 from ircomp.backend.llvm.code import Code, Operand, i64, literal
+from ircomp.backend.weights import stored_bytes
 from ircomp.ir import Array, Function, Leaf, Symbol, Value
+from ircomp.ir.data import Data, Held
+from ircomp.ir.derived_data import Mapped
+from ircomp.ir.types import static_shape
 from ircomp.loops.nodes import Prepared
-from ircomp.ops.scalar import Constant, constant_of
+from ircomp.ops.scalar import Constant, data_of
 from ircomp.plan.blocking import THREADS
 from ircomp.plan.memory import CALLERS_MEMORY, element_bits
 from ircomp.runtime.description import MAX_INTERFACE_RANK
@@ -59,6 +63,10 @@ def field(tensors: Base, number: int, axis: int = -1) -> Place:
     return Place(tensors, 8 * (number * (1 + MAX_INTERFACE_RANK) + 1 + axis))
 
 
+def _prepared(array: Array, prepare: Callable[[Array], Array]) -> Array:
+    return prepare(array)
+
+
 class Table:
     """The steps of one function, and the places of its values."""
 
@@ -76,9 +84,12 @@ class Table:
     def slot(self, key: object) -> Place:
         return Place(Base.FRAME, SLOT * self._slots.setdefault(key, len(self._slots)))
 
-    def weight(self, data: Array, bits: int) -> Place:
+    def weight(self, data: Data, bits: int) -> Place:
         """``data`` becomes part of the library."""
-        return Place(Base.WEIGHTS, self.unit.generated.weights.add(data, bits))
+        generated = self.unit.generated
+        offset = generated.weights.add(data, bits)
+        generated.constants[self.function.name][offset] = stored_bytes(data, bits)
+        return Place(Base.WEIGHTS, offset)
 
     def place(self, item: Place | Leaf | Value) -> Place:
         """Where a scalar or a size is, or a constant's data, or another tensor's address."""
@@ -91,12 +102,15 @@ class Table:
         if isinstance(item, Leaf) or not item.is_tensor:
             return self.slot(item)
         if isinstance(item, Prepared):
-            data = constant_of(storage(item.source))
+            data = data_of(storage(item.source))
             assert data is not None
-            return self.weight(item.prepare(data), 8 * item.element.bytes)
+            whole = [(data, [None] * len(data.shape))]
+            shape, dtype = static_shape(item.type), item.element.dtype
+            prepared = Mapped(_prepared, whole, shape, dtype, item.prepare)
+            return self.weight(prepared, 8 * item.element.bytes)
         tensor = storage(item)
         if isinstance(tensor.kind, Constant):
-            return self.weight(tensor.kind.data, element_bits(tensor))
+            return self.weight(tensor.kind.source, element_bits(tensor))
         if tensor in self._arguments:
             return field(Base.ARGUMENTS, self._arguments[tensor])
         if self.buffers[tensor] == CALLERS_MEMORY:
@@ -128,9 +142,7 @@ class Table:
         bases = self._bases(code, weights, frame)
         inputs = code.local("ptr", count=max((len(places) for _, places in self.rows), default=1))
         cursor = code.local("ptr")
-        generated, before = self.unit.generated, self.unit.generated.weights.size
-        start = self.weight(np.array(words, np.int64), 64).offset
-        generated.table_bytes += generated.weights.size - before
+        start = self.unit.generated.weights.add(Held(np.array(words, np.int64)), 64)
         code.store(code.offset(weights, "i8", start), cursor)
 
         def next_word() -> Operand:

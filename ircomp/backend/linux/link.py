@@ -16,7 +16,6 @@ from typing import BinaryIO
 import numpy as np
 
 from ircomp.backend.assemble import WEIGHTS_SECTION
-from ircomp.backend.generated import Weights
 from ircomp.backend.linux.layout import (
     SHF_ALLOC,
     SHF_WRITE,
@@ -29,6 +28,7 @@ from ircomp.backend.linux.layout import (
 )
 from ircomp.backend.linux.machines import MACHINES, RELOCATION, Machine
 from ircomp.backend.linux.tables import fill_dynamic, fill_symbols, fill_unwind_index
+from ircomp.backend.weights import Weights
 from ircomp.errors import Error
 from ircomp.ir import Array
 from ircomp.plan.memory import ALIGNMENT
@@ -84,9 +84,12 @@ def linked(objects: Iterable[bytes], arch: str, weights_size: int) -> Layout:
 
 
 def _write_weights(weights: Weights, file: BinaryIO, start: int) -> None:
-    for offset, raw in weights.chunks():
-        file.seek(start + offset)
-        file.write(raw.data)
+    def put(offset: int, raw: Array) -> None:
+        written = os.pwrite(file.fileno(), raw.data, start + offset)
+        if written < raw.size:
+            put(offset + written, raw[written:])
+
+    weights.write(put)
 
 
 def _is_local(symbol: Symbol) -> bool:

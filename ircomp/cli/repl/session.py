@@ -37,6 +37,7 @@ from ircomp.report.layouts import tilings_of
 from ircomp.report.listing import Listing, changes
 from ircomp.report.plan import plan_text
 from ircomp.report.text import counted, table
+from ircomp.sources import without_files
 from ircomp.targets import Options, Target, parse_target
 
 T = TypeVar("T")
@@ -156,7 +157,7 @@ class Session:
     def load(self, source: Namespace) -> None:
         with progress(1) as step:
             step("read")
-            module = files.read_module(source)
+            module = without_files(files.read_module(source))
         self.source = source
         self.start(Path(source.file).name, module)
 
@@ -334,9 +335,9 @@ class Session:
             )
         with compiling() as step:
             module = bind_parameters(self.original.module, None)
-            _, functions = pipeline.generate(module, self.options, step)
+            generated, functions = pipeline.generate(module, self.options, step)
         for lowered in functions:
-            print(report_text(report(lowered, self.machine), self.machine.name))
+            print(report_text(report(lowered, generated), self.machine.name))
 
     def do_run(self, *given: str) -> None:
         """run [@F] [X.npy]...: run on given or random inputs, and compare with the original

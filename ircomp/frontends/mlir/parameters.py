@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-import mmap
+import operator
 import os
 import struct
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,10 @@ import numpy as np
 
 from ircomp.errors import Error
 from ircomp.frontends.mlir import literals
-from ircomp.ir import Array, Module, Op, TensorType, Value
+from ircomp.ir import I8, Array, Module, Op, TensorType, Value
+from ircomp.ir.data import Data
+from ircomp.ir.derived_data import reshaped, unpacked
+from ircomp.ir.file_data import File
 from ircomp.ir.types import static_shape
 from ircomp.ops.rewrite import Rewriter
 from ircomp.ops.scalar import Constant
@@ -35,10 +38,27 @@ _IRPA_ENTRY = struct.Struct("<QI8xQQ24x")
 _IRPA_SPLAT, _IRPA_DATA = 1, 2
 
 
+class _Span(NamedTuple):
+    """Bytes of a file."""
+
+    file: File
+    start: int
+    size: int
+
+    def part(self, start: int, size: int | None = None) -> _Span:
+        size = self.size - start if size is None else size
+        if not 0 <= start <= start + size <= self.size:
+            raise ValueError("it points outside itself")
+        return _Span(self.file, self.start + operator.index(start), operator.index(size))
+
+    def read(self) -> bytes:
+        return self.file.bytes_at(self.start, self.size)
+
+
 class Stored(NamedTuple):
     """``size`` bytes that repeat ``raw``. An .irpa file states neither a dtype nor a shape."""
 
-    raw: Array
+    raw: Array | _Span
     size: int
     dtype: str | None = None
     shape: tuple[int, ...] | None = None
@@ -46,53 +66,47 @@ class Stored(NamedTuple):
     packed: bool = False
 
 
-def _span(data: Array, start: int, size: int) -> Array:
-    if not 0 <= start <= start + size <= data.size:
-        raise ValueError("it points outside itself")
-    return data[start : start + size]
-
-
-def _safetensors(data: Array) -> Iterator[tuple[str, Stored]]:
-    (length,) = struct.unpack_from("<Q", data.data)
-    for name, entry in json.loads(_span(data, 8, length).tobytes()).items():
+def _safetensors(data: _Span) -> Iterator[tuple[str, Stored]]:
+    (length,) = struct.unpack("<Q", data.part(0, 8).read())
+    for name, entry in json.loads(data.part(8, length).read()).items():
         if name != "__metadata__":
             start, stop = entry["data_offsets"]
-            raw = _span(data[8 + length :], start, stop - start)
+            raw = data.part(8 + length).part(start, stop - start)
             dtype = _SAFETENSORS_TYPES.get(entry["dtype"], str(entry["dtype"]))
             yield name, Stored(raw, raw.size, dtype, tuple(entry["shape"]), entry["dtype"] == "F4")
 
 
-def _irpa(data: Array) -> Iterator[tuple[str, Stored]]:
+def _irpa(data: _Span) -> Iterator[tuple[str, Stored]]:
     while True:
-        magic, major, _, following, count, *spans = _IRPA_HEADER.unpack_from(data.data)
+        header = _IRPA_HEADER.unpack(data.part(0, _IRPA_HEADER.size).read())
+        magic, major, _, following, count, *spans = header
         if (magic, major) != (b"IRPA", 0):
             raise ValueError("it has an unknown header")
-        table, names, storage = (_span(data, *spans[n : n + 2]) for n in (0, 2, 4))
+        table, names, storage = (data.part(*spans[n : n + 2]) for n in (0, 2, 4))
+        at = 0
         for _ in range(count):
-            size, kind, *where = _IRPA_ENTRY.unpack_from(table.data)
-            name = _span(names, *where).tobytes().decode(errors="replace")
-            details = _span(table, _IRPA_ENTRY.size, size - _IRPA_ENTRY.size).data
+            size, kind, *where = _IRPA_ENTRY.unpack(table.part(at, _IRPA_ENTRY.size).read())
+            name = names.part(*where).read().decode(errors="replace")
+            details = table.part(at + _IRPA_ENTRY.size, size - _IRPA_ENTRY.size).read()
             if kind == _IRPA_DATA:
-                raw = _span(storage, *struct.unpack_from("<QQ", details))
+                raw = storage.part(*struct.unpack_from("<QQ", details))
                 yield name, Stored(raw, raw.size)
             elif kind == _IRPA_SPLAT:
                 length, pattern, period = struct.unpack_from("<Q16sB", details)
                 if period not in (1, 2, 4, 8, 16):
                     raise ValueError("it has a pattern of an impossible length")
                 yield name, Stored(np.frombuffer(pattern[:period], np.uint8), length)
-            table = table[size + -size % 16 :]
+            at += size + -size % 16
         if not following:
             return
-        data = data[following:]
+        data = data.part(following)
 
 
 def _read_file(path: str) -> dict[str, Stored]:
+    file = File(path)
     try:
-        with open(path, "rb") as file:
-            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        return dict((_irpa if data[:4].tobytes() == b"IRPA" else _safetensors)(data))
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
+        entries = _irpa if file.bytes_at(0, 4) == b"IRPA" else _safetensors
+        return dict(entries(_Span(file, 0, file.size)))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, struct.error) as e:
         raise Error(f"{path} is not a sound .safetensors or .irpa file ({e})") from None
 
@@ -137,11 +151,22 @@ def _is_packed(stored: Stored, type: TensorType) -> bool:
     raise Error(f"it is {stored.dtype} of shape {stored.shape}")
 
 
-def _as_tensor(stored: Stored, type: TensorType) -> Array:
+def _from_file(span: _Span, type: TensorType, packed: bool) -> Data | Array:
+    file, element, shape = span.file, type.element, static_shape(type)
+    if element.bits >= 8:
+        return file.tensor(span.start, shape, element.dtype)
+    if packed and math.prod(shape) * element.bits == span.size * 8:
+        return reshaped(unpacked(file.tensor(span.start, [span.size], I8.dtype), element), shape)
+    return literals.from_bytes(np.frombuffer(span.read(), np.uint8), type, packed)
+
+
+def _as_tensor(stored: Stored, type: TensorType) -> Data | Array:
     packed, element, shape = _is_packed(stored, type), type.element, static_shape(type)
     wanted = literals.packed_bytes(type) if packed else math.prod(shape) * element.bytes
     if stored.size != wanted:
         raise Error(f"it has {stored.size} bytes, not {wanted}")
+    if isinstance(stored.raw, _Span):
+        return _from_file(stored.raw, type, packed)
     if stored.raw.size == wanted:
         return literals.from_bytes(stored.raw, type, packed)
     if stored.raw.size <= element.bytes and not packed:
@@ -180,7 +205,7 @@ class _Binder(Rewriter):
 
 
 def bind_parameters(module: Module, parameters: Parameters) -> Module:
-    """``module`` with a constant for each named weight. Files are mapped, not read."""
+    """``module`` with a constant for each named weight. Large ones stay in their files."""
     sources = _sources(parameters)
     ops = (op for function in module.functions for op in function.body.walk())
     named = any(isinstance(op.kind, Parameter) for op in ops)

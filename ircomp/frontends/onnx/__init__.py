@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 
 from onnx import ModelProto
 
@@ -23,7 +22,7 @@ from ircomp.frontends.onnx import (  # noqa: F401  (each registers its readers)
     read_signals,
     read_windows,
 )
-from ircomp.frontends.onnx.files import load_model
+from ircomp.frontends.onnx.files import ModelFiles
 from ircomp.frontends.onnx.model import read_model
 from ircomp.ir import Module
 
@@ -32,4 +31,5 @@ def read(source: str | os.PathLike[str] | ModelProto, dims: Mapping[str, int]) -
     """``dims`` fixes dynamic dims of the inputs, by name."""
     if isinstance(source, ModelProto):
         return read_model(source, "<model>", None, dims)
-    return read_model(load_model(source), os.fspath(source), Path(source), dims)
+    files = ModelFiles(source)
+    return read_model(files.model(), os.fspath(source), files, dims)

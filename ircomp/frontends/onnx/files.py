@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -13,7 +14,11 @@ from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from ircomp.errors import Error
-from ircomp.ir import I1, SCALAR_TYPES, Array, ScalarType
+from ircomp.frontends.onnx.embedded import EMBEDDED, without_weights
+from ircomp.ir import I1, I8, SCALAR_TYPES, Array, ScalarType
+from ircomp.ir.data import Data, Held
+from ircomp.ir.derived_data import reshaped, unpacked
+from ircomp.ir.file_data import File
 from ircomp.ir.types import sign_extended
 from ircomp.lib import constant
 from ircomp.lib.tensor import Tensor
@@ -22,6 +27,8 @@ from ircomp.ops.builder import Builder, require
 _LFS_POINTER = b"version https://git-lfs"
 #: A message of protobuf is smaller than this.
 _LARGEST_FILE = 2**31
+#: A smaller file is read faster than its weights are found.
+_SMALLEST_WITH_WEIGHTS = 4 << 20
 
 _ELEMENTS = {
     "BOOL": "i1", "FLOAT16": "f16", "BFLOAT16": "bf16", "FLOAT": "f32", "DOUBLE": "f64",
@@ -58,19 +65,47 @@ def _refuse_pointer(start: bytes, path: object) -> None:
     )
 
 
-def load_model(path: str | os.PathLike[str]) -> ModelProto:
-    """External data stays where it is."""
-    try:
-        require(os.path.getsize(path) < _LARGEST_FILE, f"{path} is too large for an ONNX model")
-        contents = Path(path).read_bytes()
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
-    _refuse_pointer(contents, path)
-    require(contents, f"{path} is empty")
-    try:
-        return onnx.load_model_from_string(contents)
-    except DecodeError:
-        raise Error(f"{path} is truncated or damaged, or it is not an ONNX model") from None
+def _model_bytes(path: str | os.PathLike[str]) -> bytes:
+    size = os.path.getsize(path)
+    require(size < _LARGEST_FILE, f"{path} is too large for an ONNX model")
+    if size > _SMALLEST_WITH_WEIGHTS:
+        # Protobuf is left to say what is wrong with a damaged file.
+        with open(path, "rb") as file, suppress(ValueError):
+            return without_weights(file, size)
+    return Path(path).read_bytes()
+
+
+class ModelFiles:
+    """A model's file and those of its external data, each as it was when first read."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._name, self._own = path, File(path)
+        self._external: dict[PurePosixPath, File] = {}
+
+    def model(self) -> ModelProto:
+        """Large tensors stay where they are."""
+        path = self._name
+        try:
+            contents = _model_bytes(path)
+        except OSError as error:
+            raise Error(f"cannot read {path}: {error.strerror}") from None
+        _refuse_pointer(contents, path)
+        require(contents, f"{path} is empty")
+        try:
+            return onnx.load_model_from_string(contents)
+        except DecodeError:
+            raise Error(f"{path} is truncated or damaged, or it is not an ONNX model") from None
+
+    def holding(self, tensor: TensorProto) -> File:
+        if EMBEDDED in _external_fields(tensor):
+            return self._own
+        if (location := _location(tensor)) not in self._external:
+            path = _external_path(location, Path(self._name))
+            require(os.path.isfile(path), f"its external data is missing: there is no file {path}")
+            file = File(path)
+            _refuse_pointer(file.bytes_at(0, len(_LFS_POINTER)), path)
+            self._external[location] = file
+        return self._external[location]
 
 
 def _external_fields(tensor: TensorProto) -> dict[str, str]:
@@ -94,17 +129,15 @@ def _stored_tensors(message: Message) -> Iterator[TensorProto]:
 
 def external_files(model_path: str | os.PathLike[str]) -> list[Path]:
     """The files that a model names as its external data. Links are not resolved."""
-    tensors = _stored_tensors(load_model(model_path))
-    locations = {_location(x) for x in tensors if x.data_location == TensorProto.EXTERNAL}
+    tensors = _stored_tensors(ModelFiles(model_path).model())
+    external = (x for x in tensors if x.data_location == TensorProto.EXTERNAL)
+    locations = {_location(x) for x in external if EMBEDDED not in _external_fields(x)}
     return [Path(model_path).parent / location for location in sorted(locations)]
 
 
-def _external_path(tensor: TensorProto, model_path: Path | None) -> Path:
+def _external_path(location: PurePosixPath, model_path: Path) -> Path:
     """A model must not get at other files of the user. In the Hugging Face cache, both the model
     and its data are links into one folder of blobs."""
-    location = _location(tensor)
-    if model_path is None:
-        raise Error(f"its external data in {location} is not loaded: give the model's path")
     rule = "external data must be in the model's folder or below"
     require(
         not location.is_absolute() and ".." not in location.parts,
@@ -119,48 +152,57 @@ def _external_path(tensor: TensorProto, model_path: Path | None) -> Path:
     return path
 
 
-def _external_bytes(tensor: TensorProto, model_path: Path | None, size: int) -> Array:
-    fields = _external_fields(tensor)
-    path, offset = _external_path(tensor, model_path), int(fields.get("offset", 0))
-    require(os.path.isfile(path), f"its external data is missing: there is no file {path}")
-    require(int(fields.get("length", size)) == size, f"its external data must take {size} bytes")
-    try:
-        with open(path, "rb") as file:
-            _refuse_pointer(file.read(len(_LFS_POINTER)), path)
-        require(0 <= offset <= path.stat().st_size - size, f"{path} is truncated")
-        return np.fromfile(path, np.uint8, size, offset=offset)
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
+def _in_memory(tensor: TensorProto, element: ScalarType) -> Data:
+    data: Array = numpy_helper.to_array(tensor)
+    if element.kind == "int" and element.bits < 8:
+        return Held(np.asarray(sign_extended(data.astype(np.int8), element)))
+    return Held(data.view(element.dtype))
 
 
-def _dense(tensor: TensorProto, model_path: Path | None) -> Array:
+def _external(tensor: TensorProto, element: ScalarType, files: ModelFiles | None) -> Data:
+    if files is None:
+        location = _location(tensor)
+        raise Error(f"its external data in {location} is not loaded: give the model's path")
+    count, bits = math.prod(tensor.dims), 8 if element is I1 else element.bits
+    file, fields, size = files.holding(tensor), _external_fields(tensor), -(-count * bits // 8)
+    offset, what = int(fields.get("offset", 0)), "data" if EMBEDDED in fields else "external data"
+    require(int(fields.get("length", size)) == size, f"its {what} must take {size} bytes")
+    require(0 <= offset <= file.size - size, f"{file.name} is truncated")
+    if element.bits >= 8:
+        return file.tensor(offset, tensor.dims, element.dtype)
+    if bits in (2, 4) and count * bits == size * 8:
+        return reshaped(unpacked(file.tensor(offset, [size], I8.dtype), element), tensor.dims)
+    raw = file.bytes_at(offset, size)
+    return _in_memory(
+        TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw), element
+    )
+
+
+def _dense(tensor: TensorProto, files: ModelFiles | None) -> Data:
     element, _ = element_type(tensor.data_type)
     require(min(tensor.dims, default=0) >= 0, "it has a negative extent")
     if tensor.data_location == TensorProto.EXTERNAL:
-        bits = 8 if element is I1 else element.bits
-        raw = _external_bytes(tensor, model_path, -(-math.prod(tensor.dims) * bits // 8))
-        if element.bits >= 8:
-            return raw.view(element.dtype).reshape(tensor.dims)
-        tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw.tobytes())
-    data: Array = numpy_helper.to_array(tensor)
-    if element.kind == "int" and element.bits < 8:
-        return np.asarray(sign_extended(data.astype(np.int8), element))
-    return data.view(element.dtype)
+        return _external(tensor, element, files)
+    return _in_memory(tensor, element)
+
+
+def _scattered(values: Array, places: Array, shape: Sequence[int]) -> Data:
+    whole = np.zeros(shape, values.dtype)
+    whole.flat[places if places.ndim < 2 else np.ravel_multi_index(places.T, shape)] = values
+    return Held(whole)
 
 
 def read_tensor(
-    b: Builder, tensor: TensorProto | SparseTensorProto, model_path: Path | None
+    b: Builder, tensor: TensorProto | SparseTensorProto, files: ModelFiles | None
 ) -> Tensor:
     values = tensor.values if isinstance(tensor, SparseTensorProto) else tensor
     try:
         element, unsigned = element_type(values.data_type)
-        data = _dense(values, model_path)
+        data = _dense(values, files)
         if isinstance(tensor, SparseTensorProto):
-            places, whole = _dense(tensor.indices, model_path), np.zeros(tensor.dims, data.dtype)
-            whole.flat[
-                places if places.ndim < 2 else np.ravel_multi_index(places.T, whole.shape)
-            ] = data
-            data = whole
+            data = _scattered(
+                data.array(), _dense(tensor.indices, files).array(), tuple(tensor.dims)
+            )
         return constant(b, data, element, unsigned)
     except (Error, ValueError, IndexError, TypeError) as error:
         reason = error.message if isinstance(error, Error) else f"its data is damaged ({error})"

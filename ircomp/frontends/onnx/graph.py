@@ -7,7 +7,6 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
@@ -15,7 +14,7 @@ from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError
 
 from ircomp.errors import Error, Location, Unsupported
-from ircomp.frontends.onnx.files import as_text, read_tensor, type_code
+from ircomp.frontends.onnx.files import ModelFiles, as_text, read_tensor, type_code
 from ircomp.frontends.onnx.readers import READERS, Item, Node, Reader, Subgraph
 from ircomp.frontends.onnx.survey import (
     MAX_NODES,
@@ -62,8 +61,8 @@ class Scope:
 
 
 class GraphReader:
-    def __init__(self, model: ModelProto, file: str, path: Path | None) -> None:
-        self.b, self.file, self.path = FoldingBuilder(), file, path
+    def __init__(self, model: ModelProto, file: str, files: ModelFiles | None) -> None:
+        self.b, self.file, self.files = FoldingBuilder(), file, files
         self.functions, self.numbers = local_functions(model), itertools.count(1)
 
     def graph(self, graph: GraphProto, outer: Scope, *inputs: Item) -> list[Item]:
@@ -71,9 +70,9 @@ class GraphReader:
         require(len(inputs) == len(declared), f"expected a graph with {len(inputs)} inputs")
         scope.values.update(zip((value.name for value in declared), inputs))
         for tensor in graph.initializer:
-            scope.define(tensor.name, read_tensor(self.b, tensor, self.path))
+            scope.define(tensor.name, read_tensor(self.b, tensor, self.files))
         for sparse in graph.sparse_initializer:
-            scope.define(sparse.values.name, read_tensor(self.b, sparse, self.path))
+            scope.define(sparse.values.name, read_tensor(self.b, sparse, self.files))
         self._nodes(graph.node, scope)
         return [scope[value.name] for value in graph.output]
 
@@ -178,7 +177,7 @@ class GraphReader:
             case AttributeProto.STRINGS:
                 return list(map(as_text, value))
             case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
-                return read_tensor(self.b, value, self.path)
+                return read_tensor(self.b, value, self.files)
             case AttributeProto.GRAPH:
                 return Subgraph(partial(self.graph, value, scope), _input_ranks(value))
         return value

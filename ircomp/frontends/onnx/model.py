@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 from onnx import ModelProto, ValueInfoProto
 
 from ircomp.errors import Error, Location, Unsupported
 from ircomp.frontends.models import fix_dims, module_of
-from ircomp.frontends.onnx.files import as_text, element_type
+from ircomp.frontends.onnx.files import ModelFiles, as_text, element_type
 from ircomp.frontends.onnx.graph import GraphReader, Scope, real_inputs
 from ircomp.frontends.onnx.survey import opsets_of, survey
 from ircomp.ir import DYNAMIC, Block, Function, Label, Module, TensorType, Value
@@ -81,9 +80,11 @@ def _main(model: ModelProto, reader: GraphReader, dims: Mapping[str, int]) -> Fu
     return Function("main", block, True, b.location, False, tuple(labels), tuple(result_labels))
 
 
-def read_model(model: ModelProto, file: str, path: Path | None, dims: Mapping[str, int]) -> Module:
-    """``file`` stands for the model in messages, and its external data is found from ``path``."""
-    reader = GraphReader(model, file, path)
+def read_model(
+    model: ModelProto, file: str, files: ModelFiles | None, dims: Mapping[str, int]
+) -> Module:
+    """``file`` stands for the model in messages, and its external data is in ``files``."""
+    reader = GraphReader(model, file, files)
     reader.b.location = Location(file, 0, 0)
     try:
         is_whole = model.graph.output and model.opset_import

@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from ircomp import lib
 from ircomp.analysis.bodies import accumulator_type
 from ircomp.errors import Error
@@ -20,11 +18,12 @@ from ircomp.frontends.onnx.read_windows import Ints, windows_of
 from ircomp.frontends.onnx.readers import READERS, Reader, microsoft, reads
 from ircomp.frontends.onnx.survey import parameters_of
 from ircomp.ir import F32, I8, SCALAR_TYPES, ScalarType, index
-from ircomp.ir.types import sign_extended
+from ircomp.ir.derived_data import reshaped, unpacked
 from ircomp.lib.formula import Term
 from ircomp.lib.tensor import Tensor
 from ircomp.ops import build
 from ircomp.ops.builder import require
+from ircomp.ops.scalar import data_of
 
 Maybe: TypeAlias = Tensor | None
 
@@ -223,11 +222,11 @@ def _unpacked(x: Tensor, bits: int) -> Tensor:
     """The unsigned fields of a constant's bytes, lowest first, along the last axis."""
     if x.element is not I8 or bits == 8:
         return x
-    if x.data is None or bits not in (2, 4):
+    if (data := data_of(x.value)) is None or bits not in (2, 4):
         raise Error("packed weights must be constants of 2, 4 or 8 bits")
     element = SCALAR_TYPES[f"i{bits}"]
-    fields = sign_extended(np.stack([x.data >> n for n in range(0, 8, bits)], -1), element)
-    return lib.constant(x.b, fields.reshape(*x.data.shape[:-1], -1), element, unsigned=True)
+    shape = [*data.shape[:-1], data.shape[-1] * 8 // bits]
+    return lib.constant(x.b, reshaped(unpacked(data, element), shape), element, unsigned=True)
 
 
 def _block_values(levels: Tensor, scales: Tensor, zeros: Tensor | int) -> Tensor:

@@ -68,12 +68,11 @@ def result(parameters):
     [safetensors(), irpa(), irpa(name=b"other", followed=True) + irpa()],
     ids=["safetensors", "irpa", "chained"],
 )
-def test_files_are_mapped_once(write, contents):
+def test_a_weight_is_read_once(write, contents):
     np.testing.assert_array_equal(result(write(contents)), WEIGHT * 2)
     ops = bind_parameters(MODULE, [write(contents, "again")]).functions[0].body.ops
     first, second = (op.kind.data for op in ops if isinstance(op.kind, Constant))
     assert first is second
-    assert not first.flags.owndata and not first.flags.writeable
 
 
 def test_splats_arrays_and_scopes(write):

@@ -1,0 +1,73 @@
+"""The constants of a library, laid out in one block. They are computed only as it is written."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from ircomp.ir import Array, boxes
+from ircomp.ir.boxes import Box
+from ircomp.ir.data import Data, pieces, stream
+from ircomp.plan.memory import ALIGNMENT
+
+#: Takes an offset and the bytes that belong there. Several threads call it at once.
+Put = Callable[[int, Array], None]
+
+
+def stored_bytes(data: Data, bits: int) -> int:
+    """Whole words are loaded around the last narrow element."""
+    used = -(-data.size * bits // 8) + (8 if bits < 8 else 0)
+    return -(-used // ALIGNMENT) * ALIGNMENT
+
+
+def _axes_within_bytes(shape: Sequence[int], bits: int) -> range:
+    """The last axes, as many as must be whole for each run of a piece to fill whole bytes."""
+    first = len(shape)
+    while first and math.prod(shape[first:]) * bits % 8:
+        first -= 1
+    return range(first, len(shape))
+
+
+def _packed(runs: Array, bits: int) -> Array:
+    """Narrow elements share bytes, lowest bits first."""
+    per_byte = 8 // bits
+    packed = np.zeros((len(runs), -(-runs.shape[1] // per_byte)), np.uint8)
+    for position in range(per_byte):
+        part = runs[:, position::per_byte] & np.uint8(2**bits - 1)
+        packed[:, : part.shape[1]] |= part << np.uint8(position * bits)
+    return packed
+
+
+def _put_piece(put: Put, offset: int, data: Data, bits: int, box: Box, part: Array) -> None:
+    starts = boxes.run_starts(box, data.shape)
+    runs = np.ascontiguousarray(part).reshape(len(starts), -1).view(np.uint8)
+    for start, run in zip(starts, _packed(runs, bits) if bits < 8 else runs):
+        put(offset + start * bits // 8, run)
+
+
+class Weights:
+    def __init__(self) -> None:
+        self.size = 0
+        #: By the data, and the bits that each element takes.
+        self.offsets: dict[tuple[Data, int], int] = {}
+
+    def add(self, data: Data, bits: int) -> int:
+        """The offset of ``data``, whose elements take ``bits`` each and so may share bytes."""
+        offset = self.offsets.setdefault((data, bits), self.size)
+        if offset == self.size:
+            self.size += stored_bytes(data, bits)
+        return offset
+
+    def write(self, put: Put) -> None:
+        """What lies between the constants is not written, and must be zero."""
+
+        def work() -> Iterator[tuple[Data, Box, Callable[[Box, Array], None]]]:
+            for (data, bits), offset in self.offsets.items():
+                take = partial(_put_piece, put, offset, data, bits)
+                for box in pieces(data, _axes_within_bytes(data.shape, bits)):
+                    yield data, box, take
+
+        stream(work())
