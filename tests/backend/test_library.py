@@ -203,8 +203,8 @@ def existing(tmp_path):
 
 
 def test_an_interrupt(existing, monkeypatch):
-    def interrupted(*_):
-        yield 0, np.zeros(10, np.uint8)
+    def interrupted(weights, put):
+        put(0, np.zeros(10, np.uint8))
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Weights, "write", interrupted)
