@@ -240,6 +240,17 @@ def test_a_write_reaches_an_overlapping_input(mode):
             assert_close(ours, theirs)
 
 
+def test_a_cache_from_inference_mode_is_written_in_it():
+    @torch.inference_mode()
+    def step(x, cache):
+        return cache.add_(x) * 2
+
+    with torch.inference_mode():
+        cache = torch.ones(3)
+    assert compiled(lambda x: step(x, cache))(torch.ones(3)).tolist() == [4] * 3
+    assert cache.tolist() == [2] * 3
+
+
 def test_strided_views_of_parts():
     def function(x, block):
         frames = x[1:, 8:].as_strided((2, 3, 8), (16, 4, 1)) * 2

@@ -15,7 +15,7 @@ from ircomp.frontends.torch.decompositions import decomposing
 from ircomp.ops.builder import require
 from ircomp.torch_backend.aliases import Aliases
 from ircomp.torch_backend.floats import core_ops_for_floats
-from ircomp.torch_backend.gradients import without_gradients
+from ircomp.torch_backend.gradients import without_gradients, writing_in_inference_mode
 from ircomp.torch_backend.runner import Runner
 
 _OPTIONS = ("precision", "target", "cache", "frozen")
@@ -38,15 +38,17 @@ def backend(
     frozen = bool(chosen.pop("frozen", False))
 
     def compiled() -> Any:
-        aliases = Aliases(module, examples)
+        aliases, runners = Aliases(module, examples), []
 
         def runner(graph: fx.GraphModule, _examples: Sequence[Any]) -> Runner:
-            made = Runner(graph, chosen, frozen)
-            aliases.guard(bool(made.written))
-            return made
+            runners.append(Runner(graph, chosen, frozen))
+            return runners[-1]
 
         inputs = aliases.with_whole_storages(examples)
         with core_ops_for_floats(), opening_composites(module), decomposing() as table:
-            return aot_module_simplified(module, inputs, runner, decompositions=table)
+            run = aot_module_simplified(module, inputs, runner, decompositions=table)
+        writes_inputs = any(made.written for made in runners)
+        aliases.guard(writes_inputs)
+        return writing_in_inference_mode(module, run) if writes_inputs else run
 
     return without_gradients(module, compiled)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._C import _functorch, _set_grad_enabled
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, grad_mode
 
 from ircomp.errors import Error
 from ircomp.ops.builder import require
@@ -71,6 +71,23 @@ def _confine_autograd(module: fx.GraphModule) -> bool | None:
                     graph.call_function(_set_grad_enabled, (False,))
     module.recompile()
     return last
+
+
+def writing_in_inference_mode(
+    module: fx.GraphModule, compiled: Callable[..., Sequence[Any]]
+) -> Callable[..., Sequence[Any]]:
+    """A graph's writes to its inputs are made after it, when its own inference mode has ended. But
+    a tensor from that mode can be written only in it."""
+    if not module.graph.find_nodes(op="call_function", target=grad_mode._enter_inference_mode):
+        return compiled
+
+    def run(*inputs: Any) -> Sequence[Any]:
+        if not any(isinstance(x, torch.Tensor) and x.is_inference() for x in inputs):
+            return compiled(*inputs)
+        with torch.inference_mode():
+            return compiled(*inputs)
+
+    return run
 
 
 def _has_tangent(x: Any) -> bool:

@@ -15,6 +15,8 @@ from ircomp.lib import Term
 from ircomp.ops.builder import Builder
 from ircomp.ops.control import Assert
 
+_MATH = "sqrt sin cos tan sinh cosh tanh asin acos atan log2".split()
+MATH_FUNCTIONS = [*_MATH, *(f"_sym_{name}" for name in _MATH)]
 #: Up to here, a power of ten is exact.
 _MOST_DIGITS = 22
 
@@ -65,11 +67,7 @@ def _basic(name: str, b: Builder, *operands: Any) -> Number:
 FUNCTIONS: dict[str, Callable[..., Number]] = {
     **{name: partial(_basic, name) for name in OPERATIONS},
     **{name: partial(_divide, name) for name in ("truediv", "floordiv", "mod")},
-    **{
-        prefix + name: partial(_math, name)
-        for name in "sqrt sin cos tan sinh cosh tanh asin acos atan log2".split()
-        for prefix in ("", "_sym_")
-    },
+    **{name: partial(_math, name.removeprefix("_sym_")) for name in MATH_FUNCTIONS},
     "lshift": partial(_shift, "mul"),
     "rshift": partial(_shift, "floordiv"),
     "xor": _xor,

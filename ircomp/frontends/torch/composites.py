@@ -15,6 +15,7 @@ import torch
 from torch import fx
 from torch._C import DispatchKey
 from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ircomp.frontends.torch import foreach
 from ircomp.frontends.torch.readers import reader_of
@@ -81,6 +82,7 @@ def opening_composites(module: fx.GraphModule) -> Iterator[None]:
         library.impl(lstm, partial(_cast_lstm, _get_decomp_for_cia(lstm)), "AutocastCPU")
         library.impl(_ENCODER_LAYER, REWRITES[_ENCODER_LAYER], "AutocastCPU")
         if _differentiates(module):
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # Its derivative is ordinary ops.
             for op in filter(reader_of, _collect_all_valid_cia_ops()):
                 stack.enter_context(traced_as(op, DispatchKey.AutogradCPU, _get_decomp_for_cia(op)))
         for op, rule in {aten.fill_diagonal_.default: _fill_diagonal, **foreach.IN_PLACE}.items():

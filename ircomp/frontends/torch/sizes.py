@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial, reduce
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import sympy
 
 from ircomp.errors import Error, Unsupported
-from ircomp.frontends.torch.arithmetic import FUNCTIONS
+from ircomp.frontends.torch.arithmetic import FUNCTIONS, MATH_FUNCTIONS
 from ircomp.frontends.torch.numbers import Number, term
 from ircomp.ir import I1, Requirement, Size, index
 from ircomp.lib import Tensor
@@ -98,6 +99,13 @@ _GUARD_OPERATIONS = {
     "LShift": "lshift", "RShift": "rshift", "BitAnd": "and_", "BitOr": "or_", "BitXor": "xor",
     "UAdd": "pos", **{name: name for name in FUNCTIONS},
 }  # fmt: skip
+#: With the numbers of operands that each can have.
+_GUARD_CALLS = {
+    **dict.fromkeys("abs int float floor ceil trunc sym_int sym_float".split(), range(1, 2)),
+    **dict.fromkeys(MATH_FUNCTIONS, range(1, 2)),
+    **dict.fromkeys("min max sym_min sym_max".split(), range(2, sys.maxsize)),
+    "round": range(1, 3), "pow": range(2, 3),
+}  # fmt: skip
 _GUARD_SOURCE = re.compile(r"L((?:\[[^]]+\]|\.\w+)+?)(?:\.(\w+)\(\)(?:\[(\d+)\])?)?")
 
 
@@ -136,8 +144,9 @@ def _evaluated(b: Builder, x: ast.expr, arguments: Mapping[str, Any]) -> Any:
             return applied(op, left, right)
         case ast.BoolOp(op, operands):
             return applied(op, *operands)
-        case ast.Call(ast.Name(name) | ast.Attribute(attr=name), [first, *rest]):
-            return applied(name, first, *rest)
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name), operands):
+            require(len(operands) in _GUARD_CALLS.get(name, ()), f"it calls {name}")
+            return applied(name, *operands)
         case ast.IfExp(test, yes, no):
             values = [_evaluated(b, operand, arguments) for operand in (test, yes, no)]
             return FUNCTIONS["sym_ite"](b, *values)

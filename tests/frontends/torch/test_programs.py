@@ -252,7 +252,7 @@ def with_code(entries, place, marker):
 PLACES_FOR_CODE = {
     "examples": None, "argument's name": None, "container": None,
     "older weights": "weights are pickled", "weight": "'dense.weight' is a pickled object",
-    "size": "is not arithmetic", "text in a size": "is not arithmetic", "guard": "it uses mkdir",
+    "size": "is not arithmetic", "text in a size": "is not arithmetic", "guard": "it calls mkdir",
     "function": "torch.os.mkdir: 1 of them", "op": "aten.from_file.default: 1 of them",
     "node's name": "is not a name", "weight's name": "is not the name of a weight",
 }  # fmt: skip
