@@ -224,6 +224,9 @@ def group_query_attention(
     masks = [window_mask(b, count, read, starts, left, 0 if causal else None, last_places)]
     if added:
         masks.append(lib.pad_axis(added.slice(3, 0, total), 3, 0, read - total))
-    used = key.slice(2, 0, read), value.slice(2, 0, read)
-    y = lib.attention(query, *used, masks, scale or None, max(softcap, 0))
+    keys, values = key.slice(2, 0, read), value.slice(2, 0, read)
+    if isinstance(earlier, int):  # Spare room may hold anything, and a weight of 0 keeps a NaN.
+        filled = window_mask(b, 1, read, last_places, None, 0).moveaxis(-1, -2)
+        values = lib.apply(lambda x, is_filled: is_filled.select(x, 0), values, filled)
+    y = lib.attention(query, keys, values, masks, scale or None, max(softcap, 0))
     return lib.join_heads(y).to(element), key, value

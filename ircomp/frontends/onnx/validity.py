@@ -32,6 +32,7 @@ _RANKS: dict[str, Sequence[Container[int]]] = {
     "DepthToSpace": [[4]],
     "Det": [_ANY[2:]],
     "EyeLike": [[2]],
+    "GridSample": [_ANY[3:], _ANY[3:]],
     "LRN": [_ANY[2:]],
     "NonMaxSuppression": [[3], [3]],
     "RoiAlign": [[4], [2], [1]],
