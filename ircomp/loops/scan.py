@@ -44,7 +44,8 @@ def lower_scan(work: Work) -> Nest:
     totals = work.scratch.take(type, width, [columns.leaf])
 
     def steps(first: Size, count: int) -> Loop:
-        held, rows = Load(type, totals, place), [first + n for n in range(count)]
+        held: Node = Load(type, totals, place)
+        rows = [first + n for n in range(count)]
         terms = [term({row: at}) for at in rows]
         if kind.combiner == "arith.mulf":  # A few factors may overflow where the total does not.
             _, *sums = accumulate(terms, combine, initial=held)
