@@ -15,6 +15,7 @@ import numpy as np
 
 from ircomp.ir import F32, AffineMap, Array, LoopRoles, Size, affine, index
 from ircomp.plan.kernels import Problem
+from ircomp.targets import Target
 
 #: Where the polynomials are evaluated, besides infinity. These keep the rounding errors small.
 _POINTS = {1: (), 4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -41,6 +42,13 @@ class Window(NamedTuple):
     tap: int
     stride: int
     dilation: int
+
+
+class Shared(NamedTuple):
+    """Places along an axis of a tile that a ``result`` reads, and the next one too."""
+
+    result: int
+    inputs: range
 
 
 def windows_of(maps: Sequence[AffineMap]) -> list[Window] | None:
@@ -83,13 +91,13 @@ class Transform:
         step = self.window.dilation if self.size > 1 else 1
         return tile // step * step * self.outputs + tile % step
 
-    def shared_inputs(self, taps: int) -> list[tuple[int, range]]:
-        """For each pair of results, the first, and some places in the tile that both read in every
-        piece of a filter of so many taps. Where a piece has one tap, each result stands alone."""
+    def shared_inputs(self, taps: int) -> list[Shared]:
+        """What each pair of results reads in every piece of a filter of so many taps. Where a piece
+        has one tap, each result stands alone."""
         fewest = taps - (self.pieces - 1) * self.taps
         together = min(fewest, 2)
         firsts = range(0, self.outputs, together)
-        return [(n, range(n + together - 1, n + min(fewest, 3))) for n in firsts]
+        return [Shared(n, range(n + together - 1, n + min(fewest, 3))) for n in firsts]
 
     def _powers(self, count: int) -> Array:
         finite = [[point**n for n in range(count)] for point in _POINTS[self.size]]
@@ -155,9 +163,33 @@ def cost(size: int, problem: Problem) -> float:
     rows = others * math.prod(t.tiles(n) for t, n in zip(transforms, extents))
     assert isinstance(rows, int)
     channels = depth // math.prod(sizes[w.tap] or 1 for w in windows)
-    terms = channels * math.prod(t.pieces for t in transforms)
-    lanes = problem.target.vector_bytes // F32.bytes
-    moved = _TRANSFORM_IN * terms * (lanes / min(channels, lanes)) + _TRANSFORM_OUT * features
-    cycles = (rows + _FETCH_ROWS) * terms * features / 2 + rows * moved
     direct = (others * math.prod(extents) + _FETCH_ROWS) * depth * features
-    return _MARGIN * math.prod(t.size for t in transforms) * cycles / direct
+    per_tile, fixed = _cycles(transforms, channels, features, problem.target)
+    return _MARGIN * (rows * per_tile + fixed) / direct
+
+
+def _cycles(
+    transforms: Sequence[Transform], channels: int, features: int, target: Target
+) -> tuple[float, float]:
+    """For each tile, and for fetching the filters. Both are times the lanes of a vector."""
+    terms = channels * math.prod(t.pieces for t in transforms)
+    lanes, positions = target.vector_bytes // F32.bytes, math.prod(t.size for t in transforms)
+    moved = _TRANSFORM_IN * terms * (lanes / min(channels, lanes)) + _TRANSFORM_OUT * features
+    return positions * (
+        terms * features / 2 + moved
+    ), positions * _FETCH_ROWS * terms * features / 2
+
+
+def saving(
+    transforms: Sequence[Transform],
+    tiles: Size,
+    results: Size,
+    taps: int,
+    channels: int,
+    features: int,
+    target: Target,
+) -> Size:
+    """Positive where so many tiles take less time than the direct sums for their results."""
+    per_tile, fixed = _cycles(transforms, channels, features, target)
+    direct = (results + _FETCH_ROWS) * (taps * channels * features // 2)
+    return direct - tiles * round(per_tile) - round(fixed)

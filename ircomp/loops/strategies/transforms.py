@@ -1,16 +1,21 @@
-"""Small constant matrices applied along each axis of a tile, written out as arithmetic."""
+"""Small constant matrices applied along each axis of a tile.
+
+The arithmetic for one line is written out, and loops run over the lines. With the whole tile
+written out, the code would run no faster, since it spills, and take far longer to compile.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
-from ircomp.ir import F32, Array
+from ircomp.ir import F32, Array, Leaf
 from ircomp.loops import nodes
-from ircomp.loops.nodes import Node
-
-#: The elements of a tile, by their position along each axis.
-Tile = dict[tuple[int, ...], Node]
+from ircomp.loops.nodes import Address, Load, Node, Statement, Store
+from ircomp.ops.movement import Index
+from ircomp.plan.vectors import Axis
 
 
 def _weighted_sum(terms: Sequence[tuple[float, Node]]) -> Node:
@@ -51,10 +56,33 @@ def _times(matrix: Array, column: Sequence[Node]) -> list[Node]:
     return [_weighted_sum(group(list(zip(map(float, row), column)))) for row in matrix]
 
 
-def transformed(tile: Tile, matrices: Sequence[Array]) -> Tile:
-    for axis, matrix in enumerate(matrices):
-        before, tile = tile, {}
-        for at in (at for at in before if at[axis] == 0):
-            places = [(*at[:axis], n, *at[axis + 1 :]) for n in range(matrix.shape[1])]
-            tile |= zip(places, _times(matrix, [before[place] for place in places]))
-    return tile
+class Pass(NamedTuple):
+    """One ``axis`` is transformed, a line at a time. ``loops`` run over the other axes."""
+
+    axis: int
+    loops: list[Axis]
+    line: list[Node]
+    stores: list[Statement]
+
+
+def passes(
+    matrices: Sequence[Array], read: Callable[[Index], Node], *targets: Callable[[Index], Address]
+) -> Iterator[Pass]:
+    """For a tile with up to two axes that change. ``read`` gives its elements, and ``targets`` say
+    where they go between two passes, and at the end."""
+    shape = [matrix.shape[1] for matrix in matrices]
+    axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1] or [0]
+    for axis, target in zip(axes, targets[-len(axes) :], strict=True):
+        others = {n: Leaf("line", size) for n, size in enumerate(shape) if n != axis and size > 1}
+        start = [others[n].expr if n in others else 0 for n in range(len(shape))]
+        places = [(*start[:axis], i, *start[axis + 1 :]) for i in range(shape[axis])]
+        line = list(map(read, places))
+        results = zip(map(target, places), _times(matrices[axis], line))
+        stores: list[Statement] = [Store(to.buffer, to.offset, node) for to, node in results]
+        yield Pass(axis, list(map(Axis.over, others.values())), line, stores)
+        shape[axis], read = len(matrices[axis]), partial(_loaded, target)
+
+
+def _loaded(target: Callable[[Index], Address], at: Index) -> Node:
+    place = target(at)
+    return Load(F32, place.buffer, place.offset)

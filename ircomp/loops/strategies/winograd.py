@@ -28,19 +28,31 @@ from ircomp.loops.nodes import Address, Buffer, Load, Loop, Multiply, Node, Stor
 from ircomp.loops.reduction import converted
 from ircomp.loops.strategies import gemm, operands
 from ircomp.loops.strategies.product import Product
-from ircomp.loops.strategies.transforms import Tile, transformed
+from ircomp.loops.strategies.transforms import Pass, passes
 from ircomp.loops.work import STAGGER, Body, Nest, Work
+from ircomp.ops.movement import Index
 from ircomp.ops.scalar import Constant, Scalar
 from ircomp.ops.structured import generic_of, loop_extents
 from ircomp.plan.blocking import MatrixProblem, derived, winograd_blocks
 from ircomp.plan.vectors import Axis, flattened, flattened_axes
-from ircomp.plan.winograd import ENERGY_RATIO, choose_transforms, filter_matrix, windows_of
+from ircomp.plan.winograd import (
+    ENERGY_RATIO,
+    Shared,
+    choose_transforms,
+    filter_matrix,
+    saving,
+    windows_of,
+)
 
 _add, _multiply = partial(nodes.apply, "arith.addf"), partial(nodes.apply, "arith.mulf")
 
 
 def _sum(terms: Sequence[Node]) -> Node:
     return reduce(_add, terms) if terms else nodes.number(F32, 0)
+
+
+def _count(leaves: Sequence[Leaf]) -> Size:
+    return index.product(leaf.count for leaf in leaves)
 
 
 def _flat(leaves: Sequence[Leaf]) -> Size:
@@ -67,7 +79,7 @@ class _Winograd:
         self.tiles = [Leaf("tile", t.tiles(x.count)) for t, x in zip(self.transforms, self.outputs)]
         others = [a.leaf for a in work.axes if a.leaf not in (product.column, *self.outputs)]
         self.all_rows = flattened([*others, *self.tiles])
-        self.depth = as_int(index.product(x.count for x in (*self.pieces, *self.channels)))
+        self.depth = as_int(_count([*self.pieces, *self.channels]))
         self.problem = MatrixProblem(
             math.prod(self.sizes), self.all_rows.high, product.column.count, self.depth,
             product.instruction, product.kernel.vectors, fills_lhs=True, fills_rhs=False,
@@ -81,10 +93,21 @@ class _Winograd:
         count = blocks.columns // product.width
         strips = Axis.over(Leaf("strip", ceildiv(self.problem.n, product.width)))
         self.strips = strips.part(across.expr * count, count)
+        #: Bounds that hold unless dynamic extents turn out too small for the transforms to pay.
+        self.pays = self._pays(others)
         #: For each tile of the block, whether it is even.
         self.evenness = work.scratch.take(I32, blocks.rows, [self.rows.leaf])
 
-    def _input(self, at: tuple[int, ...]) -> Node:
+    def _pays(self, others: Sequence[Leaf]) -> nodes.Bounds:
+        results = _count([*others, *self.outputs])
+        if isinstance(results, int):
+            return ()
+        channels, taps = (as_int(_count(leaves)) for leaves in (self.channels, self.taps))
+        counts = self.all_rows.high, results, taps, channels, as_int(self.problem.n)
+        cycles = saving(self.transforms, *counts, self.work.target)
+        return (derived(index.clamp(cycles, 1)) - 1,)
+
+    def _input(self, at: Index) -> Node:
         """An element of the current tile. Beyond the input's end it is zero."""
         op, moved = self.work.stage.op, list(self.work.stage.point)
         for t, tile, piece, i in zip(self.transforms, self.tiles, self.pieces, at):
@@ -100,7 +123,7 @@ class _Winograd:
         assert self.filters.value
         summed, width = self.product.summed, self.product.width
         order = [1 + summed.index(x) for x in (*self.taps, *self.channels) if x in summed]
-        taps = math.prod(as_int(tap.count) for tap in self.taps)
+        taps = as_int(_count(self.taps))
 
         @np.errstate(all="ignore")  # Filters may hold infinities.
         def from_packed(data: Array) -> Array:
@@ -122,37 +145,53 @@ class _Winograd:
         columns = np.einsum("stcw,stcw->csw", filters, filters).reshape(filters.shape[2], -1)
         return np.asarray(columns[:, : as_int(self.product.column.count)].mean(1))
 
-    def _position(self, at: Sequence[int]) -> Size:
+    def _position(self, at: Sequence[Size]) -> Size:
         return index.linearize(at, self.sizes)
 
-    def _measured(self, tile: Tile, axes: Sequence[Axis], body: Body) -> Body:
-        """``body`` in loops over the tile's channels, which also find out whether it is even."""
-        per_axis = [t.shared_inputs(as_int(x.count)) for t, x in zip(self.transforms, self.taps)]
-        groups = list(itertools.product(*per_axis))
-        parts = [list(itertools.product(*(inputs for _, inputs in group))) for group in groups]
-        parts.append(sorted(set(tile).difference(*parts)))
-        channels = index.product(leaf.count for leaf in self.channels)
-        gain = Load(F32, self._prepared(channels, self._gains), _flat(self.channels))
-        energies = [Variable(F32) for _ in parts]
-        squares = (_sum([_multiply(tile[at], tile[at]) for at in part]) for part in parts)
-        added = [_add(old, _multiply(new, gain)) for old, new in zip(energies, squares)]
-        summing = nodes.Reduce(
-            energies,
-            [nodes.number(F32, 0)] * len(parts),
-            nests.wrap(axes, [nodes.Update(energies, added), *body]),
-            axes[-1].lanes if axes else 1,
-            ["arith.addf"] * len(parts),
+    def _measured(self, first: Pass, terms: Sequence[Axis]) -> Body:
+        """The first pass over the inputs, which also finds out whether their tile is even."""
+        shared = [t.shared_inputs(as_int(x.count)) for t, x in zip(self.transforms, self.taps)]
+        parts = [list(inputs) for _, inputs in shared[first.axis]]
+        parts.append(sorted(set(range(len(first.line))).difference(*parts)))
+        gain = Load(F32, self._prepared(_count(self.channels), self._gains), _flat(self.channels))
+        sums = [Variable(F32) for _ in parts]
+        squares = (_sum([_multiply(first.line[n], first.line[n]) for n in part]) for part in parts)
+        update = nodes.Update(
+            sums, [_add(x, _multiply(new, gain)) for x, new in zip(sums, squares)]
         )
-        least = _multiply(_sum(energies), nodes.number(F32, 1 / ENERGY_RATIO))
-        tests = []
-        for group, energy in zip(groups, energies):
+        loops, lanes = nests.wrap(terms, [update, *first.stores]), terms[-1].lanes if terms else 1
+        zeros, combiners = [nodes.number(F32, 0)] * len(sums), ["arith.addf"] * len(sums)
+        # Each line has an energy for each group of results, and then that of all its inputs.
+        lines = [axis.leaf for axis in first.loops]
+        energies = self.work.scratch.take(F32, _count(lines) * len(parts), [self.rows.leaf])
+        stores = [
+            Store(energies, _flat(lines) * len(parts) + n, energy)
+            for n, energy in enumerate([*sums[:-1], _sum(sums)])
+        ]
+        summing = nodes.Reduce(sums, zeros, loops, lanes, combiners)
+        is_even = converted(self._is_even(energies, first.axis, shared), I32, unsigned=True)
+        return [
+            *nests.wrap(first.loops, [summing, *stores]),
+            Store(self.evenness, self.row, is_even),
+        ]
+
+    def _is_even(self, energies: Buffer, along: int, shared: Sequence[Sequence[Shared]]) -> Node:
+        shape = [*self.sizes[:along], *self.sizes[along + 1 :], len(shared[along]) + 1]
+
+        def energy(inputs: Sequence[range], part: int) -> Node:
+            places = itertools.product(*inputs[:along], *inputs[along + 1 :], [part])
+            return _sum([Load(F32, energies, index.linearize(at, shape)) for at in places])
+
+        whole = energy(list(map(range, self.sizes)), len(shared[along]))
+        least, tests = _multiply(whole, nodes.number(F32, 1 / ENERGY_RATIO)), []
+        for group in itertools.product(*shared):
+            own = energy([x.inputs for x in group], shared[along].index(group[along]))
             # Unlike a comparison, the difference fails where both are infinite.
-            sides = nodes.apply("arith.subf", energy, least), nodes.number(F32, 0)
+            sides = nodes.apply("arith.subf", own, least), nodes.number(F32, 0)
             is_enough = nodes.Apply(I1, Scalar("arith.cmpf", predicate="oge"), sides)
-            exists = [count - 1 - first for count, (first, _) in zip(self._counts, group)]
+            exists = [count - 1 - x.result for count, x in zip(self._counts, group)]
             tests.append(nodes.guarded(exists, is_enough, nodes.number(I1, True)))
-        is_even = reduce(partial(nodes.apply, "arith.andi"), tests)
-        return [summing, Store(self.evenness, self.row, converted(is_even, I32, unsigned=True))]
+        return reduce(partial(nodes.apply, "arith.andi"), tests)
 
     def _transform_inputs(self) -> tuple[Body, Buffer]:
         """Fill a panel for each position, and a table of the rows of all of them."""
@@ -161,17 +200,21 @@ class _Winograd:
         step = rows * pitch + STAGGER
         table = scratch.take(I64, count * rows + self.product.height)
         panels = scratch.take(F32, count * step)
+        halfway = scratch.take(F32, count * (pitch + STAGGER), [self.rows.leaf])
         terms = [*self.pieces, *self.channels]
-        tile = {at: self._input(at) for at in np.ndindex(*self.sizes)}
-        stores: Body = [
-            Store(panels, self._position(at) * step + self.row * pitch + _flat(terms), node)
-            for at, node in transformed(tile, [t.of_input for t in self.transforms]).items()
-        ]
+        first, *second = passes(
+            [t.of_input for t in self.transforms],
+            self._input,
+            lambda at: Address(halfway, self._position(at) * (pitch + STAGGER) + _flat(terms)),
+            lambda at: Address(panels, self._position(at) * step + self.row * pitch + _flat(terms)),
+        )
+        filling = self._measured(first, self._in_vectors(terms))
+        for later in second:
+            filling += nests.wrap([*later.loops, *self._in_vectors(terms)], later.stores)
         position, row = Leaf("position", count), Leaf("row", rows)
         start = Address(panels, position.expr * step + row.expr * pitch)
         point = nodes.StoreAddress(Address(table, position.expr * rows + row.expr), start)
         pointing = nests.wrap([Axis.over(position), Axis.over(row)], [point])
-        filling = self._measured(tile, self._in_vectors(terms), stores)
         return [*pointing, Loop(self.rows, filling)], table
 
     def _in_vectors(self, leaves: Sequence[Leaf]) -> list[Axis]:
@@ -213,20 +256,24 @@ class _Winograd:
 
     def _directly(self, axes: Sequence[Axis], results: Buffer) -> Body:
         """Copy the window of each of a tile's results to a row, and multiply those by the filters
-        as they were given. The rows of results that do not exist are never used."""
+        as they were given. Rows of results that do not exist are left as they are."""
         product, scratch = self.product, self.work.scratch
         whole = [replace(axis, high=axis.leaf.count) for axis in axes]
         count = index.product(axis.high for axis in whole)
-        depth = index.product(leaf.count for leaf in product.summed)
+        depth = _count(product.summed)
         table, windows = scratch.take(I64, count + product.height), scratch.take(F32, count * depth)
         row = _flat([axis.leaf for axis in axes])
         copy = Store(windows, row * depth + _flat(product.summed), product.lhs())
         point = nodes.StoreAddress(Address(table, row), Address(windows, row * depth))
         rhs = Address(self.filters, self.strips.leaf.expr * depth * product.width)
+        last = index.substitute(row, {axis.leaf: axis.high - 1 for axis in axes})
         return [
             *nests.wrap(whole, [point]),
             *nests.wrap([*axes, *self._in_vectors(product.summed)], [copy]),
-            self._multiply(count, Address(table, 0), depth, rhs, Address(results, 0)),
+            nodes.When(
+                tuple(axis.high - 1 for axis in axes),
+                [self._multiply(last + 1, Address(table, 0), depth, rhs, Address(results, 0))],
+            ),
         ]
 
     def _transform_results(self, sums: Callable[[Size, Size], Load]) -> Loop:
@@ -234,11 +281,15 @@ class _Winograd:
         width, shape = self.product.width, [t.outputs for t in self.transforms]
         column, rewritten_in = Leaf("column", width), [self.strips.leaf, self.rows.leaf]
         results = self.work.scratch.take(F32, math.prod(shape) * width, rewritten_in)
-        tile: Tile = {at: sums(self._position(at), column.expr) for at in np.ndindex(*self.sizes)}
-        stores = [
-            Store(results, index.linearize(at, shape) * width + column.expr, node)
-            for at, node in transformed(tile, [t.of_result for t in self.transforms]).items()
-        ]
+        halfway = self.work.scratch.take(F32, math.prod(self.sizes) * width, rewritten_in)
+        transforming: Body = []
+        for each in passes(
+            [t.of_result for t in self.transforms],
+            lambda at: sums(self._position(at), column.expr),
+            lambda at: Address(halfway, self._position(at) * width + column.expr),
+            lambda at: Address(results, index.linearize(at, shape) * width + column.expr),
+        ):
+            transforming += nests.wrap([*each.loops, *self._in_vectors([column])], each.stores)
         axes = []
         for t, leaf, output, count in zip(self.transforms, self.tiles, self.outputs, self._counts):
             within = Leaf("within", t.outputs)
@@ -250,9 +301,10 @@ class _Winograd:
         epilogue = self.work.finish([self.product.result(total)])
         columns = nests.workload(epilogue, self.work.target).vectorized(columns, chains=2)
         is_even = Leaf("is_even", 2)
+        found = nodes.guarded(self.pays, Load(I32, self.evenness, self.row), nodes.number(I32, 0))
         body: Body = [
-            *nests.wrap(self._in_vectors([column]), stores),
-            nodes.Let(is_even, converted(Load(I32, self.evenness, self.row), INDEX)),
+            nodes.Let(is_even, converted(found, INDEX)),
+            nodes.When((is_even.expr - 1,), transforming),
             nodes.When((-is_even.expr,), self._directly(axes, results)),
             *nests.wrap([*axes, columns], epilogue),
         ]
@@ -275,7 +327,8 @@ class _Winograd:
         finish = self._transform_results(
             lambda at, column: Load(F32, sums, at * step + self.row * width + column)
         )
-        return [*fill, Loop(self.strips, [Loop(Axis.over(position), [call]), finish])]
+        multiplying = nodes.When(self.pays, [Loop(Axis.over(position), [call])])
+        return [nodes.When(self.pays, fill), Loop(self.strips, [multiplying, finish])]
 
 
 def _packed_constant(product: Product) -> Buffer | None:
