@@ -66,6 +66,18 @@ def test_outliers_reach_only_the_windows_that_hold_them(image, taps, pads, dilat
             assert_right(function(x), x, w, pads, dilation)
 
 
+@pytest.mark.parametrize(
+    ("taps", "dilation", "sizes"),
+    [((3,), 2, [(1, 1), (2, 4), (1, 9), (1, 70)]), ((3, 3), 1, [(1, 1, 1), (1, 6, 2), (2, 3, 5)])],
+)
+def test_dynamic_extents_that_turn_out_small(taps, dilation, sizes):
+    w, pads = normal(70, 65, *taps), [dilation] * 2 * len(taps)
+    images = [normal(batch, 65, *rest) for batch, *rest in sizes]
+    function = compiled(images[0], w, pads, dilation, ["n", 65, *"hw"[: len(taps)]])
+    for x in images:
+        assert_right(function(x), x, w, pads, dilation)
+
+
 def test_an_outlier_in_a_channel_of_small_numbers():
     x, w = normal(1, 32, 24, 24), normal(32, 32, 3, 3)
     x[:, 1:] *= 1e4

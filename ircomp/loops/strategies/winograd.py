@@ -93,19 +93,19 @@ class _Winograd:
         count = blocks.columns // product.width
         strips = Axis.over(Leaf("strip", ceildiv(self.problem.n, product.width)))
         self.strips = strips.part(across.expr * count, count)
-        #: Bounds that hold unless dynamic extents turn out too small for the transforms to pay.
+        #: 1, or 0 where dynamic extents turn out too small for the transforms to pay.
         self.pays = self._pays(others)
         #: For each tile of the block, whether it is even.
         self.evenness = work.scratch.take(I32, blocks.rows, [self.rows.leaf])
 
-    def _pays(self, others: Sequence[Leaf]) -> nodes.Bounds:
+    def _pays(self, others: Sequence[Leaf]) -> Size:
         results = _count([*others, *self.outputs])
         if isinstance(results, int):
-            return ()
+            return 1
         channels, taps = (as_int(_count(leaves)) for leaves in (self.channels, self.taps))
         counts = self.all_rows.high, results, taps, channels, as_int(self.problem.n)
         cycles = saving(self.transforms, *counts, self.work.target)
-        return (derived(index.clamp(cycles, 1)) - 1,)
+        return derived(index.clamp(cycles, 1))
 
     def _input(self, at: Index) -> Node:
         """An element of the current tile. Beyond the input's end it is zero."""
@@ -256,24 +256,23 @@ class _Winograd:
 
     def _directly(self, axes: Sequence[Axis], results: Buffer) -> Body:
         """Copy the window of each of a tile's results to a row, and multiply those by the filters
-        as they were given. Rows of results that do not exist are left as they are."""
-        product, scratch = self.product, self.work.scratch
-        whole = [replace(axis, high=axis.leaf.count) for axis in axes]
-        count = index.product(axis.high for axis in whole)
-        depth = _count(product.summed)
-        table, windows = scratch.take(I64, count + product.height), scratch.take(F32, count * depth)
-        row = _flat([axis.leaf for axis in axes])
-        copy = Store(windows, row * depth + _flat(product.summed), product.lhs())
-        point = nodes.StoreAddress(Address(table, row), Address(windows, row * depth))
+        as they were given. Where no tile is transformed, all keep their rows for later strips."""
+        product, scratch, within = self.product, self.work.scratch, [axis.leaf for axis in axes]
+        count, depth, keeps = _count(within), _count(product.summed), 1 - self.pays
+        table = scratch.take(I64, count + product.height)
+        windows = scratch.take(F32, (1 + keeps * self.blocks.rows) * count * depth)
+        top, row = keeps * self.row * count, Leaf("row", count)
+        point = nodes.StoreAddress(
+            Address(table, row.expr), Address(windows, (top + row.expr) * depth)
+        )
+        copy = Store(windows, (top + _flat(within)) * depth + _flat(product.summed), product.lhs())
+        is_new = keeps * (self.strips.low - self.strips.leaf.expr)
+        last = index.substitute(_flat(within), {axis.leaf: axis.high - 1 for axis in axes})
         rhs = Address(self.filters, self.strips.leaf.expr * depth * product.width)
-        last = index.substitute(row, {axis.leaf: axis.high - 1 for axis in axes})
         return [
-            *nests.wrap(whole, [point]),
-            *nests.wrap([*axes, *self._in_vectors(product.summed)], [copy]),
-            nodes.When(
-                tuple(axis.high - 1 for axis in axes),
-                [self._multiply(last + 1, Address(table, 0), depth, rhs, Address(results, 0))],
-            ),
+            Loop(Axis.over(row), [point]),
+            nodes.When((is_new,), nests.wrap([*axes, *self._in_vectors(product.summed)], [copy])),
+            self._multiply(last + 1, Address(table, 0), depth, rhs, Address(results, 0)),
         ]
 
     def _transform_results(self, sums: Callable[[Size, Size], Load]) -> Loop:
@@ -301,11 +300,13 @@ class _Winograd:
         epilogue = self.work.finish([self.product.result(total)])
         columns = nests.workload(epilogue, self.work.target).vectorized(columns, chains=2)
         is_even = Leaf("is_even", 2)
-        found = nodes.guarded(self.pays, Load(I32, self.evenness, self.row), nodes.number(I32, 0))
+        found = nodes.guarded(
+            [self.pays - 1], Load(I32, self.evenness, self.row), nodes.number(I32, 0)
+        )
         body: Body = [
             nodes.Let(is_even, converted(found, INDEX)),
             nodes.When((is_even.expr - 1,), transforming),
-            nodes.When((-is_even.expr,), self._directly(axes, results)),
+            nodes.When((-is_even.expr, *(x.high - 1 for x in axes)), self._directly(axes, results)),
             *nests.wrap([*axes, columns], epilogue),
         ]
         return Loop(self.rows, body)
@@ -327,8 +328,8 @@ class _Winograd:
         finish = self._transform_results(
             lambda at, column: Load(F32, sums, at * step + self.row * width + column)
         )
-        multiplying = nodes.When(self.pays, [Loop(Axis.over(position), [call])])
-        return [nodes.When(self.pays, fill), Loop(self.strips, [multiplying, finish])]
+        multiplying = nodes.When((self.pays - 1,), [Loop(Axis.over(position), [call])])
+        return [nodes.When((self.pays - 1,), fill), Loop(self.strips, [multiplying, finish])]
 
 
 def _packed_constant(product: Product) -> Buffer | None:
