@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from ircomp.analysis.bodies import is_elementwise
-from ircomp.ir import Array, Leaf, Op, Size, Value, index
+from ircomp.ir import Array, Leaf, Op, Size, Symbol, Value, index
 from ircomp.ops.movement import Index, InsertSlice, Movement, Piece
 from ircomp.ops.structured import Generic, generic_of, loop_extents
 
 #: What a dynamic size is taken to be, where choices are ranked.
 TYPICAL_SIZE = 128
+#: The first extent of an argument of rank 3 or more is most often small. With rank 4 or more, the
+#: others are large enough to be halved five times.
+TYPICAL_BATCH, _TYPICAL_SIDE = 2, 384
 _ON_ARRAYS = {"floordiv": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
 
 
@@ -132,8 +135,17 @@ def estimate(size: Size) -> int:
 
 @index.remembered
 def _estimate(size: index.Expr) -> int:
-    typical = {leaf: 0 if isinstance(leaf, Start) else TYPICAL_SIZE for leaf in size.leaves}
-    return as_int(index.substitute(size, typical))
+    return as_int(index.substitute(size, {leaf: _typical(leaf) for leaf in size.leaves}))
+
+
+def _typical(leaf: Leaf) -> int:
+    if isinstance(leaf, Symbol) and leaf.axis is not None and leaf.source.owner is None:
+        rank = len(leaf.source.shape)
+        if rank >= 3 and leaf.axis == 0:
+            return TYPICAL_BATCH
+        if rank >= 4:
+            return _TYPICAL_SIDE
+    return 0 if isinstance(leaf, Start) else TYPICAL_SIZE
 
 
 def volume(shape: Sequence[Size]) -> int:

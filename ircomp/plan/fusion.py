@@ -293,7 +293,8 @@ def stages_refusal(ops: Sequence[Op], results: Sequence[Value]) -> str:
     """Why reductions should not be computed a few rows at a time within their consumer's loops."""
     updates = isinstance(ops[-1].kind, InsertSlice | SetEncoding)  # The latter is of state.
     plan = None if updates else schedule(ops, results)
-    serial = plan and plan.stages and not plan.shared
+    steps = access.volume([leaf.count for leaf in plan.shared]) if plan else 0
+    serial = plan and plan.stages and steps <= access.TYPICAL_BATCH
     computing = (op for op in ops if isinstance(op.kind, Generic) and body_cost(op))
     if not plan or (serial and any(map(cost.worth_threads, computing))):
         return "its loops cannot be shared"

@@ -34,6 +34,8 @@ _RUN, _TRANSPOSED = 2, 7
 _INNER_MARGIN, _INNER_STEPS = 1.2, 64
 #: Taking the variable of a flattened loop apart again, and combining the lanes of a reduction.
 _DIVISIONS, _COMBINING_LANES = 8, 8
+#: A divisor that only the run knows takes a real division, one lane at a time.
+_DIVISION_BY_SYMBOL = 12
 #: Entering a vector loop costs this part of one step. A loop with fewer steps stays scalar.
 _LOOP_START, _FEWEST_LANES = 0.5, 4
 #: A body with arithmetic between these waits on its own results unless it runs several vectors.
@@ -140,6 +142,17 @@ class Windows(NamedTuple):
     together: int
 
 
+def _divisions_by_symbols(leaf: Leaf, *sizes: Size) -> set[Size]:
+    """The divisors that are no numbers, in the divisions that change with ``leaf``."""
+    found: set[Size] = set()
+    for atom in index.atoms(*sizes):
+        if isinstance(atom, index.Compound) and leaf in atom.leaves:
+            found |= _divisions_by_symbols(leaf, atom.left)
+            if atom.operator in ("floordiv", "mod") and not isinstance(atom.right, int):
+                found.add(atom.right)
+    return found
+
+
 def _overlap(offsets: Sequence[Size], row: Leaf, tap: Leaf) -> bool:
     """Whether a few steps along ``row`` and a few along ``tap`` lead to the same element."""
     if not isinstance(tap.count, int) or not 1 < tap.count <= _MOST_TAPS:
@@ -186,6 +199,7 @@ class Workload:
         ramp = {axis.leaf: origin + block.expr * lanes + lane.expr}
         ramp |= {leaf: index.substitute(size, ramp) for leaf, size in axis.aliases.items()}
         total, divides = 0.0, False
+        by_symbols, by_symbols_inside = set[Size](), set[Size]()
         for access in self.accesses:
             offset = index.substitute(access.offset, ramp)
             stride = index.stride_of(offset, lane) if access.through_data.isdisjoint(ramp) else None
@@ -209,7 +223,12 @@ class Workload:
                 cost = cost * _MASKED + irregular * _LANE_COMPARISON
             total += access.times * cost
             divides |= bool(axis.aliases) and index.stride_of(offset, block) is None
-        return total + (_DIVISIONS if divides else 0)
+            by_symbols |= _divisions_by_symbols(lane, offset, *guard)
+            if inner:
+                moved = index.substitute(access.offset, inner.aliases)
+                by_symbols_inside |= _divisions_by_symbols(inner.leaf, moved)
+        count = self.lanes * len(by_symbols) + len(by_symbols_inside)
+        return total + (_DIVISIONS if divides else 0) + _DIVISION_BY_SYMBOL * count
 
     def cost(self, axis: Axis, inner: Axis | None = None) -> float:
         """Instructions for one step of ``axis``, if it is the vector loop."""

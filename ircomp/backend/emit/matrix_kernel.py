@@ -20,6 +20,8 @@ from ircomp.targets.instructions import Instruction
 
 #: Steps along K in one round of the inner loop.
 _UNROLL = 4
+#: The multiply-adds that a core has under way: two a cycle, of four cycles each.
+_SUMS_IN_FLIGHT = 8
 #: A tile of up to so many rows does too little arithmetic to hide the reading of its RHS.
 _STREAMING_ROWS = 3
 _X86_NAMES = {16: "xmm", 32: "ymm", 64: "zmm"}
@@ -71,10 +73,20 @@ class _Tile:
         self.operand, self.sum = _native(instruction.operand), _native(instruction.accumulator)
         groups, width = range(-(-height // instruction.m)), range(shape.vectors * instruction.m)
         self.accumulators = [[code.local(self.sum, self.lanes) for _ in width] for _ in groups]
+        #: Sets of accumulators that the steps along K take turns at.
+        self.chains = [self.accumulators]
+        for _ in range(self._chain_count(len(groups) * len(width)) - 1):
+            self.chains.append([[code.local(self.sum, self.lanes) for _ in width] for _ in groups])
         #: Where to prefetch next, and where the current tile's sums go.
         self.next, self.sums = code.local("ptr"), _P.sums
         self.stored = memory_type(shape.stored)
         self.step = shape.vectors * self.lanes * instruction.k
+
+    def _chain_count(self, accumulators: int) -> int:
+        """With few accumulators, each float multiply-add would wait for the one before."""
+        if self.instruction.accumulator.kind != "float" or self.instruction.temporaries:
+            return 1
+        return min(_UNROLL, max(1, _SUMS_IN_FLIGHT // accumulators))
 
     def rows_of(self, group: int) -> list[int]:
         """A group that the tile ends in repeats the last row."""
@@ -97,7 +109,7 @@ class _Tile:
     def start(self) -> None:
         """Earlier sums are fetched now and added at the end, so that nothing waits for them."""
         code = self.code
-        for slot in (slot for slots in self.accumulators for slot in slots):
+        for slot in (slot for chain in self.chains for slots in chain for slot in slots):
             code.store(Operand(self.sum, "zeroinitializer", self.lanes), slot)
         vectors = range(0, self.shape.vectors, max(1, CACHE_LINE // code.target.vector_bytes))
         for row, vector in itertools.product(range(self.height), vectors):
@@ -105,6 +117,10 @@ class _Tile:
 
     def finish(self) -> None:
         code, m = self.code, self.instruction.m
+        for chain in self.chains[1:]:
+            for slot, other in zip(itertools.chain(*self.accumulators), itertools.chain(*chain)):
+                sides = (code.load(self.sum, self.lanes, place) for place in (slot, other))
+                code.store(code.binary("fadd", *sides), slot)
         results: dict[tuple[int, int], Operand] = {}
         for group, slots in enumerate(self.accumulators):
             for vector in range(self.shape.vectors):
@@ -150,8 +166,10 @@ class _Tile:
         count = self.lanes // instruction.m * instruction.k
         offsets = (step * self.step + n * count for n in range(len(self.accumulators[0])))
         vectors = [self.rhs(code.offset(b, self.stored, offset), count) for offset in offsets]
-        registers = itertools.count(code.target.registers - 1, -1)
-        for group, slots in enumerate(self.accumulators):
+        chain = step % len(self.chains)
+        earlier = chain * len(self.accumulators) * len(vectors)
+        registers = itertools.count(code.target.registers - 1 - earlier, -1)
+        for group, slots in enumerate(self.chains[chain]):
             starts = [code.offset(rows[row], operand, position) for row in self.rows_of(group)]
             lhs = self.lhs([code.offset(p, operand, step * instruction.k) for p in starts], count)
             for slot, rhs in zip(slots, vectors):
