@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from ircomp.analysis import access
 from ircomp.analysis.bodies import needed_ops
-from ircomp.errors import Error, split_sizes
+from ircomp.errors import Error
 from ircomp.ir import INDEX, Op, Size, Value, index
 from ircomp.ir.core import symbol_of
 from ircomp.loops import nodes
@@ -120,7 +120,7 @@ class Elements:
 
     def checks(self, op: Op, loops: Index, accumulators: Sequence[Node] = ()) -> list[Check]:
         asserts = [
-            (inner.operands[0], Error(split_sizes(inner.kind.message)[0], inner.location))
+            (inner.operands[0], nodes.Failure.of(inner.kind.message, inner.location))
             for block in op.regions
             for inner in block.ops
             if isinstance(inner.kind, Assert)

@@ -26,20 +26,20 @@ from ircomp.ir import (
 )
 from ircomp.ir.core import symbol_of
 from ircomp.loops.dispatch import Launch, lower_dispatch
-from ircomp.loops.nodes import Bounds
+from ircomp.loops.nodes import Bounds, Failure
 from ircomp.ops import build
 from ircomp.ops.builder import Builder
-from ircomp.ops.control import Dispatch
+from ircomp.ops.control import Assert, Dispatch
 from ircomp.ops.scalar import Constant, is_wide_integer
 from ircomp.ops.structured import Generic, Kernel
-from ircomp.plan.blocking import evaluate
+from ircomp.plan.blocking import Derived
 from ircomp.plan.kernels import DOTS, FEW_COLUMNS, ONE_ROW, dots_bounds, few_columns_bound
 from ircomp.plan.memory import is_appended_in_place, is_in_place, planned_buffers, stored_bits
 from ircomp.records import record
 from ircomp.targets import Options
 
-#: What the values and symbols of one dispatch stand for in another.
-Renaming: TypeAlias = Mapping[Any, Any]
+#: What the values, symbols and failures of one dispatch stand for in another.
+Renaming: TypeAlias = dict[Any, Any]
 
 
 class Version(NamedTuple):
@@ -59,9 +59,14 @@ class Repeat(NamedTuple):
 
     def own(self, size: Size) -> Size:
         """A size of those versions in terms of this dispatch's symbols."""
-        symbols = (pair for pair in self.renaming.items() if isinstance(pair[0], Leaf))
-        changed = {first: own.expr for first, own in symbols if first is not own}
-        return evaluate(size, changed) if changed else size
+        if not self.renaming:
+            return size
+        leaves = sorted(index.leaves(size))
+        for leaf in leaves:
+            if isinstance(leaf, Derived) and leaf not in self.renaming:
+                definition = self.own(leaf.definition)
+                self.renaming[leaf] = leaf if definition == leaf.definition else Derived(definition)
+        return index.substitute(size, {x: self.renaming.get(x, x).expr for x in leaves})
 
 
 @record()
@@ -113,7 +118,7 @@ class _Lowerer:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self._lowered: dict[Hashable, tuple[Op, list[Value | Leaf], list[Version]]] = {}
+        self._lowered: dict[Hashable, tuple[Op, Sequence[object], list[Version]]] = {}
 
     def _special(self, op: Op, general: Sequence[Launch]) -> Iterator[Version]:
         """The versions that the dispatch's kernel asks for."""
@@ -141,37 +146,32 @@ class _Lowerer:
                 continue
             yield Version(bounds, lower_dispatch(special, False, self.options), values)
 
-    def _versions(self, op: Op, in_place: bool, is_nested: bool) -> tuple[list[Version], Repeat]:
+    def _versions(self, op: Op, in_place: bool) -> tuple[list[Version], Repeat]:
         values = [*outer_values(op.regions[0]), *op.results]
         sizes = [size for value in values for size in _sizes_of(value)]
         symbols = [*sorted(index.leaves(*sizes)), *_symbols_defined_in(op.regions[0])]
-        # In a loop, what follows from the sizes is worked out once, for all that share a version.
-        anonymous = {} if is_nested else _anonymous(symbols)
+        anonymous = _anonymous(symbols)
         key = (
             form_of(op.regions[0]),
             tuple([(value.element, len(value.shape), _stored_as(value)) for value in values]),
             tuple([index.substitute(size, anonymous) for size in sizes]),
-            tuple(symbols) if is_nested else None,
             in_place,
-            op if op.has_effect else None,  # Each assertion reports its own location.
         )
+        inputs = [*values, *symbols, *_failures(op)]
         if key not in self._lowered:
             general = lower_dispatch(op, in_place, self.options)
             versions = [*self._special(op, general), Version((), general, {})]
-            self._lowered[key] = op, [*values, *symbols], versions
+            self._lowered[key] = op, inputs, versions
         first, theirs, versions = self._lowered[key]
-        return versions, Repeat(first, dict(zip(theirs, [*values, *symbols])))
+        return versions, Repeat(first, dict(zip(theirs, inputs)))
 
     def function(self, function: Function, module: Module) -> LoweredFunction:
         buffers = planned_buffers(function.body, list(module.globals))
-        lowered, outermost = (
-            LoweredFunction(function, module, buffers, {}, {}),
-            {*function.body.ops},
-        )
+        lowered = LoweredFunction(function, module, buffers, {}, {})
         for op in function.body.walk():
             if isinstance(op.kind, Dispatch):
                 in_place = is_in_place(op, buffers) or is_appended_in_place(op, buffers)
-                found = self._versions(op, in_place, op not in outermost)
+                found = self._versions(op, in_place)
                 lowered.dispatches[op], lowered.repeats[op] = found
         return lowered
 
@@ -179,6 +179,11 @@ class _Lowerer:
 def _symbols_defined_in(body: Block) -> list[Leaf]:
     integers = (value for op in body.ops for value in op.results if is_wide_integer(value.type))
     return [symbol for value in integers if (symbol := symbol_of(value.size, value))]
+
+
+def _failures(dispatch: Op) -> list[Failure]:
+    ops = dispatch.regions[0].walk() if dispatch.has_effect else ()
+    return [Failure.of(op.kind.message, op.location) for op in ops if isinstance(op.kind, Assert)]
 
 
 def _sizes_of(value: Value) -> Sequence[Size]:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ircomp.errors import Error
+from ircomp.errors import Location, split_sizes
 from ircomp.ir import I1, Array, Leaf, ScalarType, Size, Type, Value, index
 from ircomp.ops.scalar import Scalar
 from ircomp.plan.vectors import Axis
@@ -200,11 +200,23 @@ class Store:
 
 
 @record()
+class Failure:
+    """How a call can fail. Its status is an input, since repeated layers differ in location."""
+
+    message: str
+    location: Location | None
+
+    @staticmethod
+    def of(message: str, location: Location | None) -> Failure:
+        return Failure(split_sizes(message)[0], location)
+
+
+@record()
 class Check:
     """The kernel fails with ``error`` unless ``condition`` holds."""
 
     condition: Node
-    error: Error
+    error: Failure
 
 
 @record()

@@ -31,7 +31,7 @@ from ircomp.backend.llvm.code import (
 from ircomp.errors import Error
 from ircomp.ir import Block, Leaf, Op, Symbol, Value, index
 from ircomp.ir.core import symbol_of
-from ircomp.loops.functions import LoweredFunction
+from ircomp.loops.functions import LoweredFunction, Repeat
 from ircomp.ops.builder import open_requirements
 from ircomp.ops.control import Assert, Dispatch, For, GlobalLoad, GlobalStore, If, While
 from ircomp.ops.entropy import carried_over
@@ -220,14 +220,15 @@ class _Host:
             if any(is_wide_integer(v.type) and symbol_of(v.size, v) for v in inner.results):
                 self.values.scalar_op(inner)
             self.check_sizes(inner)
-        versions, (first, renaming) = self.lowered.dispatches[op], self.lowered.repeats[op]
+        versions, repeat = self.lowered.dispatches[op], self.lowered.repeats[op]
+        first, renaming = repeat
         setting, emit = self.setting(op), self.launcher.dispatch
         if not self.values.is_outermost:
-            return emit(self.values, op, versions, setting, renaming, self.odd_round)
+            return emit(self.values, op, versions, setting, repeat, self.odd_round)
         self.end_step()
         if (first, setting) not in self.launched:
             own = HostValues(self.table)
-            emit(own, first, versions, setting, {}, self.odd_round)
+            emit(own, first, versions, setting, Repeat(first, {}), self.odd_round)
             self.launched[first, setting] = own.finished(), list(own.inputs)
         name, inputs = self.launched[first, setting]
         self.table.rows.append((name, [self.table.place(renamed(x, renaming)) for x in inputs]))

@@ -3,7 +3,7 @@ out the tasks."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from enum import Enum
 from functools import partial
 from typing import NamedTuple
@@ -11,14 +11,14 @@ from typing import NamedTuple
 from ircomp.backend.emit.host_state import mark_as_changing
 from ircomp.backend.emit.host_values import HostValues, Input
 from ircomp.backend.emit.indices import operand_or_true
-from ircomp.backend.emit.statements import SLOT, emit_launch
+from ircomp.backend.emit.statements import SLOT, Need, emit_launch
 from ircomp.backend.emit.steps import CONTEXT, Base, Place
 from ircomp.backend.emit.unit import Unit
 from ircomp.backend.generated import OUT_OF_MEMORY
 from ircomp.backend.llvm.code import Operand, literal
 from ircomp.ir import Leaf, Op, Value
 from ircomp.loops.dispatch import Launch
-from ircomp.loops.functions import Renaming, Version
+from ircomp.loops.functions import Renaming, Repeat, Version
 from ircomp.loops.nodes import Prepared
 from ircomp.plan.memory import byte_size
 
@@ -49,10 +49,18 @@ def allocate(values: HostValues, value: Value, room: Room) -> None:
     values.define(value, code.load("ptr", 1, record))
 
 
-def renamed(item: Input, renaming: Mapping[Value, Value] | Renaming) -> Input:
+def renamed(item: Input, renaming: Renaming) -> Input:
     if isinstance(item, Prepared):
         return Prepared(item.type, renaming.get(item.source, item.source), item.prepare)
-    return renaming.get(item, item)  # type: ignore[arg-type]
+    own: Input = renaming.get(item, item)
+    return own
+
+
+def _given(values: HostValues, item: Input, repeat: Repeat) -> Operand:
+    if isinstance(item, Leaf):
+        return values.number(repeat.own(item.expr))
+    own = renamed(item, repeat.renaming)
+    return values.operand(own) if isinstance(own, Value) else values.address(own)
 
 
 class Launcher:
@@ -60,7 +68,7 @@ class Launcher:
 
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
-        self._tasks: dict[Launch, tuple[str, list[Leaf | Value]]] = {}
+        self._tasks: dict[Launch, tuple[str, list[Need]]] = {}
 
     def dispatch(
         self,
@@ -68,7 +76,7 @@ class Launcher:
         op: Op,
         versions: Sequence[Version],
         setting: Setting,
-        renaming: Renaming,
+        repeat: Repeat,
         odd_round: Operand,
     ) -> None:
         """``odd_round`` says whether the innermost loop around it is in an odd round."""
@@ -78,19 +86,19 @@ class Launcher:
         for result, room in zip(op.results, setting.rooms):
             allocate(values, result, room)
         start = None if setting.counter is None else code.call("i64", 1, "rt.clock")
-        self._first_of(values, versions, renaming, odd_round)
+        self._first_of(values, versions, repeat, odd_round)
         if start and setting.counter is not None:
             counter = values.address(Place(Base.COUNTERS, 8 * setting.counter))
             elapsed = code.binary("sub", code.call("i64", 1, "rt.clock"), start)
             code.store(code.binary("add", code.load("i64", 1, counter), elapsed), counter)
 
     def _first_of(
-        self, values: HostValues, versions: Sequence[Version], renaming: Renaming, odd: Operand
+        self, values: HostValues, versions: Sequence[Version], repeat: Repeat, odd: Operand
     ) -> None:
         first, *others = versions
         if others:
-            holds = operand_or_true(values.emit.all_hold(first.bounds))
-            arms = (partial(self._first_of, values, x, renaming, odd) for x in ([first], others))
+            holds = operand_or_true(values.emit.all_hold(list(map(repeat.own, first.bounds))))
+            arms = (partial(self._first_of, values, x, repeat, odd) for x in ([first], others))
             return values.emit.branch(holds, *arms)
         code = values.code
         for launch in first.launches:
@@ -99,11 +107,9 @@ class Launcher:
             name, needs = self._tasks[launch]
             closure = values.closure(len(needs))
             for position, item in enumerate(needs):
-                here = renamed(renamed(item, first.values), renaming)
-                assert not isinstance(here, Place)
-                given = values.number(here.expr) if isinstance(here, Leaf) else values.operand(here)
+                given = _given(values, renamed(item, first.values), repeat)
                 code.store(given, code.offset(closure, "i8", SLOT * position))
-            counts = values.number(launch.tasks), values.number(launch.scratch.bytes)
+            counts = [values.number(repeat.own(n)) for n in (launch.tasks, launch.scratch.bytes)]
             # A recurrent layer's step then begins with the weights that the last one left in cache.
             is_matvec = any(problem.m == 1 for problem, _ in launch.matrices)
             order = odd if is_matvec else literal("i1", 0)

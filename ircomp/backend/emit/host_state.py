@@ -13,8 +13,8 @@ from ircomp.backend.emit.host_values import HostValues
 from ircomp.backend.emit.steps import CONTEXT, PARAMETERS, Base, Place
 from ircomp.backend.emit.unit import Unit
 from ircomp.backend.llvm.code import Code, Operand, held_as, i64, literal
-from ircomp.errors import Error
 from ircomp.ir import Leaf, TensorType, Type, Value
+from ircomp.loops.nodes import Failure
 from ircomp.ops.entropy import is_entropy
 
 FRESH, READY, BROKEN = range(3)
@@ -35,7 +35,7 @@ def state_layout(state: Mapping[str, Type]) -> tuple[dict[str, int], int]:
 def enter(unit: Unit, code: Code, initializer: str) -> Operand:
     """Refuse broken state, and initialize a fresh context's. Gives the value of ``CHANGING``."""
     condition = code.load("i64", 1, code.call("ptr", 1, "rt.state", CONTEXT))
-    refusal = literal("i32", unit.status(Error(_REFUSAL)))
+    refusal = literal("i32", unit.status(Failure(_REFUSAL, None)))
     code.return_if(code.binary("icmp eq", condition, BROKEN), refusal)
     is_fresh = code.binary("icmp eq", condition, FRESH)
     with code.when(is_fresh):

@@ -9,19 +9,20 @@ from typing import TypeAlias
 
 from ircomp.analysis.overwrites import storage
 from ircomp.backend.emit.expressions import Expressions
+from ircomp.backend.emit.statements import Need
 from ircomp.backend.emit.steps import CONTEXT, INPUTS, STEP_PARAMETERS, Base, Place, Table, field
 from ircomp.backend.llvm.code import Operand, held_as, i64, literal, memory_type, register_type
-from ircomp.errors import NOT_EQUAL, Error, Location, split_sizes
+from ircomp.errors import NOT_EQUAL, Location, split_sizes
 from ircomp.ir import Leaf, Op, Requirement, Size, Symbol, Value, index
 from ircomp.ir.core import symbol_of
 from ircomp.ir.limits import MAX_ELEMENTS
 from ircomp.loops.elements import Elements, clamped_index, is_implicit
-from ircomp.loops.nodes import Prepared, Store
+from ircomp.loops.nodes import Failure, Prepared, Store
 from ircomp.ops.scalar import Constant, is_wide_integer
 from ircomp.plan.blocking import Derived
 
 #: What a step is told the place of.
-Input: TypeAlias = Place | Leaf | Value
+Input: TypeAlias = Place | Need
 
 
 class HostValues:
@@ -103,8 +104,8 @@ class HostValues:
         sizes: Sequence[Operand] = (),
     ) -> None:
         """``sizes`` are for a message that ends with room for them."""
-        code, (text, ending) = self.code, split_sizes(message)
-        status = self.address(Place(Base.NUMBER, self.unit.status(Error(text, location))))
+        code, (_, ending) = self.code, split_sizes(message)
+        status = self.address(Failure.of(message, location))
         with code.when(condition):
             if sizes:
                 form = Operand("ptr", "@rt.not_equal" if ending == NOT_EQUAL else "@rt.not_at_most")

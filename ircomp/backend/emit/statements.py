@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import TypeAlias
 
 from ircomp.backend.emit.expressions import Expressions
 from ircomp.backend.emit.indices import operand_or_true
@@ -20,6 +21,8 @@ from ircomp.plan.vectors import Axis
 
 #: The bytes of an entry in a closure, and of a buffer's record.
 SLOT = 16
+#: What a task's closure can hold.
+Need: TypeAlias = Leaf | Value | nodes.Failure
 
 
 def _least_bounds(body: Sequence[Statement]) -> Iterator[tuple[Size, Size | None]]:
@@ -51,15 +54,15 @@ class _Statements:
         self.unit, self.code = unit, unit.code()
         self.values = Expressions(self.code, self._from_closure)
         #: What the function needs from its caller, in the order of the closure's entries.
-        self.needs: list[Leaf | Value] = []
+        self.needs: list[Need] = []
         self.accumulators: dict[Variable, Operand] = {}
         self.status = self.code.local("i32")
         self.code.store(literal("i32", 0), self.status)
 
-    def _from_closure(self, item: Leaf | Value) -> Operand:
+    def _from_closure(self, item: Need) -> Operand:
         place = self.code.offset(Operand("ptr", "%closure"), "i8", SLOT * len(self.needs))
         self.needs.append(item)
-        return self.code.load("i64" if isinstance(item, Leaf) else held_as(item), 1, place)
+        return self.code.load(held_as(item) if isinstance(item, Value) else "i64", 1, place)
 
     def run(self, statements: Sequence[Statement]) -> None:
         values, code = self.values, self.code
@@ -107,7 +110,8 @@ class _Statements:
         everywhere = code.binary("icmp eq", code.cast("bitcast", holds, f"i{lanes}", 1), -1)
         earlier = code.load("i32", 1, self.status)
         keep = code.binary("or", everywhere, code.binary("icmp ne", earlier, 0))
-        failure = literal("i32", self.unit.status(check.error))
+        status = values.place(check.error, 0, partial(self._from_closure, check.error))
+        failure = code.cast("trunc", status.operand, "i32")
         code.store(code.select(keep, earlier, failure), self.status)
 
     def _loop(self, loop: Loop) -> None:
@@ -220,7 +224,7 @@ class _Statements:
                 self.code.store(new, self.accumulators[variable])
 
 
-def emit_launch(launch: Launch, unit: Unit) -> tuple[str, list[Leaf | Value]]:
+def emit_launch(launch: Launch, unit: Unit) -> tuple[str, list[Need]]:
     """The name of the function that runs one task, and what its closure must hold."""
     emitter = _Statements(unit)
     emitter.values.bind(launch.task, Operand("i64", "%task"))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ircomp.analysis.overwrites import storage
-from ircomp.backend.emit.statements import SLOT
+from ircomp.backend.emit.statements import SLOT, Need
 from ircomp.backend.emit.unit import Unit
 from ircomp.backend.generated import OUT_OF_MEMORY
 from ircomp.backend.llvm.code import Code, Operand, i64, literal
@@ -23,7 +23,7 @@ from ircomp.ir import Array, Function, Leaf, Symbol, Value
 from ircomp.ir.data import Data, Held
 from ircomp.ir.derived_data import Mapped
 from ircomp.ir.types import static_shape
-from ircomp.loops.nodes import Prepared
+from ircomp.loops.nodes import Failure, Prepared
 from ircomp.ops.scalar import Constant, data_of
 from ircomp.plan.blocking import THREADS
 from ircomp.plan.memory import CALLERS_MEMORY, element_bits
@@ -91,10 +91,12 @@ class Table:
         generated.constants[self.function.name][offset] = stored_bytes(data, bits)
         return Place(Base.WEIGHTS, offset)
 
-    def place(self, item: Place | Leaf | Value) -> Place:
+    def place(self, item: Place | Need) -> Place:
         """Where a scalar or a size is, or a constant's data, or another tensor's address."""
         if isinstance(item, Place):
             return item
+        if isinstance(item, Failure):
+            return Place(Base.NUMBER, self.unit.status(item))
         if isinstance(item, Symbol) and item.axis is None:
             return self.slot(item.source)
         if isinstance(item, Symbol) and item.axis is not None and item.source in self._arguments:

@@ -9,7 +9,7 @@ from ircomp.backend.emit.matrix_kernel import STRIP_PARAMETERS, TILE_PARAMETERS
 from ircomp.backend.generated import Generated, Variant
 from ircomp.backend.llvm.code import Code
 from ircomp.errors import Error
-from ircomp.loops.nodes import TileShape
+from ircomp.loops.nodes import Failure, TileShape
 from ircomp.targets import Options
 
 
@@ -20,7 +20,7 @@ class Unit:
         self.variant = Variant(self.target)
         generated.variants.append(self.variant)
         self._names: dict[object, str] = {}
-        self._statuses: dict[object, int] = {}
+        self._statuses: dict[Failure, int] = {}
 
     def code(self) -> Code:
         return Code(self.target, self.generated.declarations)
@@ -55,9 +55,8 @@ class Unit:
             self._names[key] = self.define("strip", "void", STRIP_PARAMETERS, code)
         return self._names[key]
 
-    def status(self, error: Error) -> int:
-        key = (error.message, error.location)
-        if key not in self._statuses:
-            self.generated.errors.append(error)
-            self._statuses[key] = len(self.generated.errors)
-        return self._statuses[key]
+    def status(self, failure: Failure) -> int:
+        if failure not in self._statuses:
+            self.generated.errors.append(Error(failure.message, failure.location))
+            self._statuses[failure] = len(self.generated.errors)
+        return self._statuses[failure]
