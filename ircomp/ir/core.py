@@ -189,12 +189,14 @@ class Op:
         self.inputs = self.operands + self.captures
         self.known = {}
 
-    def reading(self, operands: tuple[Value, ...], location: Location | None) -> Op:
-        """A copy of an op that gives tensors, on operands of the same types and sizes."""
+    def reading(
+        self, operands: tuple[Value, ...], regions: tuple[Block, ...], location: Location | None
+    ) -> Op:
+        """A copy on operands of the same types and sizes, with the same regions or copies."""
         results = tuple([Value(result.type) for result in self.results])
-        regions, effect = self.regions, self.has_effect
-        new = Op(self.kind, operands, results, regions, location, self.captures, effect)
-        new.known = self.known
+        new = Op(self.kind, operands, results, regions, location, self.captures, self.has_effect)
+        if regions == self.regions:
+            new.known = self.known
         return new.owning_results()
 
     def owning_results(self) -> Op:

@@ -186,7 +186,7 @@ def polynomial(terms: dict[Monomial, int]) -> Size:
         if scale == 1 and len(monomial) == 1:
             return monomial[0].expr
     form = frozenset(terms.items())
-    factors = list(itertools.chain.from_iterable(terms))
+    factors = [*itertools.chain(*terms)]
     forms = max(factors, key=_by_age).forms
     return forms.get(form) or forms.setdefault(
         form, Expr(terms, _NO_LEAVES.union(*map(_leaves_of, factors)))

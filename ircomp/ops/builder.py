@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from ircomp.errors import Error, Location
-from ircomp.ir import Block, Kind, Op, Requirement, Size, TensorType, Type, Value, remembered
+from ircomp.ir import INDEX, Block, Kind, Op, Requirement, Size, TensorType, Type, Value, remembered
 from ircomp.ir.limits import MAX_ELEMENTS, MAX_RANK
 
 
@@ -19,7 +19,7 @@ def check_limits(type: Type) -> None:
     if len(type.shape) > MAX_RANK:
         raise Error(f"tensors may have at most {MAX_RANK} dimensions")
     static = [extent for extent in type.shape if extent and isinstance(extent, int)]
-    if min(static, default=0) < 0:
+    if static and min(static) < 0:
         raise Error(f"{type} has a negative extent")
     if math.prod(static) > MAX_ELEMENTS:
         raise Error(f"{type} is too large: tensors may have at most 2^48 elements")
@@ -37,6 +37,8 @@ def captures_of(block: Block) -> tuple[Value, ...]:
 
 
 def _captures(regions: Sequence[Block]) -> tuple[Value, ...]:
+    if len(regions) == 1:
+        return captures_of(regions[0])
     return tuple(dict.fromkeys([value for block in regions for value in captures_of(block)]))
 
 
@@ -130,9 +132,9 @@ class Builder:
 def sizes_of(values: Sequence[Value]) -> tuple[Size, ...]:
     """The sizes that a list of ``index`` operands stands for."""
     for value in values:
-        if value.is_tensor or value.element.name != "index":
+        if value.type is not INDEX:
             raise Error(f"expected an index, found {value.type}")
-    return tuple(value.size for value in values)
+    return tuple([value.size for value in values])
 
 
 def tensor_of(value: Value) -> TensorType:

@@ -46,17 +46,19 @@ class Rewriter(Builder):
     ) -> Sequence[Value]:
         """``op`` on the new operands. It is verified again only if their types are new."""
         operands = tuple(self.mapped(op.operands) if operands is None else operands)
-        regions = op.regions
+        regions, is_alike = op.regions, True
         if regions:
-            skips = not (visit_body and self.visits_bodies) and isinstance(op.kind, Generic)
+            skips = isinstance(op.kind, Generic) and not (visit_body and self.visits_bodies)
             if not (skips and self.take_over(regions[0])):
-                regions = tuple([self.region(block) for block in regions])
-        if regions == op.regions:
-            if operands == op.operands and op not in self.kept and _owns_results(op):
-                self.kept.add(op)
-                return self.append(op)
-            if _fits_as_before(op, operands):
-                return self.append(op.reading(operands, self.location))
+                is_alike = skips and tuple(self.mapped(op.captures)) == op.captures
+                regions = tuple(map((self.copier() if is_alike else self).region, regions))
+                is_alike = is_alike or regions == op.regions
+        is_same = operands == op.operands and regions == op.regions
+        if is_same and op not in self.kept and _owns_results(op):
+            self.kept.add(op)
+            return self.append(op)
+        if is_alike and _fits_as_before(op, operands):
+            return self.append(op.reading(operands, regions, self.location))
         return self.add(op.kind, operands, regions)
 
     def may_take_over(self, body: Block) -> bool:
@@ -148,7 +150,7 @@ def _owns_results(op: Op) -> bool:
 
 
 def _fits_as_before(op: Op, operands: Sequence[Value]) -> bool:
-    """Whether ``op`` gives tensors, and would give those of the same types on these operands."""
+    """Whether ``op`` would give results of the same types on these operands, and no sizes."""
     if op.kind.opaque_sizes or len(operands) != len(op.operands):
         return False
     for old, new in zip(op.operands, operands):
@@ -157,7 +159,7 @@ def _fits_as_before(op: Op, operands: Sequence[Value]) -> bool:
                 return False
             if not old.is_tensor and is_wide_integer(old.type) and old.size != new.size:
                 return False
-    return bool(op.results) and all(result.is_tensor for result in op.results)
+    return not any(map(is_wide_integer, [x.type for x in op.results if not x.is_tensor]))
 
 
 @remembered

@@ -13,6 +13,7 @@ from ircomp.ir.data import Data, Held
 from ircomp.ir.types import F32, F64, I1, INDEX, SCALAR_TYPES, Array, ScalarType, Type
 from ircomp.ops.builder import require, sizes_of
 from ircomp.ops.writer import Writer
+from ircomp.records import record
 
 
 @dataclass(frozen=True, slots=True, eq=False, init=False)
@@ -45,7 +46,7 @@ class Constant(Kind):
         return writer.constant(self.type, self.source)
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Poison(Kind):
     """A value that must not reach a result: what unspecified padding holds."""
 
@@ -66,7 +67,7 @@ def poison_data(type: ScalarType) -> Array:
     return np.asarray(6.0 if type.bits < 8 else np.nan).astype(type.dtype)
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class AffineApply(Kind):
     mnemonic = "affine.apply"
     map: AffineMap
@@ -133,6 +134,7 @@ _WIDTH_CHANGE = {
     "arith.extsi": 1, "arith.extui": 1, "arith.extf": 1,
     "arith.trunci": -1, "arith.truncf": -1, "arith.bitcast": 0,
 }  # fmt: skip
+_result_types: dict[object, ScalarType] = {}
 
 
 def real_type(type: ScalarType) -> ScalarType:
@@ -145,7 +147,7 @@ def _fits(type: Type, letter: str) -> bool:
     return type is I1 if letter == "b" else letter == "a" or type.kind == _KINDS[letter]
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Scalar(Kind):
     """One row of ``SIGNATURES``. ``to`` is a cast's result type."""
 
@@ -158,6 +160,10 @@ class Scalar(Kind):
         return self.op
 
     def result_type(self, types: Sequence[Type]) -> ScalarType:
+        form = self.op, self.to, self.predicate, *types
+        return _result_types.get(form) or _result_types.setdefault(form, self._checked_type(types))
+
+    def _checked_type(self, types: Sequence[Type]) -> ScalarType:
         letters, result = SIGNATURES[self.op].split(":")
         require(len(types) == len(letters), f"expected {len(letters)} operands")
         bound: dict[str, ScalarType] = {}

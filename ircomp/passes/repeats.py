@@ -67,7 +67,7 @@ class Rewritten:
             if not op.result.is_tensor:
                 values[op.result] = b.value(op.kind, *operands)
                 continue
-            new = op.reading(operands, b.location)
+            new = op.reading(operands, op.regions, b.location)
             if op.regions:
                 body = _unshared(b, op.regions[0], bodies, values)
                 new = replace(new, regions=(body,), captures=captures_of(body)).owning_results()
