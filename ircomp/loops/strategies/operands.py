@@ -104,7 +104,10 @@ def tiles_in_memory(
     if not isinstance(node, Load) or node.buffer.bits:
         return None
     found = packed_tiles(node, column, summed, width, instruction.k)
-    return found and replace(found, extension=extension)
+    # One call of the kernel goes from tile to tile by a fixed step.
+    if not found or index.stride_of(found.load.offset, found.tile) is None:
+        return None
+    return replace(found, extension=extension)
 
 
 def lies_in_rows(node: Node, column: Leaf, summed: Sequence[Leaf]) -> bool:
