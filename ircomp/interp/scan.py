@@ -11,6 +11,9 @@ from ircomp.ops.scan import Scan
 
 
 def run_scan(kind: Scan, element: ScalarType, terms: Array) -> Array:
+    if kind.combiner == "arith.mulf":  # A few factors may overflow where the total does not.
+        with np.errstate(all="ignore"):
+            return np.multiply.accumulate(terms, kind.axis, terms.dtype)
     totals, distance = np.array(np.moveaxis(terms, kind.axis, 0)), 1
     while distance < len(totals):
         pairs = [totals[:-distance], totals[distance:]]

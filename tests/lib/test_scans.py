@@ -32,7 +32,7 @@ def test_inclusive(shape, axis, dtype, combine, ufunc):
 def test_a_product_overflows_only_where_its_total_does(shape):
     x = np.full(shape, 1e12, np.float32)
     x[:, 3], x[:, :3] = 0, 1
-    check(lambda x: [lib.cumulative(x, 1, operator.mul)], [x], [x.cumprod(1)], interpret=False)
+    check(lambda x: [lib.cumulative(x, 1, operator.mul)], [x], [x.cumprod(1)])
 
 
 @pytest.mark.parametrize("outlier", [np.nan, np.inf, 1e30])
