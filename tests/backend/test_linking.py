@@ -178,9 +178,9 @@ class Ends(Weights):
     def __init__(self, size):
         self.size = size
 
-    def chunks(self):
-        yield 0, np.uint8([11])
-        yield self.size - 1, np.uint8([22])
+    def write(self, put):
+        put(0, np.uint8([11]))
+        put(self.size - 1, np.uint8([22]))
 
 
 def compiled(text, arch=HOST, reloc="pic"):
