@@ -116,7 +116,7 @@ def test_sigterm_leaves_no_files(tmp_path):
     script = """if True:
         import os, signal, sys, ircomp.cli
         from ircomp.backend.generated import Weights
-        Weights.chunks = lambda _: os.kill(os.getpid(), signal.SIGTERM)
+        Weights.write = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
         sys.exit(ircomp.cli.main(sys.argv[1:]))"""
     arguments = "compile", EXAMPLES / "dense.ir", "-o", out / "m.so"
     done = subprocess.run([sys.executable, "-c", script, *arguments], timeout=120)

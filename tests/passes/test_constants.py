@@ -125,7 +125,7 @@ def test_only_equal_weights_are_stored_once(tmp_path):
     nodes = [node("MatMul", f"x{n} w{n}", f"x{n + 1}") for n in range(3)]
     model = model_of(nodes, {"x0": x}, ["x3"], {"w0": a, "w1": a.copy(), "w2": almost})
     code = generated(saved(model, tmp_path))
-    assert code.constant_bytes == 2 * a.nbytes
+    assert code.constant_bytes // a.nbytes == 2  # Tiles pad each a little.
     np.testing.assert_allclose(jit(code)["main"](x), x @ a @ a @ almost, rtol=1e-3, atol=0.1)
 
 
