@@ -70,6 +70,7 @@ from ircomp.lib.tensor import (
     generate,
     scalars_of,
 )
+from ircomp.lib.transposed import transposed_convolution
 from ircomp.lib.windows import (
     Window,
     average_pool,
@@ -77,7 +78,6 @@ from ircomp.lib.windows import (
     max_pool,
     max_pool_places,
     sum_pool,
-    transposed_convolution,
 )
 
 __all__ = [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ from ircomp.analysis.bodies import accumulator_type
 from ircomp.ir import I1, I64, AffineMap, ScalarType, Size, affine, index
 from ircomp.lib.contraction import contract
 from ircomp.lib.formula import Term, loop_index, on_terms, size_term
-from ircomp.lib.movement import flip, pad, pad_axis
+from ircomp.lib.movement import pad
 from ircomp.lib.reductions import limits
 from ircomp.lib.tensor import Tensor, apply, generate
 from ircomp.ops import build
@@ -121,45 +120,6 @@ def convolution(x: Tensor, filters: Tensor, windows: Sequence[Window], groups: i
     return contract(*factors, maps, [x.shape[0], *y_shape, *counts]).reshape(
         [x.shape[0], features, *counts]
     )
-
-
-def transposed_convolution(
-    x: Tensor, filters: Tensor, windows: Sequence[Window], groups: int = 1
-) -> Tensor:
-    """``filters`` is input channels by output channels of a group by taps, and the windows' padding
-    is cropped from the result.
-
-    The outputs at each offset within a stride come from taps that are a stride apart. So this is
-    one plain convolution with that many times the channels, which are then interleaved. No zeros
-    are inserted.
-    """
-    rank, (depth, features, *_) = len(windows), filters.shape
-    require(x.rank == filters.rank == rank + 2 and groups > 0, "the filters do not fit the input")
-    require(all(w.stride > 0 and w.dilation > 0 for w in windows), "steps must be positive")
-    plain = []
-    for w in windows:  # Each axis of taps in turn becomes two at the end: taps and offsets.
-        count, moved = index.ceildiv(w.span, w.stride), filters.moveaxis(2, -1).unsqueeze(-1)
-        dilated = pad_axis(moved, -1, 0, w.dilation - 1)
-        dilated = dilated.reshape([*moved.shape[:-2], w.size * w.dilation])
-        whole = pad_axis(dilated, -1, 0, count * w.stride - w.size * w.dilation)
-        filters = flip(whole.reshape(whole.resized(-1, count, w.stride)), -2)
-        plain.append(Window(count, low=count - 1, high=count - 1))
-    filters = filters.reshape(filters.resized(0, groups, depth // groups))
-    taps, offsets = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
-    strides, sizes = [w.stride for w in windows], [w.size for w in plain]
-    filters = filters.transpose([0, *offsets, 2, 1, *taps])
-    filters = filters.reshape([groups * math.prod(strides) * features, depth // groups, *sizes])
-    y = convolution(x, filters, plain, groups)
-    batch, _, *counts = y.shape
-    order = [n for axis in range(rank) for n in (3 + rank + axis, 2 + axis)]
-    y = y.reshape([batch, groups, *strides, features, *counts]).transpose([0, 1, 2 + rank, *order])
-    y = y.reshape([batch, groups * features, *(n * stride for n, stride in zip(counts, strides))])
-    for axis, w in enumerate(windows, 2):
-        length = (x.shape[axis] - 1) * w.stride + w.span - w.low - w.high
-        missing = index.maximum(w.low + length - y.shape[axis], 0)
-        y = pad_axis(y, axis, index.maximum(-w.low, 0), missing)
-        y = y.slice(axis, index.maximum(w.low, 0), length)
-    return y
 
 
 def _pooled(
