@@ -18,6 +18,7 @@ import random
 import re
 import sys
 import time
+import traceback
 import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -29,7 +30,6 @@ from torch.testing._internal import common_methods_invocations as database
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 
-import ircomp
 from ircomp.errors import Unsupported
 
 FLOATS = ["float32", "float16", "bfloat16"]
@@ -61,8 +61,10 @@ FINITE_INPUTS = (
     r"|nn\.functional\.embedding_bag|grid_sampler_3d"
 )
 #: Eager's NaN may come from its own way to compute: a running mean of infinities, an infinite scale
-#: and shift, or a weight of zero for a masked key or for the neighbour of a copied pixel.
-SPURIOUS_NAN = r".*((batch|group|instance)_norm|(var|std)_mean|attention|interpolate|upsample).*"
+#: and shift, or a weight of zero for a masked key, a dropped element or a neighbouring pixel.
+SPURIOUS_NAN = (
+    r".*((batch|group|instance|layer)_norm|(var|std)_mean|attention|dropout|interpolate|upsample).*"
+)
 
 
 @dataclass
@@ -125,15 +127,19 @@ def all_values(samples, dtype):
     return [replace(plain[0], leaves=leaves)]
 
 
+def small_samples(op, name, inputs):
+    for given in itertools.islice(inputs("cpu", getattr(torch, name)), MOST_CANDIDATES):
+        sample = Sample(op, name, *pytree.tree_flatten(((given.input, *given.args), given.kwargs)))
+        if all(x.layout == torch.strided and x.numel() <= MOST_ELEMENTS for x in sample.tensors):
+            yield sample
+
+
 def samples_of(op, name, count, draw):
     dtype = getattr(torch, name)
     if dtype not in op.supported_dtypes("cpu"):
         return []
-    samples = []
-    for given in itertools.islice(op.reference_inputs("cpu", dtype), MOST_CANDIDATES):
-        sample = Sample(op, name, *pytree.tree_flatten(((given.input, *given.args), given.kwargs)))
-        if all(x.layout == torch.strided and x.numel() <= MOST_ELEMENTS for x in sample.tensors):
-            samples.append(sample)
+    samples = list(small_samples(op, name, op.reference_inputs))
+    samples = samples or list(small_samples(op, name, op.sample_inputs))
     if is_elementwise(op):
         samples = [s for s in samples if s.eager(s.tensors) is not None]
     extra = all_values(samples, dtype) if is_elementwise(op) else []
@@ -188,6 +194,8 @@ def is_left_open(sample, tensors, found, expected):
         return point_at_equals(tensors[0], found, expected)
     if sample.is_one_of(SPURIOUS_NAN) and not all(x.isfinite().all() for x in tensors):
         return expected.isnan()
+    if expected.is_complex():  # A complex infinity may have a NaN as a part.
+        return ~found.isfinite() & ~expected.isfinite()
     return False
 
 
@@ -263,20 +271,20 @@ def run_together(samples):
 
 
 def outcome_of(sample, error):
+    """A sample is untraced if PyTorch fails on it before it calls the backend."""
     cause = getattr(error, "inner_exception", error)
-    if sample.is_one_of("masked_select") and "Runtime assertion failed" in str(cause):
-        return "untraced", "PyTorch bounds the result by the input's size before it is broadcast"
     message = f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}"
+    if sample.is_one_of("masked_select") and "Runtime assertion failed" in message:
+        return "untraced", "PyTorch bounds the result by the input's size before it is broadcast"
     if isinstance(cause, Unsupported):
         return "refused", message
-    frames, last = [], cause.__traceback__
-    while last:
-        frames.append(last.tb_frame.f_globals.get("__name__", ""))
-        last = last.tb_next
-    is_ours = isinstance(cause, ircomp.Error) or any(
-        name.startswith(("ircomp.frontends", "ircomp.pipeline")) for name in frames
-    )
-    return "crashed" if is_ours or frames[-1].startswith("ircomp") else "untraced", message
+    modules = [
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(cause.__traceback__)
+    ]
+    if not any(name.startswith("ircomp") for name in modules):
+        return "untraced", message
+    is_pytorchs_rule = cause is not error and modules[-1].startswith("torch")
+    return "refused" if is_pytorchs_rule else "crashed", message
 
 
 def check(samples):
@@ -301,6 +309,7 @@ def check_op(op, args):
     if not re.fullmatch(UNDEFINED, op.full_name):
         for name in args.types or [*FLOATS, "int64", draw.choice(SMALL_INTEGERS)]:
             samples += samples_of(op, name, args.samples, draw)
+        samples = samples or samples_of(op, "complex64", args.samples, draw)
     torch.manual_seed(args.seed)
     results = check(samples) if samples else []
     outcomes = [outcome for outcome, _ in results]

@@ -20,6 +20,8 @@ Placement: TypeAlias = Callable[[Term], Term]
 
 #: The source of a tap that is not read.
 UNREAD = -1
+#: Up to so many taps, a sum is written out.
+_MOST_UNROLLED = 8
 #: Weights for bytes are 16-bit integers, with at most so many bits after the point.
 _MOST_FRACTION_BITS = 22
 
@@ -85,7 +87,6 @@ def taps(
     at its own index."""
     b, last, reach = x.b, size_term(x.b, x.shape[axis] - 1), filter.reach
     half = as_extent(b, size_of((stretch * reach).math("ceil").cast(INDEX))) if stretch else reach
-    is_ragged = exclude_outside or stretch is not None
 
     def tap(i: Term, n: Term) -> list[Term]:
         place = placement(i)
@@ -93,25 +94,26 @@ def taps(
         source = place.math("floor") + (n + 1 - size_term(b, half)).cast(place.type)
         share = filter.weight((source - place) / stretch if stretch else source - place)
         inside = source.cast(INDEX).clamp(0, last)
-        if not is_ragged:
+        is_inside = inside.equals(source.cast(INDEX))
+        if stretch is None:  # An excluded tap repeats the edge, which is read anyway.
+            share = is_inside.select(share, 0) if exclude_outside else share
             return [(copies.select(i, inside) if copies else inside).cast(I32), share]
-        conditions = [inside.equals(source.cast(INDEX))] if exclude_outside else []
-        if stretch:
-            centre, support = place + 0.5, stretch * reach
-            conditions += [source + 0.5 > centre - support, source + 0.5 <= centre + support]
+        centre, support = place + 0.5, stretch * reach
+        is_read = (source + 0.5 > centre - support) & (source + 0.5 <= centre + support)
+        if exclude_outside:
+            is_read &= is_inside
         if copies:
-            conditions.append(~copies | source.equals(place))
-        is_read = reduce(Term.__and__, conditions)
+            is_read &= ~copies | source.equals(place)
         return [is_read.select(inside.cast(I32), UNREAD), is_read.select(share, 0)]
 
     sources, shares = structured(
         b, [], [count, 2 * half], lambda: tap(loop_index(b, 0), loop_index(b, 1))
     )
-    if is_ragged:
+    if stretch or exclude_outside:
         shares = apply(
             lambda s, total: total.equals(0).select(s, s / total), shares, sum_of(shares, [1])
         )
-    return Taps(sources, shares, is_ragged)
+    return Taps(sources, shares, is_ragged=stretch is not None)
 
 
 def resize_weighted(x: Tensor, axis: int, taps: Taps) -> Tensor:
@@ -125,7 +127,7 @@ def resize_weighted(x: Tensor, axis: int, taps: Taps) -> Tensor:
             source.equals(UNREAD).select(value.like(0), value) if taps.is_ragged else value
         ) * share
 
-    if taps.is_ragged or not isinstance(width, int):
+    if not isinstance(width, int) or not 0 < width <= _MOST_UNROLLED:
         reads = [(table, AffineMap.select(x.rank + 1, [axis, x.rank])) for table in tables]
         return sum_of(structured(x.b, reads, [*shape, width], term)[0], [-1], keep=False)
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import fx
+from torch._C import DispatchKey
 from torch._decomp import decomposition_table
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram, exported_program
@@ -25,6 +26,7 @@ aten = torch.ops.aten
 
 #: PyTorch's kernels for these compute in f32, while their rules would round after each step.
 _ROUNDED_ONCE = {
+    aten._softmax_backward_data,
     aten.binary_cross_entropy_with_logits,
     aten.fake_quantize_per_channel_affine,
     aten.fake_quantize_per_channel_affine_cachemask,
@@ -33,6 +35,7 @@ _ROUNDED_ONCE = {
     aten.nll_loss_forward,
     aten.nll_loss2d_forward,
     aten.round,
+    aten.softshrink,
 }
 
 
@@ -56,10 +59,15 @@ def _in_f32(rule: Callable[..., Any]) -> Callable[..., Any]:
     return rounded_once
 
 
-def _wide_softshrink() -> AbstractContextManager[None]:
-    """PyTorch takes this op apart before it looks at any table."""
-    op = aten.softshrink.default
-    return traced_as(op, torch._C.DispatchKey.Autograd, _in_f32(decomposition_table[op]))
+@contextmanager
+def _early_rules(table: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """PyTorch takes some ops apart by its own rule, before it looks at any table."""
+    with ExitStack() as stack:
+        for op, rule in table.items():
+            is_ours = op in REWRITES or op.overloadpacket in _ROUNDED_ONCE
+            if is_ours and DispatchKey.Autograd in op.py_kernels:
+                stack.enter_context(traced_as(op, DispatchKey.Autograd, rule))
+        yield
 
 
 def _is_raised_here(error: Exception) -> bool:
@@ -102,9 +110,10 @@ def decomposed(program: ExportedProgram) -> ExportedProgram:
     ranges = mode.shape_env.var_to_range if mode and mode.shape_env else {}
     for size in [size for size in ranges if not size.is_Symbol]:
         del ranges[size]  # Loading a dim such as 2 * n leaves this, on which tracing then fails.
+    table = _table()
     try:
-        with warnings.catch_warnings(action="ignore"), _wide_softshrink():
-            return program.run_decompositions(_table())
+        with warnings.catch_warnings(action="ignore"), _early_rules(table):
+            return program.run_decompositions(table)
     except Exception as error:  # PyTorch has many kinds.
         if _is_raised_here(error):  # A fault of a rule is ircomp's own.
             raise
@@ -116,5 +125,5 @@ def decomposing() -> Iterator[dict[Any, Callable[..., Any]]]:
     """The table for a tracer, which would otherwise take composite ops such as linear apart."""
     composite, table = exported_program._split_decomp_table_to_cia_and_python_decomp(_table())
     kept = {op: rule for op, rule in composite.items() if reader_of(op)}
-    with exported_program._override_composite_implicit_decomp(kept), _wide_softshrink():
+    with exported_program._override_composite_implicit_decomp(kept), _early_rules(table):
         yield table

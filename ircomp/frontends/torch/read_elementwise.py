@@ -178,14 +178,17 @@ def multiply(x: Operand, y: Operand, *, node: Node) -> Tensor:
     return on_elements(node, node.type, Term.__mul__, x, y, parameters=_is_one_number(y))
 
 
-def _divisor(y: Operand, node: Node) -> Operand:
-    """An integer must not be zero."""
-    if node.type[0].kind != "int":
-        return y
-    if isinstance(y, Tensor):
-        return lib.checked_divisor(y.to(*node.type))
-    lib.check_that(~term(node.b, y, *node.type).equals(0), "an integer is divided by zero")
-    return y
+def _checking_divisor(formula: Formula, divisor: Operand) -> Formula:
+    """An integer must not be zero, if anything is divided by it."""
+    if isinstance(divisor, Tensor) and divisor.data is not None and divisor.data.all():
+        return formula
+
+    def checked(x: Term, y: Term) -> Term:
+        if y.type.kind == "int":
+            lib.check_that(~y.equals(0), "an integer is divided by zero")
+        return formula(x, y)
+
+    return checked
 
 
 @reads("div")
@@ -196,12 +199,14 @@ def divide(x: Operand, y: Operand, *, rounding_mode: str | None = None, node: No
 
     is_parameter = _is_one_number(y)
     formula = {None: Term.__truediv__, "floor": floor_divide, "trunc": truncated}[rounding_mode]
-    return on_elements(node, node.type, formula, x, _divisor(y, node), parameters=is_parameter)
+    return on_elements(
+        node, node.type, _checking_divisor(formula, y), x, y, parameters=is_parameter
+    )
 
 
 def _remainder(like_divisor: bool, x: Operand, y: Operand, *, node: Node) -> Tensor:
     formula = partial(activations.remainder, like_divisor=like_divisor)
-    return on_elements(node, node.type, formula, x, _divisor(y, node))
+    return on_elements(node, node.type, _checking_divisor(formula, y), x, y)
 
 
 READERS["floor_divide"] = lambda x, y, *, node: divide(x, y, rounding_mode="floor", node=node)

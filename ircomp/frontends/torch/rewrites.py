@@ -68,6 +68,19 @@ def _multinomial(x: Tensor, count: int, replacement: bool = False, *, generator:
     return speeds.argmax(-1) if replacement else speeds.topk(count).indices
 
 
+def _uniform(x: Tensor, low: float = 0, high: float = 1, *, generator: Any = None) -> Any:
+    return NotImplemented if generator else torch.rand_like(x) * (high - low) + low
+
+
+def _normal(mean: Any, deviation: Any = 1.0, *, generator: Any = None) -> Any:
+    """At least one of the two is a tensor."""
+    return NotImplemented if generator else torch.randn_like(mean + deviation) * deviation + mean
+
+
+def _normal_like(x: Tensor, mean: float = 0, deviation: float = 1, **options: Any) -> Any:
+    return _normal(torch.full_like(x, mean), deviation, **options)
+
+
 def _random_integers(low: int, high: int, size: Sequence[int], **options: Any) -> Tensor:
     """Each draw has 24 bits."""
     a, b, c = ((torch.rand(size, dtype=torch.float32) * 2**24).long() for _ in range(3))
@@ -124,6 +137,37 @@ def _random_relu(
     x: Tensor, noise: Tensor, low: float = 1 / 8, high: float = 1 / 3, trains: bool = False, *_: Any
 ) -> Any:
     return NotImplemented if trains else (F.leaky_relu(x, (low + high) / 2), noise.clone())
+
+
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    return (losses, losses.mean(), losses.sum())[reduction]
+
+
+def _margin_loss(
+    x: Tensor, target: Tensor, power: float = 1, margin: float = 1, weights: Tensor | None = None,
+    reduction: int = 1,
+) -> Tensor:  # fmt: skip
+    """PyTorch's own rule gives a single loss an axis, and lets a NaN count."""
+    rows, labels = torch.atleast_2d(x), target.reshape(-1, 1)
+    gaps = margin - rows.gather(1, labels) + rows
+    terms = gaps**power if weights is None else gaps**power * weights[labels]
+    counts = (gaps > 0) & (torch.arange(rows.shape[1]) != labels)
+    return _reduced(terms.where(counts, 0).mean(1).reshape(target.shape), reduction)
+
+
+def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    """A row's labels end before the first -1. PyTorch's own rule is wrong if there are none."""
+    rows, labels = torch.atleast_2d(x, target)
+    is_listed = (labels < 0).cumsum(1) == 0
+    is_label = ((labels[..., None] == torch.arange(rows.shape[1])) & is_listed[..., None]).any(1)
+    gaps = 1 - rows.gather(1, labels.where(is_listed, 0))[..., None] + rows[:, None]
+    counts = (gaps > 0) & is_listed[..., None] & ~is_label[:, None]
+    losses = gaps.where(counts, 0).sum(1).mean(1).reshape(x.shape[:-1])
+    return _reduced(losses, reduction), is_label.to(x.dtype).reshape(target.shape)
+
+
+def _softmax_gradient(outer: Tensor, y: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
+    return y * (outer - (outer * y).sum(axis, keepdim=True))
 
 
 def _multi_head_attention(
@@ -204,8 +248,17 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.hamming_window.periodic: _HAMMING,
     aten.histc.default: _histogram,
     aten.masked_select.default: _masked_select,
+    aten._softmax_backward_data.default: _softmax_gradient,
+    aten.multi_margin_loss.default: _margin_loss,
+    aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
     aten.multinomial.default: _multinomial,
+    aten.normal.Tensor_Tensor: _normal,
+    aten.normal.Tensor_float: _normal,
+    aten.normal.float_Tensor: _normal,
+    aten.normal_functional.default: _normal_like,
+    aten.uniform.default: _uniform,
     aten.randint.default: partial(_random_integers, 0),
     aten.randint.low: _random_integers,
     aten.round.decimals: _round,
+    aten.take.default: lambda x, places: x.flatten()[places.flatten()].reshape(places.shape),
 }

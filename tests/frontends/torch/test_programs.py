@@ -129,6 +129,16 @@ def test_random_numbers():
     assert sorted(distinct) == [0, 2, 3]
 
 
+def test_random_numbers_with_parameters():
+    def forward(self, x):
+        return x.clone().uniform_(2, 5), x.clone().normal_(1, 3), torch.normal(x + 4, 0.5)
+
+    x = torch.zeros(4000)
+    found = ircomp.interpret(export(model_of(forward), (x,)), seed=0)["main"](x)
+    moments = [(y.mean(), y.std()) for y in found]
+    np.testing.assert_allclose(moments, [(3.5, 0.75**0.5), (1, 3), (4, 0.5)], atol=0.15)
+
+
 def test_unsupported_ops_are_listed_with_their_lines():
     def forward(self, x):
         y = torch.linalg.matrix_exp(x)

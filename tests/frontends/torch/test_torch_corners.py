@@ -90,7 +90,7 @@ def test_bytes_viewed_as_other_types():
 
 def test_empty_tensors():
     check(
-        "x.nonzero(); x.det(); x.slogdet(); x.inverse(); F.adaptive_avg_pool2d(y, 0)",
+        "x.nonzero(); x.det(); x.slogdet(); x.inverse(); F.adaptive_avg_pool2d(y, 0); x.long() // 0",
         torch.zeros(2, 0, 0),
         torch.ones(1, 3, 3),
     )

@@ -29,6 +29,7 @@ GROUPS = {
         x @ m; x @ m[0]; torch.einsum("bcij,bcjk->bik", x, y); torch.addmm(m[0], m, m, beta=2, alpha=3)
         torch.cdist(x[0], y[0]); F.cosine_similarity(x, y); m[0].outer(m[1]); i.count_nonzero(1); m.trace()
         F.cross_entropy(m, i[0, 0, 0]); F.mse_loss(x, y); x.nansum(1); torch.tensordot(x, m, 2)
+        F.multi_margin_loss(m[0], i[0, 0, 0, 0], 2, reduction="none"); F.multilabel_margin_loss(m, i[0, 0] - 1, reduction="none")
     """,
     "movement": """
         x.permute(3, 0, 2, 1).reshape(6, -1); x[:, 1::2, -4:, None]; x[1, ..., -1]; x.flip(1, 3); x.roll(2, 3)
