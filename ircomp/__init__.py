@@ -7,7 +7,6 @@ Each function imports what it needs, so that loading a library does not load the
 from __future__ import annotations
 
 import os
-from functools import partial
 from typing import TYPE_CHECKING
 
 from ircomp.errors import Error
@@ -23,9 +22,11 @@ if TYPE_CHECKING:
     from ircomp.ir import Module
     from ircomp.runtime.signature import Program
 
-    Source: TypeAlias = Module | str | os.PathLike[str] | ModelProto | ExportedProgram
+    OneSource: TypeAlias = Module | str | os.PathLike[str] | ModelProto | ExportedProgram
+    #: Several sources are each a function of the name that they are given.
+    Source: TypeAlias = OneSource | Mapping[str, OneSource]
 
-__all__ = ["Error", "compile", "interpret", "load", "parse", "read"]
+__all__ = ["Error", "build", "compile", "interpret", "load", "parse", "read"]
 
 
 def parse(text: str) -> Module:
@@ -37,10 +38,9 @@ def parse(text: str) -> Module:
 
 def read(path: Source, dims: Mapping[str, int] | None = None) -> Module:
     """Read an ONNX or PyTorch model, or a file of MLIR text. ``dims`` fixes dims by name."""
-    from ircomp import frontends
-    from ircomp.sources import without_files
+    from ircomp.sources import read_source, without_files
 
-    return without_files(frontends.read(path, dims))
+    return without_files(read_source(path, dims))
 
 
 def compile(
@@ -52,27 +52,47 @@ def compile(
     cache: str | os.PathLike[str] | None = None,
     precision: str = "f32",
     seed: int | None = None,
+    dims: Mapping[str, int] | None = None,
 ) -> Program:
     """Compile in this process, with no files. ``threads`` defaults to the cores that the process
     may use. ``parameters`` are files of weights, or a mapping from names to arrays. ``cache``
     is a folder that keeps compiled code for later calls and other processes. ``precision`` is
     ``f32``, which is exact, or ``bf16``, ``int8`` or ``int4``, with which contractions lose. With a
     ``seed``, random ops give the same sequence in each context and after each reset."""
-    from ircomp.cache import cached, key_of
-    from ircomp.pipeline import collecting_seldom, compile_in_process
+    from ircomp.cache import compiled
+    from ircomp.pipeline import collecting_seldom, options_of
     from ircomp.sources import prepare
-    from ircomp.targets import Options, parse_target
 
-    targets = [parse_target(name) for name in ([target] if isinstance(target, str) else target)]
-    if not targets:
-        raise Error("name at least one target")
-    options = Options(targets[0], tuple(targets[1:]), precision)
+    options = options_of(target, precision)
     with collecting_seldom():
-        prepared = prepare(module, parameters, state, seed)
-        compiled = partial(compile_in_process, prepared, options, threads)
-        if cache is None:
-            return compiled()
-        return cached(cache, key_of(prepared, options), threads, compiled)
+        return compiled(prepare(module, parameters, state, seed, dims), options, threads, cache)
+
+
+def build(
+    source: Source,
+    output: str | os.PathLike[str],
+    *,
+    target: str | Sequence[str] = "host",
+    parameters: Parameters = None,
+    state: Mapping[str, str] | None = None,
+    precision: str = "f32",
+    seed: int | None = None,
+    dims: Mapping[str, int] | None = None,
+    tuning: str | os.PathLike[str] | None = None,
+) -> None:
+    """Write a shared library, or with ``.o`` an object file, and its header, as ``ircomp compile``
+    does. ``tuning`` is a file from ``ircomp tune``, and the rest is as for ``compile``."""
+    from pathlib import Path
+
+    from ircomp.backend.library import check_output
+    from ircomp.pipeline import collecting_seldom, compile_to_file, options_of
+    from ircomp.sources import paths_in, prepare, refuse_overwriting
+
+    options = options_of(target, precision, tuning)
+    refuse_overwriting(Path(output), paths_in(source), paths_in([tuning, parameters]))
+    check_output(Path(output))
+    with collecting_seldom():
+        compile_to_file(prepare(source, parameters, state, seed, dims), options, Path(output))
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Program:

@@ -1,30 +1,37 @@
 """A folder of compiled programs, keyed by the module, the options and the compiler's own source.
 
-An entry is one file: a checksum, then a pickle. It is written under another name and then renamed,
-so processes need no lock. Loading one runs its code, so the folder must be as trusted as a library.
+An entry is a checksum, then a pickle. Its large weights are in files of their own, which entries
+share and which are mapped, not read. Each file is written under another name and then renamed, so
+processes need no lock. An entry is code, so the folder must be as trusted as a library.
 """
 
 from __future__ import annotations
 
 import hashlib
+import io
 import json
+import mmap
 import os
 import pickle
 import re
 import tempfile
+import time
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import llvmlite
 import numpy as np
 
+from ircomp.backend.blocks import Block
 from ircomp.ir import Module, Type
-from ircomp.ir.data import Data
+from ircomp.ir.data import Data, text_digest
 from ircomp.ops.writer import Writer
+from ircomp.pipeline import compile_in_process
 from ircomp.runtime.library import Compiled, Image
 from ircomp.targets import Options
 
@@ -32,7 +39,9 @@ from ircomp.targets import Options
 MAX_BYTES = 4 << 30
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 #: An entry, or what a writer that was killed left of one. Other files are never deleted.
-_OWN_FILE = re.compile(r"[0-9a-f]{64}\.ircomp(\.\w+\.part)?")
+_OWN_FILE = re.compile(r"[0-9a-f]{64}\.(ircomp|weights)(\.\w+\.part)?")
+#: The time of modification that a file of weights is given, in nanoseconds. A write to it shows.
+_UNTOUCHED = 10**18
 
 
 class _HashingWriter(Writer):
@@ -62,14 +71,55 @@ def key_of(module: Module, options: Options) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def _weights_path(folder: Path, name: str) -> Path:
+    return folder / f"{text_digest(_compiler_version(), name)}.weights"
+
+
+def _is_sound(status: os.stat_result, size: int) -> bool:
+    return status.st_size == size and status.st_mtime_ns == _UNTOUCHED
+
+
+def _mark_as_used(weights: Path | int) -> None:
+    os.utime(weights, ns=(time.time_ns(), _UNTOUCHED))
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: BinaryIO, folder: Path) -> None:
+        super().__init__(file)
+        self.folder = folder
+
+    def persistent_load(self, pid: Any) -> Block:
+        name, offsets, size = pid
+        with open(_weights_path(self.folder, name), "rb") as file:
+            if not _is_sound(os.fstat(file.fileno()), size):
+                raise OSError("the weights are damaged")
+            with suppress(OSError):  # The folder may be read-only.
+                _mark_as_used(file.fileno())
+            if block := Block.named(name):
+                return block
+            memory = mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ)
+            return Block(offsets, size, memory).offered()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.blocks: dict[Block, object] = {}
+
+    def persistent_id(self, obj: Any) -> object:
+        if not isinstance(obj, Block):
+            return None
+        return self.blocks.setdefault(obj, (obj.name, obj.offsets, obj.size))
+
+
 def _load(path: Path) -> Image | None:
-    """None if the entry is missing or damaged."""
+    """None if the entry is missing or damaged, or its weights are."""
     try:
         with open(path, "rb") as file:
             if file.read(_CHECKSUM_BYTES) != hashlib.file_digest(file, "sha256").digest():
                 return None
             file.seek(_CHECKSUM_BYTES)
-            image: Image = pickle.load(file)
+            image: Image = _Unpickler(file, path.parent).load()
     except OSError:
         return None
     with suppress(OSError):  # The folder may be read-only.
@@ -77,21 +127,39 @@ def _load(path: Path) -> Image | None:
     return image
 
 
-def _store(path: Path, image: Image) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
     descriptor, partial = tempfile.mkstemp(".part", f"{path.name}.", path.parent)
     try:
-        with open(descriptor, "w+b") as file:
-            file.seek(_CHECKSUM_BYTES)
-            pickle.dump(image, file, pickle.HIGHEST_PROTOCOL)
-            file.seek(_CHECKSUM_BYTES)
-            checksum = hashlib.file_digest(file, "sha256").digest()
-            file.seek(0)
-            file.write(checksum)
-        if os.path.getsize(partial) <= MAX_BYTES:
-            os.replace(partial, path)
+        with open(descriptor, "wb") as file:
+            yield file
+        os.replace(partial, path)
     finally:
         Path(partial).unlink(missing_ok=True)
+
+
+def _store_block(path: Path, block: Block) -> None:
+    with suppress(OSError):
+        if _is_sound(path.stat(), block.size):
+            return _mark_as_used(path)
+    with _replacing(path) as file:
+        file.write(memoryview(block.memory)[: block.size])
+        file.flush()
+        os.fsync(file.fileno())  # No checksum would show what a loss of power did to it.
+        _mark_as_used(file.fileno())
+
+
+def _store(path: Path, image: Image) -> None:
+    pickler = _Pickler(entry := io.BytesIO())
+    pickler.dump(image)
+    if entry.tell() + sum(block.size for block in pickler.blocks) > MAX_BYTES:
+        return
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for block in pickler.blocks:
+        _store_block(_weights_path(path.parent, block.name), block)
+    with _replacing(path) as file:
+        file.write(hashlib.sha256(entry.getbuffer()).digest())
+        file.write(entry.getbuffer())
 
 
 def _trim(folder: Path) -> None:
@@ -99,7 +167,9 @@ def _trim(folder: Path) -> None:
     for path in folder.iterdir():
         with suppress(FileNotFoundError):  # Another process may be trimming too.
             if _OWN_FILE.fullmatch(path.name):
-                entries.append((path.stat().st_mtime_ns, path.stat().st_size, path))
+                status = path.stat()
+                used = status.st_atime_ns if path.suffix == ".weights" else status.st_mtime_ns
+                entries.append((used, status.st_size, path))
     total = 0
     for _, size, path in sorted(entries, reverse=True):
         total += size
@@ -113,14 +183,17 @@ def image_of(program: object) -> Image:
     return program._contexts.image
 
 
-def cached(
-    folder: str | os.PathLike[str], key: str, threads: int | None, compile: Callable[[], Compiled]
+def compiled(
+    module: Module, options: Options, threads: int | None, folder: str | os.PathLike[str] | None
 ) -> Compiled:
-    """The program under ``key``, or else the one that ``compile`` makes, which is then kept."""
-    path = Path(folder).expanduser() / f"{key}.ircomp"
+    """The program from the folder, if there is one and it has it. Else it is compiled and kept."""
+    if folder is None:
+        return compile_in_process(module, options, threads)
+    options = replace(options, shares_weights=True)
+    path = Path(folder).expanduser() / f"{key_of(module, options)}.ircomp"
     if image := _load(path):
         return Compiled(image, threads)
-    program = compile()
+    program = compile_in_process(module, options, threads)
     try:
         _store(path, image_of(program))
         _trim(path.parent)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -35,7 +36,8 @@ from ircomp.passes.tile_and_fuse import apply_plans
 from ircomp.passes.views import fold_views
 from ircomp.plan.cost import Machine, choose_plans
 from ircomp.runtime.library import Compiled
-from ircomp.targets import Options, Target
+from ircomp.targets import Options, Target, parse_target
+from ircomp.targets.tuning import with_tuning
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,6 +154,18 @@ def collecting_seldom() -> Iterator[None]:
     finally:
         if is_first:
             gc.set_threshold(*thresholds)
+
+
+def options_of(
+    target: str | Sequence[str], precision: str, tuning: str | os.PathLike[str] | None = None
+) -> Options:
+    """For one target or several, by name. ``tuning`` is a file from ``ircomp tune``."""
+    targets = [parse_target(name) for name in ([target] if isinstance(target, str) else target)]
+    if not targets:
+        raise Error("name at least one target")
+    if tuning is not None:
+        targets = [with_tuning(each, os.fspath(tuning)) for each in targets]
+    return Options(targets[0], tuple(targets[1:]), precision)
 
 
 def _architecture(options: Options) -> str:

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import ircomp
+import ircomp.cache
+from ircomp.backend import blocks
 
 torch = pytest.importorskip("torch")
 nn, assert_close = torch.nn, torch.testing.assert_close
@@ -22,7 +24,8 @@ def compilations(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     torch.compiler.reset()
     torch.manual_seed(0)
-    with torch.no_grad(), mock.patch("ircomp.compile", wraps=ircomp.compile) as spy:
+    spying = mock.patch("ircomp.torch_backend.runner.compiled", wraps=ircomp.cache.compiled)
+    with torch.no_grad(), spying as spy:
         yield spy
 
 
@@ -47,6 +50,19 @@ def test_new_sizes_and_threads_compile_nothing(compilations, tmp_path):
     finally:
         torch.set_num_threads(before)
     assert len(list((tmp_path / "ircomp" / "compiled").iterdir())) == 2
+
+
+def test_graphs_share_the_weights_that_have_not_changed():
+    model = nn.Sequential(nn.Linear(512, 1024), nn.Linear(1024, 512))
+    fast = compiled(model, options={"cache": None})
+    with mock.patch.object(blocks, "Block", wraps=blocks.Block) as made:
+        for step, rows in enumerate([5, 1, 7, 7]):
+            if step == 3:
+                model[1].weight[3, 4] += 1
+            x = torch.randn(rows, 512)
+            assert_close(fast(x), model(x))
+    size = model[0].weight.nbytes
+    assert [call.args[1] for call in made.call_args_list] == [2 * size, size]
 
 
 CHANGES = {

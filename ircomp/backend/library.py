@@ -5,12 +5,11 @@ from __future__ import annotations
 import ctypes
 import mmap
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-import numpy as np
-
+from ircomp.backend import blocks
 from ircomp.backend.assemble import WEIGHTS_POINTER, assemble, describe, identifier
 from ircomp.backend.batches import Batches, batches
 from ircomp.backend.generated import Generated
@@ -22,8 +21,6 @@ from ircomp.errors import Error
 from ircomp.runtime.description import Description
 from ircomp.runtime.elf import Elf
 from ircomp.runtime.library import Compiled, Image, require_host
-
-_HUGE_PAGE = 2 << 20
 
 
 def llvm_text(generated: Generated, prefix: str = "ircomp", optimized: bool = False) -> str:
@@ -91,35 +88,25 @@ def write_library(generated: Generated, output: Path, begun: Batches | None = No
 
 class _InProcess(Image):
     def __init__(
-        self, description: Description, objects: list[bytes], weights: mmap.mmap | bytes
+        self,
+        description: Description,
+        objects: list[bytes],
+        weights: mmap.mmap | bytes,
+        links: Sequence[blocks.Link] = (),
     ) -> None:
         require_host(description)
-        self.description, self._objects = description, objects
-        if isinstance(weights, bytes):
-            self._weights = _weights_memory(len(weights))
-            self._weights.write(weights)
-        else:
-            self._weights = weights
+        self.description, self._objects, self._links = description, objects, links
+        self._weights = blocks.copied(weights) if isinstance(weights, bytes) else weights
+        blocks.resolve(self._weights, links)
         self._find = LoadedCode(objects, description.arch).address
         pointer = ctypes.c_void_p.from_address(self._find(WEIGHTS_POINTER))
-        pointer.value = np.frombuffer(self._weights, np.uint8).ctypes.data
+        pointer.value = blocks.address_of(self._weights)
 
     def address(self, symbol: str) -> int:
         return self._find(symbol)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _InProcess, (self.description, self._objects, self._weights[:])
-
-
-def _weights_memory(size: int) -> mmap.mmap:
-    whole = -(-size // _HUGE_PAGE) * _HUGE_PAGE if size > _HUGE_PAGE else max(size, 1)
-    try:
-        memory = mmap.mmap(-1, whole, mmap.MAP_PRIVATE)
-    except OSError:
-        raise Error(f"out of memory for {size} bytes of constants") from None
-    with suppress(OSError):  # Not every kernel has huge pages.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+        return _InProcess, (self.description, self._objects, self._weights[:], self._links)
 
 
 def jit(generated: Generated, threads: int | None = None, begun: Batches | None = None) -> Compiled:
@@ -127,7 +114,5 @@ def jit(generated: Generated, threads: int | None = None, begun: Batches | None 
     description = describe(generated, "ircomp")
     require_host(description)
     with _compiling(generated, description, begun) as running:
-        weights = _weights_memory(generated.weights.size)
-        block = np.frombuffer(weights, np.uint8)
-        generated.weights.write(lambda offset, raw: np.copyto(block[offset:][: raw.size], raw))
-        return Compiled(_InProcess(description, list(running.objects()), weights), threads)
+        own, links = blocks.written(generated.weights), blocks.shared(generated.weights)
+        return Compiled(_InProcess(description, list(running.objects()), own, links), threads)

@@ -10,11 +10,17 @@ import numpy as np
 
 from ircomp.ir import Array, boxes
 from ircomp.ir.boxes import Box
-from ircomp.ir.data import Data, pieces, stream
+from ircomp.ir.data import Data, Held, pieces, stream
 from ircomp.plan.memory import ALIGNMENT
 
 #: Takes an offset and the bytes that belong there. Several threads call it at once.
 Put = Callable[[int, Array], None]
+#: A word of a table of steps has a place's base in so many low bits, and its offset above them.
+BASE_BITS = 3
+#: A constant of fewer bytes is not worth sharing.
+_FEWEST_SHARED_BYTES = 1 << 14
+#: Offsets from this one on count the shared constants, which lie outside the block.
+_FIRST_SHARED = 1 << 56
 
 
 def stored_bytes(data: Data, bits: int) -> int:
@@ -53,13 +59,27 @@ class Weights:
         self.size = 0
         #: By the data, and the bits that each element takes.
         self.offsets: dict[tuple[Data, int], int] = {}
+        #: The constants that are left to ``blocks.py``, each with its number.
+        self.shared: dict[tuple[Data, int], int] = {}
+        #: For each word of a table that refers to one of them: its position, and that number.
+        self.references: dict[int, int] = {}
 
-    def add(self, data: Data, bits: int) -> int:
+    def add(self, data: Data, bits: int, may_share: bool = False) -> int:
         """The offset of ``data``, whose elements take ``bits`` each and so may share bytes."""
+        if may_share and stored_bytes(data, bits) >= _FEWEST_SHARED_BYTES:
+            return _FIRST_SHARED + self.shared.setdefault((data, bits), len(self.shared))
         offset = self.offsets.setdefault((data, bits), self.size)
         if offset == self.size:
             self.size += stored_bytes(data, bits)
         return offset
+
+    def add_table(self, words: Sequence[int]) -> int:
+        """The offset of a table of steps."""
+        table = np.array(words, np.int64)
+        start, numbers = self.add(Held(table), 64), (table >> BASE_BITS) - _FIRST_SHARED
+        for place in np.flatnonzero(numbers >= 0).tolist():
+            self.references[start + 8 * place] = int(numbers[place])
+        return start
 
     def write(self, put: Put) -> None:
         """What lies between the constants is not written, and must be zero."""

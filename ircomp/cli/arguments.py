@@ -58,6 +58,12 @@ _SHARED: dict[str, dict[str, Any]] = {
         "metavar": "FILE",
         "help": "an ONNX model, a .pt2 file, MLIR text, or - for text on standard input",
     },
+    "more_files": {
+        "nargs": "*",
+        "default": [],
+        "metavar": "NAME=FILE",
+        "help": "with FILE in this form too: several sources, each a function of that name",
+    },
     "--target": {"default": "host", "metavar": "T", "help": _TARGET},
     "--parameters": _repeated("FILE", "a .safetensors or .irpa file of named weights"),
     "--function": {"metavar": "F", "help": "default: the only public function, or else main"},
@@ -85,7 +91,8 @@ _SHARED: dict[str, dict[str, Any]] = {
 
 def no_options() -> dict[str, Any]:
     """What says how a source is read, where a command does not take it."""
-    return {"parameters": [], "dim": [], "state": [], "input": [], "tuning": None, "seed": None}
+    lists: dict[str, Any] = {name: [] for name in ("parameters", "dim", "state", "input")}
+    return lists | dict.fromkeys(("tuning", "seed", "more_files"))
 
 
 class _Version(argparse.Action):
@@ -122,7 +129,9 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("file", metavar="FILE", help="ONNX, or .mlir of torch or StableHLO ops")
     output(sub, "OUT.ir", "where to write the text")
 
-    sub = command("compile", "write a shared library and its header", "file SOURCE --tuning")
+    sub = command(
+        "compile", "write a shared library and its header", "file more_files SOURCE --tuning"
+    )
     output(sub, "OUT.so", "a shared library, or with .o an object file; OUT.h is written too")
     sub.add_argument("--target", **_repeated("T", _TARGET))
     sub.add_argument("--timings", action="store_true", help="print the time that each stage took")
@@ -160,7 +169,7 @@ def parser() -> argparse.ArgumentParser:
     sub = command(
         "explain",
         "show the dispatches, layouts and memory",
-        "file --target SOURCE --tuning --function --input --json",
+        "file more_files --target SOURCE --tuning --function --input --json",
     )
     sub.add_argument("--html", type=Path, metavar="FILE", help="write a self-contained page")
 

@@ -18,17 +18,9 @@ from ircomp.analysis.signatures import signature_of
 from ircomp.dtypes import named_dtype
 from ircomp.errors import Error
 from ircomp.ir import Array, Module
-from ircomp.passes.seed import with_seed
-from ircomp.passes.state_pairs import with_state
 from ircomp.runtime.signature import NARROW_INTEGERS, Port, Signature, checked_arguments, in_order
+from ircomp.sources import is_library, read_source
 from ircomp.targets import Target, parse_target
-
-
-def is_library(path: str) -> bool:
-    if not Path(path).is_file():
-        return False
-    with open(path, "rb") as file:
-        return file.read(4) == b"\x7fELF"
 
 
 def _read(path: str, dims: Mapping[str, int]) -> Module:
@@ -41,10 +33,27 @@ def _read(path: str, dims: Mapping[str, int]) -> Module:
     return frontends.read(mlir.read_stream(sys.stdin.buffer, "<stdin>"), dims)
 
 
+def named_sources(args: Namespace) -> dict[str, str]:
+    """The file of each function, where the command line has ``NAME=FILE``."""
+    if args.more_files is None:
+        return {}
+    if not args.more_files and ("=" not in args.file or Path(args.file).exists()):
+        return {}
+    found: dict[str, str] = {}
+    for text in (args.file, *args.more_files):
+        name, _, path = text.partition("=")
+        if not name or not path:
+            args.usage_error(f"{text}: each of several sources needs a name, as in encode=a.onnx")
+        if name in found:
+            args.usage_error(f"two sources have the name {name}")
+        found[name] = path
+    return found
+
+
 def read_module(args: Namespace) -> Module:
     """What the command line names. Without ``--parameters``, named weights stay names."""
-    module = with_state(_read(args.file or "-", dict(args.dim)), dict(args.state))
-    module = with_seed(module, args.seed)
+    source = named_sources(args) or args.file or "-"
+    module = read_source(source, dict(args.dim), dict(args.state), args.seed, _read)
     return frontends.with_parameters(module, args.parameters) if args.parameters else module
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import ircomp
+from ircomp import sources
 from ircomp.cli import files, outputs
 from ircomp.cli.random_inputs import first_call
 from ircomp.cli.signals import stoppable
@@ -108,7 +109,7 @@ def _call_text(args: Namespace) -> tuple[Signature, Any]:
 
 def run(args: Namespace) -> int:
     outputs.refuse_overwriting(args, *args.output)
-    is_library = files.is_library(args.file) or args.file.endswith(".so")
+    is_library = sources.is_library(args.file) or args.file.endswith(".so")
     signature, returned = (_call_library if is_library else _call_text)(args)
     results = results_of(signature, returned)
     if signature.arguments and not args.input:

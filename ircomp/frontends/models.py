@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from ircomp.errors import Error
 from ircomp.ir import Function, Module
 from ircomp.ops.builder import require
 from ircomp.ops.control import GlobalLoad
 from ircomp.ops.writer import write_module
+
+
+class UnknownDim(Error):
+    """A dim that is to be fixed is not the model's."""
+
+    name = ""
 
 
 def _value_of(name: str, fixed: Mapping[str, int]) -> int | str:
@@ -25,7 +32,10 @@ def fix_dims(
     names = dict.fromkeys(n for shape in shapes for n in shape if isinstance(n, str))
     for name, size in fixed.items():
         listed = ", ".join(map(repr, names)) or "none"
-        require(name in names, f"the model has no dynamic dim {name!r}: it has {listed}")
+        if name not in names:
+            error = UnknownDim(f"the model has no dynamic dim {name!r}: it has {listed}")
+            error.name = name
+            raise error
         require(isinstance(size, int) and size >= 0, f"dim {name!r} cannot be {size!r}")
     return [[n if isinstance(n, int) else _value_of(n, fixed) for n in shape] for shape in shapes]
 

@@ -124,7 +124,9 @@ class Data:
 class Source(Data):
     """Elements that are stored, not computed."""
 
-    __slots__ = ()
+    __slots__ = ("origin",)
+    #: The source that this is a reshape of, if it is one.
+    origin: Source | None
 
     def place(self) -> Hashable:
         """The same for the same bytes in memory or in a file."""
@@ -142,17 +144,21 @@ class Source(Data):
         return self.reshaped([self.size]).part((range(start, stop),)).tobytes()
 
     def digest(self) -> str:
+        """Of the bytes alone, whatever the shape."""
+
         def of_piece(box: Box) -> bytes:
             return hashlib.sha256(np.ascontiguousarray(flat.part(box)).view(np.uint8).data).digest()
 
+        if self.origin:
+            return self.origin.digest()
         if "digest" not in self.facts:
             flat = Held(self.element(0)[None]) if self.is_splat else self.reshaped([self.size])
             found = in_parallel(of_piece, list(boxes.tiling(flat.shape, [PIECE // 4])))
-            self.facts["digest"] = text_digest(self.shape, self.dtype.name, *found)
+            self.facts["digest"] = text_digest(*found)
         return self.facts["digest"]  # type: ignore[no-any-return]
 
     def fingerprint(self) -> str:
-        return self.digest()
+        return text_digest(self.digest(), self.shape, self.dtype.name)
 
     def __hash__(self) -> int:
         return self.fact("hash", lambda: hash((self.shape, self.sample())))
@@ -173,15 +179,15 @@ class Held(Source):
 
     __slots__ = ()
 
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: Array, origin: Source | None = None) -> None:
         self.shape, self.dtype, self.size = array.shape, array.dtype, array.size
-        self.held, self.facts = array, {}
+        self.held, self.origin, self.facts = array, origin, {}
 
     def place(self) -> Hashable:
         return self.array().__array_interface__["data"], self.array().strides
 
     def reshaped(self, shape: Sequence[int]) -> Source:
-        return Held(self.array().reshape(shape))
+        return Held(self.array().reshape(shape), self.origin or self)
 
 
 class Computed(Data):

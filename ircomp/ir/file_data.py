@@ -86,7 +86,7 @@ class FileRange(Source):
 
     def __init__(self, file: File, start: int, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
         super().__init__(shape, dtype)
-        self.file, self.start = file, start
+        self.file, self.start, self.origin = file, start, None
 
     def compute(self, box: Box, parts: Sequence[Array]) -> Array:
         width = self.dtype.itemsize
@@ -101,9 +101,10 @@ class FileRange(Source):
         return self.file.stamp, self.start
 
     def reshaped(self, shape: Sequence[int]) -> Source:
-        if self.held is not None:
-            return Held(self.held.reshape(shape))
-        return FileRange(self.file, self.start, shape, self.dtype)
+        view = FileRange(self.file, self.start, shape, self.dtype)
+        view.origin = self.origin or self
+        view.held = None if self.held is None else self.held.reshape(shape)
+        return view
 
     def fingerprint(self) -> str:
         return text_digest(self.place(), self.shape, self.dtype.name)

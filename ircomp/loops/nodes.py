@@ -10,6 +10,7 @@ import numpy as np
 
 from ircomp.errors import Location, split_sizes
 from ircomp.ir import I1, Array, Leaf, ScalarType, Size, Type, Value, index
+from ircomp.ir.data import Data
 from ircomp.ops.scalar import Scalar
 from ircomp.plan.vectors import Axis
 from ircomp.records import record
@@ -23,7 +24,7 @@ class Prepared(Value):
 
     __slots__ = ("prepare", "source")
 
-    def __init__(self, type: Type, source: Value, prepare: Callable[[Array], Array]) -> None:
+    def __init__(self, type: Type, source: Value, prepare: Callable[[Data], Data]) -> None:
         super().__init__(type, "prepared")
         self.source, self.prepare = source, prepare
 

@@ -14,8 +14,13 @@ from ircomp.ops import build
 from ircomp.ops.builder import Builder, require
 from ircomp.ops.control import Call, GlobalLoad, GlobalStore, If
 from ircomp.ops.rewrite import TensorRewriter
+from ircomp.passes.join import main_function
 from ircomp.passes.state import PAIR_PREFIX, other_sizes
 from ircomp.runtime.signature import Signature
+
+
+def name_pattern(text: str) -> re.Pattern[str]:
+    return re.compile("(.*)".join(map(re.escape, text.split("*"))), re.DOTALL)
 
 
 def _matches(signature: Signature, patterns: Mapping[str, str]) -> dict[int, int]:
@@ -28,7 +33,7 @@ def _matches(signature: Signature, patterns: Mapping[str, str]) -> dict[int, int
     for taken, given in patterns.items():
         is_even = taken.count("*") == given.count("*")
         require(is_even, f"{taken}={given} needs as many * on each side: {names}")
-        pattern = re.compile("(.*)".join(map(re.escape, taken.split("*"))), re.DOTALL)
+        pattern = name_pattern(taken)
         found = [
             (n, match) for n, name in enumerate(arguments) if (match := pattern.fullmatch(name))
         ]
@@ -117,17 +122,19 @@ def _with_pairs(
     )
 
 
-def with_state(module: Module, patterns: Mapping[str, str] | None) -> Module:
-    """The pairs are those of the only public function, or else of ``main``."""
-    if not patterns:
-        return module
+def check_patterns(patterns: Mapping[str, str]) -> None:
     require(
         isinstance(patterns, Mapping)
         and all(isinstance(name, str) for pair in patterns.items() for name in pair),
         'state must map names of arguments to names of results, as in {"past.*": "present.*"}',
     )
-    public = [function for function in module.functions if function.public]
-    chosen = next((f for f in public if f.name == "main" or len(public) == 1), None)
+
+
+def with_state(module: Module, patterns: Mapping[str, str] | None) -> Module:
+    """The pairs are those of the only public function, or else of ``main``."""
+    if not patterns:
+        return module
+    chosen = main_function(module)
     if chosen is None:
         raise Error("state needs one public function, or one that is called main")
     calls = (op.kind for f in module.functions for op in f.body.walk() if isinstance(op.kind, Call))

@@ -48,6 +48,9 @@ NARROW = 4
 _MULTIPLIES, _LOADS, _LATENCY = 2, 1.75, 4
 #: Another width has to beat the usual one by this factor, since the model is rough.
 _MARGIN = 1.03
+#: An RHS of this size comes from beyond L2, and then a few rows take as long with any tile. So it
+#: is packed as for many rows, and one copy serves all functions.
+_STREAMED_BYTES = 2 << 20
 #: What a dynamic M and N are taken to be.
 _TYPICAL_ROWS, _TYPICAL_COLUMNS = 64, 4096
 
@@ -197,7 +200,8 @@ def choose_tiles(encoding: Encoding, target: Target) -> Tiles:
     if width is not None and width <= 1:
         return Tiles(None, why_untiled=why)
     tuned = target.choice(width, depth).vectors
-    vectors = tuned or register_vectors(instruction, height, width, target)
+    is_streamed = (width or 0) * (depth or 0) * types[rhs].bits >= 8 * _STREAMED_BYTES
+    vectors = tuned or register_vectors(instruction, None if is_streamed else height, width, target)
     sizes = {**dict.fromkeys(rows[-1:], 1), columns[-1]: vectors * instruction.lanes(target)}
     in_words = _word_depth(types[rhs].bits, _extent(encoding, roles.k[-1:]))
     sizes[roles.k[-1]] = max(instruction.k, in_words)

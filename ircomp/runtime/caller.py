@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from ircomp.dtypes import named_dtype
 from ircomp.errors import Error
-from ircomp.runtime.contexts import Contexts, Image
+from ircomp.runtime.contexts import Contexts
 from ircomp.runtime.description import MAX_INTERFACE_RANK, Export
 from ircomp.runtime.signature import NARROW_INTEGERS, checked_arguments, in_order, returned
 
 #: Stored pickles look for ``Contexts`` here.
-__all__ = ["Contexts", "Function", "Image"]
+__all__ = ["Contexts", "Function"]
 
 _TENSOR_WORDS = 1 + MAX_INTERFACE_RANK
 _CONTIGUOUS_AND_ALIGNED = 0x101

@@ -18,6 +18,8 @@ class Options:
     other_targets: tuple[Target, ...] = ()
     #: What contractions may lose. How is decided for the first target, and holds for all.
     precision: str = "f32"
+    #: For code in this process: large constants are shared with the other programs that say so.
+    shares_weights: bool = False
     #: Add up the time of each dispatch in the context's counters.
     profile: bool = False
     #: For tests: unspecified padding holds poison, as in the interpreter, rather than zeros.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import platformdirs
@@ -13,6 +15,7 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from ircomp.frontends.torch.composites import opening_composites
 from ircomp.frontends.torch.decompositions import decomposing
 from ircomp.ops.builder import require
+from ircomp.pipeline import options_of
 from ircomp.torch_backend.aliases import Aliases
 from ircomp.torch_backend.floats import core_ops_for_floats
 from ircomp.torch_backend.gradients import without_gradients, writing_in_inference_mode
@@ -31,17 +34,21 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """``options`` are in docs/pytorch.md. ``mode`` concerns Inductor only."""
-    chosen = {"cache": platformdirs.user_cache_path("ircomp") / "compiled", **(options or {})}
+    chosen: dict[str, Any] = {"cache": platformdirs.user_cache_path("ircomp") / "compiled"}
+    chosen |= options or {}
     for name in chosen:
         require(name in _OPTIONS, f"unknown option {name!r}: the options are {', '.join(_OPTIONS)}")
-    chosen["cache"] = chosen["cache"] or None
-    frozen = bool(chosen.pop("frozen", False))
+    cache = Path(chosen["cache"]) if chosen["cache"] else None
+    frozen = bool(chosen.get("frozen"))
+    compiling = options_of(chosen.get("target", "host"), chosen.get("precision", "f32"))
+    # Dynamo makes a graph for each new shape, and all of them read the same weights.
+    compiling = replace(compiling, shares_weights=True)
 
     def compiled() -> Any:
         aliases, runners = Aliases(module, examples), []
 
         def runner(graph: fx.GraphModule, _examples: Sequence[Any]) -> Runner:
-            runners.append(Runner(graph, chosen, frozen))
+            runners.append(Runner(graph, compiling, cache, frozen))
             return runners[-1]
 
         inputs = aliases.with_whole_storages(examples)

@@ -11,21 +11,23 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import fx
 
-import ircomp
-from ircomp.cache import image_of
+from ircomp.cache import compiled, image_of
 from ircomp.frontends.torch.decompositions import unwrap_effects
 from ircomp.frontends.torch.function import Interface, read_graph, traced_inputs
 from ircomp.frontends.torch.graph import draws_random_numbers, survey
 from ircomp.frontends.torch.sizes import expression
 from ircomp.frontends.torch.tensors import array_of, check_plain, tensor_of
 from ircomp.ir import Array
+from ircomp.pipeline import collecting_seldom
 from ircomp.runtime.library import Compiled, Image
+from ircomp.targets import Options
 from ircomp.torch_backend.floats import replace_reshapes
 from ircomp.torch_backend.pages import Mappings
 from ircomp.torch_backend.views import Views, memory_order
@@ -65,11 +67,13 @@ class Runner:
     #: Tells PyTorch that the inputs come as one list.
     _boxed_call = True
 
-    def __init__(self, module: fx.GraphModule, options: Mapping[str, Any], frozen: bool) -> None:
+    def __init__(
+        self, module: fx.GraphModule, options: Options, cache: Path | None, frozen: bool
+    ) -> None:
         unwrap_effects(module)
         replace_reshapes(module.graph)
         survey(module)
-        self.module, self.options, self.frozen = module, options, frozen
+        self.module, self.options, self.cache, self.frozen = module, options, cache, frozen
         self.views = Views(module.graph)
         self.seed = self._add_seed() if draws_random_numbers(module) else None
         self.traced = traced_inputs(module)
@@ -109,7 +113,7 @@ class Runner:
     def _sets_precision(self, weight: torch.Tensor) -> bool:
         """Only a product with a constant is quantized."""
         is_matrix = isinstance(weight, torch.nn.Parameter) and weight.dim() > 1
-        return is_matrix and self.options.get("precision", "f32") != "f32"
+        return is_matrix and self.options.precision != "f32"
 
     def _compiled(self, inputs: Sequence[Any], changes: Counter[int]) -> _Code:
         weights = [
@@ -130,7 +134,8 @@ class Runner:
             seed=self.seed,
         )
         module = read_graph(self.module, interface, "<model>", {})
-        program = ircomp.compile(module, threads=1, **self.options)
+        with collecting_seldom():
+            program = compiled(module, self.options, 1, self.cache)
         return _Code(image_of(program), arguments, watches, changes)
 
     def _code(self, inputs: Sequence[Any]) -> _Code:

@@ -7,22 +7,18 @@ number, how many inputs it has, and their places. Scalars pass from step to step
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
-
-import numpy as np
 
 from ircomp.analysis.overwrites import storage
 from ircomp.backend.emit.statements import SLOT, Need
 from ircomp.backend.emit.unit import Unit
 from ircomp.backend.generated import OUT_OF_MEMORY
 from ircomp.backend.llvm.code import Code, Operand, i64, literal
-from ircomp.backend.weights import stored_bytes
-from ircomp.ir import Array, Function, Leaf, Symbol, Value
-from ircomp.ir.data import Data, Held
-from ircomp.ir.derived_data import Mapped
-from ircomp.ir.types import static_shape
+from ircomp.backend.weights import BASE_BITS, stored_bytes
+from ircomp.ir import Function, Leaf, Symbol, Value
+from ircomp.ir.data import Data
 from ircomp.loops.nodes import Failure, Prepared
 from ircomp.ops.scalar import Constant, data_of
 from ircomp.plan.blocking import THREADS
@@ -32,8 +28,6 @@ from ircomp.runtime.description import MAX_INTERFACE_RANK
 CONTEXT, INPUTS = Operand("ptr", "%context"), Operand("ptr", "%inputs")
 PARAMETERS = f"{CONTEXT}, ptr %arguments, ptr %results"
 STEP_PARAMETERS = f"{CONTEXT}, {INPUTS}"
-#: An entry of the table has a place's base in so many low bits, and its offset above them.
-_BASE_BITS = 3
 
 
 class Base(IntEnum):
@@ -63,10 +57,6 @@ def field(tensors: Base, number: int, axis: int = -1) -> Place:
     return Place(tensors, 8 * (number * (1 + MAX_INTERFACE_RANK) + 1 + axis))
 
 
-def _prepared(array: Array, prepare: Callable[[Array], Array]) -> Array:
-    return prepare(array)
-
-
 class Table:
     """The steps of one function, and the places of its values."""
 
@@ -87,7 +77,7 @@ class Table:
     def weight(self, data: Data, bits: int) -> Place:
         """``data`` becomes part of the library."""
         generated = self.unit.generated
-        offset = generated.weights.add(data, bits)
+        offset = generated.weights.add(data, bits, generated.options.shares_weights)
         generated.constants[self.function.name][offset] = stored_bytes(data, bits)
         return Place(Base.WEIGHTS, offset)
 
@@ -106,10 +96,7 @@ class Table:
         if isinstance(item, Prepared):
             data = data_of(storage(item.source))
             assert data is not None
-            whole = [(data, [None] * len(data.shape))]
-            shape, dtype = static_shape(item.type), item.element.dtype
-            prepared = Mapped(_prepared, whole, shape, dtype, item.prepare)
-            return self.weight(prepared, 8 * item.element.bytes)
+            return self.weight(item.prepare(data), 8 * item.element.bytes)
         tensor = storage(item)
         if isinstance(tensor.kind, Constant):
             return self.weight(tensor.kind.source, element_bits(tensor))
@@ -139,12 +126,12 @@ class Table:
         words: list[int] = []
         for name, places in self.rows:
             words += [steps[name], len(places)]
-            words += [offset << _BASE_BITS | base for base, offset in places]
+            words += [offset << BASE_BITS | base for base, offset in places]
         weights = code.call("ptr", 1, "rt.weights")
         bases = self._bases(code, weights, frame)
         inputs = code.local("ptr", count=max((len(places) for _, places in self.rows), default=1))
         cursor = code.local("ptr")
-        start = self.unit.generated.weights.add(Held(np.array(words, np.int64)), 64)
+        start = self.unit.generated.weights.add_table(words)
         code.store(code.offset(weights, "i8", start), cursor)
 
         def next_word() -> Operand:
@@ -157,7 +144,7 @@ class Table:
             with code.loop(i64(0), next_word()) as number:
                 word = next_word()
                 base = code.offset(bases, "ptr", code.binary("and", word, len(Base) - 1))
-                offset = code.binary("lshr", word, _BASE_BITS)
+                offset = code.binary("ashr", word, BASE_BITS)
                 address = code.offset(code.load("ptr", 1, base), "i8", offset)
                 code.store(address, code.offset(inputs, "ptr", number))
             cases = " ".join(f"i64 {n}, label %step{n}" for n in steps.values())

@@ -17,16 +17,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
-import numpy as np
-
 from ircomp.analysis.access import as_int, leaves_of
 from ircomp.analysis.overwrites import storage
-from ircomp.ir import F32, I1, I32, I64, INDEX, Array, Leaf, Size, TensorType, index
+from ircomp.ir import F32, I1, I32, I64, INDEX, Leaf, Size, TensorType, index
+from ircomp.ir.data import Data
 from ircomp.ir.index import ceildiv
 from ircomp.loops import nests, nodes
 from ircomp.loops.nodes import Address, Buffer, Load, Loop, Multiply, Node, Store, Variable
 from ircomp.loops.reduction import converted
 from ircomp.loops.strategies import gemm, operands
+from ircomp.loops.strategies.filters import PackedFilters, gains, transformed_filters
 from ircomp.loops.strategies.product import Product
 from ircomp.loops.strategies.transforms import Pass, passes
 from ircomp.loops.work import STAGGER, Body, Nest, Work
@@ -39,7 +39,6 @@ from ircomp.plan.winograd import (
     ENERGY_RATIO,
     Shared,
     choose_transforms,
-    filter_matrix,
     saving,
     windows_of,
 )
@@ -118,32 +117,22 @@ class _Winograd:
         element = self.work.elements.at(source, place, inside)
         return nodes.guarded(inside, converted(element, F32), nodes.number(F32, 0))
 
-    def _prepared(self, size: Size, prepare: Callable[[Array], Array]) -> Buffer:
-        """What ``prepare`` makes of the filters, as strips by taps by channels by columns."""
+    def _prepared(self, size: Size, prepare: Callable[..., Data]) -> Buffer:
+        """What ``prepare`` makes of the filters."""
         assert self.filters.value
-        summed, width = self.product.summed, self.product.width
-        order = [1 + summed.index(x) for x in (*self.taps, *self.channels) if x in summed]
-        taps = as_int(_count(self.taps))
-
-        @np.errstate(all="ignore")  # Filters may hold infinities.
-        def from_packed(data: Array) -> Array:
-            packed = data.reshape(-1, *(as_int(leaf.count) for leaf in summed), width)
-            ordered = packed.transpose(0, *order, -1).reshape(len(packed), taps, -1, width)
-            return prepare(ordered).reshape(-1)
-
-        prepared = nodes.Prepared(TensorType((size,), F32), self.filters.value, from_packed)
-        return self.work.elements.buffer(prepared)
-
-    def _transformed_filters(self, filters: Array) -> Array:
-        """For each tile of columns and each position, a packed RHS."""
-        matrix = filter_matrix(self.transforms, [as_int(tap.count) for tap in self.taps])
-        return np.asarray(matrix @ filters.reshape(*filters.shape[:2], -1))
-
-    def _gains(self, filters: Array) -> Array:
-        """The energy of each channel's taps, by which its inputs' energy counts. So channels may
-        differ in scale, and a tap that is not finite makes every tile uneven."""
-        columns = np.einsum("stcw,stcw->csw", filters, filters).reshape(filters.shape[2], -1)
-        return np.asarray(columns[:, : as_int(self.product.column.count)].mean(1))
+        summed = self.product.summed
+        layout = PackedFilters(
+            summed=tuple(as_int(leaf.count) for leaf in summed),
+            order=tuple(summed.index(x) for x in (*self.taps, *self.channels) if x in summed),
+            taps=tuple(as_int(tap.count) for tap in self.taps),
+            width=self.product.width,
+            columns=as_int(self.product.column.count),
+            transforms=tuple(self.transforms),
+        )
+        from_packed = partial(prepare, layout=layout)
+        return self.work.elements.buffer(
+            nodes.Prepared(TensorType((size,), F32), self.filters.value, from_packed)
+        )
 
     def _position(self, at: Sequence[Size]) -> Size:
         return index.linearize(at, self.sizes)
@@ -153,7 +142,7 @@ class _Winograd:
         shared = [t.shared_inputs(as_int(x.count)) for t, x in zip(self.transforms, self.taps)]
         parts = [list(inputs) for _, inputs in shared[first.axis]]
         parts.append(sorted(set(range(len(first.line))).difference(*parts)))
-        gain = Load(F32, self._prepared(_count(self.channels), self._gains), _flat(self.channels))
+        gain = Load(F32, self._prepared(_count(self.channels), gains), _flat(self.channels))
         sums = [Variable(F32) for _ in parts]
         squares = (_sum([_multiply(first.line[n], first.line[n]) for n in part]) for part in parts)
         update = nodes.Update(
@@ -315,7 +304,7 @@ class _Winograd:
         width, rows, count = self.product.width, self.blocks.rows, self.problem.batch
         fill, table = self._transform_inputs()
         step, size = rows * width + STAGGER, self.depth * width
-        filters = self._prepared(self.strips.leaf.count * count * size, self._transformed_filters)
+        filters = self._prepared(self.strips.leaf.count * count * size, transformed_filters)
         sums = self.work.scratch.take(F32, count * step, [self.strips.leaf])
         position = Leaf("position", count)
         call = self._multiply(
