@@ -198,10 +198,8 @@ def generate(
     for variant in options.for_each_target():
         planned = run_passes(module, specific, variant, progress)
         if progress:
-            progress("lower-to-loops")
+            progress("lower-and-emit")
         decided.append(lower_module(planned, variant))
-        if progress:
-            progress("emit-llvm")
         emit_variant(decided[-1], generated, variant)
     return generated, [lowered for lowered in decided[0] if lowered.function.public]
 

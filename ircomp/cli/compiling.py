@@ -19,7 +19,7 @@ from ircomp.targets import Options
 @contextmanager
 def compiling(targets: int = 1, timed: bool = False) -> Iterator[pipeline.Progress]:
     """Progress through reading, the passes, code generation and LLVM."""
-    steps = len(pipeline.PORTABLE_PASSES) + targets * (len(pipeline.TARGET_PASSES) + 2) + 2
+    steps = len(pipeline.PORTABLE_PASSES) + targets * (len(pipeline.TARGET_PASSES) + 1) + 2
     timings = Timings()
     with progress(steps) as show, pipeline.collecting_seldom():
 

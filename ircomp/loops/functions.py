@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias
 
 from ircomp.analysis.overwrites import storage
@@ -35,7 +35,6 @@ from ircomp.ops.structured import Generic, Kernel
 from ircomp.plan.blocking import Derived
 from ircomp.plan.kernels import DOTS, FEW_COLUMNS, ONE_ROW, dots_bounds, few_columns_bound
 from ircomp.plan.memory import is_appended_in_place, is_in_place, planned_buffers, stored_bits
-from ircomp.records import record
 from ircomp.targets import Options
 
 #: What the values, symbols and failures of one dispatch stand for in another.
@@ -69,18 +68,33 @@ class Repeat(NamedTuple):
         return index.substitute(size, {x: self.renaming.get(x, x).expr for x in leaves})
 
 
-@record()
 class LoweredFunction:
-    function: Function
-    module: Module
-    buffers: dict[Value, int]
-    #: The first version whose bounds hold is run. The last is the general one.
-    dispatches: dict[Op, list[Version]]
-    repeats: dict[Op, Repeat]
+    """A dispatch is lowered when it is first asked for, so LLVM need not wait for the last."""
+
+    def __init__(self, function: Function, module: Module, lowerer: _Lowerer) -> None:
+        self.function, self.module, self._lowerer = function, module, lowerer
+        self.buffers = planned_buffers(function.body, list(module.globals))
+        self._found: dict[Op, tuple[list[Version], Repeat]] = {}
 
     @property
     def state(self) -> Mapping[str, Type]:
         return self.module.globals
+
+    def versions(self, op: Op) -> tuple[list[Version], Repeat]:
+        """The first version whose bounds hold is run. The last is the general one."""
+        if op not in self._found:
+            in_place = is_in_place(op, self.buffers) or is_appended_in_place(op, self.buffers)
+            self._found[op] = self._lowerer.versions(op, in_place)
+        return self._found[op]
+
+    @cached_property
+    def dispatches(self) -> dict[Op, list[Version]]:
+        ops = (op for op in self.function.body.walk() if isinstance(op.kind, Dispatch))
+        return {op: self.versions(op)[0] for op in ops}
+
+    @cached_property
+    def repeats(self) -> dict[Op, Repeat]:
+        return {op: self.versions(op)[1] for op in self.dispatches}
 
 
 class _Specializer(Builder):
@@ -146,7 +160,7 @@ class _Lowerer:
                 continue
             yield Version(bounds, lower_dispatch(special, False, self.options), values)
 
-    def _versions(self, op: Op, in_place: bool) -> tuple[list[Version], Repeat]:
+    def versions(self, op: Op, in_place: bool) -> tuple[list[Version], Repeat]:
         values = [*outer_values(op.regions[0]), *op.results]
         sizes = [size for value in values for size in _sizes_of(value)]
         symbols = [*sorted(index.leaves(*sizes)), *_symbols_defined_in(op.regions[0])]
@@ -164,16 +178,6 @@ class _Lowerer:
             self._lowered[key] = op, inputs, versions
         first, theirs, versions = self._lowered[key]
         return versions, Repeat(first, dict(zip(theirs, inputs)))
-
-    def function(self, function: Function, module: Module) -> LoweredFunction:
-        buffers = planned_buffers(function.body, list(module.globals))
-        lowered = LoweredFunction(function, module, buffers, {}, {})
-        for op in function.body.walk():
-            if isinstance(op.kind, Dispatch):
-                in_place = is_in_place(op, buffers) or is_appended_in_place(op, buffers)
-                found = self._versions(op, in_place)
-                lowered.dispatches[op], lowered.repeats[op] = found
-        return lowered
 
 
 def _symbols_defined_in(body: Block) -> list[Leaf]:
@@ -202,4 +206,4 @@ def _anonymous(symbols: Sequence[Leaf]) -> dict[Leaf, Size]:
 def lower_module(module: Module, options: Options) -> list[LoweredFunction]:
     """``module`` has been through all the passes."""
     lowerer = _Lowerer(options)
-    return [lowerer.function(function, module) for function in module.functions]
+    return [LoweredFunction(function, module, lowerer) for function in module.functions]

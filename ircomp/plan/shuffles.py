@@ -24,8 +24,8 @@ class Runs(NamedTuple):
 
 def runs_of(offset: Size, lane: Leaf) -> Runs | None:
     """As for a short stride, a reversal, or an element that neighbouring lanes share."""
-    lanes, first, places = as_int(lane.extent), index.substitute(offset, {lane: 0}), [0]
-    stride = index.stride_of(offset, lane)
+    lanes, stride, places = as_int(lane.extent), index.stride_of(offset, lane), [0]
+    first = index.substitute(offset, {lane: 0}) if stride is None else 0
     for n in range(1, lanes):
         place = index.substitute(offset, {lane: n}) - first if stride is None else stride * n
         if not isinstance(place, int):

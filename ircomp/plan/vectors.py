@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import field, replace
 from typing import NamedTuple
 
@@ -132,6 +132,18 @@ class Access(NamedTuple):
         return is_plain and self.stride_along(inner) == 1
 
 
+class _VectorAccess(NamedTuple):
+    """An access for all lanes of a vector, whatever loop runs inside."""
+
+    cost: float
+    is_shuffled: bool
+    is_masked: bool
+    irregular_bounds: int
+    #: Whether finding its place takes a division, and the divisors that only the run knows.
+    divides: bool
+    divisors: set[Size]
+
+
 class Windows(NamedTuple):
     """Some steps of ``row`` are summed ``together``, with the loop over ``tap`` written out."""
 
@@ -173,6 +185,9 @@ class Workload:
     arithmetic: int
     reduces: bool
     target: Target
+    #: Many orders of the loops are weighed, and they have few vector loops between them.
+    _vectors: dict[Hashable, list[_VectorAccess]] = field(default_factory=dict, init=False)
+    _flat: dict[tuple[Leaf, ...], Axis] = field(default_factory=dict, init=False)
 
     @property
     def lanes(self) -> int:
@@ -190,45 +205,63 @@ class Workload:
         in_one_set = self.lanes * math.gcd(distance, _CACHE_WAY) / _CACHE_WAY
         return max(_FAR if abs(distance) >= _CACHE_WAY else 1, min(in_one_set / 2, _MOST_CROWDED))
 
+    def _in_vectors(self, axis: Axis, lanes: int) -> list[_VectorAccess]:
+        key = (axis.leaf, axis.low, *axis.aliases.values(), lanes)
+        if key not in self._vectors:
+            lane, extent = Leaf("lane", lanes), axis.leaf.extent
+            block = Leaf("block", None if extent is None else index.ceildiv(extent, lanes))
+            origin = 0 if axis.low % lanes == 0 else Leaf("origin").expr
+            ramp = {axis.leaf: origin + block.expr * lanes + lane.expr}
+            ramp |= {leaf: index.substitute(size, ramp) for leaf, size in axis.aliases.items()}
+            self._vectors[key] = [self._in_vector(x, ramp, block, lane) for x in self.accesses]
+        return self._vectors[key]
+
+    def _in_vector(
+        self, access: Access, ramp: dict[Leaf, Size], block: Leaf, lane: Leaf
+    ) -> _VectorAccess:
+        offset = index.substitute(access.offset, ramp)
+        stride = index.stride_of(offset, lane) if access.through_data.isdisjoint(ramp) else None
+        guard = [index.substitute(bound, ramp) for bound in access.guard]
+        from_words = access.element.bytes < 4 and stride in (2, 4, 8, 16) and not access.is_store
+        is_shuffled = stride not in (0, 1) and not access.is_store and not from_words
+        if stride in (0, 1):
+            cost = 1.0 if stride else _BROADCAST
+        elif from_words:
+            cost = _FROM_WORDS
+        elif is_shuffled and not access.through_data and (runs := runs_of(offset, lane)):
+            cost = _RUN * len(runs.starts)
+        else:
+            cost = self.lanes * (_LANE_STORE if access.is_store else 1)
+            cost *= _IRREGULAR if stride is None else self._crowding(stride, access.element)
+        return _VectorAccess(
+            cost,
+            is_shuffled,
+            is_masked=any(lane in index.leaves(bound // lane.count) for bound in guard),
+            irregular_bounds=sum(index.stride_of(bound, lane) is None for bound in guard),
+            divides=len(ramp) > 1 and index.stride_of(offset, block) is None,
+            divisors=_divisions_by_symbols(lane, offset, *guard),
+        )
+
     def access_cost(self, axis: Axis, lanes: int, inner: Axis | None = None) -> float:
         """Instructions for the accesses of one hardware vector along ``axis``, in one step of the
         ``inner`` loop if there is one."""
-        lane, extent = Leaf("lane", lanes), axis.leaf.extent
-        block = Leaf("block", None if extent is None else index.ceildiv(extent, lanes))
-        origin = 0 if axis.low % lanes == 0 else Leaf("origin").expr
-        ramp = {axis.leaf: origin + block.expr * lanes + lane.expr}
-        ramp |= {leaf: index.substitute(size, ramp) for leaf, size in axis.aliases.items()}
-        total, divides = 0.0, False
-        by_symbols, by_symbols_inside = set[Size](), set[Size]()
-        for access in self.accesses:
-            offset = index.substitute(access.offset, ramp)
-            stride = index.stride_of(offset, lane) if access.through_data.isdisjoint(ramp) else None
-            guard = [index.substitute(bound, ramp) for bound in access.guard]
-            is_shuffled = stride not in (0, 1) and not access.is_store
-            if stride in (0, 1):
-                cost = 1.0 if stride else _BROADCAST
-            elif not access.is_store and access.element.bytes < 4 and stride in (2, 4, 8, 16):
-                cost = _FROM_WORDS
-            elif is_shuffled and inner and access.is_transposable(inner):
-                cost = _TRANSPOSED
-            elif is_shuffled and not access.through_data and (runs := runs_of(offset, lane)):
-                cost = _RUN * len(runs.starts)
-            else:
-                cost = self.lanes * (_LANE_STORE if access.is_store else 1)
-                cost *= _IRREGULAR if stride is None else self._crowding(stride, access.element)
-            if inner and not access.is_store and access.stride_along(inner) == 0:
-                cost /= min(inner.typical_span, _INNER_STEPS)
-            if lane in index.leaves(*(bound // lanes for bound in guard)):
-                irregular = sum(index.stride_of(bound, lane) is None for bound in guard)
-                cost = cost * _MASKED + irregular * _LANE_COMPARISON
-            total += access.times * cost
-            divides |= bool(axis.aliases) and index.stride_of(offset, block) is None
-            by_symbols |= _divisions_by_symbols(lane, offset, *guard)
+        vectors, total, inner_divisors = self._in_vectors(axis, lanes), 0.0, set[Size]()
+        for access, vector in zip(self.accesses, vectors):
+            cost = vector.cost
             if inner:
+                if vector.is_shuffled and access.is_transposable(inner):
+                    cost = _TRANSPOSED
+                if not access.is_store and access.stride_along(inner) == 0:
+                    cost /= min(inner.typical_span, _INNER_STEPS)
                 moved = index.substitute(access.offset, inner.aliases)
-                by_symbols_inside |= _divisions_by_symbols(inner.leaf, moved)
-        count = self.lanes * len(by_symbols) + len(by_symbols_inside)
-        return total + (_DIVISIONS if divides else 0) + _DIVISION_BY_SYMBOL * count
+                inner_divisors |= _divisions_by_symbols(inner.leaf, moved)
+            if vector.is_masked:
+                cost = cost * _MASKED + vector.irregular_bounds * _LANE_COMPARISON
+            total += access.times * cost
+        if any(vector.divides for vector in vectors):
+            total += _DIVISIONS
+        divisors = {divisor for vector in vectors for divisor in vector.divisors}
+        return total + _DIVISION_BY_SYMBOL * (self.lanes * len(divisors) + len(inner_divisors))
 
     def cost(self, axis: Axis, inner: Axis | None = None) -> float:
         """Instructions for one step of ``axis``, if it is the vector loop."""
@@ -268,7 +301,9 @@ class Workload:
         orders = [[*axes[:n], *axes[n + 1 :], axes[n]] for n in reversed(range(len(axes)))]
         for n in reversed(range(len(axes) - 1)):
             if all(axis.is_whole and not axis.aliases for axis in axes[n:]):
-                orders.append([*axes[:n], flattened([axis.leaf for axis in axes[n:]])])
+                if (leaves := tuple(axis.leaf for axis in axes[n:])) not in self._flat:
+                    self._flat[leaves] = flattened(leaves)
+                orders.append([*axes[:n], self._flat[leaves]])
         options = [(self.cost(order[-1], inner), order) for order in orders]
         return min(options, key=lambda option: option[0], default=(float(self.instructions), []))
 

@@ -220,7 +220,7 @@ class _Host:
             if any(is_wide_integer(v.type) and symbol_of(v.size, v) for v in inner.results):
                 self.values.scalar_op(inner)
             self.check_sizes(inner)
-        versions, repeat = self.lowered.dispatches[op], self.lowered.repeats[op]
+        versions, repeat = self.lowered.versions(op)
         first, renaming = repeat
         setting, emit = self.setting(op), self.launcher.dispatch
         if not self.values.is_outermost:
