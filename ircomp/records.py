@@ -26,7 +26,7 @@ def record(*, eq: bool = True) -> Callable[[type[T]], type[T]]:
 
     def define(plain: type[T]) -> type[T]:
         plain.__doc__ = plain.__doc__ or plain.__name__  # Or else dataclass works out a signature.
-        made: Any = dataclass(plain, slots=True, eq=False, repr=False)  # type: ignore[call-overload]
+        made: Any = dataclass(slots=True, eq=False, repr=False)(plain)
         if "__repr__" not in vars(made):
             made.__repr__ = _text
         if eq:

@@ -72,7 +72,7 @@ def grid_sample(x: Tensor, grid: Tensor, how: Sampling) -> Tensor:
             exists: Term = reduce(Term.__and__, exist)
             if how.filter is None:
                 return exists.select(value, 0)
-            share = reduce(Term.__mul__, shares).cast(wide)
+            share: Term = reduce(Term.__mul__, shares).cast(wide)
             if how.keeps_nan:
                 return exists.select(value.cast(wide), 0) * share
             return exists.select(value.cast(wide) * share, 0)

@@ -32,7 +32,7 @@ class _Printer:
         if isinstance(value, nodes.Prepared):
             return f"prepared({self.value(value.source)})"
         value = self.values.get(value, value)
-        return self.writer.value(self.renaming.get(value, value))
+        return self.writer.value(self.renaming.get(value) or value)
 
     def fresh(self, key: object, stem: str) -> str:
         self.names[key] = f"{stem}_{self.counts[stem]}" if self.counts[stem] else stem

@@ -172,6 +172,11 @@ PRINTED = "12345 7 30 35 524321 3 1 11 22 0 r-- r--"
 UNWOUND = " 111"
 
 
+@pytest.fixture(autouse=True)
+def sparse_files(monkeypatch):
+    monkeypatch.setattr(os, "posix_fallocate", lambda *_: None)
+
+
 class Ends(Weights):
     """Only its first and last bytes are written, so the file takes no room."""
 

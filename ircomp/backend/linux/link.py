@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -89,6 +90,8 @@ def _write_weights(weights: Weights, file: BinaryIO, start: int) -> None:
         if written < raw.size:
             put(offset + written, raw[written:])
 
+    with suppress(OSError):  # It only saves time, and not every file system can.
+        os.posix_fallocate(file.fileno(), start, weights.size)
     weights.write(put)
 
 
