@@ -1,6 +1,6 @@
 """Generate text with a cached decoder: ircomp beside llama.cpp and ONNX Runtime, in one run.
 
-    python bench/decode.py export HuggingFaceTB/SmolLM2-135M-Instruct FOLDER
+    python bench/decode.py export HuggingFaceTB/SmolLM2-135M-Instruct FOLDER [--layers N]
     python bench/decode.py race FOLDER [--precision f32|int8|int4] [--threads N] [--only NAME,...]
     python bench/decode.py memory FOLDER [--tokens 2048] [--threads N]
     python bench/decode.py leaks [--steps 10000] [--threads N]
@@ -54,13 +54,14 @@ class Engine:
     file: Path
 
 
-def export(repository: str, out: Path) -> None:
+def export(repository: str, out: Path, layers: int | None) -> None:
     from pydoc_data.topics import topics
 
     import torch
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(repository, dtype="float32")
+    depth = {"num_hidden_layers": layers} if layers else {}
+    model = transformers.AutoModelForCausalLM.from_pretrained(repository, dtype="float32", **depth)
     model.eval().requires_grad_(False)
     prose = " ".join(topics["execmodel"].split())
     tokens = transformers.AutoTokenizer.from_pretrained(repository)(prose).input_ids
@@ -105,7 +106,7 @@ def export(repository: str, out: Path) -> None:
         output_names=["logits", *(f"present.{name}" for name in names)],
         dynamic_shapes=(*({1: dim} for dim in INPUTS.values()), [{2: "past_length"}] * len(past)),
     )  # fmt: skip
-    if model.config.model_type == "llama":
+    if model.config.model_type == "llama" and not layers:
         subprocess.run(
             [
                 sys.executable,
@@ -361,6 +362,7 @@ def main() -> int:
         commands.add_parser, ("export", "race", "memory", "leaks")
     )
     exporter.add_argument("repository")
+    exporter.add_argument("--layers", type=int, help="only the first so many, to time compiles")
     for command in (exporter, racer, weigher):
         command.add_argument("folder", type=Path)
     for command in (racer, weigher, leaker):
@@ -372,7 +374,7 @@ def main() -> int:
     leaker.add_argument("--steps", type=int, default=10000)
     args = parser.parse_args()
     if args.command == "export":
-        export(args.repository, args.folder)
+        export(args.repository, args.folder, args.layers)
         return 0
     row = {"race": race, "memory": memory, "leaks": leaks}[args.command](args)
     print(json.dumps(row))
