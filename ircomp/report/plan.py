@@ -178,8 +178,9 @@ def _entry_text(entry: Entry) -> str:
     lines = _compared_lines(entry) if entry.reason else _given_lines(entry)
     if len(ops) > _SHOWN_OPS:
         lines.append(f"{len(ops) - _SHOWN_OPS} more ops are repeated no more; --json lists them.")
-    if index.leaves(*(extent for op in ops for extent in tiling.extents_of(op))):
-        lines.append(f"Each ? is taken to be {access.TYPICAL_SIZE}.")
+    if dynamic := index.leaves(*(extent for op in ops for extent in tiling.extents_of(op))):
+        typical = sorted({access.estimate(leaf.expr) for leaf in dynamic})
+        lines.append(f"Each ? is taken to be {' or '.join(map(str, typical))}.")
     if not all(candidate.figures.exact for candidate in entry.candidates):
         lines.append("Some tiles are too many and too irregular to count, and were sampled.")
     count = counted(len(ops), "op")
