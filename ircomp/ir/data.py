@@ -107,8 +107,15 @@ class Data:
     def everywhere(
         self, fact: Hashable, holds: Callable[[Array], object], whole_axes: Sequence[int] = ()
     ) -> bool:
-        """Whether something holds of each piece."""
-        return self.fact(fact, lambda: all(holds(self.part(x)) for x in pieces(self, whole_axes)))
+        """Whether something holds of each piece. A corner is tried first, as it may settle that."""
+
+        def find() -> bool:
+            corner = boxes.whole([min(extent, _SAMPLE) for extent in self.shape])
+            if 16 * boxes.count(corner) < self.size and not holds(self.part(corner)):
+                return False
+            return all(holds(self.part(box)) for box in pieces(self, whole_axes))
+
+        return self.fact(fact, find)
 
     def bounds(self) -> tuple[int, int]:
         """No integer among the elements is outside these."""
