@@ -159,3 +159,15 @@ def test_modules_and_programs_outlive_their_files(change, tmp_path):
     programs += [pickle.loads(pickle.dumps(program)) for program in programs]
     for program in (*programs, ircomp.compile(module)):
         np.testing.assert_allclose(program["main"](x), x @ w, atol=1e-4)
+
+
+def test_a_large_model_that_once_had_external_data(tmp_path):
+    model, x = linear(w := normal(1100, 1000))
+    (tensor,) = model.graph.initializer
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    tensor.external_data.add(key="offset", value="8")
+    (path := tmp_path / "m.onnx").write_bytes(contents := model.SerializeToString())
+    np.testing.assert_allclose(ircomp.interpret(path)["main"](x), x @ w, atol=1e-3)
+    path.write_bytes(contents[:-1000])
+    with pytest.raises(ircomp.Error, match="truncated or damaged"):
+        ircomp.read(path)

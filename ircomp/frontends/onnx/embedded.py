@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from onnx import GraphProto, ModelProto, TensorProto
 
-#: The key of external data that is in the model's file. The usual keys say where.
+#: This entry of a tensor's external data has the offset and the length of its raw data.
 EMBEDDED = "ircomp.embedded"
 #: Smaller fields stay in the model.
 _FEWEST_BYTES = 1 << 15
@@ -38,9 +38,8 @@ def _varint(number: int) -> bytes:
 
 
 def _reference(offset: int, length: int) -> bytes:
-    tensor = TensorProto(data_location=TensorProto.EXTERNAL)
-    for key, value in {EMBEDDED: "", "offset": offset, "length": length}.items():
-        tensor.external_data.add(key=key, value=str(value))
+    tensor = TensorProto()
+    tensor.external_data.add(key=EMBEDDED, value=f"{offset} {length}")
     return bytes(tensor.SerializeToString())
 
 

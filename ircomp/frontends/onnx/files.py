@@ -79,7 +79,7 @@ class ModelFiles:
     """A model's file and those of its external data, each as it was when first read."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._name, self._own = path, File(path)
+        self._name, self.own = path, File(path)
         self._external: dict[PurePosixPath, File] = {}
 
     def model(self) -> ModelProto:
@@ -96,10 +96,8 @@ class ModelFiles:
         except DecodeError:
             raise Error(f"{path} is truncated or damaged, or it is not an ONNX model") from None
 
-    def holding(self, tensor: TensorProto) -> File:
-        if EMBEDDED in _external_fields(tensor):
-            return self._own
-        if (location := _location(tensor)) not in self._external:
+    def external(self, location: PurePosixPath) -> File:
+        if location not in self._external:
             path = _external_path(location, Path(self._name))
             require(os.path.isfile(path), f"its external data is missing: there is no file {path}")
             file = File(path)
@@ -130,8 +128,7 @@ def _stored_tensors(message: Message) -> Iterator[TensorProto]:
 def external_files(model_path: str | os.PathLike[str]) -> list[Path]:
     """The files that a model names as its external data. Links are not resolved."""
     tensors = _stored_tensors(ModelFiles(model_path).model())
-    external = (x for x in tensors if x.data_location == TensorProto.EXTERNAL)
-    locations = {_location(x) for x in external if EMBEDDED not in _external_fields(x)}
+    locations = {_location(x) for x in tensors if x.data_location == TensorProto.EXTERNAL}
     return [Path(model_path).parent / location for location in sorted(locations)]
 
 
@@ -159,14 +156,12 @@ def _in_memory(tensor: TensorProto, element: ScalarType) -> Data:
     return Held(data.view(element.dtype))
 
 
-def _external(tensor: TensorProto, element: ScalarType, files: ModelFiles | None) -> Data:
-    if files is None:
-        location = _location(tensor)
-        raise Error(f"its external data in {location} is not loaded: give the model's path")
+def _in_file(
+    tensor: TensorProto, element: ScalarType, file: File, offset: int, length: int | None
+) -> Data:
     count, bits = math.prod(tensor.dims), 8 if element is I1 else element.bits
-    file, fields, size = files.holding(tensor), _external_fields(tensor), -(-count * bits // 8)
-    offset, what = int(fields.get("offset", 0)), "data" if EMBEDDED in fields else "external data"
-    require(int(fields.get("length", size)) == size, f"its {what} must take {size} bytes")
+    size, what = -(-count * bits // 8), "external data" if tensor.data_location else "data"
+    require(length in (None, size), f"its {what} must take {size} bytes")
     require(0 <= offset <= file.size - size, f"{file.name} is truncated")
     if element.bits >= 8:
         return file.tensor(offset, tensor.dims, element.dtype)
@@ -181,8 +176,16 @@ def _external(tensor: TensorProto, element: ScalarType, files: ModelFiles | None
 def _dense(tensor: TensorProto, files: ModelFiles | None) -> Data:
     element, _ = element_type(tensor.data_type)
     require(min(tensor.dims, default=0) >= 0, "it has a negative extent")
+    fields = _external_fields(tensor)
     if tensor.data_location == TensorProto.EXTERNAL:
-        return _external(tensor, element, files)
+        location = _location(tensor)
+        if files is None:
+            raise Error(f"its external data in {location} is not loaded: give the model's path")
+        offset, length = int(fields.get("offset", 0)), fields.get("length")
+        file = files.external(location)
+        return _in_file(tensor, element, file, offset, None if length is None else int(length))
+    if files and EMBEDDED in fields:
+        return _in_file(tensor, element, files.own, *map(int, fields[EMBEDDED].split()))
     return _in_memory(tensor, element)
 
 
