@@ -55,6 +55,8 @@ def test_functions_from_two_files_hold_each_weight_once():
     assert program.signatures["many"].arguments[0].shape == (40, 512)
     np.testing.assert_allclose(program["many"](ROWS), ROWS @ W, atol=1e-3)
     np.testing.assert_allclose(program["one"](ROWS[:1]), ROWS[:1] @ W, atol=1e-3)
+    printed = output("opt", "b.onnx", "--until", "set-encoding")
+    assert "any_rows = true" in str(ircomp.parse(printed))
     explained = json.loads(output("explain", *sources, "--json"))
     assert [x["constant_bytes"] for x in (explained, *explained["functions"])] == [W.nbytes] * 3
 

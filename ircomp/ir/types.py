@@ -88,6 +88,8 @@ class Encoding:
     growing: int | None = None
     #: Whether the factors are integers with a scale for each group, which is the last loop of K.
     scaled: bool = False
+    #: Whether the layouts must be the same for any number of rows.
+    any_rows: bool = False
 
     @property
     def tensor_map(self) -> AffineMap:

@@ -139,6 +139,8 @@ class Writer:
             fields.append(f"growing_loop = {encoding.growing}")
         if encoding.scaled:
             fields.append("scaled = true")
+        if encoding.any_rows:
+            fields.append("any_rows = true")
         return self._alias("encoding", f"#iree_encoding.encoding<{', '.join(fields)}>")
 
     def type(self, type: Type) -> str:

@@ -9,16 +9,16 @@ from ircomp.analysis import access
 from ircomp.analysis.bodies import is_map, is_matrix_product, is_reduction, uses_position
 from ircomp.analysis.ranges import Ranges
 from ircomp.analysis.reuse import is_repeatable
-from ircomp.analysis.uses import users_in
+from ircomp.analysis.uses import constant_values, users_in
 from ircomp.analysis.views import as_map
-from ircomp.ir import AffineMap, Block, Encoding, Module, Op, Value
+from ircomp.ir import AffineMap, Block, Encoding, Function, Module, Op, Value
 from ircomp.ops import build
 from ircomp.ops.encoding import AnyEncodingChange, SetEncoding, UnsetEncoding
 from ircomp.ops.movement import AnyReshape, Pad, reindex
 from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.structured import generic_of
 from ircomp.ops.tensor import Empty
-from ircomp.plan.kernels import encoding_of
+from ircomp.plan.kernels import encoding_of, serves_any_rows
 from ircomp.plan.layouts import fits
 
 
@@ -27,10 +27,16 @@ class _Marker(TensorRewriter):
         super().__init__()
         self.ranges = Ranges()
 
+    def function(self, function: Function) -> Function:
+        self.constants = constant_values(function.body)
+        return super().function(function)
+
     def visit(self, op: Op) -> Sequence[Value]:
         if not is_matrix_product(op) or any(value.tensor.encoding for value in op.operands):
             return self.copy(op)
         encoding = encoding_of(op, 0, self.ranges)
+        if any(x in self.constants and serves_any_rows(encoding, x) for x in op.operands[:2]):
+            encoding = replace(encoding, any_rows=True)
         operands = [
             self.value(SetEncoding(replace(encoding, operand=number)), self[value])
             for number, value in enumerate(op.operands)

@@ -13,6 +13,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from ircomp.analysis.access import volume
 from ircomp.analysis.bodies import as_contraction
 from ircomp.analysis.quantized import scaled_factors
 from ircomp.analysis.ranges import Range, Ranges
@@ -48,8 +49,7 @@ NARROW = 4
 _MULTIPLIES, _LOADS, _LATENCY = 2, 1.75, 4
 #: Another width has to beat the usual one by this factor, since the model is rough.
 _MARGIN = 1.03
-#: An RHS of this size comes from beyond L2, and then a few rows take as long with any tile. So it
-#: is packed as for many rows, and one copy serves all functions.
+#: Weights of this size come from beyond L2.
 _STREAMED_BYTES = 2 << 20
 #: What a dynamic M and N are taken to be.
 _TYPICAL_ROWS, _TYPICAL_COLUMNS = 64, 4096
@@ -117,6 +117,16 @@ def encoding_of(op: Op, operand: int, ranges: Ranges) -> Encoding:
         if given and replace(encoding, operand=number, growing=given.growing) == given:
             return replace(encoding, growing=given.growing)
     return encoding
+
+
+def serves_any_rows(encoding: Encoding, weights: Value) -> bool:
+    """Whether a constant factor is packed as for many rows, so that all functions share one copy.
+
+    A single row then waits for memory as long as with its own, wider tile. Where the kernel widens
+    the weights it does not: with bf16 on AVX2 it took 1.5 times as long.
+    """
+    is_direct = encoding.element_types in ((F32, F32, F32), (I8, I8, I32))
+    return is_direct and volume(weights.shape) * weights.element.bytes >= _STREAMED_BYTES
 
 
 def _encoding_of_state(value: Value) -> Encoding | None:
@@ -200,8 +210,8 @@ def choose_tiles(encoding: Encoding, target: Target) -> Tiles:
     if width is not None and width <= 1:
         return Tiles(None, why_untiled=why)
     tuned = target.choice(width, depth).vectors
-    is_streamed = (width or 0) * (depth or 0) * types[rhs].bits >= 8 * _STREAMED_BYTES
-    vectors = tuned or register_vectors(instruction, None if is_streamed else height, width, target)
+    tiled_rows = None if encoding.any_rows else height
+    vectors = tuned or register_vectors(instruction, tiled_rows, width, target)
     sizes = {**dict.fromkeys(rows[-1:], 1), columns[-1]: vectors * instruction.lanes(target)}
     in_words = _word_depth(types[rhs].bits, _extent(encoding, roles.k[-1:]))
     sizes[roles.k[-1]] = max(instruction.k, in_words)

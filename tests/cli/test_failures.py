@@ -54,8 +54,8 @@ def test_bad_json_in_a_tuning_file_is_located(tmp_path):
 
 @pytest.mark.parametrize("engine", [ircomp.compile, ircomp.interpret])
 def test_what_is_no_program_is_named(engine):
-    with pytest.raises(ircomp.Error, match="not a dict"):
-        engine({})
+    with pytest.raises(ircomp.Error, match="not a list"):
+        engine([])
 
 
 @pytest.mark.parametrize("engine", [ircomp.compile, ircomp.interpret])

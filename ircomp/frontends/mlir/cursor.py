@@ -489,5 +489,5 @@ def _read_encoding(c: Cursor) -> Encoding | None:
     growing = c.field(fields, "growing_loop", int, None)
     growing = growing if growing in range(maps[0].dims) else None
     sizes = sizes if usable else None
-    scaled = c.field(fields, "scaled", bool, False)
-    return Encoding(operand, types, maps, bcast, sizes, rounding, signs, small, growing, scaled)
+    flags = [c.field(fields, name, bool, False) for name in ("scaled", "any_rows")]
+    return Encoding(operand, types, maps, bcast, sizes, rounding, signs, small, growing, *flags)
