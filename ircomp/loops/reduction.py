@@ -18,7 +18,7 @@ from ircomp.ops.movement import Index
 from ircomp.ops.structured import generic_of
 from ircomp.plan.blocking import THREADS, balanced, derived
 from ircomp.plan.schedule import summing_only
-from ircomp.plan.vectors import LONGEST_SUM, ROWS_AT_ONCE, ROWS_TOGETHER, Axis, Windows
+from ircomp.plan.vectors import LONGEST_SUM, Axis, Windows
 from ircomp.targets import Target
 
 #: The extents of short windows, and of the words that hold narrow weights.
@@ -118,12 +118,13 @@ def _row_by_row(
 ) -> Nest:
     """Stream a few rows at a time past a strip of totals in scratch memory."""
     *outer, columns = axes
+    at_once = work.target.costs.reductions.rows_at_once
     in_l1 = work.target.l1_bytes // 2 // term.type.bytes
     width = balanced(columns.high, in_l1, columns.lanes, THREADS.expr)
     strip = Leaf("strip", derived(index.ceildiv(columns.high, width)))
-    group = Leaf("group", index.ceildiv(row.count, ROWS_AT_ONCE))
+    group = Leaf("group", index.ceildiv(row.count, at_once))
     columns = columns.part(strip.expr * width, width)
-    rows = Axis.over(row).part(group.expr * ROWS_AT_ONCE, ROWS_AT_ONCE)
+    rows = Axis.over(row).part(group.expr * at_once, at_once)
     totals = work.scratch.take(term.type, width, [columns.leaf])
     part, place = Variable(term.type), columns.leaf.expr - columns.low
     identity, held = identity_of(name, term.type), Load(term.type, totals, place)
@@ -169,7 +170,8 @@ def in_lanes(
         return Reduce(variables, identities, inner, axes[-1].lanes, [name] * len(variables))
 
     work = nests.workload([update(totals, terms.values())], target)
-    vector = work.vectorized(order[-1], chains=4 if len(totals) == 1 else 2)
+    chains = target.costs.loops.chains
+    vector = work.vectorized(order[-1], chains if len(totals) == 1 else chains // 2)
     if totals[0].type.bits < 8:  # The first lanes of such a vector have no address of their own.
         vector = replace(vector, tail_lanes=0)
     if name != "arith.addf" or index.at_most(vector.high, LONGEST_SUM):
@@ -252,10 +254,11 @@ def lower_reduction(work: Work) -> Nest:
     if not axes or not one_term.shares_a_load(axes[-1], summed[-1]) or not can_move(axes[-1]):
         return Nest(axes, [in_lanes(name, {total: term}, order, target), *epilogue])
     *outer, row = axes
-    group = Leaf("group", index.ceildiv(row.high, ROWS_TOGETHER))
-    first, last = group.expr * ROWS_TOGETHER, row.high - 1
-    rows = [index.minimum(first + n, last) for n in range(ROWS_TOGETHER)]  # The last one repeats.
+    together = target.costs.reductions.rows_together
+    group = Leaf("group", index.ceildiv(row.high, together))
+    first, last = group.expr * together, row.high - 1
+    rows = [index.minimum(first + n, last) for n in range(together)]  # The last one repeats.
     terms = {Variable(total.type): term_at({row.leaf: at}) for at in rows}
     ends = [Loop(Axis(row.leaf, at, at + 1), done(variable)) for at, variable in zip(rows, terms)]
-    groups = Axis(group, row.low // ROWS_TOGETHER, group.count)
+    groups = Axis(group, row.low // together, group.count)
     return Nest([*outer, groups], [in_lanes(name, terms, order, target), *ends])

@@ -15,9 +15,6 @@ from ircomp.ops.scan import Scan
 from ircomp.plan.blocking import THREADS, balanced, derived
 from ircomp.plan.vectors import Axis, flattened
 
-#: How many steps are taken at once while that many are left, on single elements and on vectors.
-_SCALAR_STEPS, _VECTOR_STEPS = (16, 4, 1), (4, 1)
-
 
 def lower_scan(work: Work) -> Nest:
     stage, kind, type = work.stage, work.stage.op.kind, work.stage.op.result.element
@@ -56,7 +53,8 @@ def lower_scan(work: Work) -> Nest:
 
     body = [Loop(columns, [Store(totals, place, identity_of(kind.combiner, type))])]
     done: Size = 0
-    for count in _VECTOR_STEPS if columns.lanes > 1 else _SCALAR_STEPS:
+    costs = target.costs.reductions
+    for count in costs.vector_scan_steps if columns.lanes > 1 else costs.scalar_scan_steps:
         group = Leaf("group", (row.count - done) // count)
         body.append(Loop(Axis.over(group), [steps(done + group.expr * count, count)]))
         done = row.count // count * count

@@ -130,7 +130,7 @@ class _Lowerer(Rewriter):
         return self._constant(as_bf16(self.constants[value]), BF16, value.name)
 
     def _channels(self, value: Value, axes: list[int]) -> Channels:
-        data, in_pairs = self.constants[value], self.plan.saturates
+        data, in_pairs = self.constants[value], self.plan.in_small_pairs(value)
         return self.channels.setdefault((data, in_pairs, *axes), Channels(data, axes, in_pairs))
 
     def _table(self, table: Value) -> tuple[Value, ...]:

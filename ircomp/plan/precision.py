@@ -12,10 +12,10 @@ from ircomp.analysis.access import volume
 from ircomp.analysis.bodies import as_contraction, has_windows, is_matrix_product
 from ircomp.analysis.quantized import grouped_factor
 from ircomp.analysis.ranges import Ranges
+from ircomp.analysis.state import values_that_meet_state
 from ircomp.analysis.uses import constant_values
 from ircomp.analysis.views import as_map, stack_of, views
 from ircomp.ir import BF16, F32, I8, I16, I32, AffineMap, Function, Op, ScalarType, Value
-from ircomp.ops.control import GlobalStore
 from ircomp.ops.movement import Piece
 from ircomp.ops.scalar import Constant
 from ircomp.ops.structured import Generic, LoopIndex, generic_of, loop_extents
@@ -27,9 +27,6 @@ from ircomp.targets.instructions import Instruction, select_instruction
 
 #: The weights along K that share a scale, where they have 4 bits or the activations are grouped.
 GROUP = 32
-#: With a smaller N or K, or fewer channels in a convolution, converting costs more than it saves.
-_FEWEST_COLUMNS, _SHORTEST_SUM, _FEWEST_CHANNELS = 32, 32, 16
-_FEWEST_ROUNDED_CHANNELS = 3
 #: A longer sum of products of bytes could overflow 32 bits.
 _LONGEST_SUM = 1 << 16
 #: A table that is a smaller part of all weights, such as one of positions, is left as it is.
@@ -129,10 +126,10 @@ class PrecisionPlan:
     def __init__(self, function: Function, options: Options) -> None:
         self.precision, self.target = options.precision, options.target
         self.constants, ops = constant_values(function.body), list(function.body.walk())
-        #: Such a model feeds on its own errors, and waits for its weights more than it computes.
-        self.has_state = any(
-            isinstance(x.kind, GlobalStore) and x.operands[0].is_tensor for x in ops
-        )
+        self.limits = self.target.costs.conversions
+        #: Errors in these pass into later calls, or are added to those of earlier calls. A step
+        #: has few rows and waits for its weights, so finer activations cost it little.
+        self.stateful = values_that_meet_state(function.body)
         sizes = Counter(
             {op.result: volume(op.result.shape) for op in ops if isinstance(op.kind, Constant)}
         )
@@ -144,15 +141,18 @@ class PrecisionPlan:
             if table.element.kind == "float"
             and narrowest <= table.element.bits <= 32
             and sizes[table] >= least
-            and volume(table.shape[1:]) >= _SHORTEST_SUM
+            and volume(table.shape[1:]) >= self.limits.shortest_sum
         }
         most = _LARGEST_FINE_TABLE * sizes.total() if self.precision == "int8" else 0
         self.fine_tables = {table for table in self.tables if sizes[table] <= most}
         targets = (each.target for each in options.for_each_target())
         chosen = (select_instruction(t, (I8, I8, I32), (True, False), small=True) for t in targets)
-        #: Whether weights must suit an instruction that saturates.
-        self.saturates = not self.has_state and any(x and x.saturates for x in chosen)
+        self._saturates = any(x and x.saturates for x in chosen)
         self.schemes = {op: s for op in ops if is_matrix_product(op) and (s := self._scheme(op))}
+
+    def in_small_pairs(self, weights: Value) -> bool:
+        """Whether a constant's levels give up 0.4 bits to suit an instruction that saturates."""
+        return self._saturates and weights not in self.stateful
 
     def _instruction(self, *types: ScalarType) -> Instruction | None:
         """The target's best, if it does more than one product in each lane."""
@@ -177,11 +177,13 @@ class PrecisionPlan:
         columns = roles.n if not weights or weights.operand else roles.m
         depth, width = (volume([extents[n] for n in loops]) for loops in (roles.k, columns))
         channels = volume([extents[roles.k[-1]]])
-        fewest = _FEWEST_ROUNDED_CHANNELS if self.precision == "bf16" else _FEWEST_CHANNELS
-        if width < _FEWEST_COLUMNS or depth < _SHORTEST_SUM or channels < fewest:
+        if width < self.limits.fewest_columns or depth < self.limits.shortest_sum:
             return None
         if self.precision == "bf16":
-            return self._rounded(op, weights)
+            is_wide = channels >= self.limits.fewest_rounded_channels
+            return self._rounded(op, weights) if is_wide else None
+        if channels < self.limits.fewest_channels:
+            return None
         if (
             not weights
             or depth > _LONGEST_SUM
@@ -195,7 +197,7 @@ class PrecisionPlan:
         is_table = weights.value in self.tables
         if self.precision == "int4" and not is_table:
             return Scheme(Activations.GROUPS, weights, 4)
-        if not self.has_state:
+        if op.result not in self.stateful:
             return Scheme(Activations.BYTES, weights, 8)
         has_words = self._instruction(I16, I8, I32)
         return Scheme(Activations.WORDS if has_words else Activations.GROUPS, weights, 8)
@@ -205,7 +207,8 @@ class PrecisionPlan:
         if any(value.element is not F32 for value in op.operands):
             return None
         if not weights:  # Rounding a cache anew for each token would cost more than it saves.
-            return Scheme(Activations.ROUNDED) if instruction and not self.has_state else None
+            pays = instruction and op.result not in self.stateful
+            return Scheme(Activations.ROUNDED) if pays else None
         if has_windows(op) and self._winograd_is_faster(op, instruction):
             return None
         return Scheme(Activations.ROUNDED if instruction else Activations.EXACT, weights, 16)

@@ -1,6 +1,6 @@
 """The order of a nest's loops, which of them is the vector loop, and how threads share them.
 
-Costs are in instructions. They rank choices, and come from reading the code that each one gives.
+Choices are ranked by their instructions, at the prices in the target's cost record.
 """
 
 from __future__ import annotations
@@ -17,41 +17,12 @@ from ircomp.plan.blocking import THREADS, derived, evaluate, steps_per_task
 from ircomp.plan.shuffles import TRANSPOSED_STEPS, runs_of
 from ircomp.records import record
 from ircomp.targets import Target
+from ircomp.targets.costs import Costs
 
-#: Accesses whose lanes are not contiguous: a store costs more for each lane than a load, and an
-#: offset that is not a stride doubles that. A mask triples the cost.
-_LANE_STORE, _IRREGULAR, _MASKED = 1.5, 2, 3
-#: Testing a bound whose lanes do not follow from the first, as in a flattened loop.
-_LANE_COMPARISON = 3
-#: Addresses that are a multiple of so many bytes apart share a set of the nearest cache. Lanes in
-#: one set multiply the cost by up to the second number, and lanes in different pages by the third.
-_CACHE_WAY, _MOST_CROWDED, _FAR = 4096, 4, 1.2
-#: A load that all lanes share, and one that takes narrow elements out of words.
-_BROADCAST, _FROM_WORDS = 0.25, 2
-#: Loading a run and shuffling it into place, and a vector's share of a transposed tile.
-_RUN, _TRANSPOSED = 2, 7
-#: A loop goes inside the vector loop if that wins by this factor, so many steps at a time.
-_INNER_MARGIN, _INNER_STEPS = 1.2, 64
-#: Taking the variable of a flattened loop apart again, and combining the lanes of a reduction.
-_DIVISIONS, _COMBINING_LANES = 8, 8
-#: A divisor that only the run knows takes a real division, one lane at a time.
-_DIVISION_BY_SYMBOL = 12
-#: Entering a vector loop costs this part of one step. A loop with fewer steps stays scalar.
-_LOOP_START, _FEWEST_LANES = 0.5, 4
-#: A body with arithmetic between these waits on its own results unless it runs several vectors.
-_SHORT_BODY, _LONG_BODY = 10, 80
-#: Outer loops are merged until there are so many steps for threads to share.
-_ENOUGH_STEPS = 16
 #: Longer sums are added up in pieces, which keeps their rounding errors small.
 LONGEST_SUM = 4096
-#: The rows that stream past a strip of totals at once, and those that share each load of a vector.
-ROWS_AT_ONCE, ROWS_TOGETHER = 8, 4
-#: How many neighbouring windows may be summed at once, and the most taps of one of their rows.
-_WINDOWS_TOGETHER, _MOST_TAPS = (8, 7, 6, 5, 4), 32
-#: Sharing their loads makes up for a vector loop that costs so many times the best one's.
-_SHARING_GAIN = 1.5
-#: Up to so many such groups of rows, a plain loop is used instead.
-_FEW_GROUPS = 4
+#: The loop over a row of a window is written out, up to so many taps.
+_MOST_TAPS = 32
 
 
 @record()
@@ -194,16 +165,22 @@ class Workload:
         return self.target.vector_bytes // 4
 
     @property
+    def costs(self) -> Costs:
+        return self.target.costs
+
+    @property
     def instructions(self) -> int:
         return max(1, self.arithmetic + sum(access.times for access in self.accesses))
 
     def _crowding(self, stride: Size, element: ScalarType) -> float:
         """How much dearer a strided access is because its lanes fall into few sets of the cache."""
         distance = stride * element.bytes
+        way_bytes = self.costs.memory.way_bytes
+        paging = self.costs.access.far if abs(estimate(distance)) >= way_bytes else 1
         if not isinstance(distance, int):
-            return _FAR if abs(estimate(distance)) >= _CACHE_WAY else 1
-        in_one_set = self.lanes * math.gcd(distance, _CACHE_WAY) / _CACHE_WAY
-        return max(_FAR if abs(distance) >= _CACHE_WAY else 1, min(in_one_set / 2, _MOST_CROWDED))
+            return paging
+        in_one_set = self.lanes * math.gcd(distance, way_bytes) / way_bytes
+        return max(paging, min(in_one_set / 2, self.costs.access.most_crowded))
 
     def _in_vectors(self, axis: Axis, lanes: int) -> list[_VectorAccess]:
         key = (axis.leaf, axis.low, *axis.aliases.values(), lanes)
@@ -219,20 +196,21 @@ class Workload:
     def _in_vector(
         self, access: Access, ramp: dict[Leaf, Size], block: Leaf, lane: Leaf
     ) -> _VectorAccess:
+        prices = self.costs.access
         offset = index.substitute(access.offset, ramp)
         stride = index.stride_of(offset, lane) if access.through_data.isdisjoint(ramp) else None
         guard = [index.substitute(bound, ramp) for bound in access.guard]
         from_words = access.element.bytes < 4 and stride in (2, 4, 8, 16) and not access.is_store
         is_shuffled = stride not in (0, 1) and not access.is_store and not from_words
         if stride in (0, 1):
-            cost = 1.0 if stride else _BROADCAST
+            cost = 1.0 if stride else prices.broadcast
         elif from_words:
-            cost = _FROM_WORDS
+            cost = prices.from_words
         elif is_shuffled and not access.through_data and (runs := runs_of(offset, lane)):
-            cost = _RUN * len(runs.starts)
+            cost = prices.run * len(runs.starts)
         else:
-            cost = self.lanes * (_LANE_STORE if access.is_store else 1)
-            cost *= _IRREGULAR if stride is None else self._crowding(stride, access.element)
+            cost = self.lanes * (prices.lane_store if access.is_store else 1)
+            cost *= prices.irregular if stride is None else self._crowding(stride, access.element)
         return _VectorAccess(
             cost,
             is_shuffled,
@@ -245,28 +223,32 @@ class Workload:
     def access_cost(self, axis: Axis, lanes: int, inner: Axis | None = None) -> float:
         """Instructions for the accesses of one hardware vector along ``axis``, in one step of the
         ``inner`` loop if there is one."""
-        vectors, total, inner_divisors = self._in_vectors(axis, lanes), 0.0, set[Size]()
+        prices = self.costs.access
+        vectors = self._in_vectors(axis, lanes)
+        total = 0.0
+        inner_divisors: set[Size] = set()
         for access, vector in zip(self.accesses, vectors):
             cost = vector.cost
             if inner:
                 if vector.is_shuffled and access.is_transposable(inner):
-                    cost = _TRANSPOSED
+                    cost = prices.transposed
                 if not access.is_store and access.stride_along(inner) == 0:
-                    cost /= min(inner.typical_span, _INNER_STEPS)
+                    cost /= min(inner.typical_span, self.costs.loops.inner_steps)
                 moved = index.substitute(access.offset, inner.aliases)
                 inner_divisors |= _divisions_by_symbols(inner.leaf, moved)
             if vector.is_masked:
-                cost = cost * _MASKED + vector.irregular_bounds * _LANE_COMPARISON
+                cost = cost * prices.masked + vector.irregular_bounds * prices.lane_comparison
             total += access.times * cost
         if any(vector.divides for vector in vectors):
-            total += _DIVISIONS
+            total += prices.delinearizing
         divisors = {divisor for vector in vectors for divisor in vector.divisors}
-        return total + _DIVISION_BY_SYMBOL * (self.lanes * len(divisors) + len(inner_divisors))
+        divisions = self.lanes * len(divisors) + len(inner_divisors)
+        return total + prices.division_by_symbol * divisions
 
     def cost(self, axis: Axis, inner: Axis | None = None) -> float:
         """Instructions for one step of ``axis``, if it is the vector loop."""
         extent = axis.typical_span
-        vectors = math.ceil(extent / self.lanes) + _LOOP_START
+        vectors = math.ceil(extent / self.lanes) + self.costs.loops.vector_start
         return (self.access_cost(axis, self.lanes, inner) + self.arithmetic) * vectors / extent
 
     def vectorized(self, axis: Axis, chains: int) -> Axis:
@@ -274,9 +256,11 @@ class Workload:
         extent, lanes = axis.leaf.extent, self.lanes
         if isinstance(extent, int) and extent < lanes:
             power_of_two = 1 << (extent - 1).bit_length()
-            return replace(axis, lanes=1 if extent < _FEWEST_LANES else power_of_two)
+            return replace(
+                axis, lanes=1 if extent < self.costs.loops.fewest_lanes else power_of_two
+            )
         base = self.access_cost(axis, lanes)
-        gathers = base > _MASKED * sum(access.times for access in self.accesses)
+        gathers = base > self.costs.access.masked * sum(access.times for access in self.accesses)
         for width in (lanes * chains, lanes * chains // 2):
             fits = not any(isinstance(n, int) and n < width for n in (axis.span, extent))
             if width > lanes and fits and not gathers and self.access_cost(axis, width) <= base:
@@ -332,20 +316,27 @@ class Workload:
         across = (access for access in self.accesses if access.stride_along(vector) not in (0, 1))
         if any(access.is_transposable(inner) for access in across):
             inner = replace(inner, unroll=TRANSPOSED_STEPS)
-        if inner.is_whole and not index.at_most(inner.high, 2 * _INNER_STEPS):
-            outer.append(piece := Axis.over(Leaf("piece", index.ceildiv(inner.high, _INNER_STEPS))))
-            inner = inner.part(piece.leaf.expr * _INNER_STEPS, _INNER_STEPS)
+        steps = self.costs.loops.inner_steps
+        if inner.is_whole and not index.at_most(inner.high, 2 * steps):
+            piece = Leaf("piece", index.ceildiv(inner.high, steps))
+            outer.append(Axis.over(piece))
+            inner = inner.part(piece.expr * steps, steps)
         return [*outer, self.vectorized(vector, 1 if inner.unroll > 1 else 2), inner]
 
     def arranged(self, axes: Sequence[Axis]) -> list[Axis]:
         """Independent loops in a good order. The vector loop is the last, or the last but one."""
         axes = self._by_strides(axes)
         cost, order = self.best(axes)
-        if found := self._around_a_loop(axes, order, cost / _INNER_MARGIN):
+        if found := self._around_a_loop(axes, order, cost / self.costs.loops.inner_margin):
             return found
-        waits = self.reduces or _SHORT_BODY < self.arithmetic < _LONG_BODY
-        chains = 4 if waits else 2 if self.arithmetic < _LONG_BODY else 1
-        return [*order[:-1], *(self.vectorized(axis, chains) for axis in order[-1:])]
+        return [*order[:-1], *(self.vectorized(axis, self._chains()) for axis in order[-1:])]
+
+    def _chains(self) -> int:
+        """How many vectors run at once, so that none waits on its own results."""
+        loops = self.costs.loops
+        if self.reduces or loops.short_body < self.arithmetic < loops.long_body:
+            return loops.chains
+        return loops.chains // 2 if self.arithmetic < loops.long_body else 1
 
     # Reductions, where this is the workload of one term
 
@@ -356,12 +347,13 @@ class Workload:
         each lane should compute a ``whole`` result instead."""
         along, order = self.best(list(map(Axis.over, summed)))
         count = max(1, volume([leaf.count for leaf in summed]))
-        shared = along * count + epilogue.instructions + _COMBINING_LANES
+        shared = along * count + epilogue.instructions + self.costs.loops.combining_lanes
         return order if shared < whole.best(axes)[0] else []
 
     def strides_far(self, row: Leaf, columns: Axis) -> bool:
         """Whether going down a vector's columns would touch a page for every cache line."""
-        if any(index.at_most(n, _FEW_GROUPS * ROWS_AT_ONCE) for n in (row.count, columns.high)):
+        few = self.costs.reductions.few_groups * self.costs.reductions.rows_at_once
+        if any(index.at_most(n, few) for n in (row.count, columns.high)):
             return False
         offsets = [index.substitute(access.offset, columns.aliases) for access in self.accesses]
         return columns.is_whole and any(
@@ -374,26 +366,28 @@ class Workload:
         """Whether all rows read one vector, as in a matrix-vector product."""
         loads = (index.leaves(a.offset, *a.guard) | a.through_data for a in self.accesses)
         shared = any(summed in used and row.leaf not in used for used in loads)
-        is_long = not index.at_most(row.span, _FEW_GROUPS * ROWS_TOGETHER)
-        return shared and is_long and row.low % ROWS_TOGETHER == 0 and not row.aliases
+        together = self.costs.reductions.rows_together
+        is_long = not index.at_most(row.span, self.costs.reductions.few_groups * together)
+        return shared and is_long and row.low % together == 0 and not row.aliases
 
     def overlapping(self, axes: Sequence[Axis], summed: Sequence[Leaf]) -> Windows | None:
         """If neighbouring results read overlapping windows: how to sum several at once, so that
         they share their loads. This is the workload of a whole result."""
         if len(axes) < 2 or not all(axis.is_whole and not axis.aliases for axis in axes):
             return None
+        prices = self.costs.reductions
         axes = self._by_strides(axes)
         columns = min(reversed(axes), key=self.cost)
         offsets = [access.offset for access in self.accesses if not access.through_data]
         for row, tap in itertools.product(reversed(axes), reversed(summed)):
             extent = row.typical_span
-            counts = [n for n in _WINDOWS_TOGETHER if n <= extent]
+            counts = [n for n in prices.windows_together if n <= extent]
             if row is columns or not counts or not _overlap(offsets, row.leaf, tap):
                 continue
-            if self.cost(columns) > _SHARING_GAIN * self.best(axes)[0]:
+            if self.cost(columns) > prices.sharing_gain * self.best(axes)[0]:
                 return None
-            # A step that is left over costs about as much as three others.
-            count = min(counts, key=lambda n: extent // n * (n + 3) + extent % n * 3)
+            lone = prices.lone_window
+            count = min(counts, key=lambda n: extent // n * (n + lone) + extent % n * lone)
             outer = [axis for axis in axes if axis is not row and axis is not columns]
             return Windows(outer, row, self.vectorized(columns, chains=1), tap, count)
         return None
@@ -403,7 +397,8 @@ class Workload:
         loops, as for a norm over each channel of a convolution's result."""
         along, _ = self.best(list(map(Axis.over, own)))
         costs = {leaf: self.cost(Axis.over(leaf)) for leaf in shared}
-        return min((x for x in shared if 2 * costs[x] < along), key=costs.__getitem__, default=None)
+        cheaper = (x for x in shared if self.costs.loops.shared_loop_margin * costs[x] < along)
+        return min(cheaper, key=costs.__getitem__, default=None)
 
     # Threads
 
@@ -414,11 +409,12 @@ class Workload:
         count = 1
         while count < len(axes) and all(a.lanes == 1 and not a.aliases for a in axes[: count + 1]):
             steps = index.product(axis.high for axis in axes[:count])
-            if isinstance(steps, int) and steps >= _ENOUGH_STEPS:
+            if isinstance(steps, int) and steps >= self.costs.tasks.enough_steps:
                 break
             count += 1
         outer = flattened([axis.leaf for axis in axes[:count]]) if count > 1 else axes[0]
-        inner = index.product(a.high if a.is_whole else _INNER_STEPS for a in axes[count:])
+        part = self.costs.loops.inner_steps
+        inner = index.product(a.high if a.is_whole else part for a in axes[count:])
         lanes = max(axis.lanes for axis in axes)
         work = self.instructions if lanes > 1 else max(1, self.instructions // self.lanes)
         chunk = steps_per_task(outer.high, inner * work // lanes + 1, outer.lanes, self.target)

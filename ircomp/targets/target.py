@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
 from ircomp.errors import Error
+from ircomp.targets.costs import USUAL_COSTS, Costs
 from ircomp.targets.features import aarch64_features
 
 # Features have LLVM's names.
@@ -69,6 +70,7 @@ class Target:
     tuning: tuple[tuple[str, Choice], ...] = ()
     #: Vector instructions below which a task is not worth handing to another thread.
     smallest_task: int = 12_000
+    costs: Costs = field(default=USUAL_COSTS, hash=False, repr=False)
 
     def choice(self, columns: object, depth: object) -> Choice:
         choices = dict(self.tuning)

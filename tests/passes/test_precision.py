@@ -10,6 +10,8 @@ from other_cpus import Unavailable, run_somewhere
 
 import ircomp
 from ircomp import pipeline
+from ircomp.analysis.bodies import is_matrix_product
+from ircomp.analysis.state import values_that_meet_state
 from ircomp.report.explain import report
 from ircomp.sources import prepare
 from ircomp.targets import Options, host_target, parse_target
@@ -212,6 +214,50 @@ def test_a_model_with_state_keeps_more_of_its_activations(target, mnemonic):
     except Unavailable as reason:
         pytest.skip(str(reason))
     assert error(found, by_reference(model, inputs)[0]) < 0.015
+
+
+#: Ways in which the product ``y`` of ``x`` and ``w`` may have to do with the state.
+STATE_USES = {
+    "apart": ([node("Add", "past past", "present"), node("MatMul", "x w", "y")], False),
+    "shares an input": ([node("Add", "past x", "present"), node("MatMul", "x w", "y")], False),
+    "reads it": ([node("Add", "past x", "present"), node("MatMul", "present w", "y")], True),
+    "goes into it": ([node("MatMul", "x w", "y"), node("Add", "past y", "present")], True),
+    "meets it later": (
+        [node("Add", "past x", "present"), node("MatMul", "x w", "q"), node("Mul", "q past", "y")],
+        True,
+    ),
+}
+
+
+@pytest.mark.parametrize(("nodes", "meets_state"), STATE_USES.values(), ids=STATE_USES)
+def test_only_a_product_that_meets_state_keeps_more_bits(nodes, meets_state):
+    inputs = {"x": normal(3, 64), "past": np.zeros((3, 64), np.float32)}
+    model = model_of(nodes, inputs, ["y", "present"], {"w": normal(64, 64)})
+    _, explained = compiled(model, "int8", "x86-64-v3", {"past": "present"})
+    assert instructions(explained) == ["pmaddwd" if meets_state else "vpmaddubsw"]
+
+
+def test_state_is_followed_through_a_loop_and_from_a_product_that_is_only_stored():
+    square = "tensor<4x4xf32>"
+    product = f": {square}, {square}) outs(%x : {square}) -> {square}"
+    (function,) = ircomp.parse(f"""
+    util.global private mutable @cache : {square}
+    func.func @main(%x: {square}, %n: index) -> ({square}, {square}) {{
+      %zero = arith.constant 0 : index
+      %one = arith.constant 1 : index
+      %keys = linalg.matmul ins(%x, %x {product}
+      util.global.store %keys, @cache : {square}
+      %y = scf.for %i = %zero to %n step %one iter_args(%h = %keys) -> {square} {{
+        %inside = linalg.matmul ins(%h, %x {product}
+        scf.yield %inside : {square}
+      }}
+      %after = linalg.matmul ins(%y, %x {product}
+      %apart = linalg.matmul ins(%x, %x {product}
+      return %after, %apart : {square}, {square}
+    }}""").functions
+    products = [op.result for op in function.body.walk() if is_matrix_product(op)]
+    found = values_that_meet_state(function.body)
+    assert [value.name for value in products if value in found] == ["keys", "inside", "after"]
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
