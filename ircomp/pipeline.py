@@ -34,7 +34,7 @@ from ircomp.passes.state_encodings import encode_state
 from ircomp.passes.tables import tabulate_loops
 from ircomp.passes.tile_and_fuse import apply_plans
 from ircomp.passes.views import fold_views
-from ircomp.plan.cost import Machine, choose_plans
+from ircomp.plan.search import choose_plans
 from ircomp.runtime.library import Compiled
 from ircomp.targets import Options, Target, parse_target
 from ircomp.targets.tuning import with_tuning
@@ -90,7 +90,7 @@ def tile_and_fuse(tile: Sequence[int] | None = None) -> Pass:
     return _for_target(
         "tile-and-fuse",
         "tile each group's last op with scf.for, and compute its producers in the loops",
-        lambda module, target: apply_plans(module, choose_plans(module, Machine.of(target), tile)),
+        lambda module, target: apply_plans(module, choose_plans(module, target, tile)),
     )
 
 

@@ -92,7 +92,7 @@ class _Fusion(Grouping):
             if any(value.owner is op for value in user.captures):
                 yield user, math.inf
             if tiling.is_tileable(user):
-                counted = partial(_times_computed, op, user, hoisted)
+                counted = partial(cost.times_computed, op, user, hoisted)
                 yield from ((user, times) for times in self._once(hoisted, [op, user], counted))
             else:
                 yield from ((user, 1) for value in user.operands if value.owner is op)
@@ -274,10 +274,6 @@ class _Fusion(Grouping):
     def unmerged(self) -> Iterator[Group]:
         """Each group that has not become part of another by the time its turn comes."""
         return (group for group in self.groups() if self.group_of[group.ops[-1]] is group)
-
-
-def _times_computed(op: Op, user: Op, hoisted: bool) -> list[float]:
-    return list(cost.times_computed(op, user, hoisted))
 
 
 def _root_of_shared_loops(ops: Sequence[Op]) -> int | None:

@@ -8,14 +8,14 @@ resulting ``Nest`` is both what the figures count and what ``tile-and-fuse`` wri
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
 from ircomp.analysis import access
 from ircomp.analysis.bodies import combiner, needed_values
 from ircomp.analysis.reuse import is_repeatable
-from ircomp.analysis.uses import users_in
+from ircomp.analysis.uses import outside_bodies, users_in
 from ircomp.errors import Error
 from ircomp.ir import AffineMap, Block, Function, Leaf, Op, Size, Value, index
 from ircomp.ir.limits import MAX_ELEMENTS
@@ -86,16 +86,11 @@ def _largest_groups(block: Block) -> list[tuple[Op, ...]]:
     return [tuple(reversed(ops)) for ops in reversed(groups.values())]
 
 
-def _blocks_in(block: Block) -> Iterator[Block]:
-    yield block
-    for op in block.ops:
-        for region in () if isinstance(op.kind, Generic) else op.regions:
-            yield from _blocks_in(region)
-
-
 def groups_in(function: Function) -> list[tuple[Op, ...]]:
     """The largest groups, also those inside loops, branches and dispatches."""
-    return [group for block in _blocks_in(function.body) for group in _largest_groups(block)]
+    control = (op for op in outside_bodies(function.body) if not isinstance(op.kind, Generic))
+    blocks = [function.body, *(block for op in control for block in op.regions)]
+    return [group for block in blocks for group in _largest_groups(block)]
 
 
 # The loop nest

@@ -12,8 +12,9 @@ from typing import Any
 from ircomp.analysis import access
 from ircomp.analysis.bodies import is_matrix_product
 from ircomp.ir import Function, Module, Op, index
-from ircomp.plan import cost, tiling
-from ircomp.plan.cost import Candidate, Machine
+from ircomp.plan import tiling
+from ircomp.plan.cost import kernel_tiling
+from ircomp.plan.search import Candidate, evaluate, search, usable_cores
 from ircomp.plan.tiling import Figures, Tile
 from ircomp.report.text import counted, printable, quantity, shape_text, source_text, table
 from ircomp.targets import Target
@@ -50,11 +51,11 @@ class Entry:
         return names
 
 
-def _searched(function: Function, ops: tuple[Op, ...], target: Target, machine: Machine) -> Entry:
+def _searched(function: Function, ops: tuple[Op, ...], target: Target, threads: int) -> Entry:
     products = list(filter(is_matrix_product, ops))
-    kernel = len(products) == 1 and cost.kernel_tiling(ops, products[0], target, machine.threads)
+    kernel = len(products) == 1 and kernel_tiling(ops, products[0], target, threads)
     compiled, blocks = kernel or (None, {})
-    found = cost.search(ops, machine, [compiled] if compiled else [])
+    found = search(ops, target, threads, [compiled] if compiled else [])
     rank = len(tiling.extents_of(ops[-1]))
     notable = [c for c in found if c.figures.plan.tile in (compiled, (0,) * rank)]
     shown = [c for n, c in enumerate(found) if n < _SHOWN_CANDIDATES or c in notable]
@@ -80,13 +81,13 @@ def entries(
     threads: int | None = None,
 ) -> list[Entry]:
     """Without ``function``, the groups of every function."""
-    machine = Machine.of(target, threads)
+    threads = threads or usable_cores()
     functions = [f for f in module.functions if function in (None, f.name)]
     homes = {group: f for f in functions for group in tiling.groups_in(f)}
     if tile is None:
-        return [_searched(home, group, target, machine) for group, home in homes.items()]
+        return [_searched(home, group, target, threads) for group, home in homes.items()]
     plans = tiling.plans_with(list(homes), tile)
-    return [Entry(homes[plan.ops], [cost.evaluate(plan, machine)]) for plan in plans]
+    return [Entry(homes[plan.ops], [evaluate(plan, target, threads)]) for plan in plans]
 
 
 # Output

@@ -1,6 +1,7 @@
 """The planner's figures, against counts taken while the tiled IR runs."""
 
 from collections import Counter
+from dataclasses import replace
 from fractions import Fraction
 from math import prod
 
@@ -15,8 +16,10 @@ from ircomp.interp.machine import Machine
 from ircomp.ir import index
 from ircomp.ops.structured import Generic
 from ircomp.passes.tile_and_fuse import apply_plans
-from ircomp.plan import cost, tiling
+from ircomp.plan import tiling
+from ircomp.plan.search import search
 from ircomp.plan.tiling import Plan
+from ircomp.targets import parse_target
 
 EXAMPLE = EXAMPLES / "unary_producers.ir"
 
@@ -331,7 +334,8 @@ def test_the_search_follows_the_cache_and_the_threads():
     group = only_group(ircomp.parse(text))
 
     def best(cache, threads):
-        return cost.search(group, cost.Machine(32, cache, threads))[0].figures
+        target = replace(parse_target("x86-64-v3"), l2_bytes=cache)
+        return search(group, target, threads)[0].figures
 
     assert best(1 << 30, 1).steps == 1
     assert best(1 << 30, 8).tasks == 8
