@@ -16,6 +16,19 @@ from __future__ import annotations
 from typing import NamedTuple
 
 
+class ScalarCosts(NamedTuple):
+    """Ops in a body, on one vector. Plain arithmetic costs 1."""
+
+    #: A division, a remainder or a square root. Timed.
+    division: int = 6
+    #: A function that is a polynomial, such as ``exp``. Timed.
+    polynomial: int = 16
+    #: Loading an element, or computing an index. Counted.
+    other: int = 2
+    #: Each consumer of a widening op may repeat it if it costs no more than this. Tuned.
+    repeatable: int = 8
+
+
 class MemoryCosts(NamedTuple):
     #: Bytes of a tensor that one dispatch hands to the next in the time of an instruction. Timed.
     bytes_per_instruction: float = 16
@@ -43,7 +56,7 @@ class AccessCosts(NamedTuple):
     transposed: float = 7
     #: Storing one lane on its own. Counted.
     lane_store: float = 1.5
-    #: The factor for lanes whose offsets are no stride. Timed.
+    #: The factor for lanes whose offsets are no stride. Counted.
     irregular: float = 2
     #: The factor for lanes in different pages. Tuned.
     far: float = 1.2
@@ -60,7 +73,7 @@ class AccessCosts(NamedTuple):
 
 
 class LoopCosts(NamedTuple):
-    #: Starting an op on one tile of ``tile-and-fuse``. Assumed.
+    #: Starting an op on one tile of ``tile-and-fuse``. Timed.
     tile_start: float = 50
     #: Entering a vector loop, as a part of one step. Counted.
     vector_start: float = 0.5
@@ -116,6 +129,7 @@ class ConversionCosts(NamedTuple):
 
 
 class Costs(NamedTuple):
+    scalars: ScalarCosts = ScalarCosts()
     memory: MemoryCosts = MemoryCosts()
     access: AccessCosts = AccessCosts()
     loops: LoopCosts = LoopCosts()
