@@ -394,6 +394,8 @@ def transposed_convolution(g, x, shape):
 @step(range(3, 6))
 def pool(g, x, shape):
     op = g.r.choice(["MaxPool", "AveragePool"])
+    # The oracles skip a NaN in a maximum, which the standard leaves open. ircomp hands it on.
+    g.need(op == "AveragePool" or not np.isnan(g.arrays[x]).any())
     attributes = window(g, len(shape) - 2, dilates=op == "MaxPool" and HAS_RUNTIME)
     fits(g, shape, attributes)
     if "pads" in attributes and HAS_RUNTIME:
