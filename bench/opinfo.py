@@ -55,10 +55,10 @@ ANY_OF_EQUALS = r"topk|kthvalue|sort|argsort|(masked\.|nan)?median"
 #: An operand must stay sorted.
 UNSPRINKLED = r"searchsorted|bucketize"
 #: How far a NaN or an infinity spreads depends on the algorithm, such as an FFT's or the pivots'.
-#: In the last two it depends on the order of the elements, or differs from the op's documentation.
+#: In the maximum of a bag, a NaN counts only if it comes first.
 FINITE_INPUTS = (
     r"fft\..*fft.?|i?stft|linalg\.(det|slogdet|inv.*|solve.*|tensor.*|matrix_power|cond)|logdet"
-    r"|nn\.functional\.embedding_bag|grid_sampler_3d"
+    r"|nn\.functional\.embedding_bag"
 )
 #: Eager's NaN may come from its own way to compute: a running mean of infinities, an infinite scale
 #: and shift, or a weight of zero for a masked key, a dropped element or a neighbouring pixel.

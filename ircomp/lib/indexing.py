@@ -103,6 +103,11 @@ def gather(x: Tensor, places: Sequence[Tensor], batch: Sequence[Size], shared: i
     return structured(x.b, reads, shape, formula)[0]
 
 
+def _comparable(x: Tensor) -> Tensor:
+    """As a signed ``i1``, true would be less than false."""
+    return x.to(x.element, x.unsigned or x.element is I1)
+
+
 def _for_each(
     shape: Sequence[Size], carried: Tensor, body: Callable[[list[Term], Tensor], Tensor]
 ) -> Tensor:
@@ -123,7 +128,7 @@ def scatter(
 ) -> Tensor:
     """Merge the ``batch`` of windows that ``updates`` holds into a tensor, one after the other."""
     require(len(window) == into.rank, f"the updates do not fit in {into.value.type}")
-    listed = updates.reshape([index.product(batch), *window])
+    listed = _comparable(updates).reshape([index.product(batch), *window])
 
     def merge_one(at: list[Term], current: Tensor) -> Tensor:
         offsets, merge = place(at)
@@ -136,7 +141,7 @@ def scatter(
         return current.with_window(offsets, apply(merge, new, current.window(offsets, window)))
 
     steps = [unless_empty(extent, updates) for extent in batch[:1]]
-    return _for_each([*steps, *batch[1:]], into, merge_one)
+    return into.like(_for_each([*steps, *batch[1:]], _comparable(into), merge_one).value)
 
 
 def put(
@@ -216,7 +221,7 @@ def flat_nonzero(x: Tensor) -> Tensor:
 
 def cumulative(x: Tensor, axis: int, combine: Formula, first: float | None = None) -> Tensor:
     """An inclusive scan, or with ``first`` an exclusive one. Narrow floats run as f32."""
-    wide = widened(x)
+    wide = _comparable(widened(x))
     start = None if first is None else full(x.b, x.without(axis), wide.element, first)
     return scan(wide, axis, combine, start).to(x.element, x.unsigned)
 

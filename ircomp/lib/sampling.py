@@ -23,8 +23,10 @@ class Sampling:
     padding: str
     align_corners: bool
     #: Whether the place is moved into the image, and not each of its sources. That decides a tie
-    #: in a reflected image, and gives the first pixel for a NaN.
+    #: in a reflected image.
     pads_place: bool
+    #: Whether a place that is so moved and is NaN goes to the last pixel, and not to the first.
+    nan_is_last: bool
     #: Whether a place that is not finite gives NaN, even where all its sources are padded zeros.
     keeps_nan: bool
 
@@ -50,7 +52,8 @@ def _taps(how: Sampling, given: Term, extent: Size) -> Iterator[tuple[Term, Term
 
     place = low + (given + 1) * 0.5 * (high - low)
     if how.pads_place and how.padding != "zeros":
-        place = padded(place).op("arith.maxnumf", 0).min(size - 1)
+        place = padded(place)
+        place = place.is_nan().select(size if how.nan_is_last else low, place).clamp(0, size - 1)
     if how.filter is None:
         yield tap(place.math("roundeven"), place.like(1))
         return

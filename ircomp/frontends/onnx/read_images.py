@@ -197,7 +197,12 @@ def grid_sample(
     mode = mode.removeprefix("bi")
     pads_place = padding_mode == "border" and mode != "cubic"
     how = sampling.Sampling(
-        choice(filters, mode), padding_mode, bool(align_corners), pads_place, keeps_nan=False
+        choice(filters, mode),
+        padding_mode,
+        bool(align_corners),
+        pads_place,
+        nan_is_last=False,
+        keeps_nan=False,
     )
     return sampling.grid_sample(x, grid, how)
 

@@ -30,6 +30,7 @@ def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners:
         ("zeros", "border", "reflection")[padding],
         align_corners,
         pads_place=filter in (resize.LINEAR, None),
+        nan_is_last=x.rank == 5,
         keeps_nan=x.rank == 4,
     )
     return sampling.grid_sample(x, grid, how)

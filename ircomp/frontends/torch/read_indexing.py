@@ -83,6 +83,7 @@ def _runs(flat: Tensor) -> list[Tensor]:
 @reads("unique_consecutive")
 def unique_runs(x: Tensor, with_runs: bool, with_counts: bool, axis: int | None) -> list[Any]:
     require(axis is None or x.rank == 1, "only single elements can be compared")
+    require(axis in (None, 0), "PyTorch traces a negative dim with the wrong shape: pass dim=0")
     values, runs, counts = _runs(x.reshape([index.product(x.shape)]))
     return [values, runs.reshape(x.shape) if with_runs else None, counts if with_counts else None]
 

@@ -38,7 +38,12 @@ READERS["triu"] = lambda x, diagonal: lib.triangle(x, diagonal, upper=True)
 
 @reads("arange.start_step")
 def arange(start: Number, end: Number, step: Number, *, node: Node) -> Tensor:
-    b, (element, _), count = node.b, node.type, calculate(node.b, "sub", end, start)
+    b, (element, _) = node.b, node.type
+    if element is I64:  # Only for this type does PyTorch count the steps in integers.
+        start, end, step = (
+            calculate(b, "trunc", x) if is_float(x) else x for x in (start, end, step)
+        )
+    count = calculate(b, "sub", end, start)
     if isinstance(step, int) and not is_float(count):
         count = calculate(
             b, "floordiv", calculate(b, "mul", count, -1 if step > 0 else 1), abs(step)
@@ -183,7 +188,8 @@ for _rank in "123":
 
 @reads("unfold")
 def unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:
-    x = x if x.rank else x.reshape([1])
+    if not x.rank:
+        return x.reshape([1]).slice(0, 0, size)
     axis = x.axis(axis)
     shape = [*x.resized(axis, (x.shape[axis] - size) // step + 1), size]
     return lib.generate(

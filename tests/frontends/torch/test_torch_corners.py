@@ -88,6 +88,16 @@ def test_bytes_viewed_as_other_types():
     check(texts, torch.randn(3, 4), torch.randint(256, (2, 8)).byte(), torch.randn(3).cfloat())
 
 
+def test_booleans_scalars_and_whole_ranges():
+    texts = """
+        x.cummin(0); x.cummax(0); x.scatter_reduce(0, y, ~x, "amin"); x.scatter_reduce(0, y, ~x, "amax")
+        i.unfold(0, 1, 1) + 1; torch.arange(-0.9, 2.1, 2.0, dtype=torch.int64); m.take(i)
+    """
+    check(
+        texts, torch.tensor([True, False, True, False]), torch.tensor([0, 1, 3, 3]), torch.tensor(0)
+    )
+
+
 def test_empty_tensors():
     check(
         "x.nonzero(); x.det(); x.slogdet(); x.inverse(); F.adaptive_avg_pool2d(y, 0); x.long() // 0",
