@@ -40,7 +40,7 @@ def shape_of(box: Box) -> list[Size]:
 
 
 def compounds(*sizes: Size) -> Iterator[Compound]:
-    for atom in (a for size in sizes for monomial in index.terms_of(size) for a in monomial):
+    for atom in index.atoms(*sizes):
         if isinstance(atom, Compound):
             yield atom
             yield from compounds(atom.left, atom.right)

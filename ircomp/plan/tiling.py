@@ -8,7 +8,7 @@ resulting ``Nest`` is both what the figures count and what ``tile-and-fuse`` wri
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
@@ -310,46 +310,66 @@ class _Meter:
         return Fraction(count, volume) if volume > 0 else Fraction(1)
 
 
+def _held_in_steps(nest: Nest) -> set[Value]:
+    """The values that the steps need, unlike those that only start an accumulator."""
+    held = set(nest.last.results)
+    for place in reversed(nest.places):
+        if not held.isdisjoint(place.op.results):
+            held.update(read.piece.value for read in place.reads if read and not read.accumulator)
+    return held
+
+
+def _inputs(nest: Nest, held: set[Value]) -> Iterator[tuple[Value, Box, bool]]:
+    """The boxes that are read of tensors from outside, and whether the steps hold each."""
+    ops = {place.op for place in nest.places}
+    boxes: dict[tuple[Value, Box], bool] = {}
+    for place in reversed(nest.places):
+        in_steps = not held.isdisjoint(place.op.results)
+        for piece, box, accumulator in filter(None, place.reads):
+            boxes[piece.value, box] = in_steps and not accumulator
+    for (value, box), is_held in boxes.items():
+        if value.is_tensor and value.owner not in ops and not isinstance(value.kind, Empty):
+            yield value, box, is_held
+
+
+def _op_figures(place: Place, meter: _Meter) -> OpFigures:
+    loops = tuple(loop.position for loop in meter.nest.loops_of(place.box))
+    iterations = meter.count(place.box, place.depth).total
+    recompute = meter.per_element(iterations, extents_of(place.op))
+    return OpFigures(loops, meter.nest.least_depth(place.box), iterations, recompute)
+
+
 def measure(plan: Plan, known: Mapping[Leaf, Size] | None = None) -> Figures:
     """``known`` gives dynamic sizes."""
     nest = Nest(plan)
-    meter, ops = _Meter(nest, known or {}), {}
+    meter = _Meter(nest, known or {})
+    ops = {place.op: _op_figures(place, meter) for place in nest.places}
+    held = _held_in_steps(nest)
     footprint = traffic = handed_on = 0
-    #: The values that the steps need, unlike those that only start an accumulator.
-    inside, inputs = set(nest.last.results), dict[tuple[Value, Box], bool]()
-    for place in reversed(nest.places):
-        op, box = place.op, place.box
-        iterations = meter.count(box, place.depth).total
-        loops = tuple(loop.position for loop in nest.loops_of(box))
-        recompute = meter.per_element(iterations, extents_of(op))
-        ops[op] = OpFigures(loops, nest.least_depth(box), iterations, recompute)
-        in_steps = not inside.isdisjoint(op.results)
+    for place in nest.places:
+        op = place.op
+        if isinstance(op.kind, AnyReshape) and op is not nest.last:
+            continue
         for result in op.results:
             written, size = place.result_box(result), result.element.bytes
             if op is nest.last:
                 # Each visit to a tile but the first reads it back.
                 visited = 2 * meter.count(written).total - meter.number(index.product(result.shape))
                 traffic += max(visited, 0) * size
-            elif isinstance(op.kind, AnyReshape):
-                continue
             else:
                 handed_on += meter.count(written, place.depth).total * size
-            footprint += meter.count(written).largest * size if in_steps else 0
-        for read in filter(None, place.reads):
-            inputs[read.piece.value, read.box] = held = in_steps and not read.accumulator
-            if held:
-                inside.add(read.piece.value)
+            if not held.isdisjoint(op.results):
+                footprint += meter.count(written).largest * size
         # A body may extract any element, but only one in each iteration.
-        for value in (value for value in op.captures if value.is_tensor):
-            traffic += iterations * value.element.bytes
-    for (value, box), held in inputs.items():
-        if value.is_tensor and value.owner not in ops and not isinstance(value.kind, Empty):
-            traffic += meter.count(box).total * value.element.bytes
-            footprint += meter.count(box).largest * value.element.bytes if held else 0
+        traffic += ops[op].iterations * sum(x.element.bytes for x in op.captures if x.is_tensor)
+    for value, box, is_held in _inputs(nest, held):
+        traffic += meter.count(box).total * value.element.bytes
+        if is_held:
+            footprint += meter.count(box).largest * value.element.bytes
     summed = summed_loops(nest.last)
     parallel = [c for loop, c in zip(nest.loops, meter.counters) if loop.position not in summed]
-    steps, tasks = (spans.tally([], counters).total for counters in (meter.counters, parallel))
-    ops = dict(reversed(ops.items()))
+    steps = spans.tally([], meter.counters).total
+    tasks = spans.tally([], parallel).total
     return Figures(plan, ops, steps, tasks, footprint, traffic, handed_on, meter.exact)
 
 
