@@ -18,31 +18,44 @@ from ircomp.ops.structured import generic_of
 from ircomp.ops.tensor import Dim
 
 
+def _use(op: Op, number: int, symbol: str) -> str:
+    """What ``op`` does with its input of that number, which is a global or a view of it."""
+    match op.kind:
+        case GlobalStore(symbol=stored) if stored == symbol:
+            return "store"
+        case Concat() if number == 0:
+            return "append"
+        case AnyReshape() | ExtractSlice() if number == 0:
+            return "view"
+        case Dim():
+            return "extent"
+    is_factor = number < 2 and is_matrix_product(op) and op.result.element is F32
+    return "product" if is_factor else "other"
+
+
 def _caches(module: Module) -> set[str]:
     """The globals that are appended to, multiplied with, stored again, and put to no other use."""
     holds: dict[Value, str] = {}
     uses: dict[str, set[str]] = defaultdict(set)
+    blocks = [function.body for function in module.functions]
     for op in (op for function in module.functions for op in function.body.walk()):
-        kind, read = op.kind, list(op.inputs)
-        first = holds.get(read[0]) if op.operands else None
-        if isinstance(kind, GlobalLoad):
-            holds[op.result] = kind.symbol
-        elif isinstance(kind, GlobalStore) and first == kind.symbol:
-            uses[kind.symbol].add("store")
-            read = []
-        elif first and isinstance(kind, AnyReshape | ExtractSlice | Concat):
-            holds[op.result], read = first, read[1:]
-            uses[first] |= {"append"} if isinstance(kind, Concat) else set()
-        elif is_matrix_product(op) and op.result.element is F32:
-            for name in filter(None, map(holds.get, read[:2])):
-                uses[name].add("product")
-            read = read[2:]
-        for name in () if isinstance(kind, Dim) else filter(None, map(holds.get, read)):
-            uses[name].add("other")
-    blocks = [block for f in module.functions for op in f.body.walk() for block in op.regions]
-    yielded = (x for block in (*blocks, *(f.body for f in module.functions)) for x in block.results)
-    found = {name for name, kinds in uses.items() if kinds == {"store", "append", "product"}}
-    return {n for n in found if module.globals[n].element is F32} - set(map(holds.get, yielded))
+        blocks += op.regions
+        if isinstance(op.kind, GlobalLoad):
+            holds[op.result] = op.kind.symbol
+        for number, value in enumerate(op.inputs):
+            if symbol := holds.get(value):
+                use = _use(op, number, symbol)
+                uses[symbol].add(use)
+                if use in ("append", "view"):
+                    holds[op.result] = symbol
+    yielded = {holds.get(value) for block in blocks for value in block.results}
+    return {
+        symbol
+        for symbol, found in uses.items()
+        if found - {"view", "extent"} == {"store", "append", "product"}
+        and module.globals[symbol].element is F32
+        and symbol not in yielded
+    }
 
 
 def _halved(type: Type) -> Type:
@@ -58,7 +71,8 @@ class _Halver(TensorRewriter):
         return lib.apply(lambda x: lib.saturated(x, F16), Tensor(self, piece)).value
 
     def visit(self, op: Op) -> Sequence[Value]:
-        kind, operands = op.kind, self.mapped(op.operands)
+        kind = op.kind
+        operands = self.mapped(op.operands)
         if isinstance(kind, GlobalLoad) and kind.symbol in self.caches:
             return self.add(replace(kind, type=_halved(kind.type)))
         if isinstance(kind, GlobalStore) and kind.symbol in self.caches:
@@ -74,7 +88,7 @@ class _Halver(TensorRewriter):
 
 
 def halve_caches(module: Module) -> Module:
-    if not (caches := _caches(module) if module.globals else set()):
+    if not module.globals or not (caches := _caches(module)):
         return module
     types = {name: _halved(t) if name in caches else t for name, t in module.globals.items()}
     return replace(_Halver(caches).module(module), globals=types)

@@ -36,9 +36,12 @@ def _appends(block: Block) -> Iterator[tuple[str, Op]]:
     """Each global whose new value is its old one and more, with that concatenation. Between them
     may be a reshape that gives the dynamic extents other symbols."""
     for op in block.ops:
-        concat = op.operands[0].owner if isinstance(op.kind, GlobalStore) else None
-        if concat and isinstance(concat.kind, Concat) and isinstance(op.kind, GlobalStore):
-            old, loaded = _extended(concat), unshaped(_extended(concat))
+        if not isinstance(op.kind, GlobalStore):
+            continue
+        concat = op.operands[0].owner
+        if concat and isinstance(concat.kind, Concat):
+            old = _extended(concat)
+            loaded = unshaped(old)
             is_own = isinstance(loaded.kind, GlobalLoad) and loaded.kind.symbol == op.kind.symbol
             if is_own and str(old.type) == str(loaded.type) == str(concat.result.type):
                 yield op.kind.symbol, concat
