@@ -67,7 +67,10 @@ class Form:
         return isinstance(other, Form) and self.parts == other.parts
 
 
-def _constant_key(kind: Constant) -> Hashable:
+@remembered
+def _constant_key(op: Op) -> Hashable:
+    kind = op.kind
+    assert isinstance(kind, Constant)
     return kind.type, kind.source if kind.type.shape else kind.data.tobytes()
 
 
@@ -75,8 +78,8 @@ def known_scalar(value: Value) -> Hashable | None:
     """What a literal or a constant scalar is."""
     if value.is_literal:
         return "size", value.size
-    if isinstance(value.kind, Constant) and not value.is_tensor:
-        return _constant_key(value.kind)
+    if value.owner and isinstance(value.kind, Constant) and not value.is_tensor:
+        return _constant_key(value.owner)
     return value.kind if isinstance(value.kind, Poison) else None
 
 
@@ -88,7 +91,7 @@ def outer_values(block: Block) -> tuple[Value, ...]:
 
 def _described(op: Op, names: Mapping[Value, int]) -> Hashable:
     if isinstance(op.kind, Constant):
-        return _constant_key(op.kind)
+        return _constant_key(op)
     inputs = op.operands
     for block in op.regions:
         inputs += outer_values(block)
