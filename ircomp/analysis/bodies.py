@@ -41,6 +41,13 @@ def needed_values(body: Block, values: Iterable[Value]) -> set[Value]:
     return values | {value for op in needed_ops(body, values) for value in op.inputs}
 
 
+def inputs_of(op: Op, *values: Value | None) -> list[int]:
+    """The numbers of the operands that some values of the body depend on."""
+    (body,) = op.regions
+    needed = needed_values(body, filter(None, values))
+    return [number for number, arg in enumerate(body.args) if arg in needed]
+
+
 def tensor_ops(ops: Iterable[Op]) -> list[Op]:
     return [op for op in ops if op.results and op.result.is_tensor]
 
@@ -93,7 +100,8 @@ def body_cost(op: Op) -> int:
 def combiner(op: Op, output: int = 0) -> tuple[str, Value] | None:
     """If an output is updated as ``out = combine(out, term)``: the combiner and the term."""
     (body,) = op.regions
-    result, accumulators = body.results[output], body.args[generic_of(op).inputs :]
+    result = body.results[output]
+    accumulators = body.args[generic_of(op).inputs :]
     name, operands = scalar_of(result)
     if name not in COMBINERS or result.owner not in body.ops:
         return None
@@ -108,7 +116,9 @@ def product_factors(op: Op) -> tuple[Value, ...] | None:
     """The two values of a body that sums their product into its one output."""
     if not is_reduction(op) or len(op.results) != 1 or op.has_effect:
         return None
-    name, term = combiner(op) or ("", op.result)
+    if not (update := combiner(op)):
+        return None
+    name, term = update
     if name not in ("arith.addf", "arith.addi") or term.owner not in op.regions[0].ops:
         return None
     inner, factors = scalar_of(term)

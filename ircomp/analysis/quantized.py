@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from ircomp.analysis import access
-from ircomp.analysis.bodies import as_contraction, has_windows, is_map, needed_values, uses_position
+from ircomp.analysis.bodies import as_contraction, has_windows, inputs_of, is_map, uses_position
+from ircomp.analysis.patterns import Pattern, formula, one_of, through
 from ircomp.analysis.views import views
 from ircomp.ir import F32, I8, Leaf, Op, Value, index
 from ircomp.ops.movement import Index, Piece
-from ircomp.ops.scalar import scalar_of
 from ircomp.ops.structured import generic_of, loop_extents
 
 #: The extent of a group that the scaled kernel can take is a multiple of this.
 GROUP_UNIT = 16
+_SIGNED_CASTS = ("arith.extsi", "arith.sitofp")
+_UNSIGNED_CASTS = ("arith.extui", "arith.uitofp")
 
 
 class Dequantization(NamedTuple):
@@ -28,10 +29,7 @@ class Dequantization(NamedTuple):
     scale: Value | None
 
     def inputs(self, *parts: Value | None) -> list[int]:
-        """The numbers of the operands that some values of the body depend on."""
-        (body,) = self.op.regions
-        needed = needed_values(body, filter(None, parts))
-        return [number for number, arg in enumerate(body.args) if arg in needed]
+        return inputs_of(self.op, *parts)
 
     @property
     def source(self) -> Value:
@@ -43,38 +41,52 @@ class Dequantization(NamedTuple):
         return access.loop_variables(*(i for n in self.inputs(*parts) for i in maps[n](loops)))
 
 
-def _centred(op: Op, value: Value, scale: Value | None) -> Dequantization | None:
-    """If ``value`` is an argument that is widened, and has at most one thing subtracted."""
-    unsigned, zero_point = False, None
-    while value not in op.regions[0].args[:-1]:
-        name, operands = scalar_of(value)
-        if name in ("arith.subi", "arith.subf") and not zero_point and not unsigned:
-            if value.element.bits < 32:  # The difference could wrap or round.
-                return None
-            zero_point = operands[1]
-        elif name in ("arith.extui", "arith.uitofp"):
-            unsigned = True
-        elif name not in ("arith.extsi", "arith.sitofp") or unsigned:
-            return None
-        value = operands[0]
-    found = Dequantization(op, value, unsigned, zero_point, scale)
-    is_narrow = value.element.kind == "int" and 1 < value.element.bits <= 8
-    (number,) = found.inputs(value)
-    maps, others = generic_of(op).maps, found.inputs(zero_point, scale)
-    is_apart = {number, len(maps) - 1}.isdisjoint(others)
-    return found if is_narrow and is_apart and maps[number].covers(found.source.shape) else None
+def _is_narrow(value: Value) -> bool:
+    return value.element.kind == "int" and 1 < value.element.bits <= 8
+
+
+def _is_wide(value: Value) -> bool:
+    """A narrower difference could wrap or round."""
+    return value.element.bits >= 32
+
+
+@formula
+def _centred(levels: Pattern, zero_point: Pattern) -> Pattern:
+    q = levels.where(_is_narrow)
+    unsigned = one_of(_UNSIGNED_CASTS, through(_UNSIGNED_CASTS, q)).named("unsigned")
+    widened = through(_SIGNED_CASTS, unsigned | q)
+    return through(_SIGNED_CASTS, (widened - zero_point).where(_is_wide)) | widened
+
+
+@formula
+def _scaled(scale: Pattern) -> Pattern:
+    return (_centred * scale).where(lambda value: value.element is F32)
+
+
+def _reads_levels_apart(found: Dequantization) -> bool:
+    """Whether the levels are all of one input. The zero point and the scale must depend neither on
+    that nor on the output."""
+    *inputs, _ = found.op.regions[0].args
+    if found.levels not in inputs:
+        return False
+    number = inputs.index(found.levels)
+    others = found.inputs(found.zero_point, found.scale)
+    is_apart = number not in others and len(inputs) not in others
+    return is_apart and generic_of(found.op).maps[number].covers(found.source.shape)
 
 
 def as_dequantization(value: Value) -> Dequantization | None:
     op = value.owner
     if not op or not is_map(op) or uses_position(op):
         return None
-    (result,) = op.regions[0].results
-    if value.element.kind == "int":
-        return _centred(op, result, None)
-    name, sides = scalar_of(result)
-    orders = (sides, sides[::-1]) if name == "arith.mulf" and value.element is F32 else ()
-    return next(filter(None, (_centred(op, *order) for order in orders)), None)
+    pattern = _centred if value.element.kind == "int" else _scaled
+    for parts in pattern.matches(op.regions[0].results[0]):
+        found = Dequantization(
+            op, parts["levels"], "unsigned" in parts, parts.get("zero_point"), parts.get("scale")
+        )
+        if _reads_levels_apart(found):
+            return found
+    return None
 
 
 def dequantized(piece: Piece) -> tuple[Dequantization, Index] | None:
@@ -87,23 +99,21 @@ def dequantized(piece: Piece) -> tuple[Dequantization, Index] | None:
 def grouped_factor(op: Op, number: int) -> Dequantization | None:
     """A factor of an f32 contraction, if it is dequantized with one scale and zero point for all of
     the last loop of K, which is then a group."""
-    contraction, extents = as_contraction(op), loop_extents(op)
+    contraction = as_contraction(op)
     if not contraction or has_windows(op) or set(contraction.types) != {F32}:
         return None
-    point, last = access.variables(extents), contraction.roles.k[-1]
-    static = [n for loop in contraction.roles.k if isinstance(n := extents[loop], int)]
-    if (
-        len(static) < len(contraction.roles.k)
-        or not math.prod(static)
-        or extents[last] % GROUP_UNIT
-    ):
+    extents = loop_extents(op)
+    summed = [extents[loop] for loop in contraction.roles.k]
+    if not all(isinstance(n, int) and n > 0 for n in summed) or summed[-1] % GROUP_UNIT:
         return None
+    point = access.variables(extents)
     found = dequantized(Piece(op.operands[number], generic_of(op).maps[number](point)))
     if not found:
         return None
     factor, at = found
     shared = factor.varies_with(at, factor.zero_point, factor.scale)
-    return factor if shared.isdisjoint(index.leaves(point[last])) else None
+    within_group = index.leaves(point[contraction.roles.k[-1]])
+    return factor if shared.isdisjoint(within_group) else None
 
 
 def scaled_factors(op: Op) -> tuple[Dequantization, Dequantization] | None:

@@ -8,25 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ircomp.analysis import bodies
-from ircomp.ir import AffineMap, Block, LoopRoles, Module, Op, Size, Value
+from ircomp.ir import AffineMap, LoopRoles, Module, Op, Size, Value
 from ircomp.lib.formula import Term, compute
 from ircomp.ops import build
-from ircomp.ops.rewrite import Rewriter, TensorRewriter
+from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.structured import generic_of
-
-
-def part_of_body(b: Rewriter, op: Op, value: Value, args: dict[Value, Value]) -> Value:
-    """Compute one value of ``op``'s body again, with ``args`` for the arguments that it needs."""
-    ops = tuple(bodies.needed_ops(op.regions[0], [value]))
-    part = Block((*args, *op.captures), ops, (value,))
-    return b.inline(part, [*args.values(), *b.mapped(op.captures)])[0]
-
-
-def inputs_of(op: Op, value: Value) -> list[int]:
-    """The numbers of the operands that a value of the body depends on."""
-    (body,) = op.regions
-    needed = bodies.needed_values(body, [value])
-    return [number for number, arg in enumerate(body.args) if arg in needed]
+from ircomp.passes.common import part_of_body
 
 
 def _multiply_add(lhs: Term, rhs: Term, total: Term) -> Term:
@@ -37,7 +24,7 @@ def _multiply_add(lhs: Term, rhs: Term, total: Term) -> Term:
 def _factor_map(op: Op, factor: Value) -> AffineMap | None:
     """Where the contraction would read a tensor that holds ``factor``."""
     kind = generic_of(op)
-    maps = [kind.maps[number] for number in inputs_of(op, factor)]
+    maps = [kind.maps[number] for number in bodies.inputs_of(op, factor)]
     used = sorted({loop for map in maps for loop in map.used})
     widest = next((map for map in maps if map.used == used), None)
     others = (map for map in maps if map != widest)
@@ -66,20 +53,21 @@ class _Exposer(TensorRewriter):
         return [compute(self, ins, self[op.operands[-1]], maps, _multiply_add)]
 
     def _factor(self, op: Op, factor: Value, map: AffineMap) -> Value:
-        kind, numbers = generic_of(op), inputs_of(op, factor)
+        """A tensor that holds ``factor``, for the contraction to read through ``map``."""
+        kind = generic_of(op)
         operands = self.mapped(op.operands)
+        numbers = bodies.inputs_of(op, factor)
+        alike = [operands[number] for number in numbers if kind.maps[number] == map]
+        if factor in op.regions[0].args:
+            return alike[0]
         extents = kind.extents([value.shape for value in operands])
-        same = [operands[number] for number in numbers if kind.maps[number] == map]
-        shape: Sequence[Size] = same[0].shape if same else [extents[loop] for loop in map.used]
+        shape: Sequence[Size] = alike[0].shape if alike else [extents[loop] for loop in map.used]
         whole = AffineMap.identity(len(shape))
         maps = [kind.maps[number] for number in numbers]
         maps = [whole if own == map else own.after(map.inverse()) for own in maps]
-        args = [op.regions[0].args[number] for number in numbers]
-        if factor in args:
-            return same[0]
 
         def body(*given: Value) -> Value:
-            return part_of_body(self, op, factor, dict(zip(args, given)))
+            return part_of_body(self, op, factor, given)
 
         ins = [operands[number] for number in numbers]
         return build.elementwise(self, ins, factor.element, body, shape, maps)

@@ -11,7 +11,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from ircomp.analysis.bodies import EXTENSIONS, as_contraction, is_elementwise, is_map, uses_position
+from ircomp.analysis.bodies import (
+    EXTENSIONS,
+    as_contraction,
+    inputs_of,
+    is_elementwise,
+    is_map,
+    uses_position,
+)
+from ircomp.analysis.patterns import ANYTHING, Pattern, formula, through
 from ircomp.analysis.ranges import Range, Ranges
 from ircomp.analysis.uses import users_in
 from ircomp.ir import I8, I16, I32, AffineMap, Block, Module, Op, ScalarType, Size, Value, index
@@ -21,7 +29,7 @@ from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.scalar import scalar_of
 from ircomp.ops.structured import generic_of
 from ircomp.passes.canonical import with_all_extents
-from ircomp.passes.expose import inputs_of, part_of_body
+from ircomp.passes.common import part_of_body
 from ircomp.records import record
 
 
@@ -35,6 +43,21 @@ class _Factor:
     unsigned: bool
     main: Value | None = None
     zero_point: Value | None = None
+
+
+@formula
+def _difference(main: Pattern, zero_point: Pattern) -> Pattern:
+    """Any value matches. Only a difference has a ``main`` and a ``zero_point``."""
+    return through(["arith.extsi"], ((main - zero_point) | ANYTHING).named("unextended"))
+
+
+def _is_steady(op: Op, zero_point: Value, map: AffineMap, summed: Sequence[int]) -> bool:
+    """Whether a value of ``op``'s body is the same all along K, for a contraction that reads the
+    result through ``map``. Under windows, it has to be one number."""
+    maps = generic_of(op).maps
+    loops = maps[-1].inverse().after(map)
+    varies = {loop for n in inputs_of(op, zero_point) for loop in maps[n].after(loops).used}
+    return varies.isdisjoint(summed) if map.is_projection else not varies
 
 
 def _narrowest(range: Range) -> tuple[ScalarType, bool] | None:
@@ -76,33 +99,34 @@ class _Narrower(TensorRewriter):
     def _factor(
         self, tensor: Value, map: AffineMap, unsigned: bool, summed: Sequence[int]
     ) -> _Factor | None:
-        op, whole = tensor.owner, self._range(tensor, unsigned)
+        op = tensor.owner
+        whole = self._range(tensor, unsigned)
         narrowest = _narrowest(whole)
         if not op or not is_map(op) or uses_position(op) or whole != self.ranges.of(tensor):
             return narrowest and _Factor(tensor, *narrowest)
         self.ranges.enter(op)
-        main = op.regions[0].results[0]
-        name, parts = scalar_of(main)
-        while name == "arith.extsi":
-            (main,) = parts
-            name, parts = scalar_of(main)
-        if name == "arith.subi":
-            x, z = (self.ranges.of(part) for part in parts)
-            maps = generic_of(op).maps
-            loops = maps[-1].inverse().after(map)
-            varies = {loop for n in inputs_of(op, parts[1]) for loop in maps[n].after(loops).used}
-            fits, exact = _narrowest(x), x.minus(z).within(Range.signed(main.element.bits))
-            needed = z == (0, 0) or not narrowest or narrowest[0] is not I8 or map.has_windows
-            is_steady = varies.isdisjoint(summed) and (map.is_projection or not varies)
-            if fits and fits[0] is I8 and exact and needed and is_steady:
-                return _Factor(tensor, *fits, parts[0], None if z == (0, 0) else parts[1])
-        return narrowest and _Factor(tensor, *narrowest, main)
+        found = next(_difference.matches(op.regions[0].results[0]))
+        undivided = narrowest and _Factor(tensor, *narrowest, found["unextended"])
+        if "zero_point" not in found:
+            return undivided
+        main, zero_point = found["main"], found["zero_point"]
+        x, z = self.ranges.of(main), self.ranges.of(zero_point)
+        byte = _narrowest(x)
+        may_wrap = not x.minus(z).within(Range.signed(main.element.bits))
+        if not byte or byte[0] is not I8 or may_wrap or not _is_steady(op, zero_point, map, summed):
+            return undivided
+        if z == (0, 0):
+            return _Factor(tensor, *byte, main)
+        if narrowest and narrowest[0] is I8 and not map.has_windows:
+            return undivided
+        return _Factor(tensor, *byte, main, zero_point)
 
     def visit(self, op: Op) -> Sequence[Value]:
         contraction = as_contraction(op)
         if not contraction or op.result.element.kind != "int" or op.result.element.bits < 32:
             return self.copy(op)
-        kind, summed, signs = generic_of(op), contraction.roles.k, contraction.unsigned
+        kind = generic_of(op)
+        summed, signs = contraction.roles.k, contraction.unsigned
         found = (self._factor(*given, summed) for given in zip(op.operands, kind.maps, signs))
         factors = [factor for factor in found if factor]
         narrower = any(factor.type.bits < factor.tensor.element.bits for factor in factors)
@@ -129,17 +153,17 @@ class _Narrower(TensorRewriter):
         name, operands = scalar_of(part)
         if name in EXTENSIONS and operands[0].element is type:
             return self._part(factor, operands[0], type, dropped)
-        kind, numbers = generic_of(op), inputs_of(op, part)
+        kind = generic_of(op)
+        numbers = inputs_of(op, part)
         shape = [1 if axis in dropped else n for axis, n in enumerate(self[factor.tensor].shape)]
         ins = self.mapped(op.operands[number] for number in numbers)
         maps = [kind.maps[number].after(kind.maps[-1].inverse()) for number in numbers]
-        args = [op.regions[0].args[number] for number in numbers]
-        as_given = part in args and part.element is type and not dropped
+        as_given = part in op.regions[0].args and part.element is type and not dropped
         if as_given and maps[0] == AffineMap.identity(len(shape)):
             return ins[0]
 
         def body(*given: Value) -> Value:
-            return build.convert(self, part_of_body(self, op, part, dict(zip(args, given))), type)
+            return build.convert(self, part_of_body(self, op, part, given), type)
 
         key = ("part", part, type, tuple(dropped))
         return build.once(self, key, lambda: build.elementwise(self, ins, type, body, shape, maps))

@@ -21,7 +21,7 @@ from ircomp.ops.movement import AnyReshape, Index, Pad, Piece
 from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.scalar import constant_of
 from ircomp.ops.structured import generic_of, loop_extents
-from ircomp.passes.expose import part_of_body
+from ircomp.passes.common import part_of_body
 
 #: With more terms, a sum of products of differences of bytes could overflow 32 bits.
 _LONGEST_SUM = 1 << 15
@@ -40,19 +40,22 @@ class _Factor(NamedTuple):
 
 def _zero_padded(piece: Piece) -> Piece | None:
     op = piece.value.owner
-    is_zero = op and isinstance(op.kind, Pad) and constant_of(op.operands[1]) == 0
-    return op.kind.pull(op, piece.at)[0] if op and isinstance(op.kind, Pad) and is_zero else None
+    if op and isinstance(op.kind, Pad) and constant_of(op.operands[1]) == 0:
+        return op.kind.pull(op, piece.at)[0]
+    return None
 
 
 def _factor(op: Op, number: int) -> _Factor | None:
     at: Index = access.variables(op.operands[number].shape)
-    piece, moves = Piece(op.operands[number], at), list[Op]()
+    piece = Piece(op.operands[number], at)
+    moves: list[Op] = []
     while (earlier := viewed(piece) or _zero_padded(piece)) and piece.value.owner:
         moves.insert(0, piece.value.owner)
         piece = earlier
     if not (source := as_dequantization(piece.value)):
         return None
-    kind, numbers = generic_of(source.op), source.inputs(source.zero_point, source.scale)
+    kind = generic_of(source.op)
+    numbers = source.inputs(source.zero_point, source.scale)
     loops = access.loops_at(source.op, source.op.result, piece.at)
     maps = {n: map for n in numbers if (map := as_map(kind.maps[n](loops), at))}
     summed = [n for n, reduces in enumerate(generic_of(op).reductions) if reduces]
@@ -61,9 +64,8 @@ def _factor(op: Op, number: int) -> _Factor | None:
     if len(maps) < len(numbers) or used.intersection(summed) or (is_padded and used):
         return None
     is_signed_image = generic_of(op).maps[number].has_windows and not source.unsigned
-    return _Factor(
-        source, moves, maps, 128 if is_signed_image and source.levels.element is I8 else 0
-    )
+    shift = 128 if is_signed_image and source.levels.element is I8 else 0
+    return _Factor(source, moves, maps, shift)
 
 
 class _Factorer(TensorRewriter):
@@ -99,8 +101,7 @@ class _Factorer(TensorRewriter):
 
     def _part(self, source: Dequantization, part: Value, given: Sequence[Value]) -> Term:
         """A value of the dequantization's body, from an element of each operand that it needs."""
-        args = [source.op.regions[0].args[n] for n in source.inputs(part)]
-        return Term(self, part_of_body(self, source.op, part, dict(zip(args, given))))
+        return Term(self, part_of_body(self, source.op, part, given))
 
     def _tensors(self, source: Dequantization, part: Value | None) -> list[Value]:
         return self.mapped(source.op.operands[n] for n in source.inputs(part))
@@ -132,26 +133,23 @@ class _Factorer(TensorRewriter):
         def body(level: Value) -> Value:
             return (Term(self, level) ^ shift).value if shift else level
 
-        is_same = read == AffineMap.identity(len(shape)) and not shift
-        return (
-            levels
-            if is_same
-            else build.elementwise(self, [levels], levels.element, body, shape, [read])
-        )
+        if read == AffineMap.identity(len(shape)) and not shift:
+            return levels
+        return build.elementwise(self, [levels], levels.element, body, shape, [read])
 
     def _centred(self, factor: _Factor) -> Value:
-        source, zero_point = factor.source, factor.source.zero_point
-        levels = self._read(
-            self[source.source], source.op, source.inputs(source.levels)[0], factor.shift
-        )
+        source = factor.source
+        zero_point = source.zero_point
+        (number,) = source.inputs(source.levels)
+        levels = self._read(self[source.source], source.op, number, factor.shift)
         for move in factor.moves:
             levels = self._moved(levels, move, factor)
 
         def body(level: Value, *given: Value) -> Value:
             wide = Term(self, level).to(I32, source.unsigned or bool(factor.shift))
-            return (
-                wide - self._zero_point(factor, given) if zero_point or factor.shift else wide
-            ).value
+            if zero_point or factor.shift:
+                wide -= self._zero_point(factor, given)
+            return wide.value
 
         ins = [levels, *self._tensors(source, zero_point)]
         reads = [AffineMap.identity(len(levels.shape))]

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ircomp.analysis.access import volume
-from ircomp.analysis.bodies import as_contraction, combiner, is_reduction
+from ircomp.analysis.bodies import as_contraction, combiner, is_reduction, needed_ops
 from ircomp.errors import Error
 from ircomp.interp.deferred import Constants
-from ircomp.ir import INDEX, Function, Module, Op, TensorType, Value
+from ircomp.ir import INDEX, Block, Function, Module, Op, TensorType, Value
 from ircomp.ir.data import Data, Held
 from ircomp.ir.derived_data import Stacked
 from ircomp.ops import build
@@ -55,12 +55,7 @@ def _evaluable_ops(loop: Op) -> list[Op]:
 
 
 def _feeding(value: Value, ops: Sequence[Op]) -> list[Op]:
-    needed, found = {value}, []
-    for op in reversed(ops):
-        if not needed.isdisjoint(op.results):
-            found.append(op)
-            needed.update(op.inputs)
-    return found[::-1]
+    return needed_ops(Block((), tuple(ops), ()), [value])
 
 
 def _constants(ops: Sequence[Op]) -> dict[Value, Data]:

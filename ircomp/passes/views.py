@@ -11,13 +11,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ircomp.analysis import access, bodies
+from ircomp.analysis.patterns import Pattern, formula
 from ircomp.analysis.uses import constant_values
 from ircomp.analysis.views import as_map, passed_on, unshaped, viewed, views
 from ircomp.ir import AffineMap, Function, LoopRoles, Module, Op, Size, Value, affine, index
 from ircomp.lib.formula import Term, compute
 from ircomp.ops import build
 from ircomp.ops.movement import AnyReshape, Concat, Index, Piece, reindex
-from ircomp.ops.scalar import constant_of, scalar_of
+from ircomp.ops.scalar import constant_of
 from ircomp.ops.structured import Generic, generic_of
 from ircomp.passes.canonical import uniform_value
 from ircomp.passes.common import Deduplicating
@@ -44,13 +45,19 @@ class _Loops:
         )
 
 
+@formula
+def _product(x: Pattern, factor: Pattern) -> Pattern:
+    return x * factor
+
+
 def _scaled(piece: Piece) -> tuple[Piece, float] | None:
-    """If the piece's tensor is another times a number that is no greater than 1: those two."""
+    """If the piece's tensor is another times a float that is no greater than 1: those two."""
     op = piece.value.owner
-    name, sides = scalar_of(op.regions[0].results[0]) if op and bodies.is_map(op) else ("", ())
-    for x, factor in (sides, sides[::-1]) if op and name == "arith.mulf" else ():
-        assert op
-        number, source = constant_of(factor), passed_on(op, x, piece.at)
+    if not op or not bodies.is_map(op) or op.result.element.kind != "float":
+        return None
+    for found in _product.matches(op.regions[0].results[0]):
+        source = passed_on(op, found["x"], piece.at)
+        number = constant_of(found["factor"])
         if source and number is not None and 2**-10 <= abs(float(number)) <= 1:
             return source, float(number)
     return None
@@ -118,16 +125,21 @@ class _Folder(Deduplicating):
 
     def _scale_moved(self, op: Op, loops: _Loops) -> _Loops:
         """Attention scales its keys, which are many and shared, where the queries would do."""
-        point, (lhs, _, _) = access.variables(loops.extents), loops.operands
+        lhs = loops.operands[0]
+        if op.operands[1] in self.constants or lhs.element.bits < 32:
+            return loops
+        point = access.variables(loops.extents)
         *_, last = views(loops.read(1, point))
-        found = None if op.operands[1] in self.constants or lhs.element.bits < 32 else _scaled(last)
-        map = as_map(found[0].at, point) if found else None
-        if not found or not map or not map.is_projection or not viewed(found[0]):
+        if not (found := _scaled(last)):
+            return loops
+        keys, scale = found
+        map = as_map(keys.at, point)
+        if not map or not map.is_projection or not viewed(keys):
             return loops
         scaled = build.elementwise(
-            self, [lhs], lhs.element, lambda x: (Term(self, x) * found[1]).value
+            self, [lhs], lhs.element, lambda x: (Term(self, x) * scale).value
         )
-        return loops.with_operand(0, scaled, loops.maps[0]).with_operand(1, found[0].value, map)
+        return loops.with_operand(0, scaled, loops.maps[0]).with_operand(1, keys.value, map)
 
     def _split(self, loops: _Loops, loop: int, inner: Size) -> _Loops:
         outer, rank = loops.extents[loop] // inner, len(loops.extents) + 1
@@ -194,9 +206,9 @@ class _Folder(Deduplicating):
         return [self.reshaped(whole, shape)]
 
     def _built(self, op: Op, ins: Sequence[Value], out: Value, maps: Sequence[AffineMap]) -> Value:
-        return build.generic(self, ins, [out], maps, lambda *args: self.body(op.regions[0], args))[
-            0
-        ]
+        body = op.regions[0]
+        (result,) = build.generic(self, ins, [out], maps, lambda *args: self.body(body, args))
+        return result
 
     # Other reductions
 
