@@ -9,6 +9,7 @@ from ircomp.ops.scalar import SIGNATURES, scalar_of
 from ircomp.ops.structured import Generic, LoopIndex, generic_of
 from ircomp.ops.tensor import Extract
 from ircomp.records import record
+from ircomp.targets.costs import USUAL_COSTS
 
 #: Ops whose repeated application may be reordered, at most changing the rounding.
 COMBINERS = {
@@ -18,8 +19,7 @@ COMBINERS = {
 }
 EXTENSIONS = ("arith.extf", "arith.extsi", "arith.extui")
 _CHEAP_MATH = {"math.absf", "math.absi", "math.fma", "math.floor", "math.ceil", "math.roundeven"}
-#: In vector instructions. Other ops in a body load an element or compute an index.
-_DIVISION_COST, _POLYNOMIAL_COST, _OTHER_COST = 6, 16, 2
+_COSTS = USUAL_COSTS.scalars
 
 
 def accumulator_type(element: ScalarType) -> ScalarType:
@@ -87,14 +87,14 @@ def uses_position(op: Op) -> bool:
 def scalar_cost(name: str) -> int:
     """Roughly how many vector instructions a scalar op takes."""
     if name.startswith("math.") and name not in _CHEAP_MATH:
-        return _DIVISION_COST if "sqrt" in name else _POLYNOMIAL_COST
-    return _DIVISION_COST if "div" in name or "rem" in name else 1
+        return _COSTS.division if "sqrt" in name else _COSTS.polynomial
+    return _COSTS.division if "div" in name or "rem" in name else 1
 
 
 @remembered
 def body_cost(op: Op) -> int:
     names = (inner.kind.name for block in op.regions for inner in block.ops if inner.operands)
-    return sum(scalar_cost(name) if name in SIGNATURES else _OTHER_COST for name in names)
+    return sum(scalar_cost(name) if name in SIGNATURES else _COSTS.other for name in names)
 
 
 def combiner(op: Op, output: int = 0) -> tuple[str, Value] | None:

@@ -8,9 +8,7 @@ from ircomp.ir import Op, Value, remembered
 from ircomp.ops.movement import InsertSlice, Movement
 from ircomp.ops.structured import generic_of, loop_extents
 from ircomp.ops.tensor import Empty
-
-#: The most vector instructions of an op that each of its consumers may repeat.
-_CHEAP = 8
+from ircomp.targets.costs import USUAL_COSTS
 
 
 def reads_per_element(op: Op, number: int) -> float:
@@ -25,7 +23,9 @@ def largest_input(op: Op) -> Value | None:
 @remembered
 def widens(op: Op) -> bool:
     """Like a dequantization or a broadcast: cheap, and its result is larger than its inputs."""
-    if not is_map(op) or body_cost(op) > _CHEAP or any(value.is_tensor for value in op.captures):
+    if not is_map(op) or any(value.is_tensor for value in op.captures):
+        return False
+    if body_cost(op) > USUAL_COSTS.scalars.repeatable:
         return False
     source = largest_input(op)
     bits = volume(source.shape) * source.element.bits if source else 0
