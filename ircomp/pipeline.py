@@ -30,6 +30,7 @@ from ircomp.passes.narrow import narrow_contractions
 from ircomp.passes.normalize import normalize
 from ircomp.passes.precision import lower_precision
 from ircomp.passes.scales import factor_scales
+from ircomp.passes.select_kernels import select_kernels
 from ircomp.passes.state_encodings import encode_state
 from ircomp.passes.tables import tabulate_loops
 from ircomp.passes.tile_and_fuse import apply_plans
@@ -75,11 +76,10 @@ PORTABLE_PASSES = [
     _plain("fuse-encodings", "put each encoding into its producer's dispatch", fuse_encodings),
 ]
 TARGET_PASSES = [
-    _for_target(
-        "materialize-encodings", "choose kernels, and pack for them", materialize_encodings
-    ),
+    _for_target("materialize-encodings", "choose register tiles, and pack", materialize_encodings),
     _plain("evaluate-constants", "pack weights, and fold all that is constant", evaluate_constants),
     _plain("tabulate-loops", "pack a stack of weights for all rounds of a loop", tabulate_loops),
+    Pass("select-kernels", "record each contraction's whole plan", select_kernels),
     _plain("plan-memory", "give each tensor a buffer, by liveness", assign_buffers),
 ]
 PASSES = [*PORTABLE_PASSES, *TARGET_PASSES]

@@ -5,27 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import dropwhile, takewhile
+from typing import TypeAlias
 
 from ircomp.analysis import access
-from ircomp.analysis.bodies import is_reduction, tensor_ops
+from ircomp.analysis.bodies import as_contraction, is_reduction, tensor_ops
 from ircomp.analysis.overwrites import appended_to
 from ircomp.errors import Error
 from ircomp.ir import Leaf, Op, Size, Value, index
 from ircomp.ir.index import ceildiv
 from ircomp.loops import nests, nodes
 from ircomp.loops.elements import Elements
-from ircomp.loops.masks import SeenKeys, seen_keys
 from ircomp.loops.nodes import Bounds, Buffer, Load, Loop, Node, Statement, Store, Update
+from ircomp.loops.reduction import lower_reduction
 from ircomp.loops.scan import lower_scan
-from ircomp.loops.strategies import VECTOR_LOOPS, strategy_of
+from ircomp.loops.strategies import attention, plan_kernel
 from ircomp.loops.strategies.product import kernel_column
-from ircomp.loops.work import STAGGER, Body, Finish, Nest, Scratch, Work
+from ircomp.loops.work import STAGGER, Body, Finish, Matrix, Nest, Scratch, Work
+from ircomp.ops.kernel import Attention, Kernel
 from ircomp.ops.movement import Index, InsertSlice, Pack, Piece
 from ircomp.ops.scan import Scan
 from ircomp.ops.structured import Generic, generic_of
 from ircomp.plan import blocking
-from ircomp.plan.blocking import Blocks, MatrixProblem
 from ircomp.plan.schedule import (
     Schedule,
     Stage,
@@ -35,7 +35,7 @@ from ircomp.plan.schedule import (
     plain_index,
     schedule,
 )
-from ircomp.plan.vectors import Axis, flattened, flattened_axes
+from ircomp.plan.vectors import Axis, flattened
 from ircomp.targets import Options, Target
 
 
@@ -48,7 +48,9 @@ class Launch:
     body: Body = field(default_factory=list)
     scratch: Scratch = field(default_factory=Scratch)
     #: The contractions that run on a matrix kernel, with their cache blocks.
-    matrices: list[tuple[MatrixProblem, Blocks]] = field(default_factory=list)
+    matrices: list[Matrix] = field(default_factory=list)
+    #: Whether the tasks run backwards in every other round of the loop around them.
+    alternates: bool = False
 
     def share(self, nest: Nest, target: Target) -> Launch:
         axes, self.tasks = nests.workload(nest.body, target).shared_out(nest.axes, self.task)
@@ -77,8 +79,9 @@ class _Lowering:
         self.scratch = self.launch.scratch
         #: Whether the stages' vectors run along a shared loop, several steps of it at once.
         self.across = False
-        #: The keys of an attention that its mask lets through.
-        self.seen: SeenKeys | None = None
+        self.attention = attention.plan(plan, elements)
+        if self.attention:
+            self.scratch.rows = self.attention.height
 
     def _stores(self, results: Sequence[Node]) -> list[Statement]:
         """The epilogue and the stores of its results, given the root's elements."""
@@ -107,24 +110,46 @@ class _Lowering:
         self.elements.provide_node(value, node)
         return node
 
-    def _nest(self, stage: Stage, axes: Sequence[Axis], finish: Finish, parallel: bool) -> Nest:
-        op, elements = stage.op, self.elements
-        keys = self.seen.loop_of(stage, op is self.plan.stages[0].op) if self.seen else None
+    def _work(self, stage: Stage, axes: Sequence[Axis], finish: Finish) -> Work:
+        op, seen = stage.op, self.attention.seen if self.attention else None
+        keys = seen.loop_of(stage, op is self.plan.stages[0].op) if seen else None
         axes = [keys if keys and axis.leaf is keys.leaf else axis for axis in axes]
+        summed = keys if keys and keys.leaf in stage.summed else None
+        kernel = (op.kind.kernel if isinstance(op.kind, Generic) else None) or Kernel()
+        parallel = not self.plan.stages
+        return Work(stage, axes, finish, self.elements, self.scratch, parallel, summed, kernel)
+
+    def works(self, rows: Axis | None, rewritten_in: Sequence[Leaf]) -> Iterator[Work]:
+        """Each stage's, for some ``rows``. Each must be finished before the next is asked for."""
+        for stage in (*self.plan.stages, self.plan.root):
+            free = {axis: x for axis, x in stage.free.items() if x not in self.plan.shared}
+            stage, axes = replace(stage, free=free), list(map(Axis.over, free.values()))
+            is_root, row = stage.op is self.plan.root.op, rows.leaf.expr - rows.low if rows else 0
+            finish = self._stores if is_root else self._keep(stage, row, rewritten_in)
+            held = [rows] if rows and self._takes_rows(stage) else []
+            yield self._work(stage, [*held, *axes], finish)
+
+    def _takes_rows(self, stage: Stage) -> bool:
+        """A tiled product takes all rows at once. The stages between two of them run row by row."""
+        return self.across or kernel_column(stage) is not None
+
+    def _nest(self, work: Work) -> Nest:
+        stage, op, elements, finish = work.stage, work.stage.op, self.elements, work.finish
+        if as_contraction(op):
+            plan = plan_kernel(work)
+            self.launch.matrices += filter(None, [plan.matrix])
+            self.launch.alternates |= plan.kernel.alternates
+            return plan.lower()
         if is_reduction(op):
-            summed = keys if keys and keys.leaf in stage.summed else None
-            work = Work(stage, axes, finish, elements, self.scratch, parallel, summed)
-            nest = strategy_of(stage).lower(work)
-            self.launch.matrices += filter(None, [nest.blocks])
-            return nest
+            return lower_reduction(work)
         if isinstance(op.kind, Scan):
-            return lower_scan(Work(stage, axes, finish, elements, self.scratch, parallel))
+            return lower_scan(work)
         if isinstance(op.kind, InsertSlice):
             body = finish([elements.at(op.operands[0], stage.at)])
         else:
             results = [elements.at(*stage.element(value)[:2]) for value in op.results]
             body = [*elements.checks(op, stage.point), *finish(results)]
-        return Nest(nests.workload(body, self.target).arranged(axes), body)
+        return Nest(nests.workload(body, self.target).arranged(work.axes), body)
 
     def _keep(self, stage: Stage, row: Size, rewritten_in: Sequence[Leaf]) -> Finish:
         """Give a stage scratch memory, from which later stages then read it."""
@@ -159,25 +184,17 @@ class _Lowering:
         return finish
 
     def _stage_by_stage(self, rows: Axis | None, rewritten_in: list[Leaf]) -> Body:
-        """The body of the shared loops. With ``rows``, it covers several steps of the innermost.
-
-        A matrix kernel takes all those rows at once. The stages between two of them run row by row.
-        """
+        """The body of the shared loops. With ``rows``, it covers several steps of the innermost."""
         body: Body = []
         per_row: Body = []
         held = [rows] if rows else []
-        for stage in (*self.plan.stages, self.plan.root):
-            free = {axis: x for axis, x in stage.free.items() if x not in self.plan.shared}
-            stage, axes = replace(stage, free=free), list(map(Axis.over, free.values()))
-            is_root, row = stage.op is self.plan.root.op, rows.leaf.expr - rows.low if rows else 0
-            finish = self._stores if is_root else self._keep(stage, row, rewritten_in)
-            if self.across or _takes_rows(stage):
-                nest = self._nest(stage, [*held, *axes], finish, parallel=False)
+        for work in self.works(rows, rewritten_in):
+            nest = self._nest(work)
+            if self._takes_rows(work.stage):
                 body += nests.wrap(held, per_row) if per_row else []
                 body += nests.wrap(nest.axes, nest.body)
                 per_row = []
             else:
-                nest = self._nest(stage, axes, finish, parallel=False)
                 per_row += nests.wrap(nest.axes, nest.body)
         return body + (nests.wrap(held, per_row) if per_row else [])
 
@@ -202,44 +219,18 @@ class _Lowering:
         body = Loop(Axis.over(step), self._stage_by_stage(rows, [step]))
         return self.launch.share(Nest([flattened(outer)], [body]), self.target)
 
-    def _rows(self) -> list[Leaf]:
-        """The innermost run of shared loops that no kernel's RHS depends on. They are rows of its
-        LHS, as the heads that share a key are. If there is none, the innermost loop."""
-        varying: set[Leaf] = set()
-        for stage in filter(_takes_rows, (*self.plan.stages, self.plan.root)):
-            kind = generic_of(stage.op)
-            varying |= index.leaves(*kind.maps[kind.kernel.rhs if kind.kernel else 1](stage.point))
-        rest = dropwhile(varying.__contains__, reversed(self.plan.shared))
-        return list(takewhile(lambda x: x not in varying, rest))[::-1] or [self.plan.shared[-1]]
-
-    def _with_matrices(self) -> Launch:
-        inner = self._rows()
-        outer, all_rows = [x for x in self.plan.shared if x not in inner], flattened(inner)
-        sizes = (s.elements * s.op.result.element.bytes for s in self.plan.stages)
-        batch, count = index.product(leaf.count for leaf in outer), all_rows.high
-        height = blocking.rows_per_step(count, batch, index.total(sizes), self.target)
-        self.scratch.rows, part = height, Leaf("part", blocking.derived(ceildiv(count, height)))
-        block = flattened_axes(list(map(Axis.over, [*outer, part])), "block")
-        rows = all_rows.part(part.expr * height, height)
-        self.seen = seen_keys(self.plan, self.elements.ops, rows, self.elements.options)
-        body = self._stage_by_stage(rows, [block.leaf, rows.leaf])
-        return self.launch.one_task_each(block, [*(self.seen.search if self.seen else ()), *body])
-
     def lower(self) -> Launch:
-        plan = self.plan
-        if not plan.stages:
-            axes = list(map(Axis.over, plan.root.free.values()))
-            nest = self._nest(plan.root, axes, self._stores, parallel=True)
-            if nest.blocks:
-                return self.launch.one_task_each(nest.axes[0], nest.body)
-            return self.launch.share(nest, self.target)
-        if plan.shared and any(stage.unpack for stage in (*plan.stages, plan.root)):
-            return self._with_matrices()
-        return self._without_matrices()
-
-
-def _takes_rows(stage: Stage) -> bool:
-    return is_reduction(stage.op) and strategy_of(stage) is not VECTOR_LOOPS
+        if found := self.attention:
+            body = self._stage_by_stage(found.rows, [found.block.leaf, found.rows.leaf])
+            search = found.seen.search if found.seen else []
+            return self.launch.one_task_each(found.block, [*search, *body])
+        if self.plan.stages:
+            return self._without_matrices()
+        (work,) = self.works(None, ())
+        nest = self._nest(work)
+        if self.launch.matrices:
+            return self.launch.one_task_each(nest.axes[0], nest.body)
+        return self.launch.share(nest, self.target)
 
 
 def _copy(elements: Elements, source: Value, into: Value) -> Launch:
@@ -270,12 +261,49 @@ def _padding(elements: Elements, pack: Op, into: Value, kept: Sequence[Size] = (
     return launch.unless_empty(shape)
 
 
-def _launches(
-    plan: Schedule, ops: Sequence[Op], stored: Sequence[tuple[Value, Value]], options: Options
-) -> Iterator[Launch]:
+_Outputs: TypeAlias = Sequence[tuple[Value, Value]]
+
+
+def _lowerings(
+    plan: Schedule, ops: Sequence[Op], stored: _Outputs, options: Options
+) -> Iterator[_Lowering]:
     for part in piece_by_piece(plan, ops):
-        if 0 not in (shape := [leaf.count for leaf in part.root.free.values()]):
-            yield _Lowering(Elements(ops, options), part, stored).lower().unless_empty(shape)
+        if all(leaf.count != 0 for leaf in part.root.free.values()):
+            yield _Lowering(Elements(ops, options), part, stored)
+
+
+def _launches(
+    plan: Schedule, ops: Sequence[Op], stored: _Outputs, options: Options
+) -> Iterator[Launch]:
+    for lowering in _lowerings(plan, ops, stored, options):
+        shape = [leaf.count for leaf in lowering.plan.root.free.values()]
+        yield lowering.lower().unless_empty(shape)
+
+
+def _schedules(dispatch: Op) -> Iterator[tuple[Schedule, _Outputs]]:
+    """One for all its results, or else one for each."""
+    (body,) = dispatch.regions
+    ops, outputs = tensor_ops(body.ops), list(zip(body.results, dispatch.results))
+    together = schedule(ops, body.results)
+    apart = ((schedule(ops, [inner]), [(inner, outer)]) for inner, outer in outputs)
+    for plan, stored in [(together, outputs)] if together else apart:
+        if plan is None:
+            raise Error("this dispatch has no loops that produce its results", dispatch.location)
+        yield plan, stored
+
+
+def contractions_of(dispatch: Op, options: Options) -> Iterator[tuple[Work, Attention | None]]:
+    """Each as lowering will meet it, with the plan of the attention that it starts."""
+    ops = tensor_ops(dispatch.regions[0].ops)
+    for plan, stored in _schedules(dispatch):
+        for lowering in _lowerings(plan, ops, stored, options):
+            found = lowering.attention
+            for work in lowering.works(found.rows if found else None, ()):
+                op = work.stage.op
+                if as_contraction(op):
+                    yield work, found.decided if found and found.holder is op else None
+                if op is not plan.root.op:
+                    work.finish([nodes.Variable(value.element) for value in op.results])
 
 
 def _append(dispatch: Op, concat: Op, options: Options) -> Iterator[Launch]:
@@ -293,14 +321,8 @@ def lower_dispatch(dispatch: Op, in_place: bool, options: Options) -> list[Launc
     that a slice is inserted into, or that is appended to."""
     if in_place and (found := appended_to(dispatch)):
         return list(_append(dispatch, found[1], options))
-    (body,) = dispatch.regions
-    ops, outputs = tensor_ops(body.ops), list(zip(body.results, dispatch.results))
-    together = schedule(ops, body.results)
-    apart = ((schedule(ops, [inner]), [(inner, outer)]) for inner, outer in outputs)
-    launches = []
-    for plan, stored in [(together, outputs)] if together else apart:
-        if plan is None:
-            raise Error("this dispatch has no loops that produce its results", dispatch.location)
+    ops, launches = tensor_ops(dispatch.regions[0].ops), []
+    for plan, stored in _schedules(dispatch):
         for inner, outer in stored:
             if inner.owner and isinstance(inner.kind, InsertSlice):
                 if not in_place:

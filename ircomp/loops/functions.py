@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from ircomp.analysis.overwrites import storage
@@ -18,7 +18,6 @@ from ircomp.ir import (
     Module,
     Op,
     Size,
-    Symbol,
     Type,
     Value,
     affine,
@@ -27,13 +26,14 @@ from ircomp.ir import (
 from ircomp.ir.core import symbol_of
 from ircomp.loops.dispatch import Launch, lower_dispatch
 from ircomp.loops.nodes import Bounds, Failure
+from ircomp.loops.strategies.versions import condition
 from ircomp.ops import build
 from ircomp.ops.builder import Builder
 from ircomp.ops.control import Assert, Dispatch
+from ircomp.ops.kernel import Kernel
 from ircomp.ops.scalar import Constant, is_wide_integer
-from ircomp.ops.structured import Generic, Kernel
+from ircomp.ops.structured import Generic
 from ircomp.plan.blocking import Derived
-from ircomp.plan.kernels import DOTS, FEW_COLUMNS, ONE_ROW, dots_bounds, few_columns_bound
 from ircomp.plan.memory import is_appended_in_place, is_in_place, planned_buffers, stored_bits
 from ircomp.targets import Options
 
@@ -98,17 +98,17 @@ class LoweredFunction:
 
 
 class _Specializer(Builder):
-    """Builds a dispatch again, with ``change`` applied to its kernel."""
+    """Builds a dispatch again, with another kernel for its one contraction."""
 
-    def __init__(self, change: Callable[[Kernel], Kernel | None]) -> None:
+    def __init__(self, kernel: Kernel) -> None:
         super().__init__()
-        self.change = change
+        self.kernel = kernel
 
     def add(
         self, kind: Kind, operands: Sequence[Value] = (), regions: Sequence[Block] = ()
     ) -> tuple[Value, ...]:
         if isinstance(kind, Generic) and kind.kernel:
-            kind = replace(kind, kernel=self.change(kind.kernel))
+            kind = replace(kind, kernel=self.kernel)
         return super().add(kind, operands, regions)
 
     def rebuilt(self, op: Op, known: dict[Leaf, Size]) -> tuple[Op, dict[Value, Value]]:
@@ -135,49 +135,50 @@ class _Lowerer:
         self._lowered: dict[Hashable, tuple[Op, Sequence[object], list[Version]]] = {}
 
     def _special(self, op: Op, general: Sequence[Launch]) -> Iterator[Version]:
-        """The versions that the dispatch's kernel asks for."""
-        problems = [problem for launch in general for problem, _ in launch.matrices]
-        if len(problems) != 1 or not problems[0].parallel or op.has_effect:
-            return
-        problem, kinds = problems[0], (inner.kind for inner in op.regions[0].ops)
-        kernel = next(x.kernel for x in kinds if isinstance(x, Generic) and x.kernel)
-        for name in kernel.versions:
-            extent = problem.m if name == ONE_ROW else problem.n
-            lanes = problem.instruction.lanes(self.options.target)
-            if name == DOTS:
-                bounds: Bounds = dots_bounds(extent, problem.k, lanes)
-                special, values = _Specializer(partial(replace, strategy=DOTS)).rebuilt(op, {})
-            elif name == FEW_COLUMNS:
-                bounds = (few_columns_bound(extent, problem.vectors * lanes, lanes),)
-                special, values = _Specializer(partial(replace, vectors=1)).rebuilt(op, {})
-            elif isinstance(symbol := index.as_atom(extent), Symbol):
-                bounds = (extent - 1, 1 - extent)
+        """The versions that the dispatch's kernel lists."""
+        kernels = {x: x.kind.kernel for x in op.regions[0].ops if isinstance(x.kind, Generic)}
+        matrices = [matrix for launch in general for matrix in launch.matrices]
+        for inner, kernel in kernels.items():
+            for version in kernel.versions if kernel else ():
+                if len(matrices) != 1 or not matrices[0].problem.parallel or op.has_effect:
+                    message = "only a dispatch's one product on a matrix kernel can have versions"
+                    raise Error(message, inner.location)
+                bounds, known = condition(version, matrices[0].problem, self.options.target)
                 try:
-                    special, values = _Specializer(lambda kernel: None).rebuilt(op, {symbol: 1})
-                except Error:  # One of its ops requires another extent.
+                    special, values = _Specializer(version).rebuilt(op, known)
+                except Error:  # One of its ops requires another extent, so it would never run.
                     continue
-            else:
-                continue
-            yield Version(bounds, lower_dispatch(special, False, self.options), values)
+                yield Version(bounds, lower_dispatch(special, False, self.options), values)
 
     def versions(self, op: Op, in_place: bool) -> tuple[list[Version], Repeat]:
-        values = [*outer_values(op.regions[0]), *op.results]
-        sizes = [size for value in values for size in _sizes_of(value)]
-        symbols = [*sorted(index.leaves(*sizes)), *_symbols_defined_in(op.regions[0])]
-        anonymous = _anonymous(symbols)
-        key = (
-            form_of(op.regions[0]),
-            tuple([(value.element, len(value.shape), _stored_as(value)) for value in values]),
-            tuple([index.substitute(size, anonymous) for size in sizes]),
-            in_place,
-        )
-        inputs = [*values, *symbols, *_failures(op)]
-        if key not in self._lowered:
+        form, inputs = shape_of(op)
+        if (key := (form, in_place)) not in self._lowered:
             general = lower_dispatch(op, in_place, self.options)
             versions = [*self._special(op, general), Version((), general, {})]
             self._lowered[key] = op, inputs, versions
         first, theirs, versions = self._lowered[key]
         return versions, Repeat(first, dict(zip(theirs, inputs)))
+
+
+class Shape(NamedTuple):
+    """Dispatches with the same ``key`` have the same loops, each on its own ``inputs``."""
+
+    key: Hashable
+    inputs: list[object]
+
+
+def shape_of(dispatch: Op) -> Shape:
+    (body,) = dispatch.regions
+    values = [*outer_values(body), *dispatch.results]
+    sizes = [size for value in values for size in _sizes_of(value)]
+    symbols = [*sorted(index.leaves(*sizes)), *_symbols_defined_in(body)]
+    anonymous = _anonymous(symbols)
+    key = (
+        form_of(body),
+        tuple([(value.element, len(value.shape), _stored_as(value)) for value in values]),
+        tuple([index.substitute(size, anonymous) for size in sizes]),
+    )
+    return Shape(key, [*values, *symbols, *_failures(dispatch)])
 
 
 def _symbols_defined_in(body: Block) -> list[Leaf]:

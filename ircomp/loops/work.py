@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ircomp.ir import Leaf, ScalarType, Size, index
 from ircomp.loops.elements import Elements
 from ircomp.loops.nodes import Buffer, Node, Statement
+from ircomp.ops.kernel import MEMORY, PANEL, Kernel
 from ircomp.plan.blocking import Blocks, MatrixProblem, derived
 from ircomp.plan.memory import ALIGNMENT
 from ircomp.plan.schedule import Stage
@@ -17,6 +18,7 @@ from ircomp.targets import Target
 
 #: Added to a pitch, since rows that are a power of two apart would compete for one cache set.
 STAGGER = 16
+_OPEN = Kernel()
 
 Body: TypeAlias = list[Statement]
 #: A stage's epilogue: what to do with its finished elements, one for each result.
@@ -65,6 +67,8 @@ class Work:
     parallel: bool
     #: The part of the outermost summed loop whose terms matter, if that is not all of it.
     summed: Axis | None = None
+    #: What the IR states of a contraction's plan.
+    kernel: Kernel = _OPEN
 
     @property
     def target(self) -> Target:
@@ -73,9 +77,33 @@ class Work:
 
 @record()
 class Nest:
-    """Loops whose steps are independent, and their body. A matrix kernel has one loop, over its
-    ``blocks``, and each step of that is a task."""
+    """Loops whose steps are independent, and their body."""
 
     axes: Sequence[Axis]
     body: Body
-    blocks: tuple[MatrixProblem, Blocks] | None = None
+
+
+class Matrix(NamedTuple):
+    problem: MatrixProblem
+    blocks: Blocks
+
+
+@record()
+class Plan:
+    """How a strategy would compute a contraction. ``lower`` builds the loops, and cannot refuse."""
+
+    #: Cycles for each vector of the multiply-adds that the IR states.
+    cost: float
+    lower: Callable[[], Nest]
+    tasks: str
+    #: On a matrix kernel, the nest has one loop, over the blocks.
+    matrix: Matrix | None = None
+    #: All of this as the IR is to state it, once the plan is chosen.
+    kernel: Kernel = _OPEN
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        if not self.matrix:
+            return ()
+        problem = self.matrix.problem
+        return tuple(PANEL if fills else MEMORY for fills in (problem.fills_lhs, problem.fills_rhs))

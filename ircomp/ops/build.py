@@ -12,9 +12,10 @@ from ircomp.ir.data import Data
 from ircomp.ir.types import F32, I64, INDEX, Array, Encoding, ScalarType, Type
 from ircomp.ops.builder import Builder
 from ircomp.ops.control import Assert, Dispatch, For
+from ircomp.ops.kernel import Kernel
 from ircomp.ops.movement import ExtractSlice, InsertSlice, Pack, Pad, Reshape, Unpack
 from ircomp.ops.scalar import AffineApply, Constant, Scalar
-from ircomp.ops.structured import Generic, Kernel, LoopIndex, Spelling
+from ircomp.ops.structured import Generic, LoopIndex, Spelling
 from ircomp.ops.tensor import Dim, Empty, Extract, Insert
 
 Body = Callable[..., Sequence[Value]]

@@ -5,15 +5,14 @@ The named linalg ops are this op too. They remember their ``Spelling`` only for 
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
-from dataclasses import field
 
 from ircomp.errors import Error
 from ircomp.ir import AffineMap, Block, Kind, Leaf, Op, Requirement, Size, Value, index, remembered
 from ircomp.ir.limits import MAX_LOOPS
-from ircomp.ir.types import INDEX, Encoding, Type
+from ircomp.ir.types import INDEX, Type
 from ircomp.ops.builder import require, tensor_of
+from ircomp.ops.kernel import Kernel
 from ircomp.ops.writer import Writer
 from ircomp.records import record
 
@@ -28,29 +27,6 @@ class Spelling:
     before: str = ""
     after: str = ""
     arrow: bool = True
-
-
-@record()
-class Kernel:
-    """How a contraction is computed. ``plan/kernels.py`` decides it, and all else only reads it."""
-
-    #: An entry of the table in ``loops/strategies``.
-    strategy: str
-    #: The matrix instruction, and how many vectors wide the register tile is.
-    instruction: str = ""
-    vectors: int = 0
-    #: The operand that is read a vector at a time.
-    rhs: int = 1
-    #: Further versions, for extents that turn out small at run time.
-    versions: tuple[str, ...] = ()
-    #: For reports, and not printed: what the layouts came from, and why there are no tiles.
-    encoding: Encoding | None = field(default=None, compare=False)
-    why_untiled: str = field(default="", compare=False)
-
-    def __str__(self) -> str:
-        fields = ("strategy", "instruction", "vectors", "rhs", "versions")
-        listed = (f"{name} = {json.dumps(getattr(self, name))}" for name in fields)
-        return f"{{ircomp.kernel = {{{', '.join(listed)}}}}}"
 
 
 @record()
@@ -143,7 +119,9 @@ class Generic(Kind):
     def write(self, op: Op, writer: Writer) -> str:
         ins, outs = op.operands[: self.inputs], op.operands[self.inputs :]
         operands = [f"ins({writer.typed(ins)})" if ins else "", f"outs({writer.typed(outs)})"]
-        kernel = str(self.kernel) if self.kernel and self.kernel.instruction else ""
+        kernel = (
+            f"{{ircomp.kernel = {self.kernel}}}" if self.kernel and self.kernel.stated() else ""
+        )
         arrow = f"-> {writer.result_types(op.results)}"
         if named := self.spelling:
             parts = [named.before, kernel, *operands, named.after, arrow if named.arrow else ""]

@@ -16,15 +16,13 @@ import numpy as np
 
 from ircomp.analysis import access
 from ircomp.analysis.bodies import as_contraction, is_elementwise, uses_position
-from ircomp.analysis.overwrites import storage
 from ircomp.analysis.padding import needs_mask, padding_after
-from ircomp.analysis.uses import constant_values, form_of, outer_values
+from ircomp.analysis.uses import form_of, outer_values
 from ircomp.interp import scalars
 from ircomp.ir import (
     INDEX,
     AffineMap,
     Block,
-    Function,
     LoopRoles,
     Module,
     Op,
@@ -34,18 +32,18 @@ from ircomp.ir import (
     index,
 )
 from ircomp.ir.types import Array, Encoding, TensorType, Type, unencoded
-from ircomp.loops.strategies import STRATEGIES
 from ircomp.ops import build
 from ircomp.ops.builder import sizes_of
 from ircomp.ops.control import Call, Dispatch, GlobalLoad, GlobalStore
 from ircomp.ops.encoding import SetEncoding, SizeOf, UnsetEncoding
+from ircomp.ops.kernel import Kernel
 from ircomp.ops.movement import AnyReshape, Pack, Reshape
 from ircomp.ops.scalar import Constant, Poison, constant_of
-from ircomp.ops.structured import Generic, Kernel, LoopIndex, Spelling, generic_of
+from ircomp.ops.structured import Generic, LoopIndex, Spelling, generic_of
 from ircomp.ops.tensor import Dim, Empty, FromElements, Parameter
 from ircomp.passes.common import Deduplicating
 from ircomp.passes.repeats import Rewritten
-from ircomp.plan.kernels import WIDENED, Problem, Tiles, choose_kernel, choose_tiles
+from ircomp.plan.kernels import choose_tiles
 from ircomp.plan.layouts import (
     Digit,
     Layout,
@@ -210,10 +208,6 @@ class _Materializer(Deduplicating):
         #: For the dispatches of the present block, whose scalars are in scope for later ones.
         self.repeats: dict[Hashable, tuple[Rewritten, list[_Stored]]] = {}
 
-    def function(self, function: Function) -> Function:
-        self.constants = constant_values(function.body)
-        return super().function(function)
-
     def arguments(self, old: Sequence[Value]) -> Sequence[Value]:
         if not any(arg.is_tensor and arg.tensor.encoding for arg in old):
             return old
@@ -338,27 +332,25 @@ class _Materializer(Deduplicating):
                 return self._dispatch(op)
             case Generic() if len(op.results) == 1 and (tiled := self._on_tiles(op)):
                 return [self.keep(op.result, tiled)]
-            case Generic() if kernel := self._kernel(op, ()):
+            case Generic() if kernel := self._kernel(op, is_tiled=False):
                 return self._on_plain(replace(op, kind=replace(kind, kernel=kernel)))
         return self._on_plain(op)
 
-    def _kernel(self, op: Op, factors: Sequence[_Stored]) -> Kernel | None:
-        """``factors`` are in their layouts, or there are none if the op stays on plain tensors."""
+    def _kernel(self, op: Op, is_tiled: bool) -> Kernel | None:
+        """Its register tile. ``select-kernels`` decides the rest."""
         encoding = op.result.tensor.encoding if as_contraction(op) else None
         if encoding is None or self.target.arch == "gpu":
             return None
-        tiles, is_ready = choose_tiles(encoding, self.target), False
-        if tiles.instruction and not fits_instruction(encoding, self.target):
-            tiles = Tiles(None, why_untiled="round_dims_to is smaller than the kernel's tiles")
-        elif factors:
-            rhs = factors[tiles.rhs].value
-            loadable = (tiles.instruction.operand, *WIDENED) if tiles.instruction else [rhs.element]
-            is_ready = storage(rhs).owner not in self.ops and rhs.element in loadable
-        elif tiles.instruction:
-            tiles = Tiles(None, why_untiled="its maps cannot be split into tiles")
-        costs = {name: strategy.cost for name, strategy in STRATEGIES.items()}
-        is_constant = is_ready and op.operands[tiles.rhs] in self.constants
-        return choose_kernel(Problem(encoding, tiles, self.target, is_ready, is_constant), costs)
+        tiles = choose_tiles(encoding, self.target)
+        if not tiles.instruction:
+            why = tiles.why_untiled
+        elif not fits_instruction(encoding, self.target):
+            why = "round_dims_to is smaller than the kernel's tiles"
+        elif not is_tiled:
+            why = "its maps cannot be split into tiles"
+        else:
+            return Kernel("", tiles.instruction.name, tiles.vectors, tiles.rhs, encoding=encoding)
+        return Kernel(encoding=encoding, why_untiled=why)
 
     def _on_plain(self, op: Op) -> Sequence[Value]:
         """The op as it is, with its inputs unpacked for it alone."""
@@ -381,7 +373,7 @@ class _Materializer(Deduplicating):
                 return None
             padding = [(axis, data.tobytes()) for axis, data in stored.padding.items()]
             what = (old.type, stored.value.type, stored.layout, stored.shape, *padding)
-            facts.append((*what, old in self.constants) if old.is_tensor else stored.value)
+            facts.append(what if old.is_tensor else stored.value)
         return tuple(facts)
 
     def _contents(self, body: Block) -> list[_Stored]:
@@ -455,7 +447,7 @@ class _Materializer(Deduplicating):
             padding = _padding_of_result(op, stored)
             spelling = kind.spelling if kind.name == "linalg.fill" else None
         *ins, out = (build.reshape(self, s.value, tiled.shape(n, s)) for n, s in enumerate(stored))
-        body, kernel = op.regions[0], self._kernel(op, stored)
+        body, kernel = op.regions[0], self._kernel(op, is_tiled=True)
         (result,) = build.generic(
             self, ins, [out], tiled.maps, lambda *args: self.body(body, args), spelling, kernel
         )

@@ -3,6 +3,8 @@ or on the number of threads, is worked out by the compiled code before each disp
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 from ircomp.analysis.access import estimate
 from ircomp.ir import Leaf, Size, index
 from ircomp.ir.index import ceildiv, maximum, minimum, round_up
@@ -63,6 +65,14 @@ def steps_per_task(steps: Size, work_per_step: Size, multiple: int, target: Targ
     return None if threads == 1 else balanced(steps, most, multiple, tasks)
 
 
+#: For a block's rows, columns and depth. 0 leaves one to a formula of the extents.
+Limits: TypeAlias = tuple[int, ...]
+
+
+def if_static(limit: Size) -> int:
+    return limit if isinstance(limit, int) else 0
+
+
 @record()
 class MatrixProblem:
     """``batch`` products of M×K with K×N, on a register tile that is ``vectors`` wide."""
@@ -95,6 +105,8 @@ class Blocks:
     columns: Size
     depth: Size
     strip: Size
+    #: The most that the first three may be, as a plan states it.
+    limits: Limits
 
     def estimates(self, threads: int = 1) -> list[int]:
         """The rows, columns and depth, with a typical value for each dynamic size."""
@@ -118,65 +130,89 @@ _FEWEST_TILES = 24
 _USUAL_HEIGHT, _SCRATCH_OVER_L2 = 6, 4
 
 
-def choose_blocks(p: MatrixProblem, target: Target) -> Blocks:
+def _given(p: MatrixProblem, target: Target, stated: Limits) -> Choice:
+    """The limits that a plan states, or else those of a tuning file."""
+    return Choice(0, *stated) if stated else target.choice(p.n, p.k)
+
+
+def _threads(p: MatrixProblem, target: Target) -> Size:
+    work = p.batch * p.m * p.n * p.k // p.instruction.lanes(target) // 2
+    return _worth_sharing(work, target) if p.parallel else 1
+
+
+def _parts_of_a_product(p: MatrixProblem, target: Target) -> Size:
+    threads = _threads(p, target)
+    return 1 if threads == 1 else derived(ceildiv(threads, maximum(p.batch, 1)))
+
+
+def _depth_within(p: MatrixProblem, limit: Size) -> Size:
+    if index.at_most(p.k, limit):
+        return p.k
+    return balanced(ceildiv(p.k, p.depth_unit), limit // p.depth_unit, 1) * p.depth_unit
+
+
+def _limits(rows: Size, columns: Size, depth: Size = 0) -> Limits:
+    return if_static(rows), if_static(columns), if_static(depth)
+
+
+def choose_blocks(p: MatrixProblem, target: Target, stated: Limits = ()) -> Blocks:
     lanes, element_bytes = p.instruction.lanes(target), p.instruction.operand.bytes
-    mr, nr = p.instruction.rows(p.vectors, target), p.vectors * lanes
-    choice, half_l2 = target.choice(p.n, p.k), target.l2_bytes // 2 // element_bytes
-    threads = _worth_sharing(p.batch * p.m * p.n * p.k // lanes // 2, target) if p.parallel else 1
-    parts = 1 if threads == 1 else derived(ceildiv(threads, maximum(p.batch, 1)))
-
-    mr = _TRANSPOSED_ROWS if p.transposes else mr
-    most_columns = choice.columns or (_TRANSPOSED_COLUMNS if p.transposes else 0)
-
-    def depth_within(limit: Size) -> Size:
-        limit = choice.depth or limit
-        if index.at_most(p.k, limit):
-            return p.k
-        return balanced(ceildiv(p.k, p.depth_unit), limit // p.depth_unit, 1) * p.depth_unit
-
+    mr = _TRANSPOSED_ROWS if p.transposes else p.instruction.rows(p.vectors, target)
+    nr, half_l2 = p.vectors * lanes, target.l2_bytes // 2 // element_bytes
+    given, parts = _given(p, target, stated), _parts_of_a_product(p, target)
+    most_rows: Size
+    most_columns: Size
+    strip: Size
     if not p.fills_rhs and index.at_most(p.k * round_up(p.n, nr), half_l2):
         # The RHS stays in L2, and a few rows of the LHS in L1 while they meet all of it.
-        rows = balanced(p.m, choice.rows or _ROWS_IN_L1, mr, parts * 2 - 1)
-        return Blocks(rows, balanced(p.n, most_columns or p.n, nr), depth_within(p.k), mr)
-    if p.fills_rhs and not (index.at_most(p.m, _FEW_ROWS) and p.rhs_is_packed):
+        most_rows, deepest = given.rows or _ROWS_IN_L1, given.depth or p.k
+        most_columns = given.columns or (_TRANSPOSED_COLUMNS if p.transposes else p.n)
+        rows, columns = balanced(p.m, most_rows, mr, parts * 2 - 1), balanced(p.n, most_columns, nr)
+        depth, strip = _depth_within(p, deepest), mr
+    elif p.fills_rhs and not (index.at_most(p.m, _FEW_ROWS) and p.rhs_is_packed):
         # The same, for a panel. With few rows, filling it is most of the work, and goes fastest
         # if it is shallow, so that long runs are read, but still takes a good part of L1.
         in_l1 = target.l1_bytes // 2 // element_bytes // maximum(round_up(p.n, nr), 1)
         wanted = maximum(maximum(p.m * 2, in_l1), DEPTH_UNIT)
-        depth = depth_within(derived(minimum(wanted, _PANEL_DEPTH)))
+        deepest = given.depth or derived(minimum(wanted, _PANEL_DEPTH))
+        depth, strip = _depth_within(p, deepest), mr
         elements = minimum(half_l2, (p.m + _EXTRA_ROWS) * _PANEL_PER_ROW)
-        fitting = derived(elements // maximum(depth, 1))
-        columns = balanced(p.n, choice.columns or fitting, nr, parts)
-        return Blocks(balanced(p.m, choice.rows or _ROWS_PER_PANEL, mr), columns, depth, mr)
-    # The RHS streams past once, each tile of it meeting all the rows while it is in cache.
-    depth = depth_within(_STREAMED_PANEL_DEPTH if p.fills_rhs else half_l2 // 2 // nr)
-    rows = balanced(p.m, choice.rows or _ROWS_PER_STREAM, lanes if p.transposes else 1)
-    widest = _COLUMNS_PER_PANEL if p.fills_lhs or p.fills_rhs else _STREAMED_COLUMNS
-    return Blocks(rows, balanced(p.n, choice.columns or widest, nr, parts), depth, rows)
+        most_rows = given.rows or _ROWS_PER_PANEL
+        most_columns = given.columns or derived(elements // maximum(depth, 1))
+        columns, rows = balanced(p.n, most_columns, nr, parts), balanced(p.m, most_rows, mr)
+    else:
+        # The RHS streams past once, each tile of it meeting all the rows while it is in cache.
+        deepest = given.depth or (_STREAMED_PANEL_DEPTH if p.fills_rhs else half_l2 // 2 // nr)
+        widest = _COLUMNS_PER_PANEL if p.fills_lhs or p.fills_rhs else _STREAMED_COLUMNS
+        most_rows, most_columns = given.rows or _ROWS_PER_STREAM, given.columns or widest
+        depth = _depth_within(p, deepest)
+        rows = strip = balanced(p.m, most_rows, lanes if p.transposes else 1)
+        columns = balanced(p.n, most_columns, nr, parts)
+    return Blocks(rows, columns, depth, strip, _limits(most_rows, most_columns, deepest))
 
 
-def winograd_blocks(p: MatrixProblem, target: Target) -> Blocks:
+def winograd_blocks(p: MatrixProblem, target: Target, stated: Limits) -> Blocks:
     """The rows are tiles of the image, and the batch is the positions in a tile. All positions of
     a block's transformed input and of one tile of its sums are to stay in L2."""
-    lanes, choice = p.instruction.lanes(target), target.choice(p.n, p.k)
-    mr, nr = p.instruction.rows(p.vectors, target), p.vectors * lanes
+    mr, nr = p.instruction.rows(p.vectors, target), p.vectors * p.instruction.lanes(target)
     fitting = target.l2_bytes // 2 // (p.batch * (p.k + nr) * p.instruction.operand.bytes)
-    most = index.maximum(index.minimum(fitting, _ROWS_IN_L1), _FEWEST_TILES)
-    threads = _worth_sharing(p.batch * p.m * p.n * p.k // lanes // 2, target)
+    most = _given(p, target, stated).rows or maximum(minimum(fitting, _ROWS_IN_L1), _FEWEST_TILES)
+    threads = _threads(p, target)
     down = derived(minimum(threads, ceildiv(maximum(p.m, 1), _FEWEST_TILES)))
-    rows = balanced(p.m, choice.rows or most, mr, down)
-    return Blocks(rows, balanced(p.n, p.n, nr, derived(ceildiv(threads, down))), p.k, rows)
+    rows = balanced(p.m, most, mr, down)
+    columns = balanced(p.n, p.n, nr, derived(ceildiv(threads, down)))
+    return Blocks(rows, columns, p.k, rows, _limits(most, 0))
 
 
-def scaled_blocks(p: MatrixProblem, target: Target) -> Blocks:
+def scaled_blocks(p: MatrixProblem, target: Target, stated: Limits) -> Blocks:
     """Each task prepares its rows for all of K, so it takes as many columns as it can."""
-    lanes, choice = p.instruction.lanes(target), target.choice(p.n, p.k)
-    mr, nr = p.instruction.rows(p.vectors, target), p.vectors * lanes
-    threads = _worth_sharing(p.batch * p.m * p.n * p.k // lanes // 2, target)
+    mr, nr = p.instruction.rows(p.vectors, target), p.vectors * p.instruction.lanes(target)
+    given = _given(p, target, stated)
     fitting = maximum(target.l2_bytes // 2 // (p.k * p.instruction.operand.bytes), mr)
-    rows = balanced(p.m, choice.rows or minimum(fitting, _ROWS_PER_STREAM), 1)
-    parts = 1 if threads == 1 else derived(ceildiv(threads, maximum(p.batch, 1)))
-    return Blocks(rows, balanced(p.n, choice.columns or p.n, nr, parts), p.k, rows)
+    most_rows, most_columns = given.rows or minimum(fitting, _ROWS_PER_STREAM), given.columns or p.n
+    rows = balanced(p.m, most_rows, 1)
+    columns = balanced(p.n, most_columns, nr, _parts_of_a_product(p, target))
+    return Blocks(rows, columns, p.k, rows, _limits(most_rows, most_columns))
 
 
 def candidate_choices(blocks: Choice) -> list[Choice]:
@@ -192,11 +228,14 @@ def candidate_choices(blocks: Choice) -> list[Choice]:
     ]
 
 
-def rows_per_step(rows: Size, outer: Size, row_bytes: Size, target: Target) -> Size:
-    """How many rows of a dispatch with several matrix stages are in scratch memory at once. They
-    may spill from L2, since the other factors are fetched again for each step."""
+def rows_in_scratch(row_bytes: Size, target: Target) -> Size:
+    """The most rows of an attention that a task holds. They may spill from L2, since the other
+    factors are fetched again for each task."""
     room = _SCRATCH_OVER_L2 * target.l2_bytes
     fitting = derived(index.clamp(room // maximum(row_bytes, 1), _ROWS_IN_L1))
+    return maximum(fitting, _ROWS_IN_L1 // 2)
+
+
+def rows_per_step(rows: Size, outer: Size, limit: Size) -> Size:
     parts = derived(ceildiv(THREADS.expr, maximum(outer, 1)))
-    limit = target.choice("?", "?").rows or maximum(fitting, _ROWS_IN_L1 // 2)
     return balanced(rows, limit, _USUAL_HEIGHT, parts)

@@ -1,13 +1,13 @@
-"""How each contraction is computed: its instruction, its register tile and its strategy.
+"""Each contraction's instruction and register tile.
 
-The tile follows from the encoding alone, so that a producer in another dispatch arrives at the same
-layout. The strategy also depends on where the factors come from. Both end up in one ``Kernel``.
+They follow from the encoding alone, so that a producer in another dispatch arrives at the same
+layout. The rest of a kernel's plan depends on where its factors lie: see ``loops/strategies``.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -21,7 +21,6 @@ from ircomp.analysis.reuse import is_repeatable, largest_input, widens
 from ircomp.analysis.views import stack_of
 from ircomp.ir import (
     F16,
-    F32,
     I8,
     I32,
     AffineMap,
@@ -30,14 +29,12 @@ from ircomp.ir import (
     LoopRoles,
     Op,
     ScalarType,
-    Size,
     Value,
-    index,
 )
 from ircomp.ops.encoding import UnsetEncoding
 from ircomp.ops.movement import Movement
 from ircomp.ops.scalar import data_of
-from ircomp.ops.structured import Kernel, generic_of, loop_extents
+from ircomp.ops.structured import generic_of, loop_extents
 from ircomp.ops.tensor import Empty
 from ircomp.records import record
 from ircomp.targets import Target
@@ -52,17 +49,13 @@ _MARGIN = 1.03
 #: Weights of this size come from beyond L2.
 _STREAMED_BYTES = 2 << 20
 #: What a dynamic M and N are taken to be.
-_TYPICAL_ROWS, _TYPICAL_COLUMNS = 64, 4096
+TYPICAL_ROWS, _TYPICAL_COLUMNS = 64, 4096
 
 #: A factor that grows along K does so by tiles this deep, each of which the kernel reads in a call.
 GROWTH_TILE = 64
 
 #: The kernel widens an RHS of these types as it loads it. For bf16 that takes too long.
 WIDENED = (I8, F16)
-
-#: The versions that a kernel may have besides its general one.
-ONE_ROW, ONE_COLUMN, FEW_COLUMNS = "one row", "one column", "few columns"
-DOTS = "dots"
 
 
 def _stored_type(value: Value) -> ScalarType:
@@ -149,7 +142,7 @@ def register_vectors(
     widest = 4 if rows and rows <= NARROW else 3 if usual == 2 else usual
 
     def cycles(vectors: int) -> tuple[float, int]:
-        height = min(instruction.rows(vectors, target), rows or _TYPICAL_ROWS)
+        height = min(instruction.rows(vectors, target), rows or TYPICAL_ROWS)
         per_step = max(height * vectors / _MULTIPLIES, (height + vectors) / _LOADS, _LATENCY)
         width = vectors * lanes
         across = math.ceil(columns / width) if columns else _TYPICAL_COLUMNS / width
@@ -177,11 +170,7 @@ class Tiles:
     vectors: int = 0
     #: The operand that is read a vector at a time. The kernel's columns are that operand's loops.
     rhs: int = 1
-    #: The kernel's M, N and K, where they are static.
-    extents: tuple[int | None, ...] = (None, None, None)
     why_untiled: str = ""
-    #: Whether the instruction sums the levels of groups, which are then scaled.
-    is_scaled: bool = False
 
 
 @lru_cache(maxsize=1024)
@@ -219,58 +208,4 @@ def choose_tiles(encoding: Encoding, target: Target) -> Tiles:
         sizes[roles.k[-1]] = GROWTH_TILE
     if any(windows):
         sizes = {loop: size for loop, size in sizes.items() if size > 1}
-    return Tiles(sizes, instruction, vectors, rhs, (height, width, depth), is_scaled=bool(scaled))
-
-
-@record()
-class Problem:
-    """What a strategy judges a contraction by."""
-
-    encoding: Encoding
-    tiles: Tiles
-    target: Target
-    #: Whether the RHS lies in memory in its tiles, and so need not be computed or unpacked.
-    rhs_is_ready: bool
-    rhs_is_constant: bool = False
-
-    @property
-    def rows(self) -> int:
-        return self.tiles.extents[0] or _TYPICAL_ROWS
-
-
-def suits_dot_products(problem: Problem, operand: int) -> bool:
-    """Whether the product is a plain one in f32, and that factor runs along its K."""
-    encoding, map = problem.encoding, problem.encoding.maps[operand]
-    is_plain = all(each.is_projection for each in encoding.maps) and encoding.growing is None
-    is_f32 = set(encoding.element_types) == {F32} and problem.tiles.instruction is not None
-    return is_plain and is_f32 and map.positions[-1:] == LoopRoles.of(encoding.maps).k[-1:]
-
-
-def choose_kernel(problem: Problem, costs: Mapping[str, Callable[[Problem], float]]) -> Kernel:
-    """``costs`` has the cost function of each strategy."""
-    tiles, encoding = problem.tiles, problem.encoding
-    best = min(costs, key=lambda name: costs[name](problem))
-    if tiles.instruction is None:
-        return Kernel(best, encoding=encoding, why_untiled=tiles.why_untiled)
-    rows, columns, _ = tiles.extents
-    is_open = columns is None and not problem.rhs_is_ready
-    # Where a dynamic extent turns out small, tiles and panels cost more than the arithmetic.
-    wanted = {
-        ONE_COLUMN: columns is None,
-        ONE_ROW: rows is None and not problem.rhs_is_ready and not tiles.is_scaled,
-        DOTS: is_open and suits_dot_products(problem, 1 - tiles.rhs),
-        FEW_COLUMNS: is_open and tiles.vectors > 1,
-    }
-    versions = tuple(name for name, is_wanted in wanted.items() if is_wanted)
-    return Kernel(best, tiles.instruction.name, tiles.vectors, tiles.rhs, versions, encoding)
-
-
-def few_columns_bound(columns: Size, width: int, lanes: int) -> Size:
-    """At least zero where tiles of one vector win: they are slower by a sixth, but pad less."""
-    return 5 * index.round_up(columns, width) - 6 * index.round_up(columns, lanes)
-
-
-def dots_bounds(columns: Size, depth: Size, lanes: int) -> tuple[Size, Size]:
-    """At least zero where dot products win: on few columns, with K long enough to pay for adding
-    up the lanes of each."""
-    return NARROW - columns, depth - lanes * columns
+    return Tiles(sizes, instruction, vectors, rhs)

@@ -11,17 +11,28 @@ from ircomp.analysis import access
 from ircomp.analysis.access import volume
 from ircomp.analysis.bodies import as_contraction, has_windows, is_matrix_product
 from ircomp.analysis.quantized import grouped_factor
-from ircomp.analysis.ranges import Ranges
 from ircomp.analysis.state import values_that_meet_state
 from ircomp.analysis.uses import constant_values
 from ircomp.analysis.views import as_map, stack_of, views
-from ircomp.ir import BF16, F32, I8, I16, I32, AffineMap, Function, Op, ScalarType, Value
+from ircomp.ir import (
+    BF16,
+    F32,
+    I8,
+    I16,
+    I32,
+    AffineMap,
+    Function,
+    LoopRoles,
+    Op,
+    ScalarType,
+    Value,
+    index,
+)
 from ircomp.ops.movement import Piece
 from ircomp.ops.scalar import Constant
 from ircomp.ops.structured import Generic, LoopIndex, generic_of, loop_extents
 from ircomp.ops.tensor import Extract
 from ircomp.plan import winograd
-from ircomp.plan.kernels import Problem, choose_tiles, encoding_of
 from ircomp.targets import Options
 from ircomp.targets.instructions import Instruction, select_instruction
 
@@ -160,9 +171,11 @@ class PrecisionPlan:
         return found if found and found.k > 1 else None
 
     def _winograd_is_faster(self, op: Op, instruction: Instruction | None) -> bool:
-        encoding = encoding_of(op, 0, Ranges())
-        problem = Problem(encoding, choose_tiles(encoding, self.target), self.target, True, True)
-        return min(winograd.cost(size, problem) for size in winograd.SIZES) < _cycles(instruction)
+        columns = [loop_extents(op)[loop] for loop in LoopRoles.of(generic_of(op).maps).n]
+        if op.operands[1].element is not F32 or not columns or index.product(columns[:-1]) != 1:
+            return False
+        costs = (winograd.cost(size, op, columns[-1], self.target) for size in winograd.SIZES)
+        return min(costs) < _cycles(instruction)
 
     def _scheme(self, op: Op) -> Scheme | None:
         contraction, extents = as_contraction(op), loop_extents(op)

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ircomp.ir import F32, AffineMap, Array, LoopRoles, Size, affine, index
-from ircomp.plan.kernels import Problem
+from ircomp.ir import F32, AffineMap, Array, LoopRoles, Op, Size, affine, index
+from ircomp.ops.structured import generic_of, loop_extents
 from ircomp.targets import Target
 
 #: Where the polynomials are evaluated, besides infinity. These keep the rounding errors small.
@@ -146,17 +146,17 @@ def choose_transforms(
     return chosen
 
 
-def cost(size: int, problem: Problem) -> float:
-    """In cycles for each vector of multiply-adds of the direct convolution."""
-    encoding, tiles = problem.encoding, problem.tiles
-    roles, sizes = LoopRoles.of(encoding.maps), encoding.iteration_sizes
-    is_float = tiles.instruction and tiles.instruction.operand is F32 and tiles.rhs == 1
-    windows = windows_of(encoding.maps) if is_float and problem.rhs_is_constant else None
-    if not windows or not sizes or any(sizes[loop] != 1 for loop in (*roles.batch, *roles.n[:-1])):
+def cost(size: int, op: Op, features: Size, target: Target) -> float:
+    """In cycles for each vector of multiply-adds of the direct convolution, which has so many
+    ``features``. Infinite for any other contraction, and for one with groups."""
+    maps, loops = generic_of(op).maps, loop_extents(op)
+    roles, windows = LoopRoles.of(maps), windows_of(maps)
+    depth = index.product(loops[loop] for loop in roles.k)
+    if not windows or any(loops[loop] != 1 for loop in roles.batch):
         return math.inf
-    _, features, depth = tiles.extents
-    if not features or not depth or F32 is not encoding.element_types[1]:
+    if not isinstance(features, int) or not isinstance(depth, int) or not features * depth:
         return math.inf
+    sizes = [n if isinstance(n, int) else None for n in loops]
     transforms = choose_transforms(windows, sizes, size)
     extents = [sizes[w.output] or _TYPICAL_EXTENT ** (2 // len(windows) or 1) for w in windows]
     others = math.prod(sizes[n] or 1 for n in roles.m if all(w.output != n for w in windows))
@@ -164,7 +164,7 @@ def cost(size: int, problem: Problem) -> float:
     assert isinstance(rows, int)
     channels = depth // math.prod(sizes[w.tap] or 1 for w in windows)
     direct = (others * math.prod(extents) + _FETCH_ROWS) * depth * features
-    per_tile, fixed = _cycles(transforms, channels, features, problem.target)
+    per_tile, fixed = _cycles(transforms, channels, features, target)
     return _MARGIN * (rows * per_tile + fixed) / direct
 
 

@@ -6,7 +6,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ircomp.analysis.bodies import as_contraction, is_copy, is_elementwise, is_reduction, tensor_ops
+from ircomp.analysis.bodies import (
+    as_contraction,
+    is_copy,
+    is_elementwise,
+    is_matrix_product,
+    is_reduction,
+    tensor_ops,
+)
 from ircomp.analysis.overwrites import appended_to, storage
 from ircomp.analysis.uses import users_in
 from ircomp.backend.generated import Generated
@@ -198,6 +205,7 @@ class _Reporter:
         counts, unpadded = [], dict[tuple[Size, ...], tuple[Size, ...]]()
         for op in (op for op in body.ops if isinstance(op.kind, Generic)):
             kernel, extents = generic_of(op).kernel, loop_extents(op)
+            report.strategies += [kernel.strategy] if kernel else []
             if kernel and kernel.encoding:
                 extents, *shapes = _plain_shapes(op, kernel.encoding, body)
                 for number, role in enumerate(("lhs", "rhs", "result")):
@@ -208,9 +216,8 @@ class _Reporter:
                     report.layouts.append((role, Tiling(shape, element.name, layout)))
                 unpadded[op.result.shape] = shapes[2]
                 report.precisions.append(_precision(op, kernel.encoding, kernel.strategy))
-                report.strategies.append(kernel.strategy)
                 report.not_tiled += filter(None, [kernel.why_untiled])
-            elif as_contraction(op):
+            elif as_contraction(op) and not is_matrix_product(op):
                 report.not_tiled.append("it uses each element once, so packing would gain nothing")
             else:
                 extents = unpadded.get(extents, extents)

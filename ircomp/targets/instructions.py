@@ -158,7 +158,7 @@ INSTRUCTIONS = [
 ]
 
 
-def _computes(
+def computes(
     instruction: Instruction, types: Sequence[ScalarType], unsigned: Sequence[bool]
 ) -> bool:
     lhs, rhs, out = types
@@ -205,7 +205,7 @@ def select_instruction(
     """The best instruction for factors and a result of these types. ``small`` says that the RHS
     keeps to ``LARGEST_PAIR``. The ``scaled`` kernel takes a row at a time, and never shifts."""
     usable = (i for i in available_instructions(target) if small or not i.saturates)
-    found = [i for i in usable if _computes(i, types, unsigned)]
+    found = [i for i in usable if computes(i, types, unsigned)]
     direct = [i for i in found if not is_shifted(i, types[0], unsigned[0])]
     if scaled:
         return next((i for i in direct if i.m == 1 < i.k), None)

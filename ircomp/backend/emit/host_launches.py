@@ -110,9 +110,7 @@ class Launcher:
                 given = _given(values, renamed(item, first.values), repeat)
                 code.store(given, code.offset(closure, "i8", SLOT * position))
             counts = [values.number(repeat.own(n)) for n in (launch.tasks, launch.scratch.bytes)]
-            # A recurrent layer's step then begins with the weights that the last one left in cache.
-            is_matvec = any(problem.m == 1 for problem, _ in launch.matrices)
-            order = odd if is_matvec else literal("i1", 0)
+            order = odd if launch.alternates else literal("i1", 0)
             task = Operand("ptr", f"@{name}")
             status = code.call("i32", 1, "rt.parallel", CONTEXT, task, closure, *counts, order)
             code.return_if(code.binary("icmp ne", status, 0), status)

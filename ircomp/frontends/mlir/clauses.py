@@ -8,11 +8,12 @@ from typing import Any
 
 from ircomp.errors import Error
 from ircomp.frontends.mlir.cursor import DialectAttribute
+from ircomp.frontends.mlir.read_kernels import read_kernel
 from ircomp.frontends.mlir.reader import STRUCTURED, Reader, reads
 from ircomp.ir import AffineMap, Block, Type, Value
 from ircomp.lib.tensor import Tensor
 from ircomp.ops.builder import require, tensor_of
-from ircomp.ops.structured import Kernel
+from ircomp.ops.kernel import Kernel
 
 _KEYWORDS = """indexing_maps kind cast permutation dimensions dimension dimension_map inclusive
     unique_indices index_base is_sorted is_stable output_tile_size kernel_size
@@ -110,10 +111,8 @@ class Clauses:
 
     @property
     def kernel(self) -> Kernel | None:
-        if (stated := self.get("ircomp.kernel", dict, None)) is None:
-            return None
-        forms = {"strategy": str, "instruction": str, "vectors": int, "rhs": int, "versions": [str]}
-        return Kernel(*(self.r.field(stated, name, form) for name, form in forms.items()))
+        stated = self.get("ircomp.kernel", dict, None)
+        return None if stated is None else read_kernel(self.r, stated)
 
     def maps(self, count: int) -> tuple[AffineMap, ...]:
         maps: tuple[AffineMap, ...] = self.get("indexing_maps", [AffineMap])

@@ -1,46 +1,67 @@
-"""The ways to compute a contraction. Each says what it costs, where it is legal, and its loops."""
+"""The ways to compute a contraction. Each gives a plan where it is legal, and that gives loops."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 
-from ircomp.loops.reduction import lower_reduction
-from ircomp.loops.strategies import dots, gemm, scaled, winograd
-from ircomp.loops.strategies.product import kernel_column
-from ircomp.loops.work import Nest, Work
-from ircomp.ops.structured import generic_of
-from ircomp.plan.kernels import Problem
-from ircomp.plan.schedule import Stage
-from ircomp.plan.winograd import cost as winograd_cost
+from ircomp.errors import Error
+from ircomp.loops.strategies import dots, gemm, scaled, vector_loops, winograd
+from ircomp.loops.strategies.product import Product, kernel_column
+from ircomp.loops.work import Plan, Work
+from ircomp.ops.kernel import BLOCKS, Kernel, field_text
 
-
-@dataclass(frozen=True)
-class Strategy:
-    #: Cycles for each vector of multiply-adds that the IR states; infinite if it is not legal.
-    cost: Callable[[Problem], float]
-    lower: Callable[[Work], Nest]
-
-
-def _vector_loops_cost(problem: Problem) -> float:
-    """Each multiply-add waits for a load, and for what computes the RHS, but nothing is copied."""
-    return 1 if problem.rhs_is_ready else 2
-
-
-#: Matrix-vector products on a computed matrix, depthwise convolutions and untiled contractions.
-VECTOR_LOOPS = Strategy(_vector_loops_cost, lower_reduction)
-STRATEGIES = {
-    "vector-loops": VECTOR_LOOPS,
-    "gemm": Strategy(gemm.cost, gemm.lower),
-    "dots": Strategy(dots.cost, dots.lower),
-    "scaled": Strategy(scaled.cost, lambda work: scaled.lower(work) or lower_reduction(work)),
-    "winograd-4": Strategy(partial(winograd_cost, 4), partial(winograd.lower, 4)),
-    "winograd-6": Strategy(partial(winograd_cost, 6), partial(winograd.lower, 6)),
+STRATEGIES: dict[str, Callable[[Product], Plan | None]] = {
+    "vector-loops": vector_loops.plan,
+    "gemm": gemm.plan,
+    "dots": dots.plan,
+    "scaled": scaled.plan,
+    "winograd-4": partial(winograd.plan, 4),
+    "winograd-6": partial(winograd.plan, 6),
 }
 
 
-def strategy_of(stage: Stage) -> Strategy:
-    """Vector loops also serve reductions that are not contractions."""
-    kernel = generic_of(stage.op).kernel if kernel_column(stage) else None
-    return STRATEGIES[kernel.strategy] if kernel else VECTOR_LOOPS
+def _plans(work: Work) -> dict[str, Plan]:
+    """Those of the stated strategy, or of all."""
+    stated = work.kernel.strategy
+    if stated and stated not in STRATEGIES:
+        raise Error(f"unknown strategy '{stated}': the strategies are {', '.join(STRATEGIES)}")
+    if not work.kernel.instruction or not kernel_column(work.stage):
+        return {"vector-loops": vector_loops.untiled(work)}
+    product = Product(work)
+    plans = {name: STRATEGIES[name](product) for name in ([stated] if stated else STRATEGIES)}
+    return {name: plan for name, plan in plans.items() if plan}
+
+
+def _check_against(stated: Kernel, decided: Kernel) -> None:
+    if stated.blocks and decided.blocks:
+        sizes = zip(stated.blocks, decided.blocks)
+        stated = replace(stated, blocks=tuple(size or open for size, open in sizes))
+    for name, value in stated.stated().items():
+        if value != (own := getattr(decided, name)):
+            instead = f", only {field_text(own)}" if own else ""
+            what = f"{name} = {field_text(value)}{instead}"
+            raise Error(f"the strategy {decided.strategy} cannot have {what}")
+
+
+def plan_kernel(work: Work) -> Plan:
+    """The cheapest plan that is as the op's kernel states. That may leave nothing open."""
+    stated = work.kernel
+    try:
+        plans = _plans(work)
+        if stated.strategy and stated.strategy not in plans:
+            raise Error(f"the strategy {stated.strategy} cannot compute this contraction")
+        name, plan = min(plans.items(), key=lambda entry: entry[1].cost)
+        decided = replace(
+            stated,
+            strategy=name,
+            sources=plan.sources,
+            blocks=plan.matrix.blocks.limits if plan.matrix else (),
+            tasks=plan.tasks,
+            alternates=stated.alternates and plan.tasks == BLOCKS,
+        )
+        _check_against(stated, decided)
+    except Error as error:
+        raise Error(error.message, work.stage.op.location) from None
+    return replace(plan, kernel=decided)

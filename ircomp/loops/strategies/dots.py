@@ -9,28 +9,45 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
+from ircomp.analysis.bodies import has_windows
 from ircomp.ir import F32, Leaf, Size, index
 from ircomp.loops import nests, nodes
 from ircomp.loops.nodes import Load, Loop, Node, Store, Variable, When
-from ircomp.loops.reduction import in_lanes, lower_reduction
+from ircomp.loops.reduction import in_lanes
 from ircomp.loops.strategies.product import Product
-from ircomp.loops.work import STAGGER, Body, Nest, Work
-from ircomp.plan.kernels import NARROW, Problem, suits_dot_products
+from ircomp.loops.work import STAGGER, Body, Nest, Plan
+from ircomp.ops.kernel import LOOPS
+from ircomp.plan.kernels import NARROW
 from ircomp.plan.vectors import Axis, flattened
 
 #: The narrow factor is transposed again for each so many rows of the large one.
 _ROWS_PER_BLOCK = 512
+#: Cycles for a vector of multiply-adds, where the strategy suits the product.
+COST = 0.6
 
 _Factor = Callable[[Mapping[Leaf, Size]], Node]
 
 
-def cost(problem: Problem) -> float:
+def runs_along_k(product: Product, factor: Node) -> bool:
+    """Whether the product is a plain one in f32, and this factor is contiguous along its K."""
+    if product.instruction.operand is not F32 or has_windows(product.stage.op):
+        return False
+    loads = (node for node in nodes.walk(factor) if isinstance(node, Load))
+    last = product.summed[-1:]
+    along_k = [load for load in loads if not index.leaves(load.offset).isdisjoint(last)]
+    return bool(along_k) and all(
+        load.type is F32 and index.stride_of(load.offset, *last) == 1 for load in along_k
+    )
+
+
+def suits(product: Product) -> bool:
     """A dynamic extent that turns out narrow is served by a version of the kernel."""
-    (rows, _, depth), rhs = problem.tiles.extents, problem.tiles.rhs
-    is_narrow = rows is not None and 1 < rows <= NARROW and not problem.rhs_is_ready
-    is_deep = depth is None or depth >= problem.target.vector_bytes
-    return 0.6 if is_narrow and is_deep and suits_dot_products(problem, rhs) else math.inf
+    rows, depth = product.rows.leaf.count, index.product(leaf.count for leaf in product.summed)
+    is_narrow = isinstance(rows, int) and 1 < rows <= NARROW and not product.tiles
+    is_deep = not isinstance(depth, int) or depth >= product.work.target.vector_bytes
+    return is_narrow and is_deep and runs_along_k(product, product.rhs({}))
 
 
 def _at(axis: Axis, position: Size) -> dict[Leaf, Size]:
@@ -41,8 +58,9 @@ def _at(axis: Axis, position: Size) -> dict[Leaf, Size]:
 class _Dots:
     """``rows`` belong to the ``large`` factor alone, and ``columns`` to the ``narrow`` one."""
 
-    def __init__(self, work: Work) -> None:
-        self.work, self.product, leaves = work, Product(work), [axis.leaf for axis in work.axes]
+    def __init__(self, product: Product) -> None:
+        self.work, self.product = product.work, product
+        leaves = [axis.leaf for axis in product.work.axes]
         factors: list[_Factor] = [self.product.lhs, self.product.rhs]
         own = [[x for x in leaves if x not in nodes.dependencies(f({}))] for f in factors[::-1]]
         if index.at_most(index.product(leaf.count for leaf in own[0]), NARROW):
@@ -83,12 +101,18 @@ class _Dots:
         return Loop(Axis.over(group), [*nests.nest([k], fill, work.target), sums])
 
 
-def lower(work: Work) -> Nest:
-    if not work.parallel:
-        return lower_reduction(work)
-    dots, half = _Dots(work), NARROW // 2
+def _lower(product: Product) -> Nest:
+    dots, half = _Dots(product), NARROW // 2
     steps, count = list(map(Axis.over, dots.steps)), dots.columns.high
     if isinstance(count, int):
         return Nest(steps, [dots.in_groups(max(1, min(count, NARROW)))])
     narrowest = When((half - count,), [dots.in_groups(half)])
     return Nest(steps, [narrowest, When((count - half - 1,), [dots.in_groups(NARROW)])])
+
+
+def plan(product: Product) -> Plan | None:
+    if not product.work.parallel or product.instruction.operand is not F32:
+        return None
+    if not product.fits_instruction:
+        return None
+    return Plan(COST if suits(product) else math.inf, partial(_lower, product), LOOPS)

@@ -6,7 +6,6 @@ epilogue, which runs on a block of sums while it is still in cache.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -18,20 +17,16 @@ from ircomp.loops.nodes import Address, Load, Loop, Multiply, Node, Store, TileS
 from ircomp.loops.strategies import operands
 from ircomp.loops.strategies.panels import Panels
 from ircomp.loops.strategies.product import Product
-from ircomp.loops.work import STAGGER, Body, Nest, Work
-from ircomp.plan.blocking import DEPTH_UNIT, MatrixProblem, choose_blocks, derived
-from ircomp.plan.kernels import Problem
+from ircomp.loops.work import STAGGER, Body, Matrix, Nest, Plan
+from ircomp.ops.kernel import BLOCKS, MEMORY, STAGE
+from ircomp.plan.blocking import DEPTH_UNIT, MatrixProblem, choose_blocks, derived, if_static
+from ircomp.plan.kernels import TYPICAL_ROWS
 from ircomp.plan.vectors import Axis, flattened, flattened_axes
 
 #: How many bytes ahead a product with one row prefetches.
 _NEAR = 1024
-
-
-def cost(problem: Problem) -> float:
-    """Two multiply-adds issue in a cycle. A panel is computed and stored once for all rows."""
-    if problem.tiles.instruction is None or problem.tiles.is_scaled:
-        return math.inf
-    return 0.5 if problem.rhs_is_ready else 0.5 + 2 / problem.rows
+#: Cycles for a vector of multiply-adds, and for a vector of a panel.
+_MULTIPLY_ADD, _FILLING = 0.5, 2
 
 
 def _tile_heights(rows: int, tallest: int) -> Iterable[int]:
@@ -45,49 +40,46 @@ def _tile_heights(rows: int, tallest: int) -> Iterable[int]:
 class _Gemm:
     """One step of ``block`` computes some ``rows`` and ``columns`` of one product of the batch."""
 
-    def __init__(self, work: Work) -> None:
-        self.work, self.product = work, (product := Product(work))
-        column, summed, instruction = product.column, product.summed, product.instruction
-        rhs = product.rhs({})
-        self.tiles = operands.tiles_in_memory(rhs, column, summed, product.width, instruction)
-        self.rows_found = found = operands.rows_in_memory(product.lhs(), summed, instruction)
-        if (
-            self.tiles
-            and self.tiles.outer
-            and found
-            and found.segments
-            and found.run != self.tiles.run
-        ):
-            self.tiles = None
-        # A loop that the RHS ignores is more rows, even if the op calls it a batch.
-        others = [axis for axis in work.axes if axis.leaf is not column]
-        varying = nodes.dependencies(rhs)
-        free = [axis for axis in others if varying.isdisjoint((axis.leaf, *axis.aliases))]
-        cut = [axis for axis in free if not axis.is_whole or axis.aliases]
-        self.m = cut[0] if cut else flattened([axis.leaf for axis in free])
-        self.batch = [axis for axis in others if axis not in (cut or free)]
-        self.k = flattened(summed)
+    def __init__(self, product: Product) -> None:
+        self.work, self.product = product.work, product
+        work, column, summed = product.work, product.column, product.summed
+        lhs_source, rhs_source = product.kernel.sources or (MEMORY, MEMORY)
+        found = None
+        if lhs_source == MEMORY:
+            found = operands.rows_in_memory(product.lhs(), summed, product.instruction)
+        tiles = product.tiles if rhs_source == MEMORY else None
+        if tiles and tiles.outer and found and found.segments and found.run != tiles.run:
+            tiles = None
+        self.rows_found, self.tiles = found, tiles
+        self.m, self.batch, self.k = product.rows, product.batch, flattened(summed)
+        #: Whether the rows are those that an attention holds for one task.
+        is_held = self.m in work.axes and (not self.m.is_whole or bool(self.m.aliases))
         self.problem = MatrixProblem(
             batch=index.product(axis.span for axis in self.batch),
-            m=work.scratch.rows if cut else self.m.high,
+            m=work.scratch.rows if is_held else self.m.high,
             n=column.count,
             k=self.k.high,
-            instruction=instruction,
+            instruction=product.instruction,
             vectors=product.kernel.vectors,
             fills_lhs=not found,
-            fills_rhs=not self.tiles,
-            rhs_is_packed=not operands.lies_in_rows(rhs, column, summed),
+            fills_rhs=not tiles,
+            rhs_is_packed=not operands.lies_in_rows(product.rhs({}), column, summed),
             depth_unit=found.run if found and found.segments else DEPTH_UNIT,
             parallel=work.parallel,
             transposes=work.parallel and self._transposes(),
         )
-        self.blocks = choose_blocks(self.problem, work.target)
-        if self.tiles and self.tiles.outer:
-            self.blocks = replace(self.blocks, depth=self.tiles.run)
-        if cut:
-            self.blocks = replace(self.blocks, rows=work.scratch.rows, strip=work.scratch.rows)
+        blocks = choose_blocks(self.problem, work.target, product.kernel.blocks)
+        if tiles and tiles.outer:
+            blocks = replace(blocks, depth=tiles.run, limits=(*blocks.limits[:2], 0))
+        if is_held:
+            held = work.scratch.rows
+            blocks = replace(blocks, rows=held, strip=held, limits=(0, *blocks.limits[1:]))
+        self.blocks = blocks
+
+    def lower(self) -> Nest:
         self._cut_into_blocks()
         self._prepare_factors()
+        return Nest([self.block], self._statements())
 
     def _transposes(self) -> bool:
         product, columns = self.product, Axis.over(self.product.column)
@@ -191,7 +183,7 @@ class _Gemm:
             return None
         return replace(store, offset=offset), pitch
 
-    def statements(self) -> Body:
+    def _statements(self) -> Body:
         blocks, rows, columns, product = self.blocks, self.rows, self.columns, self.product
         scratch, width, n = self.work.scratch, product.width, self.problem.n
         body = [*self.lhs.fill, *self.rhs.fill_block]
@@ -234,6 +226,12 @@ class _Gemm:
         return [When(self.is_needed, rounds)] if self.is_needed else rounds
 
 
-def lower(work: Work) -> Nest:
-    gemm = _Gemm(work)
-    return Nest([gemm.block], gemm.statements(), (gemm.problem, gemm.blocks))
+def plan(product: Product) -> Plan | None:
+    """Two multiply-adds issue in a cycle. A panel is computed and stored once for all rows."""
+    if not product.fits_instruction:
+        return None
+    gemm = _Gemm(product)
+    rows = if_static(gemm.problem.m) or TYPICAL_ROWS
+    cost = _MULTIPLY_ADD if gemm.tiles else _MULTIPLY_ADD + _FILLING / rows
+    tasks = BLOCKS if product.work.parallel else STAGE
+    return Plan(cost, gemm.lower, tasks, Matrix(gemm.problem, gemm.blocks))

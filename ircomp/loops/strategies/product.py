@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 
 from ircomp.analysis.bodies import as_contraction
+from ircomp.errors import Error
 from ircomp.ir import I8, Leaf, Size, index
 from ircomp.loops import nodes
 from ircomp.loops.nodes import Const, Node
 from ircomp.loops.reduction import added_to, converted
+from ircomp.loops.strategies import operands
 from ircomp.loops.work import Work
 from ircomp.ops.movement import Unpack
 from ircomp.ops.structured import Generic, generic_of
 from ircomp.plan.schedule import Stage
-from ircomp.targets.instructions import is_shifted, named_instruction
+from ircomp.plan.vectors import Axis, flattened
+from ircomp.targets.instructions import computes, is_shifted, named_instruction
 
 
 def kernel_column(stage: Stage) -> Leaf | None:
@@ -28,19 +32,46 @@ def kernel_column(stage: Stage) -> Leaf | None:
 
 class Product:
     def __init__(self, work: Work) -> None:
-        self.stage, self.elements, op = work.stage, work.elements, work.stage.op
-        kernel, contraction = generic_of(op).kernel, as_contraction(op)
-        column = kernel_column(work.stage)
-        assert kernel and contraction and column
+        self.work, self.stage, self.elements = work, work.stage, work.elements
+        op, kernel = work.stage.op, work.kernel
+        contraction, column = as_contraction(op), kernel_column(work.stage)
+        assert contraction and column
         self.kernel, self.column, self.summed = kernel, column, work.stage.summed
         self.instruction = named_instruction(work.target, kernel.instruction)
         self.width = kernel.vectors * self.instruction.lanes(work.target)
         self.height = self.instruction.rows(kernel.vectors, work.target)
         self._unsigned, lhs = contraction.unsigned, 1 - kernel.rhs
+        if column in index.leaves(*generic_of(op).maps[lhs](work.stage.point)):
+            raise Error(f"operand {kernel.rhs} is not the one whose tiles span the columns")
+        types = contraction.types[lhs], contraction.types[kernel.rhs], contraction.types[2]
+        signs = self._unsigned[lhs], self._unsigned[kernel.rhs]
+        is_whole = index.product(leaf.count for leaf in self.summed) % self.instruction.k == 0
+        #: Whether the instruction can multiply the factors themselves, and not just their levels.
+        self.fits_instruction = is_whole and computes(self.instruction, types, signs)
         # Bytes of the wrong sign have 128 added or taken away, and the sums are corrected.
         self.shifted = is_shifted(self.instruction, contraction.types[lhs], self._unsigned[lhs])
         #: The correction is the product of one more row of the LHS, which holds the shift alone.
         self.extra_rows = 1 if self.shifted else 0
+
+    @cached_property
+    def tiles(self) -> operands.PackedTiles | None:
+        """The RHS, if it lies in memory as the kernel reads it."""
+        rhs, column = self.rhs({}), self.column
+        return operands.tiles_in_memory(rhs, column, self.summed, self.width, self.instruction)
+
+    @cached_property
+    def rows(self) -> Axis:
+        """A loop that the RHS ignores is more rows, even if the op calls it a batch."""
+        others = (axis for axis in self.work.axes if axis.leaf is not self.column)
+        varying = nodes.dependencies(self.rhs({}))
+        free = [axis for axis in others if varying.isdisjoint((axis.leaf, *axis.aliases))]
+        cut = (axis for axis in free if not axis.is_whole or axis.aliases)
+        return next(cut, None) or flattened([axis.leaf for axis in free])
+
+    @property
+    def batch(self) -> list[Axis]:
+        taken = {self.column, self.rows.leaf, *self.rows.aliases}
+        return [axis for axis in self.work.axes if axis.leaf not in taken]
 
     def _operand(self, number: int, replaced: Mapping[Leaf, Size]) -> Node:
         op = self.stage.op

@@ -33,19 +33,17 @@ from ircomp.loops.nodes import (
 from ircomp.loops.reduction import converted, summed_in_lanes
 from ircomp.loops.strategies import operands
 from ircomp.loops.strategies.product import Product
-from ircomp.loops.work import STAGGER, Body, Nest, Work
+from ircomp.loops.work import STAGGER, Body, Matrix, Nest, Plan, Work
+from ircomp.ops.kernel import BLOCKS
 from ircomp.ops.movement import Piece
 from ircomp.ops.structured import generic_of
 from ircomp.plan.blocking import MatrixProblem, derived, scaled_blocks
-from ircomp.plan.kernels import Problem
 from ircomp.plan.vectors import Axis, flattened, flattened_axes
 
 #: A longer group is taken in parts, so that sums of bytes times 4 bits stay within 16 bits.
 _LONGEST_GROUP = 32
-
-
-def cost(problem: Problem) -> float:
-    return 0.25 if problem.tiles.is_scaled else math.inf
+#: Cycles for a vector of multiply-adds.
+_COST = 0.25
 
 
 class _Factor(NamedTuple):
@@ -73,8 +71,9 @@ def _times(a: Node, b: Node) -> Node:
 
 
 class _Scaled:
-    def __init__(self, work: Work, shape: TileShape, weights: operands.PackedTiles) -> None:
-        self.work, self.product, self.shape, self.weights = work, Product(work), shape, weights
+    def __init__(self, product: Product, shape: TileShape, weights: operands.PackedTiles) -> None:
+        self.work = work = product.work
+        self.product, self.shape, self.weights = product, shape, weights
         column, self.k = self.product.column, flattened(work.stage.summed)
         self.group = Leaf("group", self.k.high // shape.group)
         self.lhs, self.rhs = (self._at(n, self.group.expr * shape.group) for n in (0, 1))
@@ -85,7 +84,7 @@ class _Scaled:
         batch = [Axis.over(leaf) for leaf in others if leaf in varying]
         sizes = index.product(axis.span for axis in batch), m.high, column.count, self.k.high
         self.problem = MatrixProblem(*sizes, shape.instruction, shape.vectors, True, False)
-        self.blocks = blocks = scaled_blocks(self.problem, work.target)
+        self.blocks = blocks = scaled_blocks(self.problem, work.target, product.kernel.blocks)
         down = Leaf("down", derived(ceildiv(m.high, blocks.rows)))
         across = Leaf("across", derived(ceildiv(column.count, blocks.columns)))
         self.block = flattened_axes([*batch, Axis.over(down), Axis.over(across)], "block")
@@ -148,7 +147,7 @@ class _Scaled:
         start = index.substitute(load.offset, {self.weights.tile: tile})
         return Address(load.buffer, start * load.buffer.element_bits // 8)
 
-    def statements(self) -> Body:
+    def lower(self) -> Nest:
         scratch, width, rows, blocks = self.work.scratch, self.product.width, self.rows, self.blocks
         table = scratch.take(I64, 2 * blocks.rows)
         prepare = Loop(rows, [*self._row_levels(table), *self._row_scales(table)])
@@ -180,14 +179,18 @@ class _Scaled:
         total = Load(F32, sums, self.row * width + columns.leaf.expr - columns.low)
         epilogue = self.work.finish([self.product.result(total)])
         finish = nests.nest([rows, columns], epilogue, self.work.target)
-        return [prepare, Loop(tiles, [*fill, call, *finish])]
+        return Nest([self.block], [prepare, Loop(tiles, [*fill, call, *finish])])
 
 
-def lower(work: Work) -> Nest | None:
+def plan(product: Product) -> Plan | None:
     """None if the factors do not lie as the kernel reads them."""
-    product, summed = Product(work), work.stage.summed
+    work, summed = product.work, product.summed
+    if product.instruction.accumulator is not I32 or work.stage.op.result.element is not F32:
+        return None
     lhs, rhs = (_factor(work, number, {}) for number in (0, 1))
-    if not work.parallel or not lhs or not rhs or not isinstance(load := rhs.levels, Load):
+    if not work.parallel or product.kernel.rhs != 1:
+        return None
+    if not lhs or not rhs or not isinstance(load := rhs.levels, Load):
         return None
     if lhs.unsigned or lhs.zero_point or lhs.levels.type is not I8:
         return None
@@ -209,5 +212,5 @@ def lower(work: Work) -> Nest | None:
         offsets=rhs.zero_point is not None,
         zero_points=not isinstance(rhs.zero_point, Const | None),
     )
-    scaled = _Scaled(work, shape, weights)
-    return Nest([scaled.block], scaled.statements(), (scaled.problem, scaled.blocks))
+    scaled = _Scaled(product, shape, weights)
+    return Plan(_COST, scaled.lower, BLOCKS, Matrix(scaled.problem, scaled.blocks))

@@ -18,6 +18,7 @@ from dataclasses import replace
 from functools import partial, reduce
 
 from ircomp.analysis.access import as_int, leaves_of
+from ircomp.analysis.bodies import has_windows
 from ircomp.analysis.overwrites import storage
 from ircomp.ir import F32, I1, I32, I64, INDEX, Leaf, Size, TensorType, index
 from ircomp.ir.data import Data
@@ -25,11 +26,12 @@ from ircomp.ir.index import ceildiv
 from ircomp.loops import nests, nodes
 from ircomp.loops.nodes import Address, Buffer, Load, Loop, Multiply, Node, Store, Variable
 from ircomp.loops.reduction import converted
-from ircomp.loops.strategies import gemm, operands
+from ircomp.loops.strategies import operands
 from ircomp.loops.strategies.filters import PackedFilters, gains, transformed_filters
 from ircomp.loops.strategies.product import Product
 from ircomp.loops.strategies.transforms import Pass, passes
-from ircomp.loops.work import STAGGER, Body, Nest, Work
+from ircomp.loops.work import STAGGER, Body, Matrix, Nest, Plan
+from ircomp.ops.kernel import BLOCKS
 from ircomp.ops.movement import Index
 from ircomp.ops.scalar import Constant, Scalar
 from ircomp.ops.structured import generic_of, loop_extents
@@ -39,6 +41,7 @@ from ircomp.plan.winograd import (
     ENERGY_RATIO,
     Shared,
     choose_transforms,
+    cost,
     saving,
     windows_of,
 )
@@ -62,9 +65,10 @@ def _flat(leaves: Sequence[Leaf]) -> Size:
 
 
 class _Winograd:
-    def __init__(self, work: Work, product: Product, size: int, filters: Buffer) -> None:
+    def __init__(self, product: Product, size: int, filters: Buffer) -> None:
         """``filters`` are packed: tiles of columns, by the summed loops, by columns."""
-        self.work, self.product, self.filters, op = work, product, filters, work.stage.op
+        work, op = product.work, product.stage.op
+        self.work, self.product, self.filters = work, product, filters
         windows, point = windows_of(generic_of(op).maps) or [], work.stage.point
         self.transforms = choose_transforms(windows, loop_extents(op), size)
         self.sizes = [transform.size for transform in self.transforms]
@@ -83,7 +87,7 @@ class _Winograd:
             math.prod(self.sizes), self.all_rows.high, product.column.count, self.depth,
             product.instruction, product.kernel.vectors, fills_lhs=True, fills_rhs=False,
         )  # fmt: skip
-        self.blocks = blocks = winograd_blocks(self.problem, work.target)
+        self.blocks = blocks = winograd_blocks(self.problem, work.target, product.kernel.blocks)
         down = Leaf("down", derived(ceildiv(self.all_rows.high, blocks.rows)))
         across = Leaf("across", derived(ceildiv(self.problem.n, blocks.columns)))
         self.block = flattened_axes([Axis.over(down), Axis.over(across)], "block")
@@ -94,8 +98,11 @@ class _Winograd:
         self.strips = strips.part(across.expr * count, count)
         #: 1, or 0 where dynamic extents turn out too small for the transforms to pay.
         self.pays = self._pays(others)
+
+    def lower(self) -> Nest:
         #: For each tile of the block, whether it is even.
-        self.evenness = work.scratch.take(I32, blocks.rows, [self.rows.leaf])
+        self.evenness = self.work.scratch.take(I32, self.blocks.rows, [self.rows.leaf])
+        return Nest([self.block], self._statements())
 
     def _pays(self, others: Sequence[Leaf]) -> Size:
         results = _count([*others, *self.outputs])
@@ -300,7 +307,7 @@ class _Winograd:
         ]
         return Loop(self.rows, body)
 
-    def statements(self) -> Body:
+    def _statements(self) -> Body:
         width, rows, count = self.product.width, self.blocks.rows, self.problem.batch
         fill, table = self._transform_inputs()
         step, size = rows * width + STAGGER, self.depth * width
@@ -334,11 +341,16 @@ def _packed_constant(product: Product) -> Buffer | None:
     return load.buffer if is_dense and load.buffer.size == tiles.tile.count * size else None
 
 
-def lower(size: int, work: Work) -> Nest:
-    """Filters that were too costly to evaluate are left to the direct convolution."""
-    product = Product(work)
-    filters = _packed_constant(product) if work.parallel else None
-    if not filters:
-        return gemm.lower(work)
-    winograd = _Winograd(work, product, size, filters)
-    return Nest([winograd.block], winograd.statements(), (winograd.problem, winograd.blocks))
+def plan(size: int, product: Product) -> Plan | None:
+    """None too for filters that were too costly to evaluate."""
+    work, op = product.work, product.stage.op
+    if not work.parallel or product.instruction.operand is not F32 or product.kernel.rhs != 1:
+        return None
+    if not product.fits_instruction or not has_windows(op):
+        return None
+    cycles = cost(size, op, product.column.count, work.target)
+    filters = _packed_constant(product) if cycles < math.inf else None
+    if not filters or filters.element is not F32:
+        return None
+    winograd = _Winograd(product, size, filters)
+    return Plan(cycles, winograd.lower, BLOCKS, Matrix(winograd.problem, winograd.blocks))
