@@ -30,7 +30,7 @@ from ircomp.passes.narrow import narrow_contractions
 from ircomp.passes.normalize import normalize
 from ircomp.passes.precision import lower_precision
 from ircomp.passes.scales import factor_scales
-from ircomp.passes.select_kernels import select_kernels
+from ircomp.passes.select_kernels import select_kernels, states_kernels
 from ircomp.passes.state_encodings import encode_state
 from ircomp.passes.tables import tabulate_loops
 from ircomp.passes.tile_and_fuse import apply_plans
@@ -129,10 +129,13 @@ def returned_module(result: object) -> Module:
 def run_passes(
     module: Module, passes: Sequence[Pass], options: Options, progress: Progress | None = None
 ) -> Module:
+    """A module that states its kernels skips the passes that would decide those again."""
+    settled = passes_until("materialize-encodings") if states_kernels(module) else []
     for entry in passes:
         if progress:
             progress(entry.name)
-        module = entry.run(module, options)
+        if entry not in settled:
+            module = entry.run(module, options)
     return module
 
 

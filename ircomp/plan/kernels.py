@@ -21,6 +21,7 @@ from ircomp.analysis.reuse import is_repeatable, largest_input, widens
 from ircomp.analysis.views import stack_of
 from ircomp.ir import (
     F16,
+    F32,
     I8,
     I32,
     AffineMap,

@@ -13,7 +13,7 @@ _TILE = {"instruction": str, "vectors": int, "rhs": int}
 _PLAN = {"strategy": str, "sources": [str], "blocks": [int], "tasks": str, "alternates": bool}
 _NESTED = {"attention": dict, "versions": [dict]}
 _ATTENTION = {"rows": int, "skips_hidden_keys": bool}
-#: IR that was stored before plans were binding has these fields. Its strategy may not be legal.
+#: IR that was stored before plans were binding has these fields, and is planned afresh.
 _ADVISORY = {"strategy", *_TILE, "versions"}
 _MOST_VECTORS, _LARGEST_BLOCK = 8, 1 << 48
 
@@ -40,9 +40,9 @@ def _version(r: Reader, stated: dict[str, Any]) -> Kernel:
     return _checked(Kernel(**_fields(r, stated, {"when": str, **_TILE, **_PLAN})))
 
 
-def read_kernel(r: Reader, stated: dict[str, Any]) -> Kernel:
+def read_kernel(r: Reader, stated: dict[str, Any]) -> Kernel | None:
     if stated.keys() == _ADVISORY:
-        stated = {name: stated[name] for name in _TILE}
+        return None
     fields = _fields(r, stated, _TILE | _PLAN | _NESTED)
     if "attention" in fields:
         defaults: dict[str, Any] = {"rows": 0, "skips_hidden_keys": False}
