@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from ircomp.analysis.planned import check_materialized, states_kernels
 from ircomp.backend.batches import Batches, batches
 from ircomp.backend.emit.host import emit_variant
 from ircomp.backend.generated import Generated
@@ -30,7 +31,7 @@ from ircomp.passes.narrow import narrow_contractions
 from ircomp.passes.normalize import normalize
 from ircomp.passes.precision import lower_precision
 from ircomp.passes.scales import factor_scales
-from ircomp.passes.select_kernels import select_kernels, states_kernels
+from ircomp.passes.select_kernels import select_kernels
 from ircomp.passes.state_encodings import encode_state
 from ircomp.passes.tables import tabulate_loops
 from ircomp.passes.tile_and_fuse import apply_plans
@@ -131,6 +132,8 @@ def run_passes(
 ) -> Module:
     """A module that states its kernels skips the passes that would decide those again."""
     settled = passes_until("materialize-encodings") if states_kernels(module) else []
+    for function in module.functions if settled and passes else ():
+        check_materialized(function.body)
     for entry in passes:
         if progress:
             progress(entry.name)

@@ -124,7 +124,8 @@ class Generic(Kind):
         )
         arrow = f"-> {writer.result_types(op.results)}"
         if named := self.spelling:
-            parts = [named.before, kernel, *operands, named.after, arrow if named.arrow else ""]
+            traits = f"{named.before} {kernel}".strip().replace("} {", ", ")  # One dictionary.
+            parts = [traits, *operands, named.after, arrow if named.arrow else ""]
         else:
             maps = ", ".join(map(writer.map, self.maps))
             kinds = ", ".join('"reduction"' if r else '"parallel"' for r in self.reductions)

@@ -18,11 +18,8 @@ from ircomp.loops.work import Plan, Work
 from ircomp.ops.control import Call, Dispatch, For
 from ircomp.ops.encoding import AnyEncodingChange
 from ircomp.ops.kernel import BLOCKS, MEMORY, Attention, Kernel
-from ircomp.ops.movement import AnyReshape, Movement
 from ircomp.ops.rewrite import TensorRewriter
-from ircomp.ops.scan import Scan
-from ircomp.ops.structured import Generic, generic_of
-from ircomp.ops.tensor import Empty
+from ircomp.ops.structured import generic_of
 from ircomp.records import record
 from ircomp.targets import Options
 
@@ -78,9 +75,12 @@ def _select(dispatch: Op, contractions: Sequence[Op], options: Options) -> list[
     return list(map(for_all_uses, contractions))
 
 
-def _needs_a_dispatch(op: Op) -> bool:
-    computes = isinstance(op.kind, Generic | Scan | Movement | AnyEncodingChange | Empty | Call)
-    return computes and not isinstance(op.kind, AnyReshape)
+def _to_plan(dispatch: Op) -> list[Op]:
+    """Its contractions, unless an earlier pass still has work to do on it."""
+    ops = dispatch.regions[0].ops
+    contractions = list(filter(as_contraction, ops))
+    is_early = any(isinstance(op.kind, AnyEncodingChange | Dispatch | Call) for op in ops)
+    return [] if is_early else contractions
 
 
 class _Selector(TensorRewriter):
@@ -89,7 +89,6 @@ class _Selector(TensorRewriter):
         self.options = options
         self.known: dict[Hashable, list[_Selected]] = {}
         self.kernels: dict[Op, Kernel] = {}
-        self.is_in_dispatch = False
         #: What the innermost ``scf.for`` around the present op reads in every round.
         self.invariant: tuple[Value, ...] = ()
 
@@ -103,27 +102,16 @@ class _Selector(TensorRewriter):
             return kernel
         return replace(kernel, encoding=stated.encoding, why_untiled=stated.why_untiled)
 
-    def _dispatch(self, op: Op) -> Sequence[Value]:
-        if contractions := list(filter(as_contraction, op.regions[0].ops)):
-            if (key := shape_of(op).key) not in self.known:
-                self.known[key] = _select(op, contractions, self.options)
-            self.kernels |= zip(contractions, map(self._kernel, contractions, self.known[key]))
-        self.is_in_dispatch = True
-        results = self.copy(op)
-        self.is_in_dispatch = False
-        return results
-
     def visit(self, op: Op) -> Sequence[Value]:
         if isinstance(op.kind, For):
             outer, self.invariant = self.invariant, op.captures
             results = self.copy(op)
             self.invariant = outer
             return results
-        if isinstance(op.kind, Dispatch):
-            return self._dispatch(op)
-        if not self.is_in_dispatch and _needs_a_dispatch(op):
-            advice = "to have the IR planned afresh, remove every ircomp.kernel from it"
-            raise Error(f"{op.kind.name} is in no dispatch: {advice}", op.location)
+        if isinstance(op.kind, Dispatch) and (contractions := _to_plan(op)):
+            if (key := shape_of(op).key) not in self.known:
+                self.known[key] = _select(op, contractions, self.options)
+            self.kernels |= zip(contractions, map(self._kernel, contractions, self.known[key]))
         if kernel := self.kernels.pop(op, None):
             op = replace(op, kind=replace(generic_of(op), kernel=kernel))
         return self.copy(op)
@@ -131,9 +119,3 @@ class _Selector(TensorRewriter):
 
 def select_kernels(module: Module, options: Options) -> Module:
     return module if options.target.arch == "gpu" else _Selector(options).module(module)
-
-
-def states_kernels(module: Module) -> bool:
-    """Whether it has been materialized for a target. Its dispatches and layouts then stand."""
-    kinds = (op.kind for function in module.functions for op in function.body.walk())
-    return any(isinstance(kind, Generic) and kind.kernel and kind.kernel.stated() for kind in kinds)

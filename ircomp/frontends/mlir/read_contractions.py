@@ -164,4 +164,5 @@ def _windowed(c: Clauses) -> Value:
         if max(step) > 1
     )
     spelling = Spelling(c.name, stated and f"{{{stated}}}")
-    return compute(c.b, c.ins, c.outs[0], _maps(loops, operands, windows), formula, spelling)
+    maps, body = _maps(loops, operands, windows), on_terms(c.b, formula)
+    return build.generic(c.b, c.ins, c.outs[:1], maps, body, spelling, c.kernel)[0]
