@@ -80,7 +80,7 @@ def _to_plan(dispatch: Op) -> list[Op]:
     ops = dispatch.regions[0].ops
     contractions = list(filter(as_contraction, ops))
     is_early = any(isinstance(op.kind, AnyEncodingChange | Dispatch | Call) for op in ops)
-    return [] if is_early else contractions
+    return [] if is_early or not all(x.is_tensor for x in dispatch.results) else contractions
 
 
 class _Selector(TensorRewriter):
