@@ -1,42 +1,19 @@
-"""Floats narrower than 32 bits: from their bits to f32 and back, as ``ml_dtypes`` converts them."""
+"""Floats narrower than 32 bits: from their bits to f32 and back."""
 
 from __future__ import annotations
 
 import math
-from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 
 from ircomp.backend.llvm.code import register_type
 from ircomp.backend.llvm.lanes import Lanes
-from ircomp.dtypes import float_info
 from ircomp.ir import BF16, F16, SCALAR_TYPES, ScalarType
+from ircomp.ir.float_formats import FloatFormat, float_format
 
 #: A bare exponent: it has no sign, no zero and no mantissa.
 _E8M0 = SCALAR_TYPES["f8E8M0FNU"]
 _INFINITY, _NAN = 0x7F800000, 0x7FC00000
-
-
-class _Format(NamedTuple):
-    mantissa: int
-    #: The exponent of the smallest normal number.
-    exponent: int
-    sign: int
-    #: The codes that these become. Formats without infinity overflow to NaN or to ``largest``.
-    largest: int
-    overflow: int
-    nan: int
-    negative_zero: int
-
-
-@cache
-def _format(type: ScalarType) -> _Format:
-    info = float_info(type.dtype)
-    with np.errstate(all="ignore"):
-        samples = np.array([info.max, np.inf, np.nan, -0.0], np.float32).astype(type.dtype)
-    codes = samples.view(f"u{type.bytes}").tolist()
-    return _Format(int(info.nmant), int(info.minexp), 1 << type.bits - 1, *codes)
 
 
 def _is_native(x: Lanes, type: ScalarType) -> bool:
@@ -57,7 +34,7 @@ def widen(x: Lanes, type: ScalarType) -> Lanes:
         return (x << 16).from_bits()
     if type is _E8M0:
         return (x << 23).intrinsic("umax", 1 << 22).where(x.op("icmp eq", 255), _NAN).from_bits()
-    form = _format(type)
+    form = float_format(type)
     size = x & form.sign - 1
     normal = (size << 23 - form.mantissa) + (126 + form.exponent << 23)
     small = size.cast("sitofp", "float") * 2.0 ** (form.exponent - form.mantissa)
@@ -88,7 +65,7 @@ def narrow(x: Lanes, type: ScalarType) -> Lanes:
         result = ((bits + (1 << 22)) >> 23).where(bits.op("icmp ult", 3 << 21), 0)
         result = result.where(x.op("fcmp ule", 0), 255)
     else:
-        result = _encoded(x, _format(type))
+        result = _encoded(x, float_format(type))
     return result.resized(register_type(type))
 
 
@@ -105,7 +82,7 @@ def _rounded(bits: Lanes, dropped: int) -> Lanes:
     return (bits + ((bits >> dropped) & 1) + ((1 << dropped - 1) - 1)) >> dropped
 
 
-def _encoded(x: Lanes, form: _Format) -> Lanes:
+def _encoded(x: Lanes, form: FloatFormat) -> Lanes:
     size = abs(x)
     normal = _rounded(size.bits() - (126 + form.exponent << 23), 23 - form.mantissa)
     # The last place of this sum is worth the smallest denormal, so the addition does the rounding.
