@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from ircomp.errors import Error
 from ircomp.ir import I1, AffineMap, Block, ScalarType, Size, Value
 from ircomp.ops import build
 from ircomp.ops.builder import Builder, require
@@ -23,7 +24,8 @@ class Term:
     """
 
     def __init__(self, b: Builder, value: Value, unsigned: bool = False) -> None:
-        require(not value.is_tensor, f"expected a scalar, found {value.type}")
+        if value.is_tensor:
+            raise Error(f"expected a scalar, found {value.type}")
         self.b, self.value, self.type = b, value, value.element
         self.unsigned = unsigned and self.type.kind == "int"
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial, reduce
 from typing import TypeAlias
 
 import numpy as np
 
+from ircomp.errors import Error
 from ircomp.ir import (
     I1,
     INDEX,
@@ -32,6 +33,7 @@ from ircomp.ops.movement import ExtractSlice
 from ircomp.ops.scalar import Constant, constant_of
 from ircomp.ops.structured import Generic
 from ircomp.ops.tensor import FromElements, Insert
+from ircomp.records import record
 
 #: The most pieces that a list may have, such as the sizes of a split.
 _LONGEST_LIST = 4096
@@ -50,7 +52,7 @@ def _operator(
     return method
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@record(eq=False)
 class Tensor:
     """Each operation adds its ops to ``b``. The IR's integers have no sign, so it is kept here."""
 
@@ -80,8 +82,10 @@ class Tensor:
 
     def axis(self, axis: int) -> int:
         """Negative axes count from the end."""
-        require(-self.rank <= axis < self.rank, f"{self.value.type} has no axis {axis}")
-        return axis % self.rank
+        rank = self.rank
+        if not -rank <= axis < rank:
+            raise Error(f"{self.value.type} has no axis {axis}")
+        return axis % rank
 
     __add__, __radd__ = _operator(Term.__add__), _operator(Term.__add__, swapped=True)
     __sub__, __rsub__ = _operator(Term.__sub__), _operator(Term.__sub__, swapped=True)
@@ -269,13 +273,16 @@ def check_stretch(b: Builder, own: Size, extent: Size) -> bool:
 def stretched(x: Tensor, axis: int, extent: Size) -> Tensor:
     """``x`` with that extent along an axis, unless its own is known to be 1."""
     own = x.shape[axis]
+    if own == extent:
+        return x
     step = index.clamp(own - 1, 1) if check_stretch(x.b, own, extent) else 1
     return x if own == 1 else x.slice(axis, 0, extent, step)
 
 
 def broadcast_map(x: Tensor, shape: Sequence[Size]) -> tuple[Tensor, AffineMap]:
     """How loops over ``shape`` read ``x``."""
-    require(x.rank <= len(shape), f"{x.value.type} cannot be broadcast to rank {len(shape)}")
+    if x.rank > len(shape):
+        raise Error(f"{x.value.type} cannot be broadcast to rank {len(shape)}")
     loops = range(len(shape) - x.rank, len(shape))
     for axis, loop in enumerate(loops):
         x = stretched(x, axis, shape[loop])
@@ -292,8 +299,10 @@ def apply(formula: Formula, *tensors: Tensor) -> Tensor:
 def scalars_of(x: Tensor) -> list[Term]:
     """Each element of a small tensor, as well known as can be."""
     shape = [extent for extent in x.shape if isinstance(extent, int)]
-    require(len(shape) == x.rank, f"the length of {x.value.type} must be known when compiling")
-    require(math.prod(shape) <= _LONGEST_LIST, f"{x.value.type} is too long for a list of sizes")
+    if len(shape) < x.rank:
+        raise Error(f"the length of {x.value.type} must be known when compiling")
+    if math.prod(shape) > _LONGEST_LIST:
+        raise Error(f"{x.value.type} is too long for a list of sizes")
     found = ((element_of(x.b, x.value, at, floats=True), at) for at in np.ndindex(*shape))
     return [Term(x.b, value, x.unsigned) if value else x.at(*at) for value, at in found]
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import field, replace
+from functools import cache, partial
 from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
@@ -37,9 +37,13 @@ from ircomp.ir.core import printable_name
 from ircomp.lib.folding import FoldingBuilder
 from ircomp.lib.tensor import Tensor, is_listed, listed
 from ircomp.ops.builder import require
+from ircomp.records import record
+
+#: Larger nodes hold weights or subgraphs, and are not worth comparing.
+_SMALL_NODE_BYTES = 1024
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Scope:
     opsets: Opsets
     values: ChainMap[str, Item] = field(default_factory=ChainMap)
@@ -51,8 +55,10 @@ class Scope:
     is_near_end: bool = True
 
     def __getitem__(self, name: str) -> Item:
-        require(not name or name in self.values, f"nothing defines {as_text(name)!r}")
-        return self.values[name] if name else None
+        try:
+            return self.values[name] if name else None
+        except KeyError:
+            raise Error(f"nothing defines {as_text(name)!r}") from None
 
     def define(self, name: str, item: Item) -> None:
         self.values[name] = item
@@ -79,18 +85,25 @@ class GraphReader:
     def _nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
         outer, nodes = self.b.location, in_order(nodes)
         last, inner = last_nodes(nodes), replace(scope, is_near_end=False)
+        # Exporters write the same constants and the same arithmetic on sizes again and again.
+        lists: dict[Hashable, Sequence[Item]] = {}
         for place, node in enumerate(nodes):
             number = next(self.numbers)
             if not scope.is_hidden:
                 self.b.location = Location(self.file, number, 0, node=describe(node))
             try:
-                require(number <= MAX_NODES, f"a model may expand to at most {MAX_NODES} nodes")
+                if number > MAX_NODES:
+                    raise Error(f"a model may expand to at most {MAX_NODES} nodes")
                 inputs = [scope[name] for name in node.input]
-                bound = _with_attributes(node, scope.attributes)
-                results = self._node(bound, inputs, scope if place in last else inner)
-                _refuse_unless(
-                    not any(node.output[len(results) :]), f"output {len(results)} is not supported"
-                )
+                key = _list_key(node, inputs)
+                if (results := lists.get(key)) is None:
+                    bound, start = _with_attributes(node, scope.attributes), len(self.b.ops)
+                    results = self._node(bound, inputs, scope if place in last else inner)
+                    is_pure = not any(op.has_effect for op in self.b.ops[start:])
+                    if key and is_pure and _are_listed(results):
+                        lists[key] = results
+                if any(node.output[len(results) :]):
+                    raise Unsupported(f"output {len(results)} is not supported")
             except Error as error:
                 raise error.at(self.b.location) from error.__cause__
             except MemoryError:
@@ -117,9 +130,8 @@ class GraphReader:
             found = self._by_reader(reader, defaults, node, inputs, scope)
             if found is not NotImplemented:
                 return self._worked_out(found if isinstance(found, tuple) else (found,), inputs)
-        _refuse_unless(
-            has_body(schema), f"{name} is not supported: there is no reader for {unread}"
-        )
+        if not has_body(schema):
+            raise Unsupported(f"{name} is not supported: there is no reader for {unread}")
         for attribute in node.attribute:
             given = as_text(attribute.name)
             require(
@@ -184,9 +196,7 @@ class GraphReader:
 
     def _worked_out(self, results: Sequence[Item], inputs: Sequence[Item]) -> Sequence[Item]:
         """Arithmetic on short lists of constants and sizes is done now, element by element."""
-        if not inputs or not all(
-            x is None or (isinstance(x, Tensor) and is_listed(x)) for x in inputs
-        ):
+        if not inputs or not _are_listed(inputs):
             return results
         return [listed(x) if isinstance(x, Tensor) else x for x in results]
 
@@ -211,15 +221,25 @@ def _with_attributes(node: NodeProto, given: Mapping[str, AttributeProto]) -> No
     return bound
 
 
-def _refuse_unless(condition: object, message: str) -> None:
-    if not condition:
-        raise Unsupported(message)
+def _are_listed(items: Sequence[Item]) -> bool:
+    return all(x is None or (isinstance(x, Tensor) and is_listed(x)) for x in items)
+
+
+def _list_key(node: NodeProto, inputs: Sequence[Item]) -> Hashable:
+    """Equal for small nodes that do the same to the same lists, and None for all others."""
+    if not _are_listed(inputs) or node.ByteSize() > _SMALL_NODE_BYTES:
+        return None
+    attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
+    outputs = tuple(map(bool, node.output))
+    lists = tuple((x.value, x.unsigned) if isinstance(x, Tensor) else None for x in inputs)
+    return node.domain, node.op_type, node.overload, attributes, outputs, lists
 
 
 def _input_ranks(graph: GraphProto) -> list[int]:
     return [len(value.type.tensor_type.shape.dim) for value in real_inputs(graph)]
 
 
+@cache
 def _default_attributes(schema: Any) -> list[AttributeProto]:
     return [entry.default_value for entry in schema.attributes.values() if entry.default_value.type]
 

@@ -81,7 +81,11 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
 def size_list(b: Builder, listed: Sequence[Size]) -> Tensor:
     if not listed:
         return lib.constant(b, np.zeros(0, np.int64), I64)
-    return lib.from_scalars([lib.size_term(b, n).cast(I64) for n in listed], [len(listed)], I64)
+    key = ("size list", *listed)
+    if key not in b.available:
+        terms = [lib.size_term(b, n).cast(I64) for n in listed]
+        b.available[key] = (lib.from_scalars(terms, [len(listed)], I64).value,)
+    return Tensor(b, b.available[key][0])
 
 
 @reads("Shape")

@@ -9,7 +9,6 @@ gets the ``Node``. A reader may return ``NotImplemented`` to have the op's funct
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 from ircomp.ir import I64, Size
@@ -17,6 +16,7 @@ from ircomp.lib import apply, scalars_of, size_of, size_term, take
 from ircomp.lib.formula import Term
 from ircomp.lib.tensor import Tensor
 from ircomp.ops.builder import Builder, require
+from ircomp.records import record
 
 #: A tensor, a sequence of a known length, or an optional that is empty.
 Item: TypeAlias = Tensor | list[Tensor] | None
@@ -32,7 +32,7 @@ READERS: dict[str, Reader] = {}
 ONLY_DEFAULTS: dict[str, Mapping[str, int | bytes]] = {}
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Node:
     b: Builder
     opset: int
@@ -45,7 +45,7 @@ class Node:
         return any(self.outputs[output : output + 1])
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Subgraph:
     """An attribute that is a graph. ``read(*inputs)`` adds its ops and gives its outputs."""
 

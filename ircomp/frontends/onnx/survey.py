@@ -5,6 +5,7 @@ from __future__ import annotations
 import graphlib
 import inspect
 import itertools
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
@@ -109,16 +110,21 @@ def last_nodes(nodes: Sequence[NodeProto]) -> set[int]:
 def unread_part(node: NodeProto, reader: Reader, schema: Any) -> str:
     """An attribute or an input that ``reader`` has no parameter for, if there is one."""
     parameters = parameters_of(reader)
-    kinds = [parameter.kind for parameter in parameters.values()]
     for attribute in node.attribute:
         if attribute.name in parameters or as_text(attribute.name).startswith("_"):
             continue
         if not _is_default(attribute, full_name(node), schema):
             return f"its attribute {as_text(attribute.name)!r}"
-    if inspect.Parameter.VAR_POSITIONAL not in kinds:
-        taken = len(kinds) - kinds.count(inspect.Parameter.KEYWORD_ONLY)
-        return next((f"its input {n}" for n in range(taken, len(node.input)) if node.input[n]), "")
-    return ""
+    extra = range(_most_inputs(reader), len(node.input))
+    return next((f"its input {n}" for n in extra if node.input[n]), "")
+
+
+@cache
+def _most_inputs(reader: Reader) -> int:
+    kinds = [parameter.kind for parameter in parameters_of(reader).values()]
+    if inspect.Parameter.VAR_POSITIONAL in kinds:
+        return sys.maxsize
+    return len(kinds) - kinds.count(inspect.Parameter.KEYWORD_ONLY)
 
 
 def _is_default(attribute: AttributeProto, op: str, schema: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from onnx import AttributeProto, NodeProto
 from onnx.defs import OpSchema
 
+from ircomp.errors import Error
 from ircomp.frontends.onnx.readers import Item, Reader
 from ircomp.frontends.onnx.survey import parameters_of
 from ircomp.ir.limits import MAX_RANK
@@ -67,24 +68,41 @@ def _fits(item: Item, formal: _Formal) -> bool:
     return not formal.kinds.isdisjoint(("seq" if isinstance(item, list) else "tensor", "optional"))
 
 
+@cache
+def _attribute_types(schema: Any) -> dict[str, int]:
+    return {name: attribute.type.value for name, attribute in schema.attributes.items()}
+
+
+@cache
+def _required_attributes(schema: Any) -> list[str]:
+    return [name for name, attribute in schema.attributes.items() if attribute.required]
+
+
+def _type_error(name: str, wanted: int) -> Error:
+    type = next(key for key, code in AttributeProto.AttributeType.items() if code == wanted)
+    return Error(f"its attribute '{name}' must be of type {type.lower()}")
+
+
 def check_against_schema(node: NodeProto, inputs: Sequence[Item], schema: Any) -> None:
-    count, formals = len(inputs), _formals(schema)
-    require(schema.min_input <= count <= schema.max_input, f"it cannot take {count} inputs")
+    formals, types = _formals(schema), _attribute_types(schema)
+    if not schema.min_input <= len(inputs) <= schema.max_input:
+        raise Error(f"it cannot take {len(inputs)} inputs")
     require(node.output, "it has no outputs")
     for number, item in enumerate(inputs):
         formal = formals[min(number, len(formals) - 1)]
-        require(_fits(item, formal), f"its input '{formal.name}' is missing or of the wrong kind")
+        if not _fits(item, formal):
+            raise Error(f"its input '{formal.name}' is missing or of the wrong kind")
     for item, formal, ranks in zip(inputs, formals, _RANKS.get(schema.name, ())):
-        if isinstance(item, Tensor):
-            require(item.rank in ranks, f"its input '{formal.name}' cannot have rank {item.rank}")
-    given = {attribute.name: attribute.type for attribute in node.attribute}
-    for name, attribute in schema.attributes.items():
-        require(name in given or not attribute.required, f"its attribute '{name}' is missing")
-        is_typed = given.get(name, attribute.type.value) == attribute.type.value
-        require(is_typed, f"its attribute '{name}' must be of type {attribute.type.name.lower()}")
-    for attribute in node.attribute:
-        if attribute.name in _POSITIVE and attribute.type == AttributeProto.INT:
-            require(attribute.i > 0, f"its attribute '{attribute.name}' must be positive")
+        if isinstance(item, Tensor) and item.rank not in ranks:
+            raise Error(f"its input '{formal.name}' cannot have rank {item.rank}")
+    given = {attribute.name: attribute for attribute in node.attribute}
+    for name in _required_attributes(schema):
+        require(name in given, f"its attribute '{name}' is missing")
+    for name, attribute in given.items():
+        if name in types and attribute.type != types[name]:
+            raise _type_error(name, types[name])
+        if name in _POSITIVE and attribute.type == AttributeProto.INT:
+            require(attribute.i > 0, f"its attribute '{name}' must be positive")
 
 
 def check_without_schema(node: NodeProto, inputs: Sequence[Item], reader: Reader) -> None:
@@ -92,9 +110,8 @@ def check_without_schema(node: NodeProto, inputs: Sequence[Item], reader: Reader
     for attribute in node.attribute:
         if parameter := parameters_of(reader).get(attribute.name):
             types = _ATTRIBUTE_TYPES.get(parameter.annotation, _ATTRIBUTE_TYPES["float"])
-            wanted = AttributeProto.AttributeType.Name(types[0]).lower()
-            message = f"its attribute '{attribute.name}' must be of type {wanted}"
-            require(attribute.type in types, message)
+            if attribute.type not in types:
+                raise _type_error(attribute.name, types[0])
 
 
 def check_call(reader: Reader, inputs: Sequence[Item], attributes: Mapping[str, Any]) -> None:

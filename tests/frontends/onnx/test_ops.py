@@ -174,6 +174,19 @@ def test_size_arithmetic_does_not_reach_run_time():
     assert_same([ircomp.interpret(module)["main"](x)], [x.reshape(6, 4)])
 
 
+def test_equal_nodes_are_read_once_unless_they_are_random():
+    nodes = [
+        node(op, given, f"{op}{n}")
+        for op, given in (("Shape", "x"), ("Neg", "Shape0"), ("RandomUniformLike", "four"))
+        for n in range(2)
+    ]
+    x, outputs = floats(3), [n.output[0] for n in nodes[2:]]
+    module = ircomp.read(model_of(nodes, {"x": x}, outputs, {"four": floats(4)}, dims={"x": ["n"]}))
+    *sizes, first, second = ircomp.compile(module, seed=0)["main"](x)
+    assert str(module).count("arith.subi") == 1
+    assert [size.tolist() for size in sizes] == [[-3], [-3]] and (first != second).all()
+
+
 def test_random_numbers_have_their_distributions_and_belong_to_a_context():
     nodes = [
         node("RandomUniform", "", "uniform", shape=[20_000], low=2.0, high=4.0),
