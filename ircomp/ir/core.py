@@ -190,12 +190,17 @@ class Op:
         self.known = {}
 
     def reading(
-        self, operands: tuple[Value, ...], regions: tuple[Block, ...], location: Location | None
+        self,
+        operands: tuple[Value, ...],
+        regions: tuple[Block, ...],
+        location: Location | None,
+        types: Sequence[Type] = (),
     ) -> Op:
-        """A copy on operands of the same types and sizes, with the same regions or copies."""
-        results = tuple([Value(result.type) for result in self.results])
+        """A copy with the same regions or copies of them, on operands of the same types and sizes.
+        If those have other symbols, ``types`` are the results' with these."""
+        results = tuple(map(Value, types or [result.type for result in self.results]))
         new = Op(self.kind, operands, results, regions, location, self.captures, self.has_effect)
-        if regions == self.regions:
+        if regions == self.regions and not types:
             new.known = self.known
         return new.owning_results()
 

@@ -8,7 +8,21 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ircomp.ir import Block, Function, Leaf, Module, Op, Size, Symbol, Value, index, remembered
+from ircomp.ir import (
+    Block,
+    Function,
+    Leaf,
+    Module,
+    Op,
+    Size,
+    Symbol,
+    TensorType,
+    Type,
+    Value,
+    index,
+    remembered,
+)
+from ircomp.ir.core import symbol_of
 from ircomp.ops.builder import Builder, captures_of
 from ircomp.ops.scalar import is_wide_integer
 from ircomp.ops.structured import Generic
@@ -29,6 +43,7 @@ class Rewriter(Builder):
         self.mapping: dict[Value, Value] = {}
         #: The old ops and arguments that are part of the new function. Each can be so only once.
         self.kept: set[Op | Value | None] = set()
+        self.renaming = _Renaming()
 
     def __getitem__(self, old: Value) -> Value:
         return self.mapping.get(old, old)
@@ -44,7 +59,7 @@ class Rewriter(Builder):
     def copy(
         self, op: Op, operands: Sequence[Value] | None = None, visit_body: bool = True
     ) -> Sequence[Value]:
-        """``op`` on the new operands. It is verified again only if their types are new."""
+        """``op`` on the new operands. It is verified again only if their types are really new."""
         operands = tuple(self.mapped(op.operands) if operands is None else operands)
         regions, is_alike = op.regions, True
         if regions:
@@ -57,9 +72,15 @@ class Rewriter(Builder):
         if is_same and op not in self.kept and _owns_results(op):
             self.kept.add(op)
             return self.append(op)
-        if is_alike and _fits_as_before(op, operands):
-            return self.append(op.reading(operands, regions, self.location))
-        return self.add(op.kind, operands, regions)
+        if is_alike and _gives_no_sizes(op) and len(operands) == len(op.operands):
+            if all(map(_is_alike, op.operands, operands)):
+                return self.append(op.reading(operands, regions, self.location))
+            if types := self.renaming.result_types(op, operands):
+                return self.append(op.reading(operands, regions, self.location, types))
+        results = self.add(op.kind, operands, regions)
+        if not _gives_no_sizes(op):
+            self.renaming.note(op.results, results)
+        return results
 
     def may_take_over(self, body: Block) -> bool:
         """Whether an old block can be part of the new function as it is."""
@@ -76,7 +97,7 @@ class Rewriter(Builder):
         """A rewriter that changes nothing, and shares this one's current block and value map."""
         plain = TensorRewriter()
         plain.ops, plain.available, plain.location = self.ops, self.available, self.location
-        plain.mapping, plain.kept = self.mapping, self.kept
+        plain.mapping, plain.kept, plain.renaming = self.mapping, self.kept, self.renaming
         return plain
 
     def emit(self, op: Op) -> None:
@@ -149,17 +170,59 @@ def _owns_results(op: Op) -> bool:
     return not op.results or op.results[0].owner is op
 
 
-def _fits_as_before(op: Op, operands: Sequence[Value]) -> bool:
-    """Whether ``op`` would give results of the same types on these operands, and no sizes."""
-    if op.kind.opaque_sizes or len(operands) != len(op.operands):
+class _Renaming:
+    """The copy of an op that defines a size gives it a new symbol, and so changes the types of all
+    that follows. Those ops are as valid as they were."""
+
+    def __init__(self) -> None:
+        self._symbols: dict[Leaf, Size] = {}
+        self._sizes: dict[Size, Size] = {}
+
+    def note(self, old: Sequence[Value], new: Sequence[Value]) -> None:
+        for before, after in zip(old, new):
+            pairs = list(zip(before.shape, after.shape))
+            if is_wide_integer(before.type) and before.type is after.type:
+                pairs = [(before.size, after.size)]
+            for was, now in pairs:
+                symbol = symbol_of(was, before)
+                if symbol and symbol_of(now, after):
+                    self._symbols[symbol] = now
+                    self._sizes.clear()
+
+    def _size(self, size: Size) -> Size:
+        if size not in self._sizes:
+            self._sizes[size] = index.substitute(size, self._symbols)
+        return self._sizes[size]
+
+    def _type(self, type: Type) -> Type:
+        if not isinstance(type, TensorType):
+            return type
+        shape = tuple(map(self._size, type.shape))
+        return type if shape == type.shape else type.resized(shape)
+
+    def result_types(self, op: Op, operands: Sequence[Value]) -> list[Type] | None:
+        """Those of ``op`` on these operands, or None if they have to be inferred."""
+        if not self._symbols or (op.regions and not isinstance(op.kind, Generic)):
+            return None
+        for old, new in zip(op.operands, operands):
+            if self._type(old.type) != new.type:
+                return None
+            if is_wide_integer(old.type) and self._size(old.size) != new.size:
+                return None
+        return [self._type(result.type) for result in op.results]
+
+
+def _gives_no_sizes(op: Op) -> bool:
+    scalars = [result.type for result in op.results if not result.is_tensor]
+    return not op.kind.opaque_sizes and not any(map(is_wide_integer, scalars))
+
+
+def _is_alike(old: Value, new: Value) -> bool:
+    if old is new:
+        return True
+    if old.type is not new.type and old.type != new.type:
         return False
-    for old, new in zip(op.operands, operands):
-        if old is not new:
-            if old.type is not new.type and old.type != new.type:
-                return False
-            if not old.is_tensor and is_wide_integer(old.type) and old.size != new.size:
-                return False
-    return not any(map(is_wide_integer, [x.type for x in op.results if not x.is_tensor]))
+    return old.is_tensor or not is_wide_integer(old.type) or old.size == new.size
 
 
 @remembered
