@@ -185,7 +185,7 @@ define internal ptr @rt.weights() alwaysinline nounwind {{
 def _variant_choice(targets: list[Target]) -> Iterator[str]:
     """Of the variants that fit, the best is the first of those with the most features."""
     rising = sorted(range(len(targets)), key=lambda n: (len(targets[n].features), -n))
-    yield "define internal i32 @rt.best_variant() nounwind {\n  %cpu = call i256 @rt.cpu()"
+    yield "define internal i32 @rt.best_variant() nounwind uwtable {\n  %cpu = call i256 @rt.cpu()"
     best = "-1"
     for n in rising:
         bits = required_bits(targets[n].features)
@@ -231,14 +231,14 @@ def _forwarded(symbol: str, callee: str, result: str, types: Sequence[str] = ("p
     body = (
         f"{call}\n  ret void" if result == "void" else f"%result = {call}\n  ret {result} %result"
     )
-    return f"define {result} @{symbol}({parameters}) nounwind {{\n  {body}\n}}"
+    return f"define {result} @{symbol}({parameters}) nounwind uwtable {{\n  {body}\n}}"
 
 
 def _exported(symbol: str, variants: list[str], allocated: list[int]) -> Iterator[str]:
     """A function of the C interface. If it fails, it frees the results that it has allocated."""
     table = ", ".join(f"ptr @{name.removeprefix('@')}" for name in variants)
     yield f"@variants.{symbol} = private constant [{len(variants)} x ptr] [{table}]"
-    yield f"define i32 @{symbol}({_PARAMETERS}) nounwind {{"
+    yield f"define i32 @{symbol}({_PARAMETERS}) nounwind uwtable {{"
     for n in allocated:
         yield f"  %at{n} = getelementptr [{1 + MAX_INTERFACE_RANK} x i64], ptr %results, i64 {n}"
         yield f"  store ptr null, ptr %at{n}"
@@ -264,4 +264,4 @@ def _attributes(number: int, target: Target) -> str:
         "min-legal-vector-width": 8 * target.vector_bytes,
     }
     listed = " ".join(f'"{key}"="{value}"' for key, value in attributes.items())
-    return f"attributes #{number} = {{ nounwind {listed} }}"
+    return f"attributes #{number} = {{ nounwind uwtable {listed} }}"

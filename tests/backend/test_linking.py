@@ -327,6 +327,16 @@ def test_compiling_needs_no_other_program(tmp_path):
     assert list(ircomp.load(tmp_path / "m.so")) == ["main"]
 
 
+def test_generated_functions_have_symbols_and_unwind_tables(tmp_path):
+    ircomp.build(EXAMPLES / "dense.ir", tmp_path / "m.so")
+    symbols = run(tool("readelf"), "-sW", "m.so", cwd=tmp_path)
+    frames = run(tool("readelf"), "--debug-dump=frames", "m.so", cwd=tmp_path)
+    starts = re.findall(
+        r"(\w{16}) .* FUNC .* (?:dispatch|step|mmt4d|rt\.parallel)\S*$", symbols, re.M
+    )
+    assert len(starts) > 3 and all(f"pc={start}" in frames for start in starts)
+
+
 def test_a_library_that_was_cut_short_is_refused(tmp_path):
     write_library(handwritten(), tmp_path / "m.so")
     whole = (tmp_path / "m.so").read_bytes()

@@ -16,7 +16,7 @@ declare ptr @strstr(ptr, ptr)
 @rt.v1_period = private constant [39 x i8] c"/sys/fs/cgroup/cpu%s/cpu.cfs_period_us\00"
 
 ; Read up to two numbers from a file of a group. What is not there leaves its place as it is.
-define internal void @rt.read_numbers(ptr %format, ptr %group, ptr %first, ptr %second) nounwind {
+define internal void @rt.read_numbers(ptr %format, ptr %group, ptr %first, ptr %second) nounwind uwtable {
   %name = alloca [4096 x i8]
   call i32 (ptr, i64, ptr, ...) @snprintf(ptr %name, i64 4096, ptr %format, ptr %group)
   %file = call ptr @fopen(ptr %name, ptr @rt.reading)
@@ -32,7 +32,7 @@ done:
 
 ; How many cores' worth of time a group and those above it allow, rounded up. Without a limit, very
 ; many. A container may see its own group as the root, and none of the names on the way there.
-define internal i64 @rt.group_quota(ptr %group) nounwind {
+define internal i64 @rt.group_quota(ptr %group) nounwind uwtable {
 entry:
   %time.at = alloca i64
   %period.at = alloca i64
@@ -70,7 +70,7 @@ done:
 @rt.cpu_controller = private constant [6 x i8] c",cpu,\00"
 
 ; The group of version 1 that has the controller `cpu` comes before the one group of version 2.
-define internal i64 @rt.quota() nounwind {
+define internal i64 @rt.quota() nounwind uwtable {
 entry:
   %line = alloca [4096 x i8]
   %controllers = alloca [4096 x i8]
@@ -104,7 +104,7 @@ done:
   ret i64 %quota
 }
 
-define internal i64 @rt.cores() nounwind {
+define internal i64 @rt.cores() nounwind uwtable {
 entry:
   %mask = alloca [128 x i64]
   call ptr @memset(ptr %mask, i32 0, i64 1024)

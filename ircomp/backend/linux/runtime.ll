@@ -70,7 +70,7 @@ declare i64 @syscall(i64, ...)
 
 ; Memory
 
-define internal ptr @rt.allocate(i64 %bytes) nounwind {
+define internal ptr @rt.allocate(i64 %bytes) nounwind uwtable {
   %place = alloca ptr
   %size = call i64 @llvm.umax.i64(i64 %bytes, i64 1)
   %error = call i32 @posix_memalign(ptr %place, i64 64, i64 %size)
@@ -91,7 +91,7 @@ define internal i64 @rt.round_up(i64 %number, i64 %unit) alwaysinline nounwind {
 }
 
 ; A buffer is a mapping of its own. One more page follows it, which may be a guard.
-define internal void @rt.release(ptr %buffer) nounwind {
+define internal void @rt.release(ptr %buffer) nounwind uwtable {
   %data = load ptr, ptr %buffer
   %capacity.at = getelementptr %Buffer, ptr %buffer, i64 0, i32 1
   %capacity = load i64, ptr %capacity.at
@@ -111,7 +111,7 @@ done:
   ret void
 }
 
-define internal i1 @rt.reserve(ptr %buffer, i64 %bytes) nounwind {
+define internal i1 @rt.reserve(ptr %buffer, i64 %bytes) nounwind uwtable {
   %capacity.at = getelementptr %Buffer, ptr %buffer, i64 0, i32 1
   %capacity = load i64, ptr %capacity.at
   %guarded = load i1, ptr @rt.guard_pages
@@ -127,7 +127,7 @@ resize:
 }
 
 ; Like rt.reserve, but the contents are kept. Room for half as much again makes copying them rare.
-define internal i1 @rt.extend(ptr %buffer, i64 %bytes) nounwind {
+define internal i1 @rt.extend(ptr %buffer, i64 %bytes) nounwind uwtable {
   %larger = alloca %Buffer
   %capacity.at = getelementptr %Buffer, ptr %buffer, i64 0, i32 1
   %capacity = load i64, ptr %capacity.at
@@ -160,7 +160,7 @@ failed:
 }
 
 ; From %huge.from bytes on, the buffer is made of huge pages.
-define internal i1 @rt.resize(ptr %buffer, i64 %bytes, i64 %huge.from) nounwind {
+define internal i1 @rt.resize(ptr %buffer, i64 %bytes, i64 %huge.from) nounwind uwtable {
   call void @rt.release(ptr %buffer)
   %absurd = icmp ugt i64 %bytes, u0x1000000000000
   br i1 %absurd, label %failed, label %map
@@ -221,13 +221,13 @@ define internal i64 @rt.nanoseconds(i32 %clock) alwaysinline nounwind {
   ret i64 %now
 }
 
-define internal i64 @rt.clock() nounwind {
+define internal i64 @rt.clock() nounwind uwtable {
   %now = call i64 @rt.nanoseconds(i32 1)  ; CLOCK_MONOTONIC
   ret i64 %now
 }
 
 ; Where the kernel gives no random bits, the time and the context's address still tell calls apart.
-define internal i64 @rt.entropy(ptr %context) nounwind {
+define internal i64 @rt.entropy(ptr %context) nounwind uwtable {
   %bits.at = alloca i64
   %now = call i64 @rt.clock()
   %address = ptrtoint ptr %context to i64
@@ -242,7 +242,7 @@ define internal i64 @rt.entropy(ptr %context) nounwind {
 
 ; Return once the event has occurred other than `seen` times. Waking a thread costs more than a
 ; small job, so spin for 250 microseconds first. A polite thread offers its core meanwhile.
-define internal void @rt.await(ptr %event, i32 %seen, i1 %polite) nounwind {
+define internal void @rt.await(ptr %event, i32 %seen, i1 %polite) nounwind uwtable {
 entry:
   %sleepers.at = getelementptr %Event, ptr %event, i64 0, i32 1
   br label %spin
@@ -279,7 +279,7 @@ done:
   ret void
 }
 
-define internal void @rt.signal(ptr %event, i32 %most) nounwind {
+define internal void @rt.signal(ptr %event, i32 %most) nounwind uwtable {
   atomicrmw add ptr %event, i32 1 seq_cst
   %sleepers.at = getelementptr %Event, ptr %event, i64 0, i32 1
   %sleepers = load atomic i32, ptr %sleepers.at seq_cst, align 4
@@ -295,13 +295,13 @@ done:
 
 ; Cancelling. The status of a cancelled call is 2.
 
-define internal void @rt.context_cancel(ptr %context) nounwind {
+define internal void @rt.context_cancel(ptr %context) nounwind uwtable {
   %call.at = getelementptr %Context, ptr %context, i64 0, i32 9
   cmpxchg ptr %call.at, i32 1, i32 2 monotonic monotonic
   ret void
 }
 
-define internal void @rt.context_watch(ptr %context, ptr %watch, ptr %data) nounwind {
+define internal void @rt.context_watch(ptr %context, ptr %watch, ptr %data) nounwind uwtable {
   %watch.at = getelementptr %Context, ptr %context, i64 0, i32 15
   %data.at = getelementptr %Context, ptr %context, i64 0, i32 16
   store ptr %watch, ptr %watch.at
@@ -311,7 +311,7 @@ define internal void @rt.context_watch(ptr %context, ptr %watch, ptr %data) noun
 
 ; Ask the watching function, if 200 ms have passed since the call began or since it was last asked.
 ; Even a coarse clock takes as long as a small task, so while that stands still, polls skip this.
-define internal void @rt.ask(ptr %context) nounwind {
+define internal void @rt.ask(ptr %context) nounwind uwtable {
   %watch.at = getelementptr %Context, ptr %context, i64 0, i32 15
   %asked.at = getelementptr %Context, ptr %context, i64 0, i32 17
   %looked.at = getelementptr %Context, ptr %context, i64 0, i32 18
@@ -395,7 +395,7 @@ define internal ptr @rt.thread(ptr %context, i64 %number) alwaysinline nounwind 
 
 ; Run the thread's own share from the front, then the others' from the back. The job is read only
 ; after a claim, and stays until the claim is reported, so a thread may come here at any time.
-define internal void @rt.work(ptr %context, ptr %self) nounwind {
+define internal void @rt.work(ptr %context, ptr %self) nounwind uwtable {
 entry:
   %threads = call i64 @rt.threads(ptr %context)
   %first = call ptr @rt.thread(ptr %context, i64 0)
@@ -463,7 +463,7 @@ done:
   ret void
 }
 
-define internal ptr @rt.worker(ptr %self) nounwind {
+define internal ptr @rt.worker(ptr %self) nounwind uwtable {
   %context.at = getelementptr %Thread, ptr %self, i64 0, i32 4
   %context = load ptr, ptr %context.at
   %posted = getelementptr %Context, ptr %context, i64 0, i32 1
@@ -484,7 +484,7 @@ done:
 
 ; Start the workers, unless this process has them: a forked child has not. The share of a worker
 ; that cannot be started is stolen like any other.
-define internal void @rt.start(ptr %context) nounwind {
+define internal void @rt.start(ptr %context) nounwind uwtable {
 entry:
   %process.at = getelementptr %Context, ptr %context, i64 0, i32 8
   %process = load i32, ptr %process.at
@@ -515,7 +515,7 @@ done:
   ret void
 }
 
-define internal i32 @rt.parallel(ptr %context, ptr %task, ptr %closure, i64 %count, i64 %bytes, i1 %backwards) nounwind {
+define internal i32 @rt.parallel(ptr %context, ptr %task, ptr %closure, i64 %count, i64 %bytes, i1 %backwards) nounwind uwtable {
 entry:
   %nothing = icmp slt i64 %count, 1
   br i1 %nothing, label %succeeded, label %prepare
@@ -561,7 +561,7 @@ succeeded:
 }
 
 ; Give thread t the t-th run of tasks, so that it meets the same data from one job to the next.
-define internal i32 @rt.share(ptr %context, ptr %task, ptr %closure, i64 %count) nounwind {
+define internal i32 @rt.share(ptr %context, ptr %task, ptr %closure, i64 %count) nounwind uwtable {
 entry:
   call void @rt.start(ptr %context)
   %closure.at = getelementptr %Job, ptr %context, i64 0, i32 1
@@ -628,14 +628,14 @@ define internal ptr @rt.state(ptr %context) alwaysinline nounwind {
 }
 
 ; The next call initializes the state, in the memory that it has now.
-define internal void @rt.context_reset(ptr %context) nounwind {
+define internal void @rt.context_reset(ptr %context) nounwind uwtable {
   %state = call ptr @rt.state(ptr %context)
   store i64 0, ptr %state
   ret void
 }
 
 ; One block holds the context, then from byte 640 its threads, buffers, counters and state.
-define internal ptr @rt.context_create(i32 %wanted) nounwind {
+define internal ptr @rt.context_create(i32 %wanted) nounwind uwtable {
   %variant = call i32 @rt.best_variant()
   %unfit = icmp slt i32 %variant, 0
   br i1 %unfit, label %failed, label %choose
@@ -680,7 +680,7 @@ failed:
   ret ptr null
 }
 
-define internal void @rt.context_destroy(ptr %context) nounwind {
+define internal void @rt.context_destroy(ptr %context) nounwind uwtable {
 entry:
   %null = icmp eq ptr %context, null
   br i1 %null, label %done, label %stop
@@ -730,7 +730,7 @@ done:
 ; Call the context's variant of a function, in the default floating-point environment, which the
 ; workers inherit. The caller's is put back. A context that is in a call already gives status 3: in
 ; a forked child, that call never ends, and has left its job and its buffers half changed.
-define internal i32 @rt.enter(ptr %context, ptr %arguments, ptr %results, ptr %variants) nounwind {
+define internal i32 @rt.enter(ptr %context, ptr %arguments, ptr %results, ptr %variants) nounwind uwtable {
   %call.at = getelementptr %Context, ptr %context, i64 0, i32 9
   %status.at = getelementptr %Context, ptr %context, i64 0, i32 11
   call void @rt.note_sizes(ptr %context, ptr null, i64 0, i64 0)
@@ -758,7 +758,7 @@ call:
 
 ; Messages. @rt.messages holds a string for each status, one after the other.
 
-define internal ptr @rt.message(ptr %context) nounwind {
+define internal ptr @rt.message(ptr %context) nounwind uwtable {
 entry:
   %null = icmp eq ptr %context, null
   br i1 %null, label %creation, label %call
@@ -802,7 +802,7 @@ define internal void @rt.note_sizes(ptr %context, ptr %format, i64 %a, i64 %b) a
 }
 
 ; A text lasts as long as the library, so each one with sizes in it is made once and then kept.
-define internal ptr @rt.context_error(ptr %context) nounwind {
+define internal ptr @rt.context_error(ptr %context) nounwind uwtable {
 entry:
   %text.at = alloca ptr
   %message = call ptr @rt.message(ptr %context)
@@ -852,7 +852,7 @@ plain:
 }
 
 ; Fill the room at the end of @rt.unfit. Threads that do so at once write the same bytes.
-define internal void @rt.list_missing_features() nounwind {
+define internal void @rt.list_missing_features() nounwind uwtable {
 entry:
   %cpu = call i256 @rt.cpu()
   %start = load ptr, ptr @rt.unfit.room

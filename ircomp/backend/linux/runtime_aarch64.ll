@@ -26,7 +26,7 @@ define internal i64 @rt.exchange_floats(i64 %new) alwaysinline nounwind {
 }
 
 ; AT_HWCAP, then AT_HWCAP2, whose meaning is in features.py.
-define internal i256 @rt.cpu() nounwind {
+define internal i256 @rt.cpu() nounwind uwtable {
   %first = call i64 @getauxval(i64 16)
   %second = call i64 @getauxval(i64 26)
   %low = zext i64 %first to i256

@@ -34,7 +34,7 @@ define internal i32 @rt.xgetbv() naked noinline nounwind prologue [6 x i8] c"\31
 }
 
 ; Register number `which` of a leaf of cpuid, or zero if the CPU has no such leaf.
-define internal i256 @rt.leaf(i32 %leaf, i32 %subleaf, i64 %which) nounwind {
+define internal i256 @rt.leaf(i32 %leaf, i32 %subleaf, i64 %which) nounwind uwtable {
   %registers = alloca [3 x i32]
   %range = and i32 %leaf, u0x80000000
   call void @rt.cpuid(i32 %range, i32 0, ptr %registers)
@@ -49,7 +49,7 @@ define internal i256 @rt.leaf(i32 %leaf, i32 %subleaf, i64 %which) nounwind {
 }
 
 ; Words of 32 bits, whose meaning is in features.py.
-define internal i256 @rt.cpu() nounwind {
+define internal i256 @rt.cpu() nounwind uwtable {
 entry:
   %word0 = call i256 @rt.leaf(i32 1, i32 0, i64 2)
   %word1 = call i256 @rt.leaf(i32 7, i32 0, i64 1)
