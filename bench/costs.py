@@ -3,7 +3,7 @@
     python bench/costs.py
 
 Each comes from code that ircomp generates for this machine, on one thread. An instruction is the
-time of one vector multiply-add at the core's peak.
+time of one vector multiply-add at the core's peak, and a cycle is `core.multiplies` of those.
 """
 
 import itertools
@@ -28,6 +28,8 @@ TRIALS = 30
 ELEMENTS_PER_CALL = 1 << 23
 #: How often a scalar op is applied to each element, so that it outweighs the load and the store.
 APPLICATIONS = 4
+#: Square weights that stay in cache, and that outgrow the caches of most machines.
+CACHED_SIDE, STREAMED_SIDE = 384, 6144
 NEGATION = "%y = arith.negf %x : f32"
 
 
@@ -74,10 +76,33 @@ def repeated(op: str) -> str:
     return "\n".join(f"{new} = {op.format(old)} : f32" for old, new in itertools.pairwise(names))
 
 
+def product_seconds(rows: int, side: int) -> float:
+    """So many rows times a constant square matrix."""
+    x, w = f"tensor<{rows}x{side}xf32>", f"tensor<{side}x{side}xf32>"
+    module = ircomp.parse(f"""
+    util.global private @w = #flow.parameter.named<"w"> : {w}
+    func.func @main(%x: {x}) -> {x} {{
+      %w = util.global.load @w : {w}
+      %y = linalg.matmul ins(%x, %w : {x}, {w}) outs(%x : {x}) -> {x}
+      return %y : {x}
+    }}""")
+    weights = np.random.default_rng(0).random((side, side), np.float32)
+    main = ircomp.compile(module, parameters={"w": weights}, threads=1)["main"]
+    return seconds(partial(main, np.ones((rows, side), np.float32)))
+
+
 def measurements() -> Iterator[tuple[str, float]]:
     """Each field's path in the record, and what it is here."""
     peak = measure_peak(TARGET)
     instruction = 2 * LANES / peak / 1e9
+    cycle = instruction * TARGET.costs.core.multiplies
+    yield "core.latency", 2 * LANES / measure_peak(TARGET, chains=1) / 1e9 / cycle
+
+    multiply_add = product_seconds(CACHED_SIDE, CACHED_SIDE) / CACHED_SIDE**3
+    fetch = product_seconds(1, STREAMED_SIDE) / STREAMED_SIDE**2
+    yield "kernels.gemm", multiply_add * LANES / cycle
+    yield "memory.fetch_rows", fetch / multiply_add
+
     start = round_seconds(2)
     yield "loops.tile_start", start / instruction
 

@@ -13,12 +13,10 @@ from ircomp.targets import Choice, Target
 from ircomp.targets.instructions import Instruction
 
 THREADS = Leaf("threads")
-#: Each thread after the first brings this many tasks, so that a slow one holds the others up less.
-_TASKS_PER_THREAD = 4
-#: Instructions in the longest task, well under a millisecond's. A call is cancelled between tasks.
-_LONGEST_TASK = 1 << 20
 #: A block of K is a multiple of this, which is a multiple of every instruction's depth.
 DEPTH_UNIT = 8
+#: The height of most register tiles.
+_USUAL_HEIGHT = 6
 
 
 class Derived(Leaf):
@@ -60,8 +58,8 @@ def balanced(extent: Size, limit: Size, multiple: int, parts: Size = 1) -> Size:
 def steps_per_task(steps: Size, work_per_step: Size, multiple: int, target: Target) -> Size | None:
     """How to share a loop among threads, or None if one task should run all of it."""
     threads = _worth_sharing(steps * work_per_step, target)
-    tasks = 1 + _TASKS_PER_THREAD * (threads - 1)
-    most = _LONGEST_TASK // maximum(work_per_step, 1)
+    tasks = 1 + target.costs.tasks.per_thread * (threads - 1)
+    most = target.costs.tasks.longest // maximum(work_per_step, 1)
     return None if threads == 1 else balanced(steps, most, multiple, tasks)
 
 
@@ -114,22 +112,6 @@ class Blocks:
         return [estimate(evaluate(size, {THREADS: threads})) for size in sizes]
 
 
-# The limits of blocks, in elements. Each was the best in measurements on Zen 3.
-_ROWS_IN_L1, _ROWS_PER_PANEL, _ROWS_PER_STREAM = 96, 1024, 256
-_PANEL_DEPTH, _STREAMED_PANEL_DEPTH = 512, 768
-_STREAMED_COLUMNS, _COLUMNS_PER_PANEL = 64, 256
-#: Up to so many rows, a packed RHS is unpacked one tile at a time.
-_FEW_ROWS = 64
-#: A panel that few rows use stays small: this many elements for each row, and for 12 rows more.
-_PANEL_PER_ROW, _EXTRA_ROWS = 2048, 12
-#: An epilogue that transposes takes whole vectors of rows, and no more columns than stay cached.
-_TRANSPOSED_ROWS, _TRANSPOSED_COLUMNS = 48, 256
-#: Winograd's filters stream past once for each block, which therefore has at least so many tiles.
-_FEWEST_TILES = 24
-#: The height of most register tiles, and how many times its L2 a core's scratch memory may be.
-_USUAL_HEIGHT, _SCRATCH_OVER_L2 = 6, 4
-
-
 def _given(p: MatrixProblem, target: Target, stated: Limits) -> Choice:
     """The limits that a plan states, or else those of a tuning file."""
     return Choice(0, *stated) if stated else target.choice(p.n, p.k)
@@ -156,8 +138,9 @@ def _limits(rows: Size, columns: Size, depth: Size = 0) -> Limits:
 
 
 def choose_blocks(p: MatrixProblem, target: Target, stated: Limits = ()) -> Blocks:
+    tuned = target.costs.blocks
     lanes, element_bytes = p.instruction.lanes(target), p.instruction.operand.bytes
-    mr = _TRANSPOSED_ROWS if p.transposes else p.instruction.rows(p.vectors, target)
+    mr = tuned.transposed_rows if p.transposes else p.instruction.rows(p.vectors, target)
     nr, half_l2 = p.vectors * lanes, target.l2_bytes // 2 // element_bytes
     given, parts = _given(p, target, stated), _parts_of_a_product(p, target)
     most_rows: Size
@@ -165,26 +148,27 @@ def choose_blocks(p: MatrixProblem, target: Target, stated: Limits = ()) -> Bloc
     strip: Size
     if not p.fills_rhs and index.at_most(p.k * round_up(p.n, nr), half_l2):
         # The RHS stays in L2, and a few rows of the LHS in L1 while they meet all of it.
-        most_rows, deepest = given.rows or _ROWS_IN_L1, given.depth or p.k
-        most_columns = given.columns or (_TRANSPOSED_COLUMNS if p.transposes else p.n)
+        most_rows, deepest = given.rows or tuned.rows_in_l1, given.depth or p.k
+        most_columns = given.columns or (tuned.transposed_columns if p.transposes else p.n)
         rows, columns = balanced(p.m, most_rows, mr, parts * 2 - 1), balanced(p.n, most_columns, nr)
         depth, strip = _depth_within(p, deepest), mr
-    elif p.fills_rhs and not (index.at_most(p.m, _FEW_ROWS) and p.rhs_is_packed):
+    elif p.fills_rhs and not (index.at_most(p.m, tuned.few_rows) and p.rhs_is_packed):
         # The same, for a panel. With few rows, filling it is most of the work, and goes fastest
         # if it is shallow, so that long runs are read, but still takes a good part of L1.
         in_l1 = target.l1_bytes // 2 // element_bytes // maximum(round_up(p.n, nr), 1)
         wanted = maximum(maximum(p.m * 2, in_l1), DEPTH_UNIT)
-        deepest = given.depth or derived(minimum(wanted, _PANEL_DEPTH))
+        deepest = given.depth or derived(minimum(wanted, tuned.panel_depth))
         depth, strip = _depth_within(p, deepest), mr
-        elements = minimum(half_l2, (p.m + _EXTRA_ROWS) * _PANEL_PER_ROW)
-        most_rows = given.rows or _ROWS_PER_PANEL
+        elements = minimum(half_l2, (p.m + tuned.extra_rows) * tuned.panel_per_row)
+        most_rows = given.rows or tuned.rows_per_panel
         most_columns = given.columns or derived(elements // maximum(depth, 1))
         columns, rows = balanced(p.n, most_columns, nr, parts), balanced(p.m, most_rows, mr)
     else:
         # The RHS streams past once, each tile of it meeting all the rows while it is in cache.
-        deepest = given.depth or (_STREAMED_PANEL_DEPTH if p.fills_rhs else half_l2 // 2 // nr)
-        widest = _COLUMNS_PER_PANEL if p.fills_lhs or p.fills_rhs else _STREAMED_COLUMNS
-        most_rows, most_columns = given.rows or _ROWS_PER_STREAM, given.columns or widest
+        usual_depth = tuned.streamed_panel_depth if p.fills_rhs else half_l2 // 2 // nr
+        deepest = given.depth or usual_depth
+        widest = tuned.columns_per_panel if p.fills_lhs or p.fills_rhs else tuned.streamed_columns
+        most_rows, most_columns = given.rows or tuned.rows_per_stream, given.columns or widest
         depth = _depth_within(p, deepest)
         rows = strip = balanced(p.m, most_rows, lanes if p.transposes else 1)
         columns = balanced(p.n, most_columns, nr, parts)
@@ -196,9 +180,10 @@ def winograd_blocks(p: MatrixProblem, target: Target, stated: Limits) -> Blocks:
     a block's transformed input and of one tile of its sums are to stay in L2."""
     mr, nr = p.instruction.rows(p.vectors, target), p.vectors * p.instruction.lanes(target)
     fitting = target.l2_bytes // 2 // (p.batch * (p.k + nr) * p.instruction.operand.bytes)
-    most = _given(p, target, stated).rows or maximum(minimum(fitting, _ROWS_IN_L1), _FEWEST_TILES)
+    fewest, in_l1 = target.costs.winograd.fewest_tiles, target.costs.blocks.rows_in_l1
+    most = _given(p, target, stated).rows or maximum(minimum(fitting, in_l1), fewest)
     threads = _threads(p, target)
-    down = derived(minimum(threads, ceildiv(maximum(p.m, 1), _FEWEST_TILES)))
+    down = derived(minimum(threads, ceildiv(maximum(p.m, 1), fewest)))
     rows = balanced(p.m, most, mr, down)
     columns = balanced(p.n, p.n, nr, derived(ceildiv(threads, down)))
     return Blocks(rows, columns, p.k, rows, _limits(most, 0))
@@ -209,7 +194,8 @@ def scaled_blocks(p: MatrixProblem, target: Target, stated: Limits) -> Blocks:
     mr, nr = p.instruction.rows(p.vectors, target), p.vectors * p.instruction.lanes(target)
     given = _given(p, target, stated)
     fitting = maximum(target.l2_bytes // 2 // (p.k * p.instruction.operand.bytes), mr)
-    most_rows, most_columns = given.rows or minimum(fitting, _ROWS_PER_STREAM), given.columns or p.n
+    most_rows = given.rows or minimum(fitting, target.costs.blocks.rows_per_stream)
+    most_columns = given.columns or p.n
     rows = balanced(p.m, most_rows, 1)
     columns = balanced(p.n, most_columns, nr, _parts_of_a_product(p, target))
     return Blocks(rows, columns, p.k, rows, _limits(most_rows, most_columns))
@@ -231,9 +217,10 @@ def candidate_choices(blocks: Choice) -> list[Choice]:
 def rows_in_scratch(row_bytes: Size, target: Target) -> Size:
     """The most rows of an attention that a task holds. They may spill from L2, since the other
     factors are fetched again for each task."""
-    room = _SCRATCH_OVER_L2 * target.l2_bytes
-    fitting = derived(index.clamp(room // maximum(row_bytes, 1), _ROWS_IN_L1))
-    return maximum(fitting, _ROWS_IN_L1 // 2)
+    tuned = target.costs.blocks
+    room = tuned.scratch_over_l2 * target.l2_bytes
+    fitting = derived(index.clamp(room // maximum(row_bytes, 1), tuned.rows_in_l1))
+    return maximum(fitting, tuned.rows_in_l1 // 2)
 
 
 def rows_per_step(rows: Size, outer: Size, limit: Size) -> Size:

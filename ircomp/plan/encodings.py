@@ -22,9 +22,7 @@ from ircomp.ops.encoding import AnyEncodingChange, SetEncoding
 from ircomp.ops.movement import InsertSlice, Piece
 from ircomp.ops.structured import Generic, generic_of
 from ircomp.plan.layouts import fits
-
-#: Fewer would not fill a vector, and are better left ahead of the spatial dims.
-_FEWEST_CHANNELS = 8
+from ircomp.targets.costs import USUAL_COSTS
 
 
 def _feeding(value: Value, local: set[Op]) -> list[Op] | None:
@@ -168,7 +166,7 @@ class Forms:
         axis = self._natural_axis(dispatch, inner)
         if axis is None or volume(inner.shape[axis + 1 :]) == 1:
             return None
-        is_wide = volume([inner.shape[axis]]) >= _FEWEST_CHANNELS
+        is_wide = volume([inner.shape[axis]]) >= USUAL_COSTS.loops.fewest_channels_last
         return channels_last(inner, axis) if is_wide else None
 
     def _choose(self, dispatch: Op, outer: Value, inner: Value) -> list[Encoding | None]:

@@ -39,18 +39,11 @@ from ircomp.ops.structured import generic_of, loop_extents
 from ircomp.ops.tensor import Empty
 from ircomp.records import record
 from ircomp.targets import Target
+from ircomp.targets.costs import USUAL_COSTS
 from ircomp.targets.instructions import LARGEST_PAIR, SMALL, Instruction, select_instruction
 
 #: An M or N up to this is too narrow to fill vectors, or to keep the multipliers busy.
 NARROW = 4
-#: What most cores of today issue in a cycle, and the cycles until a multiply-add's sum is ready.
-_MULTIPLIES, _LOADS, _LATENCY = 2, 1.75, 4
-#: Another width has to beat the usual one by this factor, since the model is rough.
-_MARGIN = 1.03
-#: Weights of this size come from beyond L2.
-_STREAMED_BYTES = 2 << 20
-#: What a dynamic M and N are taken to be.
-TYPICAL_ROWS, _TYPICAL_COLUMNS = 64, 4096
 
 #: A factor that grows along K does so by tiles this deep, each of which the kernel reads in a call.
 GROWTH_TILE = 64
@@ -120,7 +113,8 @@ def serves_any_rows(encoding: Encoding, weights: Value) -> bool:
     the weights it does not: with bf16 on AVX2 it took 1.5 times as long.
     """
     is_direct = encoding.element_types in ((F32, F32, F32), (I8, I8, I32))
-    return is_direct and volume(weights.shape) * weights.element.bytes >= _STREAMED_BYTES
+    size = volume(weights.shape) * weights.element.bytes
+    return is_direct and size >= USUAL_COSTS.memory.streamed_bytes
 
 
 def _encoding_of_state(value: Value) -> Encoding | None:
@@ -137,18 +131,24 @@ def register_vectors(
     instruction: Instruction, rows: int | None, columns: int | None, target: Target
 ) -> int:
     """The width of the register tile that takes the fewest cycles for these extents."""
+    core, kernels = target.costs.core, target.costs.kernels
     lanes = instruction.lanes(target)
     # In vectors: the width that large matrices get, and the widest that is worth trying.
     usual = max(1, (2 if target.registers < 32 else 4) // instruction.m)
-    widest = 4 if rows and rows <= NARROW else 3 if usual == 2 else usual
+    widest = 3 if usual == 2 else usual
+    if rows and rows <= NARROW:
+        widest = 4
 
     def cycles(vectors: int) -> tuple[float, int]:
-        height = min(instruction.rows(vectors, target), rows or TYPICAL_ROWS)
-        per_step = max(height * vectors / _MULTIPLIES, (height + vectors) / _LOADS, _LATENCY)
+        height = min(instruction.rows(vectors, target), rows or kernels.typical_rows)
+        multiplying = height * vectors / core.multiplies
+        loading = (height + vectors) / core.loads
+        per_step = max(multiplying, loading, core.latency)
         width = vectors * lanes
-        across = math.ceil(columns / width) if columns else _TYPICAL_COLUMNS / width
+        across = math.ceil(columns / width) if columns else kernels.typical_columns / width
         down = math.ceil(rows / height) if rows and rows <= 2 * NARROW else 1 / height
-        return round(per_step * across * down * (1 if vectors == usual else _MARGIN), 6), -vectors
+        margin = 1 if vectors == usual else kernels.width_margin
+        return round(per_step * across * down * margin, 6), -vectors
 
     return min(range(1, widest + 1), key=cycles)
 

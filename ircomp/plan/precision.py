@@ -128,11 +128,6 @@ def row_lookups(op: Op) -> Iterator[Op]:
                 yield inner
 
 
-def _cycles(instruction: Instruction | None) -> float:
-    """For as many multiply-adds as one on f32 does in half a cycle."""
-    return 0.5 * (1 + instruction.temporaries) / instruction.k if instruction else 0.5
-
-
 class PrecisionPlan:
     def __init__(self, function: Function, options: Options) -> None:
         self.precision, self.target = options.precision, options.target
@@ -175,7 +170,10 @@ class PrecisionPlan:
         if op.operands[1].element is not F32 or not columns or index.product(columns[:-1]) != 1:
             return False
         costs = (winograd.cost(size, op, columns[-1], self.target) for size in winograd.SIZES)
-        return min(costs) < _cycles(instruction)
+        narrow = self.target.costs.kernels.gemm
+        if instruction:
+            narrow *= (1 + instruction.temporaries) / instruction.k
+        return min(costs) < narrow
 
     def _scheme(self, op: Op) -> Scheme | None:
         contraction, extents = as_contraction(op), loop_extents(op)

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from ircomp.analysis.access import as_int
 from ircomp.ir import Leaf, Size, index
+from ircomp.targets.costs import USUAL_COSTS
 
 #: So many steps of a loop inside the vector loop are read at once for each lane, and transposed.
 TRANSPOSED_STEPS = 4
-#: With more runs than this, shuffling them together is no faster than loading each lane.
-_MOST_RUNS = 4
 
 
 class Runs(NamedTuple):
@@ -37,5 +36,5 @@ def runs_of(offset: Size, lane: Leaf) -> Runs | None:
     for place in sorted(places):
         if not starts or place >= starts[-1] + width:
             starts.append(min(place, end - width))
-    is_few = len(starts) <= min(_MOST_RUNS, lanes // 2)
+    is_few = len(starts) <= min(USUAL_COSTS.access.most_runs, lanes // 2)
     return Runs(width, starts, places) if is_few and width > 1 else None

@@ -21,14 +21,6 @@ from ircomp.targets import Target
 _POINTS = {1: (), 4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
 #: The sizes of tile that are strategies.
 SIZES = (4, 6)
-#: What a dynamic spatial extent is taken to be.
-_TYPICAL_EXTENT = 56
-#: Cycles to transform one vector of a tile, on the way in and on the way out.
-_TRANSFORM_IN, _TRANSFORM_OUT = 3.5, 4
-#: Fetching a weight from memory takes as long as multiplying it with so many rows.
-_FETCH_ROWS = 7
-#: It has to win by this factor, since it takes more memory and rounds more.
-_MARGIN = 1.15
 #: A tile is computed directly if its energy is more than so many times that of some shared inputs.
 #: Noise has 9. ResNet-50 and YOLOv8 stay under 128 on photographs, and just below this limit an
 #: outlier moves its neighbours by up to 1e-4 of their size.
@@ -158,26 +150,30 @@ def cost(size: int, op: Op, features: Size, target: Target) -> float:
         return math.inf
     sizes = [n if isinstance(n, int) else None for n in loops]
     transforms = choose_transforms(windows, sizes, size)
-    extents = [sizes[w.output] or _TYPICAL_EXTENT ** (2 // len(windows) or 1) for w in windows]
+    costs = target.costs
+    typical = costs.winograd.typical_extent ** (2 // len(windows) or 1)
+    extents = [sizes[w.output] or typical for w in windows]
     others = math.prod(sizes[n] or 1 for n in roles.m if all(w.output != n for w in windows))
     rows = others * math.prod(t.tiles(n) for t, n in zip(transforms, extents))
     assert isinstance(rows, int)
     channels = depth // math.prod(sizes[w.tap] or 1 for w in windows)
-    direct = (others * math.prod(extents) + _FETCH_ROWS) * depth * features
+    direct = (others * math.prod(extents) + costs.memory.fetch_rows) * depth * features
     per_tile, fixed = _cycles(transforms, channels, features, target)
-    return _MARGIN * (rows * per_tile + fixed) / direct
+    return costs.winograd.margin * (rows * per_tile + fixed) / direct
 
 
 def _cycles(
     transforms: Sequence[Transform], channels: int, features: int, target: Target
 ) -> tuple[float, float]:
     """For each tile, and for fetching the filters. Both are times the lanes of a vector."""
+    costs, lanes = target.costs, target.vector_bytes // F32.bytes
     terms = channels * math.prod(t.pieces for t in transforms)
-    lanes, positions = target.vector_bytes // F32.bytes, math.prod(t.size for t in transforms)
-    moved = _TRANSFORM_IN * terms * (lanes / min(channels, lanes)) + _TRANSFORM_OUT * features
-    return positions * (
-        terms * features / 2 + moved
-    ), positions * _FETCH_ROWS * terms * features / 2
+    positions = math.prod(t.size for t in transforms)
+    inward = costs.winograd.transform_in * terms * (lanes / min(channels, lanes))
+    outward = costs.winograd.transform_out * features
+    products = terms * features * costs.kernels.gemm
+    per_tile = positions * (products + (inward + outward))
+    return per_tile, positions * costs.memory.fetch_rows * products
 
 
 def saving(
@@ -191,5 +187,6 @@ def saving(
 ) -> Size:
     """Positive where so many tiles take less time than the direct sums for their results."""
     per_tile, fixed = _cycles(transforms, channels, features, target)
-    direct = (results + _FETCH_ROWS) * (taps * channels * features // 2)
+    per_result = int(taps * channels * features * target.costs.kernels.gemm)
+    direct = (results + target.costs.memory.fetch_rows) * per_result
     return direct - tiles * round(per_tile) - round(fixed)

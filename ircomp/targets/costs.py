@@ -7,13 +7,22 @@ Each says where it comes from:
 - *tuned*: a threshold that was set by the run times of whole programs;
 - *assumed*: a round figure for common cores, or for common programs.
 
-Unless another unit is named, a cost is in vector instructions. What is decided before the target
-is known reads ``USUAL_COSTS``.
+Unless another unit is named, a cost is in vector instructions. What is decided without a target
+at hand reads ``USUAL_COSTS``.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
+
+
+class CoreCosts(NamedTuple):
+    #: Vector multiply-adds that issue in a cycle. Assumed.
+    multiplies: float = 2
+    #: Loads that issue in a cycle. Assumed.
+    loads: float = 1.75
+    #: Cycles until the sum of a multiply-add is ready. Timed.
+    latency: float = 4
 
 
 class ScalarCosts(NamedTuple):
@@ -41,6 +50,15 @@ class MemoryCosts(NamedTuple):
     shared_cache_over_l2: int = 8
     #: Addresses that are a multiple of so many bytes apart share a set of L1. Assumed.
     way_bytes: int = 4096
+    #: Weights of this size come from beyond L2. Assumed.
+    streamed_bytes: int = 2 << 20
+    #: Fetching a weight from memory takes as long as multiplying it with so many rows. Timed.
+    fetch_rows: int = 7
+    #: How many bytes ahead a product with one row prefetches. Tuned.
+    prefetch_bytes: int = 1024
+    #: The cycles of each call that one more byte in the library has to save. Tuned: on ResNet-50
+    #: with AVX2, Winograd's filters save 0.07 at 7×7 pixels, and 0.36 at 14×14.
+    library_byte: float = 0.15
 
 
 class AccessCosts(NamedTuple):
@@ -52,6 +70,8 @@ class AccessCosts(NamedTuple):
     from_words: float = 2
     #: Loading one run of neighbours and shuffling it into place. Timed.
     run: float = 2
+    #: With more runs than this, loading each lane is as fast. Counted.
+    most_runs: int = 4
     #: A vector's share of a tile that is transposed in registers. Timed.
     transposed: float = 7
     #: Storing one lane on its own. Counted.
@@ -93,6 +113,8 @@ class LoopCosts(NamedTuple):
     inner_steps: int = 64
     #: A stage is vectorized along a loop that it shares if that wins by this factor. Tuned.
     shared_loop_margin: float = 2
+    #: Fewer channels would not fill a vector, and stay ahead of the spatial dims. Assumed.
+    fewest_channels_last: int = 8
 
 
 class ReductionCosts(NamedTuple):
@@ -113,7 +135,73 @@ class ReductionCosts(NamedTuple):
     vector_scan_steps: tuple[int, ...] = (4, 1)
 
 
+class KernelCosts(NamedTuple):
+    """A strategy costs its cycles for each vector of multiply-adds that the IR states."""
+
+    #: On a matrix kernel. Timed.
+    gemm: float = 0.5
+    #: Cycles to compute and store one vector of a panel, which all rows then share. Counted.
+    filling: float = 2
+    #: On bytes that are summed a group at a time. Counted.
+    scaled: float = 0.25
+    #: As dot products, where those suit. Counted.
+    dots: float = 0.6
+    #: In plain loops, where each waits for a load, or also for what computes the RHS. Counted.
+    loops_from_memory: float = 1
+    loops_computed: float = 2
+    #: An unusual width of register tile has to win by this factor, as the model is rough. Tuned.
+    width_margin: float = 1.03
+    #: Shorter runs of K spend more time on pointers than a copy into a panel would take. Tuned.
+    shortest_run: int = 8
+    #: What a dynamic M and N are taken to be. Assumed.
+    typical_rows: int = 64
+    typical_columns: int = 4096
+
+
+class WinogradCosts(NamedTuple):
+    #: Cycles to transform one vector of a tile, on the way in and on the way out. Counted.
+    transform_in: float = 3.5
+    transform_out: float = 4
+    #: It has to win by this factor, since it rounds more. Tuned.
+    margin: float = 1.15
+    #: The filters stream past once for each block, which has at least so many tiles. Tuned.
+    fewest_tiles: int = 24
+    #: What a dynamic spatial extent is taken to be. Assumed.
+    typical_extent: int = 56
+
+
+class BlockCosts(NamedTuple):
+    """The limits of cache blocks, in elements. Tuned, on Zen 3."""
+
+    #: Where the RHS stays in L2.
+    rows_in_l1: int = 96
+    #: Where a panel of the RHS stays in L2.
+    rows_per_panel: int = 1024
+    panel_depth: int = 512
+    #: A panel that few rows use stays small: so many elements for each row, and for some more.
+    panel_per_row: int = 2048
+    extra_rows: int = 12
+    #: Where the RHS streams past once, as it lies or through a panel.
+    rows_per_stream: int = 256
+    streamed_columns: int = 64
+    streamed_panel_depth: int = 768
+    columns_per_panel: int = 256
+    #: Up to so many rows, a packed RHS is unpacked one tile at a time.
+    few_rows: int = 64
+    #: An epilogue that transposes takes whole vectors of rows, and columns that stay cached.
+    transposed_rows: int = 48
+    transposed_columns: int = 256
+    #: Dot products transpose their narrow factor again for each so many rows of the large one.
+    rows_per_dots: int = 512
+    #: How many times its L2 a core's scratch memory may be.
+    scratch_over_l2: int = 4
+
+
 class TaskCosts(NamedTuple):
+    #: Each thread after the first brings so many, so that a slow one holds up less. Tuned.
+    per_thread: int = 4
+    #: The longest, well under a millisecond. A call is cancelled between tasks. Assumed.
+    longest: int = 1 << 20
     #: Outer loops are merged until threads have so many steps to share. Tuned.
     enough_steps: int = 16
 
@@ -129,11 +217,15 @@ class ConversionCosts(NamedTuple):
 
 
 class Costs(NamedTuple):
+    core: CoreCosts = CoreCosts()
     scalars: ScalarCosts = ScalarCosts()
     memory: MemoryCosts = MemoryCosts()
     access: AccessCosts = AccessCosts()
     loops: LoopCosts = LoopCosts()
     reductions: ReductionCosts = ReductionCosts()
+    kernels: KernelCosts = KernelCosts()
+    winograd: WinogradCosts = WinogradCosts()
+    blocks: BlockCosts = BlockCosts()
     tasks: TaskCosts = TaskCosts()
     conversions: ConversionCosts = ConversionCosts()
 

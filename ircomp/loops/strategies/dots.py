@@ -22,11 +22,6 @@ from ircomp.ops.kernel import LOOPS
 from ircomp.plan.kernels import NARROW
 from ircomp.plan.vectors import Axis, flattened
 
-#: The narrow factor is transposed again for each so many rows of the large one.
-_ROWS_PER_BLOCK = 512
-#: Cycles for a vector of multiply-adds, where the strategy suits the product.
-COST = 0.6
-
 _Factor = Callable[[Mapping[Leaf, Size]], Node]
 
 
@@ -70,7 +65,8 @@ class _Dots:
             flattened([x for x in own[0] if x not in own[1]]),
             flattened(own[1]),
         )
-        self.block = Leaf("block", index.ceildiv(self.rows.high, _ROWS_PER_BLOCK))
+        self.block_rows = product.work.target.costs.blocks.rows_per_dots
+        self.block = Leaf("block", index.ceildiv(self.rows.high, self.block_rows))
         self.steps = [*(leaf for leaf in leaves if leaf not in (*own[0], *own[1])), self.block]
 
     def in_groups(self, width: int) -> Loop:
@@ -95,7 +91,7 @@ class _Dots:
                 terms[total] = nodes.apply("arith.mulf", element, Load(F32, panel, place))
                 one = [replace(rows, low=i, high=i + 1), replace(columns, low=j, high=j + 1)]
                 ends += nests.wrap(one, work.finish([self.product.result(total)]))
-        count = _ROWS_PER_BLOCK // height
+        count = self.block_rows // height
         strips = Axis.over(strip).part(self.block.expr * count, count)
         sums = Loop(strips, [in_lanes("arith.addf", terms, [k], work.target), *ends])
         return Loop(Axis.over(group), [*nests.nest([k], fill, work.target), sums])
@@ -115,4 +111,5 @@ def plan(product: Product) -> Plan | None:
         return None
     if not product.fits_instruction:
         return None
-    return Plan(COST if suits(product) else math.inf, partial(_lower, product), LOOPS)
+    cost = product.work.target.costs.kernels.dots if suits(product) else math.inf
+    return Plan(cost, partial(_lower, product), LOOPS)

@@ -20,13 +20,7 @@ from ircomp.loops.strategies.product import Product
 from ircomp.loops.work import STAGGER, Body, Matrix, Nest, Plan
 from ircomp.ops.kernel import BLOCKS, MEMORY, STAGE
 from ircomp.plan.blocking import DEPTH_UNIT, MatrixProblem, choose_blocks, derived, if_static
-from ircomp.plan.kernels import TYPICAL_ROWS
 from ircomp.plan.vectors import Axis, flattened, flattened_axes
-
-#: How many bytes ahead a product with one row prefetches.
-_NEAR = 1024
-#: Cycles for a vector of multiply-adds, and for a vector of a panel.
-_MULTIPLY_ADD, _FILLING = 0.5, 2
 
 
 def _tile_heights(rows: int, tallest: int) -> Iterable[int]:
@@ -167,7 +161,8 @@ class _Gemm:
             return [When((tiles.span - 1,), [Loop(replace(tiles, high=tiles.low + 1), [call])])]
         # A single row uses each weight once, and does best if that is fetched just ahead of it.
         several = index.minimum(index.maximum(rows.span - 1, 0), 1)
-        far, near = rhs.upcoming.offset - rhs.tile.offset, _NEAR // rhs.tile.buffer.element.bytes
+        far = rhs.upcoming.offset - rhs.tile.offset
+        near = self.product.work.target.costs.memory.prefetch_bytes // rhs.tile.buffer.element.bytes
         upcoming = Address(rhs.tile.buffer, rhs.tile.offset + near + several * (far - near))
         call = replace(call, tiles=1, rhs_step=0, upcoming=upcoming)
         return [Loop(tiles, [*rhs.fill_tile, call])]
@@ -227,11 +222,12 @@ class _Gemm:
 
 
 def plan(product: Product) -> Plan | None:
-    """Two multiply-adds issue in a cycle. A panel is computed and stored once for all rows."""
+    """A panel is computed and stored once for all rows."""
     if not product.fits_instruction:
         return None
     gemm = _Gemm(product)
-    rows = if_static(gemm.problem.m) or TYPICAL_ROWS
-    cost = _MULTIPLY_ADD if gemm.tiles else _MULTIPLY_ADD + _FILLING / rows
+    costs = product.work.target.costs.kernels
+    rows = if_static(gemm.problem.m) or costs.typical_rows
+    cost = costs.gemm if gemm.tiles else costs.gemm + costs.filling / rows
     tasks = BLOCKS if product.work.parallel else STAGE
     return Plan(cost, gemm.lower, tasks, Matrix(gemm.problem, gemm.blocks))

@@ -12,10 +12,8 @@ from ircomp.loops.nodes import Apply, Const, Guarded, Load, Node, Variable
 from ircomp.plan.kernels import GROWTH_TILE, WIDENED
 from ircomp.plan.vectors import flattened
 from ircomp.records import record
+from ircomp.targets.costs import USUAL_COSTS
 from ircomp.targets.instructions import Instruction
-
-#: Shorter runs of K spend more time on pointers than a copy into a panel would take.
-_SHORTEST_RUN = 8
 
 
 @record()
@@ -37,10 +35,11 @@ def rows_in_memory(node: Node, summed: Sequence[Leaf], instruction: Instruction)
     if not isinstance(node, Load) or node.type is not instruction.operand or node.buffer.bits:
         return None
     guard = tuple(dict.fromkeys((*bounds, *node.guard)))
+    shortest = USUAL_COSTS.kernels.shortest_run
     for split in range(max(len(summed), 1)):
         inner = summed[split:]
         run = flattened(inner)
-        too_short = split and isinstance(run.high, int) and run.high < _SHORTEST_RUN
+        too_short = split and isinstance(run.high, int) and run.high < shortest
         if too_short or run.high % instruction.k != 0:
             return None
         fixed = index.leaves(*guard) | nodes.through_data(node.offset)

@@ -42,8 +42,6 @@ from ircomp.plan.vectors import Axis, flattened, flattened_axes
 
 #: A longer group is taken in parts, so that sums of bytes times 4 bits stay within 16 bits.
 _LONGEST_GROUP = 32
-#: Cycles for a vector of multiply-adds.
-_COST = 0.25
 
 
 class _Factor(NamedTuple):
@@ -213,4 +211,5 @@ def plan(product: Product) -> Plan | None:
         zero_points=not isinstance(rhs.zero_point, Const | None),
     )
     scaled = _Scaled(product, shape, weights)
-    return Plan(_COST, scaled.lower, BLOCKS, Matrix(scaled.problem, scaled.blocks))
+    cost = product.work.target.costs.kernels.scaled
+    return Plan(cost, scaled.lower, BLOCKS, Matrix(scaled.problem, scaled.blocks))

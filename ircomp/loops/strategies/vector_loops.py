@@ -13,17 +13,19 @@ from ircomp.loops.strategies.product import Product
 from ircomp.loops.work import Plan, Work
 from ircomp.ops.kernel import LOOPS, STAGE
 
-#: Each multiply-add waits for a load, and for what computes the RHS, but nothing is copied.
-_FROM_MEMORY, _COMPUTED = 1, 2
 
-
-def untiled(work: Work, cost: float = _COMPUTED) -> Plan:
+def _at(cost: float, work: Work) -> Plan:
     return Plan(cost, partial(lower_reduction, work), LOOPS if work.parallel else STAGE)
 
 
+def untiled(work: Work) -> Plan:
+    return _at(work.target.costs.kernels.loops_computed, work)
+
+
 def plan(product: Product) -> Plan:
+    work, costs = product.work, product.work.target.costs.kernels
     if not product.fits_instruction:
-        return untiled(product.work)
-    if not product.work.parallel and dots.suits(product):  # Its vectors then run along K as well.
-        return untiled(product.work, dots.COST)
-    return untiled(product.work, _FROM_MEMORY if product.tiles else _COMPUTED)
+        return untiled(work)
+    if not work.parallel and dots.suits(product):  # Its vectors then run along K as well.
+        return _at(costs.dots, work)
+    return _at(costs.loops_from_memory, work) if product.tiles else untiled(work)
