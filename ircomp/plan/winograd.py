@@ -140,7 +140,11 @@ def choose_transforms(
 
 def cost(size: int, op: Op, features: Size, target: Target) -> float:
     """In cycles for each vector of multiply-adds of the direct convolution, which has so many
-    ``features``. Infinite for any other contraction, and for one with groups."""
+    ``features``. Infinite for any other contraction, and for one with groups.
+
+    The transformed filters add bytes to the library, which the gain over the direct sums has to pay
+    for. Sizes that do pay compete on their cycles alone.
+    """
     maps, loops = generic_of(op).maps, loop_extents(op)
     roles, windows = LoopRoles.of(maps), windows_of(maps)
     depth = index.product(loops[loop] for loop in roles.k)
@@ -159,7 +163,11 @@ def cost(size: int, op: Op, features: Size, target: Target) -> float:
     channels = depth // math.prod(sizes[w.tap] or 1 for w in windows)
     direct = (others * math.prod(extents) + costs.memory.fetch_rows) * depth * features
     per_tile, fixed = _cycles(transforms, channels, features, target)
-    return costs.winograd.margin * (rows * per_tile + fixed) / direct
+    cycles = costs.winograd.margin * (rows * per_tile + fixed) / direct
+    added_bytes = math.prod(t.size * t.pieces for t in transforms) * channels * features * F32.bytes
+    lanes = target.vector_bytes // F32.bytes
+    with_bytes = cycles + costs.memory.library_byte * added_bytes * lanes / direct
+    return cycles if with_bytes < costs.kernels.gemm else with_bytes
 
 
 def _cycles(

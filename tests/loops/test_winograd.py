@@ -1,4 +1,6 @@
-"""Winograd's tiles do not spread what a window does not hold."""
+"""Winograd's tiles do not spread what a window does not hold, and pay for their bytes."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,9 +9,9 @@ from onnx_models import model_of, node
 
 import ircomp
 from ircomp.backend.library import jit
-from ircomp.pipeline import generate
+from ircomp.pipeline import PASSES, generate, run_passes
 from ircomp.report.explain import report
-from ircomp.targets import Options, host_target
+from ircomp.targets import Options, host_target, parse_target
 
 OUTLIERS = [np.nan, np.inf, -np.inf, 1e30, -3e38, -9999, 65535]
 
@@ -94,3 +96,21 @@ def test_a_tap_that_is_not_finite_and_which_tiles_are_computed_directly():
     assert_right(directly, x, w, pads)
     # The two ways round differently, which shows that no plain tile takes the slow one.
     assert (in_tiles[:, 1:] != directly[:, 1:]).any(1).all()
+
+
+@pytest.mark.parametrize(
+    ("side", "is_free", "strategy"),
+    [(7, False, "gemm"), (7, True, "winograd-4"), (14, False, "winograd-6")],
+)
+def test_a_small_image_does_not_pay_for_the_transformed_filters(side, is_free, strategy):
+    step = node("Conv", "x w", "y", pads=[1] * 4)
+    model = model_of(
+        [step], {"x": normal(1, 256, side, side)}, ["y"], {"w": normal(256, 256, 3, 3)}
+    )
+    target = parse_target("x86-64-v3")
+    if is_free:
+        memory = target.costs.memory._replace(library_byte=0)
+        target = replace(target, costs=target.costs._replace(memory=memory))
+    planned = run_passes(ircomp.read(model), PASSES, Options(target))
+    kernels = (getattr(op.kind, "kernel", None) for op in planned.functions[0].body.walk())
+    assert [kernel.strategy for kernel in kernels if kernel] == [strategy]
