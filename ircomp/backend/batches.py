@@ -18,7 +18,7 @@ from ircomp.runtime.description import Description
 
 #: The characters of LLVM IR in a batch. Each module costs LLVM a few milliseconds, and the cores
 #: wait for the last one. Batches do not depend on the cores, so neither does the library.
-_BATCH_SIZE = 60_000
+_BATCH_SIZE = 40_000
 #: How long a thread that has come back from LLVM may have to wait for Python's lock, in seconds.
 _SWITCH_INTERVAL = 0.0002
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from functools import cache
+from typing import NamedTuple, Protocol, TypeAlias
 
 from ircomp.ir import Leaf, ScalarType, Size, index
 from ircomp.loops.elements import Elements
@@ -88,6 +89,13 @@ class Matrix(NamedTuple):
     blocks: Blocks
 
 
+class MatrixLoops(Protocol):
+    problem: MatrixProblem
+    blocks: Blocks
+
+    def lower(self) -> Nest: ...
+
+
 @record()
 class Plan:
     """How a strategy would compute a contraction. ``lower`` builds the loops, and cannot refuse."""
@@ -96,10 +104,22 @@ class Plan:
     cost: float
     lower: Callable[[], Nest]
     tasks: str
-    #: On a matrix kernel, the nest has one loop, over the blocks.
-    matrix: Matrix | None = None
+    #: On a matrix kernel, the nest has one loop, over these blocks.
+    blocking: Callable[[], Matrix] | None = None
     #: All of this as the IR is to state it, once the plan is chosen.
     kernel: Kernel = _OPEN
+
+    @staticmethod
+    def on_matrix_kernel(cost: float, tasks: str, prepare: Callable[[], MatrixLoops]) -> Plan:
+        """Only the plan that is chosen has its blocks worked out."""
+        loops = cache(prepare)
+        return Plan(
+            cost, lambda: loops().lower(), tasks, lambda: Matrix(loops().problem, loops().blocks)
+        )
+
+    @property
+    def matrix(self) -> Matrix | None:
+        return self.blocking() if self.blocking else None
 
     @property
     def sources(self) -> tuple[str, ...]:

@@ -60,6 +60,8 @@ class _Cloner(TensorRewriter):
             if producer and producer not in cloned and is_repeatable(producer):
                 cloned.add(producer)
                 pending += producer.inputs
+        if not cloned:
+            return self.copier().copy(op)
         (body,) = op.regions
         outer = {result: self[result] for producer in cloned for result in producer.results}
         region = Block((), (*sorted(cloned, key=self.order.__getitem__), *body.ops), body.results)

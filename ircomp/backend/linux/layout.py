@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import struct
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
@@ -100,6 +102,12 @@ def _segments() -> list[_Segment]:
     ]
 
 
+def reserve(file: BinaryIO, size: int) -> None:
+    """Or else ext4 would write the whole file to the disk before it takes another's place."""
+    with suppress(OSError):  # It only saves time, and not every file system can.
+        os.posix_fallocate(file.fileno(), 0, size)
+
+
 class Layout:
     """Every library has the same sections, of which some may be empty."""
 
@@ -148,6 +156,7 @@ class Layout:
             end = section.offset + section.size
         table_at = round_up(end, 8)
 
+        reserve(file, table_at + SECTION_HEADER.size * len(self.sections))
         program_headers = self._program_headers()
         file.seek(0)
         file.write(self._file_header(len(program_headers), table_at) + b"".join(program_headers))

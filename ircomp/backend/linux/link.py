@@ -10,7 +10,6 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,6 +24,7 @@ from ircomp.backend.linux.layout import (
     WEIGHTS_OFFSET,
     Layout,
     Section,
+    reserve,
     round_up,
 )
 from ircomp.backend.linux.machines import MACHINES, RELOCATION, Machine
@@ -90,8 +90,7 @@ def _write_weights(weights: Weights, file: BinaryIO, start: int) -> None:
         if written < raw.size:
             put(offset + written, raw[written:])
 
-    with suppress(OSError):  # It only saves time, and not every file system can.
-        os.posix_fallocate(file.fileno(), start, weights.size)
+    reserve(file, start + weights.size)
     weights.write(put)
 
 

@@ -39,8 +39,10 @@ def runs_along_k(product: Product, factor: Node) -> bool:
 
 def suits(product: Product) -> bool:
     """A dynamic extent that turns out narrow is served by a version of the kernel."""
+    if product.tiles:
+        return False
     rows, depth = product.rows.leaf.count, index.product(leaf.count for leaf in product.summed)
-    is_narrow = isinstance(rows, int) and 1 < rows <= NARROW and not product.tiles
+    is_narrow = isinstance(rows, int) and 1 < rows <= NARROW
     is_deep = not isinstance(depth, int) or depth >= product.work.target.vector_bytes
     return is_narrow and is_deep and runs_along_k(product, product.rhs({}))
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 from ircomp.analysis import access
 from ircomp.ir import Leaf, Size, index
@@ -17,7 +18,7 @@ from ircomp.loops.nodes import Address, Load, Loop, Multiply, Node, Store, TileS
 from ircomp.loops.strategies import operands
 from ircomp.loops.strategies.panels import Panels
 from ircomp.loops.strategies.product import Product
-from ircomp.loops.work import STAGGER, Body, Matrix, Nest, Plan
+from ircomp.loops.work import STAGGER, Body, Nest, Plan
 from ircomp.ops.kernel import BLOCKS, MEMORY, STAGE
 from ircomp.plan.blocking import DEPTH_UNIT, MatrixProblem, choose_blocks, derived, if_static
 from ircomp.plan.vectors import Axis, flattened, flattened_axes
@@ -225,9 +226,9 @@ def plan(product: Product) -> Plan | None:
     """A panel is computed and stored once for all rows."""
     if not product.fits_instruction:
         return None
-    gemm = _Gemm(product)
     costs = product.work.target.costs.kernels
-    rows = if_static(gemm.problem.m) or costs.typical_rows
-    cost = costs.gemm if gemm.tiles else costs.gemm + costs.filling / rows
+    cost = costs.gemm
+    if not product.tiles:
+        cost += costs.filling / (if_static(product.rows.leaf.count) or costs.typical_rows)
     tasks = BLOCKS if product.work.parallel else STAGE
-    return Plan(cost, gemm.lower, tasks, Matrix(gemm.problem, gemm.blocks))
+    return Plan.on_matrix_kernel(cost, tasks, partial(_Gemm, product))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ from ircomp.loops.nodes import (
 from ircomp.loops.reduction import converted, summed_in_lanes
 from ircomp.loops.strategies import operands
 from ircomp.loops.strategies.product import Product
-from ircomp.loops.work import STAGGER, Body, Matrix, Nest, Plan, Work
+from ircomp.loops.work import STAGGER, Body, Nest, Plan, Work
 from ircomp.ops.kernel import BLOCKS
 from ircomp.ops.movement import Piece
 from ircomp.ops.structured import generic_of
@@ -210,6 +211,5 @@ def plan(product: Product) -> Plan | None:
         offsets=rhs.zero_point is not None,
         zero_points=not isinstance(rhs.zero_point, Const | None),
     )
-    scaled = _Scaled(product, shape, weights)
     cost = product.work.target.costs.kernels.scaled
-    return Plan(cost, scaled.lower, BLOCKS, Matrix(scaled.problem, scaled.blocks))
+    return Plan.on_matrix_kernel(cost, BLOCKS, partial(_Scaled, product, shape, weights))

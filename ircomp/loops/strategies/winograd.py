@@ -26,11 +26,10 @@ from ircomp.ir.index import ceildiv
 from ircomp.loops import nests, nodes
 from ircomp.loops.nodes import Address, Buffer, Load, Loop, Multiply, Node, Store, Variable
 from ircomp.loops.reduction import converted
-from ircomp.loops.strategies import operands
 from ircomp.loops.strategies.filters import PackedFilters, gains, transformed_filters
 from ircomp.loops.strategies.product import Product
 from ircomp.loops.strategies.transforms import Pass, passes
-from ircomp.loops.work import STAGGER, Body, Matrix, Nest, Plan
+from ircomp.loops.work import STAGGER, Body, Nest, Plan
 from ircomp.ops.kernel import BLOCKS
 from ircomp.ops.movement import Index
 from ircomp.ops.scalar import Constant, Scalar
@@ -80,14 +79,18 @@ class _Winograd:
         self.channels = [leaf for leaf in product.summed if leaf not in self.taps]
         self.pieces = [Leaf("piece", transform.pieces) for transform in self.transforms]
         self.tiles = [Leaf("tile", t.tiles(x.count)) for t, x in zip(self.transforms, self.outputs)]
-        others = [a.leaf for a in work.axes if a.leaf not in (product.column, *self.outputs)]
-        self.all_rows = flattened([*others, *self.tiles])
+        self.others = [a.leaf for a in work.axes if a.leaf not in (product.column, *self.outputs)]
+        rows = _count([*self.others, *self.tiles])
         self.depth = as_int(_count([*self.pieces, *self.channels]))
         self.problem = MatrixProblem(
-            math.prod(self.sizes), self.all_rows.high, product.column.count, self.depth,
+            math.prod(self.sizes), rows, product.column.count, self.depth,
             product.instruction, product.kernel.vectors, fills_lhs=True, fills_rhs=False,
         )  # fmt: skip
-        self.blocks = blocks = winograd_blocks(self.problem, work.target, product.kernel.blocks)
+        self.blocks = winograd_blocks(self.problem, work.target, product.kernel.blocks)
+
+    def lower(self) -> Nest:
+        blocks, product = self.blocks, self.product
+        self.all_rows = flattened([*self.others, *self.tiles])
         down = Leaf("down", derived(ceildiv(self.all_rows.high, blocks.rows)))
         across = Leaf("across", derived(ceildiv(self.problem.n, blocks.columns)))
         self.block = flattened_axes([Axis.over(down), Axis.over(across)], "block")
@@ -97,9 +100,7 @@ class _Winograd:
         strips = Axis.over(Leaf("strip", ceildiv(self.problem.n, product.width)))
         self.strips = strips.part(across.expr * count, count)
         #: 1, or 0 where dynamic extents turn out too small for the transforms to pay.
-        self.pays = self._pays(others)
-
-    def lower(self) -> Nest:
+        self.pays = self._pays(self.others)
         #: For each tile of the block, whether it is even.
         self.evenness = self.work.scratch.take(I32, self.blocks.rows, [self.rows.leaf])
         return Nest([self.block], self._statements())
@@ -330,11 +331,10 @@ class _Winograd:
 
 def _packed_constant(product: Product) -> Buffer | None:
     """The filters, if they are a constant that holds the kernel's tiles and nothing else."""
-    load, column, width = product.rhs({}), product.column, product.width
-    if not isinstance(load, Load) or not load.buffer.value:
+    tiles, width = product.tiles, product.width
+    if not tiles or not (load := tiles.load).buffer.value:
         return None
-    tiles = operands.packed_tiles(load, column, product.summed, width, 1)
-    if not tiles or not isinstance(storage(load.buffer.value).kind, Constant):
+    if not isinstance(storage(load.buffer.value).kind, Constant):
         return None
     size = tiles.run * width
     is_dense = index.substitute(tiles.load.offset, {tiles.tile: 1}) == size or tiles.tile.count == 1
@@ -352,5 +352,4 @@ def plan(size: int, product: Product) -> Plan | None:
     filters = _packed_constant(product) if cycles < math.inf else None
     if not filters or filters.element is not F32:
         return None
-    winograd = _Winograd(product, size, filters)
-    return Plan(cycles, winograd.lower, BLOCKS, Matrix(winograd.problem, winograd.blocks))
+    return Plan.on_matrix_kernel(cycles, BLOCKS, partial(_Winograd, product, size, filters))
