@@ -13,7 +13,8 @@ from ircomp.analysis.planned import check_materialized, states_kernels
 from ircomp.backend.batches import Batches, batches
 from ircomp.backend.emit.host import emit_variant
 from ircomp.backend.generated import Generated
-from ircomp.backend.library import jit, write_library
+from ircomp.backend.library import draft_of, jit, write_library
+from ircomp.backend.weights import Weights
 from ircomp.errors import Error
 from ircomp.ir import Module
 from ircomp.loops.functions import LoweredFunction, lower_module
@@ -190,16 +191,17 @@ def generate(
     progress: Progress | None = None,
     passes: Sequence[Pass] = PASSES,
     machine_code: Batches | None = None,
+    weights: Weights | None = None,
 ) -> tuple[Generated, list[LoweredFunction]]:
     """Code with a variant for each target, and what was decided for the first.
 
     ``passes`` are those of the pipeline that ``module`` has not been through. ``machine_code`` is
-    handed each function as soon as it is generated.
+    handed each function as soon as it is generated, and ``weights`` each constant.
     """
     _architecture(options)
     specific = [entry for entry in passes if entry in TARGET_PASSES]
     module = run_passes(module, [p for p in passes if p not in specific], options, progress)
-    generated, decided = Generated(options), []
+    generated, decided = Generated(options, weights=weights or Weights()), []
     generated.on_definition = machine_code.catch_up if machine_code else None
     for variant in options.for_each_target():
         planned = run_passes(module, specific, variant, progress)
@@ -219,9 +221,11 @@ def compile_to_file(
     module: Module, options: Options, output: Path, progress: Progress | None = None
 ) -> None:
     """A shared library, or with ``.o`` an object file, which is one module to LLVM."""
-    with batches(_architecture(options)) as machine_code:
+    with batches(_architecture(options)) as machine_code, draft_of(output) as draft:
         ahead = None if output.suffix == ".o" else machine_code
-        generated, _ = generate(module, options, progress, machine_code=ahead)
+        generated, _ = generate(
+            module, options, progress, machine_code=ahead, weights=draft.weights
+        )
         if progress:
             progress("machine-code")
-        write_library(generated, output, ahead)
+        write_library(generated, output, ahead, draft)

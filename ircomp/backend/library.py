@@ -8,15 +8,17 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 from ircomp.backend import blocks
 from ircomp.backend.assemble import WEIGHTS_POINTER, assemble, describe, identifier
 from ircomp.backend.batches import Batches, batches
 from ircomp.backend.generated import Generated
 from ircomp.backend.header import header, header_beside
-from ircomp.backend.linux.link import write_object, write_shared
+from ircomp.backend.linux.link import weights_written_ahead, write_object, write_shared
 from ircomp.backend.linux.loader import LoadedCode, system_function
 from ircomp.backend.llvm import machine_code
+from ircomp.backend.weights import Weights
 from ircomp.errors import Error
 from ircomp.runtime.description import Description
 from ircomp.runtime.elf import Elf
@@ -61,29 +63,47 @@ def _compiling(
         yield running
 
 
-def write_library(generated: Generated, output: Path, begun: Batches | None = None) -> None:
+class Draft(NamedTuple):
+    """A file that is to become a library, and the weights that are on their way into it."""
+
+    path: Path
+    weights: Weights
+
+
+@contextmanager
+def draft_of(output: Path) -> Iterator[Draft]:
+    """Only finished files are moved into place, which also spares a library that is loaded."""
+    try:
+        check_output(output)
+        with tempfile.TemporaryDirectory(prefix=".ircomp-", dir=output.parent) as folder:
+            path = Path(folder, "code")
+            is_object = output.suffix == ".o"
+            with nullcontext(Weights()) if is_object else weights_written_ahead(path) as weights:
+                yield Draft(path, weights)
+    except OSError as error:
+        raise Error(f"cannot write {output}: {error.strerror}") from None
+
+
+def write_library(
+    generated: Generated, output: Path, begun: Batches | None = None, draft: Draft | None = None
+) -> None:
     """Write a shared library, or an object file if the suffix is ``.o``, and its header."""
     stem = identifier(output.stem)
     description = describe(generated, stem if stem[:1].isalpha() else identifier(f"ircomp_{stem}"))
-    try:
-        check_output(output)
-        # Only finished files are moved into place, which also spares a library that is loaded.
-        with tempfile.TemporaryDirectory(prefix=".ircomp-", dir=output.parent) as folder:
-            made, made_header = Path(folder, "code"), Path(folder, "code.h")
-            made_header.write_text(header(description, [v.target for v in generated.variants]))
-            if output.suffix == ".o":
-                code = machine_code.object_code(assemble(generated, description), description.arch)
-                _check_imports([code])
-                write_object(code, generated.weights, made)
-            else:
-                with _compiling(generated, description, begun) as running:
-                    write_shared(running.objects(), generated.weights, description.arch, made)
-                    _check_imports(running.objects())
-            header_file = header_beside(output)
-            made.replace(output)
-            made_header.replace(header_file)
-    except OSError as error:
-        raise Error(f"cannot write {output}: {error.strerror}") from None
+    with nullcontext(draft) if draft else draft_of(output) as (made, _):
+        made_header = made.with_suffix(".h")
+        made_header.write_text(header(description, [v.target for v in generated.variants]))
+        if output.suffix == ".o":
+            code = machine_code.object_code(assemble(generated, description), description.arch)
+            _check_imports([code])
+            write_object(code, generated.weights, made)
+        else:
+            with _compiling(generated, description, begun) as running:
+                write_shared(running.objects(), generated.weights, description.arch, made)
+                _check_imports(running.objects())
+        header_file = header_beside(output)
+        made.replace(output)
+        made_header.replace(header_file)
 
 
 class _InProcess(Image):

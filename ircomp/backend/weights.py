@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
 
 import numpy as np
@@ -15,6 +16,9 @@ from ircomp.plan.memory import ALIGNMENT
 
 #: Takes an offset and the bytes that belong there. Several threads call it at once.
 Put = Callable[[int, Array], None]
+#: Starts to write constants in the background, given their offsets and where they end.
+WriteAhead = Callable[[Mapping[tuple[Data, int], int], int], Future[None]]
+_FEWEST_BYTES_AHEAD = 1 << 18
 #: A word of a table of steps has a place's base in so many low bits, and its offset above them.
 BASE_BITS = 3
 #: A constant of fewer bytes is not worth sharing.
@@ -54,9 +58,20 @@ def _put_piece(put: Put, offset: int, data: Data, bits: int, box: Box, part: Arr
         put(offset + start * bits // 8, run)
 
 
+def write_constants(put: Put, offsets: Mapping[tuple[Data, int], int]) -> None:
+    def work() -> Iterator[tuple[Data, Box, Callable[[Box, Array], None]]]:
+        for (data, bits), offset in offsets.items():
+            take = partial(_put_piece, put, offset, data, bits)
+            for box in pieces(data, _axes_within_bytes(data.shape, bits)):
+                yield data, box, take
+
+    stream(work())
+
+
 class Weights:
-    def __init__(self) -> None:
+    def __init__(self, write_ahead: WriteAhead | None = None) -> None:
         self.size = 0
+        self._write_ahead, self._begun = write_ahead, dict[tuple[Data, int], Future[None]]()
         #: By the data, and the bits that each element takes.
         self.offsets: dict[tuple[Data, int], int] = {}
         #: The constants that are left to ``blocks.py``, each with its number.
@@ -71,6 +86,8 @@ class Weights:
         offset = self.offsets.setdefault((data, bits), self.size)
         if offset == self.size:
             self.size += stored_bytes(data, bits)
+            if self._write_ahead and self.size - offset >= _FEWEST_BYTES_AHEAD:
+                self._begun[data, bits] = self._write_ahead({(data, bits): offset}, self.size)
         return offset
 
     def add_table(self, words: Sequence[int]) -> int:
@@ -83,11 +100,7 @@ class Weights:
 
     def write(self, put: Put) -> None:
         """What lies between the constants is not written, and must be zero."""
-
-        def work() -> Iterator[tuple[Data, Box, Callable[[Box, Array], None]]]:
-            for (data, bits), offset in self.offsets.items():
-                take = partial(_put_piece, put, offset, data, bits)
-                for box in pieces(data, _axes_within_bytes(data.shape, bits)):
-                    yield data, box, take
-
-        stream(work())
+        started = {key: job for key, job in reversed(self._begun.items()) if not job.cancel()}
+        write_constants(put, {key: at for key, at in self.offsets.items() if key not in started})
+        for job in started.values():
+            job.result()

@@ -118,6 +118,14 @@ def test_weights_are_read_once_and_only_for_writing(external, tmp_path, bytes_re
     np.testing.assert_allclose(program["main"](x), x @ w, atol=1e-3)
 
 
+def test_a_library_has_the_weights_that_were_written_ahead_and_those_that_were_not(tmp_path):
+    weights = {f"w{n}": normal(320, 320, seed=n) / 18 for n in range(24)}
+    nodes, x = [node("MatMul", f"x{n} w{n}", f"x{n + 1}") for n in range(24)], normal(5, 320)
+    ircomp.build(saved(model_of(nodes, {"x0": x}, ["x24"], weights), tmp_path), tmp_path / "m.so")
+    expected = np.linalg.multi_dot([x, *weights.values()])
+    np.testing.assert_allclose(ircomp.load(tmp_path / "m.so")["main"](x), expected, atol=1e-3)
+
+
 def test_only_equal_weights_are_stored_once(tmp_path):
     a, x = normal(128, 128), normal(3, 128, seed=1)
     almost = a.copy()

@@ -9,7 +9,10 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -29,9 +32,10 @@ from ircomp.backend.linux.layout import (
 )
 from ircomp.backend.linux.machines import MACHINES, RELOCATION, Machine
 from ircomp.backend.linux.tables import fill_dynamic, fill_symbols, fill_unwind_index
-from ircomp.backend.weights import Weights
+from ircomp.backend.weights import Weights, write_constants
 from ircomp.errors import Error
 from ircomp.ir import Array
+from ircomp.ir.data import Data
 from ircomp.plan.memory import ALIGNMENT
 from ircomp.runtime.description import SECTION as DESCRIPTION_SECTION
 from ircomp.runtime.elf import Elf, Symbol
@@ -69,9 +73,10 @@ def write_shared(objects: Iterable[bytes], weights: Weights, arch: str, path: Pa
     The weights come first, so the objects may still be in the making while those are written.
     """
     try:
-        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o777)) as file:
+        with _open_library(path) as file:
             _write_weights(weights, file, WEIGHTS_OFFSET)
             linked(objects, arch, max(weights.size, 1)).write(file)
+            file.truncate()
     except Error:
         path.unlink()
         raise
@@ -84,14 +89,36 @@ def linked(objects: Iterable[bytes], arch: str, weights_size: int) -> Layout:
     return linker.link(weights_size)
 
 
-def _write_weights(weights: Weights, file: BinaryIO, start: int) -> None:
-    def put(offset: int, raw: Array) -> None:
-        written = os.pwrite(file.fileno(), raw.data, start + offset)
-        if written < raw.size:
-            put(offset + written, raw[written:])
+def _put(file: BinaryIO, start: int, offset: int, raw: Array) -> None:
+    written = os.pwrite(file.fileno(), raw.data, start + offset)
+    if written < raw.size:
+        _put(file, start, offset + written, raw[written:])
 
+
+def _write_weights(weights: Weights, file: BinaryIO, start: int) -> None:
     reserve(file, start + weights.size)
-    weights.write(put)
+    weights.write(partial(_put, file, start))
+
+
+def _open_library(path: Path) -> BinaryIO:
+    """It may hold some of its weights already."""
+    return open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o777), "wb")
+
+
+@contextmanager
+def weights_written_ahead(path: Path) -> Iterator[Weights]:
+    """They go into a new shared library as they are added, while its code is being generated."""
+
+    def write(offsets: Mapping[tuple[Data, int], int], end: int) -> None:
+        reserve(file, WEIGHTS_OFFSET + end)
+        write_constants(partial(_put, file, WEIGHTS_OFFSET), offsets)
+
+    with _open_library(path) as file:
+        thread = ThreadPoolExecutor(1, "ircomp-weights")
+        try:
+            yield Weights(lambda offsets, end: thread.submit(write, offsets, end))
+        finally:
+            thread.shutdown(cancel_futures=True)
 
 
 def _is_local(symbol: Symbol) -> bool:
