@@ -135,14 +135,28 @@ def pad_from_inside(x: Tensor, low: Sequence[Size], high: Sequence[Size], mode: 
             x.b, Requirement.at_most(least, extent, "an empty axis has nothing to pad with")
         )
 
-    def source(at: Term, before: Size, after: Size, extent: Size) -> Term | Size:
-        i, period = at.value.size - before, index.maximum(2 * extent - 2, 1)
-        if mode == "edge" or before == after == 0:
-            return i
-        return i % extent if mode == "wrap" else index.minimum(i % period, period - i % period)
+    def window(x: Tensor, firsts: Sequence[Size], shape: Sequence[Size]) -> Tensor:
+        """The part of the padded tensor that starts at ``firsts``, counted from ``x``'s start."""
 
-    shape = [as_extent(x.b, a + n + z) for a, n, z in zip(low, x.shape, high)]
-    return generate(x.b, shape, lambda *at: x.at(*map(source, at, low, high, x.shape)))
+        def source(at: Term, first: Size, count: Size, extent: Size) -> Term | Size:
+            i, period = at.value.size + first, index.maximum(2 * extent - 2, 1)
+            if mode == "edge" or (first == 0 and count == extent):
+                return i
+            return i % extent if mode == "wrap" else index.minimum(i % period, period - i % period)
+
+        return generate(x.b, shape, lambda *at: x.at(*map(source, at, firsts, shape, x.shape)))
+
+    padded = [axis for axis in range(x.rank) if low[axis] != 0 or high[axis] != 0]
+    if mode == "edge" or all(isinstance(x.shape[axis], int) for axis in padded):
+        shape = [as_extent(x.b, a + n + z) for a, n, z in zip(low, x.shape, high)]
+        return window(x, [-amount for amount in low], shape)
+    for axis in padded:  # A remainder by a dynamic size is slow, so only the borders take one.
+        before, after = (
+            window(x, [first if n == axis else 0 for n in range(x.rank)], x.resized(axis, count))
+            for first, count in ((-low[axis], low[axis]), (x.shape[axis], high[axis]))
+        )
+        x = concatenate([before, x, after], axis)
+    return x
 
 
 def depth_to_space(x: Tensor, block: int, channels_first: bool) -> Tensor:

@@ -70,6 +70,9 @@ class Function:
         self._dtypes = [named_dtype(port.dtype) for port in results]
         self._places = range(0, _TENSOR_WORDS * len(results), _TENSOR_WORDS)
         self._plain = len(results) == 1 and results[0].element not in NARROW_INTEGERS
+        #: The results whose memory the caller brings, and those that the library allocates.
+        self._ours = [n for n, allocated in enumerate(export.allocated) if not allocated]
+        self._theirs = [n for n, allocated in enumerate(export.allocated) if allocated]
         #: Result shapes by argument shapes that passed the check; empty if it takes a query.
         self._known: dict[tuple[Shape, ...], list[Shape]] = {}
 
@@ -84,10 +87,10 @@ class Function:
         for array in arrays:
             words += [_address(array), *array.shape]
         arguments, tensors = self._pack(*words), self._new_tensors()
-        if not shapes:
+        if not shapes and self._ours:
             self._contexts.run(self._query, arguments, tensors)
             shapes = self._shapes_in(tensors)
-        if True in self._export.allocated:
+        if self._theirs:
             return self._call_allocating(arguments, tensors, shapes)
         results = list(map(_new_result, shapes, self._dtypes))
         for place, result in zip(self._places, results):
@@ -142,11 +145,13 @@ class Function:
 
     def _call_allocating(self, arguments: bytes, tensors: Any, shapes: list[Shape]) -> Any:
         """Results that the library allocates are copied, so that they outlive it."""
-        places, dtypes = self._places, self._dtypes
-        theirs = [n for n, allocated in enumerate(self._export.allocated) if allocated]
-        results = [_new_result(() if n in theirs else s, dtypes[n]) for n, s in enumerate(shapes)]
-        for n, result in enumerate(results):
-            tensors[places[n]] = 0 if n in theirs else _address(result)
+        places, dtypes, theirs = self._places, self._dtypes, self._theirs
+        results: list[Any] = [None] * len(dtypes)
+        for n in theirs:
+            tensors[places[n]] = 0
+        for n in self._ours:
+            results[n] = _new_result(shapes[n], dtypes[n])
+            tensors[places[n]] = _address(results[n])
         try:
             self._contexts.run(self._call, arguments, tensors)
             shapes = self._shapes_in(tensors)
