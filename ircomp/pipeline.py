@@ -101,7 +101,7 @@ OTHER_PASSES = [tile_and_fuse()]
 
 #: Told the name of each step before it starts.
 Progress = Callable[[str], None]
-_OBJECTS_PER_COLLECTION = 1_000_000
+_OBJECTS_PER_COLLECTION = 4_000_000
 
 
 def find_pass(name: str, tile: Sequence[int] | None = None) -> Pass:

@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """The exit status: 0, 1 for a fault of the input, or 2 for bad usage."""
     _prepare_streams()
     args = parser().parse_args(argv)
-    gc.set_threshold(1_000_000)  # Passes make many small objects, and few of them are garbage.
+    gc.set_threshold(4_000_000)  # Passes make many small objects, and few of them are garbage.
     atexit.register(gc.freeze)  # Or else Python would search and free them all as it exits.
     try:
         with handling(_leave, signal.SIGTERM, signal.SIGHUP):
