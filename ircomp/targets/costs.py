@@ -58,7 +58,7 @@ class MemoryCosts(NamedTuple):
     prefetch_bytes: int = 1024
     #: The cycles of each call that one more byte in the library has to save. Tuned: on ResNet-50
     #: with AVX2, Winograd's filters save 0.07 at 7×7 pixels, and 0.36 at 14×14.
-    library_byte: float = 0.15
+    library_byte: float = 0.05
 
 
 class AccessCosts(NamedTuple):

@@ -99,18 +99,17 @@ def test_a_tap_that_is_not_finite_and_which_tiles_are_computed_directly():
 
 
 @pytest.mark.parametrize(
-    ("side", "is_free", "strategy"),
-    [(7, False, "gemm"), (7, True, "winograd-4"), (14, False, "winograd-6")],
+    ("side", "price", "strategy"),
+    [(7, 0.15, "gemm"), (7, 0, "winograd-4"), (14, 0.15, "winograd-6")],
 )
-def test_a_small_image_does_not_pay_for_the_transformed_filters(side, is_free, strategy):
+def test_a_small_image_does_not_pay_for_the_transformed_filters(side, price, strategy):
     step = node("Conv", "x w", "y", pads=[1] * 4)
     model = model_of(
         [step], {"x": normal(1, 256, side, side)}, ["y"], {"w": normal(256, 256, 3, 3)}
     )
     target = parse_target("x86-64-v3")
-    if is_free:
-        memory = target.costs.memory._replace(library_byte=0)
-        target = replace(target, costs=target.costs._replace(memory=memory))
+    memory = target.costs.memory._replace(library_byte=price)
+    target = replace(target, costs=target.costs._replace(memory=memory))
     planned = run_passes(ircomp.read(model), PASSES, Options(target))
     kernels = (getattr(op.kind, "kernel", None) for op in planned.functions[0].body.walk())
     assert [kernel.strategy for kernel in kernels if kernel] == [strategy]
