@@ -151,11 +151,11 @@ def pad_from_inside(x: Tensor, low: Sequence[Size], high: Sequence[Size], mode: 
         shape = [as_extent(x.b, a + n + z) for a, n, z in zip(low, x.shape, high)]
         return window(x, [-amount for amount in low], shape)
     for axis in padded:  # A remainder by a dynamic size is slow, so only the borders take one.
-        before, after = (
+        head, tail = (
             window(x, [first if n == axis else 0 for n in range(x.rank)], x.resized(axis, count))
             for first, count in ((-low[axis], low[axis]), (x.shape[axis], high[axis]))
         )
-        x = concatenate([before, x, after], axis)
+        x = concatenate([head, x, tail], axis)
     return x
 
 
