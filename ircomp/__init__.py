@@ -59,7 +59,7 @@ def compile(
     is a folder that keeps compiled code for later calls and other processes. ``precision`` is
     ``f32``, which is exact, or ``bf16``, ``int8`` or ``int4``, with which contractions lose. With a
     ``seed``, random ops give the same sequence in each context and after each reset."""
-    from ircomp.cache import compiled
+    from ircomp.cache.modules import compiled
     from ircomp.pipeline import collecting_seldom, options_of
     from ircomp.sources import prepare
 

@@ -15,7 +15,8 @@ import pytest
 from onnx_models import model_of, node
 
 import ircomp
-from ircomp import cache, pipeline
+from ircomp import pipeline
+from ircomp.cache import modules as cache
 from ircomp.ir.file_data import File
 
 TEXT = """

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import ircomp
-import ircomp.cache
+import ircomp.cache.modules
 from ircomp.backend import blocks
 
 torch = pytest.importorskip("torch")
@@ -24,7 +24,7 @@ def compilations(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     torch.compiler.reset()
     torch.manual_seed(0)
-    spying = mock.patch("ircomp.torch_backend.runner.compiled", wraps=ircomp.cache.compiled)
+    spying = mock.patch("ircomp.torch_backend.runner.compiled", wraps=ircomp.cache.modules.compiled)
     with torch.no_grad(), spying as spy:
         yield spy
 

@@ -6,7 +6,6 @@ Files are read, not mapped, since a mapped file that shrinks kills the process.
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -17,15 +16,7 @@ from ircomp.ir import boxes
 from ircomp.ir.boxes import Box
 from ircomp.ir.data import FEW, Held, Source, text_digest
 from ircomp.ir.types import Array
-
-_SECOND = 10**9
-#: In nanoseconds, the longest that a file's times stand still: a tick of the kernel's clock, or
-#: two seconds where the file system keeps no fractions.
-_TICK, _COARSE_TICK = _SECOND // 100, 2 * _SECOND
-
-
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+from ircomp.stamps import stamp_of, wait_until_settled
 
 
 class File:
@@ -37,11 +28,8 @@ class File:
             status = os.stat(self._path)
         except OSError as error:
             raise Error(f"cannot read {path}: {error.strerror}") from None
-        self.size, self.stamp = status.st_size, _stamp(status)
-        # Another write within the tick of the last would leave the stamp as it is.
-        tick = _TICK if status.st_ctime_ns % _SECOND else _COARSE_TICK
-        if 0 <= (age := time.time_ns() - status.st_ctime_ns) < tick:
-            time.sleep((tick - age) / _SECOND)
+        self.size, self.stamp = status.st_size, stamp_of(status)
+        wait_until_settled(status)
 
     def read(self, starts: Sequence[int], length: int) -> Array:
         """A row of ``length`` bytes from each of ``starts``."""
@@ -50,7 +38,7 @@ class File:
             with open(self._path, "rb", buffering=0, opener=_without_waiting) as file:
                 descriptor = file.fileno()
                 is_complete = all(_fill(descriptor, row, at) for row, at in zip(rows, starts))
-                if is_complete and _stamp(os.fstat(descriptor)) == self.stamp:
+                if is_complete and stamp_of(os.fstat(descriptor)) == self.stamp:
                     return rows
         except FileNotFoundError:
             pass

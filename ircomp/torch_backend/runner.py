@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from ircomp.cache import compiled, image_of
+from ircomp.cache.modules import compiled, image_of
 from ircomp.frontends.torch.decompositions import unwrap_effects
 from ircomp.frontends.torch.function import Interface, read_graph, traced_inputs
 from ircomp.frontends.torch.graph import draws_random_numbers, survey

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 import ircomp
-from ircomp.cache import image_of
+from ircomp.cache.modules import image_of
 from ircomp.runtime.library import Compiled, Image
 from ircomp.torch_backend.pages import Mappings, protect, whole_pages
 

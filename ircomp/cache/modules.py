@@ -1,8 +1,7 @@
 """A folder of compiled programs, keyed by the module, the options and the compiler's own source.
 
 An entry is a checksum, then a pickle. Its large weights are in files of their own, which entries
-share and which are mapped, not read. Each file is written under another name and then renamed, so
-processes need no lock. An entry is code, so the folder must be as trusted as a library.
+share and which are mapped, not read.
 """
 
 from __future__ import annotations
@@ -13,14 +12,9 @@ import json
 import mmap
 import os
 import pickle
-import re
-import tempfile
-import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,6 +22,7 @@ import llvmlite
 import numpy as np
 
 from ircomp.backend.blocks import Block
+from ircomp.cache.folder import compiler_version, is_untouched, mark_as_used, replacing, seal, trim
 from ircomp.ir import Module, Type
 from ircomp.ir.data import Data, text_digest
 from ircomp.ops.writer import Writer
@@ -38,10 +33,6 @@ from ircomp.targets import Options
 #: Beyond this many bytes, the entries that were used longest ago are deleted.
 MAX_BYTES = 4 << 30
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-#: An entry, or what a writer that was killed left of one. Other files are never deleted.
-_OWN_FILE = re.compile(r"[0-9a-f]{64}\.(ircomp|weights)(\.\w+\.part)?")
-#: The time of modification that a file of weights is given, in nanoseconds. A write to it shows.
-_UNTOUCHED = 10**18
 
 
 class _HashingWriter(Writer):
@@ -50,14 +41,8 @@ class _HashingWriter(Writer):
         return f"{text} : {self.type(type)}"
 
 
-@cache
 def _compiler_version() -> str:
-    """The source itself, since the version number stays the same while that is edited."""
-    digest = hashlib.sha256(f"{llvmlite.__version__} {np.__version__}".encode())
-    for path in sorted(Path(__file__).parent.rglob("*")):
-        if path.suffix in (".py", ".ll") and path.is_file():
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+    return f"{compiler_version()} {llvmlite.__version__} {np.__version__}"
 
 
 def key_of(module: Module, options: Options) -> str:
@@ -76,11 +61,7 @@ def _weights_path(folder: Path, name: str) -> Path:
 
 
 def _is_sound(status: os.stat_result, size: int) -> bool:
-    return status.st_size == size and status.st_mtime_ns == _UNTOUCHED
-
-
-def _mark_as_used(weights: Path | int) -> None:
-    os.utime(weights, ns=(time.time_ns(), _UNTOUCHED))
+    return status.st_size == size and is_untouched(status)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -94,7 +75,7 @@ class _Unpickler(pickle.Unpickler):
             if not _is_sound(os.fstat(file.fileno()), size):
                 raise OSError("the weights are damaged")
             with suppress(OSError):  # The folder may be read-only.
-                _mark_as_used(file.fileno())
+                mark_as_used(file.fileno())
             if block := Block.named(name):
                 return block
             memory = mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ)
@@ -127,26 +108,14 @@ def _load(path: Path) -> Image | None:
     return image
 
 
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    descriptor, partial = tempfile.mkstemp(".part", f"{path.name}.", path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            yield file
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
-
-
 def _store_block(path: Path, block: Block) -> None:
     with suppress(OSError):
         if _is_sound(path.stat(), block.size):
-            return _mark_as_used(path)
-    with _replacing(path) as file:
+            return mark_as_used(path)
+    with replacing(path) as file:
         file.write(memoryview(block.memory)[: block.size])
         file.flush()
-        os.fsync(file.fileno())  # No checksum would show what a loss of power did to it.
-        _mark_as_used(file.fileno())
+        seal(file.fileno())
 
 
 def _store(path: Path, image: Image) -> None:
@@ -154,27 +123,11 @@ def _store(path: Path, image: Image) -> None:
     pickler.dump(image)
     if entry.tell() + sum(block.size for block in pickler.blocks) > MAX_BYTES:
         return
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     for block in pickler.blocks:
         _store_block(_weights_path(path.parent, block.name), block)
-    with _replacing(path) as file:
+    with replacing(path) as file:
         file.write(hashlib.sha256(entry.getbuffer()).digest())
         file.write(entry.getbuffer())
-
-
-def _trim(folder: Path) -> None:
-    entries = []
-    for path in folder.iterdir():
-        with suppress(FileNotFoundError):  # Another process may be trimming too.
-            if _OWN_FILE.fullmatch(path.name):
-                status = path.stat()
-                used = status.st_atime_ns if path.suffix == ".weights" else status.st_mtime_ns
-                entries.append((used, status.st_size, path))
-    total = 0
-    for _, size, path in sorted(entries, reverse=True):
-        total += size
-        if total > MAX_BYTES:
-            path.unlink(missing_ok=True)
 
 
 def image_of(program: object) -> Image:
@@ -196,7 +149,7 @@ def compiled(
     program = compile_in_process(module, options, threads)
     try:
         _store(path, image_of(program))
-        _trim(path.parent)
+        trim(path.parent, MAX_BYTES)
     except OSError as error:
         warnings.warn(f"cannot write to the cache in {folder}: {error.strerror}", stacklevel=3)
     return program

@@ -1,0 +1,215 @@
+"""Libraries in the user's cache, found by their sources' contents without the compiler.
+
+A hit imports NumPy and the runtime, and maps the library. A large file is hashed once, and then
+known by its stamp. A copy is hashed again but not compiled again, so a cache can move into an
+image or to another machine. A folder that cannot be written only costs time.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import os
+import stat
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ircomp.cache import folder
+from ircomp.errors import Error
+from ircomp.runtime.library import Compiled, load
+from ircomp.stamps import stamp_of, wait_until_settled
+
+_DEFAULT_GIB = 16
+#: A smaller file is hashed about as fast as its digest is looked up.
+_FEWEST_REMEMBERED_BYTES = 1 << 18
+#: The lines of /proc/cpuinfo that decide the host's target.
+_CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU imp", "CPU part", "Features")
+
+#: A file's path, or its contents.
+Input: TypeAlias = str | os.PathLike[str] | bytes
+
+
+def cache_folder() -> Path | None:
+    """None if the cache is turned off, or the user has no home."""
+    if chosen := os.environ.get("IRCOMP_CACHE"):
+        return None if chosen == "off" else Path(os.path.expanduser(chosen)).absolute()
+    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return base / "ircomp" if base.is_absolute() else None
+
+
+def _max_bytes() -> int:
+    text = os.environ.get("IRCOMP_CACHE_GIB") or _DEFAULT_GIB
+    try:
+        return int(float(text) * 2**30)
+    except (ValueError, OverflowError):
+        raise Error(f"IRCOMP_CACHE_GIB must be a number, not {text!r}") from None
+
+
+@cache
+def _host() -> list[str]:
+    lines = [os.uname().machine]
+    with suppress(OSError), open("/proc/cpuinfo") as file:
+        first_cpu = itertools.takewhile(str.strip, file)
+        lines += [line for line in first_cpu if line.startswith(_CPU_FIELDS)]
+    return lines
+
+
+def _entry(where: Path, suffix: str, *key: object) -> Path:
+    return where / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}{suffix}"
+
+
+def _recall(entry: Path) -> Any:
+    """None if the entry is missing or damaged."""
+    with suppress(OSError):
+        checksum, _, text = entry.read_bytes().partition(b"\n")
+        if checksum == hashlib.sha256(text).hexdigest().encode():
+            return json.loads(text)
+    return None
+
+
+def _note(entry: Path, value: object) -> None:
+    text = json.dumps(value).encode()
+    with suppress(OSError), folder.replacing(entry) as file:
+        file.write(hashlib.sha256(text).hexdigest().encode() + b"\n" + text)
+
+
+def _stamp(path: str | os.PathLike[str]) -> tuple[int, ...] | None:
+    try:
+        return stamp_of(os.stat(path))
+    except (OSError, ValueError):
+        return None
+
+
+class Inputs:
+    """The files of a source, as they are now. Nothing is kept that was made after one changed."""
+
+    def __init__(self, files: Sequence[Input] = ()) -> None:
+        self._folder = cache_folder()
+        self._digests: list[str] = []
+        self._stamps: dict[str, tuple[int, ...] | None] = {}
+        self.add(files)
+
+    def add(self, files: Sequence[Input]) -> None:
+        """More of them, such as those that the first ones name."""
+        for file in files:
+            if self._folder is None:
+                return
+            try:
+                self._digests.append(self._digest(self._folder, file))
+            except (OSError, ValueError):  # The front end will say what is wrong with it.
+                self._folder = None
+
+    def _digest(self, where: Path, source: Input) -> str:
+        if isinstance(source, bytes):
+            return hashlib.sha256(source).hexdigest()
+        status = os.stat(source)
+        if not stat.S_ISREG(status.st_mode):
+            raise ValueError("it may not be the same when it is read again")
+        wait_until_settled(status)
+        self._stamps[os.path.abspath(source)] = stamp_of(status)
+        entry = _entry(where, ".json", "digest", stamp_of(status))
+        is_large = status.st_size >= _FEWEST_REMEMBERED_BYTES
+        if is_large and (known := _recall(entry)):
+            return str(known)
+        with open(source, "rb", buffering=0) as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if is_large and self._are_unchanged():
+            _note(entry, digest)
+        return digest
+
+    def _are_unchanged(self) -> bool:
+        return all(_stamp(path) == stamp for path, stamp in self._stamps.items())
+
+    def _entry(self, where: Path, suffix: str, *key: object) -> Path:
+        return _entry(where, suffix, folder.compiler_version(), self._digests, *key)
+
+    def remembered(self, question: object, answer: Callable[[], Any]) -> Any:
+        """What ``answer`` says of these files. The question and the answer must fit into JSON."""
+        if self._folder is None:
+            return json.loads(json.dumps(answer()))
+        entry = self._entry(self._folder, ".json", question)
+        if (value := _recall(entry)) is None:
+            value = json.loads(json.dumps(answer()))
+            if self._are_unchanged():
+                _note(entry, value)
+        return value
+
+    def compiled(
+        self,
+        source: Callable[[], Any],
+        threads: int | None = None,
+        variant: object = None,
+        **options: Any,
+    ) -> Compiled:
+        """The program of these files. Only if the cache lacks it is ``source()`` compiled, with the
+        ``options`` of ``ircomp.compile``. ``variant`` is all else that ``source`` depends on."""
+        options.setdefault("target", (os.environ.get("IRCOMP_TARGET") or "host").split(","))
+        if self._folder is not None:
+            names = [options["target"]] if isinstance(options["target"], str) else options["target"]
+            host = _host() if {"host", "native"}.intersection(names) else None
+            entry = self._entry(self._folder, ".so", host, variant, sorted(options.items()))
+            if (program := _open(entry, threads)) is None:
+                program = self._build(entry, source, threads, options)
+            if program is not None:
+                return program
+        import ircomp
+
+        in_memory = ircomp.compile(source(), threads, **options)
+        assert isinstance(in_memory, Compiled)
+        return in_memory
+
+    def _build(
+        self,
+        entry: Path,
+        source: Callable[[], Any],
+        threads: int | None,
+        options: Mapping[str, Any],
+    ) -> Compiled | None:
+        """None if the folder does not take it."""
+        import ircomp
+
+        max_bytes = _max_bytes()
+        try:
+            (draft := folder.part_of(entry)).mkdir()
+        except OSError:
+            return None
+        try:
+            ircomp.build(source(), library := draft / "cached.so", **options)
+            program = _loaded(library, threads)
+            with suppress(OSError), open(library, "rb") as file:
+                if self._are_unchanged():
+                    folder.seal(file.fileno())
+                    library.replace(entry)
+                    folder.trim(entry.parent, max_bytes, spared=[entry])
+            return program
+        except Error as error:
+            if error.message.startswith(f"cannot write {draft}"):
+                return None
+            raise
+        finally:
+            folder.remove(draft)
+
+
+def _loaded(library: Path, threads: int | None) -> Compiled:
+    """From a file system that allows no code, it is copied into memory."""
+    if not os.statvfs(library).f_flag & os.ST_NOEXEC:
+        return load(library, threads)
+    with open(os.memfd_create("ircomp"), "wb") as copy:
+        copy.write(library.read_bytes())
+        copy.flush()
+        return load(f"/proc/self/fd/{copy.fileno()}", threads)
+
+
+def _open(entry: Path, threads: int | None) -> Compiled | None:
+    """None if the entry is missing or damaged."""
+    with suppress(OSError, Error):
+        if folder.is_untouched(entry.stat()):
+            program = _loaded(entry, threads)
+            with suppress(OSError):  # The folder may be read-only.
+                folder.mark_as_used(entry)
+            return program
+    return None
