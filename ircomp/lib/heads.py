@@ -8,7 +8,7 @@ from functools import reduce
 
 import numpy as np
 
-from ircomp.ir import I1, INDEX, Size
+from ircomp.ir import I1, INDEX, Size, index
 from ircomp.lib.activations import in_wide_type
 from ircomp.lib.contraction import matmul
 from ircomp.lib.formula import Term, loop_index, size_term
@@ -16,6 +16,7 @@ from ircomp.lib.movement import concatenate, flip, repeat_each
 from ircomp.lib.reductions import reduce_axes, sum_of, widened
 from ircomp.lib.tensor import Tensor, apply, broadcast_map, generate, structured
 from ircomp.ops.builder import Builder, require
+from ircomp.plan.kernels import GROWTH_TILE
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
@@ -101,6 +102,28 @@ def attention(
     return apply(
         lambda x, s: s.equals(0).select(s, x / s).cast(element), matmul(weights, value), total
     )
+
+
+def causal_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    window: int | None = None,
+    scale: float | None = None,
+    softcap: float = 0,
+) -> Tensor:
+    """The queries stand at the last positions of the keys. Each sees its own key and those before
+    it, or the last ``window`` of them. Keys well before the first query's window are not read."""
+    require(window is None or window > 0, "a window must hold at least one key")
+    queries, keys, left = query.shape[-2], key.shape[-2], None
+    if window is not None:
+        left = window - 1
+        # A growing cache is stored in tiles, and can be read in place from the start of one.
+        start = index.maximum(keys - queries - left, 0) // GROWTH_TILE * GROWTH_TILE
+        keys -= start
+        key, value = key.slice(-2, start, keys), value.slice(-2, start, keys)
+    mask = window_mask(query.b, queries, keys, keys - queries, left, 0)
+    return attention(query, key, value, [mask], scale, softcap)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
