@@ -23,6 +23,7 @@ from ircomp.errors import Error
 from ircomp.runtime.description import Description
 from ircomp.runtime.elf import Elf
 from ircomp.runtime.library import Compiled, Image, require_host
+from ircomp.runtime.pool import join_pool
 
 
 def llvm_text(generated: Generated, prefix: str = "ircomp", optimized: bool = False) -> str:
@@ -121,6 +122,7 @@ class _InProcess(Image):
         self._find = LoadedCode(objects, description.arch).address
         pointer = ctypes.c_void_p.from_address(self._find(WEIGHTS_POINTER))
         pointer.value = blocks.address_of(self._weights)
+        join_pool(self)
 
     def address(self, symbol: str) -> int:
         return self._find(symbol)

@@ -15,6 +15,7 @@ from ircomp.runtime.caller import Function
 from ircomp.runtime.contexts import Contexts, Image
 from ircomp.runtime.description import SECTION, Description
 from ircomp.runtime.elf import Elf
+from ircomp.runtime.pool import join_pool
 from ircomp.runtime.signature import Program
 
 __all__ = ["Compiled", "Image", "load", "require_host"]
@@ -54,7 +55,7 @@ def require_host(description: Description) -> None:
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Compiled:
-    """The functions of a compiled library. ``threads`` defaults to the cores that may be used."""
+    """The functions of a compiled library. ``threads`` defaults to the usable physical cores."""
     try:
         image = _SharedLibrary(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
     except OSError as error:
@@ -90,6 +91,7 @@ class _SharedLibrary(Image):
         self._library = ctypes.CDLL(f"{os.path.realpath('/proc/self')}/fd/{detour}{descriptor}")
         handle = ctypes.c_void_p(self._library._handle)
         weakref.finalize(self, ctypes.CDLL(None).dlclose, handle).atexit = False
+        join_pool(self)
 
     def address(self, symbol: str) -> int:
         try:

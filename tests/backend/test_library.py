@@ -113,7 +113,7 @@ def test_two_object_files_in_one_cpp_program(tmp_path):
     assert run("./caller", cwd=tmp_path) == answer()
 
 
-def test_a_cpu_quota_limits_the_default_threads(tmp_path):
+def test_physical_cores_and_a_cpu_quota_limit_the_default_threads(tmp_path):
     write_library(handwritten(), tmp_path / "out.o")
     # Its arguments are the names and contents of all the files that it can open.
     source = r"""
@@ -156,6 +156,13 @@ def test_a_cpu_quota_limits_the_default_threads(tmp_path):
             (member + limit("/other", 100000), cores),
         ]:
             assert run("./caller", *files, cwd=tmp_path) == str(threads), files
+    cpus = sorted(os.sched_getaffinity(0))
+    for siblings, threads in [("{first}-{last}", 1), ("{own},{beyond}", cores)]:
+        files = []
+        for cpu in cpus:
+            listed = siblings.format(first=cpus[0], last=cpus[-1], own=cpu, beyond=cpu + 4096)
+            files += [f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list", listed]
+        assert run("./caller", *files, cwd=tmp_path) == str(threads)
 
 
 def test_the_best_x86_variant_is_chosen(tmp_path):

@@ -1,4 +1,5 @@
-; How many cores the process may use: those of its affinity mask, or fewer under a cgroup's quota.
+; How many cores the process may use: the physical ones of its affinity mask, or fewer under a
+; cgroup's quota.
 
 declare i32 @fclose(ptr)
 declare ptr @fgets(ptr, i32, ptr)
@@ -15,7 +16,7 @@ declare ptr @strstr(ptr, ptr)
 @rt.v1_time = private constant [38 x i8] c"/sys/fs/cgroup/cpu%s/cpu.cfs_quota_us\00"
 @rt.v1_period = private constant [39 x i8] c"/sys/fs/cgroup/cpu%s/cpu.cfs_period_us\00"
 
-; Read up to two numbers from a file of a group. What is not there leaves its place as it is.
+; Read up to two numbers from a file of a group or a CPU. What is not there leaves its place as it is.
 define internal void @rt.read_numbers(ptr %format, ptr %group, ptr %first, ptr %second) nounwind uwtable {
   %name = alloca [4096 x i8]
   call i32 (ptr, i64, ptr, ...) @snprintf(ptr %name, i64 4096, ptr %format, ptr %group)
@@ -104,23 +105,49 @@ done:
   ret i64 %quota
 }
 
+@rt.siblings = private constant [61 x i8] c"/sys/devices/system/cpu/cpu%ld/topology/thread_siblings_list\00"
+
+; CPUs are of one core if their lists of siblings start alike. One without a list is a core.
 define internal i64 @rt.cores() nounwind uwtable {
 entry:
   %mask = alloca [128 x i64]
+  %counted = alloca [8192 x i8]
+  %first.at = alloca i64
+  %second.at = alloca i64
   call ptr @memset(ptr %mask, i32 0, i64 1024)
+  call ptr @memset(ptr %counted, i32 0, i64 8192)
   %getaffinity = load i64, ptr @rt.SYS_sched_getaffinity
-  call i64 (i64, ...) @syscall(i64 %getaffinity, i64 0, i64 1024, ptr %mask)
-  br label %count
-count:
-  %index = phi i64 [0, %entry], [%next, %count]
-  %cores = phi i64 [0, %entry], [%sum, %count]
+  %bytes = call i64 (i64, ...) @syscall(i64 %getaffinity, i64 0, i64 1024, ptr %mask)
+  %cpus = mul i64 %bytes, 8
+  br label %each
+each:
+  %cpu = phi i64 [0, %entry], [%next, %continue]
+  %cores = phi i64 [0, %entry], [%sum, %continue]
+  %index = lshr i64 %cpu, 6
+  %position = and i64 %cpu, 63
   %word.at = getelementptr i64, ptr %mask, i64 %index
   %word = load i64, ptr %word.at
-  %bits = call i64 @llvm.ctpop.i64(i64 %word)
-  %sum = add i64 %cores, %bits
-  %next = add i64 %index, 1
-  %more = icmp ult i64 %next, 128
-  br i1 %more, label %count, label %done
+  %shifted = lshr i64 %word, %position
+  %usable = trunc i64 %shifted to i1
+  br i1 %usable, label %count, label %continue
+count:
+  store i64 %cpu, ptr %first.at
+  %name = inttoptr i64 %cpu to ptr
+  call void @rt.read_numbers(ptr @rt.siblings, ptr %name, ptr %first.at, ptr %second.at)
+  %first = load i64, ptr %first.at
+  %core = and i64 %first, 8191
+  %counted.at = getelementptr i8, ptr %counted, i64 %core
+  %before = load i8, ptr %counted.at
+  store i8 1, ptr %counted.at
+  %is_new = icmp eq i8 %before, 0
+  %added = zext i1 %is_new to i64
+  %raised = add i64 %cores, %added
+  br label %continue
+continue:
+  %sum = phi i64 [%cores, %each], [%raised, %count]
+  %next = add i64 %cpu, 1
+  %more = icmp slt i64 %next, %cpus
+  br i1 %more, label %each, label %done
 done:
   %quota = call i64 @rt.quota()
   %allowed = call i64 @llvm.umin.i64(i64 %sum, i64 %quota)

@@ -8,31 +8,45 @@
   ptr, ptr,  ; 0, 1: task, closure
   i64,       ; 2: tasks not known to be finished
   i32,       ; 3: the status of a task that failed
-  i32,       ; 4: set to make the workers leave
-  [96 x i8]
+  i32,       ; 4: the process of the caller that holds the pool, or zero
+  ptr,       ; 5: that caller's context
+  i64, i64,  ; 6, 7: the bytes of scratch that a task needs; the threads that take part
+  i32,       ; 8: the process in which the workers run, or zero
+  i64,       ; 9: the most threads that have taken part
+  [56 x i8]
+}
+%Share = type {
+  i64,       ; 0: tasks that nobody has claimed; may fall below zero
+  i64, i64,  ; 1, 2: the first task, which its own thread takes, and the end, where others steal
+  i32,       ; 3: 1 if a worker has been started for it
+  [100 x i8]
+}
+; Libraries share a pool, so a change in its layout or its use needs a new name in runtime/pool.py.
+%Pool = type {
+  %Job,
+  %Event, %Event, %Event,  ; 1, 2, 3: a job was posted, is finished, or has another number of threads
+  [0 x %Share]             ; 4: one for each thread; the first is the caller's
 }
 %Thread = type {
-  i64,       ; 0: tasks of its share that nobody has claimed; may fall below zero
-  i64, i64,  ; 1, 2: the share's first task, which the thread takes, and its end, where others steal
-  %Buffer,   ; 3: scratch
-  ptr,       ; 4: context
-  i64,       ; 5: pthread_t, or zero
-  [72 x i8]
+  %Buffer,   ; 0: scratch
+  ptr, i64,  ; 1, 2: context, and the number of its share
+  i64,       ; 3: pthread_t, or zero
+  i32,       ; 4: the process in which it was started, or zero
+  [20 x i8]
 }
 %Context = type {
-  %Job,
-  %Event, %Event,  ; 1, 2: a job was posted, a job is finished
+  ptr,             ; 0: pool
+  i32, i1,         ; 1, 2: set to make the workers that it started leave; whether it started any
   i64, ptr,        ; 3, 4: the number of threads, and a %Thread each; the first is the caller
   ptr, ptr,        ; 5, 6: buffers, counters
   i32,             ; 7: variant
-  i32,             ; 8: the process in which the workers were started, or zero
-  i32,             ; 9: 0 between calls, 1 in a call, 2 in one that is cancelled
-  [84 x i8],       ; Workers read the fields above, and only the caller uses those below.
-  i32,             ; 11: the last call's status
-  ptr, i64, i64,   ; 12, 13, 14: the format of the two sizes that it failed on, or null; the sizes
-  ptr, ptr,        ; 15, 16: the function that watches calls, or null; its argument
-  i64,             ; 17: when it was last asked, or the call began; zero until the first poll
-  i64, i64         ; 18, 19: the time at the last look, and the polls to skip before the next
+  i32,             ; 8: 0 between calls, 1 in a call, 2 in one that is cancelled
+  [64 x i8],       ; Workers read the fields above, and only the caller uses those below.
+  i32,             ; 10: the last call's status
+  ptr, i64, i64,   ; 11, 12, 13: the format of the two sizes that it failed on, or null; the sizes
+  ptr, ptr,        ; 14, 15: the function that watches calls, or null; its argument
+  i64,             ; 16: when it was last asked, or the call began; zero until the first poll
+  i64, i64         ; 17, 18: the time at the last look, and the polls to skip before the next
 }
 %Feature = type { i256, [16 x i8] }  ; bits of @rt.cpu, name
 
@@ -296,14 +310,14 @@ done:
 ; Cancelling. The status of a cancelled call is 2.
 
 define internal void @rt.context_cancel(ptr %context) nounwind uwtable {
-  %call.at = getelementptr %Context, ptr %context, i64 0, i32 9
+  %call.at = getelementptr %Context, ptr %context, i64 0, i32 8
   cmpxchg ptr %call.at, i32 1, i32 2 monotonic monotonic
   ret void
 }
 
 define internal void @rt.context_watch(ptr %context, ptr %watch, ptr %data) nounwind uwtable {
-  %watch.at = getelementptr %Context, ptr %context, i64 0, i32 15
-  %data.at = getelementptr %Context, ptr %context, i64 0, i32 16
+  %watch.at = getelementptr %Context, ptr %context, i64 0, i32 14
+  %data.at = getelementptr %Context, ptr %context, i64 0, i32 15
   store ptr %watch, ptr %watch.at
   store ptr %data, ptr %data.at
   ret void
@@ -312,10 +326,10 @@ define internal void @rt.context_watch(ptr %context, ptr %watch, ptr %data) noun
 ; Ask the watching function, if 200 ms have passed since the call began or since it was last asked.
 ; Even a coarse clock takes as long as a small task, so while that stands still, polls skip this.
 define internal void @rt.ask(ptr %context) nounwind uwtable {
-  %watch.at = getelementptr %Context, ptr %context, i64 0, i32 15
-  %asked.at = getelementptr %Context, ptr %context, i64 0, i32 17
-  %looked.at = getelementptr %Context, ptr %context, i64 0, i32 18
-  %skips.at = getelementptr %Context, ptr %context, i64 0, i32 19
+  %watch.at = getelementptr %Context, ptr %context, i64 0, i32 14
+  %asked.at = getelementptr %Context, ptr %context, i64 0, i32 16
+  %looked.at = getelementptr %Context, ptr %context, i64 0, i32 17
+  %skips.at = getelementptr %Context, ptr %context, i64 0, i32 18
   %watch = load ptr, ptr %watch.at
   %unwatched = icmp eq ptr %watch, null
   br i1 %unwatched, label %done, label %look
@@ -335,7 +349,7 @@ look:
   store i64 %latest, ptr %asked.at
   br i1 %due, label %ask, label %done
 ask:
-  %data.at = getelementptr %Context, ptr %context, i64 0, i32 16
+  %data.at = getelementptr %Context, ptr %context, i64 0, i32 15
   %data = load ptr, ptr %data.at
   %answer = call i32 %watch(ptr %data)
   %continues = icmp eq i32 %answer, 0
@@ -350,7 +364,7 @@ done:
 define internal i32 @rt.poll(ptr %context, i1 %is_caller) alwaysinline nounwind {
   br i1 %is_caller, label %count, label %look
 count:
-  %skips.at = getelementptr %Context, ptr %context, i64 0, i32 19
+  %skips.at = getelementptr %Context, ptr %context, i64 0, i32 18
   %skips = load i64, ptr %skips.at
   %fewer = sub i64 %skips, 1
   store i64 %fewer, ptr %skips.at
@@ -360,13 +374,22 @@ ask:
   call void @rt.ask(ptr %context)
   br label %look
 look:
-  %call.at = getelementptr %Context, ptr %context, i64 0, i32 9
+  %call.at = getelementptr %Context, ptr %context, i64 0, i32 8
   %call = load atomic i32, ptr %call.at monotonic, align 4
   %status = and i32 %call, 2
   ret i32 %status
 }
 
-; The thread pool
+; The thread pool. It runs one job at a time, for whichever context holds it. A worker belongs to the
+; context that first needed it, and ends with that, so no thread outlives the code that it runs.
+
+@rt.common_pool = internal global ptr null
+
+; Later contexts use this pool, which has 1024 shares and is all zeros at first.
+define internal void @rt.use_pool(ptr %pool) nounwind uwtable {
+  store atomic ptr %pool, ptr @rt.common_pool monotonic, align 8
+  ret void
+}
 
 ; Run a task, unless the call is cancelled.
 define internal i32 @rt.run(ptr %context, i1 %is_caller, ptr %task, ptr %closure, i64 %number, ptr %scratch) alwaysinline nounwind {
@@ -393,17 +416,18 @@ define internal ptr @rt.thread(ptr %context, i64 %number) alwaysinline nounwind 
   ret ptr %thread
 }
 
-; Run the thread's own share from the front, then the others' from the back. The job is read only
-; after a claim, and stays until the claim is reported, so a thread may come here at any time.
-define internal void @rt.work(ptr %context, ptr %self) nounwind uwtable {
+; Run the thread's own share from the front, then the others' from the back. The tasks are read only
+; after a claim, and stay until the claim is reported, so a thread may come here at any time.
+define internal void @rt.work(ptr %pool, ptr %self, i64 %threads) nounwind uwtable {
 entry:
-  %threads = call i64 @rt.threads(ptr %context)
-  %first = call ptr @rt.thread(ptr %context, i64 0)
-  %last = call ptr @rt.thread(ptr %context, i64 %threads)
+  %own.at = getelementptr %Thread, ptr %self, i64 0, i32 2
+  %own = load i64, ptr %own.at
+  %is_caller = icmp eq i64 %own, 0
   br label %look
 look:
-  %share = phi ptr [%self, %entry], [%next, %move], [%share, %run], [%share, %fail]
+  %place = phi i64 [%own, %entry], [%next, %move], [%place, %run], [%place, %fail]
   %ran = phi i64 [0, %entry], [%ran, %move], [%ran.next, %run], [%ran.next, %fail]
+  %share = getelementptr %Pool, ptr %pool, i64 0, i32 4, i64 %place
   %left = load atomic i64, ptr %share monotonic, align 8
   %some = icmp sgt i64 %left, 0
   br i1 %some, label %claim, label %move
@@ -412,102 +436,157 @@ claim:
   %claimed = icmp sgt i64 %ticket, 0
   br i1 %claimed, label %choose, label %move
 choose:
-  %own = icmp eq ptr %share, %self
-  br i1 %own, label %take, label %steal
+  %is_own = icmp eq i64 %place, %own
+  br i1 %is_own, label %take, label %steal
 take:
-  %front.at = getelementptr %Thread, ptr %share, i64 0, i32 1
+  %front.at = getelementptr %Share, ptr %share, i64 0, i32 1
   %front = load i64, ptr %front.at
   %front.next = add i64 %front, 1
   store i64 %front.next, ptr %front.at
-  br label %run
+  br label %reserve
 steal:
-  %end.at = getelementptr %Thread, ptr %share, i64 0, i32 2
+  %end.at = getelementptr %Share, ptr %share, i64 0, i32 2
   %end = atomicrmw sub ptr %end.at, i64 1 monotonic
   %back = sub i64 %end, 1
-  br label %run
-run:
+  br label %reserve
+reserve:
   %number = phi i64 [%front, %take], [%back, %steal]
-  %closure.at = getelementptr %Job, ptr %context, i64 0, i32 1
-  %scratch.at = getelementptr %Thread, ptr %self, i64 0, i32 3
-  %task = load ptr, ptr %context
-  %closure = load ptr, ptr %closure.at
-  %scratch = load ptr, ptr %scratch.at
-  %is_caller = icmp eq ptr %self, %first
-  %status = call i32 @rt.run(ptr %context, i1 %is_caller, ptr %task, ptr %closure, i64 %number, ptr %scratch)
   %ran.next = add i64 %ran, 1
+  %bytes.at = getelementptr %Job, ptr %pool, i64 0, i32 6
+  %bytes = load i64, ptr %bytes.at
+  %room = call i1 @rt.reserve(ptr %self, i64 %bytes)
+  br i1 %room, label %run, label %fail
+run:
+  %closure.at = getelementptr %Job, ptr %pool, i64 0, i32 1
+  %context.at = getelementptr %Job, ptr %pool, i64 0, i32 5
+  %task = load ptr, ptr %pool
+  %closure = load ptr, ptr %closure.at
+  %context = load ptr, ptr %context.at
+  %scratch = load ptr, ptr %self
+  %status = call i32 @rt.run(ptr %context, i1 %is_caller, ptr %task, ptr %closure, i64 %number, ptr %scratch)
   %fine = icmp eq i32 %status, 0
   br i1 %fine, label %look, label %fail
 fail:
-  %status.at = getelementptr %Job, ptr %context, i64 0, i32 3
-  store atomic i32 %status, ptr %status.at monotonic, align 4
+  %failure = phi i32 [1, %reserve], [%status, %run]
+  %status.at = getelementptr %Job, ptr %pool, i64 0, i32 3
+  store atomic i32 %failure, ptr %status.at monotonic, align 4
   br label %look
 move:
-  %following = getelementptr %Thread, ptr %share, i64 1
-  %wraps = icmp eq ptr %following, %last
-  %next = select i1 %wraps, ptr %first, ptr %following
-  %around = icmp eq ptr %next, %self
+  %following = add i64 %place, 1
+  %wraps = icmp eq i64 %following, %threads
+  %next = select i1 %wraps, i64 0, i64 %following
+  %around = icmp eq i64 %next, %own
   br i1 %around, label %leave, label %look
 leave:
   %idle = icmp eq i64 %ran, 0
   br i1 %idle, label %done, label %report
 report:
-  %pending.at = getelementptr %Job, ptr %context, i64 0, i32 2
+  %pending.at = getelementptr %Job, ptr %pool, i64 0, i32 2
   %pending = atomicrmw sub ptr %pending.at, i64 %ran acq_rel
   %all = icmp eq i64 %pending, %ran
   br i1 %all, label %finish, label %done
 finish:
-  %finished = getelementptr %Context, ptr %context, i64 0, i32 2
+  %finished = getelementptr %Pool, ptr %pool, i64 0, i32 2
   call void @rt.signal(ptr %finished, i32 1)
   br label %done
 done:
   ret void
 }
 
+; A worker that the present jobs have no share for waits apart, so that they do not keep it awake.
 define internal ptr @rt.worker(ptr %self) nounwind uwtable {
-  %context.at = getelementptr %Thread, ptr %self, i64 0, i32 4
+  %context.at = getelementptr %Thread, ptr %self, i64 0, i32 1
+  %own.at = getelementptr %Thread, ptr %self, i64 0, i32 2
   %context = load ptr, ptr %context.at
-  %posted = getelementptr %Context, ptr %context, i64 0, i32 1
-  %stop.at = getelementptr %Job, ptr %context, i64 0, i32 4
+  %own = load i64, ptr %own.at
+  %pool = load ptr, ptr %context
+  %stop.at = getelementptr %Context, ptr %context, i64 0, i32 1
+  %threads.at = getelementptr %Job, ptr %pool, i64 0, i32 7
+  %posted = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %resized = getelementptr %Pool, ptr %pool, i64 0, i32 3
   br label %again
 again:
-  %seen = load atomic i32, ptr %posted acquire, align 4
+  %jobs = load atomic i32, ptr %posted acquire, align 4
+  %sizes = load atomic i32, ptr %resized acquire, align 4
   %stop = load atomic i32, ptr %stop.at monotonic, align 4
   %stay = icmp eq i32 %stop, 0
-  br i1 %stay, label %work, label %done
+  br i1 %stay, label %decide, label %done
+decide:
+  %threads = load atomic i64, ptr %threads.at monotonic, align 8
+  %wanted = icmp ult i64 %own, %threads
+  br i1 %wanted, label %work, label %rest
 work:
-  call void @rt.work(ptr %context, ptr %self)
-  call void @rt.await(ptr %posted, i32 %seen, i1 true)
+  call void @rt.work(ptr %pool, ptr %self, i64 %threads)
+  call void @rt.await(ptr %posted, i32 %jobs, i1 true)
+  br label %again
+rest:
+  call void @rt.await(ptr %resized, i32 %sizes, i1 true)
   br label %again
 done:
   ret ptr null
 }
 
-; Start the workers, unless this process has them: a forked child has not. The share of a worker
-; that cannot be started is stolen like any other.
-define internal void @rt.start(ptr %context) nounwind uwtable {
+define internal void @rt.wake_all(ptr %pool) nounwind uwtable {
+  %posted = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %resized = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  call void @rt.signal(ptr %posted, i32 1024)
+  call void @rt.signal(ptr %resized, i32 1024)
+  ret void
+}
+
+; Give each of the context's shares a worker, unless it has one: in a forked child none has. The
+; share of a worker that cannot be started is stolen like any other.
+define internal void @rt.start(ptr %context, ptr %pool, i64 %threads, i32 %current) nounwind uwtable {
 entry:
-  %process.at = getelementptr %Context, ptr %context, i64 0, i32 8
+  %most.at = getelementptr %Job, ptr %pool, i64 0, i32 9
+  %so_far = load i64, ptr %most.at
+  %most = call i64 @llvm.umax.i64(i64 %so_far, i64 %threads)
+  store i64 %most, ptr %most.at
+  %process.at = getelementptr %Job, ptr %pool, i64 0, i32 8
   %process = load i32, ptr %process.at
-  %current = call i32 @getpid()
-  %started = icmp eq i32 %process, %current
-  br i1 %started, label %done, label %reset
-reset:
+  %same = icmp eq i32 %process, %current
+  br i1 %same, label %compare, label %forget
+forget:
+  %events = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %lines = add i64 %most, 3
+  %bytes = mul i64 %lines, 128
+  call ptr @memset(ptr %events, i32 0, i64 %bytes)
   store i32 %current, ptr %process.at
-  %sleepers.at = getelementptr %Context, ptr %context, i64 0, i32 1, i32 1
-  store i32 0, ptr %sleepers.at
-  %threads = call i64 @rt.threads(ptr %context)
+  br label %compare
+compare:
+  %threads.at = getelementptr %Job, ptr %pool, i64 0, i32 7
+  %before = load atomic i64, ptr %threads.at monotonic, align 8
+  %unchanged = icmp eq i64 %before, %threads
+  br i1 %unchanged, label %each, label %resize
+resize:
+  store atomic i64 %threads, ptr %threads.at monotonic, align 8
+  call void @rt.wake_all(ptr %pool)
   br label %each
 each:
-  %number = phi i64 [1, %reset], [%next, %each]
+  %number = phi i64 [1, %compare], [1, %resize], [%next, %continue]
+  %staffed.at = getelementptr %Pool, ptr %pool, i64 0, i32 4, i64 %number, i32 3
+  %staffed = load atomic i32, ptr %staffed.at acquire, align 4
+  %vacant = icmp eq i32 %staffed, 0
+  br i1 %vacant, label %create, label %continue
+create:
+  store atomic i32 1, ptr %staffed.at monotonic, align 4
   %thread = call ptr @rt.thread(ptr %context, i64 %number)
-  %context.at = getelementptr %Thread, ptr %thread, i64 0, i32 4
-  %handle.at = getelementptr %Thread, ptr %thread, i64 0, i32 5
+  %context.at = getelementptr %Thread, ptr %thread, i64 0, i32 1
+  %own.at = getelementptr %Thread, ptr %thread, i64 0, i32 2
+  %handle.at = getelementptr %Thread, ptr %thread, i64 0, i32 3
+  %started.at = getelementptr %Thread, ptr %thread, i64 0, i32 4
+  %employs.at = getelementptr %Context, ptr %context, i64 0, i32 2
   store ptr %context, ptr %context.at
+  store i64 %number, ptr %own.at
+  store i32 %current, ptr %started.at
+  store i1 true, ptr %employs.at
   %error = call i32 @pthread_create(ptr %handle.at, ptr null, ptr @rt.worker, ptr %thread)
   %runs = icmp eq i32 %error, 0
   %handle = load i64, ptr %handle.at
   %kept = select i1 %runs, i64 %handle, i64 0
   store i64 %kept, ptr %handle.at
+  br label %continue
+continue:
   %next = add i64 %number, 1
   %more = icmp ult i64 %next, %threads
   br i1 %more, label %each, label %done
@@ -515,42 +594,45 @@ done:
   ret void
 }
 
+; While another call holds the pool, the caller runs its tasks alone and tries again after each. So
+; no call waits for another, and one may be made from inside another's watching function.
 define internal i32 @rt.parallel(ptr %context, ptr %task, ptr %closure, i64 %count, i64 %bytes, i1 %backwards) nounwind uwtable {
 entry:
   %nothing = icmp slt i64 %count, 1
-  br i1 %nothing, label %succeeded, label %prepare
-prepare:
-  %threads = call i64 @rt.threads(ptr %context)
-  %single = icmp eq i64 %count, 1
-  %used = select i1 %single, i64 1, i64 %threads
-  br label %reserve
+  br i1 %nothing, label %succeeded, label %reserve
 reserve:
-  %unready = phi i64 [%used, %prepare], [%index, %reserved]
-  %index = sub i64 %unready, 1
-  %thread = call ptr @rt.thread(ptr %context, i64 %index)
-  %scratch.at = getelementptr %Thread, ptr %thread, i64 0, i32 3
-  %room = call i1 @rt.reserve(ptr %scratch.at, i64 %bytes)
-  br i1 %room, label %reserved, label %out_of_memory
-reserved:
-  %ready = icmp eq i64 %index, 0
-  br i1 %ready, label %decide, label %reserve
+  %threads = call i64 @rt.threads(ptr %context)
+  %single = icmp eq i64 %threads, 1
+  %reversed = and i1 %single, %backwards
+  %self = call ptr @rt.thread(ptr %context, i64 0)
+  %room = call i1 @rt.reserve(ptr %self, i64 %bytes)
+  br i1 %room, label %decide, label %out_of_memory
 decide:
-  %scratch = load ptr, ptr %scratch.at
-  %alone = icmp eq i64 %used, 1
-  br i1 %alone, label %inline, label %share
-inline:
-  %number = phi i64 [0, %decide], [%next, %continue]
+  %number = phi i64 [0, %reserve], [%next, %continue]
   %next = add i64 %number, 1
+  %last = icmp eq i64 %next, %count
+  %alone = or i1 %single, %last
+  br i1 %alone, label %inline, label %try
+try:
+  %pool = load ptr, ptr %context
+  %held.at = getelementptr %Job, ptr %pool, i64 0, i32 4
+  %current = call i32 @getpid()
+  %holder = atomicrmw xchg ptr %held.at, i32 %current acquire
+  %free = icmp ne i32 %holder, %current  ; A holder from before a fork is gone.
+  br i1 %free, label %share, label %inline
+inline:
   %from_end = sub i64 %count, %next
-  %which = select i1 %backwards, i64 %from_end, i64 %number
+  %which = select i1 %reversed, i64 %from_end, i64 %number
+  %scratch = load ptr, ptr %self
   %status = call i32 @rt.run(ptr %context, i1 true, ptr %task, ptr %closure, i64 %which, ptr %scratch)
   %fine = icmp eq i32 %status, 0
   br i1 %fine, label %continue, label %failed
 continue:
-  %more = icmp slt i64 %next, %count
-  br i1 %more, label %inline, label %succeeded
+  br i1 %last, label %succeeded, label %decide
 share:
-  %shared = tail call i32 @rt.share(ptr %context, ptr %task, ptr %closure, i64 %count)
+  call void @rt.start(ptr %context, ptr %pool, i64 %threads, i32 %current)
+  %shared = call i32 @rt.share(ptr %context, ptr %task, ptr %closure, i64 %number, i64 %count, i64 %bytes)
+  store atomic i32 0, ptr %held.at release, align 4
   ret i32 %shared
 failed:
   ret i32 %status
@@ -561,36 +643,41 @@ succeeded:
 }
 
 ; Give thread t the t-th run of tasks, so that it meets the same data from one job to the next.
-define internal i32 @rt.share(ptr %context, ptr %task, ptr %closure, i64 %count) nounwind uwtable {
+define internal i32 @rt.share(ptr %context, ptr %task, ptr %closure, i64 %low, i64 %high, i64 %bytes) nounwind uwtable {
 entry:
-  call void @rt.start(ptr %context)
-  %closure.at = getelementptr %Job, ptr %context, i64 0, i32 1
-  %pending.at = getelementptr %Job, ptr %context, i64 0, i32 2
-  %status.at = getelementptr %Job, ptr %context, i64 0, i32 3
-  %posted = getelementptr %Context, ptr %context, i64 0, i32 1
-  %finished = getelementptr %Context, ptr %context, i64 0, i32 2
-  store ptr %task, ptr %context
+  %pool = load ptr, ptr %context
+  %threads = call i64 @rt.threads(ptr %context)
+  %closure.at = getelementptr %Job, ptr %pool, i64 0, i32 1
+  %pending.at = getelementptr %Job, ptr %pool, i64 0, i32 2
+  %status.at = getelementptr %Job, ptr %pool, i64 0, i32 3
+  %context.at = getelementptr %Job, ptr %pool, i64 0, i32 5
+  %bytes.at = getelementptr %Job, ptr %pool, i64 0, i32 6
+  %posted = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %finished = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  %count = sub i64 %high, %low
+  store ptr %task, ptr %pool
   store ptr %closure, ptr %closure.at
   store i64 %count, ptr %pending.at
   store i32 0, ptr %status.at
+  store ptr %context, ptr %context.at
+  store i64 %bytes, ptr %bytes.at
   %seen = load atomic i32, ptr %finished monotonic, align 4
-  %threads = call i64 @rt.threads(ptr %context)
   %even = udiv i64 %count, %threads
   %odd = urem i64 %count, %threads
   br label %deal
 deal:
   %number = phi i64 [0, %entry], [%next, %deal]
-  %front = phi i64 [0, %entry], [%end, %deal]
+  %front = phi i64 [%low, %entry], [%end, %deal]
   %larger = icmp ult i64 %number, %odd
   %extra = zext i1 %larger to i64
   %size = add i64 %even, %extra
   %end = add i64 %front, %size
-  %thread = call ptr @rt.thread(ptr %context, i64 %number)
-  %front.at = getelementptr %Thread, ptr %thread, i64 0, i32 1
-  %end.at = getelementptr %Thread, ptr %thread, i64 0, i32 2
+  %share = getelementptr %Pool, ptr %pool, i64 0, i32 4, i64 %number
+  %front.at = getelementptr %Share, ptr %share, i64 0, i32 1
+  %end.at = getelementptr %Share, ptr %share, i64 0, i32 2
   store i64 %front, ptr %front.at
   store i64 %end, ptr %end.at
-  store atomic i64 %size, ptr %thread release, align 8
+  store atomic i64 %size, ptr %share release, align 8
   %next = add i64 %number, 1
   %more = icmp ult i64 %next, %threads
   br i1 %more, label %deal, label %post
@@ -600,7 +687,7 @@ post:
   %helpers = sub i32 %busy.32, 1
   call void @rt.signal(ptr %posted, i32 %helpers)
   %self = call ptr @rt.thread(ptr %context, i64 0)
-  call void @rt.work(ptr %context, ptr %self)
+  call void @rt.work(ptr %pool, ptr %self, i64 %threads)
   call void @rt.await(ptr %finished, i32 %seen, i1 false)
   %status = load i32, ptr %status.at
   ret i32 %status
@@ -634,7 +721,8 @@ define internal void @rt.context_reset(ptr %context) nounwind uwtable {
   ret void
 }
 
-; One block holds the context, then from byte 640 its threads, buffers, counters and state.
+; One block holds the context, then from byte 256 room for a pool of its own, and its threads,
+; buffers, counters and state. Other libraries' workers have no guard pages, so those need their own.
 define internal ptr @rt.context_create(i32 %wanted) nounwind uwtable {
   %variant = call i32 @rt.best_variant()
   %unfit = icmp slt i32 %variant, 0
@@ -651,7 +739,8 @@ allocate:
   %threads = call i64 @llvm.umin.i64(i64 %chosen, i64 1024)
   %buffer_count = load i64, ptr @rt.buffer_count
   %counter_count = load i64, ptr @rt.counter_count
-  %threads.end = getelementptr %Thread, ptr inttoptr (i64 640 to ptr), i64 %threads
+  %pool.end = getelementptr %Pool, ptr inttoptr (i64 256 to ptr), i64 0, i32 4, i64 %threads
+  %threads.end = getelementptr %Thread, ptr %pool.end, i64 %threads
   %buffers.end = getelementptr %Buffer, ptr %threads.end, i64 %buffer_count
   %counters.end = getelementptr i64, ptr %buffers.end, i64 %counter_count
   %state_count = load i64, ptr @rt.state_count
@@ -662,7 +751,14 @@ allocate:
   br i1 %refused, label %failed, label %fill
 fill:
   call ptr @memset(ptr %context, i32 0, i64 %bytes)
-  %all = getelementptr i8, ptr %context, i64 640
+  %own = getelementptr i8, ptr %context, i64 256
+  %common = load atomic ptr, ptr @rt.common_pool monotonic, align 8
+  %none = icmp eq ptr %common, null
+  %guarded = load i1, ptr @rt.guard_pages
+  %apart = or i1 %none, %guarded
+  %pool = select i1 %apart, ptr %own, ptr %common
+  store ptr %pool, ptr %context
+  %all = getelementptr %Pool, ptr %own, i64 0, i32 4, i64 %threads
   %buffers = getelementptr %Thread, ptr %all, i64 %threads
   %counters = getelementptr %Buffer, ptr %buffers, i64 %buffer_count
   %threads.at = getelementptr %Context, ptr %context, i64 0, i32 3
@@ -685,32 +781,40 @@ entry:
   %null = icmp eq ptr %context, null
   br i1 %null, label %done, label %stop
 stop:
-  %stop.at = getelementptr %Job, ptr %context, i64 0, i32 4
-  %posted = getelementptr %Context, ptr %context, i64 0, i32 1
+  %pool = load ptr, ptr %context
+  %stop.at = getelementptr %Context, ptr %context, i64 0, i32 1
+  %employs.at = getelementptr %Context, ptr %context, i64 0, i32 2
   store atomic i32 1, ptr %stop.at monotonic, align 4
-  call void @rt.signal(ptr %posted, i32 1024)
-  %process.at = getelementptr %Context, ptr %context, i64 0, i32 8
-  %process = load i32, ptr %process.at
+  %employs = load i1, ptr %employs.at
   %current = call i32 @getpid()
-  %started = icmp eq i32 %process, %current
   %threads = call i64 @rt.threads(ptr %context)
   %buffers = call ptr @rt.buffers(ptr %context)
   %counters = call ptr @rt.counters(ptr %context)
+  br i1 %employs, label %wake, label %each_thread
+wake:
+  call void @rt.wake_all(ptr %pool)
   br label %each_thread
 each_thread:
-  %number = phi i64 [0, %stop], [%next, %joined]
+  %number = phi i64 [0, %stop], [0, %wake], [%next, %joined]
   %thread = call ptr @rt.thread(ptr %context, i64 %number)
-  %handle.at = getelementptr %Thread, ptr %thread, i64 0, i32 5
+  %started.at = getelementptr %Thread, ptr %thread, i64 0, i32 4
+  %started = load i32, ptr %started.at
+  %here = icmp eq i32 %started, %current
+  br i1 %here, label %look, label %joined
+look:
+  %handle.at = getelementptr %Thread, ptr %thread, i64 0, i32 3
   %handle = load i64, ptr %handle.at
-  %created = icmp ne i64 %handle, 0
-  %runs = and i1 %created, %started
-  br i1 %runs, label %join, label %joined
+  %runs = icmp ne i64 %handle, 0
+  br i1 %runs, label %join, label %vacate
 join:
   call i32 @pthread_join(i64 %handle, ptr null)
+  br label %vacate
+vacate:
+  %staffed.at = getelementptr %Pool, ptr %pool, i64 0, i32 4, i64 %number, i32 3
+  store atomic i32 0, ptr %staffed.at release, align 4
   br label %joined
 joined:
-  %scratch = getelementptr %Thread, ptr %thread, i64 0, i32 3
-  call void @rt.release(ptr %scratch)
+  call void @rt.release(ptr %thread)
   %next = add i64 %number, 1
   %more = icmp ult i64 %next, %threads
   br i1 %more, label %each_thread, label %each_buffer
@@ -731,8 +835,8 @@ done:
 ; workers inherit. The caller's is put back. A context that is in a call already gives status 3: in
 ; a forked child, that call never ends, and has left its job and its buffers half changed.
 define internal i32 @rt.enter(ptr %context, ptr %arguments, ptr %results, ptr %variants) nounwind uwtable {
-  %call.at = getelementptr %Context, ptr %context, i64 0, i32 9
-  %status.at = getelementptr %Context, ptr %context, i64 0, i32 11
+  %call.at = getelementptr %Context, ptr %context, i64 0, i32 8
+  %status.at = getelementptr %Context, ptr %context, i64 0, i32 10
   call void @rt.note_sizes(ptr %context, ptr null, i64 0, i64 0)
   %exchange = cmpxchg ptr %call.at, i32 0, i32 1 acquire monotonic
   %idle = extractvalue { i32, i1 } %exchange, 1
@@ -741,7 +845,7 @@ busy:
   store i32 3, ptr %status.at
   ret i32 3
 call:
-  %asked.at = getelementptr %Context, ptr %context, i64 0, i32 17
+  %asked.at = getelementptr %Context, ptr %context, i64 0, i32 16
   store [3 x i64] zeroinitializer, ptr %asked.at
   %variant.at = getelementptr %Context, ptr %context, i64 0, i32 7
   %variant = load i32, ptr %variant.at
@@ -770,7 +874,7 @@ cpu:
   call void @rt.list_missing_features()
   ret ptr @rt.unfit
 call:
-  %status.at = getelementptr %Context, ptr %context, i64 0, i32 11
+  %status.at = getelementptr %Context, ptr %context, i64 0, i32 10
   %status = load i32, ptr %status.at
   br label %skip
 skip:
@@ -792,9 +896,9 @@ done:
 @rt.kept = internal global ptr null  ; a list of { next, text }
 
 define internal void @rt.note_sizes(ptr %context, ptr %format, i64 %a, i64 %b) alwaysinline nounwind {
-  %format.at = getelementptr %Context, ptr %context, i64 0, i32 12
-  %a.at = getelementptr %Context, ptr %context, i64 0, i32 13
-  %b.at = getelementptr %Context, ptr %context, i64 0, i32 14
+  %format.at = getelementptr %Context, ptr %context, i64 0, i32 11
+  %a.at = getelementptr %Context, ptr %context, i64 0, i32 12
+  %b.at = getelementptr %Context, ptr %context, i64 0, i32 13
   store ptr %format, ptr %format.at
   store i64 %a, ptr %a.at
   store i64 %b, ptr %b.at
@@ -809,7 +913,7 @@ entry:
   %null = icmp eq ptr %context, null
   br i1 %null, label %plain, label %look
 look:
-  %noted.at = getelementptr %Context, ptr %context, i64 0, i32 12
+  %noted.at = getelementptr %Context, ptr %context, i64 0, i32 11
   %noted = load { ptr, i64, i64 }, ptr %noted.at
   %format = extractvalue { ptr, i64, i64 } %noted, 0
   %none = icmp eq ptr %format, null
