@@ -7,7 +7,7 @@ Each function imports what it needs, so that loading a library does not load the
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ircomp.errors import Error
 
@@ -22,11 +22,20 @@ if TYPE_CHECKING:
     from ircomp.ir import Module
     from ircomp.runtime.signature import Program
 
-    OneSource: TypeAlias = Module | str | os.PathLike[str] | ModelProto | ExportedProgram
+    OneSource: TypeAlias = Module | str | os.PathLike[str] | bytes | ModelProto | ExportedProgram
     #: Several sources are each a function of the name that they are given.
     Source: TypeAlias = OneSource | Mapping[str, OneSource]
 
 __all__ = ["Error", "build", "compile", "interpret", "load", "parse", "read"]
+
+
+def __getattr__(name: str) -> Any:
+    """The interfaces of other projects need no import of their own."""
+    import importlib
+
+    if name not in ("onnx_backend", "onnxruntime", "transformers"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
 
 
 def parse(text: str) -> Module:

@@ -62,6 +62,7 @@ def describe(generated: Generated, prefix: str) -> Description:
         generated.counters,
         generated.has_state,
         can_cancel=True,
+        metadata=tuple(generated.metadata.items()),
     )
 
 
@@ -89,6 +90,7 @@ def _runtime_declarations(arch: str) -> dict[str, str]:
     return declarations_of(_runtime(arch)) | {
         "rt.weights": "declare ptr @rt.weights() nounwind",
         "free": "declare void @free(ptr)",
+        "strcmp": "declare i32 @strcmp(ptr, ptr)",
     }
 
 
@@ -209,6 +211,7 @@ def _interface(generated: Generated, description: Description) -> Iterator[str]:
     prefix = description.prefix
     yield f"define i32 @{prefix}_interface_version() nounwind {{ ret i32 {INTERFACE_VERSION} }}"
     yield f"define ptr @{prefix}_description() nounwind {{ ret ptr @rt.json }}"
+    yield from _metadata(description)
     yield _forwarded(f"{prefix}_context_create", "rt.context_create", "ptr", ["i32"])
     yield _forwarded(f"{prefix}_context_destroy", "rt.context_destroy", "void")
     yield _forwarded(f"{prefix}_context_reset", "rt.context_reset", "void")
@@ -223,6 +226,35 @@ def _interface(generated: Generated, description: Description) -> Iterator[str]:
         allocated = [n for n, is_allocated in enumerate(export.allocated) if is_allocated]
         yield from _exported(export.call, [entry.call for entry in entries], allocated)
         yield from _exported(export.shapes, [entry.shapes for entry in entries], [])
+
+
+def _metadata(description: Description) -> Iterator[str]:
+    """The search through a table of keys and values, which ends with a null key."""
+    texts = [text for pair in description.metadata for text in pair]
+    for number, text in enumerate(texts):
+        yield f"@metadata.{number} = private constant {_bytes(text)}"
+    table = ", ".join([*(f"ptr @metadata.{n}" for n in range(len(texts))), "ptr null"])
+    yield f"""@metadata.table = private constant [{len(texts) + 1} x ptr] [{table}]
+define ptr @{description.prefix}_metadata(ptr %wanted) nounwind uwtable {{
+start:
+  br label %look
+look:
+  %pair = phi ptr [@metadata.table, %start], [%next, %compare]
+  %key = load ptr, ptr %pair
+  %is_end = icmp eq ptr %key, null
+  br i1 %is_end, label %missing, label %compare
+compare:
+  %order = call i32 @strcmp(ptr %key, ptr %wanted)
+  %next = getelementptr ptr, ptr %pair, i64 2
+  %is_same = icmp eq i32 %order, 0
+  br i1 %is_same, label %found, label %look
+found:
+  %second = getelementptr ptr, ptr %pair, i64 1
+  %value = load ptr, ptr %second
+  ret ptr %value
+missing:
+  ret ptr null
+}}"""
 
 
 def _forwarded(symbol: str, callee: str, result: str, types: Sequence[str] = ("ptr",)) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ircomp.backend.weights import Weights
@@ -81,6 +81,7 @@ class Generated:
     state_words: int = 0
     #: Whether a call can depend on earlier ones.
     has_state: bool = False
+    metadata: Mapping[str, str] = field(default_factory=dict)
     #: Called whenever a variant has one more definition.
     on_definition: Callable[[Generated], None] | None = None
 

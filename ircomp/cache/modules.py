@@ -52,6 +52,7 @@ def key_of(module: Module, options: Options) -> str:
     places = dict.fromkeys(op.location for f in module.functions for op in f.body.walk())
     quoted = [(str(place), place.excerpt()) for place in places if place]
     parts = [_compiler_version(), asdict(options), writer.preamble(), functions, quoted]
+    parts.append(dict(module.metadata))
     text = json.dumps(parts, default=lambda x: sorted(x) if isinstance(x, frozenset) else repr(x))
     return hashlib.sha256(text.encode()).hexdigest()
 

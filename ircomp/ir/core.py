@@ -302,6 +302,8 @@ class Module:
 
     #: The variables that functions load and store. They start as zeros, with dynamic extents of 0.
     globals: Mapping[str, Type] = field(default_factory=dict)
+    #: The source's own key-value pairs, which reach the program and mean nothing to the compiler.
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
     def with_functions(self, functions: Sequence[Function]) -> Module:
         return replace(self, functions=tuple(functions))

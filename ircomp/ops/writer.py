@@ -343,16 +343,27 @@ class Writer:
         visibility = "" if function.public else "private "
         return f"func.func {visibility}{head}{arrow} {self.region(body, 'return')}\n"
 
-    def preamble(self) -> str:
-        """The definitions of the aliases used so far, and of the globals."""
-        variables = [
+    def aliases_text(self) -> str:
+        """The definitions of the aliases used so far."""
+        return "".join(f"{name} = {text}\n" for text, name in self.aliases.items())
+
+    def globals_text(self) -> str:
+        return "".join(
             f"util.global private mutable {self.symbol(name)} : {self.type(type)}\n"
             for name, type in self.globals.items()
-        ]
-        return "".join([*(f"{name} = {text}\n" for text, name in self.aliases.items()), *variables])
+        )
+
+    def preamble(self) -> str:
+        variables = self.globals_text()  # Their types may bring new aliases.
+        return self.aliases_text() + variables
 
 
 def write_module(module: Module, elide: bool = False) -> str:
     writer = Writer(module.globals, elide)
     functions = "\n".join(map(writer.function, module.functions))
-    return writer.preamble() + functions
+    if not module.metadata:
+        return writer.preamble() + functions
+    pairs = (" = ".join(map(writer.string, pair)) for pair in module.metadata.items())
+    head = f"module attributes {{ircomp.metadata = {{{', '.join(pairs)}}}}} {{\n"
+    variables = writer.globals_text()
+    return f"{writer.aliases_text()}{head}{variables}{functions}}}\n"

@@ -53,6 +53,16 @@ def _one_initializer(initializers: Sequence[Function]) -> Function:
     return replace(initializers[0], body=b.block([], run_all))
 
 
+def _joined_metadata(modules: Mapping[str, Module]) -> dict[str, str]:
+    """A key on whose value the modules disagree becomes ``function.key``."""
+    joined = {}
+    for name, module in modules.items():
+        for key, value in module.metadata.items():
+            is_agreed = all(other.metadata.get(key, value) == value for other in modules.values())
+            joined[key if is_agreed else f"{name}.{key}"] = value
+    return joined
+
+
 def join(modules: Mapping[str, Module]) -> Module:
     """Each module's main function gets the name that the module has here. All else is private to
     it, its state included."""
@@ -80,4 +90,5 @@ def join(modules: Mapping[str, Module]) -> Module:
                 public = function is main
                 functions.append(replace(renamed, name=new_names[function.name], public=public))
     functions += [_one_initializer(initializers)] if initializers else []
-    return replace(next(iter(modules.values())), functions=tuple(functions), globals=variables)
+    first, metadata = next(iter(modules.values())), _joined_metadata(modules)
+    return replace(first, functions=tuple(functions), globals=variables, metadata=metadata)

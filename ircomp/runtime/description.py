@@ -41,11 +41,16 @@ class Description:
     has_state: bool = False
     #: Whether it has ``context_cancel`` and ``context_watch``, which older libraries lack.
     can_cancel: bool = False
+    #: Whether it has ``context_copy``, ``context_truncate`` and ``context_select``.
+    can_branch: bool = False
+    #: The source's own keys and values.
+    metadata: tuple[tuple[str, str], ...] = ()
 
     __setstate__ = restore_fields
 
     def to_json(self) -> str:
-        return json.dumps({"interface_version": INTERFACE_VERSION, **asdict(self)})
+        fields = asdict(self) | {"metadata": dict(self.metadata)}
+        return json.dumps({"interface_version": INTERFACE_VERSION, **fields})
 
     @staticmethod
     def from_json(text: bytes) -> Description:
@@ -64,6 +69,8 @@ class Description:
             fields["counters"],
             fields.get("has_state", False),
             fields.get("can_cancel", False),
+            fields.get("can_branch", False),
+            tuple(dict(fields.get("metadata", {})).items()),
         )
         description._check()
         return description

@@ -6,6 +6,7 @@ import cmath
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -79,11 +80,29 @@ def _from_python_number(port: Port, number: complex) -> NDArray[Any]:
     return array
 
 
+def _from_list(port: Port, given: Sequence[Any]) -> NDArray[Any]:
+    """Like a number, a list has no type of its own, and takes the argument's."""
+    array, dtype = as_array(given), named_dtype(port.dtype)
+    if array.dtype.kind in "OUS":
+        raise ValueError(f"a {type(given).__name__} of other things than numbers that fit it")
+    if not array.size:
+        return array.astype(dtype)
+    if dtype.kind in "iub":
+        for number in (array.min().item(), array.max().item()):
+            _from_python_number(port, number)  # It refuses fractions, and what is out of range.
+        return _in_memory(port, array.astype(dtype))
+    if array.dtype.kind == "c" and dtype.kind != "c":
+        raise ValueError("complex")
+    return rounded(array, dtype)
+
+
 def _in_memory(port: Port, given: Any) -> NDArray[Any]:
     """A ``ValueError`` says what was given instead."""
     is_scalar = not port.is_tensor or (port.has_sign and not port.shape)
     if is_scalar and type(given) in (bool, int, float, complex):
         return _from_python_number(port, given)
+    if isinstance(given, list | tuple):
+        return _from_list(port, given)
     array, dtype = as_array(given), named_dtype(port.dtype)
     if port.element in NARROW_INTEGERS:
         if array.dtype.name.lstrip("u") in ("int8", f"int{port.element[-1]}"):
@@ -166,6 +185,9 @@ def returned(signature: Signature, arrays: Sequence[NDArray[Any]]) -> Any:
 class Program(Mapping[str, Callable[..., Any]]):
     """Public functions by name: ``program["main"](x)``."""
 
+    #: The source's own key-value pairs, such as an ONNX model's ``metadata_props``.
+    metadata: Mapping[str, str] = MappingProxyType({})
+
     def __init__(
         self, signatures: Sequence[Signature], functions: Sequence[Callable[..., Any]]
     ) -> None:
@@ -189,6 +211,18 @@ class Program(Mapping[str, Callable[..., Any]]):
 
     def reset(self) -> None:
         """Go back to the state before the first call."""
+        raise NotImplementedError
+
+    def copy(self) -> Program:
+        """A context with the same state, which from now on is apart from this one."""
+        raise NotImplementedError
+
+    def truncate(self, length: int) -> None:
+        """Cut the state that grows back to this length."""
+        raise NotImplementedError
+
+    def select(self, rows: Sequence[int] | NDArray[Any]) -> None:
+        """Keep these rows of the state's batch, in this order. They may repeat."""
         raise NotImplementedError
 
     def cancel(self) -> None:

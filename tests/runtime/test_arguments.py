@@ -143,3 +143,14 @@ def test_python_numbers(element, dtype, given, held):
 def test_python_numbers_that_do_not_fit(element, dtype, given):
     with pytest.raises(Error, match=f"must be {element}, not"):
         checked(element, dtype, given)
+
+
+def test_a_list_takes_the_type_of_its_argument():
+    text = "func.func @main(%x: tensor<?x{0}>) -> tensor<?x{0}> {{ return %x : tensor<?x{0}> }}"
+    integers, floats = (ircomp.interpret(ircomp.parse(text.format(t))) for t in ("i16", "f16"))
+    assert integers["main"]([1, -2]).tolist() == [1, -2]
+    assert integers["main"]([]).dtype == np.int16
+    assert floats["main"]((1, 0.1)).tolist() == np.float16([1, 0.1]).tolist()
+    for wrong, instead in ([1.5], "not float"), ([1 << 16], "outside its range"), (["1"], "list"):
+        with pytest.raises(ircomp.Error, match=instead):
+            integers["main"](wrong)

@@ -40,6 +40,7 @@ class ModuleReader:
         self.stored: set[str] = set()
         self.initial: dict[str, Constant | Parameter] = {}
         self.sizes: dict[str, int] = {}
+        self.metadata: dict[str, str] = {}
 
     def read(self, items: Sequence[Item]) -> Module:
         self._collect(items)
@@ -64,7 +65,7 @@ class ModuleReader:
             for name in self.definitions
             if isinstance(load := self.loads.get(name), GlobalLoad)
         }
-        return Module((*self.functions.values(), *first), write_module, variables)
+        return Module((*self.functions.values(), *first), write_module, variables, self.metadata)
 
     def _reader(self, item: Item) -> Reader:
         reader = Reader(self.source, item, Scope(self.function, self.definitions, self.load_global))
@@ -118,6 +119,7 @@ class ModuleReader:
             elif item.text == "util.initializer":
                 self.initializers.append(item)
             elif item.text in _MODULES:
+                self._collect_metadata(item)
                 self._collect(operations(item))
             elif item.text in (*_FUNCTIONS, *GLOBALS, "flow.executable"):
                 while cursor.sees("WORD"):
@@ -128,6 +130,15 @@ class ModuleReader:
             else:
                 reader_for(self.source, item)
                 raise cursor.error(f"{item.text} must be inside a function", item)
+
+    def _collect_metadata(self, module: Item) -> None:
+        cursor = Cursor(self.source, module)
+        while not cursor.done and not cursor.sees("{"):
+            cursor.take()
+        pairs = cursor.field(cursor.attributes(), "ircomp.metadata", dict, {})
+        if not all(isinstance(value, str) for value in pairs.values()):
+            raise cursor.error("the values of ircomp.metadata must be strings", module)
+        self.metadata |= pairs
 
     def _collect_resources(self, parent: Item) -> None:
         children = parent.children

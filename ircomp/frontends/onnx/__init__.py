@@ -22,13 +22,15 @@ from ircomp.frontends.onnx import (  # noqa: F401  (each registers its readers)
     read_signals,
     read_windows,
 )
-from ircomp.frontends.onnx.files import ModelFiles
+from ircomp.frontends.onnx.files import ModelFiles, parsed
 from ircomp.frontends.onnx.model import read_model
 from ircomp.ir import Module
 
 
-def read(source: str | os.PathLike[str] | ModelProto, dims: Mapping[str, int]) -> Module:
+def read(source: str | os.PathLike[str] | bytes | ModelProto, dims: Mapping[str, int]) -> Module:
     """``dims`` fixes dynamic dims of the inputs, by name."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        source = parsed(bytes(source), "<model>")
     if isinstance(source, ModelProto):
         return read_model(source, "<model>", None, dims)
     files = ModelFiles(source)

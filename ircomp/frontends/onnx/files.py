@@ -25,6 +25,7 @@ from ircomp.lib.tensor import Tensor
 from ircomp.ops.builder import Builder, require
 
 _LFS_POINTER = b"version https://git-lfs"
+_ORT_IDENTIFIER = b"ORTM"
 #: A message of protobuf is smaller than this.
 _LARGEST_FILE = 2**31
 #: A smaller file is read faster than its weights are found.
@@ -75,6 +76,21 @@ def _model_bytes(path: str | os.PathLike[str]) -> bytes:
     return Path(path).read_bytes()
 
 
+def parsed(contents: bytes, name: object) -> ModelProto:
+    """``name`` stands for the model in messages."""
+    _refuse_pointer(contents, name)
+    require(contents, f"{name} is empty")
+    require(
+        contents[4:8] != _ORT_IDENTIFIER,
+        f"{name} is in ONNX Runtime's own .ort format, which ircomp does not read: "
+        "give it the .onnx file from which that was converted",
+    )
+    try:
+        return onnx.load_model_from_string(contents)
+    except DecodeError:
+        raise Error(f"{name} is truncated or damaged, or it is not an ONNX model") from None
+
+
 class ModelFiles:
     """A model's file and those of its external data, each as it was when first read."""
 
@@ -89,12 +105,7 @@ class ModelFiles:
             contents = _model_bytes(path)
         except OSError as error:
             raise Error(f"cannot read {path}: {error.strerror}") from None
-        _refuse_pointer(contents, path)
-        require(contents, f"{path} is empty")
-        try:
-            return onnx.load_model_from_string(contents)
-        except DecodeError:
-            raise Error(f"{path} is truncated or damaged, or it is not an ONNX model") from None
+        return parsed(contents, path)
 
     def external(self, location: PurePosixPath) -> File:
         if location not in self._external:

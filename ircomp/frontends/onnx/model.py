@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from onnx import ModelProto, ValueInfoProto
 
@@ -80,6 +81,10 @@ def _main(model: ModelProto, reader: GraphReader, dims: Mapping[str, int]) -> Fu
     return Function("main", block, True, b.location, False, tuple(labels), tuple(result_labels))
 
 
+def metadata_of(model: ModelProto) -> dict[str, str]:
+    return {as_text(entry.key): as_text(entry.value) for entry in model.metadata_props}
+
+
 def read_model(
     model: ModelProto, file: str, files: ModelFiles | None, dims: Mapping[str, int]
 ) -> Module:
@@ -90,6 +95,6 @@ def read_model(
         is_whole = model.graph.output and model.opset_import
         require(is_whole, "it has no outputs or no opset: it is truncated, or not an ONNX model")
         survey(model)
-        return module_of(_main(model, reader, dims))
+        return replace(module_of(_main(model, reader, dims)), metadata=metadata_of(model))
     except Error as error:
         raise error.at(Location(file, 0, 0)) from error.__cause__
