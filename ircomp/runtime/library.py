@@ -26,6 +26,7 @@ _loads = itertools.count()
 class Compiled(Program):
     def __init__(self, image: Image, threads: int | None) -> None:
         self._contexts = Contexts(image, threads)
+        self.metadata = dict(image.description.metadata)
         exports = image.description.functions
         super().__init__(
             [export.signature for export in exports],
