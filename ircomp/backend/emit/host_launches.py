@@ -16,10 +16,11 @@ from ircomp.backend.emit.steps import CONTEXT, Base, Place
 from ircomp.backend.emit.unit import Unit
 from ircomp.backend.generated import OUT_OF_MEMORY
 from ircomp.backend.llvm.code import Operand, literal
-from ircomp.ir import Leaf, Op, Value
+from ircomp.ir import Leaf, Op, Size, Value
 from ircomp.loops.dispatch import Launch
 from ircomp.loops.functions import Renaming, Repeat, Version
 from ircomp.loops.nodes import Prepared
+from ircomp.loops.partials import Partials
 from ircomp.plan.memory import byte_size
 
 
@@ -40,13 +41,18 @@ class Setting(NamedTuple):
     counter: int | None
 
 
+def _with_room(values: HostValues, record: Operand, size: Size, room: Room) -> Operand:
+    """The data of a buffer that has so many bytes."""
+    code = values.code
+    if room is not Room.THERE_ALREADY:
+        has_room = code.call("i1", 1, room.value, record, values.number(size))
+        code.return_if(code.binary("xor", has_room, 1), literal("i32", OUT_OF_MEMORY))
+    return code.load("ptr", 1, record)
+
+
 def allocate(values: HostValues, value: Value, room: Room) -> None:
     """Define a new tensor, in the memory that is planned for it."""
-    code, record = values.code, values.address(value)
-    if room is not Room.THERE_ALREADY:
-        has_room = code.call("i1", 1, room.value, record, values.number(byte_size(value)))
-        code.return_if(code.binary("xor", has_room, 1), literal("i32", OUT_OF_MEMORY))
-    values.define(value, code.load("ptr", 1, record))
+    values.define(value, _with_room(values, values.address(value), byte_size(value), room))
 
 
 def renamed(item: Input, renaming: Renaming) -> Input:
@@ -59,6 +65,10 @@ def renamed(item: Input, renaming: Renaming) -> Input:
 def _given(values: HostValues, item: Input, repeat: Repeat) -> Operand:
     if isinstance(item, Leaf):
         return values.number(repeat.own(item.expr))
+    if isinstance(item, Partials):
+        record = values.code.call("ptr", 1, "rt.partials", CONTEXT)
+        size = repeat.own(item.shape[0] * item.element.bytes)
+        return _with_room(values, record, size, Room.RESERVED)
     own = renamed(item, repeat.renaming)
     return values.operand(own) if isinstance(own, Value) else values.address(own)
 

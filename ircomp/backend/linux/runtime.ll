@@ -46,7 +46,8 @@
   ptr, i64, i64,   ; 11, 12, 13: the format of the two sizes that it failed on, or null; the sizes
   ptr, ptr,        ; 14, 15: the function that watches calls, or null; its argument
   i64,             ; 16: when it was last asked, or the call began; zero until the first poll
-  i64, i64         ; 17, 18: the time at the last look, and the polls to skip before the next
+  i64, i64,        ; 17, 18: the time at the last look, and the polls to skip before the next
+  %Buffer          ; 19: what one launch leaves for the next of its dispatch
 }
 %Feature = type { i256, [16 x i8] }  ; bits of @rt.cpu, name
 
@@ -701,6 +702,11 @@ define internal ptr @rt.buffers(ptr %context) alwaysinline nounwind {
   ret ptr %buffers
 }
 
+define internal ptr @rt.partials(ptr %context) alwaysinline nounwind {
+  %partials = getelementptr %Context, ptr %context, i64 0, i32 19
+  ret ptr %partials
+}
+
 define internal ptr @rt.counters(ptr %context) alwaysinline nounwind {
   %counters.at = getelementptr %Context, ptr %context, i64 0, i32 6
   %counters = load ptr, ptr %counters.at
@@ -790,6 +796,8 @@ stop:
   %threads = call i64 @rt.threads(ptr %context)
   %buffers = call ptr @rt.buffers(ptr %context)
   %counters = call ptr @rt.counters(ptr %context)
+  %partials = call ptr @rt.partials(ptr %context)
+  call void @rt.release(ptr %partials)
   br i1 %employs, label %wake, label %each_thread
 wake:
   call void @rt.wake_all(ptr %pool)
