@@ -119,6 +119,7 @@ def interpret(
 ) -> Program:
     """The NumPy reference, called as a compiled program is."""
     from ircomp.interp import Interpreted
+    from ircomp.passes.normalize import normalize
     from ircomp.sources import prepare, without_files
 
-    return Interpreted(without_files(prepare(module, parameters, state, seed)))
+    return Interpreted(without_files(prepare(module, parameters, state, seed)), normalize=normalize)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
+from ircomp.backend.emit.branching import branching_interface
 from ircomp.backend.generated import Generated
 from ircomp.backend.llvm.machine_code import BASELINE_CPU
 from ircomp.plan.memory import ALIGNMENT
@@ -62,6 +63,7 @@ def describe(generated: Generated, prefix: str) -> Description:
         generated.counters,
         generated.has_state,
         can_cancel=True,
+        can_branch=generated.can_branch,
         metadata=tuple(generated.metadata.items()),
     )
 
@@ -219,6 +221,8 @@ def _interface(generated: Generated, description: Description) -> Iterator[str]:
     yield _forwarded(f"{prefix}_context_watch", "rt.context_watch", "void", ["ptr"] * 3)
     yield _forwarded(f"{prefix}_context_error", "rt.context_error", "ptr")
     yield _forwarded(f"{prefix}_result_free", "free", "void")
+    if generated.can_branch:
+        yield branching_interface(prefix, len(generated.variants))
     if generated.counters:
         yield _forwarded(f"{prefix}_context_counters", "rt.counters", "ptr")
     for number, export in enumerate(description.functions):

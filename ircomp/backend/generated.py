@@ -81,6 +81,8 @@ class Generated:
     state_words: int = 0
     #: Whether a call can depend on earlier ones.
     has_state: bool = False
+    #: Whether the variants have the functions of ``emit/branching.py``.
+    can_branch: bool = False
     metadata: Mapping[str, str] = field(default_factory=dict)
     #: Called whenever a variant has one more definition.
     on_definition: Callable[[Generated], None] | None = None

@@ -105,6 +105,8 @@ typedef struct {prefix}_context {prefix}_context;
 int {prefix}_interface_version(void);
 /* The library's functions, types and errors as JSON. */
 const char *{prefix}_description(void);
+/* The value that the source, such as an ONNX model, has for a key of its metadata, or NULL. */
+const char *{prefix}_metadata(const char *key);
 
 /* `threads` includes the caller; 0 means the cores that it may use. Returns NULL on failure. */
 {prefix}_context *{prefix}_context_create(int threads);
@@ -112,6 +114,13 @@ const char *{prefix}_description(void);
 void {prefix}_context_destroy({prefix}_context *context);
 /* Puts the context's state back to what it was before the first call. */
 void {prefix}_context_reset({prefix}_context *context);
+/* These three return 0, or a positive status and leave the state as it was. */
+/* Gives `context` the state that `source` has. Neither may be in a call. */
+int {prefix}_context_copy({prefix}_context *context, {prefix}_context *source);
+/* Cuts the state that grows back to `length`. */
+int {prefix}_context_truncate({prefix}_context *context, int64_t length);
+/* Keeps these `count` rows of the state's batch, in this order. They may repeat. */
+int {prefix}_context_select({prefix}_context *context, const int64_t *rows, int64_t count);
 /* Makes the context's call fail soon with status 2; between calls it does nothing. Any thread and
  * any signal handler may call it. */
 void {prefix}_context_cancel({prefix}_context *context);

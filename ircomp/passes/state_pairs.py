@@ -7,6 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from ircomp.analysis.signatures import signature_of
+from ircomp.analysis.state_axes import PAIR_PREFIX
 from ircomp.errors import Error
 from ircomp.ir import Function, Module, Size, Symbol, Type, Value, index
 from ircomp.lib import size_term
@@ -15,7 +16,7 @@ from ircomp.ops.builder import Builder, require
 from ircomp.ops.control import Call, GlobalLoad, GlobalStore, If
 from ircomp.ops.rewrite import TensorRewriter
 from ircomp.passes.join import main_function
-from ircomp.passes.state import PAIR_PREFIX, other_sizes
+from ircomp.passes.state import other_sizes
 from ircomp.runtime.signature import Signature
 
 

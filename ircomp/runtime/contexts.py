@@ -7,7 +7,8 @@ import re
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from ctypes import CFUNCTYPE, c_char_p, c_int, c_int64, c_void_p
 from threading import get_ident
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ircomp.errors import Error
+from ircomp.runtime.branching import checked_length, checked_rows
 from ircomp.runtime.description import Description
 
 MAX_THREADS = 1024
@@ -72,6 +74,14 @@ class _Context:
             self._watch = watch
             set_watch(self.address, watch, None)
         self.thread = get_ident()
+
+    def change(self, name: str, *arguments: Any) -> None:
+        """Call one of the interface's functions that change the state."""
+        if self.thread != get_ident():
+            self.move_to_this_thread()
+        function = self.image.bind(name, c_int, c_void_p, *map(type, arguments))
+        if status := function(self.address, *arguments):
+            raise self.failure(status)
 
     def failure(self, status: int) -> BaseException:
         """The description has the error's place, and the library's text adds any sizes."""
@@ -139,6 +149,34 @@ class Contexts:
             with self._turn:
                 self._idle = self._idle or [self._create()]
                 self.image.bind("context_reset", None, c_void_p)(self._idle[0].address)
+
+    @contextmanager
+    def _holding_state(self, verb: str) -> Iterator[_Context]:
+        """The context that has the state. If there is none, any context will do."""
+        if not self.image.description.can_branch:
+            raise Error(f"this library is too old to {verb} its state: compile it again")
+        if not self._turn:
+            unused = Contexts(self.image, 1)
+            yield unused._idle[0]
+            return
+        with self._turn:
+            if not self._idle:
+                raise Error(_LOST)
+            yield self._idle[0]
+
+    def copy_to(self, receiver: Contexts) -> None:
+        """``receiver`` is new, so no one else has it yet."""
+        with self._holding_state("copy") as source:
+            receiver._idle[0].change("context_copy", c_void_p(source.address))
+
+    def truncate(self, length: Any) -> None:
+        with self._holding_state("truncate") as context:
+            context.change("context_truncate", c_int64(checked_length(length)))
+
+    def select(self, rows: Any) -> None:
+        with self._holding_state("select rows of") as context:
+            chosen = checked_rows(rows)
+            context.change("context_select", c_void_p(chosen.ctypes.data), c_int64(len(chosen)))
 
     def cancel(self) -> None:
         if not self.image.description.can_cancel:

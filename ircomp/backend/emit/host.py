@@ -14,6 +14,7 @@ from typing import TypeAlias
 from ircomp.analysis.overwrites import storage
 from ircomp.analysis.signatures import shape_ops, signature_of
 from ircomp.backend.emit import host_state
+from ircomp.backend.emit.branching import emit_branching
 from ircomp.backend.emit.host_launches import Launcher, Room, Setting, allocate, renamed
 from ircomp.backend.emit.host_values import HostValues, Input
 from ircomp.backend.emit.steps import CONTEXT, PARAMETERS, Base, Table, field, record
@@ -38,6 +39,7 @@ from ircomp.ops.entropy import carried_over
 from ircomp.ops.movement import AnyReshape
 from ircomp.ops.scalar import Constant, is_wide_integer
 from ircomp.ops.tensor import Barrier, FromElements, Insert
+from ircomp.plan.branching import Branching
 from ircomp.plan.memory import CALLERS_MEMORY, byte_size, is_appended_in_place, is_in_place
 from ircomp.runtime.description import MAX_INTERFACE_RANK
 from ircomp.targets import Options
@@ -355,7 +357,10 @@ class _Host:
 
 
 def emit_variant(
-    functions: Sequence[LoweredFunction], generated: Generated, options: Options
+    functions: Sequence[LoweredFunction],
+    generated: Generated,
+    options: Options,
+    branching: Branching | None = None,
 ) -> None:
     """Add the code for one target."""
     launcher, launched, initializer = Launcher(Unit(generated, options)), Launched(), ""
@@ -373,3 +378,5 @@ def emit_variant(
             shapes = _Host(lowered, launcher, launched).shapes_function(ops, allocated)
             entry = Entry(signature_of(function), (*allocated,), call, shapes)
             launcher.unit.variant.entries.append(entry)
+    state = functions[0].state if initializer else {}
+    emit_branching(launcher.unit, state, initializer, branching or Branching())

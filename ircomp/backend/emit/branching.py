@@ -1,0 +1,326 @@
+"""``context_copy``, ``context_truncate`` and ``context_select``: loops over a table of the state.
+
+Each checks its arguments and finds its memory before it changes anything, so a failure leaves the
+state as it was. They work on the bytes as they lie, whatever the element type and the layout.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ircomp.backend.emit import host_state
+from ircomp.backend.emit.statements import SLOT
+from ircomp.backend.emit.steps import CONTEXT, PARAMETERS
+from ircomp.backend.emit.unit import Unit
+from ircomp.backend.generated import OUT_OF_MEMORY
+from ircomp.backend.llvm.code import Operand, i64, literal
+from ircomp.ir import TensorType, Type
+from ircomp.loops.nodes import Failure
+from ircomp.plan.branching import Branching, Change, PackedAxis
+from ircomp.runtime.branching import NEGATIVE_LENGTH, NEGATIVE_ROW, NO_ROWS, NO_SUCH_ROW, TOO_LONG
+
+#: ``rt.enter`` passes two pointers on. These functions' own parameters travel as those.
+_FIRST, _SECOND = Operand("ptr", "%arguments"), Operand("ptr", "%results")
+_BROKEN_SOURCE = "cannot copy a context in which a call failed after it had changed the state"
+
+
+class _Row(NamedTuple):
+    """A tensor in the table. The last four are those of a ``PackedAxis``."""
+
+    buffer: int
+    element_bytes: int
+    first_word: int
+    rank: int
+    outer: int = 0
+    inner: int = 0
+    tile: int = 1
+    extent_word: int = 0
+
+
+class _Tensor:
+    """A state's memory around one axis, as ``[before, tiles, between, tile, run]`` bytes."""
+
+    def __init__(self, writer: _Writer, row: Operand, context: Operand) -> None:
+        self.writer, self.row, code = writer, row, writer.code
+        self.words = code.call("ptr", 1, "rt.state", context)
+        self.buffer = writer.buffer(context, self._field("buffer"))
+        self.extents = code.offset(self.words, "i64", self._field("first_word"))
+
+    def _field(self, name: str) -> Operand:
+        code = self.writer.code
+        return code.load("i64", 1, code.offset(self.row, "i64", _Row._fields.index(name)))
+
+    def _after(self, name: str) -> Operand:
+        return self.writer.code.binary("add", self._field(name), 1)
+
+    def _product(self, first: Operand, low: Operand, high: Operand) -> Operand:
+        code = self.writer.code
+        product = code.local("i64")
+        code.store(first, product)
+        with code.loop(low, high) as dim:
+            extent = code.load("i64", 1, code.offset(self.extents, "i64", dim))
+            code.store(code.binary("mul", code.load("i64", 1, product), extent), product)
+        return code.load("i64", 1, product)
+
+    def data(self) -> Operand:
+        return self.writer.code.load("ptr", 1, self.buffer)
+
+    def bytes(self) -> Operand:
+        return self._product(self._field("element_bytes"), i64(0), self._field("rank"))
+
+    def extent(self) -> Operand:
+        code = self.writer.code
+        return code.load("i64", 1, code.offset(self.words, "i64", self._field("extent_word")))
+
+    def shape(self, extent: Operand) -> _Shape:
+        """With that extent along the axis."""
+        code, tile = self.writer.code, self._field("tile")
+        raised = code.binary("add", extent, code.binary("sub", tile, 1))
+        return _Shape(
+            self._product(i64(1), i64(0), self._field("outer")),
+            code.binary("udiv", raised, tile),
+            self._product(i64(1), self._after("outer"), self._field("inner")),
+            tile,
+            self._product(self._field("element_bytes"), self._after("inner"), self._field("rank")),
+        )
+
+    def resize(self, extent: Operand, shape: _Shape) -> None:
+        code = self.writer.code
+        code.store(shape.tiles, code.offset(self.extents, "i64", self._field("outer")))
+        code.store(extent, code.offset(self.words, "i64", self._field("extent_word")))
+
+
+class _Shape(NamedTuple):
+    before: Operand
+    tiles: Operand
+    between: Operand
+    tile: Operand
+    run: Operand
+
+
+class _Writer:
+    """The body of one of the functions."""
+
+    def __init__(self, unit: Unit, state: Mapping[str, Type]) -> None:
+        self.unit, self.state, self.code = unit, state, unit.code()
+        self.first_words, self.word_count = host_state.state_layout(state)
+        self.buffers = {symbol: number for number, symbol in enumerate(state)}
+
+    def row(self, symbol: str) -> _Row:
+        type = self.state[symbol]
+        first_word = self.first_words[symbol]
+        return _Row(self.buffers[symbol], type.element.bytes, first_word, len(type.shape))
+
+    def row_along(self, axis: PackedAxis) -> _Row:
+        row = self.row(axis.symbol)
+        word = self.first_words[axis.extent] if axis.extent else row.first_word + axis.outer
+        return row._replace(outer=axis.outer, inner=axis.inner, tile=axis.tile, extent_word=word)
+
+    @contextmanager
+    def each(self, rows: Sequence[_Row], context: Operand = CONTEXT) -> Iterator[_Tensor]:
+        code = self.code
+        start = self.unit.generated.weights.add_table([word for row in rows for word in row] or [0])
+        table = code.offset(code.call("ptr", 1, "rt.weights"), "i8", start)
+        with code.loop(i64(0), i64(len(rows))) as number:
+            row = code.offset(table, f"[{len(_Row._fields)} x i64]", number)
+            yield _Tensor(self, row, context)
+
+    def buffer(self, context: Operand, number: Operand) -> Operand:
+        buffers = self.code.call("ptr", 1, "rt.buffers", context)
+        return self.code.offset(buffers, f"[{SLOT} x i8]", number)
+
+    def status(self, message: str) -> Operand:
+        return literal("i32", self.unit.status(Failure(message, None)))
+
+    def require_at_most(self, low: Operand, high: Operand, message: str) -> None:
+        code = self.code
+        with code.when(code.binary("icmp sgt", low, high)):
+            form = Operand("ptr", "@rt.not_at_most")
+            code.call("void", 1, "rt.note_sizes", CONTEXT, form, low, high)
+            code.line(f"ret {self.status(message)}\n{code.fresh('never')}:")
+
+    def make_room(self, function: str, buffer: Operand, size: Operand) -> None:
+        has_room = self.code.call("i1", 1, function, buffer, size)
+        self.code.return_if(self.code.binary("xor", has_room, 1), literal("i32", OUT_OF_MEMORY))
+
+    def product(self, first: Operand, *others: Operand) -> Operand:
+        for factor in others:
+            first = self.code.binary("mul", first, factor)
+        return first
+
+    def address(
+        self, data: Operand, shape: _Shape, before: Operand, position: Operand, between: Operand
+    ) -> Operand:
+        code = self.code
+        tile, within = (code.binary(op, position, shape.tile) for op in ("udiv", "urem"))
+        offset = before
+        for extent, at in zip(shape[1:], (tile, between, within, i64(0))):
+            offset = code.binary("add", code.binary("mul", offset, extent), at)
+        return code.offset(data, "i8", offset)
+
+    def copy_bytes(self, to: Operand, source: Operand, size: Operand) -> None:
+        self.code.call("void", 1, "llvm.memmove.p0.p0.i64", to, source, size, literal("i1", 0))
+
+    def clear_padding(self, data: Operand, shape: _Shape, extent: Operand) -> None:
+        """A pack leaves zeros after the last element, and appending in place counts on them."""
+        code = self.code
+        spare = code.binary("sub", self.product(shape.tiles, shape.tile), extent)
+        with (
+            code.when(code.binary("icmp ne", spare, 0)),
+            code.loop(i64(0), shape.before) as before,
+            code.loop(i64(0), shape.between) as between,
+        ):
+            start = self.address(data, shape, before, extent, between)
+            size = self.product(spare, shape.run)
+            zero, is_volatile = literal("i8", 0), literal("i1", 0)
+            code.call("void", 1, "llvm.memset.p0.i64", start, zero, size, is_volatile)
+
+
+def _copy(writer: _Writer) -> None:
+    """It runs in the source's context, while the receiver's is held too."""
+    code, receiver = writer.code, _FIRST
+    words = [code.call("ptr", 1, "rt.state", context) for context in (receiver, CONTEXT)]
+    condition = code.load("i64", 1, words[1])
+    is_broken = code.binary("icmp eq", condition, host_state.BROKEN)
+    code.return_if(is_broken, writer.status(_BROKEN_SOURCE))
+    rows = [writer.row(name) for name, t in writer.state.items() if isinstance(t, TensorType)]
+    with code.when(code.binary("icmp eq", condition, host_state.READY)):
+        with writer.each(rows) as source:
+            buffer = _Tensor(writer, source.row, receiver).buffer
+            writer.make_room("rt.extend", buffer, source.bytes())
+        with writer.each(rows) as source:
+            data = _Tensor(writer, source.row, receiver).data()
+            writer.copy_bytes(data, source.data(), source.bytes())
+    writer.copy_bytes(words[0], words[1], i64(8 * writer.word_count))
+
+
+def _truncate(writer: _Writer, rows: Sequence[_Row]) -> None:
+    code = writer.code
+    length = code.cast("ptrtoint", _FIRST, "i64")
+    code.return_if(code.binary("icmp slt", length, 0), writer.status(NEGATIVE_LENGTH))
+    with writer.each(rows) as tensor:
+        writer.require_at_most(length, tensor.extent(), TOO_LONG)
+    with writer.each(rows) as tensor:
+        data, old, new = tensor.data(), tensor.shape(tensor.extent()), tensor.shape(length)
+        # Encoded state has the axis outermost, so nothing moves.
+        with code.loop(i64(1), new.before) as before:
+            ends = (writer.address(data, shape, before, i64(0), i64(0)) for shape in (new, old))
+            writer.copy_bytes(*ends, size=writer.product(*new[1:]))
+        writer.clear_padding(data, new, length)
+        tensor.resize(length, new)
+
+
+def _select(writer: _Writer, rows: Sequence[_Row]) -> None:
+    code, count = writer.code, writer.code.cast("ptrtoint", _SECOND, "i64")
+    # The first buffer after the state's is working memory, which holds nothing between calls.
+    spare = writer.buffer(CONTEXT, i64(len(writer.state)))
+
+    def chosen(position: Operand) -> Operand:
+        return code.load("i64", 1, code.offset(_FIRST, "i64", position))
+
+    @contextmanager
+    def each_with_rows() -> Iterator[_Tensor]:
+        """One that no call has stored yet has none, and stays so."""
+        with writer.each(rows) as tensor, code.when(code.binary("icmp ne", tensor.extent(), 0)):
+            yield tensor
+
+    code.return_if(code.binary("icmp slt", count, 1), writer.status(NO_ROWS))
+    fewest = code.local("i64")
+    code.store(i64(-1), fewest)
+    with each_with_rows() as tensor:
+        code.store(code.intrinsic("umin", code.load("i64", 1, fewest), tensor.extent()), fewest)
+    last = code.binary("sub", code.intrinsic("smax", code.load("i64", 1, fewest), i64(0)), 1)
+    with code.loop(i64(0), count) as position:
+        code.return_if(code.binary("icmp slt", chosen(position), 0), writer.status(NEGATIVE_ROW))
+        writer.require_at_most(chosen(position), last, NO_SUCH_ROW)
+
+    most = code.local("i64")
+    code.store(i64(0), most)
+    with each_with_rows() as tensor:
+        size = code.intrinsic("umax", writer.product(*tensor.shape(count)), tensor.bytes())
+        writer.make_room("rt.extend", tensor.buffer, size)
+        code.store(code.intrinsic("umax", code.load("i64", 1, most), size), most)
+    writer.make_room("rt.reserve", spare, code.load("i64", 1, most))
+
+    with each_with_rows() as tensor:
+        data, gathered = tensor.data(), code.load("ptr", 1, spare)
+        old, new = tensor.shape(tensor.extent()), tensor.shape(count)
+        is_resized = code.binary("icmp ne", old.tiles, new.tiles)
+        for is_gathering in (True, False):
+            with code.loop(i64(0), new.before) as before, code.loop(i64(0), count) as position:
+                row = chosen(position)
+                moves = code.binary("or", is_resized, code.binary("icmp ne", row, position))
+                with code.when(moves), code.loop(i64(0), new.between) as between:
+                    held = writer.address(gathered, new, before, position, between)
+                    if is_gathering:
+                        source = writer.address(data, old, before, row, between)
+                        writer.copy_bytes(held, source, new.run)
+                    else:
+                        place = writer.address(data, new, before, position, between)
+                        writer.copy_bytes(place, held, new.run)
+        writer.clear_padding(data, new, count)
+        tensor.resize(count, new)
+
+
+def _define(unit: Unit, name: str, body: str) -> None:
+    head = f"define internal i32 @{name}.{unit.number}({PARAMETERS}) noinline optnone"
+    unit.variant.definitions.append(f"{head} #{unit.number} {{\n{body}\n}}\n")
+
+
+def _changing(writer: _Writer, change: Change, initializer: str, is_truncate: bool) -> str:
+    if change.refusal:
+        return f"ret {writer.status(change.refusal)}"
+    host_state.enter(writer.unit, writer.code, initializer)
+    (_truncate if is_truncate else _select)(writer, list(map(writer.row_along, change.axes)))
+    host_state.leave(writer.code)
+    return f"{writer.code.text()}\nret i32 0"
+
+
+def emit_branching(
+    unit: Unit, state: Mapping[str, Type], initializer: str, plan: Branching
+) -> None:
+    """Add the functions of one variant. ``state`` is the globals as they are stored."""
+    unit.generated.can_branch = True
+    copier = _Writer(unit, state)
+    if state:
+        _copy(copier)
+    _define(unit, "copy", f"{copier.code.text()}\nret i32 0")
+    _define(unit, "truncate", _changing(_Writer(unit, state), plan.truncate, initializer, True))
+    _define(unit, "select", _changing(_Writer(unit, state), plan.select, initializer, False))
+
+
+def branching_interface(prefix: str, variants: int) -> str:
+    """The functions of the C interface. Each enters the context as a call does."""
+    tables = "\n".join(
+        f"@variants.{name} = private constant [{variants} x ptr] "
+        f"[{', '.join(f'ptr @{name}.{number}' for number in range(variants))}]"
+        for name in ("copy", "truncate", "select")
+    )
+    same_for_all = ", ".join(["ptr @enter.source"] * variants)
+    return f"""{tables}
+@variants.enter.source = private constant [{variants} x ptr] [{same_for_all}]
+define private i32 @enter.source(ptr %receiver, ptr %source, ptr %unused) nounwind uwtable {{
+  %same = icmp eq ptr %receiver, %source
+  br i1 %same, label %done, label %enter
+enter:
+  %status = call i32 @rt.enter(ptr %source, ptr %receiver, ptr null, ptr @variants.copy)
+  ret i32 %status
+done:
+  ret i32 0
+}}
+define i32 @{prefix}_context_copy(ptr %receiver, ptr %source) nounwind uwtable {{
+  %status = call i32 @rt.enter(ptr %receiver, ptr %source, ptr null, ptr @variants.enter.source)
+  ret i32 %status
+}}
+define i32 @{prefix}_context_truncate(ptr %context, i64 %length) nounwind uwtable {{
+  %passed = inttoptr i64 %length to ptr
+  %status = call i32 @rt.enter(ptr %context, ptr %passed, ptr null, ptr @variants.truncate)
+  ret i32 %status
+}}
+define i32 @{prefix}_context_select(ptr %context, ptr %rows, i64 %count) nounwind uwtable {{
+  %passed = inttoptr i64 %count to ptr
+  %status = call i32 @rt.enter(ptr %context, ptr %rows, ptr %passed, ptr @variants.select)
+  ret i32 %status
+}}"""
