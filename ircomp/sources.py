@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, ValuesView
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ircomp import frontends
 from ircomp.analysis.signatures import signature_of
 from ircomp.errors import Error
+from ircomp.frontends.checkpoint import CACHES
 from ircomp.frontends.models import UnknownDim
 from ircomp.ir import Module
 from ircomp.ir.core import INITIALIZER
@@ -46,6 +48,13 @@ def _read_one(source: object, dims: Dims) -> Module:
         for data in _constants(source):
             data.facts.clear()
     return frontends.read(source, dims)
+
+
+def _with_caches(read: Read, source: object, dims: Dims) -> Module:
+    """A checkpoint's keys and values are state without being asked."""
+    module = read(source, dims)
+    is_checkpoint = bool(paths_in(source)) and frontends.format_of(source) == "checkpoint"
+    return with_state(module, CACHES) if is_checkpoint else module
 
 
 def _with_own_dims(source: object, dims: Dims, read: Read) -> tuple[Module, Iterable[str]]:
@@ -95,6 +104,7 @@ def read_source(
 ) -> Module:
     """``source`` may map the names of functions to sources. Large weights stay in their files."""
     check_patterns(state or {})
+    read = partial(_with_caches, read)
     if isinstance(source, Mapping):
         return _read_several(source, dims or {}, state or {}, seed, read)
     return with_seed(with_state(read(source, dims or {}), state), seed)
@@ -132,7 +142,13 @@ def paths_in(given: object) -> list[str]:
 
 
 def _weight_files(model: str) -> Sequence[Path]:
-    if model == "-" or not Path(model).is_file() or frontends.format_of(model) != "onnx":
+    if model == "-" or not Path(model).exists():
+        return []
+    if (format := frontends.format_of(model)) == "checkpoint":
+        from ircomp.frontends.checkpoint.location import files_of
+
+        return files_of(Path(model))
+    if format != "onnx" or not Path(model).is_file():
         return []
     from ircomp.frontends.onnx.files import external_files
 

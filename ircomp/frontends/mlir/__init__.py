@@ -7,6 +7,7 @@ import os
 from typing import IO
 
 from ircomp.errors import Error, Location
+from ircomp.frontends import pickling  # noqa: F401
 from ircomp.frontends.mlir import (  # noqa: F401  (each registers its readers)
     read_attention,
     read_contractions,

@@ -1,0 +1,57 @@
+"""``hf:OWNER/NAME[@REVISION][/FILE.gguf]``: a checkpoint of the Hugging Face hub, in its cache."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import re
+from pathlib import Path
+
+from ircomp.errors import Error
+from ircomp.frontends import is_on_hub
+from ircomp.frontends.checkpoint.families import folder_architecture
+from ircomp.frontends.checkpoint.gguf_header import shard_names
+from ircomp.frontends.checkpoint.location import SMALL_FILES, weight_files
+
+_NAME = re.compile(r"hf:([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.+\.gguf))?", re.ASCII)
+
+
+def _parts(source: str) -> tuple[str, str, str | None]:
+    if not (found := _NAME.fullmatch(source)) or ".." in source:
+        raise Error(f"{source} must be hf:OWNER/NAME, perhaps with @REVISION and /FILE.gguf")
+    return found[1], found[2] or "main", found[3]
+
+
+def _download(source: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    repository, revision, file = _parts(source)
+
+    def fetch(*names: str) -> Path:
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(names)))
+
+    if file:
+        if not (path := fetch(*shard_names(file)) / file).exists():
+            raise Error(f"{repository} has no file {file}")
+        return path
+    folder = fetch(*SMALL_FILES)
+    if not (folder / "config.json").exists():
+        raise Error(f"{repository} has no config.json: name a file, as in {source}/model.gguf")
+    folder_architecture(folder)  # What would be refused is not worth its download.
+    missing = [path.name for path in weight_files(folder) if not path.exists()]
+    return fetch(*missing) if missing else folder
+
+
+def local_path(source: str | os.PathLike[str]) -> Path:
+    """The folder or the GGUF file, which is downloaded if need be."""
+    if not is_on_hub(source):
+        return Path(source)
+    if not importlib.util.find_spec("huggingface_hub"):
+        raise Error(f"reading {source} needs huggingface_hub: pip install 'ircomp[chat]'")
+    try:
+        return _download(os.fspath(source))
+    except Error:
+        raise
+    except Exception as error:  # The client and its transport have many kinds.
+        reason = " ".join(str(error).split())[:400]
+        raise Error(f"cannot download {source}: {reason}") from None
