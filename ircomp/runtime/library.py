@@ -9,6 +9,10 @@ import os
 import platform
 import struct
 import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 from ircomp.errors import Error
 from ircomp.runtime.caller import Function
@@ -38,6 +42,17 @@ class Compiled(Program):
 
     def reset(self) -> None:
         self._contexts.reset()
+
+    def copy(self) -> Compiled:
+        branch = self.context()
+        self._contexts.copy_to(branch._contexts)
+        return branch
+
+    def truncate(self, length: int) -> None:
+        self._contexts.truncate(length)
+
+    def select(self, rows: Sequence[int] | NDArray[Any]) -> None:
+        self._contexts.select(rows)
 
     def cancel(self) -> None:
         self._contexts.cancel()
