@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from handwritten import handwritten
 
+import ircomp
 from ircomp import Error
 from ircomp.backend.library import jit
 from ircomp.runtime import foreign
