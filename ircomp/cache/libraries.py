@@ -87,8 +87,8 @@ def _stamp(path: str | os.PathLike[str]) -> tuple[int, ...] | None:
 class Inputs:
     """The files of a source, as they are now. Nothing is kept that was made after one changed."""
 
-    def __init__(self, files: Sequence[Input] = ()) -> None:
-        self._folder = cache_folder()
+    def __init__(self, files: Sequence[Input] = (), is_cached: bool = True) -> None:
+        self._folder = cache_folder() if is_cached else None
         self._digests: list[str] = []
         self._stamps: dict[str, tuple[int, ...] | None] = {}
         self.add(files)

@@ -136,11 +136,15 @@ def _stored_tensors(message: Message) -> Iterator[TensorProto]:
                 yield from _stored_tensors(inner)
 
 
+def external_locations(model: ModelProto) -> list[PurePosixPath]:
+    tensors = _stored_tensors(model)
+    return sorted({_location(x) for x in tensors if x.data_location == TensorProto.EXTERNAL})
+
+
 def external_files(model_path: str | os.PathLike[str]) -> list[Path]:
     """The files that a model names as its external data. Links are not resolved."""
-    tensors = _stored_tensors(ModelFiles(model_path).model())
-    locations = {_location(x) for x in tensors if x.data_location == TensorProto.EXTERNAL}
-    return [Path(model_path).parent / location for location in sorted(locations)]
+    locations = external_locations(ModelFiles(model_path).model())
+    return [Path(model_path).parent / location for location in locations]
 
 
 def _external_path(location: PurePosixPath, model_path: Path) -> Path:

@@ -1,0 +1,131 @@
+"""A session's model: what it tells of itself, and its programs, through the cache."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ircomp.cache.libraries import Inputs
+from ircomp.errors import Error
+from ircomp.onnxruntime import status
+from ircomp.onnxruntime.edits import Edits
+from ircomp.runtime.library import Compiled
+from ircomp.stamps import stamp_of
+
+
+class NodeArg:
+    def __init__(self, name: str, type: str, shape: list[int | str | None] | None) -> None:
+        self.name, self.type = name, type
+        #: None if the rank is unknown, which ``shape`` does not tell from a scalar's.
+        self.extents = shape
+
+    @property
+    def shape(self) -> list[int | str | None]:
+        return list(self.extents or ())
+
+    def __repr__(self) -> str:
+        return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
+
+
+class ModelMetadata(NamedTuple):
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+def _stamp(path: str) -> tuple[int, ...] | None:
+    with suppress(OSError):
+        return stamp_of(os.stat(path))
+    return None
+
+
+class Model:
+    """``options`` are those of ``ircomp.compile``, and ``edits`` hold for all of its programs."""
+
+    def __init__(
+        self,
+        source: str | bytes,
+        edits: Edits,
+        threads: int | None,
+        options: Mapping[str, Any],
+        is_cached: bool = True,
+    ) -> None:
+        self.edits, self._threads, self._options = edits, threads, options
+        self._source = source if isinstance(source, bytes) else self._opened(source)
+        self._inputs = Inputs([self._source], is_cached)
+        interface = self._inputs.remembered(["interface", edits.key()], self._read_interface)
+        self.inputs, self.overridable, self.outputs = (
+            [NodeArg(*port) for port in interface[side]]
+            for side in ("inputs", "overridable", "outputs")
+        )
+        self.metadata = ModelMetadata(**interface["metadata"])
+        self.external: list[str] = interface["external"]
+        if isinstance(self._source, str):
+            paths = [os.path.join(os.path.dirname(self._source), x) for x in self.external]
+            self._stamps |= {path: _stamp(path) for path in paths}
+            self._inputs.add(paths)
+
+    def _opened(self, path: str) -> str:
+        """The file stays open, since a later call may need code that is not compiled yet."""
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError as error:
+            raise status.NoSuchFile(f"cannot read {path}: {error.strerror}") from None
+        weakref.finalize(self, os.close, self._descriptor)
+        self._status = os.fstat(self._descriptor)
+        path = os.path.join(os.getcwd(), path) if not os.path.isabs(path) else path
+        self._stamps: dict[str, tuple[int, ...] | None] = {path: stamp_of(self._status)}
+        return path
+
+    def source(self) -> str | bytes:
+        """The model as it was when the session was made."""
+        if isinstance(self._source, bytes):
+            return self._source
+        if all(_stamp(path) == stamp for path, stamp in self._stamps.items()):
+            return self._source
+        then, now = self._status, os.fstat(self._descriptor)
+        if self.external or (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            raise status.Fail(f"this needs new code, but {self._source} or its data has changed")
+        return os.pread(self._descriptor, now.st_size, 0)
+
+    def _read_interface(self) -> dict[str, Any]:
+        from ircomp.onnxruntime.protos import interface_of
+
+        return interface_of(self._source, self.edits)
+
+    def _compiled(self, edits: Edits) -> Compiled:
+        def read() -> Any:
+            from ircomp.onnxruntime.protos import module_of
+
+            return module_of(self.source(), edits)
+
+        return self._inputs.compiled(read, self._threads, edits.key(), **self._options)
+
+    def program(self, edits: Edits) -> Compiled | str:
+        """Or else why one of the nodes is refused, which may not hold if more is known of the
+        inputs. The cache keeps that too, so that no later start has to find it out again."""
+        made = []
+
+        def refusal() -> str:
+            try:
+                made.append(self._compiled(edits))
+            except Error as error:
+                if error.location is None or not error.location.node:
+                    raise
+                return str(error)
+            return ""
+
+        try:
+            question = ["refusal", edits.key(), self._options]
+            return (
+                self._inputs.remembered(question, refusal) or (made or [self._compiled(edits)])[0]
+            )
+        except Error as error:
+            raise status.Fail(str(error)) from None
