@@ -41,6 +41,7 @@ def signature_of(function: Function) -> Signature:
         function.name,
         ports(body.args, function.argument_labels, (arg.name for arg in body.args)),
         ports(body.results, function.result_labels, (f"result{n}" for n in itertools.count())),
+        function.edge,
     )
 
 

@@ -290,6 +290,8 @@ class Function:
     #: One for each argument and result, or none at all.
     argument_labels: tuple[Label, ...] = ()
     result_labels: tuple[Label, ...] = ()
+    #: How callers turn strings and maps into its tensors and back: see ``runtime/edge.py``.
+    edge: str = ""
 
 
 @record(eq=False)

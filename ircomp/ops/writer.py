@@ -340,6 +340,8 @@ class Writer:
         arrow = f" -> {self.result_types(body.results)}" if body.results else ""
         if function.result_labels:
             arrow = f" -> ({', '.join(self._labelled(body.results, function.result_labels))})"
+        if function.edge:
+            arrow += f" attributes {{ircomp.edge = {self.string(function.edge)}}}"
         visibility = "" if function.public else "private "
         return f"func.func {visibility}{head}{arrow} {self.region(body, 'return')}\n"
 

@@ -114,7 +114,7 @@ def _export(fields: dict[str, Any]) -> Export:
         for side in ("arguments", "results")
     )
     return Export(
-        Signature(signature["name"], arguments, results),
+        Signature(signature["name"], arguments, results, signature.get("edge", "")),
         tuple(fields["allocated"]),
         fields["call"],
         fields["shapes"],

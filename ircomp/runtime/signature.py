@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ircomp.dtypes import named_dtype, rounded
 from ircomp.errors import Error
+from ircomp.runtime.edge import Edge, Translator
 from ircomp.runtime.foreign import as_array
 
 #: Element types whose arrays differ from their memory form, with the NumPy types of those arrays.
@@ -54,6 +55,10 @@ class Signature:
     name: str
     arguments: tuple[Port, ...]
     results: tuple[Port, ...]
+    #: The JSON of its ``Edge``, if callers have strings or maps for some of these tensors.
+    edge: str = ""
+
+    __setstate__ = restore_fields
 
     def __str__(self) -> str:
         listed = ", ".join(f"%{port.name}: {port}" for port in self.arguments)
@@ -117,9 +122,11 @@ def _in_memory(port: Port, given: Any) -> NDArray[Any]:
     raise ValueError(type(given).__name__ if array.dtype.kind in "OUS" else str(array.dtype))
 
 
-def in_order(signature: Signature, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
-    """Positional and keyword arguments as one list."""
-    names = [port.name for port in signature.arguments]
+def in_order(
+    signature: Signature, given: Sequence[Any], named: Mapping[str, Any], names: Sequence[str] = ()
+) -> list[Any]:
+    """Positional and keyword arguments as one list. ``names`` replace those of the signature."""
+    names = names or [port.name for port in signature.arguments]
     wanted, listed = names[len(given) :], ", ".join(map(repr, names)) or "none"
     for name in named:
         if name not in wanted:
@@ -182,6 +189,32 @@ def returned(signature: Signature, arrays: Sequence[NDArray[Any]]) -> Any:
     return results[0] if len(results) == 1 else results or None
 
 
+class Translated:
+    """A function as it is called with strings and maps. ``numeric`` is the one without them."""
+
+    def __init__(self, signature: Signature, numeric: Callable[..., Any]) -> None:
+        self.signature, self.numeric = signature, numeric
+        self._names = [port.name for port in signature.results]
+        dtypes = {port.name: port.dtype for port in signature.arguments}
+        self.translator = Translator(Edge.from_json(signature.edge), dtypes, self._names)
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        translator, given = self.translator, list(positional)
+        others: Sequence[str] = ()
+        if named or len(given) < len(translator.inputs):
+            given = in_order(self.signature, given, named, translator.inputs)
+        if translator.changes_inputs:
+            if len(given) != (count := len(translator.inputs)):
+                raise Error(f"@{self.signature.name} takes {count} arguments, not {len(given)}")
+            given, others = translator.arguments(given)
+        found = self.numeric(*given)
+        if len(self._names) == 1:
+            return translator.results([found], others)[0]
+        results = Results(translator.results(found or (), others))
+        results.names = self._names
+        return results
+
+
 class Program(Mapping[str, Callable[..., Any]]):
     """Public functions by name: ``program["main"](x)``."""
 
@@ -192,7 +225,12 @@ class Program(Mapping[str, Callable[..., Any]]):
         self, signatures: Sequence[Signature], functions: Sequence[Callable[..., Any]]
     ) -> None:
         self.signatures = {signature.name: signature for signature in signatures}
-        self._functions = dict(zip(self.signatures, functions))
+        #: The functions as their signatures describe them, without strings and maps.
+        self.numeric = dict(zip(self.signatures, functions))
+        self._functions = {
+            signature.name: Translated(signature, function) if signature.edge else function
+            for signature, function in zip(signatures, functions)
+        }
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
         if name not in self._functions:

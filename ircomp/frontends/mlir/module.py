@@ -223,7 +223,8 @@ class ModuleReader:
                 arg.name = written.name
         require(len(result_labels) in (0, len(declared)), "expected a name for each result")
         block = r.b.block_of(args, body)
-        return Function(name, block, public, location, False, argument_labels, result_labels)
+        edge = r.field(attributes, "ircomp.edge", str, "")
+        return Function(name, block, public, location, False, argument_labels, result_labels, edge)
 
     def _viewed(self, outer: Reader, function: Item) -> dict[str, Type]:
         """The tensor type of each buffer view, from where it is imported or passed on."""

@@ -11,15 +11,18 @@ from ircomp.frontends.onnx import (  # noqa: F401  (each registers its readers)
     read_attention,
     read_control,
     read_elementwise,
+    read_features,
     read_grids,
     read_images,
     read_indexing,
     read_layers,
+    read_linear_models,
     read_quantized,
     read_reductions,
     read_runtime_attention,
     read_shapes,
     read_signals,
+    read_trees,
     read_windows,
 )
 from ircomp.frontends.onnx.files import ModelFiles, parsed

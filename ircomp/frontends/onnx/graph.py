@@ -9,13 +9,23 @@ from dataclasses import field, replace
 from functools import cache, partial
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    TypeProto,
+    helper,
+)
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError
 
 from ircomp.errors import Error, Location, Unsupported
 from ircomp.frontends.onnx.files import ModelFiles, as_text, read_tensor, type_code
 from ircomp.frontends.onnx.readers import READERS, Item, Node, Reader, Subgraph
+from ircomp.frontends.onnx.strings import Vocabulary, check_takes, with_strings
 from ircomp.frontends.onnx.survey import (
     MAX_NODES,
     Opsets,
@@ -25,6 +35,7 @@ from ircomp.frontends.onnx.survey import (
     in_order,
     last_nodes,
     local_functions,
+    opset_for,
     opsets_of,
     parameters_of,
     schema_of,
@@ -70,17 +81,23 @@ class GraphReader:
     def __init__(self, model: ModelProto, file: str, files: ModelFiles | None) -> None:
         self.b, self.file, self.files = FoldingBuilder(), file, files
         self.functions, self.numbers = local_functions(model), itertools.count(1)
+        self.vocabulary = Vocabulary()
 
     def graph(self, graph: GraphProto, outer: Scope, *inputs: Item) -> list[Item]:
         scope, declared = replace(outer, values=outer.values.new_child()), real_inputs(graph)
         require(len(inputs) == len(declared), f"expected a graph with {len(inputs)} inputs")
         scope.values.update(zip((value.name for value in declared), inputs))
         for tensor in graph.initializer:
-            scope.define(tensor.name, read_tensor(self.b, tensor, self.files))
+            scope.define(tensor.name, self._tensor(tensor))
         for sparse in graph.sparse_initializer:
             scope.define(sparse.values.name, read_tensor(self.b, sparse, self.files))
         self._nodes(graph.node, scope)
         return [scope[value.name] for value in graph.output]
+
+    def _tensor(self, tensor: Any) -> Tensor:
+        if isinstance(tensor, TensorProto) and tensor.data_type == TensorProto.STRING:
+            return self.vocabulary.constant(self.b, map(as_text, tensor.string_data), tensor.dims)
+        return read_tensor(self.b, tensor, self.files)
 
     def _nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
         outer, nodes = self.b.location, in_order(nodes)
@@ -118,8 +135,9 @@ class GraphReader:
     def _node(self, node: NodeProto, inputs: Sequence[Item], scope: Scope) -> Sequence[Item]:
         if function := self.functions.get((node.domain, node.op_type, node.overload)):
             return self._call(function, function.attribute_proto, node, inputs, scope)
-        name, opset = full_name(node), scope.opsets.get("", 0)
+        name, opset = full_name(node), opset_for(node, scope.opsets)
         reader, schema = READERS.get(name), schema_of(name, opset)
+        check_takes(name, inputs)
         if schema:
             check_against_schema(node, inputs, schema)
         elif reader:
@@ -129,7 +147,8 @@ class GraphReader:
         if reader and not unread:
             found = self._by_reader(reader, defaults, node, inputs, scope)
             if found is not NotImplemented:
-                return self._worked_out(found if isinstance(found, tuple) else (found,), inputs)
+                results = self._worked_out(found if isinstance(found, tuple) else (found,), inputs)
+                return with_strings(name, inputs, results)
         if not has_body(schema):
             raise Unsupported(f"{name} is not supported: there is no reader for {unread}")
         for attribute in node.attribute:
@@ -175,7 +194,8 @@ class GraphReader:
         }
         if "node" in parameters:
             outputs = [bool(name) for name in node.output]
-            named["node"] = Node(self.b, scope.opsets.get("", 0), outputs, scope.is_near_end)
+            opset = scope.opsets.get("", 0)
+            named["node"] = Node(self.b, opset, outputs, scope.is_near_end, self.vocabulary)
         while given and given[-1] is None:
             given.pop()
         check_call(reader, given, named)
@@ -189,7 +209,7 @@ class GraphReader:
             case AttributeProto.STRINGS:
                 return list(map(as_text, value))
             case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
-                return read_tensor(self.b, value, self.files)
+                return self._tensor(value)
             case AttributeProto.GRAPH:
                 return Subgraph(partial(self.graph, value, scope), _input_ranks(value))
         return value
@@ -198,7 +218,7 @@ class GraphReader:
         """Arithmetic on short lists of constants and sizes is done now, element by element."""
         if not inputs or not _are_listed(inputs):
             return results
-        return [listed(x) if isinstance(x, Tensor) else x for x in results]
+        return [listed(x) if type(x) is Tensor else x for x in results]
 
 
 def real_inputs(graph: GraphProto) -> list[Any]:
@@ -231,7 +251,7 @@ def _list_key(node: NodeProto, inputs: Sequence[Item]) -> Hashable:
         return None
     attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
     outputs = tuple(map(bool, node.output))
-    lists = tuple((x.value, x.unsigned) if isinstance(x, Tensor) else None for x in inputs)
+    lists = tuple((type(x), x.value, x.unsigned) if isinstance(x, Tensor) else None for x in inputs)
     return node.domain, node.op_type, node.overload, attributes, outputs, lists
 
 

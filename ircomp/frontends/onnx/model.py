@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from ircomp.errors import Error, Location, Unsupported
 from ircomp.frontends.models import fix_dims, module_of
+from ircomp.frontends.onnx.edges import holds_strings, split_edge
 from ircomp.frontends.onnx.files import ModelFiles, as_text, element_type
 from ircomp.frontends.onnx.graph import GraphReader, Scope, real_inputs
+from ircomp.frontends.onnx.strings import Maps, Strings
 from ircomp.frontends.onnx.survey import opsets_of, survey
 from ircomp.ir import DYNAMIC, Block, Function, Label, Module, TensorType, Value
 from ircomp.ir.core import labelled_arguments
@@ -19,6 +21,7 @@ from ircomp.ops.builder import check_limits, require
 from ircomp.ops.control import Assert
 from ircomp.ops.rewrite import without_dead_ops
 from ircomp.ops.scalar import constant_of
+from ircomp.runtime.edge import Edge
 
 #: What exporters write for a dim that has no name.
 _NAMELESS = ("", "?", "None", "-1")
@@ -44,7 +47,8 @@ def _arguments(
 ) -> tuple[list[Value], list[Label]]:
     shapes, types, labels = fix_dims(list(map(_dims, inputs)), fixed), [], []
     for value, shape in zip(inputs, shapes):
-        element, unsigned = element_type(value.type.tensor_type.elem_type)
+        code = TensorProto.INT64 if holds_strings(value) else value.type.tensor_type.elem_type
+        element, unsigned = element_type(code)
         types.append(
             TensorType(tuple(n if isinstance(n, int) else DYNAMIC for n in shape), element)
         )
@@ -62,23 +66,31 @@ def _refuse_certain_failure(block: Block) -> None:
             raise Error(op.kind.message, op.location)
 
 
-def _main(model: ModelProto, reader: GraphReader, dims: Mapping[str, int]) -> Function:
+def _main(model: ModelProto, edge: Edge, reader: GraphReader, dims: Mapping[str, int]) -> Function:
     graph, b = model.graph, reader.b
     args, labels = _arguments(real_inputs(graph), dims)
     result_labels = []
+    edge.string_arguments = [as_text(x.name) for x in real_inputs(graph) if holds_strings(x)]
 
     def body(*args: Value) -> Iterator[Value]:
-        inputs = [Tensor(b, arg, label.unsigned) for arg, label in zip(args, labels)]
+        inputs = [
+            (Strings if label.name in edge.string_arguments else Tensor)(b, arg, label.unsigned)
+            for arg, label in zip(args, labels)
+        ]
         for output, x in zip(graph.output, reader.graph(graph, Scope(opsets_of(model)), *inputs)):
             name = as_text(output.name)
             if not isinstance(x, Tensor):
                 raise Unsupported(f"output {name!r} must be a tensor")
+            edge.string_results += [name] if isinstance(x, Strings) else []
+            edge.map_results |= {name: list(x.keys)} if isinstance(x, Maps) else {}
             result_labels.append(Label(name, x.unsigned))
             yield x.value
 
     block = without_dead_ops(b.block_of(args, lambda *args: list(body(*args))))
     _refuse_certain_failure(block)
-    return Function("main", block, True, b.location, False, tuple(labels), tuple(result_labels))
+    edge.strings = list(reader.vocabulary.numbers)
+    labelled = tuple(labels), tuple(result_labels)
+    return Function("main", block, True, b.location, False, *labelled, edge.to_json())
 
 
 def metadata_of(model: ModelProto) -> dict[str, str]:
@@ -94,7 +106,8 @@ def read_model(
     try:
         is_whole = model.graph.output and model.opset_import
         require(is_whole, "it has no outputs or no opset: it is truncated, or not an ONNX model")
+        model, edge = split_edge(model)
         survey(model)
-        return replace(module_of(_main(model, reader, dims)), metadata=metadata_of(model))
+        return replace(module_of(_main(model, edge, reader, dims)), metadata=metadata_of(model))
     except Error as error:
         raise error.at(Location(file, 0, 0)) from error.__cause__

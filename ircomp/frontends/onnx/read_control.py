@@ -34,6 +34,7 @@ from ircomp.ops.scalar import constant_of
 
 def _tensors(items: Sequence[Item]) -> list[Tensor]:
     found = [x for x in items if isinstance(x, Tensor)]
+    require(all(type(x) is Tensor for x in found), "branches and loops cannot give strings or maps")
     require(len(found) == len(items), "a sequence or an optional must not depend on the run")
     return found
 

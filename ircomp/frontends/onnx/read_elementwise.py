@@ -10,16 +10,19 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from ircomp import lib
 from ircomp.analysis.bodies import accumulator_type
 from ircomp.dtypes import float_info, named_dtype, rounded
 from ircomp.frontends.onnx.files import element_type
 from ircomp.frontends.onnx.readers import READERS, Reader, choice, microsoft, reads, scalar
+from ircomp.frontends.onnx.strings import Strings
 from ircomp.ir import F32, I1, I8, I32, SCALAR_TYPES, ScalarType
 from ircomp.lib import activations
 from ircomp.lib.formula import Term
 from ircomp.lib.tensor import Formula, Tensor
+from ircomp.ops.builder import require
 
 _MATH = {
     name: name.lower()
@@ -165,6 +168,9 @@ def _converted(
 
 @reads("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    if isinstance(x, Strings):
+        require(to == TensorProto.STRING, "strings cannot be cast to numbers")
+        return x
     return _converted(x, *element_type(to), saturate, round_mode)
 
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard, TypeVar
 
+from ircomp.frontends.onnx.strings import Vocabulary
 from ircomp.ir import I64, Size
 from ircomp.lib import apply, scalars_of, size_of, size_term, take
 from ircomp.lib.formula import Term
@@ -40,6 +41,7 @@ class Node:
     outputs: Sequence[bool]
     #: Whether only a few nodes depend on this one.
     is_near_end: bool
+    vocabulary: Vocabulary
 
     def wants(self, output: int) -> bool:
         return any(self.outputs[output : output + 1])

@@ -24,6 +24,11 @@ MAX_GRAPH_NESTING = 16
 MAX_NODES = 200_000
 #: A node is near the end of its graph if no more than this many depend on it.
 _FEW_NODES = 16
+#: The file does not say how large its blocks of channels are, so its weights have no one meaning.
+_FOR_ONE_CPU = (
+    "com.microsoft.nchwc, which ONNX Runtime writes for one CPU alone "
+    "(use the original model, or save it at ORT_ENABLE_EXTENDED)"
+)
 
 Opsets: TypeAlias = Mapping[str, int]
 
@@ -52,8 +57,14 @@ def local_functions(model: ModelProto) -> dict[tuple[str, str, str], FunctionPro
 
 @cache
 def schema_of(name: str, opset: int) -> Any:
-    """None outside the default domain."""
-    return onnx.defs.get_schema(name, opset) if onnx.defs.has(name, opset) else None
+    """None outside the standard's domains. ``opset`` is the version of the op's own domain."""
+    domain, _, op = name.rpartition(".")
+    is_standard = domain in ("", "ai.onnx.ml") and onnx.defs.has(op, opset, domain)
+    return onnx.defs.get_schema(op, opset, domain) if is_standard else None
+
+
+def opset_for(node: NodeProto, opsets: Opsets) -> int:
+    return opsets.get(_domain(node.domain), 0)
 
 
 @cache
@@ -69,12 +80,12 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
-def _used_names(node: NodeProto) -> Iterator[str]:
+def used_names(node: NodeProto) -> Iterator[str]:
     yield from node.input
     for graph in subgraphs(node):
         local = {*(value.name for value in (*graph.input, *graph.initializer))}
         local.update(name for inner in graph.node for name in inner.output)
-        used = (name for inner in graph.node for name in _used_names(inner))
+        used = (name for inner in graph.node for name in used_names(inner))
         yield from {*used, *(value.name for value in graph.output)} - local
 
 
@@ -84,7 +95,7 @@ def in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
     for number, node in enumerate(nodes):
         for name in filter(None, node.output):
             require(makers.setdefault(name, number) == number, f"two nodes give {as_text(name)!r}")
-    needs = [{makers[name] for name in _used_names(node) if name in makers} for node in nodes]
+    needs = [{makers[name] for name in used_names(node) if name in makers} for node in nodes]
     if all(max(needed, default=-1) < number for number, needed in enumerate(needs)):
         return nodes
     try:
@@ -102,7 +113,7 @@ def last_nodes(nodes: Sequence[NodeProto]) -> set[int]:
         if len(later) <= _FEW_NODES:
             found.add(place)
         shown = {place, *itertools.islice(later, _FEW_NODES)}  # Enough to tell that there are many.
-        for name in _used_names(nodes[place]):
+        for name in used_names(nodes[place]):
             users.setdefault(name, set()).update(shown)
     return found
 
@@ -139,13 +150,17 @@ def _is_default(attribute: AttributeProto, op: str, schema: Any) -> bool:
 
 
 def _refusal(node: NodeProto, opsets: Opsets) -> str:
-    name, opset = full_name(node), opsets.get("", 0)
+    name, opset = full_name(node), opset_for(node, opsets)
     schema, reader = schema_of(name, opset), READERS.get(name)
-    oldest = schema_of(name, OLDEST_OPSET)
+    oldest = None if _domain(node.domain) else schema_of(name, OLDEST_OPSET)
     if oldest and oldest.since_version > opset:
         return f"{name} of opset {opset} (the oldest that is supported is {OLDEST_OPSET})"
     if has_body(schema):
         return ""
+    if node.domain == "com.microsoft.nchwc":
+        return _FOR_ONE_CPU
+    if node.domain == "ai.onnx.ml" and not schema:
+        return f"{name} of opset {opset}"
     unread = unread_part(node, reader, schema) if reader else ""
     return f"{name} with {unread}" if unread else "" if reader else name
 

@@ -88,14 +88,14 @@ def test_all_unsupported_ops_are_listed_before_any_weight_is_read():
         node("MaxRoiPool", "x", "a", name="pool"),
         node("my.Own", "a", "b"),
         node("my.Own", "b", "d"),
-        choice(node("TfIdfVectorizer", "d", "e"), node("Relu", "d", "f")),
+        choice(node("TextVectorizer", "d", "e"), node("Relu", "d", "f")),
     ]
     model = model_of(nodes, {"x": X, "c": np.array(True)}, ["y"], CONSTANTS)
     model.graph.initializer[0].raw_data = b"?"
     assert refusal(model).splitlines() == [
         "<model>: error: these ops are not supported:",
         "  MaxRoiPool: 1 of them, first MaxRoiPool 'pool'",
-        "  TfIdfVectorizer: 1 of them, first TfIdfVectorizer 'e'",
+        "  TextVectorizer: 1 of them, first TextVectorizer 'e'",
         "  my.Own: 2 of them, first Own 'b'",
     ]
 
