@@ -10,6 +10,7 @@ import onnx
 from onnx import GraphProto, ModelProto, TensorShapeProto, TypeProto, ValueInfoProto
 
 from ircomp.errors import Error, Location, Unsupported
+from ircomp.frontends.onnx.edges import split_edge
 from ircomp.frontends.onnx.files import ModelFiles, as_text, external_locations, parsed
 from ircomp.frontends.onnx.model import metadata_of, read_model
 from ircomp.frontends.onnx.survey import survey
@@ -113,7 +114,7 @@ def interface_of(source: str | bytes, edits: Edits) -> dict[str, Any]:
     try:
         if not (graph.output and model.opset_import):
             raise status.InvalidProtobuf(f"{_name(source)} is truncated, or not an ONNX model")
-        survey(model)
+        survey(split_edge(model)[0])
         external = external_locations(model) if files else []
         for location in external if files else ():
             files.external(location)  # type: ignore[union-attr]
