@@ -14,7 +14,7 @@ _EIGHT_BIT_FLOATS = "E5M2 E4M3 E3M4 E4M3FN E5M2FNUZ E4M3FNUZ E4M3B11FNUZ E8M0FNU
 #: For each element type, the NumPy type that holds it in memory.
 DTYPES = {
     "i1": "bool",
-    **{f"i{bits}": f"int{max(bits, 8)}" for bits in (2, 4, 8, 16, 32, 64)},
+    **{f"i{bits}": f"int{max(bits, 8)}" for bits in (2, 4, 5, 6, 8, 16, 32, 64)},
     "index": "int64",
     **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "bf16": "bfloat16",

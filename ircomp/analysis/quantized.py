@@ -10,6 +10,7 @@ from ircomp.analysis.patterns import Pattern, formula, one_of, through
 from ircomp.analysis.views import views
 from ircomp.ir import F32, I8, Leaf, Op, Value, index
 from ircomp.ops.movement import Index, Piece
+from ircomp.ops.scalar import Lookup
 from ircomp.ops.structured import generic_of, loop_extents
 
 #: The extent of a group that the scaled kernel can take is a multiple of this.
@@ -19,14 +20,30 @@ _UNSIGNED_CASTS = ("arith.extui", "arith.uitofp")
 
 
 class Dequantization(NamedTuple):
-    """A map that gives ``(levels - zero_point) * scale``, which are values in its body. The levels
-    are an argument of at most 8 bits. Without a scale, the result is an integer."""
+    """A map that gives ``(levels - zero_point) * scale + offset``, which are values in its body.
+    The levels are an argument of at most 8 bits. Without a scale, the result is an integer."""
 
     op: Op
     levels: Value
     unsigned: bool
     zero_point: Value | None
     scale: Value | None
+    offset: Value | None = None
+    #: What the levels stand for, if they are uneven.
+    table: tuple[int, ...] = ()
+
+    @property
+    def parameters(self) -> tuple[Value | None, ...]:
+        return self.zero_point, self.scale, self.offset
+
+    @property
+    def is_scaled_bytes(self) -> bool:
+        return self.levels.element is I8 and not (self.unsigned or self.zero_point or self.offset)
+
+    @property
+    def is_read_unsigned(self) -> bool:
+        """Masks give the fields of a word as unsigned numbers, whatever they stand for."""
+        return self.unsigned or self.levels.element.bits < 8
 
     def inputs(self, *parts: Value | None) -> list[int]:
         return inputs_of(self.op, *parts)
@@ -54,25 +71,27 @@ def _is_wide(value: Value) -> bool:
 def _centred(levels: Pattern, zero_point: Pattern) -> Pattern:
     q = levels.where(_is_narrow)
     unsigned = one_of(_UNSIGNED_CASTS, through(_UNSIGNED_CASTS, q)).named("unsigned")
-    widened = through(_SIGNED_CASTS, unsigned | q)
+    uneven = one_of(["ircomp.lookup"], q).named("uneven")
+    widened = through(_SIGNED_CASTS, unsigned | uneven | q)
     return through(_SIGNED_CASTS, (widened - zero_point).where(_is_wide)) | widened
 
 
 @formula
-def _scaled(scale: Pattern) -> Pattern:
-    return (_centred * scale).where(lambda value: value.element is F32)
+def _scaled(scale: Pattern, offset: Pattern) -> Pattern:
+    return (_centred * scale | _centred * scale + offset).where(lambda value: value.element is F32)
 
 
 def _reads_levels_apart(found: Dequantization) -> bool:
-    """Whether the levels are all of one input. The zero point and the scale must depend neither on
-    that nor on the output."""
+    """Whether the levels are all of one input. The parameters must depend neither on that nor on
+    the output, and an offset is shared by several levels."""
     *inputs, _ = found.op.regions[0].args
     if found.levels not in inputs:
         return False
     number = inputs.index(found.levels)
-    others = found.inputs(found.zero_point, found.scale)
+    others, maps = found.inputs(*found.parameters), generic_of(found.op).maps
     is_apart = number not in others and len(inputs) not in others
-    return is_apart and generic_of(found.op).maps[number].covers(found.source.shape)
+    is_shared = all(set(maps[n].used) < set(maps[number].used) for n in found.inputs(found.offset))
+    return is_apart and is_shared and maps[number].covers(found.source.shape)
 
 
 def as_dequantization(value: Value) -> Dequantization | None:
@@ -81,9 +100,11 @@ def as_dequantization(value: Value) -> Dequantization | None:
         return None
     pattern = _centred if value.element.kind == "int" else _scaled
     for parts in pattern.matches(op.regions[0].results[0]):
-        found = Dequantization(
-            op, parts["levels"], "unsigned" in parts, parts.get("zero_point"), parts.get("scale")
-        )
+        zero_point, scale, offset = map(parts.get, ("zero_point", "scale", "offset"))
+        lookup = parts["uneven"].kind if "uneven" in parts else None
+        table = lookup.table if isinstance(lookup, Lookup) else ()
+        unsigned = "unsigned" in parts
+        found = Dequantization(op, parts["levels"], unsigned, zero_point, scale, offset, table)
         if _reads_levels_apart(found):
             return found
     return None
@@ -97,8 +118,8 @@ def dequantized(piece: Piece) -> tuple[Dequantization, Index] | None:
 
 
 def grouped_factor(op: Op, number: int) -> Dequantization | None:
-    """A factor of an f32 contraction, if it is dequantized with one scale and zero point for all of
-    the last loop of K, which is then a group."""
+    """A factor of an f32 contraction, if it is dequantized with the same parameters for all of the
+    last loop of K, which is then a group."""
     contraction = as_contraction(op)
     if not contraction or has_windows(op) or set(contraction.types) != {F32}:
         return None
@@ -111,16 +132,14 @@ def grouped_factor(op: Op, number: int) -> Dequantization | None:
     if not found:
         return None
     factor, at = found
-    shared = factor.varies_with(at, factor.zero_point, factor.scale)
+    shared = factor.varies_with(at, *factor.parameters)
     within_group = index.leaves(point[contraction.roles.k[-1]])
     return factor if shared.isdisjoint(within_group) else None
 
 
 def scaled_factors(op: Op) -> tuple[Dequantization, Dequantization] | None:
     """The factors of a contraction that can be summed in integers, a group at a time: signed bytes
-    with no zero point, and weights that are bytes or unsigned."""
+    that only have a scale, and any weights."""
     lhs = grouped_factor(op, 0)
     rhs = lhs and grouped_factor(op, 1)
-    if not lhs or not rhs or lhs.unsigned or lhs.zero_point or lhs.levels.element is not I8:
-        return None
-    return (lhs, rhs) if rhs.unsigned or rhs.levels.element is I8 else None
+    return (lhs, rhs) if lhs and rhs and lhs.is_scaled_bytes else None

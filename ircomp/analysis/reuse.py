@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ircomp.analysis.access import volume
 from ircomp.analysis.bodies import body_cost, is_copy, is_map
+from ircomp.analysis.quantized import as_dequantization
 from ircomp.ir import Op, Value, remembered
 from ircomp.ops.movement import InsertSlice, Movement
 from ircomp.ops.structured import generic_of, loop_extents
@@ -25,7 +26,9 @@ def widens(op: Op) -> bool:
     """Like a dequantization or a broadcast: cheap, and its result is larger than its inputs."""
     if not is_map(op) or any(value.is_tensor for value in op.captures):
         return False
-    if body_cost(op) > USUAL_COSTS.scalars.repeatable:
+    cost, most = body_cost(op), USUAL_COSTS.scalars.repeatable
+    # Most of a dequantization's body is computed only once for each group.
+    if cost > most and not (cost <= 2 * most and as_dequantization(op.result)):
         return False
     source = largest_input(op)
     bits = volume(source.shape) * source.element.bits if source else 0

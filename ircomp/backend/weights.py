@@ -12,6 +12,8 @@ import numpy as np
 from ircomp.ir import Array, boxes
 from ircomp.ir.boxes import Box
 from ircomp.ir.data import Data, Held, pieces, stream
+from ircomp.ir.derived_data import reshaped
+from ircomp.plan.bit_planes import NIBBLE, SPLIT_WIDTHS, as_nibbles, chunk_size
 from ircomp.plan.memory import ALIGNMENT
 
 #: Takes an offset and the bytes that belong there. Several threads call it at once.
@@ -29,20 +31,23 @@ _FIRST_SHARED = 1 << 56
 
 def stored_bytes(data: Data, bits: int) -> int:
     """Whole words are loaded around the last narrow element."""
-    used = -(-data.size * bits // 8) + (8 if bits < 8 else 0)
+    chunk = chunk_size(bits)
+    used = -(-data.size // chunk) * chunk * bits // 8 + (8 if bits < 8 else 0)
     return -(-used // ALIGNMENT) * ALIGNMENT
 
 
 def _axes_within_bytes(shape: Sequence[int], bits: int) -> range:
     """The last axes, as many as must be whole for each run of a piece to fill whole bytes."""
     first = len(shape)
-    while first and math.prod(shape[first:]) * bits % 8:
+    while first and math.prod(shape[first:]) % chunk_size(bits):
         first -= 1
     return range(first, len(shape))
 
 
 def _packed(runs: Array, bits: int) -> Array:
     """Narrow elements share bytes, lowest bits first."""
+    if bits in SPLIT_WIDTHS:
+        return _packed(as_nibbles(runs, bits), NIBBLE)
     per_byte = 8 // bits
     packed = np.zeros((len(runs), -(-runs.shape[1] // per_byte)), np.uint8)
     for position in range(per_byte):
@@ -61,8 +66,11 @@ def _put_piece(put: Put, offset: int, data: Data, bits: int, box: Box, part: Arr
 def write_constants(put: Put, offsets: Mapping[tuple[Data, int], int]) -> None:
     def work() -> Iterator[tuple[Data, Box, Callable[[Box, Array], None]]]:
         for (data, bits), offset in offsets.items():
+            whole, chunk = _axes_within_bytes(data.shape, bits), chunk_size(bits)
+            if 0 in whole and data.size > chunk and data.size % chunk == 0:
+                data, whole = reshaped(data, (data.size // chunk, chunk)), range(1, 2)
             take = partial(_put_piece, put, offset, data, bits)
-            for box in pieces(data, _axes_within_bytes(data.shape, bits)):
+            for box in pieces(data, whole):
                 yield data, box, take
 
     stream(work())

@@ -16,7 +16,7 @@ import numpy as np
 from ircomp.dtypes import rounded
 from ircomp.ir import Array, ScalarType
 from ircomp.ir.types import sign_extended
-from ircomp.ops.scalar import Scalar
+from ircomp.ops.scalar import Lookup, Scalar
 
 
 def signed(x: Array, type: ScalarType) -> Array:
@@ -164,6 +164,8 @@ def _convert(name: str, x: Array, source: ScalarType, to: ScalarType) -> Array:
 
 def _evaluate(kind: Scalar, types: Sequence[ScalarType], xs: Sequence[Array]) -> Any:
     name, type = kind.op.partition(".")[2], types[0]
+    if isinstance(kind, Lookup):
+        return np.array(kind.table, np.int8)[unsigned(xs[0], type)]
     if kind.to:
         return _convert(name, xs[0], type, kind.to)
     if name == "select":

@@ -14,6 +14,7 @@ from ircomp.lib.reductions import limits, reduce_axes
 from ircomp.lib.tensor import Formula, Tensor, apply
 from ircomp.ops import build
 from ircomp.ops.builder import require
+from ircomp.ops.scalar import Lookup
 
 
 def saturated(x: Term, element: ScalarType, unsigned: bool = False) -> Term:
@@ -79,6 +80,13 @@ def dequantize(
 
     is_zero = zero is None or (zero.data is not None and not zero.data.any())
     return _per_block(formula, x, [scale, zero] if zero and not is_zero else [scale], axis, block)
+
+
+def level_value(level: Term, unsigned: bool, zero: int = 0, table: Sequence[int] = ()) -> Term:
+    """What a level stands for before it is scaled, in f32. With a ``table``, they are uneven."""
+    if table:
+        return Term(level.b, level.b.value(Lookup(table=tuple(table)), level.value)).to(F32)
+    return level.to(F32, unsigned) - zero if zero else level.to(F32, unsigned)
 
 
 def centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 from ircomp.errors import Error
 from ircomp.ir import AffineMap, Block, Kind, Op, Size, Value, index
 from ircomp.ir.data import Data, Held
-from ircomp.ir.types import F32, F64, I1, INDEX, SCALAR_TYPES, Array, ScalarType, Type
+from ircomp.ir.types import F32, F64, I1, I8, INDEX, SCALAR_TYPES, Array, ScalarType, Type
 from ircomp.ops.builder import require, sizes_of
 from ircomp.ops.writer import Writer
 from ircomp.records import record
@@ -242,6 +242,23 @@ class Scalar(Kind):
         if self.op == "math.fpowi":
             return f"{operands} : {', '.join(types)}"
         return f"{operands} : {op.result.type if self.op == 'complex.create' else types[-1]}"
+
+
+@record()
+class Lookup(Scalar):
+    """The byte that a table of sixteen has for a 4-bit level, which is read as unsigned."""
+
+    op: str = "ircomp.lookup"
+    table: tuple[int, ...] = ()
+
+    def result_type(self, types: Sequence[Type]) -> ScalarType:
+        require([*types] == [SCALAR_TYPES["i4"]], "expected one operand of type i4")
+        are_bytes = all(-128 <= entry < 128 for entry in self.table)
+        require(len(self.table) == 16 and are_bytes, "expected a table of sixteen signed bytes")
+        return I8
+
+    def write(self, op: Op, writer: Writer) -> str:
+        return f"{list(self.table)}, {writer.values(op.operands)} : i4 to i8"
 
 
 def is_wide_integer(type: Type) -> bool:

@@ -43,6 +43,7 @@ from ircomp.ops.structured import Generic, LoopIndex, Spelling, generic_of
 from ircomp.ops.tensor import Dim, Empty, FromElements, Parameter
 from ircomp.passes.common import Deduplicating
 from ircomp.passes.repeats import Rewritten
+from ircomp.plan.branching import extent_global
 from ircomp.plan.kernels import choose_tiles
 from ircomp.plan.layouts import (
     Digit,
@@ -89,7 +90,7 @@ class _State(NamedTuple):
         if not isinstance(type, TensorType) or not (layout := resolve(type, target)):
             return _State(type, None, (), {})
         dynamic = (axis for axis, n in enumerate(type.shape) if not isinstance(n, int))
-        return _State(type, type.encoding, layout, {n: f"{name}.extent{n}" for n in dynamic})
+        return _State(type, type.encoding, layout, {n: extent_global(name, n) for n in dynamic})
 
     @property
     def packed(self) -> Type:

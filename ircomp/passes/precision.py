@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 
 from ircomp import lib
+from ircomp.analysis.views import unshaped
 from ircomp.interp.deferred import Constants
 from ircomp.ir import (
     BF16,
@@ -21,6 +22,7 @@ from ircomp.ir import (
     ScalarType,
     Value,
     affine,
+    index,
 )
 from ircomp.ir.data import Data, load
 from ircomp.lib.formula import Term, compute, multiply_add
@@ -213,6 +215,17 @@ class _Lowerer(Rewriter):
         levels, magnitudes = self._quantized(x, [axis], _LARGEST_BYTE)
         return self._with_rows(formula, levels, [axis], magnitudes)
 
+    def _in_usual_groups(self, x: Value, summed: Sequence[int]) -> Value:
+        """Weights of any format share one quantization of ``x``, unless their groups are larger."""
+        depth, first = index.product(x.shape[axis] for axis in summed), summed[0]
+        are_last = [*summed] == [*range(first, len(x.shape))]
+        if not are_last or depth % GROUP != 0 or GROUP % x.shape[-1] != 0:
+            return self._group_activations(x, summed[-1])
+        source, shape = unshaped(x), (*x.shape[:first], depth // GROUP, GROUP)
+        key = "usual groups", source, shape
+        grouped = build.once(self, key, lambda: build.reshape(self, source, shape))
+        return build.reshape(self, self._group_activations(grouped, first + 1), x.shape)
+
     # Contractions
 
     def _rounded_product(self, op: Op, scheme: Scheme) -> Value:
@@ -243,7 +256,7 @@ class _Lowerer(Rewriter):
             w = self._group_weights(weights, maps[1].positions.index(loop), scheme.bits)
             x = self._in_groups(x, maps[0].positions.index(loop))
             maps, loop = [_grouped(map, loop) for map in maps], maps[0].dims
-        x = self._group_activations(x, maps[0].positions.index(loop))
+        x = self._in_usual_groups(x, _summed_axes(maps[0], LoopRoles.of(maps).k))
         if initial.element is F32:
             return compute(self, [x, w], initial, maps, multiply_add())
         sums = compute(self, [x, w], build.full(self, initial.shape, F32, 0), maps, multiply_add())

@@ -1,7 +1,8 @@
 """Multiply dequantized factors as integers, where their scales are the same all along K.
 
 The subtraction of each zero point also moves past reshapes, transposes and padding, to just before
-the contraction, where ``narrow-contractions`` takes it out of the sum.
+the contraction, where ``narrow-contractions`` takes it out of the sum. Where the weights' scales
+change along K, that loop is split into their groups instead.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.scalar import constant_of
 from ircomp.ops.structured import generic_of, loop_extents
 from ircomp.passes.common import part_of_body
+from ircomp.passes.split_groups import split_along_groups
 
 #: With more terms, a sum of products of differences of bytes could overflow 32 bits.
 _LONGEST_SUM = 1 << 15
@@ -52,7 +54,8 @@ def _factor(op: Op, number: int) -> _Factor | None:
     while (earlier := viewed(piece) or _zero_padded(piece)) and piece.value.owner:
         moves.insert(0, piece.value.owner)
         piece = earlier
-    if not (source := as_dequantization(piece.value)):
+    source = as_dequantization(piece.value)
+    if not source or source.offset or source.table:
         return None
     kind = generic_of(source.op)
     numbers = source.inputs(source.zero_point, source.scale)
@@ -87,7 +90,7 @@ class _Factorer(TensorRewriter):
             return self.copy(op)
         factors = [found for number in (0, 1) if (found := _factor(op, number))]
         if len(factors) < 2 or not all(self._is_level(factor.source) for factor in factors):
-            return self.copy(op)
+            return [split] if (split := split_along_groups(self, op)) else self.copy(op)
         depth = index.product(loop_extents(op)[loop] for loop in contraction.roles.k)
         maps, initial = generic_of(op).maps, self[op.operands[2]]
         if initial.element is I32:

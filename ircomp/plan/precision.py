@@ -181,8 +181,8 @@ class PrecisionPlan:
         if any(type.kind != "float" or not 16 <= type.bits <= 32 for type in contraction.types):
             return None
         weights, roles = _weights(op, self.constants), contraction.roles
-        if weights and _comes_quantized(weights.value):
-            is_grouped = weights.operand == 1 and len(roles.k) > 1 and grouped_factor(op, 1)
+        is_grouped = len(roles.k) > 1 and grouped_factor(op, 1)
+        if is_grouped or (weights and _comes_quantized(weights.value)):
             is_wanted = self.precision != "bf16" and not _comes_quantized(op.operands[0])
             return Scheme(Activations.GROUPS) if is_grouped and is_wanted else None
         columns = roles.n if not weights or weights.operand else roles.m

@@ -41,7 +41,7 @@ class Instruction:
     temporaries: int = 0
     #: It is exact only if the RHS keeps to ``LARGEST_PAIR``.
     saturates: bool = False
-    #: For a few steps on an RHS of 4 bits: a shorter form that keeps sums of 16 bits in ``{c}``,
+    #: For a few steps on an RHS of few bits: a shorter form that keeps sums of 16 bits in ``{c}``,
     #: and what then turns ``{c}`` into the usual sums.
     in_halves: tuple[str, str] | None = None
 
@@ -203,9 +203,12 @@ def select_instruction(
     scaled: bool = False,
 ) -> Instruction | None:
     """The best instruction for factors and a result of these types. ``small`` says that the RHS
-    keeps to ``LARGEST_PAIR``. The ``scaled`` kernel takes a row at a time, and never shifts."""
+    keeps to ``LARGEST_PAIR``. The ``scaled`` kernel takes a row at a time, and shifts the
+    RHS's bytes, never the LHS's."""
     usable = (i for i in available_instructions(target) if small or not i.saturates)
-    found = [i for i in usable if computes(i, types, unsigned)]
+    flips = scaled and types[1] is I8
+    signs = [unsigned, (unsigned[0], not unsigned[1])] if flips else [unsigned]
+    found = [i for i in usable if any(computes(i, types, each) for each in signs)]
     direct = [i for i in found if not is_shifted(i, types[0], unsigned[0])]
     if scaled:
         return next((i for i in direct if i.m == 1 < i.k), None)

@@ -203,6 +203,17 @@ def _saturated_pairs():
     yield "ret <32 x i16> %sums"
 
 
+def _shuffled_bytes():
+    """Each 128 bits of ``a`` are a table for those of ``b``."""
+    halves = [_every(32, 1, first) for first in (0, 32)]
+    for n, half in enumerate(halves):
+        for name in "ab":
+            yield f"%{name}{n} = shufflevector <64 x i8> %{name}, <64 x i8> poison, {half}"
+        yield f"%r{n} = call <32 x i8> @llvm.x86.avx2.pshuf.b(<32 x i8> %a{n}, <32 x i8> %b{n})"
+    yield f"%r = shufflevector <32 x i8> %r0, <32 x i8> %r1, {_every(64, 1, 0)}"
+    yield "ret <64 x i8> %r"
+
+
 def _bf16_dot():
     """The odd elements are added first. The instruction also flushes denormals."""
     total, floats = "%c", "<16 x float>"
@@ -249,6 +260,7 @@ _EMULATIONS = {
         ("vpdpwssd.512", "c a b", _integer_dot(16, 2, ("sext", "sext"), "%c")),
         ("pmaddw.d.512", "a b", _integer_dot(16, 2, ("sext", "sext"), "zeroinitializer")),
         ("pmaddubs.w.512", "a b", _saturated_pairs()),
+        ("pshuf.b.512", "a b", _shuffled_bytes()),
         ("dpbf16ps.512", "c a b", _bf16_dot()),
         ("mask.scalef.ps.512", "a b c mask rounding", _scalef()),
     ]

@@ -6,10 +6,12 @@ from collections.abc import Iterable
 
 from ircomp.backend.emit import matrix_kernel
 from ircomp.backend.emit.matrix_kernel import STRIP_PARAMETERS, TILE_PARAMETERS
+from ircomp.backend.emit.scaled_kernel import ScaledTile
 from ircomp.backend.generated import Generated, Variant
 from ircomp.backend.llvm.code import Code
 from ircomp.errors import Error
 from ircomp.loops.nodes import Failure, TileShape
+from ircomp.loops.scaled_shape import ScaledShape
 from ircomp.targets import Options
 
 
@@ -43,7 +45,10 @@ class Unit:
     def tile(self, shape: TileShape, height: int) -> str:
         if (shape, height) not in self._names:
             code, stem = self.code(), f"mmt4d.{shape.instruction.mnemonic}.{height}x{shape.vectors}"
-            matrix_kernel.emit_tile(code, shape, height)
+            if isinstance(shape, ScaledShape):
+                ScaledTile(code, shape, height).emit()
+            else:
+                matrix_kernel.emit_tile(code, shape, height)
             self._names[shape, height] = self.define(stem, "ptr", TILE_PARAMETERS, code)
         return self._names[shape, height]
 

@@ -10,8 +10,9 @@ from ircomp.backend.llvm import mathlib
 from ircomp.backend.llvm.code import Code, Operand, literal, register_type
 from ircomp.backend.llvm.floats import narrow, widen
 from ircomp.backend.llvm.lanes import Lanes
+from ircomp.backend.llvm.lookups import signed_entries
 from ircomp.ir import ScalarType
-from ircomp.ops.scalar import Scalar
+from ircomp.ops.scalar import Lookup, Scalar
 
 _INSTRUCTIONS = {
     "addi": "add", "subi": "sub", "muli": "mul", "andi": "and", "ori": "or", "xori": "xor",
@@ -38,6 +39,8 @@ def emit_scalar(
 
 def _emit(kind: Scalar, types: Sequence[ScalarType], xs: Sequence[Lanes]) -> Lanes:
     name, type = kind.op.partition(".")[2], types[0]
+    if isinstance(kind, Lookup):
+        return signed_entries(kind.table, xs[0].resized("i32")).resized("i8")
     if kind.to:
         return _convert(name, xs[0], type, kind.to)
     if name == "select":

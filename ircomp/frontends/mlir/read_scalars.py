@@ -16,7 +16,7 @@ from ircomp.ir import F32, F64, I32, I64, INDEX, SCALAR_TYPES, AffineMap, Scalar
 from ircomp.lib.formula import Term, on_terms
 from ircomp.ops import build
 from ircomp.ops.builder import Builder, require, sizes_of
-from ircomp.ops.scalar import SIGNATURES, AffineApply, Scalar, real_type
+from ircomp.ops.scalar import SIGNATURES, AffineApply, Lookup, Scalar, real_type
 
 Formula = Callable[..., Term | Sequence[Term]]
 
@@ -306,3 +306,13 @@ def _linearize(r: Reader) -> Value:
     for digit, extent in zip(digits[1:], basis[len(basis) - len(digits) + 1 :]):
         total = total * extent + digit
     return r.stated(total.value)
+
+
+@reads("ircomp.lookup")
+def _lookup(r: Reader) -> Value:
+    table = r.integers()
+    level = r.expect(",").value()
+    r.check_all([level], [r.expect(":").type()])
+    result = r.b.value(Lookup(table=table), level)
+    r.check_all([result], [r.expect("to").type()])
+    return result

@@ -15,10 +15,11 @@ from ircomp.frontends.onnx.files import element_type
 from ircomp.frontends.onnx.read_layers import along_axis
 from ircomp.frontends.onnx.read_reductions import transposed_if
 from ircomp.frontends.onnx.read_windows import Ints, windows_of
-from ircomp.frontends.onnx.readers import READERS, Reader, microsoft, reads
+from ircomp.frontends.onnx.readers import READERS, Reader, choice, microsoft, reads
 from ircomp.frontends.onnx.survey import parameters_of
 from ircomp.ir import F32, I8, SCALAR_TYPES, ScalarType, index
 from ircomp.ir.derived_data import reshaped, unpacked
+from ircomp.lib import packed
 from ircomp.lib.formula import Term
 from ircomp.lib.tensor import Tensor
 from ircomp.ops import build
@@ -274,3 +275,14 @@ def gather_block_quantized(
     if zeros:
         points = gathered(_unpacked(zeros, bits).window([0] * scales.rank, scales.shape))
     return _block_values(gathered(levels, 1), gathered(scales), points).to(scales.element)
+
+
+@reads("DequantizePacked")
+def dequantize_packed(
+    x: Tensor, *, format: str, shape: Sequence[int], output_dtype: int = 1
+) -> Tensor:
+    require(x.element is I8 and x.rank == 1, f"expected a list of bytes, found {x.value.type}")
+    name = choice({f"gguf:{name.lower()}": name for name in packed.FORMATS}, format)
+    raw = data_of(x.value) or x
+    values = packed.dequantize_packed(x.b, raw, name, shape, name=x.value.name)
+    return values.to(*element_type(output_dtype))

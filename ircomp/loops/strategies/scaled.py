@@ -2,21 +2,23 @@
 
 The kernel sums each group's levels in integers, and adds that to floats with both scales:
 
-    sum(a * sa * (w - z) * sw) = sum over groups of sw * (sa * sum(a * w) - z * sa * sum(a))
+    sum(a * sa * ((w - z) * sw + o))
+        = sum over groups of sw * sa * sum(a * w) - (sw * z - o) * sa * sum(a)
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from itertools import takewhile
 from typing import NamedTuple
 
 from ircomp.analysis import access
 from ircomp.analysis.bodies import EXTENSIONS
-from ircomp.analysis.quantized import GROUP_UNIT, dequantized
-from ircomp.ir import F32, I8, I32, I64, Leaf, Size, index
+from ircomp.analysis.quantized import GROUP_UNIT, Dequantization, dequantized
+from ircomp.analysis.views import views
+from ircomp.ir import F32, I32, I64, Leaf, Size, index
 from ircomp.ir.index import ceildiv
 from ircomp.loops import nests, nodes
 from ircomp.loops.nodes import (
@@ -29,15 +31,16 @@ from ircomp.loops.nodes import (
     Node,
     Store,
     StoreAddress,
-    TileShape,
 )
 from ircomp.loops.reduction import converted, summed_in_lanes
+from ircomp.loops.scaled_shape import ScaledShape, decoding_for
 from ircomp.loops.strategies import operands
 from ircomp.loops.strategies.product import Product
 from ircomp.loops.work import STAGGER, Body, Nest, Plan, Work
 from ircomp.ops.kernel import BLOCKS
-from ircomp.ops.movement import Piece
+from ircomp.ops.movement import Piece, Unpack
 from ircomp.ops.structured import generic_of
+from ircomp.plan.bit_planes import chunk_size, low_bits
 from ircomp.plan.blocking import MatrixProblem, derived, scaled_blocks
 from ircomp.plan.vectors import Axis, flattened, flattened_axes
 
@@ -46,23 +49,46 @@ _LONGEST_GROUP = 32
 
 
 class _Factor(NamedTuple):
+    source: Dequantization
     levels: Node
-    unsigned: bool
     scale: Node
     zero_point: Node | None
+    offset: Node | None
+
+    @property
+    def parameters(self) -> list[Node]:
+        return [x for x in (self.scale, self.zero_point, self.offset) if x]
+
+
+def _still_packed(piece: Piece) -> Piece:
+    """Activations whose groups are not the weights' are unpacked and reshaped on their way."""
+    *_, last = views(piece)
+    op = last.value.owner
+    return op.kind.pull(op, last.at)[0] if op and isinstance(op.kind, Unpack) else last
 
 
 def _factor(work: Work, number: int, replaced: dict[Leaf, Size]) -> _Factor | None:
     op = work.stage.op
     at = [index.substitute(i, replaced) for i in generic_of(op).maps[number](work.stage.point)]
-    found, place = dequantized(Piece(op.operands[number], tuple(at))) or (None, ())
+    found, place = dequantized(_still_packed(Piece(op.operands[number], tuple(at)))) or (None, ())
     if not found or not found.scale or found.op not in work.elements.inside:
         return None
-    parts = [found.levels, found.scale, *filter(None, [found.zero_point])]
+    parts = [found.levels, *filter(None, found.parameters)]
     loops = access.loops_at(found.op, found.op.result, place)
-    levels, scale, *zeros = work.elements.body(found.op, loops, parts)
-    floats = (nodes.apply("arith.sitofp", z, to=F32) if z.type.kind == "int" else z for z in zeros)
-    return _Factor(levels, found.unsigned, scale, next(floats, None))
+    known = dict(zip([*parts, None], [*work.elements.body(found.op, loops, parts), None]))
+    levels, scale, zero = known[found.levels], known[found.scale], known[found.zero_point]
+    assert levels and scale
+    if zero and zero.type.kind == "int":
+        zero = nodes.apply("arith.sitofp", zero, to=F32)
+    return _Factor(found, levels, scale, zero, known[found.offset])
+
+
+def _biased(zero_point: Node | None, bias: int) -> Node | None:
+    """The zero point of levels that the kernel reads with ``bias`` added."""
+    if zero_point is None or isinstance(zero_point, Const):
+        total = bias + (float(zero_point.data) if zero_point else 0)
+        return nodes.number(F32, total) if total else None
+    return nodes.apply("arith.addf", zero_point, nodes.number(F32, bias)) if bias else zero_point
 
 
 def _times(a: Node, b: Node) -> Node:
@@ -70,14 +96,14 @@ def _times(a: Node, b: Node) -> Node:
 
 
 class _Scaled:
-    def __init__(self, product: Product, shape: TileShape, weights: operands.PackedTiles) -> None:
+    def __init__(self, product: Product, shape: ScaledShape, weights: operands.PackedTiles) -> None:
         self.work = work = product.work
         self.product, self.shape, self.weights = product, shape, weights
         column, self.k = self.product.column, flattened(work.stage.summed)
         self.group = Leaf("group", self.k.high // shape.group)
         self.lhs, self.rhs = (self._at(n, self.group.expr * shape.group) for n in (0, 1))
-        varying = nodes.dependencies(*filter(None, (self.rhs.scale, self.rhs.zero_point)))
-        varying |= nodes.dependencies(self.rhs.levels)
+        self.zero_point = _biased(self.rhs.zero_point, shape.decoding.bias)
+        varying = nodes.dependencies(self.rhs.levels, *self.rhs.parameters)
         others = [axis.leaf for axis in work.axes if axis.leaf is not column]
         m = flattened([leaf for leaf in others if leaf not in varying])
         batch = [Axis.over(leaf) for leaf in others if leaf in varying]
@@ -113,29 +139,34 @@ class _Scaled:
 
     def _row_scales(self, table: Buffer) -> Body:
         """For each group ``sa``, and then ``-sa * sum(a)``, times ``z`` if that is a number."""
-        group, zero_point, target = self.group, self.rhs.zero_point, self.work.target
+        group, zero_point, target = self.group, self.zero_point, self.work.target
         panel = self.work.scratch.take(F32, 2 * self.blocks.rows * group.count)
         start = 2 * self.row * group.count
         point = StoreAddress(Address(table, self.blocks.rows + self.row), Address(panel, start))
         body: Body = [Store(panel, start + group.expr, self.lhs.scale)]
-        if zero_point:
+        if self.shape.offsets:
             within = Leaf("within", self.shape.group)
             level = self._at(0, group.expr * self.shape.group + within.expr).levels
             summing, total = summed_in_lanes(converted(level, I32), within, target)
             offset = _times(nodes.apply("arith.sitofp", total, to=F32), self.lhs.scale)
             offset = nodes.apply("arith.negf", offset)
-            offset = offset if self.shape.zero_points else _times(offset, zero_point)
+            if zero_point and not self.shape.zero_points:
+                offset = _times(offset, zero_point)
             body += [summing, Store(panel, start + group.count + group.expr, offset)]
         return [point, Loop(Axis.over(group), body)]
 
     def _column_scales(self, columns: Axis) -> tuple[Buffer, Body]:
-        """For each group a tile of ``sw``, and then one of ``sw * z`` if that varies."""
+        """For each group a tile of ``sw``, and then one of ``sw * z - o`` unless ``z`` is a
+        number and all there is."""
         parts, width = [self.rhs.scale], self.product.width
-        if self.shape.zero_points and self.rhs.zero_point:
-            parts.append(_times(self.rhs.scale, self.rhs.zero_point))
+        if self.shape.zero_points:
+            terms = [_times(self.rhs.scale, self.zero_point)] if self.zero_point else []
+            terms += [nodes.apply("arith.negf", self.rhs.offset)] if self.rhs.offset else []
+            parts.append(reduce(partial(nodes.apply, "arith.addf"), terms))
         panel = self.work.scratch.take(F32, self.group.count * len(parts) * width)
         place = self.group.expr * len(parts) * width + columns.leaf.expr - columns.low
-        early = nodes.prefetches(parts[-1], columns.leaf, {columns.leaf: columns.leaf.expr + width})
+        ahead = {columns.leaf: columns.leaf.expr + width}
+        early = [x for part in parts for x in nodes.prefetches(part, columns.leaf, ahead)]
         stores = [Store(panel, place + n * width, part) for n, part in enumerate(parts)]
         lanes = self.shape.instruction.lanes(self.work.target)
         vectors = replace(columns, lanes=width & -width, tail_lanes=lanes)
@@ -191,25 +222,28 @@ def plan(product: Product) -> Plan | None:
         return None
     if not lhs or not rhs or not isinstance(load := rhs.levels, Load):
         return None
-    if lhs.unsigned or lhs.zero_point or lhs.levels.type is not I8:
-        return None
     instruction, bits = product.instruction, load.type.bits
-    varying = nodes.dependencies(*filter(None, (lhs.scale, rhs.scale, rhs.zero_point)))
+    varying = nodes.dependencies(*lhs.parameters, *rhs.parameters)
     extent = index.product(x.count for x in takewhile(lambda x: x not in varying, summed[::-1]))
-    depth = 32 // bits if bits < 8 else instruction.k
+    if not lhs.source.is_scaled_bytes or not isinstance(extent, int) or extent % GROUP_UNIT:
+        return None
+    depth = 32 // low_bits(bits) if bits < 8 else instruction.k
     weights = operands.packed_tiles(load, product.column, summed, product.width, depth)
-    if not weights or load.buffer.element_bits != bits or not isinstance(extent, int):
+    group, unsigned = math.gcd(extent, _LONGEST_GROUP), rhs.source.unsigned
+    if not weights or load.buffer.element_bits != bits or group * product.width % chunk_size(bits):
         return None
-    if extent % GROUP_UNIT or (bits < 8 and not rhs.unsigned):
+    if not (decoding := decoding_for(instruction, bits, unsigned, rhs.source.table)):
         return None
-    shape = TileShape(
+    zero_point = _biased(rhs.zero_point, decoding.bias)
+    shape = ScaledShape(
         instruction,
         product.kernel.vectors,
         load.type,
-        extension=EXTENSIONS[1 + rhs.unsigned] if bits == 8 < instruction.operand.bits else "",
-        group=math.gcd(extent, _LONGEST_GROUP),
-        offsets=rhs.zero_point is not None,
-        zero_points=not isinstance(rhs.zero_point, Const | None),
+        extension=EXTENSIONS[1 + unsigned] if bits == 8 < instruction.operand.bits else "",
+        group=group,
+        offsets=bool(zero_point or rhs.offset),
+        zero_points=bool(rhs.offset) or not isinstance(zero_point, Const | None),
+        decoding=decoding,
     )
     cost = product.work.target.costs.kernels.scaled
     return Plan.on_matrix_kernel(cost, BLOCKS, partial(_Scaled, product, shape, weights))

@@ -1,0 +1,170 @@
+"""The matrix kernel for factors with a scale for each group along K.
+
+Weights are decoded in registers, as their ``Decoding`` says. Each group is summed in integers, and
+then added to floats with the scales of its row and its column.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from ircomp.analysis.access import as_int
+from ircomp.backend.emit.matrix_kernel import _P, _pinned, _Tile, apply_instruction
+from ircomp.backend.llvm.code import Code, Operand, i64, literal
+from ircomp.backend.llvm.lanes import Lanes
+from ircomp.backend.llvm.lookups import shuffled_bytes, signed_entries
+from ircomp.loops.scaled_shape import ScaledShape
+from ircomp.plan.bit_planes import NIBBLE, SPLIT_WIDTHS, places
+
+
+def _with_signs(code: Code, x: Operand, signs: Operand) -> Operand:
+    """``x``, negated where ``signs`` is negative. Where that is zero, it may be anything."""
+    if code.target.vector_bytes == 32:
+        return code.call("i8", 32, "llvm.x86.avx2.psign.b", x, signs)
+    value = Lanes(code, x)
+    return value.where(Lanes(code, signs).op("icmp slt", 0), value.like(0) - value).operand
+
+
+class ScaledTile(_Tile):
+    """The registers hold one group's integer sums. The float sums stay in memory."""
+
+    shape: ScaledShape
+
+    def __init__(self, code: Code, shape: ScaledShape, height: int) -> None:
+        super().__init__(code, shape, height)
+        self.decoding, self.width = shape.decoding, shape.vectors * self.lanes
+        halves = shape.instruction.in_halves if self.decoding.short_steps else None
+        self.multiply_add, self.widen = halves or ("", "")
+
+    # Weights
+
+    def in_each_field(self, mask: int) -> int:
+        """A word with ``mask`` in each of the instruction's operands."""
+        return sum(mask << bit for bit in range(0, 32, self.instruction.operand.bits))
+
+    def fields(self, group: Operand, word: int, phase: int) -> Lanes:
+        """One of the levels in each operand's part of some words of a group."""
+
+        def words_at(number: int) -> Lanes:
+            return Lanes(code, code.load("i32", self.lanes, code.offset(group, "i32", number)))
+
+        code, bits = self.code, self.shape.stored.bits
+        if bits not in SPLIT_WIDTHS:
+            return words_at(word) >> phase * bits & self.in_each_field(2**bits - 1)
+        per_word = 32 // NIBBLE
+        low, high, shift = map(as_int, places(word * per_word, bits))
+        lows = words_at(low // per_word) >> phase * NIBBLE & self.in_each_field(2**NIBBLE - 1)
+        highs, down = words_at(high // per_word), (phase - 1) * NIBBLE + shift
+        highs = highs >> down if down >= 0 else highs << -down
+        return lows | highs & self.in_each_field(2**bits - 2**NIBBLE)
+
+    def weights(self, group: Operand, step: int, vector: int, phase: int) -> Operand:
+        """A narrow weight is loaded for each phase, which saves registers."""
+        code, decoding, count = self.code, self.decoding, self.lanes * self.instruction.k
+        number = step * self.shape.vectors + vector
+        if self.shape.stored.bits == 8:
+            levels = self.rhs(code.offset(group, "i8", number * count), count)
+        else:
+            words = self.fields(group, number * self.lanes, phase).operand
+            levels = code.cast("bitcast", _pinned(code, words), self.operand, count)
+        if decoding.table and self.operand == "i8":
+            return shuffled_bytes(code, decoding.table, levels)
+        if decoding.table:
+            return signed_entries(decoding.table, Lanes(code, levels)).operand
+        return code.binary("xor", levels, decoding.flipped) if decoding.flipped else levels
+
+    # Sums
+
+    def add_products(
+        self, sums: list[Operand], lhs: Operand, vectors: list[Operand], first: int
+    ) -> None:
+        """One instruction for each of a row's sums, which are in registers from ``first`` down."""
+        code, instruction = self.code, self.instruction
+        magnitudes = None
+        if self.decoding.moves_signs:
+            magnitudes = code.intrinsic("abs", lhs, literal("i1", 0))
+        for n, rhs in enumerate(vectors):
+            lhs = _pinned(code, lhs) if instruction.temporaries else lhs
+            factors = (_with_signs(code, rhs, lhs), magnitudes) if magnitudes else (lhs, rhs)
+            total = apply_instruction(code, instruction, sums[n], *factors, self.multiply_add)
+            sums[n] = _pinned(code, total, first - n)
+
+    def run(
+        self, rows: list[Operand], b: Operand, position: Operand, steps: list[tuple[int, int]]
+    ) -> list[list[Operand]]:
+        """The integer sums of some steps and phases of a group, whose place in each phase of the
+        LHS is ``position``."""
+        code, shape, k = self.code, self.shape, self.instruction.k
+        totals = [[Operand(self.sum, "zeroinitializer", self.lanes)] * shape.vectors for _ in rows]
+        phase_length = code.binary("mul", _P.segments, shape.group // shape.phases)
+        for step, phase in steps:
+            if phase:  # LLVM would otherwise keep the words of the phase before.
+                b = code.emit("ptr", 1, f'call ptr asm sideeffect "", "=r,0"({b})')
+            vectors = [self.weights(b, step, vector, phase) for vector in range(shape.vectors)]
+            at = code.binary("add", position, code.binary("mul", phase_length, phase))
+            for number, (row, sums) in enumerate(zip(rows, totals)):
+                pointer = code.offset(code.offset(row, self.operand, at), self.operand, step * k)
+                first = code.target.registers - 1 - number * shape.vectors
+                self.add_products(sums, self.lhs([pointer], self.lanes * k), vectors, first)
+        return totals
+
+    def widened(self, total: Operand) -> Operand:
+        if not self.widen:
+            return total
+        return apply_instruction(self.code, self.instruction, total, total, total, self.widen)
+
+    def add_scaled(self, row: int, sums: list[Operand], of_row: Operand, columns: Operand) -> None:
+        def of_columns(part: int, vector: int) -> Operand:
+            place = code.offset(columns, "float", part * self.width + vector * lanes)
+            return code.load("float", lanes, place)
+
+        code, shape, lanes = self.code, self.shape, self.lanes
+        scale, offset = code.splat(code.load("float", 1, of_row), lanes), None
+        if shape.offsets:
+            place = code.offset(of_row, "float", _P.segments)
+            offset = code.splat(code.load("float", 1, place), lanes)
+        for n, total in enumerate(sums):
+            part, place = code.cast("sitofp", total, "float"), self.sums_at(row, n)
+            if offset and not shape.zero_points:
+                part = code.intrinsic("fmuladd", part, scale, offset)
+            else:
+                part = code.binary("fmul", part, scale)
+            result = code.load("float", lanes, place)
+            if offset and shape.zero_points:
+                result = code.intrinsic("fmuladd", offset, of_columns(1, n), result)
+            result = code.intrinsic("fmuladd", part, of_columns(0, n), result)
+            code.store(_pinned(code, result), place)
+
+    def group(self, entries: list[Operand], rows: list[Operand], group: Operand) -> None:
+        code, shape = self.code, self.shape
+        size = shape.group * self.width * shape.stored.bits // 8
+        self.prefetch(size)
+        b = code.offset(_P.rhs, "i8", code.binary("mul", group, size))
+        position = code.binary("mul", group, shape.group // shape.phases)
+        count = shape.group // shape.phases // self.instruction.k
+        steps = list(itertools.product(range(count), range(shape.phases)))
+        length = self.decoding.short_steps or len(steps)
+        starts = range(0, len(steps), length)
+        runs = [self.run(rows, b, position, steps[start:][:length]) for start in starts]
+        first = code.binary("mul", group, self.width * (2 if shape.zero_points else 1))
+        for row, entry in enumerate(entries):
+            sums = list(map(self.widened, runs[0][row]))
+            for run in runs[1:]:
+                sums = [code.binary("add", x, self.widened(y)) for x, y in zip(sums, run[row])]
+            scales = code.load("ptr", 1, code.offset(entry, "ptr", _P.table_pitch))
+            of_row = code.offset(scales, "float", group)
+            self.add_scaled(row, sums, of_row, code.offset(_P.scales, "float", first))
+
+    def emit(self) -> None:
+        code, shape = self.code, self.shape
+        code.store(_P.upcoming, self.next)
+        with code.loop(i64(0), _P.tiles) as tile:
+            table = code.offset(_P.table, "ptr", code.binary("mul", tile, _P.table_step))
+            self.sums = code.offset(_P.sums, "float", code.binary("mul", tile, _P.sums_step))
+            entries = [code.offset(table, "ptr", row) for row in range(self.height)]
+            rows = [code.load("ptr", 1, entry) for entry in entries]
+            for place in itertools.product(range(self.height), range(shape.vectors)):
+                code.store(literal("float", 0, self.lanes), self.sums_at(*place))
+            with code.loop(i64(0), _P.segments) as group:
+                self.group(entries, rows, group)
+        code.line(f"ret {code.load('ptr', 1, self.next)}")
