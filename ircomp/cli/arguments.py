@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,15 @@ def minutes(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError("must be a positive number")
     return float(text)
+
+
+def _number(kind: type, holds: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not holds(value := kind(text)):
+            raise argparse.ArgumentTypeError(f"must be {wanted}")
+        return value
+
+    return number
 
 
 def tile(text: str) -> tuple[int, ...]:
@@ -56,7 +66,7 @@ def _repeated(metavar: str, help: str, **more: Any) -> dict[str, Any]:
 _SHARED: dict[str, dict[str, Any]] = {
     "file": {
         "metavar": "FILE",
-        "help": "an ONNX model, a .pt2 file, MLIR text, or - for text on standard input",
+        "help": "an ONNX model, a .pt2 file, a checkpoint, MLIR text, or - for standard input",
     },
     "more_files": {
         "nargs": "*",
@@ -103,6 +113,38 @@ class _Version(argparse.Action):
         parser.exit()
 
 
+def _add_generating_options(sub: argparse.ArgumentParser) -> None:
+    forms = sub.add_mutually_exclusive_group()
+    forms.add_argument("--system", metavar="TEXT", help="the chat's system message")
+    forms.add_argument("--raw", action="store_true", help="continue the text, with no template")
+    sub.add_argument(
+        "--max-tokens",
+        type=_number(int, lambda n: n > 0, "at least 1"),
+        metavar="N",
+        help="the most that an answer has",
+    )
+    sampling = sub.add_argument_group("sampling, which by default is the checkpoint's")
+    sampling.add_argument(
+        "--temperature",
+        type=_number(float, lambda t: 0 <= t < math.inf, "0 or more"),
+        metavar="T",
+        help="0 takes the likeliest token",
+    )
+    sampling.add_argument(
+        "--top-k",
+        type=_number(int, lambda k: k >= 0, "0 or more"),
+        metavar="K",
+        help="draw from the K likeliest tokens, or with 0 from all",
+    )
+    sampling.add_argument(
+        "--top-p",
+        type=_number(float, lambda p: 0 <= p <= 1, "from 0 to 1"),
+        metavar="P",
+        help="draw from the likeliest tokens whose probabilities add up to P",
+    )
+    sampling.add_argument("--seed", type=int, metavar="S", help="default: a random one")
+
+
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="ircomp",
@@ -146,6 +188,13 @@ def parser() -> argparse.ArgumentParser:
     modes = sub.add_mutually_exclusive_group()
     modes.add_argument("--interpret", action="store_true", help="use the NumPy reference")
     modes.add_argument("--profile", action="store_true", help="print the time of each dispatch")
+
+    sub = command("generate", "generate text from a checkpoint, or chat", "--precision --threads")
+    sub.add_argument("source", metavar="SOURCE", help="a folder, a GGUF file, or hf:OWNER/NAME")
+    prompt = "- reads it from standard input; without one, each line of that is a message of a chat"
+    # With nargs="?", Python before 3.12 would not find a prompt that follows an option.
+    sub.add_argument("prompt", metavar="[PROMPT]", help=prompt).required = False
+    _add_generating_options(sub)
 
     sub = command(
         "check",

@@ -97,10 +97,9 @@ def _gemma_layers(own: Settings, full: Layer, count: int) -> list[Layer]:
 
 
 def gguf_architecture(path: Path, header: Header) -> Architecture:
-    name = Settings(header.values, path).choice("general.architecture", _FAMILIES)
-    family, prefix = FAMILIES[_FAMILIES[name]], f"{name}."
-    values = {k.removeprefix(prefix): x for k, x in header.values.items() if k.startswith(prefix)}
-    own = Settings({k: x for k, x in values.items() if x != _NEUTRAL.get(k)}, path, prefix)
+    whole = Settings(header.values, path)
+    name = whole.choice("general.architecture", _FAMILIES)
+    family, own = FAMILIES[_FAMILIES[name]], whole.behind(f"{name}.")
     width, heads = own.count("embedding_length"), own.count("attention.head_count")
     depth = own.count("attention.key_length", width // heads)
     if own.count("attention.value_length", depth) != depth:
@@ -138,5 +137,5 @@ def gguf_architecture(path: Path, header: Header) -> Architecture:
             embedding_scale=width**0.5,
             logit_cap=own.number("final_logit_softcapping", 0),
         )
-    own.refuse_others(_HARMLESS)
+    own.refuse_others([*_HARMLESS, *(k for k, x in _NEUTRAL.items() if own.values.get(k) == x)])
     return architecture

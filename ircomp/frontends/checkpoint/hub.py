@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import glob
 import importlib.util
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ircomp.errors import Error
 from ircomp.frontends import is_on_hub
-from ircomp.frontends.checkpoint.families import folder_architecture
 from ircomp.frontends.checkpoint.gguf_header import shard_names
 from ircomp.frontends.checkpoint.location import SMALL_FILES, weight_files
 
@@ -22,13 +24,41 @@ def _parts(source: str) -> tuple[str, str, str | None]:
     return found[1], found[2] or "main", found[3]
 
 
+def cached_snapshot(source: str) -> Path | None:
+    """Where the hub's cache last put that revision. Its client takes longer to import than a small
+    model takes to answer, so this follows the cache's documented layout."""
+    repository, revision, _ = _parts(source)
+    caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+    home = os.environ.get("HF_HOME", f"{caches}/huggingface")
+    cache = os.environ.get("HF_HUB_CACHE", os.environ.get("HUGGINGFACE_HUB_CACHE", f"{home}/hub"))
+    folder = Path(os.path.expanduser(cache), f"models--{repository.replace('/', '--')}").absolute()
+    with suppress(OSError, ValueError):
+        revision = (folder / "refs" / revision).read_text().strip()
+    snapshot = folder / "snapshots" / revision
+    return snapshot if os.path.isdir(snapshot) else None
+
+
 def _download(source: str) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import are_progress_bars_disabled
+    from tqdm import tqdm
+
+    from ircomp.frontends.checkpoint.families import folder_architecture
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        """Only a terminal sees it, and only during a wait."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            own = {"disable": are_progress_bars_disabled() or None, "leave": False, "delay": 1}
+            super().__init__(*args, **options | own)
 
     repository, revision, file = _parts(source)
 
     def fetch(*names: str) -> Path:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(names)))
+        wanted = list(map(glob.escape, names))
+        return Path(
+            snapshot_download(repository, revision=revision, allow_patterns=wanted, tqdm_class=Bar)
+        )
 
     if file:
         if not (path := fetch(*shard_names(file)) / file).exists():

@@ -90,6 +90,11 @@ class Settings:
         values = self.get(key, {}, lambda x: isinstance(x, dict), "an object")
         return Settings(values, self.file, f"{self.prefix}{key}.")
 
+    def behind(self, prefix: str) -> Settings:
+        """Those whose keys start with ``prefix``, by the rest of their keys."""
+        own = {k.removeprefix(prefix): x for k, x in self.values.items() if k.startswith(prefix)}
+        return Settings(own, self.file, self.prefix + prefix)
+
     def with_defaults(self, defaults: Mapping[str, Any]) -> Settings:
         return Settings({**defaults, **self.values}, self.file, self.prefix)
 

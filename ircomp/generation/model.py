@@ -1,0 +1,86 @@
+"""A checkpoint that is ready to generate, from the cache if it has been before."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from ircomp import frontends
+from ircomp.cache.libraries import Inputs
+from ircomp.errors import Error
+from ircomp.frontends.checkpoint import hub
+from ircomp.frontends.checkpoint.location import files_of
+from ircomp.frontends.checkpoint.settings import in_file
+from ircomp.runtime.signature import Program
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+    from ircomp.generation.text_settings import TextSettings
+
+
+def _downloaded(source: str) -> Path:
+    """The hub is not asked again for a snapshot that was once whole, and still is. Its files alone
+    cannot say so, since another program may have downloaded only some."""
+
+    def listing() -> list[str]:
+        path = hub.local_path(source)
+        return list(map(str, [path, *files_of(path)]))
+
+    fresh = None if hub.cached_snapshot(source) else listing()
+    key = os.fsencode(f"{source} {hub.cached_snapshot(source)}")
+    paths = Inputs([key]).remembered("snapshot", lambda: fresh or listing())
+    return Path(paths[0]) if all(map(os.path.exists, paths)) else hub.local_path(source)
+
+
+def _located(source: str) -> Path:
+    if frontends.is_on_hub(source):
+        return _downloaded(source)
+    if not os.path.exists(source):
+        hint = f"; for the hub's model, write hf:{source}" if source.count("/") == 1 else ""
+        raise Error(f"cannot read {source}: there is no such file or folder{hint}")
+    if frontends.format_of(source) != "checkpoint":
+        raise Error(f"{source} is not a checkpoint: name a folder, a GGUF file or hf:OWNER/NAME")
+    return Path(source)
+
+
+class Model:
+    def __init__(self, source: str) -> None:
+        for package in ("tokenizers", "jinja2"):
+            if not importlib.util.find_spec(package):
+                raise Error(f"generating text needs {package}: pip install 'ircomp[chat]'")
+        self.path = _located(source)
+        files = files_of(self.path)
+        # The same bytes mean something else under another of a folder's names.
+        names = [file.name for file in files] if self.path.is_dir() else []
+        self._inputs = Inputs(files)
+        self.settings = cast("TextSettings", self._inputs.remembered(["text", names], self._read))
+
+    def _read(self) -> TextSettings:
+        from ircomp.generation.text_settings import text_settings
+
+        return text_settings(self.path)
+
+    def tokenizer(self) -> Tokenizer:
+        from tokenizers import Tokenizer
+
+        text, file = self.settings["tokenizer"], self.path / "tokenizer.json"
+        try:
+            made = Tokenizer.from_str(text) if text else Tokenizer.from_buffer(file.read_bytes())
+        except Exception as error:  # The package has no kind of its own.
+            raise Error(f"it is not a sound tokenizer ({error})", in_file(file)) from None
+        made.no_truncation()
+        made.no_padding()
+        return made
+
+    def decoder(self, precision: str, threads: int | None, on_miss: Callable[[], None]) -> Program:
+        """For one sequence. ``on_miss`` is called before compiling."""
+
+        def source() -> Path:
+            on_miss()
+            return self.path
+
+        return self._inputs.compiled(source, threads, precision=precision, dims={"batch": 1})
