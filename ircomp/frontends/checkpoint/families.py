@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ircomp.errors import Error
 from ircomp.frontends.checkpoint.architecture import Architecture, Experts, Layer, Rotary
 from ircomp.frontends.checkpoint.rotary import ORIGINAL, rotary_of
 from ircomp.frontends.checkpoint.settings import Settings, read_json
@@ -201,6 +203,8 @@ def _refuse_unimplemented(config: Settings) -> None:
 def text_config(folder: Path) -> tuple[Settings, Family]:
     """The decoder's settings. A null in the file stands, and is not replaced by a default."""
     path = folder / "config.json"
+    if not os.path.lexists(path):
+        raise Error(f"cannot read {folder}: it is a folder without a checkpoint's config.json")
     values, prefix = read_json(path), ""
     outer = Settings(values, path)
     name = outer.choice("model_type", [*FAMILIES, *_WITH_VISION])
