@@ -134,14 +134,15 @@ def register_vectors(
     core, kernels = target.costs.core, target.costs.kernels
     lanes = instruction.lanes(target)
     # In vectors: the width that large matrices get, and the widest that is worth trying.
-    usual = max(1, (2 if target.registers < 32 else 4) // instruction.m)
+    usual = 2 if target.registers < 32 else 4
     widest = 3 if usual == 2 else usual
     if rows and rows <= NARROW:
         widest = 4
 
     def cycles(vectors: int) -> tuple[float, int]:
         height = min(instruction.rows(vectors, target), rows or kernels.typical_rows)
-        multiplying = height * vectors / core.multiplies
+        interleaving = height // instruction.m if instruction.m > 1 else 0
+        multiplying = (height * vectors + interleaving) / core.multiplies
         loading = (height + vectors) / core.loads
         per_step = max(multiplying, loading, core.latency)
         width = vectors * lanes

@@ -11,10 +11,19 @@ import itertools
 import re
 from types import SimpleNamespace
 
-from ircomp.backend.llvm.code import CACHE_LINE, Code, Operand, i64, literal, memory_type
+from ircomp.backend.llvm.code import (
+    CACHE_LINE,
+    Code,
+    Operand,
+    i64,
+    literal,
+    memory_type,
+    vector_type,
+)
 from ircomp.backend.llvm.scalars import emit_scalar
 from ircomp.ir import BF16, F16, ScalarType
 from ircomp.loops.nodes import MULTIPLY_PARAMETERS, TileShape
+from ircomp.loops.strategies.operands import word_type
 from ircomp.ops.scalar import Scalar
 from ircomp.targets.instructions import Instruction
 
@@ -71,6 +80,8 @@ class _Tile:
         self.instruction = instruction = shape.instruction
         self.lanes = instruction.lanes(code.target)
         self.operand, self.sum = _native(instruction.operand), _native(instruction.accumulator)
+        #: Holds what one step takes from a row.
+        self.word = memory_type(word_type(instruction)) if instruction.k > 1 else self.operand
         groups, width = range(-(-height // instruction.m)), range(shape.vectors * instruction.m)
         self.accumulators = [[code.local(self.sum, self.lanes) for _ in width] for _ in groups]
         #: Sets of accumulators that the steps along K take turns at.
@@ -139,8 +150,11 @@ class _Tile:
             code.store(values, pointer)
         code.start(done)
 
-    def rhs(self, pointer: Operand, count: int) -> Operand:
+    def rhs(self, pointer: Operand, count: int, unpaired: bool = False) -> Operand:
         code, shape = self.code, self.shape
+        if unpaired and not shape.extension:
+            type = vector_type(self.operand, count)
+            return code.emit(self.operand, count, f"load volatile {type}, {pointer}, align 1")
         if not shape.extension:
             return code.load(self.operand, count, pointer)
         extend = Scalar(shape.extension, self.instruction.operand)
@@ -148,8 +162,7 @@ class _Tile:
 
     def lhs(self, pointers: list[Operand], count: int) -> Operand:
         """A few elements of each row, repeated to fill a vector."""
-        code, k = self.code, self.instruction.k
-        word = self.operand if k == 1 else f"i{k * self.instruction.operand.bits}"
+        code, k, word = self.code, self.instruction.k, self.word
         words = [code.load(word, 1, pointer) for pointer in pointers]
         if len(words) > 1:
             repeated = code.vector(words)
@@ -179,6 +192,56 @@ class _Tile:
                 total = apply_instruction(code, instruction, total, lhs, rhs)
                 code.store(_pinned(code, total, next(registers)), slot)
 
+    def lhs_in_lanes(self, rows: list[Operand], start: Operand, steps: int) -> list[Operand]:
+        """A group's LHS for each of some steps, from one load for each of its ``rows``."""
+        code, instruction = self.code, self.instruction
+        count = self.lanes // instruction.m * instruction.k
+        pointers = [code.offset(row, self.operand, start) for row in rows]
+        if steps == 1:
+            return [self.lhs(pointers, count)]
+        first, *second = (_pinned(code, code.load(self.word, steps, at)) for at in pointers)
+        if second:  # The first step is interleaved last, so that it can overwrite one of the rows.
+            orders = ([step, steps + step] for step in reversed(range(steps)))
+            words = [_pinned(code, code.shuffle(first, second[0], x)) for x in orders][::-1]
+        else:
+            words = [code.shuffle(first, None, [step] * self.lanes) for step in range(steps)]
+        return [code.cast("bitcast", each, self.operand, count) for each in words]
+
+    def multiply_by_lanes(
+        self, rows: list[Operand], b: Operand, position: Operand, steps: range
+    ) -> None:
+        """NEON multiplies by any lane of a register. So one load of a row serves several steps,
+        and stays in its register while the vectors of the RHS pass through two others."""
+        code, instruction, width = self.code, self.instruction, len(self.accumulators[0])
+        count = self.lanes // instruction.m * instruction.k
+        start = code.binary("add", position, steps[0] * instruction.k)
+        groups = ([rows[row] for row in self.rows_of(n)] for n in range(len(self.accumulators)))
+        factors = [self.lhs_in_lanes(group, start, len(steps)) for group in groups]
+        # Neoverse N1 loads fastest in pairs, but on V2 those leave `mmla` too few issue slots.
+        together = 2 if instruction.m == 1 and not self.shape.extension else 1
+        for step, first in itertools.product(steps, range(0, width, together)):
+            chain, some = step % len(self.chains), range(width)[first : first + together]
+            places = (code.offset(b, self.stored, step * self.step + n * count) for n in some)
+            vectors = [self.rhs(at, count, unpaired=together == 1) for at in places]
+            for (n, rhs), group in itertools.product(zip(some, vectors), range(len(factors))):
+                slot, lhs = self.chains[chain][group][n], factors[group][step - steps[0]]
+                total = code.load(self.sum, self.lanes, slot)
+                total = apply_instruction(code, instruction, total, lhs, rhs)
+                used = (chain * len(factors) + group) * width + n
+                code.store(_pinned(code, total, code.target.registers - 1 - used), slot)
+
+    def advance(self, rows: list[Operand], b_slot: Operand, position: Operand, steps: int) -> None:
+        """So many steps along K."""
+        code, instruction, b = self.code, self.instruction, self.code.load("ptr", 1, b_slot)
+        if code.target.arch == "aarch64" and not instruction.temporaries:
+            fitting = code.target.vector_bytes // instruction.k // instruction.operand.bytes
+            for first in range(0, steps, fitting):
+                self.multiply_by_lanes(rows, b, position, range(steps)[first : first + fitting])
+        else:
+            for step in range(steps):
+                self.multiply(rows, b, position, step)
+        code.store(code.offset(b, self.stored, steps * self.step), b_slot)
+
     def prefetch(self, consumed: int) -> None:
         """Some of what comes next, in a round that reads so many bytes of the RHS. A short tile may
         be the only one to read them, and then waits for memory unless it asks for every line."""
@@ -190,18 +253,13 @@ class _Tile:
 
     def accumulate(self, rows: list[Operand], b_slot: Operand) -> None:
         """One segment of K."""
-        code, k, stored = self.code, self.instruction.k, self.stored
+        code, k = self.code, self.instruction.k
         whole = code.binary("and", _P.run, -_UNROLL * k)
         with code.loop(i64(0), whole, _UNROLL * k) as position:
             self.prefetch(_UNROLL * self.step * self.shape.stored.bytes)
-            b = code.load("ptr", 1, b_slot)
-            for step in range(_UNROLL):
-                self.multiply(rows, b, position, step)
-            code.store(code.offset(b, stored, _UNROLL * self.step), b_slot)
+            self.advance(rows, b_slot, position, _UNROLL)
         with code.loop(whole, _P.run, k) as position:
-            b = code.load("ptr", 1, b_slot)
-            self.multiply(rows, b, position, 0)
-            code.store(code.offset(b, stored, self.step), b_slot)
+            self.advance(rows, b_slot, position, 1)
 
     def emit(self) -> None:
         code, stored, b_slot = self.code, self.stored, self.code.local("ptr")
