@@ -37,6 +37,7 @@ from ircomp.ops.movement import Movement
 from ircomp.ops.scalar import data_of
 from ircomp.ops.structured import generic_of, loop_extents
 from ircomp.ops.tensor import Empty
+from ircomp.plan.bit_planes import LINE, NIBBLE, SPLIT_WIDTHS, low_bits
 from ircomp.records import record
 from ircomp.targets import Target
 from ircomp.targets.costs import USUAL_COSTS
@@ -96,9 +97,8 @@ def encoding_of(op: Op, operand: int, ranges: Ranges) -> Encoding:
     encoding = Encoding(operand, tuple(types), maps, None, sizes, None, signs, tuple(small))
     if factors := scaled_factors(op):
         stored = (I8, factors[1].levels.element, types[2])
-        return replace(
-            encoding, element_types=stored, unsigned=(False, factors[1].unsigned), scaled=True
-        )
+        signs = False, factors[1].is_read_unsigned
+        return replace(encoding, element_types=stored, unsigned=signs, scaled=True)
     for number, value in enumerate(op.operands[:2]):  # State has its encoding already.
         given = _encoding_of_state(value)
         if given and replace(encoding, operand=number, growing=given.growing) == given:
@@ -157,7 +157,7 @@ def register_vectors(
 def _word_depth(bits: int, extent: int | None) -> int:
     """Weights narrower than a byte fill one 32-bit word per column, so that a shift unpacks them,
     unless that pads a short group by more than an eighth."""
-    depth = 32 // bits if bits in (2, 4) else 1
+    depth = 32 // low_bits(bits) if low_bits(bits) in (2, 4) else 1
     while extent and 8 * (-extent % depth) > extent:
         depth //= 2
     return depth
@@ -203,6 +203,9 @@ def choose_tiles(encoding: Encoding, target: Target) -> Tiles:
     tuned = target.choice(width, depth).vectors
     tiled_rows = None if encoding.any_rows else height
     vectors = tuned or register_vectors(instruction, tiled_rows, width, target)
+    if scaled and types[rhs].bits in SPLIT_WIDTHS:  # Each step along K reads whole lines.
+        per_line = LINE * NIBBLE // 8 // target.vector_bytes
+        vectors = max(1, vectors // per_line) * per_line
     sizes = {**dict.fromkeys(rows[-1:], 1), columns[-1]: vectors * instruction.lanes(target)}
     in_words = _word_depth(types[rhs].bits, _extent(encoding, roles.k[-1:]))
     sizes[roles.k[-1]] = max(instruction.k, in_words)
