@@ -19,9 +19,10 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from pathlib import Path
+from string import Template
 from typing import NamedTuple
 
 import common
@@ -38,6 +39,7 @@ from ircomp.targets import Options, host_target
 #: Nanoseconds of each task while the barrier is measured: long enough for every thread to get one.
 BUSY = 5000
 LOG_WORDS = 1 << 24
+REPLAY = Template(Path(__file__).with_suffix(".ll").read_text())
 
 
 class Mode(IntEnum):
@@ -49,99 +51,6 @@ class Mode(IntEnum):
     #: The clock reads the log, and moves on by a word with each launch. So the counters of a
     #: profile add up simulated times for each dispatch, whatever loops and branches there are.
     ATTRIBUTE = 3
-
-
-#: Takes the place of the runtime's functions. ``{mode}`` and ``{cursor}`` are addresses.
-REPLAY = """
-define internal i64 @replay.clock() #0 {{
-  %mode = load i64, ptr {mode}
-  %simulated = icmp eq i64 %mode, 3
-  %cursor = load ptr, ptr {cursor}
-  %logged = load i64, ptr %cursor
-  %time = select i1 %simulated, i64 %logged, i64 0
-  ret i64 %time
-}}
-define internal void @replay.log(i64 %word) #0 {{
-  %cursor = load ptr, ptr {cursor}
-  store i64 %word, ptr %cursor
-  %next = getelementptr i64, ptr %cursor, i64 1
-  %kept = call ptr @replay.inside(ptr %next)
-  store ptr %kept, ptr {cursor}
-  ret void
-}}
-define internal ptr @replay.inside(ptr %cursor) #0 {{
-  %inside = icmp ult ptr %cursor, {last}
-  %kept = select i1 %inside, ptr %cursor, ptr {last}
-  ret ptr %kept
-}}
-define internal void @replay.stamp() #0 {{
-  %now = call i64 @rt.clock()
-  call void @replay.log(i64 %now)
-  ret void
-}}
-define internal i32 @replay.spin(ptr %closure, i64 %number, ptr %scratch) #0 {{
-  %start = call i64 @rt.clock()
-  br label %again
-again:
-  %now = call i64 @rt.clock()
-  %spent = sub i64 %now, %start
-  %more = icmp slt i64 %spent, {busy}
-  br i1 %more, label %again, label %done
-done:
-  ret i32 0
-}}
-define internal i32 @replay.each(ptr %job, i64 %number, ptr %scratch) #0 {{
-entry:
-  %fields = load {{ptr, ptr, i64}}, ptr %job
-  %task = extractvalue {{ptr, ptr, i64}} %fields, 0
-  %closure = extractvalue {{ptr, ptr, i64}} %fields, 1
-  %count = extractvalue {{ptr, ptr, i64}} %fields, 2
-  call void @replay.log(i64 %count)
-  br label %look
-look:
-  %n = phi i64 [0, %entry], [%next, %run]
-  %status = phi i32 [0, %entry], [%worst, %run]
-  call void @replay.stamp()
-  %more = icmp slt i64 %n, %count
-  br i1 %more, label %run, label %done
-run:
-  %new = call i32 %task(ptr %closure, i64 %n, ptr %scratch)
-  %worst = call i32 @llvm.umax.i32(i32 %status, i32 %new)
-  %next = add i64 %n, 1
-  br label %look
-done:
-  ret i32 %status
-}}
-define internal i32 @replay.parallel(ptr %context, ptr %task, ptr %closure, i64 %count, i64 %bytes, i1 %backwards) #0 {{
-  %job = alloca {{ptr, ptr, i64}}
-  %mode = load i64, ptr {mode}
-  switch i64 %mode, label %real [i64 1, label %record  i64 2, label %barrier  i64 3, label %advance]
-record:
-  %closure.at = getelementptr ptr, ptr %job, i64 1
-  %count.at = getelementptr ptr, ptr %job, i64 2
-  %tasks = call i64 @llvm.smax.i64(i64 %count, i64 0)
-  store ptr %task, ptr %job
-  store ptr %closure, ptr %closure.at
-  store i64 %tasks, ptr %count.at
-  %recorded = call i32 @rt.parallel(ptr %context, ptr @replay.each, ptr %job, i64 1, i64 %bytes, i1 0)
-  ret i32 %recorded
-barrier:
-  %threads = call i64 @rt.threads(ptr %context)
-  call i32 @rt.parallel(ptr %context, ptr @replay.spin, ptr null, i64 %threads, i64 0, i1 0)
-  call void @replay.stamp()
-  call i32 @rt.parallel(ptr %context, ptr @replay.spin, ptr null, i64 %threads, i64 0, i1 0)
-  call void @replay.stamp()
-  br label %real
-advance:
-  %cursor = load ptr, ptr {cursor}
-  %next = getelementptr i64, ptr %cursor, i64 1
-  store ptr %next, ptr {cursor}
-  br label %real
-real:
-  %status = call i32 @rt.parallel(ptr %context, ptr %task, ptr %closure, i64 %count, i64 %bytes, i1 %backwards)
-  ret i32 %status
-}}
-"""
 
 
 class Trace(NamedTuple):
@@ -170,7 +79,7 @@ class Recorder:
         definitions = generated.variants[0].definitions
         for name in ("parallel", "clock"):
             definitions[:] = [x.replace(f"@rt.{name}(", f"@replay.{name}(") for x in definitions]
-        definitions.insert(0, REPLAY.format(**pointers, busy=BUSY))
+        definitions.insert(0, REPLAY.substitute(pointers, busy=BUSY))
         self.programs = {1: jit(generated, 1)}
         (called,) = (each for each in lowered if each.function.name == self.function)
         self.dispatches = dispatch_reports(called, target, self.inputs)
@@ -221,7 +130,9 @@ def replayed(tasks: np.ndarray, threads: int, barrier: float) -> float:
     return max(free_at)[0] + barrier
 
 
-def limits(recorder: Recorder, alone: Trace, shared: Trace, times: list[float], threads: int):
+def limits(
+    recorder: Recorder, alone: Trace, shared: Trace, times: list[float], threads: int
+) -> Iterator[list[str]]:
     """A row for each dispatch, from the one that is furthest from a perfect share."""
     sums = [[tasks.sum() for tasks in trace.launches] for trace in (alone, shared)]
     counts = [len(tasks) for tasks in shared.launches]
@@ -236,16 +147,17 @@ def limits(recorder: Recorder, alone: Trace, shared: Trace, times: list[float], 
         yield [*named, spent[0], str(tasks[n]), *spent[1:3], speedup, spent[3]]
 
 
-def simulate(folder: Path, threads: int, batch: int, rounds: int, shown: int) -> None:
+def simulate(folder: Path, args: argparse.Namespace) -> None:
+    threads, batch = args.threads, args.batch
     recorder, cores = Recorder(folder, batch), min(threads, len(os.sched_getaffinity(0)))
     traces: dict[int, Trace] = {}
-    real = barrier = math.inf
-    for _ in range(rounds):
+    real = math.inf
+    for _ in range(args.rounds):
         for count in dict.fromkeys((1, threads, cores)):
             trace = recorder.trace(count)
             traces[count] = trace.least(traces.get(count, trace))
         real = min(real, recorder.call(cores, Mode.REAL)[0])
-    barrier = min(recorder.barrier(cores) for _ in range(2))
+    barrier = args.barrier * 1e3 or min(recorder.barrier(cores) for _ in range(2))
     times, totals = {}, {}
     for count, trace in traces.items():
         cost = barrier * math.log2(count) / math.log2(cores)
@@ -258,7 +170,7 @@ def simulate(folder: Path, threads: int, batch: int, rounds: int, shown: int) ->
         print(f"  {count} threads, simulated: {totals[count] / 1e6:.2f} ms, {speedup:.1f} times")
     print(f"  outside of tasks: {traces[threads].serial / 1e3:.0f} µs")
     rows = list(limits(recorder, traces[1], traces[threads], times[threads], threads))
-    print(*table(rows[: shown + 1], "<<<>>>>>>"), sep="\n", flush=True)
+    print(*table(rows[: args.dispatches + 1], "<<<>>>>>>"), sep="\n", flush=True)
 
 
 def main() -> None:
@@ -268,11 +180,12 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=1, help="repeat the inputs along dim 0")
     parser.add_argument("--rounds", type=int, default=7, help="each task's least time counts")
     parser.add_argument("--dispatches", type=int, default=10, help="how many to name")
+    parser.add_argument("--barrier", type=float, default=0, help="in µs, not to measure it")
     args = parser.parse_args()
     if min(args.threads, len(os.sched_getaffinity(0))) < 2:
         parser.error("it takes two cores to measure a barrier, and two threads to simulate")
     for folder in args.cases:
-        simulate(folder, args.threads, args.batch, args.rounds, args.dispatches)
+        simulate(folder, args)
 
 
 if __name__ == "__main__":
