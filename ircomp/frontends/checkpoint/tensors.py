@@ -10,16 +10,19 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from ircomp.errors import Error, Unsupported
 from ircomp.frontends.checkpoint.architecture import Architecture
 from ircomp.frontends.checkpoint.gguf_architecture import DIVISORS, PARTS
 from ircomp.frontends.checkpoint.gguf_header import Header
 from ircomp.frontends.checkpoint.location import weight_files
 from ircomp.frontends.checkpoint.settings import in_file
-from ircomp.ir import BF16, F16, F32, F64, I8
+from ircomp.ir import BF16, F16, F32, F64
 from ircomp.ir.data import Data
 from ircomp.ir.derived_data import Stacked
 from ircomp.ir.file_data import File
+from ircomp.lib.packed import FORMATS
 
 FLOATS = {"F32": F32, "F16": F16, "BF16": BF16, "F64": F64}
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
@@ -36,7 +39,7 @@ class Entry(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """``data`` holds floats, or for one of GGUF's quantized types the bytes of each row."""
+    """``data`` holds floats, or for one of GGUF's quantized types its bytes."""
 
     name: str
     data: Data
@@ -62,15 +65,11 @@ class Tensors:
         if entry.shape != shape:
             wanted = f"the settings call for {list(shape)}"
             raise Error(f"{name} has the shape {list(entry.shape)}, but {wanted}", place)
+        if entry.type in FORMATS and not self.path.is_dir():
+            raw = entry.file.tensor(entry.start, [entry.size], np.dtype(np.uint8))
+            return Stored(name, raw, entry.type, shape)
         if entry.type not in FLOATS:
-            if self.path.is_dir():
-                raise Unsupported(
-                    f"{name} has the type {entry.type}, which is not supported", place
-                )
-            in_bytes = (*shape[:-1], entry.size // math.prod(shape[:-1]))
-            return Stored(
-                name, entry.file.tensor(entry.start, in_bytes, I8.dtype), entry.type, shape
-            )
+            raise Unsupported(f"{name} has the type {entry.type}, which is not supported", place)
         element = FLOATS[entry.type]
         if entry.size != math.prod(shape) * element.bytes:
             raise Error(f"{name} has {entry.size} bytes, which does not fit its shape", place)
