@@ -57,6 +57,19 @@ def stack_of(value: Value) -> tuple[Value, Value] | None:
     return (stack, entry) if is_whole and op.kind.pull(op, at)[0].at[1:] == at[1:] else None
 
 
+def tail_of(value: Value) -> tuple[Value, int, Size] | None:
+    """If ``value`` is a tensor from some place along one axis on: that tensor, axis and place."""
+    op = value.owner
+    if op is None or not isinstance(op.kind, ExtractSlice) or op.kind.dropped:
+        return None
+    whole, window = op.operands[0], op.kind.window(op)
+    cut = [axis for axis, n in enumerate(whole.shape) if window[axis] != (0, n, 1)]
+    if len(cut) != 1:
+        return None
+    start, count, step = window[cut[0]]
+    return (whole, cut[0], start) if (start + count, step) == (whole.shape[cut[0]], 1) else None
+
+
 def unshaped(value: Value) -> Value:
     """The tensor that ``value`` is a reshape of, or else ``value`` itself."""
     while value.owner and isinstance(value.kind, AnyReshape):

@@ -198,6 +198,8 @@ class AnySlice(Movement):
     @staticmethod
     def room(extent: Size, size: Size, stride: Size) -> tuple[Size, Size]:
         """The lowest offset at which the window fits, and how much higher the offset may be."""
+        if stride == 1:
+            return 0, extent - size
         span = index.maximum(size - 1, 0) * stride
         backwards = index.maximum(-span, 0) if not index.nonnegative(stride) else 0
         return backwards, extent - index.minimum(size, 1) - span - 2 * backwards
