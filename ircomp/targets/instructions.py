@@ -57,6 +57,9 @@ class Instruction:
     def rows(self, vectors: int, target: Target) -> int:
         """The height of the tallest register tile that is ``vectors`` wide."""
         width = vectors * self.m
+        if target.arch == "aarch64" and not self.temporaries:
+            # Each row has a register for its next steps along K, and the RHS gets the last two.
+            return self.m * min((target.registers - 2) // (width + self.m), _MOST_ROWS // self.m)
         free = target.registers - 1 - self.temporaries
         # A tile of one row always fits: it uses each RHS vector once, straight from memory.
         return self.m * max(1, min((free - width) // width, _MOST_ROWS // self.m))
