@@ -18,6 +18,7 @@ from ircomp.analysis import access
 from ircomp.analysis.bodies import as_contraction, is_elementwise, uses_position
 from ircomp.analysis.padding import needs_mask, padding_after
 from ircomp.analysis.uses import form_of, outer_values
+from ircomp.analysis.views import tail_of
 from ircomp.interp import scalars
 from ircomp.ir import (
     INDEX,
@@ -37,7 +38,7 @@ from ircomp.ops.builder import sizes_of
 from ircomp.ops.control import Call, Dispatch, GlobalLoad, GlobalStore
 from ircomp.ops.encoding import SetEncoding, SizeOf, UnsetEncoding
 from ircomp.ops.kernel import Kernel
-from ircomp.ops.movement import AnyReshape, Pack, Reshape
+from ircomp.ops.movement import AnyReshape, ExtractSlice, Pack, Reshape
 from ircomp.ops.scalar import Constant, Poison, constant_of
 from ircomp.ops.structured import Generic, LoopIndex, Spelling, generic_of
 from ircomp.ops.tensor import Dim, Empty, FromElements, Parameter
@@ -288,6 +289,21 @@ class _Materializer(Deduplicating):
             self.add(GlobalStore(extent), [build.index_value(self, stored.shape[axis])])
         return self.add(GlobalStore(name), [stored.value])
 
+    def _last_tiles(self, old: Value) -> _Stored | None:
+        """A window on the end of a packed tensor, if it starts with a tile."""
+        if not (tail := tail_of(old)) or not (whole := self.origin.get(self[tail[0]])):
+            return None
+        (level, *others), axis = whole.layout, tail[1]
+        assert old.owner
+        shape = sizes_of(ExtractSlice().lists(self.mapped(old.owner.operands))[1])
+        start, tile = whole.shape[axis] - shape[axis], dict(level.tiles).get(axis, 1)
+        if others or level.multiples or start % tile != 0:
+            return None
+        offsets: list[Size] = [0] * len(whole.value.shape)
+        offsets[level.outer.index(axis)] = start // tile
+        tiles = build.extract_slice(self, whole.value, offsets, level.packed_shape(shape))
+        return replace(whole, value=tiles, shape=tuple(shape))
+
     def module(self, module: Module) -> Module:
         self.state = {n: _State.of(n, type, self.target) for n, type in module.globals.items()}
         types = {name: state.packed for name, state in self.state.items()}
@@ -329,6 +345,9 @@ class _Materializer(Deduplicating):
                 if (state := self.get(op.operands[0])).layout:  # It only renames the extents.
                     shape = sizes_of(self.mapped(op.operands[1:]))
                     return [self.keep(op.result, self._shaped(state.value, state.layout, shape))]
+            case ExtractSlice() if window := self._last_tiles(op.result):
+                self.origin[(plain := self._on_plain(op))[0]] = window
+                return plain
             case Dispatch():
                 return self._dispatch(op)
             case Generic() if len(op.results) == 1 and (tiled := self._on_tiles(op)):
