@@ -18,7 +18,7 @@ from ircomp.analysis.bodies import as_contraction
 from ircomp.analysis.quantized import scaled_factors
 from ircomp.analysis.ranges import Range, Ranges
 from ircomp.analysis.reuse import is_repeatable, largest_input, widens
-from ircomp.analysis.views import stack_of
+from ircomp.analysis.views import stack_of, tail_of
 from ircomp.ir import (
     F16,
     F32,
@@ -118,7 +118,7 @@ def serves_any_rows(encoding: Encoding, weights: Value) -> bool:
 
 
 def _encoding_of_state(value: Value) -> Encoding | None:
-    op = value.owner
+    op = (tail[0] if (tail := tail_of(value)) else value).owner
     return op.operands[0].tensor.encoding if op and isinstance(op.kind, UnsetEncoding) else None
 
 
