@@ -6,13 +6,13 @@ old elements stay where they are, and the memory plan lets a dispatch write the 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ircomp.analysis.bodies import has_windows, is_matrix_product
 from ircomp.analysis.ranges import Ranges
 from ircomp.analysis.uses import users_in
-from ircomp.analysis.views import unshaped
+from ircomp.analysis.views import tail_of, unshaped
 from ircomp.ir import Block, Encoding, Module, Op, TensorType, Value, index
 from ircomp.ops import build
 from ircomp.ops.control import GlobalLoad, GlobalStore
@@ -47,12 +47,14 @@ def _appends(block: Block) -> Iterator[tuple[str, Op]]:
                 yield op.kind.symbol, concat
 
 
-def _encoding(concat: Op, users: Sequence[Op | None]) -> Encoding | None:
+def _encoding(concat: Op, users: Mapping[Value, Sequence[Op | None]]) -> Encoding | None:
     assert isinstance(concat.kind, Concat)
     value, axis = concat.result, concat.kind.axis
-    for op in filter(None, users):
-        if is_matrix_product(op) and not has_windows(op) and value in op.operands[:2]:
-            number = op.operands.index(value)
+    slices = (x for op in filter(None, users[value]) for x in op.results)
+    windows = (x for x in slices if (tail := tail_of(x)) and tail[1] == axis)
+    for read, op in ((x, op) for x in (value, *windows) for op in filter(None, users[x])):
+        if is_matrix_product(op) and not has_windows(op) and read in op.operands[:2]:
+            number = op.operands.index(read)
             if (loop := generic_of(op).maps[number].positions[axis]) is not None:
                 return replace(encoding_of(op, number, Ranges()), growing=loop)
     if index.product(value.shape[:axis]) == 1:
@@ -114,7 +116,7 @@ def encode_state(module: Module) -> Module:
         for name, concat in _appends(function.body):
             appends[concat] = name
             is_plain = concat.operands[0].tensor.encoding is None
-            if is_plain and (encoding := _encoding(concat, users[concat.result])):
+            if is_plain and (encoding := _encoding(concat, users)):
                 encodings.setdefault(name, encoding)
     if not encodings:
         return module
