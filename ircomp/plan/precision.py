@@ -111,10 +111,12 @@ def _weights(op: Op, constants: frozenset[Value]) -> Weights | None:
 
 
 def _comes_quantized(value: Value, depth: int = 8) -> bool:
-    """Whether a tensor is computed from about as many numbers of at most 8 bits."""
+    """Whether a tensor is computed from about as many numbers of at most 8 bits, not by a
+    product."""
     if value.element.bits <= 8:
         return True
-    sources = value.owner.operands if value.owner and depth else ()
+    op = value.owner
+    sources = op.operands if op and depth and not is_matrix_product(op) else ()
     large = (x for x in sources if x.is_tensor and 2 * volume(x.shape) >= volume(value.shape))
     return any(_comes_quantized(x, depth - 1) for x in large)
 
