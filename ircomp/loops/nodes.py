@@ -302,16 +302,6 @@ class TileShape:
     #: How the RHS is stored, and the op that widens it for the instruction, if any.
     stored: ScalarType
     extension: str = ""
-    #: If not 0, so many products are summed in integers, and then added to floats with two scales.
-    group: int = 0
-    #: Whether each group of a row also has an offset, and whether each column has a factor for it.
-    offsets: bool = False
-    zero_points: bool = False
-
-    @property
-    def phases(self) -> int:
-        """The steps that share a word of narrow weights. Each takes every so-manyth element."""
-        return self.instruction.operand.bits // self.stored.bits if self.stored.bits < 8 else 1
 
 
 @record()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ircomp.ir import I8
+from ircomp.ir import I8, ScalarType
 from ircomp.loops.nodes import TileShape
 from ircomp.plan.bit_planes import low_bits
 from ircomp.records import record
@@ -54,6 +54,9 @@ class ScaledShape(TileShape):
     offsets: bool = False
     zero_points: bool = False
     decoding: Decoding = Decoding()
+    #: The type of the columns' scales, if they are read where they lie. Else each of the call's
+    #: tiles has a panel of f32.
+    stored_scales: ScalarType | None = None
 
     @property
     def phases(self) -> int:

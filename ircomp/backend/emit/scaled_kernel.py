@@ -10,10 +10,13 @@ import itertools
 
 from ircomp.analysis.access import as_int
 from ircomp.backend.emit.matrix_kernel import _P, _pinned, _Tile, apply_instruction
-from ircomp.backend.llvm.code import Code, Operand, i64, literal
+from ircomp.backend.llvm.code import CACHE_LINE, Code, Operand, i64, literal, memory_type
+from ircomp.backend.llvm.floats import widen
 from ircomp.backend.llvm.lanes import Lanes
 from ircomp.backend.llvm.lookups import shuffled_bytes, signed_entries
+from ircomp.ir import F32
 from ircomp.loops.scaled_shape import ScaledShape
+from ircomp.loops.strategies.streams import STREAM_LEAD, STREAMING_ROWS
 from ircomp.plan.bit_planes import NIBBLE, SPLIT_WIDTHS, places
 
 
@@ -35,6 +38,11 @@ class ScaledTile(_Tile):
         self.decoding, self.width = shape.decoding, shape.vectors * self.lanes
         halves = shape.instruction.in_halves if self.decoding.short_steps else None
         self.multiply_add, self.widen = halves or ("", "")
+        #: Whether it goes from tile to tile after each group, so that each is a stream.
+        self.takes_turns = height <= STREAMING_ROWS
+        #: The current tile's entries in the table, and the levels that they point to.
+        self.entries: list[Operand] = []
+        self.rows: list[Operand] = []
 
     # Weights
 
@@ -90,11 +98,11 @@ class ScaledTile(_Tile):
             sums[n] = _pinned(code, total, first - n)
 
     def run(
-        self, rows: list[Operand], b: Operand, position: Operand, steps: list[tuple[int, int]]
+        self, b: Operand, position: Operand, steps: list[tuple[int, int]]
     ) -> list[list[Operand]]:
         """The integer sums of some steps and phases of a group, whose place in each phase of the
         LHS is ``position``."""
-        code, shape, k = self.code, self.shape, self.instruction.k
+        code, shape, k, rows = self.code, self.shape, self.instruction.k, self.rows
         totals = [[Operand(self.sum, "zeroinitializer", self.lanes)] * shape.vectors for _ in rows]
         phase_length = code.binary("mul", _P.segments, shape.group // shape.phases)
         for step, phase in steps:
@@ -113,11 +121,20 @@ class ScaledTile(_Tile):
             return total
         return apply_instruction(self.code, self.instruction, total, total, total, self.widen)
 
-    def add_scaled(self, row: int, sums: list[Operand], of_row: Operand, columns: Operand) -> None:
-        def of_columns(part: int, vector: int) -> Operand:
-            place = code.offset(columns, "float", part * self.width + vector * lanes)
-            return code.load("float", lanes, place)
+    def column_scales(self, group: Operand) -> list[Operand]:
+        """The vectors of a group's scales, and then those of its factors for the rows' offsets."""
+        code, type = self.code, self.shape.stored_scales or F32
+        scalar, count = memory_type(type), self.shape.vectors * (1 + self.shape.zero_points)
+        start = code.offset(_P.scales, scalar, code.binary("mul", group, count * self.lanes))
+        if self.shape.stored_scales:
+            for line in range(0, self.width * type.bytes, CACHE_LINE):
+                code.prefetch(code.offset(start, "i8", STREAM_LEAD // 2 + line), level=1)
+        places = (code.offset(start, scalar, n * self.lanes) for n in range(count))
+        return [widen(Lanes(code, code.load(scalar, self.lanes, x)), type).operand for x in places]
 
+    def add_scaled(
+        self, row: int, sums: list[Operand], of_row: Operand, columns: list[Operand]
+    ) -> None:
         code, shape, lanes = self.code, self.shape, self.lanes
         scale, offset = code.splat(code.load("float", 1, of_row), lanes), None
         if shape.offsets:
@@ -131,40 +148,58 @@ class ScaledTile(_Tile):
                 part = code.binary("fmul", part, scale)
             result = code.load("float", lanes, place)
             if offset and shape.zero_points:
-                result = code.intrinsic("fmuladd", offset, of_columns(1, n), result)
-            result = code.intrinsic("fmuladd", part, of_columns(0, n), result)
+                result = code.intrinsic("fmuladd", offset, columns[shape.vectors + n], result)
+            result = code.intrinsic("fmuladd", part, columns[n], result)
             code.store(_pinned(code, result), place)
 
-    def group(self, entries: list[Operand], rows: list[Operand], group: Operand) -> None:
+    def group(self, tile: Operand, group: Operand) -> None:
         code, shape = self.code, self.shape
         size = shape.group * self.width * shape.stored.bits // 8
-        self.prefetch(size)
         b = code.offset(_P.rhs, "i8", code.binary("mul", group, size))
+        scales = group
+        if self.takes_turns:
+            b = code.offset(b, "i8", code.binary("mul", tile, _P.rhs_step))
+            for line in range(0, size, CACHE_LINE):
+                code.prefetch(code.offset(b, "i8", STREAM_LEAD + line), level=1)
+            apart = code.binary("udiv", _P.rhs_step, size)  # In groups.
+            if not shape.stored_scales:
+                apart = code.intrinsic("umin", apart, _P.segments)
+            scales = code.binary("add", code.binary("mul", tile, apart), group)
+        else:
+            self.prefetch(size)
         position = code.binary("mul", group, shape.group // shape.phases)
         count = shape.group // shape.phases // self.instruction.k
         steps = list(itertools.product(range(count), range(shape.phases)))
         length = self.decoding.short_steps or len(steps)
-        starts = range(0, len(steps), length)
-        runs = [self.run(rows, b, position, steps[start:][:length]) for start in starts]
-        first = code.binary("mul", group, self.width * (2 if shape.zero_points else 1))
-        for row, entry in enumerate(entries):
+        runs = [self.run(b, position, steps[n:][:length]) for n in range(0, len(steps), length)]
+        columns = self.column_scales(scales)
+        for row, entry in enumerate(self.entries):
             sums = list(map(self.widened, runs[0][row]))
             for run in runs[1:]:
                 sums = [code.binary("add", x, self.widened(y)) for x, y in zip(sums, run[row])]
-            scales = code.load("ptr", 1, code.offset(entry, "ptr", _P.table_pitch))
-            of_row = code.offset(scales, "float", group)
-            self.add_scaled(row, sums, of_row, code.offset(_P.scales, "float", first))
+            start = code.load("ptr", 1, code.offset(entry, "ptr", _P.table_pitch))
+            of_row = code.offset(start, "float", group)
+            self.add_scaled(row, sums, of_row, columns)
+
+    def enter(self, tile: Operand) -> None:
+        code = self.code
+        table = code.offset(_P.table, "ptr", code.binary("mul", tile, _P.table_step))
+        self.sums = code.offset(_P.sums, "float", code.binary("mul", tile, _P.sums_step))
+        self.entries = [code.offset(table, "ptr", row) for row in range(self.height)]
+        self.rows = [code.load("ptr", 1, entry) for entry in self.entries]
 
     def emit(self) -> None:
-        code, shape = self.code, self.shape
+        code = self.code
         code.store(_P.upcoming, self.next)
         with code.loop(i64(0), _P.tiles) as tile:
-            table = code.offset(_P.table, "ptr", code.binary("mul", tile, _P.table_step))
-            self.sums = code.offset(_P.sums, "float", code.binary("mul", tile, _P.sums_step))
-            entries = [code.offset(table, "ptr", row) for row in range(self.height)]
-            rows = [code.load("ptr", 1, entry) for entry in entries]
-            for place in itertools.product(range(self.height), range(shape.vectors)):
+            self.enter(tile)
+            for place in itertools.product(range(self.height), range(self.shape.vectors)):
                 code.store(literal("float", 0, self.lanes), self.sums_at(*place))
-            with code.loop(i64(0), _P.segments) as group:
-                self.group(entries, rows, group)
+            if not self.takes_turns:
+                with code.loop(i64(0), _P.segments) as group:
+                    self.group(tile, group)
+        if self.takes_turns:
+            with code.loop(i64(0), _P.segments) as group, code.loop(i64(0), _P.tiles) as tile:
+                self.enter(tile)
+                self.group(tile, group)
         code.line(f"ret {code.load('ptr', 1, self.next)}")

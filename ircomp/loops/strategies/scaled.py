@@ -23,6 +23,7 @@ from ircomp.ir.index import ceildiv
 from ircomp.loops import nests, nodes
 from ircomp.loops.nodes import (
     Address,
+    Apply,
     Buffer,
     Const,
     Load,
@@ -36,6 +37,7 @@ from ircomp.loops.reduction import converted, summed_in_lanes
 from ircomp.loops.scaled_shape import ScaledShape, decoding_for
 from ircomp.loops.strategies import operands
 from ircomp.loops.strategies.product import Product
+from ircomp.loops.strategies.streams import Streams
 from ircomp.loops.work import STAGGER, Body, Nest, Plan, Work
 from ircomp.ops.kernel import BLOCKS
 from ircomp.ops.movement import Piece, Unpack
@@ -155,22 +157,36 @@ class _Scaled:
             body += [summing, Store(panel, start + group.count + group.expr, offset)]
         return [point, Loop(Axis.over(group), body)]
 
-    def _column_scales(self, columns: Axis) -> tuple[Buffer, Body]:
-        """For each group a tile of ``sw``, and then one of ``sw * z - o`` unless ``z`` is a
-        number and all there is."""
+    def _stored_scales(self) -> operands.PackedTiles | None:
+        """The columns' scales, if they are all that is needed, and lie in tiles of floats."""
+        load, width = self.rhs.scale, self.product.width
+        if isinstance(load, Apply) and load.kind.op == "arith.extf":
+            (load,) = load.operands
+        if self.shape.zero_points or not isinstance(load, Load) or load.type.bits < 16:
+            return None
+        found = operands.packed_tiles(load, self.product.column, [self.group], width, 1)
+        pitches = [index.stride_of(x.load.offset, x.tile) for x in (found, self.weights) if x]
+        return found if pitches == [self.group.count * width, self.k.high * width] else None
+
+    def _column_scales(self, streams: Streams) -> tuple[Address, Body]:
+        """For each stream and group a tile of ``sw``, and then one of ``sw * z - o`` if the rows'
+        offsets do not account for that."""
         parts, width = [self.rhs.scale], self.product.width
         if self.shape.zero_points:
             terms = [_times(self.rhs.scale, self.zero_point)] if self.zero_point else []
             terms += [nodes.apply("arith.negf", self.rhs.offset)] if self.rhs.offset else []
             parts.append(reduce(partial(nodes.apply, "arith.addf"), terms))
-        panel = self.work.scratch.take(F32, self.group.count * len(parts) * width)
-        place = self.group.expr * len(parts) * width + columns.leaf.expr - columns.low
+        columns, count = streams.columns, self.group.count
+        panel = self.work.scratch.take(F32, streams.most * count * len(parts) * width)
+        group = streams.ways.leaf.expr * count + self.group.expr
+        place = group * len(parts) * width + columns.leaf.expr - columns.low
         ahead = {columns.leaf: columns.leaf.expr + width}
         early = [x for part in parts for x in nodes.prefetches(part, columns.leaf, ahead)]
         stores = [Store(panel, place + n * width, part) for n, part in enumerate(parts)]
         lanes = self.shape.instruction.lanes(self.work.target)
         vectors = replace(columns, lanes=width & -width, tail_lanes=lanes)
-        return panel, nests.wrap([Axis.over(self.group), vectors], [*early, *stores])
+        loops = [streams.ways, Axis.over(self.group), vectors]
+        return Address(panel, 0), nests.wrap(loops, [*early, *stores])
 
     def _tile_of_weights(self, tile: Size) -> Address:
         load = self.weights.load
@@ -181,35 +197,42 @@ class _Scaled:
         scratch, width, rows, blocks = self.work.scratch, self.product.width, self.rows, self.blocks
         table = scratch.take(I64, 2 * blocks.rows)
         prepare = Loop(rows, [*self._row_levels(table), *self._row_scales(table)])
-        tile = Leaf("tile", ceildiv(self.columns.leaf.count, width))
-        tiles = Axis(tile, self.columns.low // width, ceildiv(self.columns.high, width))
-        columns = self.columns.part(tile.expr * width, width)
-        scales, fill = self._column_scales(columns)
-        sums = scratch.take(F32, blocks.rows * width, [tile])
+        streams = Streams(self.columns, width, blocks.rows, self.product.height)
+        columns, ways, pitch = streams.columns, streams.ways, streams.most * width
+        shape, fill = self.shape, Body()
+        if stored := self._stored_scales():
+            start = index.substitute(stored.load.offset, {stored.tile: streams.first})
+            shape = replace(shape, stored_scales=stored.load.type)
+            scales = Address(stored.load.buffer, start)
+        else:
+            scales, fill = self._column_scales(streams)
+        sums = scratch.take(F32, blocks.rows * pitch, [streams.steps.leaf])
+        first = self._tile_of_weights(streams.first)
         tallest = min(self.product.height, access.estimate(self.problem.m))
         call = Multiply(
-            shape=self.shape,
+            shape=shape,
             heights=frozenset(
                 range(1, 1 + (tallest if isinstance(self.problem.m, int) else self.product.height))
             ),
             rows=rows.span,
-            tiles=1,
+            tiles=ways.span,
             table=Address(table, 0),
             segments=self.group.count,
             run=self.shape.group,
             table_pitch=blocks.rows,
-            rhs=self._tile_of_weights(tile.expr),
-            rhs_step=0,
+            rhs=first,
+            rhs_step=self._tile_of_weights(streams.first + streams.distance).offset - first.offset,
             sums=Address(sums, 0),
-            sums_pitch=width,
+            sums_pitch=pitch,
             accumulate=0,
-            upcoming=self._tile_of_weights(tile.expr + 1),
-            scales=Address(scales, 0),
+            upcoming=self._tile_of_weights(streams.first + 1),
+            scales=scales,
         )
-        total = Load(F32, sums, self.row * width + columns.leaf.expr - columns.low)
+        column = ways.leaf.expr * width + columns.leaf.expr - columns.low
+        total = Load(F32, sums, self.row * pitch + column)
         epilogue = self.work.finish([self.product.result(total)])
         finish = nests.nest([rows, columns], epilogue, self.work.target)
-        return Nest([self.block], [prepare, Loop(tiles, [*fill, call, *finish])])
+        return Nest([self.block], [prepare, Loop(streams.steps, [*fill, call, Loop(ways, finish)])])
 
 
 def plan(product: Product) -> Plan | None:
