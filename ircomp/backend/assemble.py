@@ -19,6 +19,7 @@ from ircomp.runtime.description import (
     Export,
     error_fields,
 )
+from ircomp.runtime.pool import USE_POOL
 from ircomp.targets import Target
 from ircomp.targets.features import required_bits
 
@@ -220,6 +221,7 @@ def _interface(generated: Generated, description: Description) -> Iterator[str]:
     yield _forwarded(f"{prefix}_context_cancel", "rt.context_cancel", "void")
     yield _forwarded(f"{prefix}_context_watch", "rt.context_watch", "void", ["ptr"] * 3)
     yield _forwarded(f"{prefix}_context_error", "rt.context_error", "ptr")
+    yield _forwarded(f"{prefix}_{USE_POOL}", "rt.use_pool", "void")
     yield _forwarded(f"{prefix}_result_free", "free", "void")
     if generated.can_branch:
         yield branching_interface(prefix, len(generated.variants))

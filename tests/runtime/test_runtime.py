@@ -159,13 +159,63 @@ def test_a_forked_child_has_workers_of_its_own(make):
         right = all(np.array_equal(p["scale"](X), 2 * X) for p in (used[0], idle))
         started = threads_alive() - before
         used.clear()  # The second one's threads do not exist here.
-        return right and len(started) == 4
+        return right and len(started) == 2
 
     assert in_child(action) == 0
     assert np.array_equal(used[0]["scale"](X), 2 * X)
 
 
+def test_programs_share_their_workers(library, tmp_path):
+    write_library(handwritten(scale=3), tmp_path / "other.so")
+
+    def action():
+        programs = {2: load(library, 3), 3: load(tmp_path / "other.so", 4)}
+        programs[5] = jit(handwritten(scale=5), 2)
+        while programs:  # The workers of one that is dropped are replaced.
+            for factor, program in programs.items():
+                assert np.array_equal(program["scale"](X), factor * X)
+            wanted = max(program["threads"]() for program in programs.values())
+            while len(threads_alive()) > wanted:  # The kernel lists joined threads a little longer.
+                time.sleep(0.005)
+            assert len(threads_alive()) == wanted
+            del program, programs[min(programs)]
+        return True
+
+    assert in_child(action) == 0
+
+
+def test_programs_come_and_go_while_others_hold_the_pool(library):
+    def caller(threads):
+        for n in range(30):
+            scale = load(library, threads)["scale"]
+            assert all(np.array_equal(scale(X + n), 2 * (X + n)) for _ in range(5))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(caller, (2, 3, 4, 7)))
+
+
+def test_a_child_takes_the_pool_from_a_caller_that_it_does_not_have(library):
+    scale, other, stop = load(library, 2)["scale"], load(library, 3)["scale"], threading.Event()
+
+    def keep_calling():
+        while not stop.is_set():
+            scale(np.zeros(200_000, np.float32))
+
+    def action():
+        return np.array_equal(other(X), 2 * X) and len(threads_alive()) == 3
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(keep_calling)
+        codes = [in_child(action) for _ in range(5)]
+        stop.set()
+    assert codes == [0] * 5
+
+
 def test_dropping_a_program_frees_threads_memory_and_code(make, library):
+    assert in_child(lambda: drop_a_program(make, library)) == 0  # Where no other has workers.
+
+
+def drop_a_program(make, library):
     gc.collect()
     before = threads_alive()
     program = make(4)
@@ -182,7 +232,7 @@ def test_dropping_a_program_frees_threads_memory_and_code(make, library):
     for _ in range(1000):  # The kernel lists a joined thread a little longer.
         time.sleep(0.005 * bool(workers & threads_alive()))
         workers &= threads_alive()
-    assert not workers
+    return not workers
 
 
 def test_calls_leak_nothing(library):
