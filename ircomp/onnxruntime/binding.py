@@ -20,7 +20,7 @@ def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> NDArray[
     size = math.prod(extents) * dtype.itemsize
     if dtype.hasobject or (size and not address):
         raise RuntimeError("only numbers can be bound by their address, which may not be null")
-    memory = (ctypes.c_char * size).from_address(address) if size else bytearray()
+    memory: Any = (ctypes.c_char * size).from_address(address) if size else bytearray()
     return np.ndarray(extents, dtype, memory)
 
 

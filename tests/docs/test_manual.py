@@ -36,7 +36,7 @@ def run_line(line):
     return done.stdout
 
 
-PAGES = """getting-started commands python onnx pytorch state precision targets performance lib repl
+PAGES = """getting-started commands python onnx onnxruntime pytorch state precision targets performance lib repl
 workers fuzzing language"""
 
 
