@@ -1,14 +1,15 @@
 """Ensembles of decision trees, without jumps. Nodes are data, so code does not grow with them.
 
-There are two ways to find the slot of each tree's leaf (see ``tree_tables``). A *walk* has trees in
-its lanes and gathers one node for each step down. A *sweep* has rows in its lanes and goes through
+There are two ways to find the slot of each tree's leaf (see ``tree_tables``). A *walk* gathers
+one node for each step down, with trees or rows in its lanes. A *sweep* has rows in its lanes and goes through
 all branches of a tree in order, with no gather: it wins for small trees, once there are some rows.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -18,10 +19,11 @@ from ircomp.lib.dynamic_control import either
 from ircomp.lib.formula import Term, compute, loop_index, size_term
 from ircomp.lib.movement import concatenate
 from ircomp.lib.reductions import maximum_of, reduce_axes
-from ircomp.lib.tensor import Formula, Tensor, apply, constant, full, structured
+from ircomp.lib.tensor import Formula, Tensor, apply, constant, full, generate, structured
 from ircomp.lib.tree_tables import Branches, Votes, by_group, lay_out, visits
 from ircomp.ops import build
 from ircomp.ops.builder import Builder, require
+from ircomp.ops.tensor import Barrier
 
 #: For each way to combine votes: the same for terms and in NumPy, and the value of no vote.
 _COMBINERS = {
@@ -29,8 +31,10 @@ _COMBINERS = {
     "min": (Term.min, np.minimum, math.inf),
     "max": (Term.max, np.maximum, -math.inf),
 }
-#: The rows that a sweep takes at once: four vectors of AVX2.
-_SWEPT_ROWS = 32
+#: The rows that share the lanes: four vectors of AVX2.
+_BLOCK_ROWS = 32
+#: A leaf's weights are padded to a multiple of this many, so that no load is masked.
+_VECTOR_FLOATS = 8
 #: One step of a walk for one row takes about as long as a sweep over this many branches.
 _BRANCHES_PER_STEP = 1.0
 #: Rows go through in batches whose keys and slots take about this many bytes.
@@ -42,12 +46,17 @@ def _table(b: Builder, data: Array, element: ScalarType) -> Tensor:
     return constant(b, np.ascontiguousarray(data, element.dtype), element)
 
 
-def _descent(inputs: Sequence[Tensor], roots: Tensor, tree_axis: int, step: Formula) -> Tensor:
+def _stored(x: Tensor) -> Tensor:
+    """Fused with its users, a loop would take their order and their tasks."""
+    return x.like(x.b.value(Barrier(), x.value)).reshape(x.shape)
+
+
+def _descent(inputs: Sequence[Tensor], roots: Tensor, step: Formula) -> Tensor:
     """``step(*elements, slot)`` for each column of the inputs, which have a row for each tree."""
     loops = roots.rank + 1
-    maps = [AffineMap.select(loops, [tree_axis, loops - 1][-x.rank :]) for x in inputs]
+    maps = [AffineMap.select(loops, [1, loops - 1][-x.rank :]) for x in inputs]
     maps.append(AffineMap.select(loops, range(roots.rank)))
-    return roots.like(compute(roots.b, [x.value for x in inputs], roots.value, maps, step))
+    return _stored(roots.like(compute(roots.b, [x.value for x in inputs], roots.value, maps, step)))
 
 
 class _Ensemble:
@@ -80,11 +89,13 @@ class _Ensemble:
         self.trees = by_group(groups, voting, targets // self.width, len(roots) - 1)
         weights = np.full((silent_leaf + 1, self.width), self.nothing)
         merge.at(weights, (votes.leaves, votes.targets % self.width), votes.weights)
-        self.weights = weights
+        self.weights = weights.astype(x.element.dtype)
 
         inner = by_group(reached.trees[~is_leaf], reached.slots[~is_leaf], len(roots), -1)
         #: For each tree, the slots of its branches. Parents come first, and -1 fills the rest.
         self.inner = inner[self.trees.ravel()]
+        #: How many rows could be walked in the time that a sweep takes for a block of them.
+        self.sweep_cost = inner.shape[1] / (_BRANCHES_PER_STEP * max(self.depth, 1))
 
     def keys(self, x: Tensor) -> Tensor:
         """``x`` has its features along axis 1, and the result has the columns there."""
@@ -119,66 +130,98 @@ class _Ensemble:
             parts.append(maximum_of(hits, [0], keep=False))
         return concatenate(parts, 1) if parts else full(b, x.resized(1, 1), key_type, 0)
 
-    def walk(self, x: Tensor) -> Tensor:
-        b, slots, keys = self.b, self.slots, self.keys(x)
+    def _roots(self, *later_axes: int) -> Tensor:
+        return _table(self.b, self.trees.reshape(-1, *later_axes), I32)
+
+    def _walked(self, roots: Tensor, key_of: Formula) -> Tensor:
+        """``key_of`` takes a column."""
+        b, slots = self.b, self.slots
         column_bits = int(slots.columns.max()).bit_length()
-        link_type = I32 if len(slots.nodes) << column_bits < 2**31 else I64
-        links = _table(b, slots.children << column_bits | slots.columns, link_type)
+        links = slots.children << column_bits | slots.columns
+        is_packed = self.key_type is I32 and links.max() < 2**31  # One gather then gets both.
+        nodes = _table(b, links << 32 | slots.limits.view(np.uint32) if is_packed else links, I64)
         limits = _table(b, slots.limits, self.key_type)
 
         def step(level: Term, slot: Term) -> Term:
-            link = links.at(slot)
-            key = keys.at(loop_index(b, 0), link & (1 << column_bits) - 1)
-            child = link.op("arith.shrui", column_bits).cast(I32)
-            return child + (key > limits.at(slot)).cast(I32)
+            node = nodes.at(slot)
+            link = node.op("arith.shrui", 32).cast(I32) if is_packed else node
+            limit = node.cast(I32) if is_packed else limits.at(slot)
+            is_above = key_of(link & (1 << column_bits) - 1) > limit
+            return link.op("arith.shrui", column_bits).cast(I32) + is_above.cast(I32)
 
-        roots = _table(b, self.trees.ravel(), I32).broadcast_to([x.shape[0], self.trees.size])
-        return self.totals(_descent([full(b, [self.depth], I32, 0)], roots, 1, step))
+        return _descent([full(b, [self.depth], I32, 0)], roots, step)
 
-    def sweep(self, x: Tensor) -> Tensor:
-        b, slots, (rows, features) = self.b, self.slots, x.shape
-        blocks = index.ceildiv(rows, _SWEPT_ROWS)
-
-        def in_blocks() -> Term:
-            block, feature, lane = (loop_index(b, n) for n in range(3))
-            return x.at(block * _SWEPT_ROWS + lane, feature)
-
-        keys = self.keys(structured(b, [], [blocks, features, _SWEPT_ROWS], in_blocks)[0])
-
+    def _swept(self, roots: Tensor, key_of: Formula) -> Tensor:
         def step(own: Term, column: Term, limit: Term, child: Term, slot: Term) -> Term:
-            key = keys.at(loop_index(b, 0), column, loop_index(b, 2))
-            return slot.equals(own).select(child + (key > limit).cast(I32), slot)
+            return slot.equals(own).select(child + (key_of(column) > limit).cast(I32), slot)
 
         tables = [
-            _table(b, self.inner, I32),
-            _table(b, slots.columns[self.inner], I32),
-            _table(b, slots.limits[self.inner], self.key_type),
-            _table(b, slots.children[self.inner], I32),
+            _table(self.b, self.inner, I32),
+            _table(self.b, self.slots.columns[self.inner], I32),
+            _table(self.b, self.slots.limits[self.inner], self.key_type),
+            _table(self.b, self.slots.children[self.inner], I32),
         ]
-        roots = _table(b, self.trees.reshape(-1, 1), I32)
-        roots = roots.broadcast_to([blocks, self.trees.size, _SWEPT_ROWS])
-        totals = self.totals(_descent(tables, roots, 1, step))
-        return totals.reshape([blocks * _SWEPT_ROWS, totals.shape[-1]]).slice(0, 0, rows)
+        return _descent(tables, roots, step)
+
+    def one_row(self, x: Tensor) -> Tensor:
+        keys = self.keys(x)
+        return self.totals(self._walked(self._roots().unsqueeze(0), partial(keys.at, 0)))
+
+    def many_rows(self, x: Tensor) -> Tensor:
+        b, (rows, features), trees = self.b, x.shape, self.trees.size
+        blocks = index.ceildiv(rows, _BLOCK_ROWS)
+
+        def in_blocks(block: Term, feature: Term, lane: Term) -> Term:
+            return x.at(block * _BLOCK_ROWS + lane, feature)
+
+        def key_of(block_axis: int, column: Term) -> Term:
+            return keys.at(loop_index(b, block_axis), column, loop_index(b, 2))
+
+        keys = self.keys(generate(b, [blocks, features, _BLOCK_ROWS], in_blocks))
+        if self.sweep_cost < _BLOCK_ROWS:
+            roots = self._roots(1).broadcast_to([blocks, trees, _BLOCK_ROWS])
+            slots = self._swept(roots, partial(key_of, 0))
+        else:  # A large tree stays in cache while all blocks go through it.
+            roots = self._roots(1, 1).broadcast_to([trees, blocks, _BLOCK_ROWS])
+            slots = self._walked(roots, partial(key_of, 1)).moveaxis(0, 1)
+        totals = self.totals(slots)
+        return totals.reshape([blocks * _BLOCK_ROWS, totals.shape[-1]]).slice(0, 0, rows)
 
     def totals(self, slots: Tensor) -> Tensor:
         """``slots`` has the trees along axis 1. The result lacks it, and ends with the targets."""
         b, nodes = self.b, self.slots.nodes
         slots = slots.reshape(slots.resized(1, *self.trees.shape))
-        shape = [*slots.shape, self.width]
-        weights = _table(b, self.weights[np.where(nodes < 0, ~nodes, -1)], self.element)
+        leaves = np.where(nodes < 0, ~nodes, -1)
+        if self.width == 1:
+            listed = self.weights[leaves]
+        else:  # Most leaves of a forest are pure, so few rows differ, and they stay in cache.
+            whole_rows = self.weights.view(f"V{self.weights[0].nbytes}").ravel()
+            _, firsts, rows = np.unique(whole_rows, return_index=True, return_inverse=True)
+            slots = _stored(apply(_table(b, rows[leaves], I32).at, slots))
+            spare = -self.width % min(_VECTOR_FLOATS, 1 << (self.width - 1).bit_length())
+            listed = np.pad(self.weights[firsts], [(0, 0), (0, spare)])
+        shape, weights = [*slots.shape, listed.shape[1]], _table(b, listed, self.element)
         given = slots, AffineMap.select(len(shape), range(slots.rank))
         (votes,) = structured(b, [given], shape, lambda n: weights.at(n, loop_index(b, slots.rank)))
-        totals = reduce_axes(votes, [2], self.combine, self.nothing, keep=False).moveaxis(1, -2)
+        totals = reduce_axes(votes, [2], self.combine, self.nothing, keep=False)
+        totals = _stored(totals).slice(-1, 0, self.width).moveaxis(1, -2)
         return totals.reshape([*totals.shape[:-2], len(self.trees) * self.width])
 
-    def batch(self, x: Tensor) -> Tensor:
-        fewest_rows = self.inner.shape[1] / (_BRANCHES_PER_STEP * max(self.depth, 1))
-        if fewest_rows > _SWEPT_ROWS or index.at_most(x.shape[0], int(fewest_rows)):
-            return self.walk(x)
-        if index.at_most(int(fewest_rows) + 1, x.shape[0]):
-            return self.sweep(x)
-        are_few = size_term(self.b, x.shape[0]) <= int(fewest_rows)
-        return either(are_few, lambda: [self.walk(x)], lambda: [self.sweep(x)])[0]
+
+def _in_batches(x: Tensor, size: int, width: int, score: Callable[[Tensor], Tensor]) -> Tensor:
+    """``score`` gives ``width`` columns for each of at most ``size`` rows."""
+    rows = x.shape[0]
+    if isinstance(rows, int) and 0 < rows <= size:
+        return score(x)
+
+    def one_batch(number: Term, done: Tensor) -> list[Tensor]:
+        first = number.value.size * size
+        # Where there is known to be a row, no read needs a guard.
+        count = 1 if size == 1 else index.maximum(index.minimum(rows - first, size), 1)
+        return [done.with_window([first, 0], score(x.slice(0, first, count)))]
+
+    scores: Tensor = repeat(index.ceildiv(rows, size), [x.zeros([rows, width])], one_batch)[0]
+    return scores
 
 
 def tree_ensemble(
@@ -194,17 +237,14 @@ def tree_ensemble(
     require(targets > 0 and are_targets.all(), f"a leaf votes for none of the {targets} targets")
     ensemble = _Ensemble(x, roots, branches, votes, targets, how)
     row_bytes = 4 * ensemble.trees.size + x.element.bytes * len(ensemble.columns.features)
-    size = index.round_up(max(_BATCH_BYTES // row_bytes, _FEWEST_BATCH_ROWS), _SWEPT_ROWS)
-
-    def one_batch(number: Term, done: Tensor) -> list[Tensor]:
-        first = number.value.size * size
-        part = x.slice(0, first, index.minimum(rows - first, size))
-        return [done.with_window([first, 0], ensemble.batch(part))]
-
-    if index.at_most(rows, size):
-        totals = ensemble.batch(x)
+    size = index.round_up(max(_BATCH_BYTES // row_bytes, _FEWEST_BATCH_ROWS), _BLOCK_ROWS)
+    one_by_one = partial(_in_batches, x, 1, targets, ensemble.one_row)
+    together = partial(_in_batches, x, int(size), targets, ensemble.many_rows)
+    few = min(max(1, int(ensemble.sweep_cost)), _BLOCK_ROWS)
+    if isinstance(rows, int):
+        totals = one_by_one() if rows <= few else together()
     else:
-        (totals,) = repeat(index.ceildiv(rows, size), [x.zeros([rows, targets])], one_batch)
+        (totals,) = either(size_term(b, rows) <= few, lambda: [one_by_one()], lambda: [together()])
     if how == "sum":
         return totals
     return apply(lambda total: total.equals(ensemble.nothing).select(total.like(0), total), totals)
