@@ -76,19 +76,21 @@ def gru_cell(
 
 
 def lstm_cell(
-    weights: Tensor,
+    weights: Tensor | Callable[[Tensor], Tensor],
     order: str,
     functions: Sequence[Formula] = (sigmoid, tanh, tanh),
     peepholes: Tensor | None = None,
     coupled: bool = False,
 ) -> Cell:
     """``order`` has the letters of the gates, ``i``, ``f``, ``o`` and ``c``; peepholes are in the
-    order ``iof``. If ``coupled``, what is let in is forgotten."""
+    order ``iof``. If ``coupled``, what is let in is forgotten. A function in place of the
+    weights multiplies the state by them."""
     f, g, squash = functions
     peep = dict(zip("iof", chunks(peepholes, 0, 3))) if peepholes else {}
 
     def cell(x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        sums = dict(zip(order, chunks(x + linear(h, weights), 1, 4)))
+        products = linear(h, weights) if isinstance(weights, Tensor) else weights(h)
+        sums = dict(zip(order, chunks(x + products, 1, 4)))
 
         def gate(name: str, memory: Tensor) -> Tensor:
             return apply(f, sums[name] + peep[name] * memory if peep else sums[name])

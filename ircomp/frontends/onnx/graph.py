@@ -46,6 +46,7 @@ from ircomp.frontends.onnx.validity import check_against_schema, check_call, che
 from ircomp.ir import BF16, F16, F32
 from ircomp.ir.core import printable_name
 from ircomp.lib.folding import FoldingBuilder
+from ircomp.lib.sequences import Pile
 from ircomp.lib.tensor import Tensor, is_listed, listed
 from ircomp.ops.builder import require
 from ircomp.records import record
@@ -283,6 +284,7 @@ def _narrowed(results: Sequence[Item], inputs: Sequence[Item], schema: Any) -> l
 
 
 def _type_of(item: Item) -> TypeProto:
+    item = [item.example()] if isinstance(item, Pile) else item
     if isinstance(item, list):
         return helper.make_sequence_type_proto(_type_of(item[0] if item else None))
     if item is None:

@@ -1,41 +1,49 @@
-"""Branches, loops, sequences and optionals. A sequence's length must be known when compiling."""
+"""Branches and loops."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import repeat
 from typing import Any
 
-import numpy as np
-
 from ircomp import lib
+from ircomp.frontends.onnx.carriers import Carrier, holds_sequences, only_tensors
 from ircomp.frontends.onnx.read_windows import Ints
 from ircomp.frontends.onnx.readers import (
-    READERS,
     Item,
     Node,
     Subgraph,
     is_given,
-    known,
     reads,
     scalar,
     size,
-    sizes,
 )
-from ircomp.frontends.onnx.survey import MAX_NODES
-from ircomp.ir import I1, I64, Size, index
+from ircomp.ir import I1, I64, INDEX, Size, Value
 from ircomp.lib.dynamic_control import either, stacking_loop
 from ircomp.lib.formula import Term
 from ircomp.lib.tensor import Tensor
 from ircomp.ops import build
-from ircomp.ops.builder import require
+from ircomp.ops.builder import Builder, require
 from ircomp.ops.scalar import constant_of
 
+_MOST_UNROLLED = 64
 
-def _tensors(items: Sequence[Item]) -> list[Tensor]:
-    found = [x for x in items if isinstance(x, Tensor)]
-    require(all(type(x) is Tensor for x in found), "branches and loops cannot give strings or maps")
-    require(len(found) == len(items), "a sequence or an optional must not depend on the run")
+
+class _GivesSequences(Exception):
+    pass
+
+
+def _tried(b: Builder, read: Callable[[Term], Sequence[Item]]) -> list[Item]:
+    """What ``read`` gives for any counter. Only the types are of use: its ops are dropped."""
+    found: list[Item] = []
+
+    def body(counter: Value) -> list[Value]:
+        found.extend(read(Term(b, counter)))
+        return []
+
+    b.block([INDEX], body)
     return found
 
 
@@ -48,9 +56,19 @@ def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -
     test = scalar(condition)
     if (taken := constant_of(test.value)) is not None:
         return tuple((then_branch if taken else else_branch).read())
-    return tuple(
-        either(test, lambda: _tensors(then_branch.read()), lambda: _tensors(else_branch.read()))
-    )
+    b, branches = test.b, (then_branch.read, else_branch.read)
+
+    def plain(read: Callable[[], list[Item]]) -> list[Tensor]:
+        if holds_sequences(results := read()):
+            raise _GivesSequences
+        return only_tensors(results)
+
+    with suppress(_GivesSequences):
+        return tuple(either(test, *(partial(plain, read) for read in branches)))
+    first, second = branches
+    carrier = Carrier(_tried(b, lambda _: first()), _tried(b, lambda _: second()))
+    found = either(test, lambda: carrier.tensors(first()), lambda: carrier.tensors(second()))
+    return tuple(carrier.items(found))
 
 
 @reads("Loop")
@@ -73,14 +91,17 @@ def loop(
         return results
 
     starts = scalar(condition) if condition else always
+    carrier = Carrier(initial)
     if not all(isinstance(x, Tensor) for x in initial):
-        return _unrolled(count, starts, initial, one_round)
+        if (unrolled := _unrolled(count, starts, initial, one_round)) is not None:
+            return unrolled
+        carrier = Carrier(initial, _tried(b, lambda counter: one_round(counter, *initial))[1:])
 
     def step(counter: Term, *carried: Tensor) -> tuple[Term, list[Tensor]]:
-        goes_on, *results = _tensors(one_round(counter, *carried))
-        return scalar(goes_on), results
+        goes_on, *results = one_round(counter, *carrier.items(carried, in_loop=True))
+        return scalar(*only_tensors([goes_on])), carrier.tensors(results)
 
-    return tuple(stacking_loop(count, starts, _tensors(initial), step))
+    return tuple(carrier.items(stacking_loop(count, starts, carrier.tensors(initial), step)))
 
 
 def _unrolled(
@@ -88,19 +109,18 @@ def _unrolled(
     condition: Term,
     carried: Sequence[Item],
     one_round: Callable[..., list[Any]],
-) -> tuple[Item, ...]:
-    b, rounds, unknown = (
-        condition.b,
-        list[Sequence[Any]](),
-        "a loop over sequences must have a known count",
-    )
+) -> tuple[Item, ...] | None:
+    """Each sequence stays a list, whose items may differ in rank. None if the rounds are many, or
+    if only the run can count them. What was read until then is not used."""
+    b, rounds = condition.b, list[Sequence[Any]]()
     while count != len(rounds):
         goes_on = constant_of(condition.value)
-        require(goes_on is not None and isinstance(count, int | None), unknown)
+        if goes_on is None or not isinstance(count, int | None) or len(rounds) > _MOST_UNROLLED:
+            return None
         if not goes_on:
             break
         next_condition, *results = one_round(lib.size_term(b, len(rounds)), *carried)
-        condition = scalar(*_tensors([next_condition]))
+        condition = scalar(*only_tensors([next_condition]))
         carried = results[: len(carried)]
         rounds.append(results[len(carried) :])
     return *carried, *map(lib.stack, zip(*rounds))
@@ -143,62 +163,6 @@ def _over_rows(
 
     def step(counter: Term, *carried: Tensor) -> tuple[Term, list[Tensor]]:
         rows = (x.slice(0, lib.size_of(counter), 1).reshape(x.shape[1:]) for x in scanned)
-        return always, _tensors(body(*carried, *rows))
+        return always, only_tensors(body(*carried, *rows))
 
     return stacking_loop(count, always, states, step)
-
-
-def _position(given: Tensor, length: int, room: int) -> int:
-    (position,) = known([size(given)], "position")
-    require(-length <= position < room, f"a sequence of {length} has no position {position}")
-    return position + length if position < 0 else position
-
-
-@reads("SequenceAt")
-def sequence_at(items: list[Tensor], position: Tensor) -> Tensor:
-    if isinstance(size(position), int):
-        return items[_position(position, len(items), len(items))]
-    return lib.take(lib.stack(items), position.reshape([]), 0)
-
-
-@reads("SequenceInsert")
-def sequence_insert(items: list[Tensor], x: Tensor, position: Tensor | None = None) -> list[Tensor]:
-    place = _position(position, len(items), len(items) + 1) if position else len(items)
-    return [*items[:place], x, *items[place:]]
-
-
-@reads("SequenceErase")
-def sequence_erase(items: list[Tensor], position: Tensor | None = None) -> list[Tensor]:
-    place = _position(position, len(items), len(items)) if position else len(items) - 1
-    return [*items[:place], *items[place + 1 :]]
-
-
-@reads("SplitToSequence")
-def split_to_sequence(
-    x: Tensor, split: Tensor | None = None, *, axis: int, keepdims: int
-) -> list[Tensor]:
-    if split and split.rank:
-        return lib.split(x, axis, sizes(split))
-    extent, each = x.shape[x.axis(axis)], size(split) if split else 1
-    require(not index.at_most(each, 0), "the size of a part must be positive")
-    (count,) = known([index.ceildiv(extent, each)], "number of parts")
-    require(count <= MAX_NODES, f"a sequence may have at most {MAX_NODES} parts")
-    parts = [x.slice(axis, n * each, index.minimum(each, extent - n * each)) for n in range(count)]
-    return parts if split or keepdims else [part.reshape(x.without(axis)) for part in parts]
-
-
-@reads("ConcatFromSequence")
-def concat_from_sequence(items: list[Tensor], *, axis: int, new_axis: int) -> Tensor:
-    return (lib.stack if new_axis else lib.concatenate)(items, axis)
-
-
-@reads("OptionalHasElement")
-def optional_has_element(x: Item = None, *, node: Node) -> Tensor:
-    return lib.constant(node.b, np.array(x is not None), I1)
-
-
-READERS["SequenceEmpty"] = lambda *, dtype=0: []
-READERS["SequenceConstruct"] = lambda *items: list(items)
-READERS["SequenceLength"] = lambda items, *, node: lib.constant(node.b, np.array(len(items)), I64)
-READERS["Optional"] = READERS["Identity"] = lambda x=None, *, type=None: x
-READERS["OptionalGetElement"] = lambda x: x

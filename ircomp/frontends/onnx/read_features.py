@@ -219,5 +219,8 @@ def tf_idf_vectorizer(
     y = counts.slice(1, 0, width)
     y = y if is_counted else lib.apply(lambda count: count.min(1), y)
     if is_weighted and len(weights):
-        y = y * _per_feature(node, weights, y)
+        require(len(weights) == len(ngram_indexes), "expected a weight for each n-gram")
+        by_column = np.zeros(width)
+        by_column[ngram_indexes] = weights
+        y = y * table(node, by_column)
     return y if x.rank == 2 else y.reshape([width])

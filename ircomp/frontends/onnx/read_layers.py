@@ -146,7 +146,8 @@ def lp_normalization(x: Tensor, *, axis: int, p: int) -> Tensor:
 
 # Recurrent layers
 
-_GATE_FUNCTIONS: dict[str, Formula] = {
+_DEFAULT_GATES = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
+GATE_FUNCTIONS: dict[str, Formula] = {
     **{name.lower(): formula for name, formula in ACTIVATIONS.items()},
     "tanh": recurrent.tanh,
     "affine": lambda x, *, alpha=1.0, beta=0.0: x * alpha + beta,
@@ -160,7 +161,7 @@ def _gate_functions(
     """Each function that has an alpha or a beta takes the next of those that are given."""
     left, functions = {"alpha": list(alphas), "beta": list(betas)}, list[Formula]()
     for name in names:
-        formula = choice(_GATE_FUNCTIONS, name.lower())
+        formula = choice(GATE_FUNCTIONS, name.lower())
         taken = {
             key: rest.pop(0) for key, rest in left.items() if rest and key in parameters_of(formula)
         }
@@ -169,7 +170,13 @@ def _gate_functions(
     return functions
 
 
-def _recurrent(kind: str, default_functions: Sequence[str]) -> Reader:
+def recurrent_reader(
+    kind: str, product: Callable[[bool, int], Callable[[Tensor], Tensor]] | None = None
+) -> Reader:
+    """``product`` gives what multiplies an LSTM's state, or else its input, by the weights of a
+    direction, where that is no plain matmul."""
+    default_functions = _DEFAULT_GATES[kind]
+
     def read(
         x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
         h: Tensor | None = None, c: Tensor | None = None, peepholes: Tensor | None = None, *,
@@ -198,13 +205,21 @@ def _recurrent(kind: str, default_functions: Sequence[str]) -> Reader:
             outer, inner = lib.chunks(own(bias) if bias else zeros, 0, 2)
             if kind == "LSTM":
                 cell = recurrent.lstm_cell(
-                    own(r), "iofc", f, peepholes and own(peepholes), bool(input_forget)
+                    product(True, way) if product else own(r),
+                    "iofc",
+                    f,
+                    peepholes and own(peepholes),
+                    bool(input_forget),
                 )
             elif kind == "GRU":
                 cell = recurrent.gru_cell(own(r), inner, "zrh", bool(linear_before_reset), *f)
             else:
                 cell = recurrent.rnn_cell(own(r), *f)
-            projected = lib.linear(steps, own(w), outer if kind == "GRU" else outer + inner)
+            offsets = outer if kind == "GRU" else outer + inner
+            if product:
+                projected = product(False, way)(steps) + offsets
+            else:
+                projected = lib.linear(steps, own(w), offsets)
             shape = [steps.shape[1], size]
             states = [
                 own(s, layout).reshape(shape) if s else lib.full(x.b, shape, steps.element, 0)
@@ -229,6 +244,4 @@ def _clipped(formula: Formula, limit: float | None) -> Formula:
     return formula if limit is None else lambda x: formula(x.clamp(-limit, limit))
 
 
-READERS["RNN"] = _recurrent("RNN", ["tanh"])
-READERS["GRU"] = _recurrent("GRU", ["sigmoid", "tanh"])
-READERS["LSTM"] = _recurrent("LSTM", ["sigmoid", "tanh", "tanh"])
+READERS.update({kind: recurrent_reader(kind) for kind in _DEFAULT_GATES})

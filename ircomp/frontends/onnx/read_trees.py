@@ -147,17 +147,17 @@ def tree_classifier(
     labels = integers_or_strings(node, classlabels_int64s, classlabels_strings, "labels")
     classes = len(classlabels_strings) or len(classlabels_int64s)
     base = data_of(base_values_as_tensor or base_values)
-    if classes != 2 or len(np.unique(class_ids)) != 1:
+    if classes != 2 or np.any(class_ids):
         scores = _with_base(node, forest.scores(x, classes), base)
         return best_label(labels, scores), transformed(scores, post_transform)
 
-    # Two classes with one score, which is the second's whichever id it has.
-    votes = forest.votes._replace(targets=np.zeros_like(forest.votes.targets))
-    score = _with_base(node, forest._replace(votes=votes).scores(x, 1), base[:1])
-    is_probability = post_transform == "NONE" and weights.min() >= 0
-    total = 1 if is_probability else 0
-    scores = transformed(both_classes(score, total), post_transform)
-    return binary_label(labels, score, total / 2), scores
+    # The one score is the second class's. ONNX Runtime takes it for a probability if it can be.
+    score = _with_base(node, forest.scores(x, 1), base[:1])
+    total = 1 if weights.min(initial=0) >= 0 else 0
+    label = binary_label(labels, score, total / 2)
+    if post_transform == "LOGISTIC":
+        return label, transformed(both_classes(score, 0), post_transform)
+    return label, both_classes(transformed(score, post_transform), total)
 
 
 @reads(ml("TreeEnsemble"))

@@ -15,12 +15,13 @@ from ircomp.frontends.onnx.strings import Vocabulary
 from ircomp.ir import I64, Size
 from ircomp.lib import apply, scalars_of, size_of, size_term, take
 from ircomp.lib.formula import Term
+from ircomp.lib.sequences import Pile
 from ircomp.lib.tensor import Tensor
 from ircomp.ops.builder import Builder, require
 from ircomp.records import record
 
-#: A tensor, a sequence of a known length, or an optional that is empty.
-Item: TypeAlias = Tensor | list[Tensor] | None
+#: A tensor, a sequence of a known length or of any, or an optional that is empty.
+Item: TypeAlias = Tensor | list[Tensor] | Pile | None
 #: Integers from an attribute or from an input.
 Integers: TypeAlias = Tensor | Sequence[Size]
 Reader: TypeAlias = Callable[..., Any]

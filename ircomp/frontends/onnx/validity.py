@@ -24,6 +24,8 @@ _ATTRIBUTE_TYPES = {
     "str": [AttributeProto.STRING],
     "Ints": [AttributeProto.INTS],
     "Sequence[int]": [AttributeProto.INTS],
+    "Sequence[float]": [AttributeProto.FLOATS],
+    "Sequence[str]": [AttributeProto.STRINGS],
 }
 
 _ANY = range(MAX_RANK + 1)
@@ -65,7 +67,9 @@ def _formals(schema: Any) -> list[_Formal]:
 def _fits(item: Item, formal: _Formal) -> bool:
     if item is None:
         return formal.is_optional or "optional" in formal.kinds
-    return not formal.kinds.isdisjoint(("seq" if isinstance(item, list) else "tensor", "optional"))
+    return not formal.kinds.isdisjoint(
+        ("tensor" if isinstance(item, Tensor) else "seq", "optional")
+    )
 
 
 @cache
@@ -106,7 +110,7 @@ def check_against_schema(node: NodeProto, inputs: Sequence[Item], schema: Any) -
 
 
 def check_without_schema(node: NodeProto, inputs: Sequence[Item], reader: Reader) -> None:
-    require(not any(isinstance(item, list) for item in inputs), "it takes no sequences")
+    require(all(isinstance(item, Tensor | None) for item in inputs), "it takes no sequences")
     for attribute in node.attribute:
         if parameter := parameters_of(reader).get(attribute.name):
             types = _ATTRIBUTE_TYPES.get(parameter.annotation, _ATTRIBUTE_TYPES["float"])
