@@ -1,8 +1,8 @@
 """Ensembles of decision trees, without jumps. Nodes are data, so code does not grow with them.
 
-There are two ways to find the slot of each tree's leaf (see ``tree_tables``). A *walk* gathers
-one node for each step down, with trees or rows in its lanes. A *sweep* has rows in its lanes and goes through
-all branches of a tree in order, with no gather: it wins for small trees, once there are some rows.
+There are two ways to find the slot of each tree's leaf (see ``tree_tables``). A *walk* gathers one
+node for each step down, with trees or rows in its lanes. A *sweep* has rows in its lanes and goes
+through all branches of a tree in order, with no gather. It wins on small trees and many rows.
 """
 
 from __future__ import annotations
@@ -237,9 +237,9 @@ def tree_ensemble(
     require(targets > 0 and are_targets.all(), f"a leaf votes for none of the {targets} targets")
     ensemble = _Ensemble(x, roots, branches, votes, targets, how)
     row_bytes = 4 * ensemble.trees.size + x.element.bytes * len(ensemble.columns.features)
-    size = index.round_up(max(_BATCH_BYTES // row_bytes, _FEWEST_BATCH_ROWS), _BLOCK_ROWS)
+    size = max(_BATCH_BYTES // row_bytes, _FEWEST_BATCH_ROWS) // _BLOCK_ROWS * _BLOCK_ROWS
     one_by_one = partial(_in_batches, x, 1, targets, ensemble.one_row)
-    together = partial(_in_batches, x, int(size), targets, ensemble.many_rows)
+    together = partial(_in_batches, x, size, targets, ensemble.many_rows)
     few = min(max(1, int(ensemble.sweep_cost)), _BLOCK_ROWS)
     if isinstance(rows, int):
         totals = one_by_one() if rows <= few else together()

@@ -147,7 +147,7 @@ class Calls:
             if isinstance(program := self._program(edits), str):
                 problem = program
                 continue
-            arguments = [named[port.name] for port in program.signatures["main"].arguments]
+            arguments = [named[name] for name in program.input_names("main")]
             try:
                 return call(program, arguments, options)
             except Error as error:

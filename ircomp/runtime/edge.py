@@ -62,7 +62,9 @@ class Edge:
 
     def values(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs, and what the steps make of them."""
-        values = {name: _as_array(constant) for name, constant in self.constants.items()}
+        values: dict[str, Any] = {
+            name: _as_array(constant) for name, constant in self.constants.items()
+        }
         values |= given
         for name, kind in self.inputs.items():
             if kind:

@@ -237,6 +237,12 @@ class Program(Mapping[str, Callable[..., Any]]):
             raise NoSuchName(f"there is no public function @{name}; there is {self._names()}")
         return self._functions[name]
 
+    def input_names(self, name: str) -> list[str]:
+        """What a function takes, in order. Of text, its signature has only the tokens."""
+        if isinstance(function := self[name], Translated):
+            return function.translator.inputs
+        return [port.name for port in self.signatures[name].arguments]
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._functions)
 

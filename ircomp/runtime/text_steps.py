@@ -107,7 +107,9 @@ def _normalize(
 
 
 def _split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
-    rows = [text.split(delimiter or None, maxsplit) if text else [] for text in x.flat]
+    rows: list[list[str]] = [
+        text.split(delimiter or None, maxsplit) if text else [] for text in x.flat
+    ]
     return _padded(rows, x.shape, ""), np.array(list(map(len, rows)), np.int64).reshape(x.shape)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -108,7 +108,7 @@ def _softmax_of_nonzero(scores: Tensor) -> Tensor:
 
 
 #: In the order of TreeEnsemble's numbers for them.
-POST_TRANSFORMS = {
+POST_TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
     "NONE": lambda scores: scores,
     "SOFTMAX": lambda scores: lib.softmax(scores, 1),
     "LOGISTIC": lambda scores: lib.apply(sigmoid, scores),

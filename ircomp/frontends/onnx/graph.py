@@ -252,7 +252,9 @@ def _list_key(node: NodeProto, inputs: Sequence[Item]) -> Hashable:
         return None
     attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
     outputs = tuple(map(bool, node.output))
-    lists = tuple((type(x), x.value, x.unsigned) if isinstance(x, Tensor) else None for x in inputs)
+    lists = tuple(
+        (type(x).__name__, x.value, x.unsigned) if isinstance(x, Tensor) else None for x in inputs
+    )
     return node.domain, node.op_type, node.overload, attributes, outputs, lists
 
 

@@ -28,10 +28,11 @@ from ircomp.frontends.onnx.survey import parameters_of
 from ircomp.frontends.onnx.validity import check_call
 from ircomp.ir import F32, I32, index
 from ircomp.lib.activations import in_wide_type
-from ircomp.lib.tensor import Tensor
+from ircomp.lib.tensor import Formula, Tensor
 from ircomp.ops.builder import require
 
-_ACTIVATIONS = GATE_FUNCTIONS | {
+_ACTIVATIONS: dict[str, Formula] = {
+    **GATE_FUNCTIONS,
     "tanh": lambda x: x.math("tanh"),
     "parametricsoftplus": lambda x, *, alpha, beta: ACTIVATIONS["Softplus"](x * beta) * alpha,
 }
