@@ -7,11 +7,13 @@ from collections.abc import Iterable
 from ircomp.backend.emit import matrix_kernel
 from ircomp.backend.emit.matrix_kernel import STRIP_PARAMETERS, TILE_PARAMETERS
 from ircomp.backend.emit.scaled_kernel import ScaledTile
+from ircomp.backend.emit.streamed_kernel import StreamedTile
 from ircomp.backend.generated import Generated, Variant
 from ircomp.backend.llvm.code import Code
 from ircomp.errors import Error
 from ircomp.loops.nodes import Failure, TileShape
 from ircomp.loops.scaled_shape import ScaledShape
+from ircomp.loops.strategies.streams import StreamedShape
 from ircomp.targets import Options
 
 
@@ -47,6 +49,8 @@ class Unit:
             code, stem = self.code(), f"mmt4d.{shape.instruction.mnemonic}.{height}x{shape.vectors}"
             if isinstance(shape, ScaledShape):
                 ScaledTile(code, shape, height).emit()
+            elif isinstance(shape, StreamedShape):
+                StreamedTile(code, shape).emit()
             else:
                 matrix_kernel.emit_tile(code, shape, height)
             self._names[shape, height] = self.define(stem, "ptr", TILE_PARAMETERS, code)

@@ -7,10 +7,19 @@ the kernel takes turns at one tile of each.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from ircomp.analysis.access import volume
+from ircomp.analysis.overwrites import storage
 from ircomp.ir import Leaf, Size, index
 from ircomp.ir.index import ceildiv
+from ircomp.loops.nodes import Address, Loop, Multiply, TileShape
+from ircomp.loops.strategies.operands import PackedTiles, Rows
+from ircomp.loops.strategies.product import Product
+from ircomp.ops.scalar import data_of
 from ircomp.plan.blocking import derived
 from ircomp.plan.vectors import Axis
+from ircomp.records import record
 
 #: Two to four did about as well, and six worse. Timed, as is the lead.
 STREAMS = 3
@@ -36,3 +45,49 @@ class Streams:
         #: The first tile of a step, and the distance of the others, in tiles.
         self.first, self.distance = first + step.expr, length * self.are_several
         self.columns = columns.part((self.first + way.expr * length) * width, width)
+
+
+@record()
+class StreamedShape(TileShape):
+    """The kernel for one row and a tile of each stream. They are ``rhs_step`` apart, and their sums
+    ``sums_pitch``."""
+
+
+def suit(product: Product, lhs: Rows | None, rhs: PackedTiles | None, rows: Size) -> bool:
+    """Whether a product on the plain kernel may be one row times weights that come from memory:
+    large ones, or narrow ones that it widens, which pays only where the product waits for them."""
+    weights = rhs.load.buffer.value if rhs and not rhs.outer else None
+    if not weights or not data_of(storage(weights)) or (lhs and lhs.segments):
+        return False
+    size = volume(weights.shape) * weights.element.bytes
+    is_large = size >= product.work.target.costs.memory.streamed_bytes
+    is_plain = product.instruction.m == 1 and not product.shifted
+    may_be_one = rows != 0 and not index.at_most(2, rows)
+    return is_plain and may_be_one and (is_large or bool(rhs and rhs.extension))
+
+
+def if_one_row(rows: Size) -> Size:
+    return derived(index.minimum(rows, index.clamp(2 - rows, 1)))
+
+
+def in_streams(call: Multiply, tiles: Axis, is_one_row: Size) -> tuple[list[Loop], Axis]:
+    """``call`` is for one of the ``tiles``. Gives a loop over as many as make equal streams, which
+    is none unless ``is_one_row`` is 1, and the tiles that are then left."""
+    if is_one_row == 0:
+        return [], tiles
+    length, shape = tiles.span // STREAMS * is_one_row, call.shape
+
+    def distance(start: Address) -> Size:
+        return index.substitute(start.offset, {tiles.leaf: tiles.leaf.expr + length}) - start.offset
+
+    streamed = replace(
+        call,
+        shape=StreamedShape(shape.instruction, shape.vectors, shape.stored, shape.extension),
+        heights=frozenset([1]),
+        rows=1,
+        rhs_step=distance(call.rhs),
+        sums_pitch=distance(call.sums),
+        upcoming=call.rhs,
+    )
+    loop = Loop(replace(tiles, high=tiles.low + length), [streamed])
+    return [loop], replace(tiles, low=tiles.low + STREAMS * length)
