@@ -64,6 +64,10 @@ class Signature:
         listed = ", ".join(f"%{port.name}: {port}" for port in self.arguments)
         return f"@{self.name}({listed})"
 
+    def translator(self) -> Translator:
+        dtypes = {port.name: port.dtype for port in self.arguments}
+        return Translator(Edge.from_json(self.edge), dtypes, [port.name for port in self.results])
+
 
 def _from_python_number(port: Port, number: complex) -> NDArray[Any]:
     dtype = named_dtype(port.dtype)
@@ -195,8 +199,7 @@ class Translated:
     def __init__(self, signature: Signature, numeric: Callable[..., Any]) -> None:
         self.signature, self.numeric = signature, numeric
         self._names = [port.name for port in signature.results]
-        dtypes = {port.name: port.dtype for port in signature.arguments}
-        self.translator = Translator(Edge.from_json(signature.edge), dtypes, self._names)
+        self.translator = signature.translator()
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         translator, given = self.translator, list(positional)
