@@ -51,6 +51,8 @@ class Launch:
     matrices: list[Matrix] = field(default_factory=list)
     #: Whether the tasks run backwards in every other round of the loop around them.
     alternates: bool = False
+    #: The launch that combines this one's partial results, if it leaves any.
+    then: Launch | None = None
 
     def share(self, nest: Nest, target: Target) -> Launch:
         axes, self.tasks = nests.workload(nest.body, target).shared_out(nest.axes, self.task)
@@ -228,6 +230,7 @@ class _Lowering:
             return self._without_matrices()
         (work,) = self.works(None, ())
         nest = self._nest(work)
+        self.launch.then = nest.then and Launch().share(nest.then, self.target)
         if self.launch.matrices:
             return self.launch.one_task_each(nest.axes[0], nest.body)
         return self.launch.share(nest, self.target)
@@ -277,7 +280,8 @@ def _launches(
 ) -> Iterator[Launch]:
     for lowering in _lowerings(plan, ops, stored, options):
         shape = [leaf.count for leaf in lowering.plan.root.free.values()]
-        yield lowering.lower().unless_empty(shape)
+        launch = lowering.lower()
+        yield from (each.unless_empty(shape) for each in (launch, launch.then) if each)
 
 
 def _schedules(dispatch: Op) -> Iterator[tuple[Schedule, _Outputs]]:

@@ -82,6 +82,8 @@ class Nest:
 
     axes: Sequence[Axis]
     body: Body
+    #: Of a stage that is a whole launch: loops that start when all of these have ended.
+    then: Nest | None = None
 
 
 class Matrix(NamedTuple):
