@@ -20,6 +20,7 @@ from ircomp.ir import Block, Function, Op, Size, Value, index
 from ircomp.ops.control import Dispatch, For, GlobalLoad, GlobalStore, If, While
 from ircomp.ops.scalar import Constant
 from ircomp.ops.tensor import FromElements, Insert
+from ircomp.plan.bit_planes import SPLIT_WIDTHS
 
 #: In place of a buffer: the result is computed straight into the caller's memory.
 CALLERS_MEMORY = -1
@@ -33,8 +34,9 @@ def byte_size(value: Value) -> Size:
 
 def stored_bits(value: Value) -> int | None:
     """What an element takes if several share a byte, as they do in narrow constants."""
-    is_packed = value.element.bits in (2, 4) and isinstance(storage(value).kind, Constant)
-    return value.element.bits if is_packed else None
+    bits = value.element.bits
+    is_packed = bits in (2, 4) or (bits in SPLIT_WIDTHS and value.element.kind == "int")
+    return bits if is_packed and isinstance(storage(value).kind, Constant) else None
 
 
 def element_bits(value: Value) -> int:

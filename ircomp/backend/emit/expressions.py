@@ -28,6 +28,8 @@ from ircomp.backend.llvm.scalars import emit_scalar
 from ircomp.ir import Leaf, Size, Value, index
 from ircomp.loops import nodes
 from ircomp.loops.nodes import Address, Bounds, Buffer, Load, Node, Store
+from ircomp.loops.split_loads import from_planes
+from ircomp.plan.bit_planes import SPLIT_WIDTHS
 from ircomp.plan.shuffles import TRANSPOSED_STEPS, runs_of
 from ircomp.plan.vectors import Axis
 
@@ -181,6 +183,8 @@ class Expressions(Indices):
         return index.substitute(size, {self.lane: lane}) if self.lane else size
 
     def _load(self, load: Load) -> Placed:
+        if load.buffer.bits in SPLIT_WIDTHS:
+            return self.node(from_planes(load))
         buffer, offset = load.buffer, self.resolve(load.offset)
         stride, active = self.stride(offset), None
         if self._needed_guard(load) is not None:
