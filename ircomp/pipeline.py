@@ -37,6 +37,7 @@ from ircomp.passes.state_encodings import encode_state
 from ircomp.passes.tables import tabulate_loops
 from ircomp.passes.tile_and_fuse import apply_plans
 from ircomp.passes.views import fold_views
+from ircomp.plan.branching import plan_branching
 from ircomp.plan.search import choose_plans
 from ircomp.runtime.library import Compiled
 from ircomp.targets import Options, Target, parse_target
@@ -201,14 +202,17 @@ def generate(
     _architecture(options)
     specific = [entry for entry in passes if entry in TARGET_PASSES]
     module = run_passes(module, [p for p in passes if p not in specific], options, progress)
-    generated, decided = Generated(options, weights=weights or Weights()), []
+    generated, decided = (
+        Generated(options, weights=weights or Weights(), metadata=module.metadata),
+        [],
+    )
     generated.on_definition = machine_code.catch_up if machine_code else None
     for variant in options.for_each_target():
         planned = run_passes(module, specific, variant, progress)
         if progress:
             progress("lower-and-emit")
         decided.append(lower_module(planned, variant))
-        emit_variant(decided[-1], generated, variant)
+        emit_variant(decided[-1], generated, variant, plan_branching(module, variant.target))
     return generated, [lowered for lowered in decided[0] if lowered.function.public]
 
 
