@@ -15,6 +15,7 @@ from ircomp.ops import build
 from ircomp.ops.builder import Builder, require
 from ircomp.ops.movement import Concat
 from ircomp.ops.scalar import made_of_extents
+from ircomp.ops.tensor import Barrier
 
 #: An end of a slice that is this far out stands for the end of the axis.
 _ENDLESS = 2**31 - 1
@@ -26,6 +27,11 @@ def around(x: Tensor, axis: int) -> Tensor:
     return x.reshape(
         [index.product(x.shape[:axis]), x.shape[axis], index.product(x.shape[axis + 1 :])]
     )
+
+
+def stored(x: Tensor) -> Tensor:
+    """``x`` in memory as its axes say, and not fused into what reads it."""
+    return x.like(x.b.value(Barrier(), x.value)).reshape(x.shape)
 
 
 def wrapped(b: Builder, position: Size, extent: Size) -> Size:

@@ -3,33 +3,34 @@
 The outputs at one *phase*, an offset within the stride, come from taps that are a stride apart. So
 each phase is a plain convolution, and the phases are then interleaved. But that pads the input, and
 the filter too if the phases' taps differ in number. Where such a zero might meet a NaN or an
-infinity, each input is multiplied by each tap instead, and each output sums the products that fall
-on it.
+infinity, or the padding would be much of the work, each input is multiplied by each tap instead,
+and each output sums the products that fall on it.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
-from typing import TypeAlias
 
 import numpy as np
 
+from ircomp.analysis.access import volume
 from ircomp.analysis.bodies import accumulator_type
 from ircomp.analysis.overwrites import storage
-from ircomp.ir import Size, index
-from ircomp.lib.formula import Term, size_term
-from ircomp.lib.movement import flip, pad_axis
-from ircomp.lib.reductions import sum_of
-from ircomp.lib.tensor import Tensor, generate
+from ircomp.ir import index
+from ircomp.lib.movement import flip
+from ircomp.lib.overlaps import Overlap, Terms, add_by_channels, add_by_planes, cropped
+from ircomp.lib.tensor import Tensor
 from ircomp.lib.windows import Window, convolution
 from ircomp.ops import build
 from ircomp.ops.builder import require
 from ircomp.ops.scalar import constant_of
 
-#: What an input gives through a tap, by batch, the input's place, the tap, and the output channel.
-_Products: TypeAlias = Callable[[Size, Sequence[Size], Sequence[Size], Size], Term]
+#: Phases may do so many times the work that the products would, for the pass that they save.
+_MOST_WASTE = 1.5
+#: So many neighbours, of channels or of taps, are enough for a vector.
+_ENOUGH_LANES = 8
 
 
 def _of_a_phase(window: Window) -> Window:
@@ -39,8 +40,16 @@ def _of_a_phase(window: Window) -> Window:
     return Window(count, low=count - 1, high=count - 1)
 
 
-def _length(window: Window, extent: Size) -> Size:
-    return (extent - 1) * window.stride + window.span - window.low - window.high
+def _overlaps(x: Tensor, windows: Sequence[Window]) -> list[Overlap]:
+    return [
+        Overlap(w, extent, (extent - 1) * w.stride + w.span - w.low - w.high)
+        for w, extent in zip(windows, x.shape[2:])
+    ]
+
+
+def _phases_are_wasteful(x: Tensor, windows: Sequence[Window]) -> bool:
+    padded = (_of_a_phase(w).count(extent) for w, extent in zip(windows, x.shape[2:]))
+    return volume(list(padded)) > _MOST_WASTE * volume(x.shape[2:])
 
 
 def _phases_are_exact(filters: Tensor, windows: Sequence[Window]) -> bool:
@@ -68,15 +77,10 @@ def _by_phases(x: Tensor, filters: Tensor, windows: Sequence[Window], groups: in
     order = [n for axis in range(rank) for n in (3 + rank + axis, 2 + axis)]
     y = y.reshape([batch, groups, *strides, features, *counts]).transpose([0, 1, 2 + rank, *order])
     y = y.reshape([batch, groups * features, *(n * stride for n, stride in zip(counts, strides))])
-    for axis, w in enumerate(windows, 2):
-        length = _length(w, x.shape[axis])
-        missing = index.maximum(w.low + length - y.shape[axis], 0)
-        y = pad_axis(y, axis, index.maximum(-w.low, 0), missing)
-        y = y.slice(axis, index.maximum(w.low, 0), length)
-    return y
+    return cropped(y, _overlaps(x, windows))
 
 
-def _depthwise_products(x: Tensor, filters: Tensor) -> _Products:
+def _depthwise_products(x: Tensor, filters: Tensor) -> Terms:
     """Each is used once, so none is stored."""
     (depth, features, *sizes), wide = filters.shape, accumulator_type(x.element)
     build.assert_equal(x.b, x.shape[1], depth, "the filters do not fit the channels")
@@ -87,39 +91,30 @@ def _depthwise_products(x: Tensor, filters: Tensor) -> _Products:
     )
 
 
-def _products(x: Tensor, filters: Tensor, groups: int) -> _Products:
-    """One matrix product, with the output channels of all taps."""
+def _products(x: Tensor, filters: Tensor, groups: int) -> Tensor:
+    """One matrix product. It gives batch by groups by taps by a group's channels by places."""
     rank, (depth, features, *sizes) = x.rank - 2, filters.shape
     columns = groups * index.product(sizes) * features
     filters = filters.reshape([groups, depth // groups, features, index.product(sizes)])
     filters = filters.transpose([0, 3, 2, 1]).reshape([columns, depth // groups, *[1] * rank])
     y = convolution(x, filters, [Window(1)] * rank, groups)
-    y = y.reshape(y.resized(1, groups, *sizes, features))
-    y = y.transpose([0, *range(3 + rank, 3 + 2 * rank), *range(2, 2 + rank), 1, 2 + rank])
-    y = y.reshape([*y.shape[:-2], groups * features])
-    return lambda n, places, taps, channel: y.at(n, *places, *taps, channel)
+    return y.reshape(y.resized(1, groups, *sizes, features))
 
 
 def _by_products(x: Tensor, filters: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
-    b, rank, (depth, features, *_) = x.b, len(windows), filters.shape
-    product = _depthwise_products(x, filters) if depth == groups else _products(x, filters, groups)
-
-    def term(*at: Term) -> Term:
-        n, *rest = (i.value.size for i in at)
-        outputs, channel, steps = rest[:rank], rest[rank], rest[rank + 1 :]
-        places, taps, bounds = [], [], []
-        for w, extent, output, step in zip(windows, x.shape[2:], outputs, steps):
-            back = step * _of_a_phase(w).dilation
-            offset = (output + w.low) % w.stride + back * w.stride
-            places.append(place := (output + w.low) // w.stride - back)
-            taps.append(tap := offset // w.dilation)
-            bounds += [place, extent - 1 - place, w.size - 1 - tap, -(offset % w.dilation)]
-        exists = reduce(Term.__and__, (size_term(b, bound) >= 0 for bound in bounds))
-        return exists.select(product(n, places, taps, channel), 0)
-
-    shape = [x.shape[0], *map(_length, windows, x.shape[2:]), groups * features]
-    terms = generate(b, [*shape, *(_of_a_phase(w).size for w in windows)], term)
-    return sum_of(terms, range(-rank, 0), keep=False).moveaxis(-1, 1)
+    rank, (depth, features, *_), axes = len(windows), filters.shape, _overlaps(x, windows)
+    batch, channels = x.shape[0], groups * features
+    taps, places = range(2, 2 + rank), range(3 + rank, 3 + 2 * rank)
+    if index.at_most(channels, _ENOUGH_LANES - 1):
+        taps_last = axes[-1].visits_places or windows[-1].stride >= _ENOUGH_LANES
+        order = [*places, *taps] if taps_last else [*taps, *places]
+        y = _products(x, filters, groups).transpose([0, 1, 2 + rank, *order])
+        return add_by_planes(y.reshape([batch, channels, *y.shape[3:]]), axes, taps_last)
+    if depth == groups:
+        return add_by_channels(x.b, _depthwise_products(x, filters), axes, batch, channels)
+    y = _products(x, filters, groups).transpose([0, *places, *taps, 1, 2 + rank])
+    y = y.reshape([*y.shape[:-2], channels])
+    return add_by_channels(x.b, lambda n, at, tap, c: y.at(n, *at, *tap, c), axes, batch, channels)
 
 
 def transposed_convolution(
@@ -130,5 +125,6 @@ def transposed_convolution(
     rank = len(windows)
     require(x.rank == filters.rank == rank + 2 and groups > 0, "the filters do not fit the input")
     require(all(w.stride > 0 and w.dilation > 0 for w in windows), "steps must be positive")
-    compute = _by_phases if _phases_are_exact(filters, windows) else _by_products
-    return compute(x, filters, windows, groups)
+    if _phases_are_wasteful(x, windows) or not _phases_are_exact(filters, windows):
+        return _by_products(x, filters, windows, groups)
+    return _by_phases(x, filters, windows, groups)

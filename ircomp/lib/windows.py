@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ircomp.analysis.bodies import accumulator_type
+from ircomp.analysis.access import estimate, volume
 from ircomp.ir import I1, I64, AffineMap, ScalarType, Size, affine, index
 from ircomp.lib.contraction import contract
 from ircomp.lib.formula import Term, loop_index, on_terms, size_term
 from ircomp.lib.movement import pad
-from ircomp.lib.reductions import limits
-from ircomp.lib.tensor import Tensor, apply, generate
+from ircomp.lib.reductions import limits, widened
+from ircomp.lib.tensor import Formula, Tensor, apply, generate
 from ircomp.ops import build
 from ircomp.ops.builder import require
 
 #: A group with so few output channels would leave most of a matrix kernel's lanes idle.
 _FEW_FEATURES = (2, 4, 8)
+#: Storing a pass of pooling costs as much as so many taps.
+_PASS = 4
+#: A long window is pooled in blocks of up to so many taps, for each step of its stride.
+_LARGEST_BLOCK = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,10 +52,14 @@ class Window:
         )
 
 
-def _slid(x: Tensor, windows: Sequence[Window], fill: Term | float) -> tuple[Tensor, list[Size]]:
-    """``x``, padded as far as the windows reach; and how many there are along each axis."""
+def _check_windows(x: Tensor, windows: Sequence[Window]) -> None:
     require(all(w.stride > 0 and w.dilation > 0 for w in windows), "steps must be positive")
     require(windows and x.rank >= len(windows) + 2, "expected a batch, channels and spatial axes")
+
+
+def _slid(x: Tensor, windows: Sequence[Window], fill: Term | float) -> tuple[Tensor, list[Size]]:
+    """``x``, padded as far as the windows reach; and how many there are along each axis."""
+    _check_windows(x, windows)
     spatial, outer = x.shape[-len(windows) :], [0] * (x.rank - len(windows))
     counts = [window.count(extent) for window, extent in zip(windows, spatial)]
     high = [
@@ -143,8 +152,62 @@ def _pooled(
     return [x.like(value) for value in build.generic(b, ins, outs, maps, on_terms(b, formula))]
 
 
+def _blocks(w: Window, extent: Size) -> tuple[float, int]:
+    """The taps that pooling a line costs, and the size of the blocks that are best pooled first.
+    Neighbouring windows then share those."""
+    count = max(1, estimate(w.count(extent)))
+    if not isinstance(w.size, int):
+        return count * (estimate(w.size) + _PASS), 1
+    options = [(float(count * (w.size + _PASS)), 1)]
+    for block in range(2, min(w.size // 2, _LARGEST_BLOCK * w.stride) + 1):
+        blocks = (count * w.stride + estimate(w.span)) / math.gcd(w.stride, block * w.dilation)
+        whole, rest = divmod(w.size, block)
+        later = min(whole, 2 * math.sqrt(whole) + _PASS) + (rest + _PASS if rest else 0)
+        options.append((blocks * (block + _PASS) + count * (later + _PASS), block))
+    return min(options)
+
+
+def _pooled_along(x: Tensor, axis: int, w: Window, start: float, combine: Formula) -> Tensor:
+    """``axis`` counts among the spatial ones."""
+
+    def only(window: Window) -> list[Window]:
+        return [window if n == axis else Window(1) for n in range(x.rank - 2)]
+
+    if (block := _blocks(w, x.shape[2 + axis])[1]) == 1:
+        return x if w == Window(1) else _pooled(x, only(w), [(x.element, start)], combine)[0]
+    padded, counts = _slid(x, only(w), start)
+    whole, rest, apart = w.size // block, w.size % block, block * w.dilation
+    step = math.gcd(w.stride, apart)
+    (y,) = _pooled(padded, only(Window(block, step, w.dilation)), [(x.element, start)], combine)
+    y = _pooled_along(y, axis, Window(whole, w.stride // step, apart // step), start, combine)
+    y = y.slice(2 + axis, 0, counts[axis])
+    if rest == 0:
+        return y
+    tail = padded.slice(2 + axis, whole * apart, padded.shape[2 + axis] - whole * apart)
+    tail = _pooled_along(tail, axis, Window(rest, w.stride, w.dilation), start, combine)
+    return apply(combine, y, tail.slice(2 + axis, 0, counts[axis]))
+
+
+def _pooled_in_any_order(
+    x: Tensor, windows: Sequence[Window], start: float, combine: Formula
+) -> Tensor:
+    """In one pass, or if that is cheaper an axis at a time. Each result still combines exactly the
+    terms of its own window."""
+    _check_windows(x, windows)
+    shape, apart = list(x.shape[2:]), 0.0
+    for axis, w in enumerate(windows):
+        lines = volume([*shape[:axis], *shape[axis + 1 :]])
+        apart += 0 if w == Window(1) else lines * _blocks(w, shape[axis])[0]
+        shape[axis] = w.count(shape[axis])
+    if volume(shape) * (volume([w.size for w in windows]) + _PASS) <= apart:
+        return _pooled(x, windows, [(x.element, start)], combine)[0]
+    for axis, w in enumerate(windows):
+        x = _pooled_along(x, axis, w, start, combine)
+    return x
+
+
 def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
-    return _pooled(x, windows, [(x.element, limits(x.element, x.unsigned)[0])], Term.max)[0]
+    return _pooled_in_any_order(x, windows, limits(x.element, x.unsigned)[0], Term.max)
 
 
 def max_pool_places(
@@ -172,9 +235,7 @@ def max_pool_places(
 
 def sum_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
     """Narrow floats give f32."""
-    return _pooled(
-        x, windows, [(wide := accumulator_type(x.element), 0)], lambda v, s: s + v.cast(wide)
-    )[0]
+    return _pooled_in_any_order(widened(x), windows, 0, Term.__add__)
 
 
 def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool) -> Tensor:

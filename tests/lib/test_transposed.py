@@ -36,6 +36,10 @@ def scattered(x, w, windows, groups):
         ([Window(3, 1, 2, 1, 1), Window(4, 2, 1, 1, 1)], 1, 5, "finite"),
         ([Window(4, 2, 1, 1, 1)], 1, 8, "infinite"),
         ([Window(4, 2), Window(4, 2)], 1, 32, "given"),
+        ([Window(5, 4, 6, 3, 1), Window(3, 2, 3)], 1, 9, "finite"),
+        ([Window(5, 4, 6, 3, 1), Window(4, 3, 2, 0, -2)], 1, 2, "given"),
+        ([Window(30, 3, 2, 4, 0)], 2, 1, "infinite"),
+        ([Window(2), Window(17, 2)], 1, 8, "finite"),
     ],
 )
 def test_what_is_not_finite_reaches_only_its_own_outputs(windows, groups, features, filters):
@@ -51,7 +55,7 @@ def test_what_is_not_finite_reaches_only_its_own_outputs(windows, groups, featur
         return [lib.transposed_convolution(x, taps, windows, groups)]
 
     expected = scattered(x, w, windows, groups)
-    assert 0.5 < np.isfinite(expected).mean() < 1
+    assert 0.1 < np.isfinite(expected).mean() < 1
     for engine in ircomp.compile, ircomp.interpret:
         found = engine(module_for(build, [x, w]))["main"](x, w)
         np.testing.assert_allclose(found, expected, 1e-5, 1e-5)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import TypeAlias
 
 from ircomp import lib
@@ -13,6 +12,7 @@ from ircomp.frontends.onnx.readers import READERS, Node, choice, reads, sizes
 from ircomp.ir import Size, index
 from ircomp.lib import Window
 from ircomp.lib.formula import Term
+from ircomp.lib.overlaps import Overlap, add_by_planes
 from ircomp.lib.tensor import Tensor
 from ircomp.ops.builder import require
 
@@ -157,23 +157,10 @@ def columns_to_image(
     b, (batch, depth, _) = x.b, x.shape
     image, block = ([lib.as_extent(b, n) for n in sizes(s)] for s in (image_shape, block_shape))
     require(0 not in block, "a block must not be empty")
-    windows, rank = windows_of(image, block, strides, dilations, pads), len(image)
+    windows = windows_of(image, block, strides, dilations, pads)
     counts, channels = [w.count(n) for w, n in zip(windows, image)], depth // index.product(block)
     columns = x.reshape([batch, channels, *block, *counts])
-
-    def term(n: Term, c: Term, *at: Term) -> Term:
-        taps, places, hits = at[rank:], [], []
-        for w, pixel, tap, count in zip(windows, at, taps, counts):
-            start = pixel + lib.size_term(b, w.low) - tap * w.dilation
-            places.append(place := start / w.stride)
-            hits += [
-                (place * w.stride).equals(start),
-                place.compare("ult", lib.size_term(b, count)),
-            ]
-        return reduce(Term.__and__, hits).select(columns.at(n, c, *taps, *places), 0)
-
-    terms = lib.generate(b, [batch, channels, *image, *block], term)
-    return lib.sum_of(terms, range(-rank, 0), keep=False)
+    return add_by_planes(columns, list(map(Overlap, windows, counts, image)))
 
 
 @reads("LRN")
