@@ -8,17 +8,22 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import cast
 
-from ircomp.ir import I32, I64, INDEX, Size, index
+from ircomp.ir import F32, I1, I32, I64, INDEX, AffineMap, Size, index
 from ircomp.lib.control import repeat, repeat_while
+from ircomp.lib.dynamic_control import either
 from ircomp.lib.folding import as_extent, size_of
-from ircomp.lib.formula import Term, size_term
-from ircomp.lib.indexing import checked
+from ircomp.lib.formula import Term, loop_index, size_term
+from ircomp.lib.indexing import checked, flat_nonzero
+from ircomp.lib.movement import stored
 from ircomp.lib.reductions import maximum_of, reduce_axes, sum_of, widened
-from ircomp.lib.resize import linear_weight
-from ircomp.lib.sorting import largest
-from ircomp.lib.tensor import Tensor, apply, generate
+from ircomp.lib.resize import UNREAD, Taps, linear_weight
+from ircomp.lib.selection import sort_key
+from ircomp.lib.tensor import Formula, Tensor, apply, full, generate, structured
 from ircomp.lib.windows import Window
 from ircomp.ops import build
+
+#: Up to so many channels would not fill a vector.
+_FEW_CHANNELS = 3
 
 
 def _corners(x: Tensor, n: Term, c: Term, places: Sequence[Term]) -> Iterator[Term]:
@@ -32,6 +37,37 @@ def _corners(x: Tensor, n: Term, c: Term, places: Sequence[Term]) -> Iterator[Te
         yield term
 
 
+def _box_taps(
+    first: Tensor, last: Tensor, extent: Size, bins: int, samples: int, is_aligned: bool
+) -> tuple[Tensor, Taps]:
+    """Along one axis: how many samples each box has in a bin, and for each box, bin and sample the
+    two sources around it."""
+    b, shift = first.b, 0.5 if is_aligned else 0
+    sizes = apply(lambda span: (span if is_aligned else span.max(1)) / bins, last - first)
+    counts = apply(
+        lambda size: (size.like(samples) if samples > 0 else size.math("ceil")).cast(I32).max(0),
+        sizes,
+    )
+    most = reduce_axes(counts, [0], Term.max, 0, keep=False)
+    shape = [first.shape[0], bins, samples if samples > 0 else as_extent(b, size_of(most.at())), 2]
+
+    def tap(start: Term, size: Term, count: Term) -> list[Term]:
+        i, k, side = (loop_index(b, loop).cast(I32).cast(size.type) for loop in (1, 2, 3))
+        place = start - shift + i * size + (k + 0.5) * size / count.cast(size.type)
+        end = size_term(b, extent - 1).cast(size.type)
+        within = place.clamp(0, end)
+        source = within.math("floor") + side
+        is_read = (place >= -1) & (place <= end + 1) & (source <= end)
+        share = linear_weight(source - within)
+        return [is_read.select(source.cast(I32), UNREAD), is_read.select(share, 0)]
+
+    reads = [(x, AffineMap.select(4, [0])) for x in (first, sizes, counts)]
+    sources, shares = (
+        x.reshape([*shape[:2], shape[2] * 2]) for x in structured(b, reads, shape, tap)
+    )
+    return counts, Taps(sources, shares, is_ragged=True)
+
+
 def roi_align(
     x: Tensor,
     boxes: Tensor,
@@ -42,43 +78,54 @@ def roi_align(
     takes_maximum: bool,
 ) -> Tensor:
     """Each box is x, y, x, y. A bin has ``samples`` along each axis, or else one for each pixel."""
-    b, batches, shift = x.b, checked(batches, x.shape[0]), 0.5 if is_aligned else 0
-    per_axis = [(1, bins[0]), (0, bins[1])]
-
-    def bin_size(box: Term, column: int, count: int) -> Term:
-        span = boxes.at(box, column + 2) - boxes.at(box, column)
-        return (span if is_aligned else span.max(1)) / count
-
-    def sample_count(box: Term, column: int, count: int) -> Term:
-        size = bin_size(box, column, count)
-        return size.like(samples) if samples > 0 else size.math("ceil")
-
-    def most_samples(column: int, count: int) -> Size:
-        each = generate(b, boxes.shape[:1], lambda box: sample_count(box, column, count).max(0))
-        return samples or as_extent(
-            b, size_of(reduce_axes(each, [0], Term.max, 0, keep=False).at())
-        )
-
-    def sample(box: Term, c: Term, *at: Term) -> Term:
-        places, counted, inside, total = [], [], [], boxes.at(box, 0).like(1)
-        for (column, count), i, k, extent in zip(per_axis, at, at[2:], x.shape[2:]):
-            size, steps = bin_size(box, column, count), sample_count(box, column, count)
-            start, last = boxes.at(box, column) - shift, size_term(b, extent - 1).cast(size.type)
-            place = start + i.cast(size.type) * size + (k.cast(size.type) + 0.5) * size / steps
-            counted.append(k.cast(size.type) < steps)
-            inside.append((place >= -1) & (place <= last + 1))
-            places.append(place.clamp(0, last))
-            total *= steps
-        terms = _corners(x, batches.at(box), c, places)
-        value = reduce(Term.max, terms) if takes_maximum else reduce(Term.__add__, terms) / total
-        value = (inside[0] & inside[1]).select(value, 0)
-        return (counted[0] & counted[1]).select(value, -math.inf if takes_maximum else 0)
-
-    shape = [boxes.shape[0], x.shape[1], *bins, *itertools.starmap(most_samples, per_axis)]
-    pooled = (maximum_of if takes_maximum else sum_of)(
-        generate(b, shape, sample), [4, 5], keep=False
+    b, batches, (images, channels, *sides) = x.b, checked(batches, x.shape[0]), x.shape
+    count, corners = (
+        boxes.shape[0],
+        [boxes.slice(1, n, 1).reshape(boxes.shape[:1]) for n in range(4)],
     )
-    return apply(lambda v: v.equals(-math.inf).select(v.like(0), v).cast(x.element), pooled)
+    (tall, rows), (wide, columns) = (
+        _box_taps(corners[n], corners[n + 2], extent, parts, samples, is_aligned)
+        for n, extent, parts in zip((1, 0), sides, bins)
+    )
+
+    def of_boxes(pixel: Formula, first: Size, number: Size, *taps: Size) -> Tensor:
+        def term(n: Term, i: Term, j: Term, c: Term, down: Term, across: Term) -> Term:
+            box = n.value.size + first
+            row, column = rows.sources.at(box, i, down), columns.sources.at(box, j, across)
+            share = rows.shares.at(box, i, down) * columns.shares.at(box, j, across)
+            value = pixel(batches.at(box), c, row, column).cast(share.type) * share
+            return ((row | column) < 0).select(value.like(0), value)
+
+        def finished(total: Term) -> Term:
+            box = loop_index(b, 0).value.size + first
+            area = tall.at(box).cast(total.type) * wide.at(box).cast(total.type)
+            return (area > 0).select(total if takes_maximum else total / area, 0).cast(x.element)
+
+        terms = generate(b, [number, *bins, channels, *taps], term)
+        totals = (maximum_of if takes_maximum else sum_of)(terms, [4, 5], keep=False)
+        return apply(finished, totals)
+
+    def pooled(pixel: Formula) -> list[Tensor]:
+        def one_box(box: Term, y: Tensor) -> list[Tensor]:
+            taps = (2 * as_extent(b, size_of(own.at(box))) for own in (tall, wide))
+            part = stored(of_boxes(pixel, box.value.size, 1, *taps))
+            return [y.with_window([box.value.size, 0, 0, 0], part.moveaxis(-1, 1))]
+
+        if samples > 0:
+            return [stored(of_boxes(pixel, 0, count, 2 * samples, 2 * samples)).moveaxis(-1, 1)]
+        return repeat(count, [x.zeros([count, channels, *bins])], one_box)
+
+    def by_channels() -> list[Tensor]:
+        pixels = stored(x.moveaxis(1, -1))
+        return pooled(lambda n, c, row, column: pixels.at(n, row, column, c))
+
+    if index.at_most(channels, _FEW_CHANNELS):
+        return pooled(x.at)[0]
+    reads = sum_of(tall.to(F32) * wide.to(F32), [0], keep=False).at() * (4 * math.prod(bins))
+    repays_transposing = reads > size_term(b, images * index.product(sides)).cast(F32)
+    return either(repays_transposing, by_channels, lambda: pooled(x.at))[0].reshape(
+        [count, channels, *bins]
+    )
 
 
 def deformed_windows(
@@ -107,17 +154,37 @@ def deformed_windows(
     return generate(b, [*x.shape[:2], shape[2], *counts], sample)
 
 
+def _sunk(heap: Tensor, size: Term, place: Term, entry: Term) -> Tensor:
+    """Put ``entry`` at a place of a heap, or as far below as it belongs. The least is on top."""
+
+    def lesser_child(place: Term, heap: Tensor) -> Term:
+        left = place * 2 + 1
+        return left + ((left + 1 < size) & (heap.at(left + 1) < heap.at(left))).cast(INDEX)
+
+    def sinks(_: Term, child: Term, heap: Tensor) -> Term:
+        return (child < size) & (heap.at(child) < entry)
+
+    def lift(place: Term, child: Term, heap: Tensor) -> list[Term | Tensor]:
+        below = lesser_child(child, heap)
+        return [child, below, heap.with_element([place], heap.at(child))]
+
+    place, _, heap = repeat_while(sinks, [place, lesser_child(place, heap), heap], lift)
+    return heap.with_element([place], entry)
+
+
 def suppress(
     low: Tensor, high: Tensor, scores: Tensor, most: Size, overlap: Term | float, least: Term | None
 ) -> Tensor:
     """Rows of batch, class and box: the best boxes of each class that do not overlap a better one.
 
-    ``low`` and ``high`` are batch by boxes by 2, and ``scores`` is batch by classes by boxes.
+    ``low`` and ``high`` are batch by boxes by 2, and ``scores`` is batch by classes by boxes. The
+    candidates of a class wait in a heap, since few of them are usually looked at.
     """
     b, (batch, classes, count) = scores.b, scores.shape
     build.assert_equal(b, low.shape[1], count, "expected a score for each box")
-    ranked, order = largest(scores, 2, count)
-    limit = size_term(b, count).min(size_term(b, most)).max(0)
+    limit, boxes = size_term(b, count).min(size_term(b, most)).max(0), size_term(b, count)
+    passes = apply(lambda s: s > least, scores) if least else full(b, scores.shape, I1, 1)
+    candidates, listed = flat_nonzero(passes), scores.reshape([index.product(scores.shape)])
 
     def overlaps(n: Term, one: Term, other: Term) -> Term:
         def area(p: Term, q: Term) -> Term:
@@ -130,24 +197,48 @@ def suppress(
         both = area(one, other)
         return both / (area(one, one) + area(other, other) - both) > overlap
 
-    def one_class(number: Term, first: Term, rows: Tensor) -> list[Term | Tensor]:
+    def heap_of(number: Term, first: Term, heap: Tensor) -> list[Term | Tensor]:
+        """Its size, and entries with a score's key in the high half and the box in the low."""
+
+        def is_own(size: Term, _: Tensor) -> Term:
+            exists = first + size < size_term(b, candidates.shape[0])
+            return exists & (candidates.at(first + size).cast(INDEX) < (number + 1) * boxes)
+
+        def append(size: Term, heap: Tensor) -> list[Term | Tensor]:
+            place = candidates.at(first + size)
+            key = sort_key(True, False, listed.at(place).cast(F32)).cast(I64)
+            entry = key.op("arith.shli", 32) + place - (number * boxes).cast(I64)
+            return [size + 1, heap.with_element([size], entry)]
+
+        def settle(done: Term, heap: Tensor) -> list[Tensor]:
+            place = size / 2 - 1 - done
+            return [_sunk(heap, size, place, heap.at(place))]
+
+        size, heap = repeat_while(is_own, [first.like(0), heap], append)
+        return [size, *repeat(size_of(size / 2), [heap], settle)]
+
+    def one_class(
+        number: Term, seen: Term, first: Term, heap: Tensor, rows: Tensor
+    ) -> list[Term | Tensor]:
         n, c = (size_term(b, i) for i in index.delinearize(size_of(number), [batch, classes]))
 
-        def goes_on(rank: Term, found: Term, _: Tensor) -> Term:
-            has_room = (rank < size_term(b, count)) & (found - first < limit)
-            return has_room & (ranked.at(n, c, rank) > least) if least else has_room
+        def goes_on(left: Term, found: Term, *_: Tensor) -> Term:
+            return (left > 0) & (found - first < limit)
 
-        def consider(rank: Term, found: Term, rows: Tensor) -> list[Term | Tensor]:
-            box = order.at(n, c, rank)
+        def consider(left: Term, found: Term, heap: Tensor, rows: Tensor) -> list[Term | Tensor]:
+            box = heap.at(0) & 0xFFFFFFFF
             (clash,) = repeat_while(
                 lambda k: (k < found) & ~overlaps(n, box, rows.at(k, 2)), [first], lambda k: [k + 1]
             )
             for column, value in enumerate((n, c, box)):
                 rows = rows.with_element([found, column], value.cast(I64))
-            return [rank + 1, found + clash.equals(found).cast(INDEX), rows]
+            heap = _sunk(heap, left - 1, left.like(0), heap.at(left - 1))
+            return [left - 1, found + clash.equals(found).cast(INDEX), heap, rows]
 
-        return repeat_while(goes_on, [first.like(0), first, rows], consider)[1:]
+        size, heap = heap_of(number, seen, heap)
+        return [seen + size, *repeat_while(goes_on, [size, first, heap, rows], consider)[1:]]
 
-    room = order.zeros([batch * classes * as_extent(b, size_of(limit)), 3])
-    found, rows = repeat(batch * classes, [size_term(b, 0), room], one_class)
+    room = (limit * size_term(b, batch * classes)).min(size_term(b, candidates.shape[0]))
+    tensors = full(b, [count], I64, 0), full(b, [as_extent(b, size_of(room)), 3], I64, 0)
+    _, found, _, rows = repeat(batch * classes, [size_term(b, 0)] * 2 + [*tensors], one_class)
     return cast(Tensor, rows.slice(0, 0, as_extent(b, size_of(found))))

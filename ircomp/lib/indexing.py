@@ -10,10 +10,11 @@ from typing import TypeAlias, cast
 from ircomp.analysis.bodies import accumulator_type
 from ircomp.errors import Error
 from ircomp.ir import I1, I64, INDEX, AffineMap, Requirement, Size, index
+from ircomp.lib.bits import WORD_BITS, for_set_bits, packed_bits
 from ircomp.lib.control import repeat, unless_empty
 from ircomp.lib.folding import as_extent, size_of
 from ircomp.lib.formula import Term, loop_index, size_term
-from ircomp.lib.movement import concatenate, pad_axis, wrapped
+from ircomp.lib.movement import concatenate, pad_axis, stored, wrapped
 from ircomp.lib.reductions import maximum_of, minimum_of, sum_of, widened
 from ircomp.lib.tensor import Formula, Tensor, apply, broadcast_map, full, structured
 from ircomp.ops import build
@@ -21,7 +22,6 @@ from ircomp.ops.builder import require
 from ircomp.ops.control import Assert
 from ircomp.ops.scalar import scalar_of
 from ircomp.ops.scan import SCANNED, Scan
-from ircomp.ops.tensor import Barrier
 
 #: For a position in a batch: where its window starts, and how a new and an old element merge.
 Place: TypeAlias = Callable[[Sequence[Term]], tuple[Sequence[Size], Formula]]
@@ -202,21 +202,24 @@ def append_runs(x: Tensor, runs: Tensor, starts: Tensor, axis: int, length: Size
 
     rest = apply(element, pad_axis(x.slice(axis, kept, old - kept), axis, 0, length - old))
     # Fused into the concatenation, this would read the memory that is being overwritten.
-    rest = rest.like(b.value(Barrier(), rest.value)).reshape(rest.shape)
-    return concatenate([x.slice(axis, 0, kept), rest], axis)
+    return concatenate([x.slice(axis, 0, kept), stored(rest)], axis)
 
 
 def flat_nonzero(x: Tensor) -> Tensor:
-    """The row-major positions of the elements that are not zero."""
-    b, flags = x.b, x.to(I1).to(I64).reshape([index.product(x.shape)])
-    count = as_extent(b, size_of(sum_of(flags, [0], keep=False).at()))
+    """The row-major positions of the elements that are not zero. Vectors pack them into the bits
+    of words, and a loop then visits only the bits that are set."""
+    b, length = x.b, index.product(x.shape)
+    runs = index.ceildiv(length, WORD_BITS)
+    flags = pad_axis(x.reshape([length]).to(I1), 0, 0, runs * WORD_BITS - length)
+    words = packed_bits(flags.reshape([runs, WORD_BITS]), 1)
+    total = sum_of(apply(lambda word: word.math("ctpop").cast(I64), words), [0], keep=False)
 
-    def step(i: Term, found: Term, places: Tensor) -> list[Term | Tensor]:
-        return [found + flags.at(i).cast(INDEX), places.with_element([found], i.cast(I64))]
+    def note(place: Term, found: Term, places: Tensor) -> list[Term | Tensor]:
+        return [found + 1, places.with_element([found], place.cast(I64))]
 
-    # Each position is written, and the next one overwrites it unless it counts.
-    places: Tensor = repeat(flags.shape[0], [size_term(b, 0), flags.zeros([count + 1])], step)[1]
-    return places.slice(0, 0, count)
+    room = full(b, [as_extent(b, size_of(total.at()))], I64, 0)
+    places: Tensor = for_set_bits(runs, words.at, [size_term(b, 0), room], note)[1]
+    return places
 
 
 def cumulative(x: Tensor, axis: int, combine: Formula, first: float | None = None) -> Tensor:

@@ -6,10 +6,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ircomp.ir import F32, I32, I64, Size, index
-from ircomp.lib.formula import Term, size_term
-from ircomp.lib.reductions import arg_extreme
-from ircomp.lib.tensor import Formula, Tensor, generate
+from ircomp.ir import F32, F64, I32, I64, Requirement, Size, index
+from ircomp.lib.control import repeat
+from ircomp.lib.folding import size_of
+from ircomp.lib.formula import Term, loop_index, size_term
+from ircomp.lib.indexing import cumulative
+from ircomp.lib.reductions import maximum_of, widened
+from ircomp.lib.tensor import Formula, Tensor, apply, full, generate
+from ircomp.ops import build
 from ircomp.ops.builder import Builder
 from ircomp.ops.control import GlobalLoad, GlobalStore
 from ircomp.ops.entropy import ENTROPY
@@ -58,12 +62,25 @@ def normal(b: Builder, shape: Sequence[Size], seed: int | None = None) -> Tensor
 
 
 def categorical(logits: Tensor, count: Size, seed: int | None = None) -> Tensor:
-    """``count`` classes for each row, by the Gumbel-max trick."""
-    batch, classes = logits.shape
-    noise = _draw(
-        logits.b,
-        [batch, count, classes],
-        seed,
-        lambda u, _: -(-(u + 2.0**-26).math("log")).math("log"),
-    )
-    return arg_extreme(logits.to(F32).unsqueeze(1) + noise, 2, largest=True, keep=False)
+    """``count`` classes for each row, by a binary search of the running sums of their weights."""
+    b, (batch, classes), wide = logits.b, logits.shape, widened(logits)
+    build.check(b, Requirement.at_most(1, classes, "there are no classes"))
+
+    def weight(logit: Term, top: Term) -> Term:
+        return logit.equals(top).select(top.like(0), logit - top).math("exp").cast(F64)
+
+    sums = cumulative(apply(weight, wide, maximum_of(wide, [1])), 1, Term.__add__)
+    shares = _draw(b, [batch, count], seed, lambda u, v: u.cast(F64) + v.cast(F64) * 2.0**-24)
+    goals = shares * sums.slice(1, classes - 1, 1)
+    bits = 64 - size_term(b, classes - 1).to(I64).math("ctlz")
+
+    def halve(done: Term, passed: Tensor) -> list[Tensor]:
+        step = bits.like(1).op("arith.shli", bits - 1 - done.cast(I64))
+
+        def further(place: Term, goal: Term) -> Term:
+            return (sums.at(loop_index(b, 0), place + step - 1) <= goal).select(place + step, place)
+
+        return [apply(further, passed, goals)]
+
+    found: Tensor = repeat(size_of(bits), [full(b, [batch, count], I64, 0)], halve)[0]
+    return found

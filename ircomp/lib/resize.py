@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import NamedTuple, TypeAlias
 
+from ircomp.analysis.access import estimate
 from ircomp.ir import I32, INDEX, AffineMap, Size, affine
 from ircomp.lib.folding import as_extent, size_of
 from ircomp.lib.formula import Term, loop_index, size_term
@@ -24,6 +25,18 @@ UNREAD = -1
 _MOST_UNROLLED = 8
 #: Weights for bytes are 16-bit integers, with at most so many bits after the point.
 _MOST_FRACTION_BITS = 22
+
+
+def order_of_axes(extents: dict[int, tuple[Size, Size]]) -> list[int]:
+    """The axes in the order that is best to resize them in, given each one's old and new extent.
+    The last one's gathers cost the most, so they come when the image is at its smallest."""
+
+    def shrinks(old: Size, new: Size) -> bool:
+        is_fixed = isinstance(new, int) and not isinstance(old, int)  # As for a model's input.
+        return is_fixed or estimate(new) < estimate(old)
+
+    shrinking = [axis for axis in sorted(extents) if shrinks(*extents[axis])]
+    return [*shrinking, *(axis for axis in sorted(extents, reverse=True) if axis not in shrinking)]
 
 
 def _gathered(x: Tensor, axis: int, place: Term) -> Term:

@@ -12,19 +12,20 @@ from collections.abc import Callable, Sequence
 
 from ircomp.analysis.bodies import accumulator_type
 from ircomp.ir import I32, I64, INDEX, Size, index
-from ircomp.lib.control import repeat, repeat_while, unless_empty
+from ircomp.lib.bits import WORD_BITS, for_set_bits, packed_bits
+from ircomp.lib.control import repeat, unless_empty
 from ircomp.lib.dynamic_control import either
 from ircomp.lib.folding import as_extent, size_of
 from ircomp.lib.formula import Term, loop_index, size_term
-from ircomp.lib.reductions import limits, maximum_of, minimum_of, reduce_axes, sum_of
+from ircomp.lib.reductions import limits, maximum_of, minimum_of, sum_of
 from ircomp.lib.tensor import Formula, Tensor, apply, full, generate
 
 #: Up to so many keys, comparing each with each on vectors is faster than a radix sort.
 _MOST_COUNTED = 160
 #: Rows of up to so many keys are ordered whole, and so are those of up to so many times ``k``.
 _SHORT_ROW, _FEW_TIMES = 32, 8
-#: So many keys are marked in one word, and a digit of the radix sort has so many bits.
-_WORD_BITS, _DIGIT_BITS = 32, 8
+#: A digit of the radix sort has so many bits.
+_DIGIT_BITS = 8
 #: A ``k`` below the first number takes its minima in two steps, the first on whole vectors.
 _NARROW, _LANES = 64, 16
 
@@ -113,13 +114,8 @@ class _Sieve:
         minima = minimum_of(minima.reshape(x.resized(1, lanes, groups)), [1], keep=False)
         self.bounds = maximum_of(minima, [1])
 
-        def mark(key: Term, bound: Term) -> Term:
-            place = loop_index(x.b, 2).cast(I32)
-            return (key <= bound).select(place.like(1).op("arith.shli", place), 0)
-
-        keys = self._keys(x.shape[1] // _WORD_BITS, _WORD_BITS)
-        marks = apply(mark, keys, self.bounds.unsqueeze(1))
-        self.words = reduce_axes(marks, [2], Term.__or__, 0, keep=False)
+        keys = self._keys(x.shape[1] // WORD_BITS, WORD_BITS)
+        self.words = packed_bits(apply(Term.__le__, keys, self.bounds.unsqueeze(1)), 2)
 
     def _keys(self, runs: Size, length: Size) -> Tensor:
         whole = self.x.slice(1, 0, runs * length)
@@ -129,7 +125,7 @@ class _Sieve:
         """Enough for the keys that remain of any row."""
         marked = sum_of(apply(lambda word: word.math("ctpop").cast(I64), self.words), [1])
         most = maximum_of(marked, range(3), keep=False).at().max(0)
-        return as_extent(self.x.b, size_of(most + _WORD_BITS))
+        return as_extent(self.x.b, size_of(most + WORD_BITS))
 
     def sift(self, outer: Size, inner: Size, kept: Sequence[Tensor]) -> tuple[Size, list[Tensor]]:
         """How many keys remain, and ``kept`` with those keys and their places at its start."""
@@ -143,15 +139,8 @@ class _Sieve:
             places = places.with_element([found], place.cast(places.element))
             return [found + remains.cast(INDEX), keys.with_element([found], key), places]
 
-        def each_mark(n: Term, *state: Term | Tensor) -> list[Term | Tensor]:
-            def lowest(word: Term, found: Term, *kept: Tensor) -> list[Term | Tensor]:
-                place = n * _WORD_BITS + word.math("cttz").cast(INDEX)
-                return [word & (word - 1), *offer(place, found, *kept)]
-
-            word = self.words.at(outer, n, inner)
-            return repeat_while(lambda word, *_: ~word.equals(0), [word, *state], lowest)[1:]
-
-        state, end = repeat(words, [size_term(b, 0), *kept], each_mark), words * _WORD_BITS
+        start, end = [size_term(b, 0), *kept], words * WORD_BITS
+        state = for_set_bits(words, lambda n: self.words.at(outer, n, inner), start, offer)
         found, *kept = repeat(
             self.x.shape[1] - end, state, lambda i, *state: offer(size_term(b, end) + i, *state)
         )

@@ -9,11 +9,10 @@ from typing import TypeAlias
 from ircomp.ir import I64, INDEX, Requirement, Size, index
 from ircomp.lib.control import repeat, repeat_while, unless_empty
 from ircomp.lib.formula import Term, loop_index, size_term
-from ircomp.lib.indexing import cumulative, flat_nonzero, put, take
 from ircomp.lib.movement import around
-from ircomp.lib.reductions import arg_extreme, maximum_of
+from ircomp.lib.reductions import arg_extreme
 from ircomp.lib.selection import first_places, sort_key
-from ircomp.lib.tensor import Tensor, apply, generate
+from ircomp.lib.tensor import Tensor, apply
 from ircomp.ops import build
 
 #: Whether the first elements, one of each tensor, go strictly before the second.
@@ -142,34 +141,3 @@ def largest(
         return x.at(*(place if n == axis else loop_index(x.b, n) for n in range(x.rank)))
 
     return [apply(element, places), places]
-
-
-def unique_rows(rows: Tensor) -> list[Tensor]:
-    """For the distinct rows in order: where each first occurs, which of them each row is, and how
-    often each occurs."""
-    b, (count, width) = rows.b, rows.shape
-
-    def precedes(first: Sequence[Term], second: Sequence[Term]) -> Term:
-        def is_tied(column: Term) -> Term:
-            is_equal = rows.at(first[0], column).equals(rows.at(second[0], column))
-            return (column < size_term(b, width - 1)) & is_equal
-
-        (column,) = repeat_while(is_tied, [size_term(b, 0)], lambda column: [column + 1])
-        return by_value(False)([rows.at(first[0], column)], [rows.at(second[0], column)])
-
-    (order,) = sort([generate(b, [count], lambda i: i.cast(I64))], 0, precedes)
-    differs = generate(
-        b, rows.shape, lambda i, j: ~rows.at(order.at(i), j).equals(rows.at(order.at(i - 1), j))
-    )
-    is_new = apply(
-        lambda new: new | loop_index(b, 0).equals(0), maximum_of(differs, [1], keep=False)
-    )
-    starts, groups = flat_nonzero(is_new), cumulative(is_new.to(I64), 0, Term.__add__) - 1
-    last = size_term(b, starts.shape[0] - 1)
-    ends = generate(
-        b,
-        starts.shape,
-        lambda i: (i < last).select(starts.at(i + 1), size_term(b, count).cast(I64)),
-    )
-    inverse = put(order.zeros(), [order], order.shape, groups, lambda new, old: new)
-    return [take(order, starts, 0), inverse, ends - starts]

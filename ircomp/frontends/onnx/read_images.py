@@ -144,9 +144,9 @@ def resize_image(
         y = x.to(real)
     roi = roi if crops else None
     found = _resized_axes(x, axes, roi, scales, counts, keep_aspect_ratio_policy, real)
-    # The last axis goes first, since its gathers cost the most and the image is then at its
-    # smallest.
-    for axis, a in sorted(zip(axes, found), key=lambda pair: -pair[0]):
+    by_axis = dict(zip(axes, found))
+    for axis in resize.order_of_axes({n: (x.shape[n], a.count) for n, a in by_axis.items()}):
+        a = by_axis[axis]
         scale, place = constant_of(a.scale.value), partial(a.source, placing)
         copies = None if crops or placing == "tf_half_pixel_for_nn" else a.scale.equals(1)
         if copies and scale == 1:

@@ -9,9 +9,9 @@ from ircomp import lib
 from ircomp.frontends.onnx.readers import choice, reads, size
 from ircomp.ir import F64, I64, INDEX, index
 from ircomp.lib.activations import remainder
+from ircomp.lib.distinct import distinct_rows, in_ascending_order
 from ircomp.lib.formula import Term
 from ircomp.lib.indexing import put_runs
-from ircomp.lib.sorting import unique_rows
 from ircomp.lib.tensor import Formula, Tensor
 from ircomp.ops import build
 from ircomp.ops.builder import require
@@ -119,15 +119,15 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int) -> Ten
 
 @reads("ReverseSequence")
 def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int) -> Tensor:
-    def place(length: Term) -> Term:
-        t = lib.loop_index(x.b, x.axis(time_axis)).cast(I64)
-        return (t < length).select(length - 1 - t, t)
+    def element(length: Term) -> Term:
+        at = [lib.loop_index(x.b, axis) for axis in range(x.rank)]
+        t = at[time_axis].cast(I64)
+        at[time_axis] = (t < length).select(length - 1 - t, t)
+        return x.at(*at)
 
-    lengths = lib.checked_between(
-        lengths, 0, x.shape[x.axis(time_axis)], "a length is out of range"
-    )
-    places = lib.apply(place, lengths.along(batch_axis, x).broadcast_to(x.shape))
-    return lib.take_along_axis(x, places, time_axis)
+    time_axis = x.axis(time_axis)
+    lengths = lib.checked_between(lengths, 0, x.shape[time_axis], "a length is out of range")
+    return lib.apply(element, lengths.along(batch_axis, x).broadcast_to(x.shape))
 
 
 @reads("NonZero")
@@ -161,9 +161,6 @@ def top_k(
 def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> tuple[Tensor, ...]:
     x, axis = (x, axis) if axis is not None else (x.reshape([index.product(x.shape)]), 0)
     rows = x.moveaxis(axis, 0).reshape([x.shape[axis], index.product(x.without(axis))])
-    firsts, inverse, counts = unique_rows(rows)
-    if not sorted:
-        firsts, order = lib.largest(firsts, 0, firsts.shape[0], descending=False)
-        ranks = lib.largest(order, 0, order.shape[0], descending=False)[1]
-        inverse, counts = lib.take(ranks, inverse, 0), lib.take(counts, order, 0)
-    return lib.take(x, firsts, axis), firsts, inverse, counts
+    found = distinct_rows(rows)
+    found = in_ascending_order(rows, found) if sorted else found
+    return lib.take(x, found.firsts, axis), found.firsts, found.groups, found.counts

@@ -10,7 +10,7 @@ from ircomp import lib
 from ircomp.dtypes import float_info
 from ircomp.frontends.onnx.files import element_type
 from ircomp.frontends.onnx.readers import Node, known, reads, scalar, size
-from ircomp.ir import F32, F64, I1
+from ircomp.ir import F32, F64, I1, I32
 from ircomp.lib import random, signal
 from ircomp.lib.formula import Term
 from ircomp.lib.tensor import Tensor
@@ -104,12 +104,18 @@ def mel_weight_matrix(
         hertz = (band.cast(F64) * step + low).math("expm1") * 700
         return ((scalar(dft_length).cast(F64) + 1) * hertz / scalar(rate).cast(F64)).math("floor")
 
-    def weight(row: Term, band: Term) -> Term:
-        j, (first, centre, last) = row.cast(F64), (place(band + n) for n in range(3))
-        slope = (j < centre).select((j - first) / (centre - first), (last - j) / (last - centre))
-        return j.equals(centre).select(j.like(1), slope.max(0)).cast(*element_type(output_datatype))
+    element = element_type(output_datatype)
+    real = F64 if element[0] is F64 else F32
+    edges = lib.generate(b, [count + 2], lambda band: place(band).cast(real))
 
-    return lib.generate(b, [lib.as_extent(b, size(dft_length)) // 2 + 1, count], weight)
+    def weight(j: Term, first: Term, centre: Term, last: Term) -> Term:
+        rises = j < centre
+        slope = rises.select(j - first, last - j) / rises.select(centre - first, last - centre)
+        return j.equals(centre).select(j.like(1), slope.max(0)).cast(*element)
+
+    rows = [lib.as_extent(b, size(dft_length)) // 2 + 1, 1]
+    places = lib.generate(b, rows, lambda j, _: j.cast(I32).cast(real))
+    return lib.apply(weight, places, *(edges.slice(0, n, count) for n in range(3)))
 
 
 def _seed(seed: float | None) -> int | None:
