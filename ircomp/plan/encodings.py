@@ -17,10 +17,10 @@ from ircomp.analysis.bodies import (
 )
 from ircomp.analysis.reuse import is_repeatable
 from ircomp.ir import AffineMap, Block, Encoding, Function, LoopRoles, Op, Value, affine, index
-from ircomp.ops.control import Dispatch
+from ircomp.ops.control import Dispatch, GlobalStore
 from ircomp.ops.encoding import AnyEncodingChange, SetEncoding
 from ircomp.ops.movement import InsertSlice, Piece
-from ircomp.ops.structured import Generic, generic_of
+from ircomp.ops.structured import Generic, generic_of, loop_extents
 from ircomp.plan.layouts import fits
 from ircomp.targets.costs import USUAL_COSTS
 
@@ -44,6 +44,27 @@ def _fills_panels(dispatch: Op) -> bool:
     return is_product and not has_windows(reductions[0])
 
 
+def _has_few_queries(dispatch: Op) -> bool:
+    """Whether it is an attention that may read each key just once, as in decoding. A dynamic
+    number of queries counts as few, unless it is that of the keys too."""
+    products = list(filter(is_matrix_product, dispatch.regions[0].ops))
+    if len(products) != 2 or any(map(has_windows, products)):
+        return False
+    roles, extents = LoopRoles.of(generic_of(products[0]).maps), loop_extents(products[0])
+    rows = [extents[loop] for loop in roles.m]
+    if isinstance(count := index.product(rows), int):
+        return count <= USUAL_COSTS.blocks.rows_in_l1
+    return index.product(extents[loop] for loop in roles.n) not in rows
+
+
+def _stays_plain(value: Value, kept: set[Value]) -> bool:
+    """Whether a dispatch's result is stored plain in any case, so that tiles would be a copy."""
+    if not value.owner or not isinstance(value.kind, Dispatch):
+        return False
+    inner = value.owner.regions[0].results[value.owner.results.index(value)]
+    return value in kept or isinstance(inner.kind, InsertSlice)
+
+
 def plan_hoisting(block: Block, constants: frozenset[Value]) -> dict[Op, list[Op]]:
     """The ``set_encoding`` ops that leave the block's dispatches, each with the ops that feed it.
 
@@ -52,6 +73,8 @@ def plan_hoisting(block: Block, constants: frozenset[Value]) -> dict[Op, list[Op
     leaving: dict[Op, list[Op]] = {}
     optional: dict[Hashable, list[Op]] = defaultdict(list)
     defined = {*block.args, *(value for op in block.ops for value in op.results)}
+    stores = (op.operands[0] for op in block.ops if isinstance(op.kind, GlobalStore))
+    kept = {*block.results, *stores}
     for dispatch in (op for op in block.ops if isinstance(op.kind, Dispatch)):
         local = set(dispatch.regions[0].ops)
         for mark in dispatch.regions[0].ops:
@@ -69,7 +92,11 @@ def plan_hoisting(block: Block, constants: frozenset[Value]) -> dict[Op, list[Op
                 continue
             leaving[mark] = feeding
             has_producer = isinstance(source.kind, Dispatch) or source in constants
-            if not has_producer and defined.issuperset(read) and _fills_panels(dispatch):
+            if not has_producer:
+                may_stay = _fills_panels(dispatch) or _has_few_queries(dispatch)
+            else:
+                may_stay = _stays_plain(source, kept) and _has_few_queries(dispatch)
+            if may_stay and defined.issuperset(read):
                 optional[(*read, mark.kind)].append(mark)
     for mark, *others in optional.values():
         if not others:
