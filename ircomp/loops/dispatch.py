@@ -15,6 +15,7 @@ from ircomp.ir import Leaf, Op, Size, Value, index
 from ircomp.ir.index import ceildiv
 from ircomp.loops import nests, nodes
 from ircomp.loops.elements import Elements
+from ircomp.loops.key_blocks import KeyBlocks
 from ircomp.loops.nodes import Bounds, Buffer, Load, Loop, Node, Statement, Store, Update
 from ircomp.loops.reduction import lower_reduction
 from ircomp.loops.scan import lower_scan
@@ -84,6 +85,9 @@ class _Lowering:
         self.attention = attention.plan(plan, elements)
         if self.attention:
             self.scratch.rows = self.attention.height
+        self.key_blocks = None
+        if self.attention and self.attention.keys:
+            self.key_blocks = KeyBlocks(self.attention, elements, self.scratch, self._stores)
 
     def _stores(self, results: Sequence[Node]) -> list[Statement]:
         """The epilogue and the stores of its results, given the root's elements."""
@@ -113,16 +117,16 @@ class _Lowering:
         return node
 
     def _work(self, stage: Stage, axes: Sequence[Axis], finish: Finish) -> Work:
-        op, seen = stage.op, self.attention.seen if self.attention else None
-        keys = seen.loop_of(stage, op is self.plan.stages[0].op) if seen else None
-        axes = [keys if keys and axis.leaf is keys.leaf else axis for axis in axes]
-        summed = keys if keys and keys.leaf in stage.summed else None
+        op = stage.op
         kernel = (op.kind.kernel if isinstance(op.kind, Generic) else None) or Kernel()
         parallel = not self.plan.stages
-        return Work(stage, axes, finish, self.elements, self.scratch, parallel, summed, kernel)
+        return Work(stage, axes, finish, self.elements, self.scratch, parallel, None, kernel)
 
     def works(self, rows: Axis | None, rewritten_in: Sequence[Leaf]) -> Iterator[Work]:
         """Each stage's, for some ``rows``. Each must be finished before the next is asked for."""
+        if self.key_blocks:
+            yield from self.key_blocks.works()
+            return
         for stage in (*self.plan.stages, self.plan.root):
             free = {axis: x for axis, x in stage.free.items() if x not in self.plan.shared}
             stage, axes = replace(stage, free=free), list(map(Axis.over, free.values()))
@@ -222,15 +226,19 @@ class _Lowering:
         return self.launch.share(Nest([flattened(outer)], [body]), self.target)
 
     def lower(self) -> Launch:
+        if self.key_blocks:
+            nest = self.key_blocks.lower(self._nest)
+            if merging := nest.then:
+                self.launch.then = Launch().one_task_each(merging.axes[0], merging.body)
+            return self.launch.one_task_each(nest.axes[0], nest.body)
         if found := self.attention:
             body = self._stage_by_stage(found.rows, [found.block.leaf, found.rows.leaf])
-            search = found.seen.search if found.seen else []
-            return self.launch.one_task_each(found.block, [*search, *body])
+            return self.launch.one_task_each(found.block, body)
         if self.plan.stages:
             return self._without_matrices()
         (work,) = self.works(None, ())
         nest = self._nest(work)
-        self.launch.then = nest.then and Launch().share(nest.then, self.target)
+        self.launch.then = Launch().share(nest.then, self.target) if nest.then else None
         if self.launch.matrices:
             return self.launch.one_task_each(nest.axes[0], nest.body)
         return self.launch.share(nest, self.target)

@@ -1,90 +1,45 @@
-"""Attention skips the keys that its mask hides from all the rows of a step.
+"""Which keys the mask of an attention hides, and when they may be skipped.
 
 A hidden score is hugely negative, so it changes neither the maximum nor, after ``exp``, any sum.
-The mask is not known by its shape or name: the compiled code looks for the first and the last key
-that it lets through. That serves causal, sliding and padding masks, and caches of a fixed size.
+The mask is not known by its shape or name. Comparisons of a key's position are solved for it, and
+for any other condition the compiled code looks for the first and the last key that passes. That
+serves causal, sliding and padding masks, and caches of a fixed size.
 
-A weight of zero times a NaN is still NaN, and a huge score may outweigh its mask. So the factors
-that could bring those about are looked over first, and nothing is skipped unless all are moderate.
+A weight of zero times a NaN is still NaN, and a huge score may outweigh its mask. So whatever could
+bring those about is looked over, and keys are skipped only if all of it is moderate.
 """
 
 from __future__ import annotations
 
-import enum
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from ircomp.analysis.access import Start
-from ircomp.analysis.bodies import combiner, has_windows, is_matrix_product, is_reduction
-from ircomp.ir import F32, I1, I32, INDEX, Leaf, Op, Size, Value, index
+from ircomp.ir import F32, I1, I32, INDEX, Leaf, Size, index
 from ircomp.loops import nests, nodes
-from ircomp.loops.elements import Elements
-from ircomp.loops.nodes import Apply, Buffer, Const, Guarded, Let, Load, Node, Position, Variable
+from ircomp.loops.nodes import Apply, Const, Guarded, Load, Node, Position, Reduce, Update, Variable
 from ircomp.loops.reduction import converted, in_lanes
+from ircomp.loops.softmax import reads_products
 from ircomp.loops.work import Body
-from ircomp.ops.movement import Index, Piece
-from ircomp.ops.scalar import Scalar, constant_of
-from ircomp.ops.structured import generic_of
-from ircomp.plan.schedule import Schedule, Stage, plain_index
+from ircomp.ops.scalar import Scalar, constant_of, is_wide_integer
 from ircomp.plan.vectors import Axis
-from ircomp.targets import Options, Target
+from ircomp.targets import Target
 
-#: A mask hides what it adds this much to, or less. Scaled by the second number, that still holds.
-HIDING, _SMALLEST_SCALE = -1e30, 1e-6
-#: Products of factors up to this size stay far from that, even when summed and scaled.
+#: A mask hides what it adds this much to, or less.
+HIDING = -1e30
+#: Scaled by this, a hidden score still counts for nothing beside one above ``_LEAST_SEEN``.
+_SMALLEST_SCALE = 1e-6
+_LEAST_SEEN = -1e20
+#: Products of factors up to this size stay far from those, even when summed.
 _MODERATE = 1e10
-#: Keys are skipped so many at a time, and only where there are more than the second number.
-_UNIT, _FEWEST_KEYS = 16, 64
-
-
-class _Becomes(enum.Enum):
-    VERY_NEGATIVE = enum.auto()
-    ZERO = enum.auto()
-
-
-class _Hidden(NamedTuple):
-    """What a value is wherever one of the conditions under which a key is ``seen`` fails."""
-
-    becomes: _Becomes
-    seen: dict[Hashable, Node]
-
-
-_IGNORED_BY = {
-    "arith.maximumf": _Becomes.VERY_NEGATIVE,
-    "arith.maxnumf": _Becomes.VERY_NEGATIVE,
-    "arith.addf": _Becomes.ZERO,
-}
-
-
-def _fingerprint(node: Node) -> tuple[object, ...]:
-    indices = tuple(_fingerprint(leaf.node) for leaf in nodes.from_data(*node.sizes))
-    own = tuple(getattr(node, name, None) for name in ("kind", "buffer", "value"))
-    data = node.data.tobytes() if isinstance(node, Const) else None
-    return (
-        type(node),
-        data,
-        own,
-        tuple(node.sizes),
-        indices,
-        tuple(map(_fingerprint, node.children)),
-    )
-
-
-def _hides(node: Node) -> bool:
-    return isinstance(node, Const) and float(node.data) <= HIDING
-
-
-def _may_hide(added: Node) -> bool:
-    """A constant bias, such as one for relative positions, is not worth a search."""
-    data = (
-        constant_of(added.buffer.value) if isinstance(added, Load) and added.buffer.value else None
-    )
-    return data is None or not (np.abs(data.astype(np.float64)) <= _MODERATE).all()
+#: A position that comes from data is limited to this, so that sums of such cannot wrap.
+_FARTHEST = 1 << 48
+#: ``a predicate b`` is ``sign * (a - b) - gap >= 0``.
+_SIGN_AND_GAP = {"sge": (1, 0), "sgt": (1, 1), "sle": (-1, 0), "slt": (-1, 1)}
 
 
 def _exceeds(node: Node, limit: float) -> Node:
@@ -93,253 +48,272 @@ def _exceeds(node: Node, limit: float) -> Node:
     return Apply(I1, Scalar("arith.cmpf", predicate="ugt"), sides)
 
 
-def _negated(condition: Node) -> Node:
-    return nodes.apply("arith.xori", condition, nodes.number(I1, True))
+def _hides(node: Node) -> bool:
+    return isinstance(node, Const) and float(node.data) <= HIDING
 
 
-class _Scores:
-    """Follows the scores of one row and one ``key`` through the stages after the first."""
-
-    def __init__(self, first: Stage, ops: Sequence[Op], options: Options) -> None:
-        ((axis, self.key),) = first.free.items()
-        self.elements = Elements(ops, options)
-        self.buffer = buffer = Buffer(first.op.result.element, self.key.count)
-        self.maxima: set[Node] = set()
-        #: What stands for the result of each reduction along the keys.
-        self.totals: set[Node] = set()
-        #: The masks that are added, and what the weights of the keys are multiplied with.
-        self.added: dict[Hashable, Node] = {}
-        self.weighed: dict[Hashable, Node] = {}
-        #: Whether the scores can undo a mask, as they cannot one that selects minus infinity.
-        self.may_outweigh = False
-
-        def score(at: Index, guard: nodes.Bounds) -> Node:
-            place = plain_index(first.op, first.unpack, Piece(first.op.result, at))
-            return Load(buffer.element, buffer, place[axis])
-
-        self.elements.provide(first.op.result, score)
-
-    def read_by(self, node: Node) -> set[Size]:
-        """The keys whose scores a value depends on."""
-        loads = (x for x in nodes.walk(node) if isinstance(x, Load))
-        return {load.offset for load in loads if load.buffer is self.buffer}
-
-    def _is_given(self, node: Node) -> bool:
-        """Whether a value is known before the scores are."""
-        return not self.read_by(node) and self.totals.isdisjoint(nodes.walk(node))
-
-    def _masked(self, scores: Node, seen: Node) -> _Hidden:
-        inner = self.hidden(scores)
-        earlier = inner.seen if inner and inner.becomes is _Becomes.VERY_NEGATIVE else {}
-        return _Hidden(_Becomes.VERY_NEGATIVE, {**earlier, _fingerprint(seen): seen})
-
-    def _chosen(self, condition: Node, first: Node, second: Node) -> _Hidden | None:
-        for kept, other, seen in (first, second, condition), (second, first, _negated(condition)):
-            if _hides(other) and self._is_given(condition):
-                self.may_outweigh |= isinstance(other, Const) and float(other.data) > -math.inf
-                return self._masked(kept, seen)
-            if isinstance(other, Const) and other.is_zero:
-                return self._only(_Becomes.ZERO, kept)
-        return None
-
-    def _only(self, becomes: _Becomes, node: Node) -> _Hidden | None:
-        found = self.hidden(node)
-        return found if found and found.becomes is becomes else None
-
-    def _added(self, scores: Node, other: Node) -> _Hidden | None:
-        if not self._is_given(other):
-            return None
-        if self.key not in nodes.dependencies(other) or not _may_hide(other):
-            return self._only(_Becomes.VERY_NEGATIVE, scores)
-        self.added[_fingerprint(other)], self.may_outweigh = other, True
-        return self._masked(scores, _exceeds(other, HIDING))
-
-    def _multiplied(self, weight: Node, factor: Node) -> _Hidden | None:
-        """A factor that is the same for all keys does to those seen what it would to the others."""
-        found = self._only(_Becomes.ZERO, weight)
-        if not found or self.key not in nodes.dependencies(factor):
-            return found
-        self.weighed[_fingerprint(factor)] = factor
-        return found if self._is_given(factor) else None
-
-    def hidden(self, node: Node) -> _Hidden | None:
-        if isinstance(node, Guarded):
-            inside = nodes.guarded(node.bounds, nodes.number(I1, True), nodes.number(I1, False))
-            return self._chosen(inside, node.inside, node.outside)
-        if not isinstance(node, Apply) or not self.read_by(node):
-            return None
-        name, (first, *others) = node.kind.op, node.operands
-        if name in ("arith.addf", "arith.mulf") and not self.read_by(first):
-            first, others = others[0], [first]
-        match name:
-            case "arith.select":
-                return self._chosen(first, *others)
-            case "arith.addf":
-                return self._added(first, others[0])
-            case "arith.subf" if not self.maxima.isdisjoint(nodes.walk(others[0])):
-                return self._only(_Becomes.VERY_NEGATIVE, first)
-            case "math.exp" | "math.exp2":
-                found = self._only(_Becomes.VERY_NEGATIVE, first)
-                return found and found._replace(becomes=_Becomes.ZERO)
-            case "arith.mulf" if isinstance(x := others[0], Const) and x.data >= _SMALLEST_SCALE:
-                return self.hidden(first)
-            case "arith.mulf":
-                return self._multiplied(first, others[0])
-            case "arith.divf" if self.key not in nodes.dependencies(others[0]):
-                return self._only(_Becomes.ZERO, first)
-            case "arith.extf" | "arith.truncf":
-                return self.hidden(first)
-        return None
-
-    def ignored_by(self, stage: Stage) -> dict[Hashable, Node] | None:
-        """The conditions without which a key's term changes nothing in a reduction."""
-        found, counts = combiner(stage.op), [leaf.count for leaf in stage.summed]
-        if not found or not counts or not all(isinstance(n, int) for n in counts[1:]):
-            return None
-        digits = dict(zip(stage.summed, index.delinearize(self.key.expr, counts)))
-        point = tuple(index.substitute(at, digits) for at in stage.point)
-        (term,) = self.elements.body(stage.op, point, [found[1]])
-        hidden, wanted = self.hidden(term), _IGNORED_BY.get(found[0])
-        self.totals.add(total := Variable(stage.op.result.element))
-        self.maxima |= {total} if wanted is _Becomes.VERY_NEGATIVE else set()
-        self.elements.provide_node(stage.op.result, total)
-        covers = counts[0] == index.ceildiv(self.key.count, _keys_per_step(stage))
-        is_ignored = hidden and hidden.becomes is wanted and self.read_by(term) == {self.key.expr}
-        return hidden.seen if hidden and is_ignored and covers else None
-
-    def is_keywise(self, stage: Stage) -> bool:
-        """Whether a stage that is no reduction makes each element from that key's score alone."""
-        leaves = list(stage.free.values())
-        own = [{leaf.expr} for leaf in leaves if leaf.count == self.key.count]
-        read = self.read_by(self.elements.at(stage.op.result, stage.at))
-        return (own == [read] and len(leaves) == 1) if leaves else not read
+def _is(node: Node, truth: bool) -> bool:
+    return isinstance(node, Const) and bool(node.data) is truth
 
 
-def _keys_per_step(stage: Stage) -> int:
-    """Of a reduction's outermost loop."""
-    return math.prod(leaf.count for leaf in stage.summed[1:] if isinstance(leaf.count, int))
+def _is_moderate(added: Node) -> bool:
+    """As a constant bias for relative positions is."""
+    data = added.data if isinstance(added, Const) else None
+    if isinstance(added, Load) and added.buffer.value:
+        data = constant_of(added.buffer.value)
+    return data is not None and bool((np.abs(data.astype(np.float64)) <= _MODERATE).all())
 
 
-def _ends_in_reductions(plan: Schedule, ops: Sequence[Op]) -> bool:
-    """Whether the scores reach the results only as terms of reductions."""
-    derived: set[Value] = {plan.stages[0].op.result}
-    for op in (op for op in ops if not derived.isdisjoint(op.inputs)):
-        if len(op.results) != 1 or (is_reduction(op) and op.operands[-1] in derived):
-            return False
-        derived |= set() if is_reduction(op) else {op.result}
-    return derived.isdisjoint(plan.reached)
+def _may_hide(added: Node, key: Leaf) -> bool:
+    """What is looked up in a table is a bias, and too costly to compute for a search."""
+    loads = (node for node in nodes.walk(added) if isinstance(node, Load))
+    gathers = any(key in nodes.through_data(load.offset) for load in loads)
+    return key in nodes.dependencies(added) and not gathers
 
 
-@dataclass(frozen=True, slots=True)
-class SeenKeys:
-    """``search`` finds the units of keys from ``first`` to below ``end``, which some row sees."""
-
-    search: Body
-    first: Leaf
-    end: Leaf
-    unit: int
-
-    def _part(self, leaf: Leaf, keys_per_step: int) -> Axis:
-        steps = self.unit // keys_per_step
-        return Axis(leaf, self.first.expr * steps, index.minimum(self.end.expr * steps, leaf.count))
-
-    def loop_of(self, stage: Stage, is_first: bool) -> Axis | None:
-        """The part of a stage's loop along the keys that has to run."""
-        if is_reduction(stage.op) and not is_first:
-            return self._part(stage.summed[0], _keys_per_step(stage))
-        return next((self._part(leaf, 1) for leaf in stage.free.values()), None)
+def _choice(node: Node) -> Sequence[Node]:
+    """The condition and the two sides, if the node selects."""
+    if isinstance(node, Guarded):
+        truths = nodes.number(I1, True), nodes.number(I1, False)
+        return nodes.guarded(node.bounds, *truths), node.inside, node.outside
+    return node.operands if isinstance(node, Apply) and node.kind.op == "arith.select" else ()
 
 
-def _varies(node: Node, axis: Axis) -> bool:
+def varies(node: Node, axis: Axis) -> bool:
     return not nodes.dependencies(node).isdisjoint((axis.leaf, *axis.aliases))
 
 
-def _as_index(node: Node) -> Node:
-    return converted(node, INDEX, unsigned=True)
-
-
-def _search(seen: Node, key: Leaf, rows: Axis, target: Target) -> tuple[Body, Leaf, Leaf]:
-    """Counts the keys up to the last one that is seen, and from the first one on. A row that sees
-    none needs them all, since it may weigh them evenly."""
-
-    def counted(size: Size) -> Node:
-        return nodes.apply("arith.index_cast", Position(INDEX, size), to=I32)
-
-    zero, counts = nodes.number(I32, 0), (key.expr + 1, key.count - key.expr)
-    terms = {Variable(I32): nodes.apply("arith.select", seen, counted(n), zero) for n in counts}
-    is_blind = Apply(I1, Scalar("arith.cmpi", predicate="sle"), (next(iter(terms)), zero))
-    needed = [nodes.apply("arith.select", is_blind, counted(key.count), n) for n in terms]
-    most = [Variable(I32) for _ in terms]
-    update = nodes.Update(most, [nodes.apply("arith.maxsi", *pair) for pair in zip(most, needed)])
-    row: Body = [in_lanes("arith.maxsi", terms, [Axis.over(key)], target), update]
-    search = nodes.Reduce(
-        most, [zero, zero], nests.wrap([rows] if _varies(seen, rows) else [], row)
-    )
-    up_to, from_on = Leaf("up_to_last"), Leaf("from_first")
-    return [search, *map(Let, (up_to, from_on), map(_as_index, most))], up_to, from_on
-
-
-def _look_over(
-    factor: Node, units: Axis, axes: Sequence[Axis], largest: Variable, target: Target
-) -> Body:
-    """Update ``largest``, which holds the bits of a magnitude. Those of NaN are the highest."""
-    if factor.type.kind != "float":
-        return []
-    magnitude = nodes.apply("math.absf", converted(factor, F32))
-    bits, own = nodes.apply("arith.bitcast", magnitude, to=I32), Variable(I32)
-    loops = [axis for axis in axes if _varies(factor, axis)] or [Axis.over(Leaf("once", 1))]
-    _, order = nests.workload([nodes.Update([own], [bits])], target).best(loops)
-    outer = [units] if any(not index.leaves(x.low).isdisjoint(units.aliases) for x in loops) else []
-    update = nodes.Update([largest], [nodes.apply("arith.maxsi", largest, own)])
-    return [in_lanes("arith.maxsi", {own: bits}, [*outer, *order], target), update]
-
-
-def _skipping(seen: Node, scores: _Scores, plan: Schedule, rows: Axis, target: Target) -> SeenKeys:
-    (product, *later), key, largest = (*plan.stages, plan.root), scores.key, Variable(I32)
-    unit = math.lcm(_UNIT, *map(_keys_per_step, later))
-    search, up_to, from_on = _search(seen, key, rows, target)
-    first, end = (key.count - from_on.expr) // unit, index.ceildiv(up_to.expr, unit)
-    count = index.ceildiv(key.count, unit)
-    step, part = Leaf("step"), Leaf("unit", count)
-    keys = Axis.over(key).part(part.expr * unit, unit)
-    past_the_seen = step.expr + index.clamp(step.expr + 1 - first, 1) * (end - first)
-    skipped = Axis(step, 0, count - (end - first), {part: past_the_seen})
-    columns = [Axis.over(leaf) for leaf in plan.root.free.values() if leaf not in plan.shared]
-    checks: Body = []
-    for factor in scores.weighed.values():
-        checks += _look_over(factor, skipped, [rows, keys, *columns], largest, target)
-    if scores.may_outweigh:
-        every = Axis(step, 0, count, {part: step.expr})
-        axes = [rows, keys, *map(Axis.over, product.summed)]
-        for operand, reads in zip(product.op.operands[:2], generic_of(product.op).maps):
-            factor = scores.elements.at(operand, reads(product.point))
-            checks += _look_over(factor, every, axes, largest, target)
-    checking = nodes.When((skipped.high - 1,), checks)
-    is_wild = _exceeds(nodes.apply("arith.bitcast", largest, to=F32), _MODERATE)
-    lets = [
-        Let(leaf, nodes.apply("arith.select", is_wild, Position(INDEX, whole), Position(INDEX, n)))
-        for leaf, whole, n in ((Start("first"), 0, first), (Leaf("end"), count, end))
-    ]
-    body = [*search, nodes.Reduce([largest], [nodes.number(I32, 0)], [checking]), *lets]
-    return SeenKeys(body, lets[0].leaf, lets[1].leaf, unit)
-
-
-def seen_keys(plan: Schedule, ops: Sequence[Op], rows: Axis, options: Options) -> SeenKeys | None:
-    """None unless the schedule is a product, and then reductions that a mask keeps keys from."""
-    first, *later = (*plan.stages, plan.root)
-    if not is_matrix_product(first.op) or has_windows(first.op) or len(first.free) != 1:
+def _as_size(node: Node, key: Leaf) -> Size | None:
+    """An integer in the index algebra, if the key enters it through sums alone."""
+    if not is_wide_integer(node.type):
         return None
-    scores, found = _Scores(first, ops, options), []
-    if index.at_most(scores.key.count, _FEWEST_KEYS) or not _ends_in_reductions(plan, ops):
+    if isinstance(node, Position) and not nodes.from_data(node.size):
+        return node.size
+    if key not in nodes.dependencies(node):
+        high = nodes.apply("arith.minsi", node, Position(node.type, _FARTHEST))
+        limited = nodes.apply("arith.maxsi", high, Position(node.type, -_FARTHEST))
+        return nodes.Computed(limited, None).expr
+    signs = {"arith.addi": (1, 1), "arith.subi": (1, -1), "arith.index_cast": (1,)}
+    if not isinstance(node, Apply) or node.kind.op not in signs:
         return None
-    for stage in later:
-        if is_reduction(stage.op) and (stage is plan.root or not stage.free):
-            found.append(scores.ignored_by(stage))
-        elif is_reduction(stage.op) or not scores.is_keywise(stage):
+    sizes = [size for x in node.operands if (size := _as_size(x, key)) is not None]
+    if len(sizes) != len(node.operands):
+        return None
+    return index.total(size * sign for size, sign in zip(sizes, signs[node.kind.op]))
+
+
+def _conjuncts(condition: Node, holds: bool, key: Leaf) -> Iterator[Node | Size]:
+    """What must all be so for the condition to hold, or to fail: bounds, and other conditions."""
+    if _is(condition, holds):
+        return
+    if isinstance(condition, Guarded) and _is(condition.outside, False):
+        if holds:
+            yield from condition.bounds
+            yield from _conjuncts(condition.inside, True, key)
+            return
+        if len(condition.bounds) == 1 and _is(condition.inside, True):
+            yield -condition.bounds[0] - 1
+            return
+    if isinstance(condition, Apply):
+        name, operands = condition.kind.op, condition.operands
+        if name == ("arith.andi" if holds else "arith.ori"):
+            yield from (part for x in operands for part in _conjuncts(x, holds, key))
+            return
+        if name == "arith.xori" and _is(operands[1], True):
+            yield from _conjuncts(operands[0], not holds, key)
+            return
+        if name == "arith.cmpi" and condition.kind.predicate in _SIGN_AND_GAP:
+            left, right = (_as_size(x, key) for x in operands)
+            if left is not None and right is not None:
+                sign, gap = _SIGN_AND_GAP[condition.kind.predicate]
+                bound = (left - right) * sign - gap
+                yield bound if holds else -bound - 1
+                return
+    yield condition if holds else nodes.apply("arith.xori", condition, nodes.number(I1, True))
+
+
+@dataclass
+class Mask:
+    """A ``key`` is hidden if it is below one of ``lows``, not below one of ``highs``, or fails one
+    of ``conditions``."""
+
+    key: Leaf
+    lows: list[Size] = field(default_factory=list)
+    highs: list[Size] = field(default_factory=list)
+    conditions: list[Node] = field(default_factory=list)
+    #: Whether a hidden score may be finite, and so count in a row that sees no key.
+    is_finite: bool = False
+    #: Whether a hidden score depends on its product, and the other terms that could undo a mask.
+    keeps_products: bool = False
+    undoing: list[Node] = field(default_factory=list)
+    #: How many of the conditions test a term that is added whatever its value.
+    searched_terms: int = 0
+
+    def __len__(self) -> int:
+        return len(self.lows) + len(self.highs) + len(self.conditions)
+
+    def _require(self, condition: Node, holds: bool) -> None:
+        for part in _conjuncts(condition, holds, self.key):
+            if isinstance(part, Node):
+                self.conditions.append(part)
+                continue
+            is_direct = self.key not in nodes.through_data(part)
+            stride = index.stride_of(part, self.key) if is_direct else None
+            if stride == 1:
+                self.lows.append(self.key.expr - part)
+            elif stride == -1:
+                self.highs.append(part + self.key.expr + 1)
+            else:
+                self.conditions.append(nodes.holds(part))
+
+    def _selected(self, node: Node) -> Node | None:
+        """The other side, if the node chooses a constant that hides."""
+        if not (choice := _choice(node)) or reads_products(choice[0]):
             return None
-    if not found or not found[0] or any(not x or x.keys() != found[0].keys() for x in found):
+        condition, if_true, if_false = choice
+        for kept, other, holds in (if_true, if_false, True), (if_false, if_true, False):
+            if isinstance(other, Const) and _hides(other):
+                self.is_finite |= float(other.data) > -math.inf
+                self._require(condition, holds)
+                return kept
         return None
-    seen = reduce(lambda a, b: nodes.apply("arith.andi", a, b), found[0].values())
-    for mask in scores.added.values() if len(found[0]) > 1 else ():  # One may undo another.
-        seen = nodes.apply("arith.ori", seen, _exceeds(mask, _MODERATE))
-    return _skipping(seen, scores, plan, rows, options.target)
+
+    def _sum(self, score: Apply, inner: Node, added: Node) -> Node:
+        known, is_under_a_mask = len(self), self.keeps_products
+        while (kept := self._selected(added)) is not None:
+            added = kept
+        is_unknown = not _is_moderate(added)
+        is_searched = is_unknown and _may_hide(added, self.key)
+        if is_searched:
+            self.conditions.append(_exceeds(added, HIDING))
+            self.searched_terms += 1
+            self.is_finite = True
+        self.keeps_products |= len(self) > known
+        inner = self.take_from(inner)
+        if is_unknown and (is_under_a_mask or len(self) > known + is_searched):
+            self.undoing.append(added)
+        is_nothing = isinstance(added, Const) and added.is_zero
+        return inner if is_nothing else Apply(score.type, score.kind, (inner, added))
+
+    def take_from(self, score: Node) -> Node:
+        """Note the masks in a score. Returns the score of a key that passes them all."""
+        if (kept := self._selected(score)) is not None:
+            return self.take_from(kept)
+        if not isinstance(score, Apply):
+            return score
+        name, (inner, *others) = score.kind.op, score.operands
+        if name in ("arith.addf", "arith.mulf") and not reads_products(inner):
+            inner, others = others[0], [inner]
+        if name == "arith.addf" and not reads_products(others[0]):
+            return self._sum(score, inner, others[0])
+        factor = float(others[0].data) if others and isinstance(others[0], Const) else math.nan
+        scales = name == "arith.mulf" and _SMALLEST_SCALE <= factor <= _MODERATE
+        divides = name == "arith.divf" and 1 / _MODERATE <= factor <= 1 / _SMALLEST_SCALE
+        if scales or divides or name in ("arith.extf", "arith.truncf"):
+            return Apply(score.type, score.kind, (self.take_from(inner), *others))
+        return score
+
+    @property
+    def limits_keys(self) -> bool:
+        """A condition on the row alone hides all keys or none, which is not worth a search."""
+        return bool(self.lows or self.highs) or self.key in nodes.dependencies(*self.conditions)
+
+    def risks(self, value: Node, factors: Sequence[Node]) -> list[Node]:
+        """What has to be moderate for a key to be skipped. ``factors`` are those of its product."""
+        alarms = [_alarm(_exceeds(added, _MODERATE)) for added in self.undoing]
+        return [value, *(factors if self.keeps_products else ()), *alarms]
+
+
+def _alarm(condition: Node) -> Node:
+    return nodes.apply("arith.select", condition, *(nodes.number(F32, n) for n in (math.inf, 0)))
+
+
+def sees_nothing(peak: Node) -> Node:
+    """A risk: a row whose maximum is this low may weigh its hidden keys too."""
+    return _alarm(_exceeds(nodes.apply("arith.negf", peak), -_LEAST_SEEN))
+
+
+class Seen(NamedTuple):
+    """No row sees a key before ``first`` or from ``end`` on. Every row sees those from
+    ``clear_first`` to below ``clear_end``."""
+
+    first: Size
+    end: Size
+    clear_first: Size
+    clear_end: Size
+
+    def within(self, other: Seen, body: Body) -> Seen:
+        extremes = zip([index.maximum, index.minimum] * 2, self, other)
+        return Seen.named([extreme(*sides) for extreme, *sides in extremes], body)
+
+    @staticmethod
+    def named(sizes: Sequence[Size | Node], body: Body) -> Seen:
+        return Seen(*(let(body, f"seen_{name}", size) for name, size in zip(Seen._fields, sizes)))
+
+
+def let(body: Body, name: str, value: Size | Node, kind: type[Leaf] = Leaf) -> Size:
+    """Give an index a name, unless it has one or is a number. It must not be negative."""
+    if not isinstance(value, Node):
+        if isinstance(value, int) or isinstance(index.as_atom(value), Leaf):
+            return value
+        value = Position(INDEX, value)
+    body.append(nodes.Let(leaf := kind(name), converted(value, INDEX)))
+    return leaf.expr
+
+
+def solve(mask: Mask, rows: Axis) -> tuple[Body, Seen]:
+    """What the comparisons of positions let some rows see."""
+    count = mask.key.count
+    low = Position(INDEX, reduce(index.maximum, mask.lows, 0))
+    high = Position(INDEX, index.maximum(reduce(index.minimum, mask.highs, count), 0))
+    extremes = [("minsi", low), ("maxsi", high), ("maxsi", low), ("minsi", high)]
+    totals = {x: Variable(INDEX) for x in extremes if varies(x[1], rows)}
+    starts = [Position(INDEX, count if name == "minsi" else 0) for name, _ in totals]
+    steps = [nodes.apply(f"arith.{name}", total, term) for (name, term), total in totals.items()]
+    loop = nests.wrap([rows], [Update([*totals.values()], steps)])
+    body: Body = [Reduce([*totals.values()], starts, loop)] if totals else []
+    found = [totals.get(extreme) or extreme[1].size for extreme in extremes]
+    return body, Seen.named(found, body)
+
+
+def search(mask: Mask, rows: Axis, keys: Axis, target: Target) -> tuple[Body, Seen]:
+    """Which of some keys the other conditions let some rows see. It counts the keys up to the last
+    one that is seen, from the first one on, and in all."""
+    seen = reduce(partial(nodes.apply, "arith.andi"), mask.conditions)
+    key, count, zero = mask.key.expr, mask.key.count, nodes.number(I32, 0)
+    by_row = varies(seen, rows)
+    counts = [key + 1, count - key] if by_row else [key + 1, count - key, 1]
+    totals, names = [Variable(I32) for _ in counts], ["arith.maxsi", "arith.maxsi", "arith.addi"]
+    terms = [
+        nodes.apply("arith.select", seen, converted(Position(INDEX, n), I32), zero) for n in counts
+    ]
+    update = Update(totals, list(map(nodes.apply, names, totals, terms)))
+    keys = nests.workload([update], target).vectorized(keys, 1)
+    loops = nests.wrap([rows, keys] if by_row else [keys], [update])
+    body: Body = [Reduce(totals, [zero] * len(totals), loops, keys.lanes, names[: len(totals)])]
+    end, from_first, *in_all = (let(body, "counted", total) for total in totals)
+    first = count - from_first
+    if by_row:
+        return body, Seen(first, end, 0, 0)
+    has_holes = let(body, "has_holes", index.clamp(end - first - in_all[0], 1))
+    return body, Seen(first, end, first, end - has_holes * end)
+
+
+def look_over(
+    risks: Sequence[Node], units: Axis, axes: Sequence[Axis], target: Target
+) -> tuple[Body, Node]:
+    """Statements, and whether they found a risk that is not moderate. Those of ``axes`` that a risk
+    varies along are its loops, and one of them may be a part of each step of ``units``."""
+    largest, zero = Variable(I32), nodes.number(I32, 0)
+    checks: Body = []
+    for risk in (risk for risk in risks if risk.type.kind == "float"):
+        # The bits of magnitudes are in their order, and those of NaN are the highest.
+        magnitude = nodes.apply("math.absf", converted(risk, F32))
+        bits, own = nodes.apply("arith.bitcast", magnitude, to=I32), Variable(I32)
+        loops = [axis for axis in axes if varies(risk, axis)] or [Axis.over(Leaf("once", 1))]
+        _, order = nests.workload([Update([own], [bits])], target).best(loops)
+        outer = [units] if any(units.leaf in index.leaves(x.low) for x in loops) else []
+        checks.append(in_lanes("arith.maxsi", {own: bits}, [*outer, *order], target))
+        checks.append(Update([largest], [nodes.apply("arith.maxsi", largest, own)]))
+    is_wild = _exceeds(nodes.apply("arith.bitcast", largest, to=F32), _MODERATE)
+    return [Reduce([largest], [zero], checks)], is_wild

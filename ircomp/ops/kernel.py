@@ -21,9 +21,13 @@ class Attention:
     #: The most rows of one task. With 0 that follows from the extents, at run time.
     rows: int
     skips_hidden_keys: bool
+    #: The most keys of one block, if the stages are a softmax between two products.
+    keys: int = 0
 
     def __str__(self) -> str:
-        return f"{{rows = {self.rows}, skips_hidden_keys = {json.dumps(self.skips_hidden_keys)}}}"
+        keys = f"keys = {self.keys}, " if self.keys else ""
+        skips = json.dumps(self.skips_hidden_keys)
+        return f"{{rows = {self.rows}, {keys}skips_hidden_keys = {skips}}}"
 
 
 @record()

@@ -18,7 +18,7 @@ LOWEST = np.finfo(np.float32).min
 def skipping(module):
     """Skipping never shows in a result, so it is looked for in the loops."""
     generated, lowered = generate(module, Options(host_target(), poison_padding=True))
-    assert "let first" in loops_text(lowered)
+    assert "let end" in loops_text(lowered)
     return jit(generated, 2)["main"]
 
 

@@ -12,7 +12,7 @@ from ircomp.ops.kernel import Attention, Kernel
 _TILE = {"instruction": str, "vectors": int, "rhs": int}
 _PLAN = {"strategy": str, "sources": [str], "blocks": [int], "tasks": str, "alternates": bool}
 _NESTED = {"attention": dict, "versions": [dict]}
-_ATTENTION = {"rows": int, "skips_hidden_keys": bool}
+_ATTENTION = {"rows": int, "keys": int, "skips_hidden_keys": bool}
 #: IR that was stored before plans were binding has these fields, and is planned afresh.
 _ADVISORY = {"strategy", *_TILE, "versions"}
 _MOST_VECTORS, _LARGEST_BLOCK = 8, 1 << 48
@@ -30,7 +30,8 @@ def _checked(kernel: Kernel) -> Kernel:
         require(kernel.rhs in (0, 1), "rhs must be 0 or 1")
     require(len(kernel.sources) in (0, 2), "sources must name one for the LHS and one for the RHS")
     require(len(kernel.blocks) in (0, 3), "blocks must list the rows, the columns and the depth")
-    sizes = *kernel.blocks, kernel.attention.rows if kernel.attention else 0
+    attention = kernel.attention or Attention(0, False)
+    sizes = *kernel.blocks, attention.rows, attention.keys
     require(all(0 <= size <= _LARGEST_BLOCK for size in sizes), "a block's size is out of range")
     return kernel
 

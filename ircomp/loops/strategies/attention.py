@@ -1,26 +1,61 @@
 """The strategy for a dispatch whose matrix product is one of several stages, as in attention.
 
-A task takes some rows through all the stages, and holds those rows of each in scratch memory. So
-the scores never exist whole, and the softmax need not be online. ``plan/fusion.py`` forms such a
-dispatch where that is cheaper than storing the scores.
+A task takes some rows through all the stages, so the scores never exist whole. A softmax between
+two products meets the keys a block at a time (``loops/key_blocks.py``), and any other stages hold
+whole rows. ``plan/fusion.py`` forms such a dispatch where that is cheaper than storing the scores.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import dropwhile, takewhile
 
+from ircomp.analysis.access import as_int, estimate
 from ircomp.errors import Error
 from ircomp.ir import Leaf, Op, Size, index
+from ircomp.ir.index import ceildiv, maximum, minimum
+from ircomp.loops import nodes
 from ircomp.loops.elements import Elements
-from ircomp.loops.masks import SeenKeys, seen_keys
+from ircomp.loops.masks import Mask
+from ircomp.loops.softmax import Softmax, as_softmax, keys_per_step
 from ircomp.loops.strategies.product import kernel_column
 from ircomp.ops.kernel import Attention
 from ircomp.ops.structured import generic_of
 from ircomp.plan import blocking
+from ircomp.plan.blocking import THREADS, derived
 from ircomp.plan.schedule import Schedule, Stage
 from ircomp.plan.vectors import Axis, flattened, flattened_axes
 from ircomp.records import record
+from ircomp.targets import Target
+
+#: Keys are skipped only where there may be more than this.
+_FEWEST_TO_SKIP = 64
+#: A block of keys holds at most so many, and its scores fill at most this part of L2.
+_MOST_KEYS = 512
+_SHARE_OF_L2 = 4
+#: A task that has only some of the keys has at least so many, and so many for each of its rows.
+_FEWEST_KEYS_IN_A_TASK = 128
+_FEWEST_KEYS_PER_ROW = 8
+#: Skipped keys are looked over once in a task, which takes one more run of rows for so many keys.
+_KEYS_PER_RUN = 2048
+#: Without a window, that costs little beside the keys that are seen, and so many runs are enough.
+_MOST_CAUSAL_RUNS = 4
+
+
+@record()
+class KeyPlan:
+    """How a softmax goes through its keys. A block starts at a multiple of ``unit``."""
+
+    softmax: Softmax
+    unit: int
+    per_block: int
+    #: Which share of the keys a task has, and the loops besides that one that tell tasks apart.
+    share: Leaf
+    others: Sequence[Leaf]
+    #: The runs of rows that a task takes one after another.
+    runs: Axis
+    skips: bool
 
 
 @record()
@@ -33,18 +68,99 @@ class AttentionPlan:
     block: Axis
     rows: Axis
     height: Size
-    seen: SeenKeys | None
+    keys: KeyPlan | None = None
 
 
 def _row_loops(shared: Sequence[Leaf], products: Sequence[Stage]) -> list[Leaf]:
     """The innermost run of shared loops that no product's RHS depends on. They are rows of its
-    LHS, as the heads that share a key are. If there is none, the innermost loop."""
+    LHS, as the heads that share a key are."""
     varying: set[Leaf] = set()
     for stage in filter(kernel_column, products):
         kind = generic_of(stage.op)
         varying |= index.leaves(*kind.maps[kind.kernel.rhs if kind.kernel else 1](stage.point))
     rest = dropwhile(varying.__contains__, reversed(shared))
-    return list(takewhile(lambda loop: loop not in varying, rest))[::-1] or [shared[-1]]
+    return list(takewhile(lambda loop: loop not in varying, rest))[::-1]
+
+
+def tile_width(stage: Stage) -> int:
+    """Of a product's result."""
+    return as_int(index.product(stage.op.result.shape[len(stage.at) :])) if stage.unpack else 1
+
+
+def _shares(tasks: Size, rows: Size, keys: Size, target: Target) -> Size:
+    """Into how many shares the keys are cut, so that the tasks fill whole rounds of the threads."""
+    if index.at_most(keys, rows):
+        return 1
+    worthwhile = derived(keys // maximum(rows * _FEWEST_KEYS_PER_ROW, _FEWEST_KEYS_IN_A_TASK))
+    if index.at_most(worthwhile, 1):
+        return 1
+    threads, tasks = THREADS.expr, derived(maximum(tasks, 1))
+    enough = ceildiv(threads * target.costs.tasks.per_thread, tasks)
+    most = derived(minimum(minimum(threads, enough), worthwhile))
+    fitting = derived(maximum(tasks * most // threads, 1) * threads // tasks)
+    is_uneven = minimum(tasks % threads, 1)
+    return derived(maximum(minimum(fitting, most) * is_uneven, 1))
+
+
+def _runs_per_task(mask: Mask, risks: Sequence[nodes.Node], rows: Axis, runs: Size) -> Size:
+    """``runs`` is their number in all."""
+    by_row = (rows.leaf, *rows.aliases)
+    used = map(nodes.dependencies, risks)
+    if any(mask.key in leaves and not leaves.isdisjoint(by_row) for leaves in used):
+        return 1
+    wanted = mask.key.count // _KEYS_PER_RUN
+    wanted = wanted if mask.lows else minimum(wanted, _MOST_CAUSAL_RUNS)
+    if index.at_most(wanted, 1):
+        return 1
+    return derived(maximum(minimum(derived(wanted), runs // (THREADS.expr * 8)), 1))
+
+
+def _in_blocks(
+    softmax: Softmax, stated: Attention | None, shared: Sequence[Leaf], elements: Elements
+) -> AttentionPlan:
+    holder, count, target = softmax.product.op, softmax.key.count, elements.options.target
+    # Heads that share their keys go innermost, so that a run of rows spans few positions.
+    inner = _row_loops(shared, [softmax.product, softmax.root])
+    all_rows = flattened(sorted(inner, key=lambda loop: -estimate(loop.count)))
+    outer = [loop for loop in shared if loop not in inner]
+    batch = index.product(loop.count for loop in outer)
+    limit = (stated or target.choice("?", "?")).rows or target.costs.blocks.rows_in_l1
+
+    two_vectors = target.vector_bytes // 2
+    unit = math.lcm(tile_width(softmax.product), as_int(keys_per_step(softmax.root)), two_vectors)
+    per_block = stated.keys if stated else 0
+    if per_block % unit:
+        raise Error(f"the keys of a block must be a multiple of {unit}", holder.location)
+    if not per_block and isinstance(count, int) and count <= _MOST_KEYS:
+        per_block = as_int(index.round_up(max(count, 1), unit))
+    fitting = target.l2_bytes // _SHARE_OF_L2 // (limit * softmax.root.op.result.element.bytes)
+    per_block = per_block or max(min(fitting, _MOST_KEYS) // unit, 1) * unit
+
+    scratch = Elements(elements.ops, elements.options)
+    softmax.keep_products(scratch, nodes.Buffer(holder.result.element, count))
+    mask = Mask(softmax.key)
+    mask.take_from(softmax.score(scratch, softmax.key.expr))
+    skips = mask.limits_keys and not index.at_most(count, _FEWEST_TO_SKIP)
+    if stated and stated.skips_hidden_keys and not skips:
+        raise Error("this attention has no mask by which keys can be skipped", holder.location)
+    skips = stated.skips_hidden_keys if stated else skips
+
+    runs_of_rows = batch * ceildiv(all_rows.high, limit)
+    share = Leaf("share", _shares(runs_of_rows, all_rows.high, count, target))
+    is_shared = minimum(share.count - 1, 1)
+    height: Size = 1
+    if inner:  # Threads that share the keys need not share the rows.
+        height = blocking.rows_per_step(all_rows.high, batch + is_shared * THREADS.expr, limit)
+    part = Leaf("part", derived(ceildiv(all_rows.high, height)))
+    rows, group, runs = all_rows.part(part.expr * height, height), part, Axis.over(Leaf("run", 1))
+    if skips:
+        risks = mask.risks(softmax.value(scratch), softmax.queries_and_keys(scratch))
+        if (together := _runs_per_task(mask, risks, rows, batch * part.count)) != 1:
+            group = Leaf("group", derived(ceildiv(part.count, together)))
+            runs = Axis.over(part).part(group.expr * together, together)
+    block = flattened_axes(list(map(Axis.over, [*outer, group, share])), "block")
+    keys = KeyPlan(softmax, unit, per_block, share, [*outer, group], runs, skips)
+    return AttentionPlan(holder, Attention(limit, skips, per_block), block, rows, height, keys)
 
 
 def plan(schedule: Schedule, elements: Elements) -> AttentionPlan | None:
@@ -54,18 +170,18 @@ def plan(schedule: Schedule, elements: Elements) -> AttentionPlan | None:
     holder, target = products[0].op, elements.options.target
     kernel = generic_of(holder).kernel
     stated = kernel.attention if kernel else None
-    inner = _row_loops(schedule.shared, products)
+    softmax = as_softmax(schedule, elements.ops, elements.options)
+    if softmax and softmax.product.op is holder:
+        return _in_blocks(softmax, stated, schedule.shared, elements)
+    if stated and (stated.keys or stated.skips_hidden_keys):
+        raise Error("only a softmax between two products can take or skip keys", holder.location)
+    inner = _row_loops(schedule.shared, products) or [schedule.shared[-1]]
     outer, all_rows = [loop for loop in schedule.shared if loop not in inner], flattened(inner)
     row_bytes = index.total(s.elements * s.op.result.element.bytes for s in schedule.stages)
     given = stated.rows if stated else target.choice("?", "?").rows
     limit = given or blocking.rows_in_scratch(row_bytes, target)
     height = blocking.rows_per_step(all_rows.high, index.product(x.count for x in outer), limit)
-    part = Leaf("part", blocking.derived(index.ceildiv(all_rows.high, height)))
+    part = Leaf("part", derived(ceildiv(all_rows.high, height)))
     block = flattened_axes(list(map(Axis.over, [*outer, part])), "block")
-    rows, seen = all_rows.part(part.expr * height, height), None
-    if not stated or stated.skips_hidden_keys:
-        seen = seen_keys(schedule, elements.ops, rows, elements.options)
-        if stated and not seen:
-            raise Error("this attention has no mask by which keys can be skipped", holder.location)
-    decided = Attention(blocking.if_static(limit), seen is not None)
-    return AttentionPlan(holder, decided, block, rows, height, seen)
+    rows = all_rows.part(part.expr * height, height)
+    return AttentionPlan(holder, Attention(blocking.if_static(limit), False), block, rows, height)

@@ -1,0 +1,433 @@
+"""The loops of an attention that meets its keys a block at a time, with an online softmax.
+
+For each row it keeps the highest score so far, the total of ``exp(score - highest)``, and the sums
+of the values with those weights. Two such running results merge by scaling each to the higher of
+their maxima. That joins the blocks of a task, and then the tasks that have shared the keys.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ircomp.analysis.access import Start, as_int
+from ircomp.ir import F32, I1, I32, INDEX, Leaf, Size, index
+from ircomp.ir.index import ceildiv, maximum, minimum, round_up
+from ircomp.loops import masks, nests, nodes
+from ircomp.loops.elements import Elements
+from ircomp.loops.masks import Mask, Seen, let
+from ircomp.loops.nodes import (
+    Apply,
+    Bounds,
+    Buffer,
+    Let,
+    Load,
+    Loop,
+    Node,
+    Position,
+    Reduce,
+    Store,
+    Update,
+    Variable,
+    When,
+)
+from ircomp.loops.partials import partials
+from ircomp.loops.reduction import converted
+from ircomp.loops.softmax import keys_per_step
+from ircomp.loops.strategies import plan_kernel
+from ircomp.loops.strategies.attention import AttentionPlan, tile_width
+from ircomp.loops.strategies.product import kernel_column
+from ircomp.loops.work import STAGGER, Body, Finish, Nest, Scratch, Work
+from ircomp.ops.kernel import Kernel
+from ircomp.ops.movement import Index
+from ircomp.ops.scalar import Scalar
+from ircomp.ops.structured import generic_of
+from ircomp.plan.schedule import Stage
+from ircomp.plan.vectors import Axis
+
+
+def _compared(predicate: str, left: Node, right: Node) -> Node:
+    return Apply(I1, Scalar("arith.cmpf", predicate=predicate), (left, right))
+
+
+def _select(condition: Node, if_true: Node, if_false: Node) -> Node:
+    return nodes.apply("arith.select", condition, if_true, if_false)
+
+
+def _higher(score: Node, peak: Node) -> Node:
+    """One instruction. It ignores a score of NaN, whose weight is NaN all the same."""
+    return _select(_compared("ogt", score, peak), score, peak)
+
+
+def _multiply_add(x: Node, factor: Node, addend: Node) -> Node:
+    return nodes.apply("arith.addf", nodes.apply("arith.mulf", x, factor), addend)
+
+
+def _weight(score: Node, peak: Node) -> Node:
+    """``exp(score - peak)``. With no positive exponent to serve, this takes two thirds of the
+    instructions of ``math.exp``, whose polynomial it has."""
+    x = nodes.apply("arith.subf", score, peak)
+    if x.type is not F32:
+        return nodes.apply("math.exp", x)
+
+    def number(value: float) -> Node:
+        return nodes.number(F32, value)
+
+    # x = n ln 2 + r, and the low bits of `biased` are n + 151. The lowest n gives zero.
+    x, rounder = _higher(number(-104.7), x), number(1.5 * 2**23 + 151)
+    biased = _multiply_add(x, number(math.log2(math.e)), rounder)
+    r = _multiply_add(nodes.apply("arith.subf", biased, rounder), number(-math.log(2)), x)
+    coefficients = 0.008262642, 0.041898537, 0.16668174, 0.49999145, 0.99999946, 1
+    polynomial, *others = (number(math.ldexp(c, 127 - 151)) for c in coefficients)
+    for coefficient in others:
+        polynomial = _multiply_add(polynomial, r, coefficient)
+    bits = nodes.apply("arith.bitcast", biased, to=I32)
+    power = nodes.apply("arith.shli", bits, nodes.number(I32, 23))
+    return nodes.apply("arith.mulf", polynomial, nodes.apply("arith.bitcast", power, to=F32))
+
+
+class _Running(NamedTuple):
+    """The places of one row's running result."""
+
+    peak: Load
+    total: Load
+    sum: Load
+
+
+def _stored(place: Load, value: Node) -> Store:
+    return Store(place.buffer, place.offset, value)
+
+
+class KeyBlocks:
+    """``finish`` is the epilogue of the second product."""
+
+    def __init__(
+        self, plan: AttentionPlan, elements: Elements, scratch: Scratch, finish: Finish
+    ) -> None:
+        assert plan.keys
+        self.plan, self.keys, self.softmax = plan, plan.keys, plan.keys.softmax
+        self.elements, self.scratch, self.finish = elements, scratch, finish
+        self.target, self.rows = elements.options.target, plan.rows
+        self.lanes = self.target.vector_bytes // 4
+        self.row = 0 if self.rows.leaf.count == 1 else self.rows.leaf.expr - self.rows.low
+        root, key, unit = self.softmax.root, self.softmax.key, self.keys.unit
+        shared = {*self.keys.others, self.rows.leaf, *self.rows.aliases}
+        self.root = replace(root, free={n: x for n, x in root.free.items() if x not in shared})
+        self.columns = list(map(Axis.over, self.root.free.values()))
+        self.element = root.op.result.element
+        self.units = ceildiv(key.count, unit)
+
+        fits = index.at_most(key.count, self.keys.per_block)
+        self.is_one_block = fits and not self.keys.skips and self.keys.share.count == 1
+        #: The units of keys in the present block, and whether a block has gone before it.
+        self.start = 0 if self.is_one_block else Start("start").expr
+        self.stop = self.units if self.is_one_block else Leaf("stop").expr
+        self.is_later = 0 if self.is_one_block else Leaf("is_later").expr
+        self.block_keys = Axis(key, self.start * unit, minimum(self.stop * unit, key.count))
+
+        # The block's products become its scores, and then its weights, where they lie.
+        self.step, self.pitch = Leaf("step", 1), self.keys.per_block + STAGGER
+        self.rewritten_in = self.plan.block.leaf, self.keys.runs.leaf, self.step, self.rows.leaf
+        self.origin = self.row * self.pitch - self.block_keys.low
+        self.scores = scratch.take(self.element, plan.height * self.pitch, self.rewritten_in)
+        self.products, made = self.scores, self.softmax.product.op.result.element
+        if made is not self.element:
+            self.products = scratch.take(made, plan.height * self.pitch, self.rewritten_in)
+        scratch.pitches[self.products] = round_up(key.count, tile_width(self.softmax.product))
+        self.softmax.keep_products(elements, self.products, self.origin)
+
+        shape = [axis.high for axis in self.columns]
+        if shape and self.columns[-1].leaf is kernel_column(self.root):
+            shape[-1] = round_up(shape[-1], tile_width(root))
+        self.column = index.linearize([axis.leaf.expr for axis in self.columns], shape)
+        self.width = index.product(shape) + STAGGER
+        slots = 1 if self.is_one_block else 2
+        count = slots * plan.height * self.width
+        self.results = scratch.take(self.element, count, self.rewritten_in)
+        scratch.pitches |= {self.results: shape[-1]} if shape else {}
+
+    def _running(self, slot: Size, buffer: Buffer | None = None) -> _Running:
+        """A row's maximum and total lie behind its sums."""
+        row, buffer = (slot * self.plan.height + self.row) * self.width, buffer or self.results
+        offsets = row + self.width - 2, row + self.width - 1, row + self.column
+        return _Running(*(Load(self.element, buffer, offset) for offset in offsets))
+
+    def _number(self, value: float) -> Node:
+        return nodes.number(self.element, value)
+
+    def _without_nan(self, weight: Node) -> Node:
+        """Where NaN is cleared at the end, it stays in the total and is kept out of the sums."""
+        return _higher(weight, self._number(0)) if self.softmax.clears_nan else weight
+
+    def _each_row(self, body: Body) -> Loop:
+        return Loop(self.rows, body)
+
+    def _each_column(self, body: Body) -> Body:
+        return nests.nest(self.columns, body, self.target)
+
+    # The two products
+
+    def _work(self, stage: Stage, axes: Sequence[Axis], place: Load, kernel: Kernel) -> Work:
+        def finish(results: Sequence[Node]) -> Body:
+            return [_stored(place, results[0])]
+
+        axes = axes if self.rows.leaf.count == 1 else [self.rows, *axes]
+        return Work(stage, axes, finish, self.elements, self.scratch, False, None, kernel)
+
+    def _weight_at(self, at: Index, guard: Bounds) -> Node:
+        root, number = self.root, self.softmax.weights
+        reads = generic_of(root.op).maps[number](root.point)
+        digits = [at[reads.index(leaf.expr)] for leaf in root.summed]
+        key = index.linearize(digits, [leaf.count for leaf in root.summed])
+        weight = Load(self.element, self.scores, self.origin + key)
+        return converted(weight, root.op.operands[number].element)
+
+    def works(self) -> Iterator[Work]:
+        """Each product's, for one block of keys."""
+        product, root, key = self.softmax.product, self.root, self.softmax.key
+        kernel = generic_of(product.op).kernel or Kernel()
+        place = Load(self.products.element, self.products, self.origin + key.expr)
+        work = self._work(product, [self.block_keys], place, kernel)
+        if not kernel.blocks and plan_kernel(work).kernel.blocks:  # No more need to cut columns.
+            work = replace(work, kernel=replace(kernel, blocks=(0, self.keys.per_block, 0)))
+        yield work
+        self.elements.provide(root.op.operands[self.softmax.weights], self._weight_at)
+        kernel = generic_of(root.op).kernel or Kernel()
+        work = self._work(root, self.columns, self._running(self.is_later).sum, kernel)
+        summed, steps = root.summed[0], self.keys.unit // as_int(keys_per_step(root))
+        part = Axis(summed, self.start * steps, minimum(self.stop * steps, summed.count))
+        yield work if self.is_one_block else replace(work, summed=part)
+
+    # The softmax of a block
+
+    def _along(self, low: Size, high: Size, vectors: int, body: Callable[[Size], Body]) -> Loop:
+        """A loop over whole vectors, which may reach past the last key."""
+        key = Leaf("key", self.units * self.keys.unit)
+        axis = Axis(key, low, high, lanes=vectors * self.lanes, tail_lanes=self.lanes)
+        return Loop(axis, body(key.expr))
+
+    def _find_peak(self, seen: Seen | None) -> Body:
+        """Turn a row's products into scores. Beyond the last key those are minus infinity."""
+        keys, peak, wide = self.block_keys, Variable(self.element), 2 * self.lanes
+
+        def step(key: Size, score: Node) -> Body:
+            kept = Store(self.scores, self.origin + key, score)
+            is_there = isinstance(score, Load) and score.buffer is self.scores
+            return [*(() if is_there else [kept]), Update([peak], [_higher(score, peak)])]
+
+        def last_step(key: Size) -> Body:
+            guard = nodes.open_bounds([keys.leaf.count - key - 1])
+            score = self.softmax.score(self.elements, key, guard)
+            return step(key, nodes.guarded(guard, score, self._number(-math.inf)))
+
+        key, end = keys.leaf.expr, keys.high // wide * wide
+        score = self.softmax.score(self.elements, key)
+        whole = replace(keys, high=end, lanes=wide)
+        loops: Body = [Loop(whole, step(key, score))]
+        if seen:  # Masks are not evaluated where they let every row through.
+            low, high = seen.clear_first * wide, seen.clear_end * wide
+            side = Leaf("side", 2)
+            before, after = 1 - side.expr, side.expr
+            ends = before * keys.low + after * high, before * low + after * end
+            masked = Loop(replace(whole, low=ends[0], high=ends[1]), step(key, score))
+            clear = step(key, Mask(keys.leaf).take_from(score))
+            loops = [
+                Loop(replace(whole, low=low, high=high), clear),
+                Loop(Axis.over(side), [masked]),
+            ]
+        loops.append(self._along(end, round_up(keys.high, self.lanes), 1, last_step))
+        lowest = self._number(float(np.finfo(self.element.dtype).min))
+        earlier = nodes.guarded([self.is_later - 1], self._running(0).peak, lowest)
+        found = Reduce([peak], [earlier], loops, wide, ["arith.maxnumf"])
+        return [found, _stored(self._running(self.is_later).peak, peak)]
+
+    def _weigh(self) -> Body:
+        """Turn a row's scores into weights, with zeros to fill the second product's tile."""
+        keys, total = self.block_keys, Variable(self.element)
+        running, zero = self._running(self.is_later), self._number(0)
+
+        def step(key: Size) -> Body:
+            place = Load(self.element, self.scores, self.origin + key)
+            weight = _weight(place, running.peak)
+            added = Update([total], [nodes.apply("arith.addf", total, weight)])
+            return [_stored(place, self._without_nan(weight)), added]
+
+        def pad(key: Size) -> Body:
+            return [Store(self.scores, self.origin + key, zero)]
+
+        end, chains = round_up(keys.high, self.lanes), self.target.costs.loops.chains
+        loop = self._along(keys.low, end, chains, step)
+        body: Body = [Reduce([total], [zero], [loop], loop.axis.lanes, ["arith.addf"])]
+        tile = math.lcm(as_int(keys_per_step(self.root)), self.lanes)
+        if tile != self.lanes:
+            body.append(self._along(end, round_up(keys.high, tile), 1, pad))
+        return [*body, _stored(running.total, total)]
+
+    def _merge(self, into: _Running, other: _Running) -> Loop:
+        peak = _higher(other.peak, into.peak)
+        own, theirs = (self._without_nan(_weight(x.peak, peak)) for x in (into, other))
+
+        def merged(place: Load, addend: Load) -> Store:
+            return _stored(
+                place, _multiply_add(place, own, nodes.apply("arith.mulf", addend, theirs))
+            )
+
+        sums = self._each_column([merged(into.sum, other.sum)])
+        return self._each_row([*sums, merged(into.total, other.total), _stored(into.peak, peak)])
+
+    def _block(self, lower: Callable[[Work], Nest], seen: Seen | None) -> Body:
+        works = self.works()
+        products = lower(next(works))
+        softmax = [self._each_row(self._find_peak(seen)), self._each_row(self._weigh())]
+        sums = lower(next(works))
+        body = [
+            *nests.wrap(products.axes, products.body),
+            *softmax,
+            *nests.wrap(sums.axes, sums.body),
+        ]
+        if self.is_one_block:
+            return body
+        return [
+            *body,
+            When((self.is_later - 1,), [self._merge(self._running(0), self._running(1))]),
+        ]
+
+    def _blocks(
+        self, lower: Callable[[Work], Nest], first: Size, end: Size, side: Size, seen: Seen | None
+    ) -> Loop:
+        """Through some units of keys. The first side has a block even if it has no keys."""
+        units = self.keys.per_block // self.keys.unit
+        block = Leaf("key_block", self.units + 1)
+        start = first + block.expr * units
+        named = {self.start: start, self.stop: minimum(start + units, end)}
+        named[self.is_later] = minimum(block.expr + side, 1)
+        body: Body = [Let(*index.leaves(name), Position(INDEX, x)) for name, x in named.items()]
+        if seen:  # In steps of the loop that finds the peak, and within the block.
+            wide, keys = 2 * self.lanes, self.block_keys
+            last = keys.high // wide
+            low = maximum(minimum(ceildiv(seen.clear_first, wide), last), keys.low // wide)
+            low = let(body, "clear_first", low)
+            high = let(body, "clear_end", maximum(minimum(seen.clear_end // wide, last), low))
+            seen = seen._replace(clear_first=low, clear_end=high)
+        count = maximum(ceildiv(end - first, units), 1 - side)
+        return Loop(
+            Axis(block, 0, count), [*body, Loop(Axis.over(self.step), self._block(lower, seen))]
+        )
+
+    # Skipping
+
+    def _skipping(self, lower: Callable[[Work], Nest], low: Size, high: Size) -> tuple[Body, Body]:
+        """What a task does once, and what for each run of rows. That takes the keys that are seen,
+        and then those on either side if they turn out to matter."""
+        key, unit, rows, target = self.softmax.key, self.keys.unit, self.rows, self.target
+        score, mask = self.softmax.score(self.elements, key.expr), Mask(key)
+        mask.take_from(score)
+        is_simpler_if_clear = len(mask) > mask.searched_terms
+        once: Body = []
+        body, seen = masks.solve(mask, rows)
+        if mask.conditions:
+            keys = Axis(key, low * unit, minimum(high * unit, key.count))
+            by_row = any(masks.varies(condition, rows) for condition in mask.conditions)
+            searching, found = masks.search(mask, rows, keys, target)
+            (body if by_row else once).extend(searching)
+            seen, is_simpler_if_clear = seen.within(found, body), is_simpler_if_clear and not by_row
+        first = let(body, "first", maximum(minimum(seen.first // unit, high - 1), low), Start)
+        end = let(body, "end", minimum(maximum(ceildiv(seen.end, unit), first + 1), high))
+
+        side = Leaf("side", 3)
+        is_after, is_hidden = side.expr // 2, (side.expr + 1) // 2
+        is_before, is_seen = side.expr % 2, 1 - is_hidden
+        step: Body = []
+        start = let(step, "from", is_seen * first + is_before * low + is_after * end, Start)
+        stop = let(step, "to", is_seen * end + is_before * first + is_after * high)
+
+        # The units from the first of these to below the second have not been looked over.
+        unchecked = self.scratch.take(INDEX, 2, [side])
+        once += [Store(unchecked, n, Position(INDEX, x)) for n, x in enumerate((low, high))]
+        since, until = (nodes.Computed(Load(INDEX, unchecked, n), None).expr for n in (0, 1))
+        part = Leaf("unit", self.units)
+        units = Axis(part, maximum(start, since), minimum(stop, until))
+        depth = map(Axis.over, self.softmax.product.summed)
+        axes = [rows, Axis.over(key).part(part.expr * unit, unit), *depth, *self.columns]
+        elements = self.elements
+        risks = mask.risks(self.softmax.value(elements), self.softmax.queries_and_keys(elements))
+        risks += [masks.sees_nothing(self._running(0).peak)] if mask.is_finite else []
+        looking, is_wild = masks.look_over(risks, units, axes, target)
+        checked = minimum(until, start) * is_after + maximum(since, stop) * is_before
+        needed = self.scratch.take(INDEX, 1, [side])
+        is_needed = converted(is_wild, INDEX, unsigned=True)
+        is_moderate = -nodes.Computed(is_needed, None).expr
+        looking.append(Store(needed, 0, is_needed))
+        looking.append(Store(unchecked, is_after, Position(INDEX, checked), (is_moderate,)))
+        step.append(Store(needed, 0, Position(INDEX, is_seen)))
+        step.append(When((is_hidden - 1, stop - start - 1), looking))
+        blocks = self._blocks(lower, start, stop, side.expr, seen if is_simpler_if_clear else None)
+        step.append(When((nodes.Computed(Load(INDEX, needed, 0), None).expr - 1,), [blocks]))
+        return once, [*body, Loop(Axis.over(side), step)]
+
+    # The results
+
+    def _finished(self, running: _Running) -> Loop:
+        softmax, total, scale = self.softmax, running.total, None
+        zero, one, nan = map(self._number, (0, 1, math.nan))
+        has_keys = [softmax.key.count - 1]
+        divisor: Node = total
+        if softmax.is_nan_if_blind:
+            scale = nodes.guarded(has_keys, _select(_compared("oeq", total, zero), nan, one), one)
+            divisor = nodes.apply("arith.mulf", total, scale)
+        if softmax.is_divided:
+            scale = nodes.guarded(has_keys, nodes.apply("arith.divf", one, total), one)
+            if softmax.clears_nan:
+                scale = _select(_compared("ogt", total, zero), scale, zero)
+        self.elements.provide_node(softmax.total.op.result, divisor)
+        result = nodes.apply("arith.mulf", running.sum, scale) if scale else running.sum
+        return self._each_row(self._each_column(self.finish([result])))
+
+    def _shared(self, body: Body) -> Nest:
+        """Tasks that share the keys leave their running results to a second launch."""
+        share, others, runs = self.keys.share, self.keys.others, self.keys.runs
+        is_shared = minimum(share.count - 1, 1)
+        # Rows that share their keys are few, so a task has one run of them.
+        counts = [leaf.count for leaf in others]
+        slot = index.linearize([leaf.expr for leaf in others], counts) * share.count
+        size = index.product(counts) * share.count * self.plan.height * self.width * is_shared
+        buffer = replace(partials(self.element, size), rewritten_in=(self.rows.leaf,))
+        own, left = self._running(0), self._running(slot + share.expr, buffer)
+        leaving = [_stored(left.peak, own.peak), _stored(left.total, own.total)]
+        rest = self._each_row([*leaving, *self._each_column([_stored(left.sum, own.sum)])])
+        body += [When((-is_shared,), [self._finished(own)]), When((is_shared - 1,), [rest])]
+        whole = self._running(slot, buffer)
+        merging = Loop(Axis(share, 1, share.count), [self._merge(whole, left)])
+        block = Leaf("block", index.product(counts) * is_shared)
+        tasks = Axis(
+            block, 0, block.count, dict(zip(others, index.delinearize(block.expr, counts)))
+        )
+        return Nest([tasks], [Loop(runs, [merging, self._finished(whole)])])
+
+    def lower(self, lower: Callable[[Work], Nest]) -> Nest:
+        """Each step of its one loop is a task. ``lower`` gives the loops of a product."""
+        share = self.keys.share
+        once: Body = []
+        low: Size = 0
+        high = self.units
+        if share.count != 1:
+            low = let(once, "low", self.units * share.expr // share.count, Start)
+            high = let(once, "high", self.units * (share.expr + 1) // share.count)
+        body: Body
+        if self.keys.skips:
+            more, body = self._skipping(lower, low, high)
+            once += more
+        elif self.is_one_block:
+            body = self._block(lower, None)
+        else:
+            body = [self._blocks(lower, low, high, 0, None)]
+        then = None
+        if share.count == 1:
+            body.append(self._finished(self._running(0)))
+        else:
+            then = self._shared(body)
+        return Nest([self.plan.block], [*once, Loop(self.keys.runs, body)], then)
