@@ -1,4 +1,5 @@
-"""Evaluate for all rounds of a loop what depends only on constants and on its counter.
+"""Evaluate for all rounds of a loop what depends only on constants and on one number: the
+loop's counter, or the entry of a stack that a round picks.
 
 A loop over a stack of weights, such as those of experts, would otherwise quantize and pack a slice
 in each round of each call.
@@ -7,14 +8,16 @@ in each round of each call.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ircomp.analysis.access import volume
 from ircomp.analysis.bodies import as_contraction, combiner, is_reduction, needed_ops
+from ircomp.analysis.views import stack_of
 from ircomp.errors import Error
 from ircomp.interp.deferred import Constants
-from ircomp.ir import INDEX, Block, Function, Module, Op, TensorType, Value
+from ircomp.ir import INDEX, Block, Function, Module, Op, Requirement, TensorType, Value
 from ircomp.ir.data import Data, Held
 from ircomp.ir.derived_data import Stacked
 from ircomp.ops import build
@@ -27,6 +30,12 @@ from ircomp.ops.scalar import AffineApply, Constant, Scalar, data_of
 _SMALLEST_ROW = 256
 #: A table may have so many times the elements of its constants, since tiles are padded.
 _GROWTH = 4
+
+
+class _Table(NamedTuple):
+    #: Its rows are what a tensor holds for each value of the ``selector``, from 0 on.
+    data: Data
+    selector: Value
 
 
 def _is_cheap(op: Op) -> bool:
@@ -44,9 +53,21 @@ def _can_evaluate(op: Op) -> bool:
     return isinstance(op.kind, AnyReshape | Scalar | AffineApply)
 
 
-def _evaluable_ops(loop: Op) -> list[Op]:
-    (body,) = loop.regions
-    known, found = {body.args[0]}, []
+def _selectors(loop: Op) -> dict[Value, int]:
+    """Numbers that have few values, with how many. Any other entry of a stack fails the call."""
+    (body,), (low, rounds, step) = loop.regions, (value.size for value in loop.operands[:3])
+    own = {*body.args, *(value for op in body.ops for value in op.results)}
+    dispatches = (op for op in body.ops if isinstance(op.kind, Dispatch))
+    sliced = (value for op in dispatches for inner in op.regions[0].ops for value in inner.results)
+    stacks = filter(None, map(stack_of, sliced))
+    counts = {entry: stack.shape[0] for stack, entry in stacks if entry in own}
+    if (low, step) == (0, 1) and isinstance(rounds, int):
+        counts[body.args[0]] = rounds
+    return {x: n for x, n in counts.items() if x.type is INDEX and isinstance(n, int) and n > 0}
+
+
+def _evaluable_ops(body: Block, selector: Value) -> list[Op]:
+    known, found = {selector}, []
     for op in filter(_can_evaluate, body.ops):
         if all(v in known or v.is_literal or isinstance(v.kind, Constant) for v in op.inputs):
             found.append(op)
@@ -70,13 +91,9 @@ def _is_worth_a_table(value: Value, ops: Sequence[Op], rounds: int) -> bool:
     return is_work and sources >= _SMALLEST_ROW * rounds and row * rounds <= _GROWTH * sources
 
 
-def _tables(loop: Op) -> dict[Value, Data]:
-    """For tensors that the body's other dispatches read, what they hold in each round."""
-    (body,), (low, rounds, step) = loop.regions, (value.size for value in loop.operands[:3])
-    counter = body.args[0]
-    if (low, step) != (0, 1) or not isinstance(rounds, int) or rounds < 1:
-        return {}
-    ops = _evaluable_ops(loop) if counter.type is INDEX else []
+def _tables_by(body: Block, selector: Value, rounds: int) -> dict[Value, _Table]:
+    """For tensors that the body's other dispatches read."""
+    ops = [op for op in _evaluable_ops(body, selector) if selector not in op.results]
     read = (
         v for op in body.ops if isinstance(op.kind, Dispatch) and op not in ops for v in op.inputs
     )
@@ -84,8 +101,8 @@ def _tables(loop: Op) -> dict[Value, Data]:
     needed = {op for value in wanted for op in _feeding(value, ops)}
     constants, rows = Constants(_constants(ops)), {value: list[Data]() for value in wanted}
     for number in range(rounds if wanted else 0):
-        constants.known[counter] = Held(np.asarray(number, np.int64))
-        changed = {counter}
+        constants.known[selector] = Held(np.asarray(number, np.int64))
+        changed = {selector}
         try:
             for op in filter(needed.__contains__, ops):
                 _step(constants, op, changed)
@@ -93,7 +110,12 @@ def _tables(loop: Op) -> dict[Value, Data]:
             return {}  # A slice out of range is an error of each call, not of compiling.
         for value, found in rows.items():
             found.append(constants[value])
-    return {value: Stacked(found) for value, found in rows.items()}
+    return {value: _Table(Stacked(found), selector) for value, found in rows.items()}
+
+
+def _tables(loop: Op) -> dict[Value, _Table]:
+    each = (_tables_by(loop.regions[0], *pair) for pair in _selectors(loop).items())
+    return {value: table for tables in each for value, table in tables.items()}
 
 
 def _step(constants: Constants, op: Op, changed: set[Value]) -> None:
@@ -113,25 +135,29 @@ def _step(constants: Constants, op: Op, changed: set[Value]) -> None:
 
 class _Tabulator(TensorRewriter):
     def function(self, function: Function) -> Function:
-        #: For a tensor in a loop: its table, and the loop's counter.
+        #: For a tensor in a loop: its table, and the selector of its row.
         self.tables: dict[Value, tuple[Value, Value]] = {}
         self.found = {op: _tables(op) for op in function.body.walk() if isinstance(op.kind, For)}
         return super().function(function) if any(self.found.values()) else function
 
     def _row(self, value: Value) -> Value:
-        table, counter = self.tables[value]
+        table, selector = self.tables[value]
         # The remainder changes nothing, but proves to a kernel that the row is inside the table.
-        offsets = [self[counter].size % table.shape[0], *[0] * len(value.shape)]
+        offsets = [self[selector].size % table.shape[0], *[0] * len(value.shape)]
         row = build.extract_slice(self, table, offsets, [1, *value.shape])
         return build.reshape(self, row, value.shape)
 
     def visit(self, op: Op) -> Sequence[Value]:
-        for value, data in self.found.get(op, {}).items():
+        for value, (data, selector) in self.found.get(op, {}).items():
             table = self.value(Constant(TensorType(data.shape, value.element), data))
-            self.tables[value] = table, op.regions[0].args[0]
+            self.tables[value] = table, selector
         if not isinstance(op.kind, Dispatch):
             return self.copy(op)
         outer = {value: self[value] for value in op.captures if value in self.tables}
+        for table, selector in map(self.tables.__getitem__, outer):
+            entry, message = self[selector].size, "a slice is out of range"
+            build.check(self, Requirement.at_most(0, entry, message))
+            build.check(self, Requirement.at_most(entry + 1, table.shape[0], message))
 
         def inside() -> list[Value]:
             self.mapping.update({value: self._row(value) for value in outer})

@@ -50,6 +50,17 @@ def test_each_round_has_its_own_weights(rounds, precision, error):
     assert np.linalg.norm(found - expected) < error * np.linalg.norm(expected)
 
 
+def test_an_entry_that_a_round_works_out_is_packed_ahead_and_checked():
+    picking = "%j = arith.muli %i, %n : index\n%entry ="
+    module = ircomp.parse(layers("%n", "%j, 0, 0").replace("%entry =", picking))
+    planned = pipeline.run_passes(module, pipeline.PASSES, Options(parse_target("x86-64-v3")))
+    assert all(np.prod(op.result.shape) < 64 * 64 for op in ops(planned, "linalg.pack"))
+    main = ircomp.compile(module)["main"]
+    np.testing.assert_allclose(main(X, 2), X @ WEIGHTS[0] @ WEIGHTS[2], 1e-4, 1e-4)
+    with pytest.raises(ircomp.Error, match="slice"):
+        main(X, 3)
+
+
 def test_an_entry_that_the_counter_does_not_choose():
     main = ircomp.compile(ircomp.parse(layers("%c3", "%n, 0, 0")))["main"]
     expected = X @ np.linalg.matrix_power(WEIGHTS[2], 3)

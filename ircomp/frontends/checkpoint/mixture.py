@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ircomp import lib
 from ircomp.frontends.checkpoint.architecture import Experts
-from ircomp.ir import I1, I32, INDEX, Size
+from ircomp.ir import I32, INDEX, Size
 from ircomp.lib import Tensor, Term
 
 #: From the number of an expert and some rows to what it makes of them.
@@ -29,8 +29,9 @@ def mix(x: Tensor, scores: Tensor, experts: Experts, expert: Expert) -> Tensor:
     count = tokens * experts.chosen
     flat = chosen.reshape([count])
     matches = lib.generate(b, [total, count], lambda e, i: flat.at(i).cast(INDEX).equals(e))
-    counts = lib.sum_of(matches.to(I1).to(I32), [1], keep=False)
+    counts = lib.sum_of(matches.to(I32), [1], keep=False)
     starts = lib.cumulative(counts, 0, Term.__add__, 0)
+    used = lib.flat_nonzero(counts)
 
     def place_one(i: Term, free: Tensor, places: Tensor, owners: Tensor) -> list[Tensor]:
         place = free.at(flat.at(i))
@@ -44,13 +45,14 @@ def mix(x: Tensor, scores: Tensor, experts: Experts, expert: Expert) -> Tensor:
     unset = [starts.zeros([count]) for _ in range(2)]
     _, places, owners = lib.repeat(count, [starts, *unset], place_one)
 
-    def run_one(number: Term, results: Tensor) -> list[Tensor]:
+    def run_one(i: Term, results: Tensor) -> list[Tensor]:
+        number = used.at(i)
         start, length = (
             lib.as_extent(b, lib.size_of(each.at(number))) for each in (starts, counts)
         )
         rows = lib.gather(x, [owners.slice(0, start, length)], [length])
         return [results.with_window([start, 0], expert(lib.size_of(number), rows))]
 
-    (results,) = lib.repeat(total, [x.zeros([count, width])], run_one)
+    (results,) = lib.repeat(used.shape[0], [x.zeros([count, width])], run_one)
     own = lib.gather(results, [places.reshape(chosen.shape)], chosen.shape)
     return lib.sum_of(own * weights.unsqueeze(-1), [1], keep=False)
