@@ -2,6 +2,7 @@
 
     python bench/decode.py export HuggingFaceTB/SmolLM2-135M-Instruct FOLDER [--layers N]
     python bench/decode.py race FOLDER [--precision f32|int8|int4] [--threads N] [--only NAME,...]
+        [--source onnx|checkpoint|gguf] [--format Q4_K_M]
     python bench/decode.py memory FOLDER [--tokens 2048] [--threads N]
     python bench/decode.py leaks [--steps 10000] [--threads N]
 
@@ -10,7 +11,8 @@ files, f32.gguf for a Llama, some tokens of prose, and PyTorch's logits along th
 `race` prints one JSON line. For each engine: tokens a second for a prompt of 128 (`prompt`), for
 single tokens after it (`decode`) and after 1,024 (`decode_late`); the mean Kullback-Leibler
 divergence from PyTorch over 128 positions (`kl`); and the size of its file. `speedup` is against
-the best peer. llama.cpp runs Q8_0 for int8 and Q4_0 for int4; ONNX Runtime runs f32 only.
+the best peer. llama.cpp runs Q8_0 for int8 and Q4_0 for int4, or the type that --format names;
+ONNX Runtime runs f32 only. ircomp compiles model.onnx, the hub's checkpoint, or llama.cpp's file.
 `memory` gives the peak resident memory of a Python process that reaches that many tokens, as a
 ratio to the weights plus the cache, and exits with 1 above 1.15. `leaks` steps and resets a small
 random decoder, and exits with 1 if the process grows once it has seen its longest sequence.
@@ -28,7 +30,6 @@ import math
 import multiprocessing
 import os
 import re
-import runpy
 import subprocess
 import sys
 import tempfile
@@ -67,6 +68,7 @@ def export(repository: str, out: Path, layers: int | None) -> None:
     tokens = transformers.AutoTokenizer.from_pretrained(repository)(prose).input_ids
     tokens = tokens[: min(LATE + TIMED, model.config.max_position_embeddings)]
     out.mkdir(parents=True, exist_ok=True)
+    (out / "repository.txt").write_text(repository)
     np.save(out / "tokens.npy", tokens)
     np.save(
         out / "logits.npy",
@@ -127,12 +129,11 @@ def arguments(tokens: np.ndarray, before: int) -> dict[str, np.ndarray]:
     }
 
 
-def compiled(folder: Path, precision: str = "f32") -> Path:
+def compiled(folder: Path, precision: str = "f32", checkpoint: str | Path | None = None) -> Path:
     library = folder / f"ircomp-{precision}.so"
-    command = [sys.executable, "-m", "ircomp", "compile", folder / "model.onnx", "-o", library]
-    command += ["--state", "past_key_values.*=present.*"]
-    command += ["--precision", precision] if precision != "f32" else []
-    subprocess.run(command, check=True)
+    exported = [folder / "model.onnx", "--state", "past_key_values.*=present.*"]
+    command = [sys.executable, "-m", "ircomp", "compile", "-o", library, "--precision", precision]
+    subprocess.run([*command, *([checkpoint] if checkpoint else exported)], check=True)
     return library
 
 
@@ -140,15 +141,34 @@ def loaded(library: Path, threads: int) -> Engine:
     import ircomp
 
     context = ircomp.load(library, threads=threads)
+    takes_only_tokens = len(context.signatures["main"].arguments) == 1
 
     def step(tokens: np.ndarray, before: int) -> np.ndarray:
-        return context["main"](**arguments(tokens, before))[0, -1]
+        given = {"input_ids": tokens[None]} if takes_only_tokens else arguments(tokens, before)
+        return context["main"](**given)[0, -1]
 
     return Engine(step, context.reset, library)
 
 
+def gguf_file(args: argparse.Namespace) -> Path:
+    """It is quantized from f32.gguf by llama.cpp, the first time."""
+    import llama_cpp as llama
+
+    name = args.format or {"f32": "f32", "int8": "Q8_0", "int4": "Q4_0"}[args.precision]
+    file = args.folder / f"{name}.gguf"
+    if not file.exists():
+        options = llama.llama_model_quantize_default_params()
+        options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{name}")
+        source = args.folder / "f32.gguf"
+        llama.llama_model_quantize(bytes(source), bytes(file), ctypes.byref(options))
+    return file
+
+
 def build_ircomp(args: argparse.Namespace) -> Engine | None:
-    return loaded(compiled(args.folder, args.precision), args.threads)
+    checkpoint = gguf_file(args) if args.source == "gguf" else None
+    if args.source == "checkpoint":
+        checkpoint = "hf:" + (args.folder / "repository.txt").read_text()
+    return loaded(compiled(args.folder, args.precision, checkpoint), args.threads)
 
 
 def build_ort(args: argparse.Namespace) -> Engine | None:
@@ -174,18 +194,11 @@ def build_ort(args: argparse.Namespace) -> Engine | None:
 
 
 def build_llama(args: argparse.Namespace) -> Engine | None:
-    if not (source := args.folder / "f32.gguf").exists():
+    if not (args.folder / "f32.gguf").exists():
         return None
     import llama_cpp as llama
 
-    file = args.folder / f"{args.precision}.gguf"
-    if not file.exists():
-        options = llama.llama_model_quantize_default_params()
-        options.ftype = {
-            "int8": llama.LLAMA_FTYPE_MOSTLY_Q8_0,
-            "int4": llama.LLAMA_FTYPE_MOSTLY_Q4_0,
-        }[args.precision]
-        llama.llama_model_quantize(bytes(source), bytes(file), ctypes.byref(options))
+    file = gguf_file(args)
     model = llama.Llama(
         str(file), n_ctx=2048, n_threads=args.threads, n_threads_batch=args.threads, verbose=False
     )
@@ -344,12 +357,14 @@ def growth_over(library: Path, threads: int, least_steps: int) -> dict[str, Any]
 def leaks(args: argparse.Namespace) -> dict[str, Any]:
     import onnx
 
-    llama = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "llama.py"))
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
+    from onnx_llama import decoder, random_model
+
     # Python's own allocator grows by a mebibyte at a time, and does not say how much is free.
     os.environ["PYTHONMALLOC"] = "malloc"
     with tempfile.TemporaryDirectory() as folder:
-        model = llama["random_model"](layers=2, width=128, heads=4, shared=2, vocabulary=256)
-        onnx.save(llama["decoder"](*model), Path(folder, "model.onnx"))
+        model = random_model(layers=2, width=128, heads=4, shared=2, vocabulary=256)
+        onnx.save(decoder(*model), Path(folder, "model.onnx"))
         return in_fresh_process(growth_over, compiled(Path(folder)), args.threads, args.steps)
 
 
@@ -368,6 +383,8 @@ def main() -> int:
     for command in (racer, weigher, leaker):
         command.add_argument("--threads", type=int, default=1)
     racer.add_argument("--precision", choices=("f32", "int8", "int4"), default="f32")
+    racer.add_argument("--source", choices=("onnx", "checkpoint", "gguf"), default="onnx")
+    racer.add_argument("--format", help="one of llama.cpp's types")
     racer.add_argument("--rounds", type=int, default=3)
     racer.add_argument("--only", default=",".join(ENGINES))
     weigher.add_argument("--tokens", type=int, default=2048)

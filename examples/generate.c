@@ -1,7 +1,6 @@
-/* Greedy decoding through the header alone. The decoder takes input_ids, attention_mask and
- * position_ids, in that order, and gives logits. chat.py leaves such a library, and so does:
+/* Greedy decoding through the header alone, with the library of any checkpoint:
  *
- *     ircomp compile model.onnx -o decoder.so --state 'past_key_values.*=present.*'
+ *     ircomp compile hf:HuggingFaceTB/SmolLM2-135M-Instruct -o decoder.so
  *     cc -I. examples/generate.c ./decoder.so -o generate
  *     ./generate 20 504 3575 282      # 20 tokens that follow these three
  */
@@ -11,29 +10,21 @@
 #include "decoder.h"
 
 enum { MAX_TOKENS = 8192 };
-static int64_t tokens[MAX_TOKENS], mask[MAX_TOKENS], positions[MAX_TOKENS];
+static int64_t tokens[MAX_TOKENS];
 
 /* The likeliest token after the first `known`, or -1. The context has `cached` of them already. */
 static int64_t next_token(decoder_context *context, int64_t cached, int64_t known) {
-    ircomp_tensor arguments[] = {
-        {tokens + cached, {1, known - cached}},
-        {mask, {1, known}},
-        {positions + cached, {1, known - cached}},
-    };
-    ircomp_tensor logits = {NULL, {0}};
-    if (decoder_shapes_main(context, arguments, &logits)) return -1;
+    ircomp_tensor new_tokens = {tokens + cached, {1, known - cached}}, logits = {NULL, {0}};
+    if (decoder_shapes_main(context, &new_tokens, &logits)) return -1;
 
-    /* If a size depends on the state, the query gives -1 and the library allocates the result. */
-    int ours = logits.sizes[1] >= 0 && logits.sizes[2] >= 0;
-    if (ours) logits.data = malloc((size_t)(logits.sizes[1] * logits.sizes[2]) * sizeof(float));
+    float *scores = logits.data = malloc((size_t)logits.sizes[2] * sizeof(float));
     int64_t best = -1;
-    if ((!ours || logits.data) && !decoder_call_main(context, arguments, &logits)) {
-        const float *last = (float *)logits.data + (logits.sizes[1] - 1) * logits.sizes[2];
+    if (scores && !decoder_call_main(context, &new_tokens, &logits)) {
         best = 0;
         for (int64_t token = 1; token < logits.sizes[2]; token++)
-            if (last[token] > last[best]) best = token;
+            if (scores[token] > scores[best]) best = token;
     }
-    (ours ? free : decoder_result_free)(logits.data);
+    free(scores);
     return best;
 }
 
@@ -44,7 +35,6 @@ int main(int argc, char **argv) {
         return 2;
     }
     for (int64_t i = 0; i < known; i++) tokens[i] = atoll(argv[i + 2]);
-    for (int64_t i = 0; i < MAX_TOKENS; i++) mask[i] = 1, positions[i] = i;
 
     /* The context holds the keys and values, so only the first call takes more than one token. */
     decoder_context *context = decoder_context_create(0);

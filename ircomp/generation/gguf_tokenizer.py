@@ -73,7 +73,7 @@ class Vocabulary:
         self.tokens = self._strings("tokens")
         self.numbers = {token: number for number, token in enumerate(self.tokens)}
         self.types = self._for_each("token_type", int, _NORMAL)
-        for role in ("bos", "eos"):
+        for role in () if "token_type" in self.settings else ("bos", "eos"):
             if (number := self._number(role)) is not None:
                 self.types[number] = _CONTROL
         # Phi-3's own tokenizer drops the spaces after its markers, which the file does not record.

@@ -12,7 +12,7 @@ from ircomp import frontends
 from ircomp.cache.libraries import Inputs
 from ircomp.errors import Error
 from ircomp.frontends.checkpoint import hub
-from ircomp.frontends.checkpoint.location import files_of
+from ircomp.frontends.checkpoint.location import files_of, model_files
 from ircomp.frontends.checkpoint.settings import in_file
 from ircomp.runtime.signature import Program
 
@@ -56,8 +56,7 @@ class Model:
         files = files_of(self.path)
         # The same bytes mean something else under another of a folder's names.
         names = [file.name for file in files] if self.path.is_dir() else []
-        self._inputs = Inputs(files)
-        self.settings = cast("TextSettings", self._inputs.remembered(["text", names], self._read))
+        self.settings = cast("TextSettings", Inputs(files).remembered(["text", names], self._read))
 
     def _read(self) -> TextSettings:
         from ircomp.generation.text_settings import text_settings
@@ -83,4 +82,5 @@ class Model:
             on_miss()
             return self.path
 
-        return self._inputs.compiled(source, threads, precision=precision, dims={"batch": 1})
+        inputs = Inputs(model_files(self.path))
+        return inputs.compiled(source, threads, precision=precision, dims={"batch": 1})

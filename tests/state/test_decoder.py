@@ -1,34 +1,19 @@
-"""A tiny Llama through the command, the examples and the header, against onnx.reference."""
+"""A tiny Llama in ONNX, through the command, against onnx.reference."""
 
 import json
 import re
-import runpy
-import shutil
-import subprocess
-import sys
 
 import numpy as np
 import onnx
 import pytest
-from commands import EXAMPLES, output
+from commands import output
+from onnx_llama import decoder, greedy, random_model
 from onnx_models import by_reference
 
 import ircomp
 
-LLAMA = runpy.run_path(str(EXAMPLES / "llama.py"))
-CONFIG, WEIGHTS = LLAMA["random_model"](layers=1, width=64, heads=4, shared=2, vocabulary=4096)
-MODEL = LLAMA["decoder"](CONFIG, WEIGHTS)
+MODEL = decoder(*random_model(layers=1, width=64, heads=4, shared=2, vocabulary=4096))
 FLAGS = "--state", "past_key_values.*=present.*"
-
-
-def greedy(tokens, count):
-    """Each step starts from the first token, with no cache."""
-    empty = {x.name: np.zeros((1, 2, 0, 16), np.float32) for x in MODEL.graph.input[3:]}
-    for _ in range(count):
-        ids = np.array([tokens])
-        given = {"attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
-        tokens = [*tokens, int(by_reference(MODEL, {"input_ids": ids} | given | empty)[0].argmax())]
-    return tokens[-count:]
 
 
 @pytest.fixture(scope="module")
@@ -56,43 +41,7 @@ def test_a_token_beyond_the_vocabulary_leaves_the_cache_as_it_was(folder):
     step(5, 0)
     with pytest.raises(ircomp.Error, match="Gather"):
         step(4096, 1)
-    assert [step(6, 1).argmax()] == greedy([5, 6], 1)
-
-
-@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
-def test_generate_in_c(folder):
-    flags = ["-std=c99", "-Wall", "-Wextra", "-Werror", f"-I{folder}", "-o", folder / "generate"]
-    subprocess.run(["cc", *flags, EXAMPLES / "generate.c", folder / "decoder.so"], check=True)
-
-    def generate(*numbers):
-        command = [folder / "generate", *map(str, numbers)]
-        return subprocess.run(command, capture_output=True, text=True)
-
-    prompt = list(range(100, 161))
-    assert list(map(int, generate(6, *prompt).stdout.split())) == greedy(prompt, 6)
-    refused = generate(1, 4096)
-    assert refused.returncode == 1 and "Gather" in refused.stderr
-
-
-def test_chat(folder, tmp_path):
-    for package in ("tokenizers", "huggingface_hub", "jinja2", "safetensors"):
-        pytest.importorskip(package)
-    from safetensors.numpy import save_file
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    tokenizer = Tokenizer(models.WordLevel({str(n): n for n in range(4096)}))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    template = "{% for message in messages %}1 {{ message.content }} {% endfor %}1"
-    settings = {"chat_template": template, "eos_token": "0"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-    save_file(WEIGHTS, folder / "model.safetensors")
-    command = [sys.executable, EXAMPLES / "chat.py", "--model", folder, "--tokens", "3"]
-    said = subprocess.check_output(command, input="7 8\n9\n", text=True, cwd=tmp_path)
-    first = greedy([1, 7, 8, 1], 3)
-    second = greedy([1, 7, 8, 1, *first, 1, 9, 1], 3)
-    assert [list(map(int, line.split())) for line in said.splitlines()] == [first, second]
+    assert [step(6, 1).argmax()] == greedy(MODEL, [5, 6], 1)
 
 
 def test_an_integer_precision_keeps_the_caches_in_f16_and_still_appends_in_place(folder):

@@ -8,10 +8,10 @@ from ircomp.errors import Error
 from ircomp.frontends.checkpoint.gguf_header import shard_names
 from ircomp.frontends.checkpoint.settings import Settings, in_file, read_json
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 #: What a folder may hold besides its weights that ircomp reads.
 SMALL_FILES = (
-    "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
+    CONFIG, "generation_config.json", "tokenizer.json", "tokenizer_config.json",
     "special_tokens_map.json", "chat_template.jinja", "chat_template.json", INDEX,
 )  # fmt: skip
 
@@ -28,6 +28,11 @@ def weight_files(path: Path) -> list[Path]:
         if Path(name).name != name or not name.isprintable():
             raise Error(f"the shard {name!r} must be in the same folder", in_file(path / INDEX))
     return [path / name for name in names]
+
+
+def model_files(path: Path) -> list[Path]:
+    """All that the decoder depends on."""
+    return [path / CONFIG, *weight_files(path)] if path.is_dir() else weight_files(path)
 
 
 def files_of(path: Path) -> list[Path]:

@@ -4,17 +4,13 @@ It takes `input_ids`, `attention_mask`, `position_ids` and `past_key_values.*`, 
 position's `logits` and `present.*`.
 """
 
+import json
+from pathlib import Path
+
 import numpy as np
 import onnx
+from onnx_models import by_reference
 
-#: What this file knows of the architecture. A configuration that says otherwise is refused.
-ASSUMED = {
-    "model_type": "llama",
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "rope_scaling": None,
-}
 START = """
     x0 = Gather(embed_tokens, input_ids)
     column = Transpose(input_ids)
@@ -54,9 +50,6 @@ END = """
 
 def decoder(config: dict, weights: dict[str, np.ndarray]) -> onnx.ModelProto:
     """`config` is a model's config.json, and `weights` are those of its safetensors files."""
-    for key, value in ASSUMED.items():
-        if config.get(key, value) != value:
-            raise ValueError(f"{key} must be {value}, not {config[key]}")
     layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
     shared, epsilon = config.get("num_key_value_heads", heads), config["rms_norm_eps"]
     depth = config.get("head_dim") or config["hidden_size"] // heads
@@ -102,12 +95,41 @@ def random_model(
     config |= {"rms_norm_eps": 1e-5, "rope_theta": 1e4, "max_position_embeddings": 2048}
     narrow, wide, rng = width // heads * shared, 2 * width, np.random.default_rng(0)
     layer = {"input_layernorm": [width], "post_attention_layernorm": [width]}
-    layer |= {"q_proj": [width, width], "k_proj": [narrow, width], "v_proj": [narrow, width]}
-    layer |= {"o_proj": [width, width], "gate_proj": [wide, width], "up_proj": [wide, width]}
-    layer |= {"down_proj": [width, wide]}
+    config |= {"model_type": "llama", "intermediate_size": wide, "tie_word_embeddings": True}
+    rows = {"q": width, "k": narrow, "v": narrow, "o": width}
+    layer |= {f"self_attn.{name}_proj": [count, width] for name, count in rows.items()}
+    layer |= {"mlp.gate_proj": [wide, width], "mlp.up_proj": [wide, width]}
+    layer |= {"mlp.down_proj": [width, wide]}
     shapes = {f"layers.{n}.{name}": x for n in range(layers) for name, x in layer.items()}
     shapes |= {"embed_tokens": [vocabulary, width], "norm": [width]}
     return config, {
         f"model.{name}.weight": rng.normal(0, width**-0.5 if shape[1:] else 1, shape).astype("f4")
         for name, shape in shapes.items()
     }
+
+
+def greedy(model: onnx.ModelProto, tokens: list[int], count: int) -> list[int]:
+    """By onnx.reference. Each step starts from the first token, with no cache."""
+    shapes = {x.name: x.type.tensor_type.shape.dim for x in model.graph.input[3:]}
+    empty = {
+        name: np.zeros([n.dim_value for n in dims], np.float32) for name, dims in shapes.items()
+    }
+    for _ in range(count):
+        ids = np.array([tokens])
+        given = {"attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
+        tokens = [*tokens, int(by_reference(model, {"input_ids": ids} | given | empty)[0].argmax())]
+    return tokens[-count:]
+
+
+def save_checkpoint(folder: Path, config: dict, weights: dict[str, np.ndarray]) -> Path:
+    """The same model as a folder of config.json and model.safetensors."""
+    header, end = {}, 0
+    for name, array in weights.items():
+        start, end = end, end + array.nbytes
+        header[name] = {"dtype": "F32", "shape": array.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    parts = [len(text).to_bytes(8, "little"), text, *(x.tobytes() for x in weights.values())]
+    folder.mkdir(exist_ok=True)
+    (folder / "model.safetensors").write_bytes(b"".join(parts))
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
