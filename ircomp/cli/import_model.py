@@ -11,10 +11,12 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from ircomp import frontends
 from ircomp.cli import outputs
 from ircomp.cli.terminal import progress
 from ircomp.errors import Error
 from ircomp.report.text import printable
+from ircomp.sources import read_source
 
 _TO_LINALG = (
     "--compile-to=input",
@@ -44,9 +46,12 @@ def _through_iree(source: str, output: Path) -> None:
 
 
 def _import_model(args: Namespace, output: Path) -> None:
-    from ircomp.frontends import onnx
+    if frontends.format_of(args.file) == "checkpoint":
+        module = read_source(args.file, dict(args.dim))
+    else:
+        from ircomp.frontends import onnx
 
-    module = onnx.read(args.file, dict(args.dim))
+        module = onnx.read(args.file, dict(args.dim))
     output.write_text(str(module), encoding="utf-8")
     if dims := dict.fromkeys(
         n for label in module.functions[0].argument_labels for n in label.dims if n
@@ -59,7 +64,7 @@ def run(args: Namespace) -> int:
     is_mlir = Path(args.file).suffix in _OTHER_DIALECTS
     if is_mlir and args.dim:
         args.usage_error("--dim is for ONNX models")
-    if not Path(args.file).is_file():
+    if not Path(args.file).is_file() and frontends.format_of(args.file) != "checkpoint":
         raise Error(f"cannot read {args.file}: there is no such file")
     if is_mlir and not importlib.util.find_spec("iree"):
         raise Error("torch and StableHLO text needs IREE's importer: pip install 'ircomp[iree]'")

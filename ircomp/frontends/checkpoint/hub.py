@@ -13,7 +13,7 @@ from typing import Any
 from ircomp.errors import Error
 from ircomp.frontends import is_on_hub
 from ircomp.frontends.checkpoint.gguf_header import shard_names
-from ircomp.frontends.checkpoint.location import SMALL_FILES, weight_files
+from ircomp.frontends.checkpoint.location import SMALL_FILES, WEIGHTS, weight_files
 
 _NAME = re.compile(r"hf:([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.+\.gguf))?", re.ASCII)
 
@@ -68,8 +68,10 @@ def _download(source: str) -> Path:
     if not (folder / "config.json").exists():
         raise Error(f"{repository} has no config.json: name a file, as in {source}/model.gguf")
     folder_architecture(folder)  # What would be refused is not worth its download.
+    if not all(path.exists() for path in weight_files(folder)):
+        fetch(WEIGHTS)  # It goes before the shards, whose index may be left from another model.
     missing = [path.name for path in weight_files(folder) if not path.exists()]
-    return fetch(*missing) if missing else folder
+    return fetch(*missing) if missing and missing != [WEIGHTS] else folder
 
 
 def local_path(source: str | os.PathLike[str]) -> Path:
