@@ -18,7 +18,13 @@ if TYPE_CHECKING:
     from ircomp.ir import Module
 
 HUB_PREFIX = "hf:"
-_SUFFIXES = {".onnx": "onnx", ".ort": "onnx", ".pt2": "torch", ".gguf": "checkpoint"}
+_SUFFIXES = {
+    ".onnx": "onnx",
+    ".ort": "onnx",
+    ".pt2": "torch",
+    ".gguf": "checkpoint",
+    ".safetensors": "checkpoint",
+}
 #: An ONNX model starts with the number of its first field, and PyTorch's is a zip archive.
 _STARTS = {b"\x08": "onnx", b"PK\x03\x04": "torch", b"GGUF": "checkpoint"}
 

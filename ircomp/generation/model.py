@@ -44,7 +44,7 @@ def _located(source: str) -> Path:
         raise Error(f"cannot read {source}: there is no such file or folder{hint}")
     if frontends.format_of(source) != "checkpoint":
         raise Error(f"{source} is not a checkpoint: name a folder, a GGUF file or hf:OWNER/NAME")
-    return Path(source)
+    return hub.local_path(source)
 
 
 class Model:

@@ -166,7 +166,8 @@ class _Decoder:
         """Of the last position."""
         model, weights, tensors = self.model, self.weights, self.weights.tensors
         weights.begin("Embedding", "embed_tokens")
-        build.check(self.b, Requirement.at_most(1, self.length, "there are no tokens"))
+        for extent in tokens.shape:
+            build.check(self.b, Requirement.at_most(1, extent, "there are no tokens"))
         last = model.vocabulary - 1
         tokens = lib.checked_between(tokens, 0, last, f"a token must be from 0 to {last}")
         x = weights.rows(tensors.get(EMBEDDING, [model.vocabulary, model.width]), tokens)

@@ -77,6 +77,8 @@ def _download(source: str) -> Path:
 def local_path(source: str | os.PathLike[str]) -> Path:
     """The folder or the GGUF file, which is downloaded if need be."""
     if not is_on_hub(source):
+        if Path(source).suffix.lower() == ".safetensors" and not os.path.isdir(source):
+            raise Error(f"{source} holds only weights: name the folder that has its config.json")
         return Path(source)
     if not importlib.util.find_spec("huggingface_hub"):
         raise Error(f"reading {source} needs huggingface_hub: pip install 'ircomp[chat]'")
