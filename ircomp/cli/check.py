@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ircomp.backend.library import jit
-from ircomp.cli import files, references
+from ircomp.cli import edges, files, references
 from ircomp.cli.compiling import compiling
 from ircomp.cli.random_inputs import first_call
 from ircomp.cli.signals import stoppable
@@ -42,7 +42,9 @@ def _expected(
 ) -> tuple[str, list[Array]]:
     if runtime:
         return runtime({p.name: as_returned(p, x) for p, x in zip(signature.arguments, inputs)})
-    return "the interpreter", _listed(signature, Interpreted(module)[signature.name](*inputs))
+    return "the interpreter", _listed(
+        signature, Interpreted(module).numeric[signature.name](*inputs)
+    )
 
 
 def _rounds_to_levels(module: Module) -> bool:
@@ -69,7 +71,7 @@ def _try(
         generated = generate(module, options, step)[0]
         step("machine-code")
         program = jit(generated, args.threads)
-    function = program[signature.name]
+    function = program.numeric[signature.name]
     with stoppable():
         inputs, returned = first_call(program, signature.name, given)
         timer = timeit.Timer(lambda: function(*inputs), program.reset)  # A cache would fill up.
@@ -106,6 +108,8 @@ def run(args: Namespace) -> int:
     signature = files.choose_function(files.signatures_of(module), args.function)
     module, inputs = files.only(module, signature.name), files.load_inputs(signature, args.input)
     runtime, examples = references.of_source(args.file, signature)
+    if runtime and signature.edge:
+        runtime = edges.on_numbers(runtime, signature, inputs)
     origin = "" if args.input else ", on random inputs"
     if examples and not args.input:
         inputs, origin = examples, ", on the inputs that it was exported with"

@@ -15,6 +15,7 @@ import numpy as np
 
 from ircomp import frontends
 from ircomp.analysis.signatures import signature_of
+from ircomp.cli import edges
 from ircomp.dtypes import named_dtype
 from ircomp.errors import Error
 from ircomp.ir import Array, Module
@@ -134,15 +135,20 @@ def load_inputs(signature: Signature, given: Sequence[str]) -> list[Array] | Non
     if not given:
         return None
     names, in_turn, named = [port.name for port in signature.arguments], [], dict[str, str]()
+    takes_strings = signature.edge and signature.translator().changes_inputs
+    names = signature.translator().inputs if takes_strings else names
     for text in given:
         name = next((name for name in names if text.startswith(f"{name}=")), text.partition("=")[0])
         if "=" not in text or Path(text).exists():
             in_turn.append(text)
         elif named.setdefault(name, file := text[len(name) + 1 :]) != file:
             raise Error(f"{name!r} is given twice")
-    given = in_order(signature, in_turn, named) if named else in_turn
+    given = in_order(signature, in_turn, named, names) if named else in_turn
     if len(given) != len(names):
         raise Error(f"{signature} takes {len(names)} inputs, not {len(given)}")
+    if takes_strings:
+        any_port = Port("", "i64", "int64", (), False)
+        return edges.translated(signature, [_load_input(text, any_port) for text in given])
     # A number will do for a tensor of rank 0 too.
     ports = tuple(replace(port, is_tensor=bool(port.shape)) for port in signature.arguments)
     loaded = list(map(_load_input, given, ports))

@@ -66,7 +66,7 @@ def _remedies(signature: Signature, sizes: Sizes, refusal: Error) -> Iterator[Si
 def first_call(program: Program, name: str, given: list[Array] | None) -> tuple[list[Array], Any]:
     """The ``given`` inputs or else random ones that the function takes, and what it returns. Its
     refusals tell the bounds of its dims, which a library does not list."""
-    function, signature = program[name], program.signatures[name]
+    function, signature = program.numeric[name], program.signatures[name]
     if given is not None:
         return given, function(*given)
     untried, tried = [_usual_sizes(signature)], list[Sizes]()

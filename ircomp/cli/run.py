@@ -13,7 +13,7 @@ import numpy as np
 
 import ircomp
 from ircomp import sources
-from ircomp.cli import files, outputs
+from ircomp.cli import edges, files, outputs
 from ircomp.cli.random_inputs import first_call
 from ircomp.cli.signals import stoppable
 from ircomp.errors import Error
@@ -44,7 +44,7 @@ def results_text(signature: Signature, results: Sequence[Array]) -> str:
     for number, (port, array) in enumerate(zip(signature.results, results)):
         sizes = "".join(f"{extent}x" for extent in array.shape)
         name = printable(port.name) if port.has_sign else f"result {number}"
-        lines.append(f"{name}: {sizes}{port.element}")
+        lines.append(f"{name}: {sizes}{'string' if array.dtype.kind == 'U' else port.element}")
         lines.append(np.array2string(array, max_line_width=100, precision=5, threshold=200))
     return "\n".join(lines or ["no results"])
 
@@ -54,7 +54,7 @@ def _save(results: Sequence[Array], paths: Sequence[Path]) -> None:
         for array, path in zip(results, paths):
             with all_or_none.enter_context(outputs.replacing(path)).open("wb") as file:
                 header = np.lib.format.header_data_from_array_1_0(array)
-                if array.dtype.isbuiltin != 1:
+                if array.dtype.isbuiltin != 1 and array.dtype.kind != "U":
                     header["descr"] = f"|V{array.itemsize}"
                 np.lib.format.write_array_header_1_0(file, header)
                 file.write(array.reshape(-1).view(np.uint8).data)
@@ -112,6 +112,8 @@ def run(args: Namespace) -> int:
     is_library = sources.is_library(args.file) or args.file.endswith(".so")
     signature, returned = (_call_library if is_library else _call_text)(args)
     results = results_of(signature, returned)
+    if signature.edge:
+        results = edges.with_strings(signature, results, _arguments(args, signature))
     if signature.arguments and not args.input:
         print("note: the inputs were random, since no --input was given", file=sys.stderr)
     if args.output:

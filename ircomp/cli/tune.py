@@ -61,7 +61,7 @@ def _compare(builds: Sequence[_Build], name: str, inputs: Sequence[Array]) -> li
         for build, counters in zip(builds, runs):
             build.program.reset()
             with stoppable():
-                build.program[name](*inputs)
+                build.program.numeric[name](*inputs)
             counters.append(build.program.counters())
     times: list[Counter[str]] = [Counter() for _ in builds]
     for build, counters, total in zip(builds, runs, times):

@@ -367,7 +367,7 @@ class Session:
         print(f"the original, interpreted{' on random inputs' if inputs and not paths else ''}:")
         print(results_text(signature, expected))
         if state is not original:
-            found = results(Interpreted(now, self.machine)[signature.name])
+            found = results(Interpreted(now, self.machine).numeric[signature.name])
             is_lowered = any(step.label == _LOWER_PRECISION.name for step in self.history)
             print(f"interpreted after {state.label}: {judged(found, is_lowered)}")
         if not runs_here(self.machine):
@@ -377,7 +377,7 @@ class Session:
             generated, _ = pipeline.generate(now, self.options, step, state.remaining)
             step("machine-code")
             program = jit(generated)
-        found = results(program[signature.name])
+        found = results(program.numeric[signature.name])
         print(f"compiled for {self.machine.name}: {judged(found, is_lowered=True)}")
 
     def _code(self, form: str, file: str) -> None:
