@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenizers import (
     AddedToken,
@@ -122,7 +122,7 @@ class Vocabulary:
         ]
         unknown = self.special_tokens().get("unk_token")
         made = Tokenizer(models.BPE(numbers, merges, unk_token=unknown, byte_fallback=True))
-        before = [normalizers.Replace(" ", _SPACE)]
+        before: list[Any] = [normalizers.Replace(" ", _SPACE)]
         after = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         if self.settings.flag("add_space_prefix", True):
             before.append(normalizers.Prepend(_SPACE))

@@ -56,14 +56,14 @@ class _Decoder:
 
     def norm(self, name: str, x: Tensor) -> Tensor:
         self.weights.begin("RMSNorm", name)
-        scale = self.weights.vector(f"{name}.weight", int(x.shape[-1]))
+        scale = self.weights.vector(f"{name}.weight", x.shape[-1])
         if self.model.norm_offset:
             scale += self.model.norm_offset
         return lib.layer_norm(x, [-1], scale, None, self.model.epsilon, centred=False)[0]
 
     def linear(self, name: str, x: Tensor, columns: int) -> Tensor:
         self.weights.begin("Linear", name)
-        matrix = self.weights.tensors.get(f"{name}.weight", [columns, int(x.shape[-1])])
+        matrix = self.weights.tensors.get(f"{name}.weight", [columns, x.shape[-1]])
         y = self.weights.product(x, matrix)
         has_bias = name.rpartition(".")[2] in self.model.biased
         return y + self.weights.vector(f"{name}.bias", columns) if has_bias else y
@@ -127,14 +127,13 @@ class _Decoder:
         return self.linear(f"{name}.down_proj", self.gated(gate, up), self.model.width)
 
     def mixture(self, name: str, x: Tensor, experts: Experts) -> Tensor:
-        width, hidden, tensors = self.model.width, experts.hidden, self.weights.tensors
+        width, tensors = self.model.width, self.weights.tensors
+        total, hidden = experts.total, experts.hidden
 
         def expert(number: Size, rows: Tensor) -> Tensor:
             def times(x: Tensor, part: str, columns: int) -> Tensor:
-                shape = [experts.total, columns, int(x.shape[-1])]
-                return self.weights.product(
-                    x, tensors.stack(f"{name}.experts", part, shape), number
-                )
+                stack = tensors.stack(f"{name}.experts", part, total, [columns, x.shape[-1]])
+                return self.weights.product(x, stack, number)
 
             if f"{name}.experts.gate_up_proj" in tensors:
                 gate, up = lib.chunks(times(rows, "gate_up_proj", 2 * hidden), -1, 2)
@@ -143,7 +142,7 @@ class _Decoder:
             return times(self.gated(gate, up), "down_proj", width)
 
         tokens = x.reshape([x.shape[0] * x.shape[1], width])
-        scores = self.linear(f"{name}.gate", tokens, experts.total)
+        scores = self.linear(f"{name}.gate", tokens, total)
         self.weights.begin("Experts", f"{name}.experts")
         return mix(tokens, scores, experts, expert).reshape(x.shape)
 

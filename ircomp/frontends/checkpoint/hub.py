@@ -49,8 +49,8 @@ def _download(source: str) -> Path:
         """Only a terminal sees it, and only during a wait."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
-            own = {"disable": are_progress_bars_disabled() or None, "leave": False, "delay": 1}
-            super().__init__(*args, **options | own)
+            options.update(disable=are_progress_bars_disabled() or None, leave=False, delay=1)
+            super().__init__(*args, **options)
 
     repository, revision, file = _parts(source)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +31,7 @@ def _dynamic(rope: Settings, speeds: Speeds, positions: int) -> Rotary:
     return Rotary(tuple(speeds), threshold=positions, stretch=factor, reach=int(factor * positions))
 
 
-def _slowed(speeds: Speeds, factor: float, part: Speeds) -> tuple[float, ...]:
+def _slowed(speeds: Speeds, factor: float, part: NDArray[Any]) -> tuple[float, ...]:
     """Each speed, on its way from itself where ``part`` is 0 to its quotient where that is 1."""
     return tuple(speeds * (1 + part.clip(0, 1) * (1 / factor - 1)))
 

@@ -18,7 +18,7 @@ from ircomp.frontends.checkpoint.gguf_architecture import DIVISORS, PARTS
 from ircomp.frontends.checkpoint.gguf_header import Header
 from ircomp.frontends.checkpoint.location import weight_files
 from ircomp.frontends.checkpoint.settings import in_file
-from ircomp.ir import BF16, F16, F32, F64
+from ircomp.ir import BF16, F16, F32, F64, Size
 from ircomp.ir.data import Data
 from ircomp.ir.derived_data import Stacked
 from ircomp.ir.file_data import File
@@ -56,15 +56,15 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return self.spell(name) in self.entries
 
-    def get(self, name: str, shape: Sequence[int]) -> Stored:
-        name, shape = self.spell(name), tuple(shape)
+    def get(self, name: str, wanted: Sequence[Size]) -> Stored:
+        name = self.spell(name)
         if (entry := self.entries.get(name)) is None:
             raise Error(f"the tensor {name} is missing", in_file(self.path))
         self.unread.discard(name)
-        place = in_file(entry.file.name)
-        if entry.shape != shape:
-            wanted = f"the settings call for {list(shape)}"
-            raise Error(f"{name} has the shape {list(entry.shape)}, but {wanted}", place)
+        shape, place = entry.shape, in_file(entry.file.name)
+        if shape != tuple(wanted):
+            stated = f"the settings call for {list(wanted)}"
+            raise Error(f"{name} has the shape {list(shape)}, but {stated}", place)
         if entry.type in FORMATS and not self.path.is_dir():
             raw = entry.file.tensor(entry.start, [entry.size], np.dtype(np.uint8))
             return Stored(name, raw, entry.type, shape)
@@ -75,16 +75,16 @@ class Tensors:
             raise Error(f"{name} has {entry.size} bytes, which does not fit its shape", place)
         return Stored(name, entry.file.tensor(entry.start, shape, element.dtype), entry.type, shape)
 
-    def stack(self, experts: str, part: str, shape: Sequence[int]) -> Stored:
+    def stack(self, experts: str, part: str, count: int, shape: Sequence[Size]) -> Stored:
         """One matrix of each expert, whether they are stored together or apart."""
         if f"{experts}.0.{part}.weight" not in self:
-            return self.get(f"{experts}.{part}", shape)
-        each = [self.get(f"{experts}.{n}.{part}.weight", shape[1:]) for n in range(shape[0])]
+            return self.get(f"{experts}.{part}", [count, *shape])
+        each = [self.get(f"{experts}.{n}.{part}.weight", shape) for n in range(count)]
         for other in each:
             if other.type != each[0].type:
                 raise Error(f"{other.name} and {each[0].name} differ in type", in_file(self.path))
         name = self.spell(f"{experts}.{part}")
-        return Stored(name, Stacked([x.data for x in each]), each[0].type, tuple(shape))
+        return Stored(name, Stacked([x.data for x in each]), each[0].type, (count, *each[0].shape))
 
     def refuse_unread(self) -> None:
         for name in sorted(self.unread):

@@ -44,7 +44,7 @@ class Weights:
             x = dequantize_packed(self.b, stored.data, stored.type, stored.shape, pick, name)
         return x if entry is None else x.reshape(x.shape[1:])
 
-    def vector(self, name: str, length: int) -> Tensor:
+    def vector(self, name: str, length: Size) -> Tensor:
         return self._value(self.tensors.get(name, [length])).to(F32)
 
     def rows(self, stored: Stored, numbers: Tensor) -> Tensor:
