@@ -109,3 +109,11 @@ def test_the_newest_library_stays_even_if_it_is_too_large(cache, model, monkeypa
     monkeypatch.setenv("IRCOMP_CACHE_GIB", "0")
     assert [is_compiled(model, variant=n) for n in (1, 2, 2)] == [True, True, False]
     assert len(list(cache.iterdir())) == 1
+
+
+def test_copies_of_a_large_file_leave_a_bounded_number_of_notes(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "MAX_NOTES", 2)
+    for name in "abcd":
+        (tmp_path / name).write_bytes(bytes(1 << 20))
+        Inputs([tmp_path / name])
+    assert len(list(cache.iterdir())) == 2

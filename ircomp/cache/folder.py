@@ -18,6 +18,8 @@ _OWN_FILE = re.compile(r"[0-9a-f]{64}\.(ircomp|weights|so|json)(\.\w+\.part)?")
 _UNTOUCHED = 10**18
 #: After so many seconds, no writer is still at work on a part.
 _ABANDONED = 6 * 3600
+#: Notes are small, so they are counted. Each copy of a large file leaves one.
+MAX_NOTES = 4096
 
 
 @cache
@@ -75,20 +77,23 @@ def remove(path: Path) -> None:
 
 def trim(folder: Path, max_bytes: int, spared: Container[Path] = ()) -> None:
     """Beyond ``max_bytes``, delete the files that were used longest ago."""
-    entries = []
+    entries, notes = [], []
     for path in folder.iterdir():
         with suppress(FileNotFoundError):  # Another process may be trimming too.
             if not _OWN_FILE.fullmatch(path.name):
                 continue
             status = path.stat()
-            if path.suffix != ".part":
+            if path.suffix == ".json":
+                notes.append((status.st_mtime_ns, path))
+            elif path.suffix != ".part":
                 used = status.st_atime_ns if is_untouched(status) else status.st_mtime_ns
-                # Small files are kept longest: they cost little, and lead to the large ones.
-                entries.append((path.suffix == ".json", used, status.st_size, path))
+                entries.append((used, status.st_size, path))
             elif time.time() - status.st_ctime > _ABANDONED:
                 remove(path)
+    for _, path in sorted(notes)[:-MAX_NOTES]:
+        path.unlink(missing_ok=True)
     total = 0
-    for *_, size, path in sorted(entries, reverse=True):
+    for _, size, path in sorted(entries, reverse=True):
         total += size
         if total > max_bytes and path not in spared:
             path.unlink(missing_ok=True)

@@ -12,6 +12,7 @@ import itertools
 import json
 import os
 import stat
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -119,6 +120,8 @@ class Inputs:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         if is_large and self._are_unchanged():
             _note(entry, digest)
+            with suppress(OSError):
+                folder.trim(where, sys.maxsize)
         return digest
 
     def _are_unchanged(self) -> bool:

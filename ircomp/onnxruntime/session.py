@@ -58,7 +58,7 @@ class InferenceSession:
         self._model_path = source if isinstance(source, str) else None
         self._model_bytes = source if isinstance(source, bytes) else None
         self._sess_options = options = sess_options or SessionOptions()
-        self._providers = [CPU]
+        self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
         warn_of_absent(providers)
 
         constants = {name: array.copy() for name, array in options._initializers.items()}
@@ -177,7 +177,8 @@ class InferenceSession:
     def get_profiling_start_time_ns(self) -> int:
         return 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> Any:
+        """Applications' subclasses replace it."""
         raise TypeError("cannot pickle an InferenceSession: make one in each process")
 
     disable_fallback = enable_fallback = set_ep_dynamic_options = ignored
