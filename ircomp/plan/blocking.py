@@ -3,7 +3,9 @@ or on the number of threads, is worked out by the compiled code before each disp
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from dataclasses import replace
+from math import ceil
+from typing import NamedTuple, TypeAlias
 
 from ircomp.analysis.access import estimate
 from ircomp.ir import Leaf, Size, index
@@ -17,6 +19,8 @@ THREADS = Leaf("threads")
 DEPTH_UNIT = 8
 #: The height of most register tiles.
 _USUAL_HEIGHT = 6
+#: The tasks of a kernel whose threads share the pieces of K as well as the blocks.
+SUMS = "sums"
 
 
 class Derived(Leaf):
@@ -92,6 +96,34 @@ class MatrixProblem:
     parallel: bool = True
     #: Whether the epilogue reads or writes a tensor in which the rows are neighbours.
     transposes: bool = False
+    #: 1 if a single row reads the RHS in several streams, for which blocks are made wider, else 0.
+    in_streams: Size = 0
+    #: K is cut into so many pieces, of this depth, which different tasks sum.
+    pieces: Size = 1
+    piece_depth: Size = 0
+
+    @property
+    def deepest(self) -> Size:
+        """How much of K one task sums."""
+        return self.piece_depth or self.k
+
+
+@record()
+class Cut:
+    """An extent in ``count`` blocks. With ``units``, it is that many times ``unit`` long, and the
+    blocks differ by one of those at most. Otherwise all but the last have the full ``size``."""
+
+    count: Size
+    size: Size
+    units: Size = 0
+    unit: int = 1
+
+    @staticmethod
+    def into(extent: Size, size: Size) -> Cut:
+        return Cut(derived(ceildiv(extent, size)), size)
+
+    def start(self, block: Size) -> Size:
+        return block * self.units // self.count * self.unit if self.units else block * self.size
 
 
 @record()
@@ -105,6 +137,8 @@ class Blocks:
     strip: Size
     #: The most that the first three may be, as a plan states it.
     limits: Limits
+    #: Where the blocks of the rows and of the columns lie, unless they are all of one size.
+    cuts: tuple[Cut, Cut] | None = None
 
     def estimates(self, threads: int = 1) -> list[int]:
         """The rows, columns and depth, with a typical value for each dynamic size."""
@@ -117,20 +151,94 @@ def _given(p: MatrixProblem, target: Target, stated: Limits) -> Choice:
     return Choice(0, *stated) if stated else target.choice(p.n, p.k)
 
 
-def _threads(p: MatrixProblem, target: Target) -> Size:
-    work = p.batch * p.m * p.n * p.k // p.instruction.lanes(target) // 2
+def _threads(p: MatrixProblem, target: Target, fetches: bool = False) -> Size:
+    """``fetches`` says that the RHS comes from beyond L2."""
+    rows = p.m + (target.costs.memory.fetch_rows if fetches else 0)
+    work = p.batch * rows * p.n * p.k // p.instruction.lanes(target) // 2
     return _worth_sharing(work, target) if p.parallel else 1
 
 
-def _parts_of_a_product(p: MatrixProblem, target: Target) -> Size:
-    threads = _threads(p, target)
-    return 1 if threads == 1 else derived(ceildiv(threads, maximum(p.batch, 1)))
+def _parts_of_a_product(p: MatrixProblem, target: Target, fetches: bool = False) -> Size:
+    """A batch needs fewer, but enough tasks in all that a few left over hold up little."""
+    threads = _threads(p, target, fetches)
+    if threads == 1 or p.batch == 1:
+        return threads
+    tasks = target.costs.tasks.per_thread * threads
+    return derived(minimum(threads, ceildiv(tasks, maximum(p.batch, 1))))
+
+
+class _Extent(NamedTuple):
+    """Its blocks are multiples of ``unit``, up to about ``limit``."""
+
+    size: Size
+    limit: Size
+    unit: int
+    #: Threads do not get blocks of fewer units than this.
+    fewest: int = 1
+
+    def alone(self) -> Cut:
+        return Cut.into(self.size, balanced(self.size, self.limit, self.unit))
+
+    def shared(self, parts: Size, at_least: Size = 1) -> Cut:
+        """In a multiple of ``parts`` blocks, as far as it is long enough."""
+        units = derived(maximum(ceildiv(self.size, self.unit), 1))
+        if index.at_most(units, 2 * self.fewest - 1) or (parts == 1 and at_least == 1):
+            return self.alone()
+        fitting = derived(ceildiv(units, derived(maximum(self.limit // self.unit, 1))))
+        wanted = maximum(derived(round_up(fitting, parts)), at_least)
+        count = derived(maximum(minimum(wanted, units // self.fewest), fitting))
+        return Cut(count, derived(ceildiv(units, count)) * self.unit, units, self.unit)
+
+
+def _cuts(
+    first: _Extent, second: _Extent, parts: Size, target: Target, second_parts: Size = 1
+) -> tuple[Cut, Cut]:
+    """Threads share the ``first`` extent. Where that would leave them idle for over an eighth of
+    the time, the second is cut as well, until each has several tasks."""
+    if parts == 1:
+        return first.alone(), second.shared(second_parts)
+    one = first.shared(parts)
+    units = one.units or one.count
+    is_uneven = derived(index.clamp(7 * derived(round_up(units, parts)) - 8 * units, 1))
+    wanted = is_uneven * derived(
+        ceildiv(target.costs.tasks.per_thread * parts, maximum(one.count, 1))
+    )
+    return one, second.shared(second_parts, wanted)
+
+
+def piece_depth(p: MatrixProblem, unit: Size, target: Target) -> Size:
+    """A multiple of ``unit``. It does not depend on the threads, so that the sums do not."""
+    tasks = target.costs.tasks
+    wanted = ceildiv(
+        tasks.per_thread * tasks.enough_steps, derived(maximum(register_tiles(p, target), 1))
+    )
+    pieces = derived(maximum(minimum(wanted, p.k // tasks.shortest_piece), 1))
+    return derived(maximum(ceildiv(ceildiv(p.k, unit), pieces), 1)) * unit
+
+
+def register_tiles(p: MatrixProblem, target: Target) -> Size:
+    """How many cover the result: the most tasks that it can be cut into."""
+    mr, nr = p.instruction.rows(p.vectors, target), p.vectors * p.instruction.lanes(target)
+    return p.batch * ceildiv(p.m, mr) * ceildiv(p.n, nr)
+
+
+def needs_pieces(p: MatrixProblem, target: Target) -> tuple[Size, ...]:
+    """Bounds that hold where the result has too few tasks for many cores, and K is long."""
+    tasks = target.costs.tasks
+    return tasks.enough_steps - 1 - register_tiles(p, target), p.k - tasks.shortest_cut_sum
 
 
 def _depth_within(p: MatrixProblem, limit: Size) -> Size:
     if index.at_most(p.k, limit):
         return p.k
     return balanced(ceildiv(p.k, p.depth_unit), limit // p.depth_unit, 1) * p.depth_unit
+
+
+def _strip(p: MatrixProblem, mr: int, nr: int, target: Target) -> Size:
+    """With a small RHS, one tile of rows is too little work for a call of the kernel."""
+    tuned = target.costs.blocks
+    tiles = tuned.elements_per_strip // derived(maximum((p.k + DEPTH_UNIT) * round_up(p.n, nr), 1))
+    return mr if p.transposes else derived(maximum(minimum(tiles, tuned.tiles_per_strip), 1)) * mr
 
 
 def _limits(rows: Size, columns: Size, depth: Size = 0) -> Limits:
@@ -142,7 +250,8 @@ def choose_blocks(p: MatrixProblem, target: Target, stated: Limits = ()) -> Bloc
     lanes, element_bytes = p.instruction.lanes(target), p.instruction.operand.bytes
     mr = tuned.transposed_rows if p.transposes else p.instruction.rows(p.vectors, target)
     nr, half_l2 = p.vectors * lanes, target.l2_bytes // 2 // element_bytes
-    given, parts = _given(p, target, stated), _parts_of_a_product(p, target)
+    given = _given(p, target, stated)
+    p = replace(p, batch=p.batch * p.pieces, k=p.deepest)
     most_rows: Size
     most_columns: Size
     strip: Size
@@ -150,19 +259,26 @@ def choose_blocks(p: MatrixProblem, target: Target, stated: Limits = ()) -> Bloc
         # The RHS stays in L2, and a few rows of the LHS in L1 while they meet all of it.
         most_rows, deepest = given.rows or tuned.rows_in_l1, given.depth or p.k
         most_columns = given.columns or (tuned.transposed_columns if p.transposes else p.n)
-        rows, columns = balanced(p.m, most_rows, mr, parts * 2 - 1), balanced(p.n, most_columns, nr)
-        depth, strip = _depth_within(p, deepest), mr
+        # One strip by so small an RHS is a short task already, so threads share only the rows.
+        down = _Extent(p.m, most_rows, mr).shared(_parts_of_a_product(p, target))
+        across = _Extent(p.n, most_columns, nr).alone()
+        depth, strip = _depth_within(p, deepest), _strip(p, mr, nr, target)
     elif p.fills_rhs and not (index.at_most(p.m, tuned.few_rows) and p.rhs_is_packed):
         # The same, for a panel. With few rows, filling it is most of the work, and goes fastest
         # if it is shallow, so that long runs are read, but still takes a good part of L1.
         in_l1 = target.l1_bytes // 2 // element_bytes // maximum(round_up(p.n, nr), 1)
         wanted = maximum(maximum(p.m * 2, in_l1), DEPTH_UNIT)
         deepest = given.depth or derived(minimum(wanted, tuned.panel_depth))
-        depth, strip = _depth_within(p, deepest), mr
+        depth, strip = _depth_within(p, deepest), _strip(p, mr, nr, target)
         elements = minimum(half_l2, (p.m + tuned.extra_rows) * tuned.panel_per_row)
         most_rows = given.rows or tuned.rows_per_panel
         most_columns = given.columns or derived(elements // maximum(depth, 1))
-        columns, rows = balanced(p.n, most_columns, nr, parts), balanced(p.m, most_rows, mr)
+        extents = _Extent(p.n, most_columns, nr), _Extent(p.m, most_rows, mr, fewest=2)
+        parts = _parts_of_a_product(p, target, fetches=True)
+        # Filling the whole panel on every thread costs less than reading all of a much larger LHS.
+        is_tall = 0 if parts == 1 else derived(index.clamp(p.m - 2 * p.n, 1))
+        by_rows = derived(maximum(is_tall * parts, 1))
+        across, down = _cuts(*extents, derived(parts // by_rows), target, by_rows)
     else:
         # The RHS streams past once, each tile of it meeting all the rows while it is in cache.
         usual_depth = tuned.streamed_panel_depth if p.fills_rhs else half_l2 // 2 // nr
@@ -170,9 +286,13 @@ def choose_blocks(p: MatrixProblem, target: Target, stated: Limits = ()) -> Bloc
         widest = tuned.columns_per_panel if p.fills_lhs or p.fills_rhs else tuned.streamed_columns
         most_rows, most_columns = given.rows or tuned.rows_per_stream, given.columns or widest
         depth = _depth_within(p, deepest)
-        rows = strip = balanced(p.m, most_rows, lanes if p.transposes else 1)
-        columns = balanced(p.n, most_columns, nr, parts)
-    return Blocks(rows, columns, depth, strip, _limits(most_rows, most_columns, deepest))
+        widened = derived(most_columns * (1 + (tuned.widening_for_streams - 1) * p.in_streams))
+        unit = lanes if p.transposes else 1
+        extents = _Extent(p.n, widened, nr), _Extent(p.m, most_rows, unit, ceil(2 * mr / unit))
+        across, down = _cuts(*extents, _parts_of_a_product(p, target, fetches=True), target)
+        strip = down.size
+    limits = _limits(most_rows, most_columns, deepest)
+    return Blocks(down.size, across.size, depth, strip, limits, (down, across))
 
 
 def winograd_blocks(p: MatrixProblem, target: Target, stated: Limits) -> Blocks:
@@ -183,9 +303,12 @@ def winograd_blocks(p: MatrixProblem, target: Target, stated: Limits) -> Blocks:
     fewest, in_l1 = target.costs.winograd.fewest_tiles, target.costs.blocks.rows_in_l1
     most = _given(p, target, stated).rows or maximum(minimum(fitting, in_l1), fewest)
     threads = _threads(p, target)
-    down = derived(minimum(threads, ceildiv(maximum(p.m, 1), fewest)))
-    rows = balanced(p.m, most, mr, down)
-    columns = balanced(p.n, p.n, nr, derived(ceildiv(threads, down)))
+    # Each thread that takes other columns transforms the same inputs again, so rows come first.
+    by_rows = derived(maximum(minimum(threads, p.m // (fewest // 2)), 1))
+    across = derived(ceildiv(threads, by_rows))
+    down = derived(threads // across)
+    rows = derived(minimum(balanced(p.m, most, mr, down), ceildiv(maximum(p.m, 1), down)))
+    columns = balanced(p.n, p.n, nr, across)
     return Blocks(rows, columns, p.k, rows, _limits(most, 0))
 
 
@@ -199,6 +322,12 @@ def scaled_blocks(p: MatrixProblem, target: Target, stated: Limits) -> Blocks:
     rows = balanced(p.m, most_rows, 1)
     columns = balanced(p.n, most_columns, nr, _parts_of_a_product(p, target))
     return Blocks(rows, columns, p.k, rows, _limits(most_rows, most_columns))
+
+
+def rows_per_dots(rows: Size, terms: Size, multiple: int, target: Target) -> Size:
+    """``terms`` counts the products of one row."""
+    threads = _worth_sharing(rows * terms // (target.vector_bytes // 4), target)
+    return balanced(rows, target.costs.blocks.rows_per_dots, multiple, threads)
 
 
 def candidate_choices(blocks: Choice) -> list[Choice]:

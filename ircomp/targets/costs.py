@@ -107,7 +107,7 @@ class LoopCosts(NamedTuple):
     long_body: int = 80
     #: The vectors that then run at once. Any other short body runs on half as many. Tuned.
     chains: int = 4
-    #: A loop goes inside the vector loop if that wins by this factor. Tuned.
+    #: A loop that transposes nothing goes inside the vector loop if it wins by this factor. Tuned.
     inner_margin: float = 1.2
     #: It then runs so many steps at a time. Tuned.
     inner_steps: int = 64
@@ -153,6 +153,8 @@ class KernelCosts(NamedTuple):
     width_margin: float = 1.03
     #: Shorter runs of K spend more time on pointers than a copy into a panel would take. Tuned.
     shortest_run: int = 8
+    #: From this K on, it matters little how a tile's sums are stored. Tuned.
+    short_sum: int = 64
     #: What a dynamic M and N are taken to be. Assumed.
     typical_rows: int = 64
     typical_columns: int = 4096
@@ -175,6 +177,9 @@ class BlockCosts(NamedTuple):
 
     #: Where the RHS stays in L2.
     rows_in_l1: int = 96
+    #: A strip has tiles of rows until they meet so much of the RHS in all, or are so many.
+    elements_per_strip: int = 8192
+    tiles_per_strip: int = 8
     #: Where a panel of the RHS stays in L2.
     rows_per_panel: int = 1024
     panel_depth: int = 512
@@ -184,6 +189,7 @@ class BlockCosts(NamedTuple):
     #: Where the RHS streams past once, as it lies or through a panel.
     rows_per_stream: int = 256
     streamed_columns: int = 64
+    widening_for_streams: int = 24
     streamed_panel_depth: int = 768
     columns_per_panel: int = 256
     #: Up to so many rows, a packed RHS is unpacked one tile at a time.
@@ -204,6 +210,10 @@ class TaskCosts(NamedTuple):
     longest: int = 1 << 20
     #: Outer loops are merged until threads have so many steps to share. Tuned.
     enough_steps: int = 16
+    #: A product with fewer register tiles than that is also cut along K, if K is so long. Assumed.
+    shortest_cut_sum: int = 1024
+    #: With pieces so long, adding them up is about 2% of the work. Counted.
+    shortest_piece: int = 256
 
 
 class ConversionCosts(NamedTuple):

@@ -19,6 +19,7 @@ from ircomp.loops.reduction import in_lanes
 from ircomp.loops.strategies.product import Product
 from ircomp.loops.work import STAGGER, Body, Nest, Plan
 from ircomp.ops.kernel import LOOPS
+from ircomp.plan.blocking import derived, rows_per_dots
 from ircomp.plan.kernels import NARROW
 from ircomp.plan.vectors import Axis, flattened
 
@@ -67,8 +68,11 @@ class _Dots:
             flattened([x for x in own[0] if x not in own[1]]),
             flattened(own[1]),
         )
-        self.block_rows = product.work.target.costs.blocks.rows_per_dots
-        self.block = Leaf("block", index.ceildiv(self.rows.high, self.block_rows))
+        target = product.work.target
+        terms = self.columns.high * index.product(leaf.count for leaf in product.summed)
+        tallest = target.registers // 16 * NARROW
+        self.block_rows = rows_per_dots(self.rows.high, terms, tallest, target)
+        self.block = Leaf("block", derived(index.ceildiv(self.rows.high, self.block_rows)))
         self.steps = [*(leaf for leaf in leaves if leaf not in (*own[0], *own[1])), self.block]
 
     def in_groups(self, width: int) -> Loop:

@@ -1,26 +1,30 @@
 """The packed GEMM strategy, which also reads the windows of convolutions.
 
 Loops around the matrix kernel: blocks for the caches, panels for fused producers, and the
-epilogue, which runs on a block of sums while it is still in cache.
+epilogue, which runs on a block of sums while it is still in cache. A small result of long
+sums is also cut along K: tasks store the sums of their pieces, and a second launch adds those up
+in order and runs the epilogue.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 from ircomp.analysis import access
 from ircomp.ir import Leaf, Size, index
 from ircomp.ir.index import ceildiv, round_up
 from ircomp.loops import nests, nodes
 from ircomp.loops.nodes import Address, Load, Loop, Multiply, Node, Store, TileShape, When
-from ircomp.loops.strategies import operands
+from ircomp.loops.partials import partials
+from ircomp.loops.strategies import operands, streams
 from ircomp.loops.strategies.panels import Panels
 from ircomp.loops.strategies.product import Product
 from ircomp.loops.work import STAGGER, Body, Nest, Plan
 from ircomp.ops.kernel import BLOCKS, MEMORY, STAGE
-from ircomp.plan.blocking import DEPTH_UNIT, MatrixProblem, choose_blocks, derived, if_static
+from ircomp.plan import blocking
+from ircomp.plan.blocking import DEPTH_UNIT, SUMS, Cut, MatrixProblem, derived, if_static
 from ircomp.plan.vectors import Axis, flattened, flattened_axes
 
 
@@ -32,10 +36,17 @@ def _tile_heights(rows: int, tallest: int) -> Iterable[int]:
         yield height
 
 
+def _part(axis: Axis, cut: Cut, block: Leaf) -> Axis:
+    if cut.count == 1:
+        return axis.part(axis.low, cut.size)
+    start = cut.start(block.expr)
+    return axis.part(axis.low + start, cut.start(block.expr + 1) - start)
+
+
 class _Gemm:
     """One step of ``block`` computes some ``rows`` and ``columns`` of one product of the batch."""
 
-    def __init__(self, product: Product) -> None:
+    def __init__(self, product: Product, in_pieces: bool) -> None:
         self.work, self.product = product.work, product
         work, column, summed = product.work, product.column, product.summed
         lhs_source, rhs_source = product.kernel.sources or (MEMORY, MEMORY)
@@ -61,9 +72,14 @@ class _Gemm:
             rhs_is_packed=not operands.lies_in_rows(product.rhs({}), column, summed),
             depth_unit=found.run if found and found.segments else DEPTH_UNIT,
             parallel=work.parallel,
-            transposes=work.parallel and self._transposes(),
+            transposes=work.parallel and not in_pieces and self._transposes(),
         )
-        blocks = choose_blocks(self.problem, work.target, product.kernel.blocks)
+        self.piece = Leaf("piece", 1)
+        if in_pieces:
+            self._cut_k()
+        if work.parallel and streams.suit(product, found, tiles, self.problem.m):
+            self.problem = replace(self.problem, in_streams=streams.if_one_row(self.problem.m))
+        blocks = blocking.choose_blocks(self.problem, work.target, product.kernel.blocks)
         if tiles and tiles.outer:
             blocks = replace(blocks, depth=tiles.run, limits=(*blocks.limits[:2], 0))
         if is_held:
@@ -71,16 +87,44 @@ class _Gemm:
             blocks = replace(blocks, rows=held, strip=held, limits=(0, *blocks.limits[1:]))
         self.blocks = blocks
 
+    def _cut_k(self) -> None:
+        """From here on, ``k`` is the piece of one task."""
+        tiles, problem = self.tiles, self.problem
+        unit = tiles.run if tiles and tiles.outer else problem.depth_unit
+        depth = blocking.piece_depth(problem, unit, self.work.target)
+        self.piece = Leaf("piece", derived(index.maximum(ceildiv(problem.k, depth), 1)))
+        self.problem = replace(problem, pieces=self.piece.count, piece_depth=depth)
+        self.k = self.k.part(self.piece.expr * depth, depth)
+
     def lower(self) -> Nest:
         self._cut_into_blocks()
         self._prepare_factors()
-        return Nest([self.block], self._statements())
+        if self.k.is_whole:
+            return Nest([self.block], self._statements(self._finish))
+        return self._in_pieces()
+
+    def _finish(self, total: Node) -> Body:
+        return self.work.finish([self.product.result(total)])
+
+    def _in_pieces(self) -> Nest:
+        type, axes = self.product.instruction.accumulator, self.work.axes
+        leaves = [self.piece, *(axis.leaf for axis in axes)]
+        counts = [leaf.count for leaf in leaves]
+        sums = partials(type, index.product(counts))
+        place = index.linearize([leaf.expr for leaf in leaves], counts)
+        storing = self._statements(lambda total: [Store(sums, place, total)])
+        total, add = nodes.Variable(type), "arith.addf" if type.kind == "float" else "arith.addi"
+        update = nodes.Update([total], [nodes.apply(add, total, Load(type, sums, place))])
+        adding = nodes.Reduce(
+            [total], [nodes.number(type, 0)], [Loop(Axis.over(self.piece), [update])]
+        )
+        body = [adding, *self._finish(total)]
+        then = Nest(nests.workload(body, self.work.target).arranged(axes), body)
+        return Nest([self.block], storing, then)
 
     def _transposes(self) -> bool:
-        product, columns = self.product, Axis.over(self.product.column)
-        epilogue = self.work.finish(
-            [product.result(nodes.Variable(product.instruction.accumulator))]
-        )
+        columns = Axis.over(self.product.column)
+        epilogue = self._finish(nodes.Variable(self.product.instruction.accumulator))
         return nests.workload(epilogue, self.work.target).is_across(self.m, columns)
 
     def _needed(self) -> tuple[Axis, Axis]:
@@ -98,15 +142,18 @@ class _Gemm:
     def _cut_into_blocks(self) -> None:
         blocks, m, n, (columns, k) = self.blocks, self.m, self.problem.n, self._needed()
         whole_rows = index.at_most(self.problem.m, blocks.rows) or not m.is_whole
-        down = Leaf("down", 1 if whole_rows else derived(ceildiv(m.high, blocks.rows)))
-        across = Leaf("across", derived(ceildiv(n, blocks.columns)))
-        self.block = flattened_axes([*self.batch, Axis.over(down), Axis.over(across)], "block")
-        self.rows = m if whole_rows else m.part(down.expr * blocks.rows, blocks.rows)
-        left = 0 if across.count == 1 else across.expr * blocks.columns
-        self.columns = columns.part(columns.low + left, blocks.columns)
+        assert blocks.cuts
+        of_rows, of_columns = blocks.cuts
+        down = Leaf("down", 1 if whole_rows else of_rows.count)
+        across = Leaf("across", of_columns.count)
+        pieces = [] if self.k.is_whole else [Axis.over(self.piece)]
+        steps = [*pieces, *self.batch, Axis.over(down), Axis.over(across)]
+        self.block = flattened_axes(steps, "block")
+        self.rows = m if whole_rows else _part(m, of_rows, down)
+        self.columns = _part(columns, of_columns, across)
         self.is_needed = () if columns.is_whole else (self.columns.span - 1,)
-        most = index.maximum(ceildiv(self.k.high, blocks.depth), 1)
-        self.round = Leaf("round", 1 if blocks.depth == self.k.high else derived(most))
+        most = index.maximum(ceildiv(self.problem.deepest, blocks.depth), 1)
+        self.round = Leaf("round", 1 if blocks.depth == self.problem.deepest else derived(most))
         self.rounds, self.depth = Axis.over(self.round), k
         if self.round.count != 1:
             self.depth = k.part(k.low + self.round.expr * blocks.depth, blocks.depth)
@@ -166,7 +213,8 @@ class _Gemm:
         near = self.product.work.target.costs.memory.prefetch_bytes // rhs.tile.buffer.element.bytes
         upcoming = Address(rhs.tile.buffer, rhs.tile.offset + near + several * (far - near))
         call = replace(call, tiles=1, rhs_step=0, upcoming=upcoming)
-        return [Loop(tiles, [*rhs.fill_tile, call])]
+        streamed, tiles = streams.in_streams(call, tiles, self.problem.in_streams)
+        return [*streamed, Loop(tiles, [*rhs.fill_tile, call])]
 
     def _plain_store(self, epilogue: Body, total: Node) -> tuple[Store, Size] | None:
         """If the sums are only stored, in rows: that store, and the distance of its rows."""
@@ -179,7 +227,18 @@ class _Gemm:
             return None
         return replace(store, offset=offset), pitch
 
-    def _statements(self) -> Body:
+    def _may_overrun(self, strip: Axis, pitch: Size) -> nodes.Bounds:
+        """If the sums are short, storing part of a tile through a mask takes longer than computing
+        it. So where these bounds hold, it is stored whole and before the others: what runs over
+        lands on the rows that follow, which this task is still to write."""
+        n, product = self.problem.n, self.product
+        is_long = index.at_most(self.work.target.costs.kernels.short_sum, self.problem.k)
+        if is_long or pitch != n or self.one_strip or product.instruction.m > 1:
+            return ()
+        room = (self.rows.high - strip.high) * n - product.width
+        return room, self.columns.span - n, 1 - self.round.count
+
+    def _statements(self, finish: Callable[[Node], Body]) -> Body:
         blocks, rows, columns, product = self.blocks, self.rows, self.columns, self.product
         scratch, width, n = self.work.scratch, product.width, self.problem.n
         body = [*self.lhs.fill, *self.rhs.fill_block]
@@ -196,9 +255,10 @@ class _Gemm:
         total: Node = Load(sums.element, sums, place)
         if product.shifted:  # One more row holds the shift alone, and gives what it adds to a sum.
             total = nodes.apply("arith.subi", total, Load(total.type, sums, held * pitch + column))
-        epilogue = self.work.finish([product.result(total)])
+        epilogue = finish(total)
         corner = {rows.leaf: top, columns.leaf: self.tile.expr * width}
         work: Body = []
+        unless_stored: nodes.Bounds = ()
         if not product.shifted and (plain := self._plain_store(epilogue, total)):
             store, distance = plain  # Whole tiles go straight to where they belong.
             has_room = n % width == 0 or scratch.pitches.get(store.buffer) == round_up(n, width)
@@ -207,12 +267,16 @@ class _Gemm:
             work = self._multiply(strip, whole, start, distance)
             tiles = replace(tiles, low=whole.high)
             columns = replace(columns, low=whole.high * width)
+            if not has_room and (bounds := self._may_overrun(strip, distance)):
+                work.insert(0, When(bounds, self._multiply(strip, tiles, start, distance)))
+                unless_stored = (-1 - reduce(index.minimum, bounds),)
         if tiles.low != tiles.high:
             scratch.reserve(sums)
             start = Address(sums, index.substitute(place, corner))
-            work += self._multiply(strip, tiles, start, pitch)
+            rest = self._multiply(strip, tiles, start, pitch)
             is_last = (self.round.expr + 1 - self.rounds.high, columns.span - 1)
-            work.append(When(is_last, nests.nest([strip, columns], epilogue, self.work.target)))
+            rest.append(When(is_last, nests.nest([strip, columns], epilogue, self.work.target)))
+            work += [When(unless_stored, rest)] if unless_stored else rest
         if product.shifted:
             extra = replace(rows, low=rows.low + blocks.rows, high=rows.low + blocks.rows + 1)
             start = Address(sums, index.substitute(place, corner | {rows.leaf: origin + held}))
@@ -220,6 +284,20 @@ class _Gemm:
         strips = Axis(self.strip, 0, 1 if self.one_strip else ceildiv(rows.span, blocks.strip))
         rounds: Body = [Loop(self.rounds, [*body, Loop(strips, work)])]
         return [When(self.is_needed, rounds)] if self.is_needed else rounds
+
+
+def _is_cut_along_k(product: Product) -> bool:
+    """Where only the call knows whether that is needed, a version of the kernel does it."""
+    work, stated = product.work, product.kernel.tasks
+    if not work.parallel or not all(axis.is_whole and not axis.aliases for axis in work.axes):
+        return False
+    if stated:
+        return stated == SUMS
+    depth = index.product(leaf.count for leaf in product.summed)
+    batch = index.product(axis.span for axis in product.batch)
+    sizes = batch, product.rows.high, product.column.count, depth
+    problem = MatrixProblem(*sizes, product.instruction, product.kernel.vectors, False, False)
+    return not nodes.open_bounds(blocking.needs_pieces(problem, work.target))
 
 
 def plan(product: Product) -> Plan | None:
@@ -230,5 +308,5 @@ def plan(product: Product) -> Plan | None:
     cost = costs.gemm
     if not product.tiles:
         cost += costs.filling / (if_static(product.rows.leaf.count) or costs.typical_rows)
-    tasks = BLOCKS if product.work.parallel else STAGE
-    return Plan.on_matrix_kernel(cost, tasks, partial(_Gemm, product))
+    tasks = SUMS if _is_cut_along_k(product) else BLOCKS if product.work.parallel else STAGE
+    return Plan.on_matrix_kernel(cost, tasks, partial(_Gemm, product, tasks == SUMS))
