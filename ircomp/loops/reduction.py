@@ -7,18 +7,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from ircomp.analysis.access import as_int, volume
+from ircomp.analysis.access import volume
 from ircomp.analysis.bodies import accumulator_type, combiner
 from ircomp.ir import Leaf, Op, ScalarType, Size, index
 from ircomp.loops import nests, nodes
 from ircomp.loops.elements import Elements
 from ircomp.loops.nodes import Apply, Const, Load, Loop, Node, Reduce, Store, Update, Variable, When
+from ircomp.loops.windows import Terms, side_by_side
 from ircomp.loops.work import Body, Nest, Work
 from ircomp.ops.movement import Index
 from ircomp.ops.structured import generic_of
 from ircomp.plan.blocking import THREADS, balanced, derived
 from ircomp.plan.schedule import summing_only
-from ircomp.plan.vectors import LONGEST_SUM, Axis, Windows
+from ircomp.plan.vectors import LONGEST_SUM, Axis
 from ircomp.targets import Target
 
 #: The extents of short windows, and of the words that hold narrow weights.
@@ -140,21 +141,6 @@ def _row_by_row(
     return Nest([*outer, Axis.over(strip)], body)
 
 
-def _side_by_side(
-    windows: Windows, together: Callable[[Leaf, Sequence[Size], Leaf], Body], alone: Body
-) -> Nest:
-    """Whole groups of windows ``together``, and those that are left over each ``alone``."""
-    outer, row, columns, tap, count = windows
-    group = Leaf("group", index.ceildiv(row.high, count))
-    whole = Axis.over(Leaf("whole", row.high // count)).part(group.expr, 1)
-    rows = [whole.leaf.expr * count + n for n in range(count)]
-    body = nests.wrap([whole, columns], together(row.leaf, rows, tap))
-    if row.high % count != 0:
-        rest = replace(row, low=row.high // count * count)
-        body.append(When((group.expr - whole.leaf.count,), nests.wrap([rest, columns], alone)))
-    return Nest([*outer, Axis.over(group)], body)
-
-
 def in_lanes(
     name: str, terms: dict[Variable, Node], order: Sequence[Axis], target: Target
 ) -> Reduce:
@@ -229,14 +215,6 @@ def lower_reduction(work: Work) -> Nest:
     def done(combined: Node) -> Body:
         return work.finish([added_to(initial[0], signed(combined), found[0])])
 
-    def windows_at(row: Leaf, places: Sequence[Size], tap: Leaf) -> Body:
-        terms = {Variable(total.type): term_at({row: at}) for at in places}
-        update = Update([*terms], [nodes.apply(name, *pair) for pair in terms.items()])
-        outer = [Axis.over(leaf) for leaf in summed if leaf is not tap]
-        summing = _summing([*outer, replace(Axis.over(tap), unroll=as_int(tap.count))], [update])
-        ends = [Loop(Axis(row, at, at + 1), done(variable)) for at, variable in zip(places, terms)]
-        return [Reduce([*terms], [identity_of(name, total.type)] * len(terms), summing), *ends]
-
     term, epilogue = term_at({}), done(total)
     in_order = Reduce(
         [total], [identity_of(name, total.type)], _in_order(summed, name, term, total)
@@ -246,7 +224,8 @@ def lower_reduction(work: Work) -> Nest:
     order = one_term.lanes_share_terms(summed, whole, nests.workload(epilogue, target), axes)
     if not order:
         if (windows := whole.overlapping(axes, summed)) and can_move(windows.row):
-            return _side_by_side(windows, windows_at, [in_order, *epilogue])
+            terms = Terms(name, identity_of(name, total.type), summed, term_at, done)
+            return side_by_side(windows, terms, [in_order, *epilogue], target)
         arranged = whole.arranged(axes)
         if arranged and len(summed) == 1 and one_term.strides_far(summed[0], arranged[-1]):
             return _row_by_row(work, arranged, summed[0], name, term, done)
@@ -258,7 +237,7 @@ def lower_reduction(work: Work) -> Nest:
     group = Leaf("group", index.ceildiv(row.high, together))
     first, last = group.expr * together, row.high - 1
     rows = [index.minimum(first + n, last) for n in range(together)]  # The last one repeats.
-    terms = {Variable(total.type): term_at({row.leaf: at}) for at in rows}
-    ends = [Loop(Axis(row.leaf, at, at + 1), done(variable)) for at, variable in zip(rows, terms)]
+    each = {Variable(total.type): term_at({row.leaf: at}) for at in rows}
+    ends = [Loop(Axis(row.leaf, at, at + 1), done(variable)) for at, variable in zip(rows, each)]
     groups = Axis(group, row.low // together, group.count)
-    return Nest([*outer, groups], [in_lanes(name, terms, order, target), *ends])
+    return Nest([*outer, groups], [in_lanes(name, each, order, target), *ends])
