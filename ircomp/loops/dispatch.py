@@ -55,8 +55,9 @@ class Launch:
     #: The launch that combines this one's partial results, if it leaves any.
     then: Launch | None = None
 
-    def share(self, nest: Nest, target: Target) -> Launch:
-        axes, self.tasks = nests.workload(nest.body, target).shared_out(nest.axes, self.task)
+    def share(self, nest: Nest, target: Target, terms: Size = 0) -> Launch:
+        workload = nests.workload(nest.body, target)
+        axes, self.tasks = workload.shared_out(nest.axes, self.task, terms)
         self.body = nests.wrap(axes, nest.body)
         return self
 
@@ -241,7 +242,9 @@ class _Lowering:
         self.launch.then = Launch().share(nest.then, self.target) if nest.then else None
         if self.launch.matrices:
             return self.launch.one_task_each(nest.axes[0], nest.body)
-        return self.launch.share(nest, self.target)
+        depth = index.product(leaf.count for leaf in work.stage.summed)
+        terms = 0 if isinstance(depth, int) else depth * work.stage.elements
+        return self.launch.share(nest, self.target, terms)
 
 
 def _copy(elements: Elements, source: Value, into: Value) -> Launch:

@@ -299,8 +299,8 @@ class Workload:
             for access in self.accesses
         )
 
-    def _around_a_loop(self, axes: list[Axis], plain: list[Axis], limit: float) -> list[Axis]:
-        """An order that costs less than ``limit``, with a loop inside the vector loop. Scattered
+    def _around_a_loop(self, axes: list[Axis], plain: list[Axis], cost: float) -> list[Axis]:
+        """An order that costs less than ``cost``, with a loop inside the vector loop. Scattered
         loads then happen once for all its steps, or are transposed from rows along it."""
         contiguous = sum(access.times for access in self.accesses)
         if self.reduces or len(axes) < 2 or self.access_cost(plain[-1], self.lanes) <= contiguous:
@@ -310,12 +310,14 @@ class Workload:
             for inner in reversed(axes)
             if inner.typical_span >= TRANSPOSED_STEPS
         ]
-        if not (found := min(options, key=lambda x: x[0], default=None)) or found[0] >= limit:
+        if not (found := min(options, key=lambda x: x[0], default=None)) or found[0] >= cost:
             return []
         _, (*outer, vector), inner = found
         across = (access for access in self.accesses if access.stride_along(vector) not in (0, 1))
         if any(access.is_transposable(inner) for access in across):
             inner = replace(inner, unroll=TRANSPOSED_STEPS)
+        elif found[0] * self.costs.loops.inner_margin >= cost:
+            return []
         steps = self.costs.loops.inner_steps
         if inner.is_whole and not index.at_most(inner.high, 2 * steps):
             piece = Leaf("piece", index.ceildiv(inner.high, steps))
@@ -327,7 +329,7 @@ class Workload:
         """Independent loops in a good order. The vector loop is the last, or the last but one."""
         axes = self._by_strides(axes)
         cost, order = self.best(axes)
-        if found := self._around_a_loop(axes, order, cost / self.costs.loops.inner_margin):
+        if found := self._around_a_loop(axes, order, cost):
             return found
         return [*order[:-1], *(self.vectorized(axis, self._chains()) for axis in order[-1:])]
 
@@ -402,8 +404,11 @@ class Workload:
 
     # Threads
 
-    def shared_out(self, axes: Sequence[Axis], task: Leaf) -> tuple[list[Axis], Size]:
-        """Give each task a part of the outer loops: the loops of one, and their number."""
+    def shared_out(
+        self, axes: Sequence[Axis], task: Leaf, terms: Size = 0
+    ) -> tuple[list[Axis], Size]:
+        """Give each task a part of the outer loops: the loops of one, and their number. ``terms``
+        counts all that they sum, if only the call knows how long the sums are."""
         if not axes:
             return [], 1
         count = 1
@@ -417,7 +422,12 @@ class Workload:
         inner = index.product(a.high if a.is_whole else part for a in axes[count:])
         lanes = max(axis.lanes for axis in axes)
         work = self.instructions if lanes > 1 else max(1, self.instructions // self.lanes)
-        chunk = steps_per_task(outer.high, inner * work // lanes + 1, outer.lanes, self.target)
+        per_step = inner * work // lanes + 1
+        if terms:  # Each vector of them takes a load and an op at least.
+            per_step = derived(
+                index.maximum(per_step, 2 * terms // self.lanes // index.maximum(outer.high, 1))
+            )
+        chunk = steps_per_task(outer.high, per_step, outer.lanes, self.target)
         if chunk is None:
             return list(axes), 1
         tasks = derived(index.ceildiv(outer.high, chunk))
