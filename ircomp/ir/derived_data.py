@@ -113,12 +113,32 @@ class Stacked(Computed):
 
     def __init__(self, rows: Sequence[Data]) -> None:
         super().__init__((len(rows), *rows[0].shape), rows[0].dtype, rows)
+        self.steps = 1 + max(row.steps for row in rows)
 
     def needs(self, box: Box) -> Sequence[tuple[Data, Box]]:
         return [(self.inputs[number], box[1:]) for number in box[0]]
 
     def compute(self, box: Box, parts: Sequence[Array]) -> Array:
         return np.stack(parts)
+
+
+class Entry(Computed):
+    """One place along the first axis, which stays as an axis of extent 1."""
+
+    __slots__ = ("_number",)
+
+    def __init__(self, stack: Data, number: int) -> None:
+        super().__init__((1, *stack.shape[1:]), stack.dtype, [stack])
+        self._number = number
+
+    def needs(self, box: Box) -> Sequence[tuple[Data, Box]]:
+        return [(self.inputs[0], (range(self._number, self._number + 1), *box[1:]))]
+
+    def compute(self, box: Box, parts: Sequence[Array]) -> Array:
+        return parts[0]
+
+    def recipe(self) -> Hashable:
+        return self._number
 
 
 def unpacked(raw: Data, element: ScalarType) -> Data:

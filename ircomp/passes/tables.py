@@ -19,7 +19,7 @@ from ircomp.errors import Error
 from ircomp.interp.deferred import Constants
 from ircomp.ir import INDEX, Block, Function, Module, Op, Requirement, TensorType, Value
 from ircomp.ir.data import Data, Held
-from ircomp.ir.derived_data import Stacked
+from ircomp.ir.derived_data import Entry, Stacked
 from ircomp.ops import build
 from ircomp.ops.control import Dispatch, For
 from ircomp.ops.movement import AnyReshape
@@ -118,6 +118,14 @@ def _tables(loop: Op) -> dict[Value, _Table]:
     return {value: table for tables in each for value, table in tables.items()}
 
 
+def _entry(constants: Constants, op: Op) -> Data | None:
+    """The interpreter would bring all of the stack into memory to slice it."""
+    if not (found := stack_of(op.results[0])):
+        return None
+    stack, number = constants[found[0]], int(constants[found[1]].array())
+    return Entry(stack, number) if 0 <= number < stack.shape[0] else None
+
+
 def _step(constants: Constants, op: Op, changed: set[Value]) -> None:
     """What is the same in each round, such as a view of the whole stack, is computed once."""
     if isinstance(op.kind, Dispatch):
@@ -127,6 +135,8 @@ def _step(constants: Constants, op: Op, changed: set[Value]) -> None:
         constants.known.update(zip(op.results, map(constants.__getitem__, body.results)))
     elif changed.isdisjoint(op.inputs) and op.results[0] in constants.known:
         return
+    elif entry := _entry(constants, op):
+        constants.known[op.result] = entry
     else:
         constants.step(op)
     if not changed.isdisjoint(op.inputs):

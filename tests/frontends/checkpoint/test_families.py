@@ -9,6 +9,8 @@ from sketch import ops
 
 import ircomp
 from ircomp import pipeline
+from ircomp.ir.data import Data
+from ircomp.sources import prepare
 from ircomp.targets import Options, parse_target
 
 ORIGINAL = "original_max_position_embeddings"
@@ -85,11 +87,20 @@ def test_gguf(architecture, config, settings, tensors, tmp_path):
     assert error(logits(ircomp.interpret(file)), expected_logits(model)) < 2e-5
 
 
-def test_a_compiled_mixture_packs_no_expert_in_a_call(tmp_path):
+def test_a_compiled_mixture_of_joined_matrices(tmp_path):
     model = save(tmp_path, MIXTURE, save_original_format=False)
     assert error(logits(ircomp.compile(tmp_path)), expected_logits(model)) < 2e-5
+
+
+def test_experts_are_packed_ahead_and_stay_in_their_files_until_then(tmp_path, monkeypatch):
+    def watched(data):
+        sizes.append(data.size)
+        return array(data)
+
+    save(tmp_path, MIXTURE | {"moe_intermediate_size": 128})
+    sizes, array = [], Data.array
+    monkeypatch.setattr(Data, "array", watched)
     options = Options(parse_target("x86-64-v3"), precision="int8")
-    module = pipeline.run_passes(ircomp.read(tmp_path), pipeline.PASSES, options)
-    assert "layers.0.mlp.experts" not in " ".join(
-        str(op.location) for op in ops(module, "linalg.pack")
-    )
+    module = pipeline.run_passes(prepare(tmp_path), pipeline.PASSES, options)
+    assert max(sizes) < 128 * 64
+    assert not [op for op in ops(module, "linalg.pack") if "experts" in str(op.location)]
