@@ -10,6 +10,14 @@ from ircomp.lib.tensor import Tensor, apply, constant, full
 
 #: A table by key may have this many entries for each key, and this many besides.
 _ENTRIES_PER_KEY, _SPARE_ENTRIES = 8, 256
+#: A long table is padded only to a multiple of this.
+_ROUND_ENOUGH = 1024
+
+
+def to_round_length(table: Array) -> Array:
+    """The last entry repeats up to a power of two, so that code is shared by similar tables."""
+    spare = (1 << (len(table) - 1).bit_length()) - len(table)
+    return np.pad(table, (0, min(spare, -len(table) % _ROUND_ENOUGH)), "edge")
 
 
 def place_among(x: Tensor, keys: Array) -> Tensor:
@@ -25,10 +33,12 @@ def place_among(x: Tensor, keys: Array) -> Tensor:
     if is_small and distinct[-1] < _ENTRIES_PER_KEY * missing + _SPARE_ENTRIES:
         by_key = np.full(distinct[-1] + 3, missing, np.int32)  # Others are clamped to its ends.
         by_key[distinct + 1] = places
+        by_key = to_round_length(by_key)
         table = constant(b, by_key, I32)
         return apply(lambda key: table.at(key.min(len(by_key)) + 1), x)
 
     # A binary search for the last key that is not above the element. A NaN is sorted last.
+    distinct, places = to_round_length(distinct), to_round_length(places)
     ordered, results = constant(b, distinct, element), constant(b, places, I32)
     steps = 1 << np.arange(len(distinct).bit_length(), dtype=np.int32)[::-1]
 

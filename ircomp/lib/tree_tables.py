@@ -18,6 +18,9 @@ import numpy as np
 from ircomp.ir import Array
 from ircomp.ops.builder import require
 
+#: Thresholds have a multiple of this many columns, so that similar trees share their code.
+_ROUND_COLUMNS = 8
+
 
 class Test(IntEnum):
     """How a branch compares its feature with its threshold, or with its ``members``."""
@@ -97,6 +100,7 @@ def _columns(
     own = np.zeros(len(is_ordered), np.int64)
     kinds = branches.features * 2 + missing_is_high
     ordered, own[is_ordered] = np.unique(kinds[is_ordered], return_inverse=True)
+    ordered = np.pad(ordered, (0, -len(ordered) % _ROUND_COLUMNS))
     sets: dict[tuple[int, tuple[float, ...]], int] = {}
     for branch in np.flatnonzero(~is_ordered).tolist():
         values = branches.members.get(branch, branches.thresholds[branch : branch + 1])

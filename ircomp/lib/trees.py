@@ -17,6 +17,7 @@ from ircomp.ir import F32, I32, I64, AffineMap, Array, Requirement, ScalarType, 
 from ircomp.lib.control import repeat
 from ircomp.lib.dynamic_control import either
 from ircomp.lib.formula import Term, compute, loop_index, size_term
+from ircomp.lib.lookup import to_round_length
 from ircomp.lib.movement import concatenate
 from ircomp.lib.reductions import maximum_of, reduce_axes
 from ircomp.lib.tensor import Formula, Tensor, apply, constant, full, generate, structured
@@ -40,6 +41,8 @@ _BRANCHES_PER_STEP = 1.0
 #: Rows go through in batches whose keys and slots take about this many bytes.
 _BATCH_BYTES = 1 << 20
 _FEWEST_BATCH_ROWS = 256
+#: So few trees get one plain loop. Bagging and isolation forests have hundreds of such ensembles.
+_FEW_TREES = 2
 
 
 def _table(b: Builder, data: Array, element: ScalarType) -> Tensor:
@@ -139,8 +142,9 @@ class _Ensemble:
         column_bits = int(slots.columns.max()).bit_length()
         links = slots.children << column_bits | slots.columns
         is_packed = self.key_type is I32 and links.max() < 2**31  # One gather then gets both.
-        nodes = _table(b, links << 32 | slots.limits.view(np.uint32) if is_packed else links, I64)
-        limits = _table(b, slots.limits, self.key_type)
+        words = links << 32 | slots.limits.view(np.uint32) if is_packed else links
+        nodes = _table(b, to_round_length(words), I64)
+        limits = _table(b, to_round_length(slots.limits), self.key_type)
 
         def step(level: Term, slot: Term) -> Term:
             node = nodes.at(slot)
@@ -163,9 +167,9 @@ class _Ensemble:
         ]
         return _descent(tables, roots, step)
 
-    def one_row(self, x: Tensor) -> Tensor:
-        keys = self.keys(x)
-        return self.totals(self._walked(self._roots().unsqueeze(0), partial(keys.at, 0)))
+    def row_by_row(self, x: Tensor) -> Tensor:
+        keys, roots = self.keys(x), self._roots().broadcast_to([x.shape[0], self.trees.size])
+        return self.totals(self._walked(roots, lambda at: keys.at(loop_index(self.b, 0), at)))
 
     def many_rows(self, x: Tensor) -> Tensor:
         b, (rows, features), trees = self.b, x.shape, self.trees.size
@@ -191,7 +195,7 @@ class _Ensemble:
         """``slots`` has the trees along axis 1. The result lacks it, and ends with the targets."""
         b, nodes = self.b, self.slots.nodes
         slots = slots.reshape(slots.resized(1, *self.trees.shape))
-        leaves = np.where(nodes < 0, ~nodes, -1)
+        leaves = to_round_length(np.where(nodes < 0, ~nodes, -1))
         if self.width == 1:
             listed = self.weights[leaves]
         else:  # Most leaves of a forest are pure, so few rows differ, and they stay in cache.
@@ -199,7 +203,7 @@ class _Ensemble:
             _, firsts, rows = np.unique(whole_rows, return_index=True, return_inverse=True)
             slots = _stored(apply(_table(b, rows[leaves], I32).at, slots))
             spare = -self.width % min(_VECTOR_FLOATS, 1 << (self.width - 1).bit_length())
-            listed = np.pad(self.weights[firsts], [(0, 0), (0, spare)])
+            listed = np.pad(self.weights[to_round_length(firsts)], [(0, 0), (0, spare)])
         shape, weights = [*slots.shape, listed.shape[1]], _table(b, listed, self.element)
         given = slots, AffineMap.select(len(shape), range(slots.rank))
         (votes,) = structured(b, [given], shape, lambda n: weights.at(n, loop_index(b, slots.rank)))
@@ -238,10 +242,12 @@ def tree_ensemble(
     ensemble = _Ensemble(x, roots, branches, votes, targets, how)
     row_bytes = 4 * ensemble.trees.size + x.element.bytes * len(ensemble.columns.features)
     size = max(_BATCH_BYTES // row_bytes, _FEWEST_BATCH_ROWS) // _BLOCK_ROWS * _BLOCK_ROWS
-    one_by_one = partial(_in_batches, x, 1, targets, ensemble.one_row)
+    one_by_one = partial(_in_batches, x, 1, targets, ensemble.row_by_row)
     together = partial(_in_batches, x, size, targets, ensemble.many_rows)
     few = min(max(1, int(ensemble.sweep_cost)), _BLOCK_ROWS)
-    if isinstance(rows, int):
+    if len(roots) <= _FEW_TREES:
+        totals = ensemble.row_by_row(x)
+    elif isinstance(rows, int):
         totals = one_by_one() if rows <= few else together()
     else:
         (totals,) = either(size_term(b, rows) <= few, lambda: [one_by_one()], lambda: [together()])

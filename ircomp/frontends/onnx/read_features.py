@@ -21,7 +21,7 @@ from ircomp.frontends.onnx.readers import Node, choice, reads, require_rank
 from ircomp.frontends.onnx.strings import Maps, Strings
 from ircomp.ir import F32, F64, I32, I64, Array, index
 from ircomp.lib.formula import Term
-from ircomp.lib.lookup import place_among
+from ircomp.lib.lookup import place_among, to_round_length
 from ircomp.lib.tensor import Tensor
 from ircomp.ops.builder import require
 
@@ -114,7 +114,7 @@ def _mapped(x: Tensor, keys: Tensor, values: Tensor, default: Tensor) -> Tensor:
     is_alike = isinstance(default, Strings) == isinstance(values, Strings)
     require(is_alike and len(data_of(default)) == 1, "expected a default like one of its values")
     listed = np.append(data_of(values), data_of(default).astype(values.element.dtype))
-    results = lib.constant(x.b, listed, values.element)
+    results = lib.constant(x.b, to_round_length(listed), values.element)
     places = place_among(x, data_of(keys))
     return entries(Strings.of(results) if isinstance(values, Strings) else results, places)
 

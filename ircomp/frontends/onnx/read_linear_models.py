@@ -77,19 +77,30 @@ def distances(x: Tensor, points: Tensor, *, metric: str = "sqeuclidean") -> Tens
     return lib.apply(lambda square: square.math("sqrt"), squares) if takes_root else squares
 
 
-def _kernels(node: Node, x: Tensor, vectors: Array, kind: str, parameters: Listed) -> Tensor:
-    """For each row and each support vector."""
+def _decisions(
+    node: Node,
+    x: Tensor,
+    vectors: Array,
+    kind: str,
+    parameters: Listed,
+    weights: Array,
+    rho: Listed,
+) -> Tensor:
+    """``weights`` has a row for each result, and a column for each support vector."""
+    require(weights.shape[1] == len(vectors), "expected a coefficient for each support vector")
+    if kind == "LINEAR":
+        return _affine(node, x, weights @ vectors, rho)
     require(len(parameters) in (0, 3), "expected 3 parameters of the kernel")
     gamma, offset, degree = map(float, parameters) if len(parameters) else (0, 0, 0)
     formulas = {
-        "LINEAR": lambda dot: dot,
         "POLY": lambda dot: _power(dot * gamma + offset, degree),
         "SIGMOID": lambda dot: (dot * gamma + offset).math("tanh"),
         "RBF": lambda square: (square * -gamma).math("exp"),
     }
     measure = _squared_distances if kind == "RBF" else lib.linear
     x = x.reshape(x.resized(1, vectors.shape[1]))
-    return lib.apply(choice(formulas, kind), measure(x, table(node, vectors)))
+    kernels = lib.apply(choice(formulas, kind), measure(x, table(node, vectors)))
+    return _affine(node, kernels, weights, rho)
 
 
 def _power(base: Term, degree: float) -> Term:
@@ -104,11 +115,12 @@ def svm_regressor(
     post_transform: str, coefficients: Listed, rho: Listed, kernel_params: Listed = (),
     support_vectors: Listed = (),
 ) -> Tensor:  # fmt: skip
-    x = rows_of_features(x)
+    x, weights = rows_of_features(x), matrix(coefficients, 1, "coefficients")
     if n_supports:
         vectors = matrix(support_vectors, n_supports, "support_vectors")
-        x = _kernels(node, x, vectors, kernel_type, kernel_params)
-    y = _affine(node, x, matrix(coefficients, 1, "coefficients"), rho[:1])
+        y = _decisions(node, x, vectors, kernel_type, kernel_params, weights, rho[:1])
+    else:
+        y = _affine(node, x, weights, rho[:1])
     if one_class:
         return lib.apply(lambda score: (score > 0).select(score.like(1), -1), y)
     return transformed(y, post_transform)
@@ -195,7 +207,7 @@ def svm_classifier(
     owners, duals = np.repeat(range(classes), vectors_per_class), duals.reshape(-1, count)
     pairs = list(itertools.combinations(range(classes), 2))
     weights = np.array([duals[j - 1] * (owners == i) + duals[i] * (owners == j) for i, j in pairs])
-    scores = _affine(node, _kernels(node, x, vectors, kernel_type, kernel_params), weights, rho)
+    scores = _decisions(node, x, vectors, kernel_type, kernel_params, weights, rho)
 
     # Each pair votes for its second class, unless a positive score moves the vote to its first.
     first, second = np.eye(classes)[np.transpose(pairs)]
