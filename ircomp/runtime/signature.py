@@ -99,7 +99,10 @@ def _from_list(port: Port, given: Sequence[Any]) -> NDArray[Any]:
     if dtype.kind in "iub":
         for number in (array.min().item(), array.max().item()):
             _from_python_number(port, number)  # It refuses fractions, and what is out of range.
-        return _in_memory(port, array.astype(dtype))
+        converted = array.astype(dtype)
+        if port.has_sign and (converted != array).any():
+            raise ValueError("a number outside its range")
+        return _in_memory(port, converted)
     if array.dtype.kind == "c" and dtype.kind != "c":
         raise ValueError("complex")
     return rounded(array, dtype)

@@ -75,6 +75,7 @@ def test_inputs_of_every_form_and_outputs_by_name(pair):
         (None, {"x": X, "z": np.int64(X)}, InvalidArgument, r"'z' must be tensor\(int32\)"),
         (None, {"x": X, "z": X[None]}, InvalidArgument, "'z' must have the shape"),
         (None, {"x": X, "z": [[1], []]}, InvalidArgument, "'z' is no tensor"),
+        (None, {"x": X, "z": [1, 2**31]}, InvalidArgument, "'z' is no tensor"),
         (None, {"x": X, "z": [1, 2, 3]}, Fail, "Add 'sum'"),
         (["q"], {"x": X, "z": X}, InvalidArgument, "no output 'q'"),
     ],
