@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -88,7 +89,7 @@ class _GivenBlocks:
         def formula(*at: Term) -> Term:
             bytes = range(factor.element.bytes)
             parts = [self.blocks.at(*at, factor.start + n).to(word, True) * 256**n for n in bytes]
-            found = sum(parts[1:], parts[0]).bitcast(factor.element)
+            found = reduce(Term.__add__, parts).bitcast(factor.element)
             return -found if factor.negated else found
 
         word = SCALAR_TYPES[f"i{factor.element.bits}"]
