@@ -192,7 +192,7 @@ class KeyBlocks:
         kernel = generic_of(product.op).kernel or Kernel()
         place = Load(self.products.element, self.products, self.origin + key.expr)
         work = self._work(product, [self.block_keys], place, kernel)
-        if not kernel.blocks and plan_kernel(work).kernel.blocks:  # No more need to cut columns.
+        if not kernel.blocks and plan_kernel(work).kernel.blocks:  # Its columns are cut already.
             work = replace(work, kernel=replace(kernel, blocks=(0, self.keys.per_block, 0)))
         yield work
         self.elements.provide(root.op.operands[self.softmax.weights], self._weight_at)
@@ -204,10 +204,10 @@ class KeyBlocks:
 
     # The softmax of a block
 
-    def _along(self, low: Size, high: Size, vectors: int, body: Callable[[Size], Body]) -> Loop:
+    def _along(self, low: Size, high: Size, body: Callable[[Size], Body]) -> Loop:
         """A loop over whole vectors, which may reach past the last key."""
         key = Leaf("key", self.units * self.keys.unit)
-        axis = Axis(key, low, high, lanes=vectors * self.lanes, tail_lanes=self.lanes)
+        axis = Axis(key, low, high, lanes=self.lanes)
         return Loop(axis, body(key.expr))
 
     def _find_peak(self, seen: Seen | None) -> Body:
@@ -239,7 +239,7 @@ class KeyBlocks:
                 Loop(replace(whole, low=low, high=high), clear),
                 Loop(Axis.over(side), [masked]),
             ]
-        loops.append(self._along(end, round_up(keys.high, self.lanes), 1, last_step))
+        loops.append(self._along(end, round_up(keys.high, self.lanes), last_step))
         lowest = self._number(float(np.finfo(self.element.dtype).min))
         earlier = nodes.guarded([self.is_later - 1], self._running(0).peak, lowest)
         found = Reduce([peak], [earlier], loops, wide, ["arith.maxnumf"])
@@ -259,12 +259,12 @@ class KeyBlocks:
         def pad(key: Size) -> Body:
             return [Store(self.scores, self.origin + key, zero)]
 
-        end, chains = round_up(keys.high, self.lanes), self.target.costs.loops.chains
-        loop = self._along(keys.low, end, chains, step)
-        body: Body = [Reduce([total], [zero], [loop], loop.axis.lanes, ["arith.addf"])]
+        end = round_up(keys.high, self.lanes)
+        loop = self._along(keys.low, end, step)  # Several vectors at once would spill.
+        body: Body = [Reduce([total], [zero], [loop], self.lanes, ["arith.addf"])]
         tile = math.lcm(as_int(keys_per_step(self.root)), self.lanes)
         if tile != self.lanes:
-            body.append(self._along(end, round_up(keys.high, tile), 1, pad))
+            body.append(self._along(end, round_up(keys.high, tile), pad))
         return [*body, _stored(running.total, total)]
 
     def _merge(self, into: _Running, other: _Running) -> Loop:
