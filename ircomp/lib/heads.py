@@ -104,6 +104,17 @@ def attention(
     )
 
 
+def from_key(
+    first: Size, key: Tensor, value: Tensor, masks: Sequence[Tensor]
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """Without the keys well before ``first``, which no query sees. A growing cache is stored in
+    tiles, and can be read in place from the start of one."""
+    start = index.maximum(first, 0) // GROWTH_TILE * GROWTH_TILE
+    count = key.shape[-2] - start
+    cut = [mask.slice(-1, start, count) for mask in masks]
+    return key.slice(-2, start, count), value.slice(-2, start, count), cut
+
+
 def causal_attention(
     query: Tensor,
     key: Tensor,
@@ -115,15 +126,12 @@ def causal_attention(
     """The queries stand at the last positions of the keys. Each sees its own key and those before
     it, or the last ``window`` of them. Keys well before the first query's window are not read."""
     require(window is None or window > 0, "a window must hold at least one key")
-    queries, keys, left = query.shape[-2], key.shape[-2], None
-    if window is not None:
-        left = window - 1
-        # A growing cache is stored in tiles, and can be read in place from the start of one.
-        start = index.maximum(keys - queries - left, 0) // GROWTH_TILE * GROWTH_TILE
-        keys -= start
-        key, value = key.slice(-2, start, keys), value.slice(-2, start, keys)
-    mask = window_mask(query.b, queries, keys, keys - queries, left, 0)
-    return attention(query, key, value, [mask], scale, softcap)
+    queries, keys = query.shape[-2], key.shape[-2]
+    left = None if window is None else window - 1
+    masks = [window_mask(query.b, queries, keys, keys - queries, left, 0)]
+    if left is not None:
+        key, value, masks = from_key(keys - queries - left, key, value, masks)
+    return attention(query, key, value, masks, scale, softcap)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

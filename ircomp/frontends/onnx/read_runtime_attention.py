@@ -8,8 +8,9 @@ from ircomp import lib
 from ircomp.frontends.onnx.read_attention import appended, rotary_embedding, rotated
 from ircomp.frontends.onnx.readers import known, microsoft, reads, require_rank, size
 from ircomp.ir import F32, I64, INDEX, Size, index
+from ircomp.lib.folding import size_of
 from ircomp.lib.formula import Term
-from ircomp.lib.heads import length_mask, window_mask
+from ircomp.lib.heads import from_key, length_mask, window_mask
 from ircomp.lib.indexing import append_runs, put_runs
 from ircomp.lib.tensor import Tensor
 from ircomp.ops import build
@@ -228,5 +229,8 @@ def group_query_attention(
     if isinstance(earlier, int):  # Spare room may hold anything, and a weight of 0 keeps a NaN.
         filled = window_mask(b, 1, read, last_places, None, 0).moveaxis(-1, -2)
         values = lib.apply(lambda x, is_filled: is_filled.select(x, 0), values, filled)
+    if left is not None:
+        earliest = size_of(lib.minimum_of(starts, [0], keep=False).at())
+        keys, values, masks = from_key(index.minimum(earliest - left, read), keys, values, masks)
     y = lib.attention(query, keys, values, masks, scale or None, max(softcap, 0))
     return lib.join_heads(y).to(element), key, value

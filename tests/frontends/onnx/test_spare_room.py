@@ -1,4 +1,4 @@
-"""What lies in a cache beyond a sequence's length does not reach GroupQueryAttention's result."""
+"""GroupQueryAttention does not read its cache beyond a sequence's length, or before its window."""
 
 import numpy as np
 import pytest
@@ -22,3 +22,21 @@ def test_nan_beyond_the_length(room):
     dims = dict.fromkeys(["keys", "values"], (2, 2, room, 16))
     model = model_of([step], inputs, ["y"], dims=dims)
     assert_same([ircomp.compile(model)["main"](**inputs)], by_runtime(model, inputs))
+
+
+@pytest.mark.skipif(not HAS_RUNTIME, reason="needs ONNX Runtime")
+@pytest.mark.parametrize("room", [300, "room"])
+def test_nan_well_before_the_window(room):
+    rng = np.random.default_rng(0)
+    shapes = {"q": (2, 1, 64), "k": (2, 1, 32), "v": (2, 1, 32)}
+    shapes |= dict.fromkeys(["keys", "values"], (2, 2, 300, 16))
+    inputs = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    inputs |= {"lengths": np.int32([290, 170]), "total": np.array(291, np.int32)}
+    attributes = {"num_heads": 4, "kv_num_heads": 2, "local_window_size": 43}
+    op = "com.microsoft.GroupQueryAttention"
+    step = node(op, " ".join(inputs), "y new_keys new_values", **attributes)
+    dims = dict.fromkeys(["keys", "values"], (2, 2, room, 16))
+    model = model_of([step], inputs, ["y"], dims=dims)
+    expected = by_runtime(model, inputs)
+    inputs["keys"][:, :, :128] = inputs["values"][:, :, :128] = np.nan
+    assert_same([ircomp.compile(model)["main"](**inputs)], expected)
