@@ -1,0 +1,80 @@
+"""A copy of a model with all its methods and settings, but with no weights of its own."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import math
+import threading
+from collections.abc import Callable
+from contextlib import ContextDecorator
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from transformers import PreTrainedModel
+
+from ircomp.errors import Error
+from ircomp.transformers.runner import Runner
+
+Model = TypeVar("Model", bound=PreTrainedModel)
+
+
+def _placeholder(weight: torch.Tensor) -> torch.nn.Parameter:
+    """It has the type, the shape and the device, and takes no memory."""
+    element = weight.new_full((), math.nan if weight.is_floating_point() else 0)
+    return torch.nn.Parameter(element.expand(weight.shape), requires_grad=False)
+
+
+def _refuse(message: str, /, *_args: Any, **_kwargs: Any) -> NoReturn:
+    raise Error(message)
+
+
+def _replace_forward(module: torch.nn.Module, run: Callable[..., Any]) -> None:
+    """``generate`` reads the signature to learn what a model takes."""
+    signature = inspect.signature(module.forward)
+    names = list(signature.parameters)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return run(**dict(zip(names, args)), **kwargs)
+
+    forward.__signature__ = signature  # type: ignore[attr-defined]
+    module.forward = forward
+
+
+class _OneTorchThread(ContextDecorator):
+    """PyTorch only picks the next tokens, but its threads would then spin on the cores that the
+    next step needs."""
+
+    def __init__(self) -> None:
+        self._lock, self._callers, self._usual = threading.Lock(), 0, 1
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._callers:
+                self._usual = torch.get_num_threads()
+            self._callers += 1
+            torch.set_num_threads(1)
+
+    def __exit__(self, *_error: object) -> None:
+        with self._lock:
+            self._callers -= 1
+            torch.set_num_threads(self._usual)
+
+
+_one_torch_thread = _OneTorchThread()
+
+
+def shell_of(model: Model, runner: Runner) -> Model:
+    """Whatever would compute in PyTorch is refused."""
+    shell = copy.deepcopy(model, {id(x): _placeholder(x) for x in model.parameters()})
+    compiled = {id(shell): runner.forward}
+    if model.config.is_encoder_decoder:
+        compiled[id(shell.get_encoder())] = runner.encode
+    for name, module in shell.named_modules():
+        refusal = partial(_refuse, f"{name} cannot run on its own in a compiled model")
+        _replace_forward(module, compiled.get(id(module), refusal))
+    shell.generate = _one_torch_thread(shell.generate)
+    shell.state_dict = partial(_refuse, "a compiled model has no weights to save: use the original")
+    shell.generation_config.cache_implementation = None
+    return shell
