@@ -36,6 +36,8 @@ from ircomp.passes.select_kernels import select_kernels
 from ircomp.passes.state_encodings import encode_state
 from ircomp.passes.tables import tabulate_loops
 from ircomp.passes.tile_and_fuse import apply_plans
+from ircomp.passes.trim import trim_unread
+from ircomp.passes.upsampling import contract_before_upsampling
 from ircomp.passes.views import fold_views
 from ircomp.plan.branching import plan_branching
 from ircomp.plan.search import choose_plans
@@ -62,6 +64,8 @@ def _for_target(name: str, summary: str, run: Callable[[Module, Target], Module]
 #: These run once for all targets. Only a lower precision makes the IR after them depend on one.
 PORTABLE_PASSES = [
     _plain("normalize", "inline calls, fold scalars and sizes, merge equal ops", normalize),
+    _plain("trim-unread", "move slices and gathers up through their producers", trim_unread),
+    _plain("shrink-products", "mix channels before they are upsampled", contract_before_upsampling),
     _plain("factor-scales", "multiply dequantized factors as integers", factor_scales),
     _plain("fuse-elementwise", "merge elementwise ops into their consumers", fuse_elementwise),
     _plain("fold-views", "read tensors through maps, not reshapes and broadcasts", fold_views),

@@ -168,7 +168,9 @@ def parser() -> argparse.ArgumentParser:
     sub = command(
         "import", "turn an exported model into linalg text", "--dim", module="import_model"
     )
-    sub.add_argument("file", metavar="FILE", help="ONNX, a checkpoint, or .mlir of torch or StableHLO")
+    sub.add_argument(
+        "file", metavar="FILE", help="ONNX, a checkpoint, or .mlir of torch or StableHLO"
+    )
     output(sub, "OUT.ir", "where to write the text")
 
     sub = command(

@@ -189,7 +189,7 @@ class _Renaming:
                     self._symbols[symbol] = now
                     self._sizes.clear()
 
-    def _size(self, size: Size) -> Size:
+    def size(self, size: Size) -> Size:
         if size not in self._sizes:
             self._sizes[size] = index.substitute(size, self._symbols)
         return self._sizes[size]
@@ -197,7 +197,7 @@ class _Renaming:
     def _type(self, type: Type) -> Type:
         if not isinstance(type, TensorType):
             return type
-        shape = tuple(map(self._size, type.shape))
+        shape = tuple(map(self.size, type.shape))
         return type if shape == type.shape else type.resized(shape)
 
     def result_types(self, op: Op, operands: Sequence[Value]) -> list[Type] | None:
@@ -207,7 +207,7 @@ class _Renaming:
         for old, new in zip(op.operands, operands):
             if self._type(old.type) != new.type:
                 return None
-            if is_wide_integer(old.type) and self._size(old.size) != new.size:
+            if is_wide_integer(old.type) and self.size(old.size) != new.size:
                 return None
         return [self._type(result.type) for result in op.results]
 

@@ -17,7 +17,7 @@ from ircomp.analysis.bodies import body_cost, has_windows, is_matrix_product, is
 from ircomp.analysis.overwrites import next_overwrites, reads_only_what_it_writes
 from ircomp.analysis.reuse import is_repeatable, largest_input, widens
 from ircomp.analysis.uses import typed_form
-from ircomp.ir import Block, Op, Value
+from ircomp.ir import Block, Op, Value, affine
 from ircomp.ops.encoding import SetEncoding
 from ircomp.ops.movement import AnyReshape, Concat, InsertSlice, Movement, Pad, Piece
 from ircomp.ops.scan import Scan
@@ -33,6 +33,8 @@ T = TypeVar("T")
 _MOST_INSTRUCTIONS, _MOST_OPS, _MOST_PATHS = 400, 32, 16
 #: How many ops may be cloned along with one, and how many groups may lie within an attention.
 _MOST_CLONED, _MOST_BETWEEN = 16, 8
+#: From so many taps along an axis on, a copy with padding costs little beside the windows.
+_LONG_WINDOW = 64
 
 
 def is_tensor_work(op: Op) -> bool:
@@ -45,6 +47,16 @@ def _must_be_stored(op: Op) -> bool:
 
 def _is_convolution(op: Op | None) -> bool:
     return bool(op and is_matrix_product(op) and generic_of(op).maps[0].has_windows)
+
+
+def _has_long_windows(op: Op) -> bool:
+    """As a filter of a signal has. Its vectors run along the taps, and each would need a mask."""
+    if not is_reduction(op):
+        return False
+    kind, extents = generic_of(op), tiling.extents_of(op)
+    sliding = (affine.dims_in(at) for at in kind.maps[0].results)
+    taps = (n for loops in sliding if len(loops) > 1 for n in loops if kind.reductions[n])
+    return any(access.estimate(extents[loop]) >= _LONG_WINDOW for loop in taps)
 
 
 class _Fusion(Grouping):
@@ -76,8 +88,11 @@ class _Fusion(Grouping):
         copied into its layout anyway, and may as well be padded then."""
         if isinstance(op.kind, Concat):
             return self._reaches(op, _is_convolution)
-        pads = isinstance(op.kind, Pad) and op.operands[0].owner is None
-        return pads and all(map(_is_convolution, self.users_of(op)))
+        if not isinstance(op.kind, Pad):
+            return False
+        if op.operands[0].owner is None and all(map(_is_convolution, self.users_of(op))):
+            return True
+        return self._reaches(op, _has_long_windows)
 
     def _reaches(self, op: Op, is_wanted: Callable[[Op], bool], depth: int = _MOST_CLONED) -> bool:
         """Whether such an op reads this one, directly or through ops that would be cloned."""
