@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from ircomp.runtime.text_steps import STEPS, Array
 
 #: The kinds of input besides tensors of numbers.
 STRINGS, MAP = "strings", "map"
+_ONLY_TEXT = frozenset([str])
 
 
 class Step(NamedTuple):
@@ -60,12 +62,13 @@ class Edge:
             pass
         raise Error("the description of a function's strings and maps is damaged")
 
+    @cached_property
+    def _constant_arrays(self) -> dict[str, Any]:
+        return {name: _as_array(constant) for name, constant in self.constants.items()}
+
     def values(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs, and what the steps make of them."""
-        values: dict[str, Any] = {
-            name: _as_array(constant) for name, constant in self.constants.items()
-        }
-        values |= given
+        values = {**self._constant_arrays, **given}
         for name, kind in self.inputs.items():
             if kind:
                 x = given[name]
@@ -74,7 +77,7 @@ class Edge:
                 )
         for op, inputs, outputs, attributes in self.steps:
             try:
-                found = STEPS[op](*(values[x] if x else None for x in inputs), **attributes)
+                found = STEPS[op](*map(values.get, inputs), **attributes)
             except (ValueError, TypeError, LookupError, AttributeError) as error:
                 raise Error(f"{op} {outputs[0]!r} fails: {error}") from None
             values.update(zip(outputs, found if isinstance(found, tuple) else [found]))
@@ -95,13 +98,13 @@ def _map(name: str, given: Any) -> Mapping[Any, Any]:
 
 
 def _strings(name: str, given: Any, shape: Sequence[int | None]) -> Array:
-    array = np.array(given, object)
-    if set(map(type, array.flat)) - {str}:
+    array = np.asarray(given, object)
+    if not _ONLY_TEXT.issuperset(map(type, array.ravel().tolist())):
         if isinstance(given, np.ndarray) and given.dtype.kind not in "OS":
             raise Error(f"{name!r} must hold strings, not {given.dtype}")
         # As in ONNX Runtime, other objects count as their text, such as the NaN of a missing cell.
         texts = (x.decode(errors="replace") if isinstance(x, bytes) else x for x in array.flat)
-        array.flat[:] = list(map(str, texts))
+        array = np.array(list(map(str, texts)), object).reshape(array.shape)
     if array.ndim != len(shape) or any(n not in (None, m) for n, m in zip(shape, array.shape)):
         wanted = ", ".join("?" if n is None else str(n) for n in shape)
         raise Error(f"{name!r} must be strings of shape ({wanted}), not of shape {array.shape}")
@@ -122,8 +125,8 @@ class Numbering(dict[str, int]):
         return number
 
     def encoded(self, strings: Array) -> Array:
-        numbers = map(self.__getitem__, strings.ravel().tolist())
-        return np.fromiter(numbers, np.int64, strings.size).reshape(strings.shape)
+        numbers = list(map(self.__getitem__, strings.ravel().tolist()))
+        return np.array(numbers, np.int64).reshape(strings.shape)
 
 
 class Translator:

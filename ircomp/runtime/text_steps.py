@@ -100,10 +100,12 @@ def _normalize(
     if x.shape[:-1] not in ((), (1,)):
         raise ValueError(f"expected a list or one row, found shape {x.shape}")
     changes: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": _lower, "UPPER": _upper}
-    compared = changes["NONE" if is_case_sensitive or not stopwords else "LOWER"]
-    dropped = set(map(compared, stopwords))
-    kept = [changes[case_change_action](text) for text in x.flat if compared(text) not in dropped]
-    return _objects(kept or [""], [*x.shape[:-1], -1])
+    kept = x.ravel().tolist()
+    if stopwords:
+        compared = changes["NONE" if is_case_sensitive else "LOWER"]
+        dropped = set(map(compared, stopwords))
+        kept = [text for text in kept if compared(text) not in dropped]
+    return _objects(list(map(changes[case_change_action], kept)) or [""], [*x.shape[:-1], -1])
 
 
 def _split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
@@ -136,7 +138,9 @@ def _cast_map(
 
 
 def _reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
-    return x.reshape([n if n or allowzero else x.shape[axis] for axis, n in enumerate(shape)])
+    return x.reshape(
+        [n if n or allowzero else x.shape[axis] for axis, n in enumerate(shape.tolist())]
+    )
 
 
 def _slice(x: Array, starts: Array, ends: Array, axes: Any = None, steps: Any = None) -> Array:

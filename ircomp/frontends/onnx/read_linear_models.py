@@ -34,7 +34,10 @@ _LEAST_PROBABILITY, _TOLERANCE, _MOST_ROUNDS = 1e-7, 0.005, 100
 def _affine(node: Node, x: Tensor, weights: Array, offsets: Listed) -> Tensor:
     require(len(offsets) in (0, 1, len(weights)), f"expected {len(weights)} intercepts")
     bias = table(node, offsets, x.element) if len(offsets) else None
-    return lib.linear(x, table(node, weights, x.element), bias)
+    if len(weights) > 1:
+        return lib.linear(x, table(node, weights, x.element), bias)
+    y = lib.matmul(x, table(node, weights[0], x.element)).unsqueeze(1)  # So x needs no packing.
+    return y + bias if bias else y
 
 
 @reads(ml("LinearRegressor"))
@@ -62,9 +65,8 @@ def linear_classifier(
 
 
 def _squared_distances(x: Tensor, points: Tensor) -> Tensor:
-    """Not by a matmul, which loses the distances of near points to cancellation."""
-    by_feature = points.transpose([1, 0])
-    squares = lib.apply(lambda a, z: (a - z) * (a - z), x.unsqueeze(2), by_feature)
+    """To each column. Not by a matmul, which loses those of near points to cancellation."""
+    squares = lib.apply(lambda a, z: (a - z) * (a - z), x.unsqueeze(2), points)
     return lib.sum_of(squares, [1], keep=False)
 
 
@@ -72,7 +74,7 @@ def _squared_distances(x: Tensor, points: Tensor) -> Tensor:
 def distances(x: Tensor, points: Tensor, *, metric: str = "sqeuclidean") -> Tensor:
     require_rank(x, "A", 2)
     require_rank(points, "B", 2)
-    squares = _squared_distances(x.reshape(x.resized(1, points.shape[1])), points)
+    squares = _squared_distances(x.reshape(x.resized(1, points.shape[1])), points.transpose([1, 0]))
     takes_root = choice({"sqeuclidean": False, "euclidean": True}, metric)
     return lib.apply(lambda square: square.math("sqrt"), squares) if takes_root else squares
 
@@ -97,9 +99,9 @@ def _decisions(
         "SIGMOID": lambda dot: (dot * gamma + offset).math("tanh"),
         "RBF": lambda square: (square * -gamma).math("exp"),
     }
-    measure = _squared_distances if kind == "RBF" else lib.linear
+    measure = _squared_distances if kind == "RBF" else lib.matmul
     x = x.reshape(x.resized(1, vectors.shape[1]))
-    kernels = lib.apply(choice(formulas, kind), measure(x, table(node, vectors)))
+    kernels = lib.apply(choice(formulas, kind), measure(x, table(node, vectors.T)))
     return _affine(node, kernels, weights, rho)
 
 
