@@ -271,6 +271,7 @@ def dense_inputs(case):
 @pytest.mark.parametrize("target", RUNNABLE)
 def test_vector_transcendentals_are_within_4_ulp(target):
     names = ["exp", "exp2", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"]
+    names += ["atan", "asin", "acos"]
     cases = [Case(Scalar(f"math.{name}"), (F32,), 32) for name in names]
     for name, (_, (x,), actual) in zip(names, run(cases, target, dense_inputs)):
         function = np.vectorize(math.erf) if name == "erf" else getattr(np, name)

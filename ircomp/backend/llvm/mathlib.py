@@ -177,6 +177,51 @@ def _sine(x: Lanes, name: str) -> Lanes:
     return _patched(result, abs(x).op("fcmp ogt", 2**22), f"{name}f", x)
 
 
+def _arctangent(x: Lanes) -> Lanes:
+    """``atan x = π/2 - atan(1/x)``, so the polynomial needs only to reach 1."""
+    size = abs(x)
+    is_large = size.op("fcmp ogt", 1)
+    r = size.where(is_large, x.like(1) / size)
+    square = r * r
+    angle = (r * square).fma(
+        _polynomial(
+            square,
+            -0.33333153,
+            0.19993769,
+            -0.14211024,
+            0.10665893,
+            -0.075519934,
+            0.043209426,
+            -0.01636652,
+            0.0029203598,
+        ),
+        r,
+    )
+    return angle.where(is_large, x.like(math.pi / 2) - angle).intrinsic("copysign", x)
+
+
+def _small_arcsine(x: Lanes) -> tuple[Lanes, Lanes]:
+    """Whether ``|x|`` is above a half, and its arcsine, or then that of ``sqrt((1 - |x|) / 2)``,
+    which is half of its arccosine."""
+    size = abs(x)
+    is_large, gap = size.op("fcmp ogt", 0.5), size.fma(-0.5, 0.5)
+    r, square = size.where(is_large, gap.intrinsic("sqrt")), (x * x).where(is_large, gap)
+    return is_large, (r * square).fma(
+        _polynomial(square, 0.16666752, 0.074953094, 0.045469154, 0.024184743, 0.042158388), r
+    )
+
+
+def _arcsine(x: Lanes) -> Lanes:
+    is_large, angle = _small_arcsine(x)
+    return angle.where(is_large, angle.fma(-2, math.pi / 2)).intrinsic("copysign", x)
+
+
+def _arccosine(x: Lanes) -> Lanes:
+    is_large, angle = _small_arcsine(x)
+    near_an_end = (angle + angle).where(x.op("fcmp olt", 0), angle.fma(-2, math.pi))
+    return (x.like(math.pi / 2) - angle.intrinsic("copysign", x)).where(is_large, near_an_end)
+
+
 def _patched(result: Lanes, wrong: Lanes, name: str, x: Lanes) -> Lanes:
     """Recompute the wrong lanes with libm. The loop over them is a function of its own, which
     takes its vector in memory so that every target can call it."""
@@ -213,7 +258,7 @@ def _libm(name: str, xs: Sequence[Lanes]) -> Lanes:
 
 _VECTORIZED: dict[str, Callable[[Lanes], Lanes]] = {
     "exp": _exp, "exp2": _exp2, "expm1": _expm1, "tanh": _tanh, "erf": _erf,
-    "log": _log, "log1p": _log1p,
+    "log": _log, "log1p": _log1p, "atan": _arctangent, "asin": _arcsine, "acos": _arccosine,
     "sin": lambda x: _sine(x, "sin"), "cos": lambda x: _sine(x, "cos"),
 }  # fmt: skip
 
