@@ -19,6 +19,8 @@ from ircomp.ops.tensor import Barrier
 
 #: An end of a slice that is this far out stands for the end of the axis.
 _ENDLESS = 2**31 - 1
+#: The middle of a longer row is copied apart from its borders, so that it needs no gathers.
+_SHORT_ROW = 64
 
 
 def around(x: Tensor, axis: int) -> Tensor:
@@ -155,7 +157,11 @@ def pad_from_inside(x: Tensor, low: Sequence[Size], high: Sequence[Size], mode: 
     padded = [axis for axis in range(x.rank) if low[axis] != 0 or high[axis] != 0]
     if mode == "edge" or all(isinstance(x.shape[axis], int) for axis in padded):
         shape = [as_extent(x.b, a + n + z) for a, n, z in zip(low, x.shape, high)]
-        return window(x, [-amount for amount in low], shape)
+        firsts, width = [-amount for amount in low], x.shape[-1] if x.rank else 0
+        if x.rank - 1 not in padded or index.at_most(width, _SHORT_ROW):
+            return window(x, firsts, shape)
+        parts = (firsts[-1], low[-1]), (0, width), (width, high[-1])
+        return concatenate([window(x, [*firsts[:-1], i], [*shape[:-1], n]) for i, n in parts], -1)
     for axis in padded:  # A remainder by a dynamic size is slow, so only the borders take one.
         head, tail = (
             window(x, [first if n == axis else 0 for n in range(x.rank)], x.resized(axis, count))

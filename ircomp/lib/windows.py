@@ -168,24 +168,24 @@ def _blocks(w: Window, extent: Size) -> tuple[float, int]:
 
 
 def _pooled_along(x: Tensor, axis: int, w: Window, start: float, combine: Formula) -> Tensor:
-    """``axis`` counts among the spatial ones."""
+    """``axis`` counts among the spatial ones, and the window has no padding."""
 
     def only(window: Window) -> list[Window]:
         return [window if n == axis else Window(1) for n in range(x.rank - 2)]
 
     if (block := _blocks(w, x.shape[2 + axis])[1]) == 1:
         return x if w == Window(1) else _pooled(x, only(w), [(x.element, start)], combine)[0]
-    padded, counts = _slid(x, only(w), start)
+    count = w.count(x.shape[2 + axis])
     whole, rest, apart = w.size // block, w.size % block, block * w.dilation
     step = math.gcd(w.stride, apart)
-    (y,) = _pooled(padded, only(Window(block, step, w.dilation)), [(x.element, start)], combine)
+    (y,) = _pooled(x, only(Window(block, step, w.dilation)), [(x.element, start)], combine)
     y = _pooled_along(y, axis, Window(whole, w.stride // step, apart // step), start, combine)
-    y = y.slice(2 + axis, 0, counts[axis])
+    y = y.slice(2 + axis, 0, count)
     if rest == 0:
         return y
-    tail = padded.slice(2 + axis, whole * apart, padded.shape[2 + axis] - whole * apart)
+    tail = x.slice(2 + axis, whole * apart, x.shape[2 + axis] - whole * apart)
     tail = _pooled_along(tail, axis, Window(rest, w.stride, w.dilation), start, combine)
-    return apply(combine, y, tail.slice(2 + axis, 0, counts[axis]))
+    return apply(combine, y, tail.slice(2 + axis, 0, count))
 
 
 def _pooled_in_any_order(
@@ -201,8 +201,10 @@ def _pooled_in_any_order(
         shape[axis] = w.count(shape[axis])
     if volume(shape) * (volume([w.size for w in windows]) + _PASS) <= apart:
         return _pooled(x, windows, [(x.element, start)], combine)[0]
+    x, counts = _slid(x, windows, start)  # Now, so that only the first pass has borders.
     for axis, w in enumerate(windows):
-        x = _pooled_along(x, axis, w, start, combine)
+        x = _pooled_along(x, axis, Window(w.size, w.stride, w.dilation), start, combine)
+        x = x.slice(2 + axis, 0, counts[axis])
     return x
 
 

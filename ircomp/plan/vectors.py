@@ -23,6 +23,9 @@ from ircomp.targets.costs import Costs
 LONGEST_SUM = 4096
 #: The loop over a row of a window is written out, up to so many taps.
 _MOST_TAPS = 32
+#: Up to so many vectors are shuffled into one run and stored together.
+_MOST_INTERLEAVED = 4
+_LINE_BYTES = 64
 
 
 @record()
@@ -101,6 +104,16 @@ class Access(NamedTuple):
     def is_transposable(self, inner: Axis) -> bool:
         is_plain = not (self.is_store or self.guard or self.through_data)
         return is_plain and self.stride_along(inner) == 1
+
+    def interleaves(self, vector: Axis, inner: Axis) -> bool:
+        """Whether a vector and the few steps of ``inner`` store one run between them."""
+        if not self.is_store or self.guard or not _is_short(inner):
+            return False
+        return self.stride_along(inner) == 1 and self.stride_along(vector) == inner.high
+
+
+def _is_short(axis: Axis) -> bool:
+    return axis.is_whole and isinstance(axis.high, int) and 1 < axis.high <= _MOST_INTERLEAVED
 
 
 class _VectorAccess(NamedTuple):
@@ -182,6 +195,16 @@ class Workload:
         in_one_set = self.lanes * math.gcd(distance, way_bytes) / way_bytes
         return max(paging, min(in_one_set / 2, self.costs.access.most_crowded))
 
+    def _misses(self, access: Access, axis: Axis) -> bool:
+        """Whether each lane has a cache line of its own, and L1 loses those before the loop comes
+        back for their other elements."""
+        stride = access.stride_along(axis)
+        distance = abs(stride) * access.element.bytes if isinstance(stride, int) else 0
+        if distance < _LINE_BYTES:
+            return False
+        footprint = max(math.gcd(distance, self.costs.memory.way_bytes), _LINE_BYTES)
+        return axis.typical_span * footprint > self.target.l1_bytes
+
     def _in_vectors(self, axis: Axis, lanes: int) -> list[_VectorAccess]:
         key = (axis.leaf, axis.low, *axis.aliases.values(), lanes)
         if key not in self._vectors:
@@ -208,6 +231,8 @@ class Workload:
             cost = prices.from_words
         elif is_shuffled and not access.through_data and (runs := runs_of(offset, lane)):
             cost = prices.run * len(runs.starts)
+        elif is_shuffled and not access.through_data.isdisjoint(ramp):
+            cost = self.lanes
         else:
             cost = self.lanes * (prices.lane_store if access.is_store else 1)
             cost *= prices.irregular if stride is None else self._crowding(stride, access.element)
@@ -231,13 +256,21 @@ class Workload:
             cost = vector.cost
             if inner:
                 if vector.is_shuffled and access.is_transposable(inner):
-                    cost = prices.transposed
+                    cost = min(cost, prices.transposed) if _is_short(inner) else prices.transposed
+                if access.interleaves(axis, inner):
+                    cost = prices.run * inner.typical_span
                 if not access.is_store and access.stride_along(inner) == 0:
                     cost /= min(inner.typical_span, self.costs.loops.inner_steps)
                 moved = index.substitute(access.offset, inner.aliases)
                 inner_divisors |= _divisions_by_symbols(inner.leaf, moved)
+            elif self._misses(access, axis):
+                cost *= prices.irregular
             if vector.is_masked:
-                cost = cost * prices.masked + vector.irregular_bounds * prices.lane_comparison
+                is_run = vector.is_shuffled and not vector.irregular_bounds
+                # Only the vectors at the two borders take the mask.
+                share = min(1, 2 * lanes / axis.typical_span) if is_run else 1
+                cost += cost * (prices.masked - 1) * share
+                cost += vector.irregular_bounds * prices.lane_comparison
             total += access.times * cost
         if any(vector.divides for vector in vectors):
             total += prices.delinearizing
@@ -308,13 +341,15 @@ class Workload:
         options = [
             (*self.best([axis for axis in axes if axis is not inner], inner), inner)
             for inner in reversed(axes)
-            if inner.typical_span >= TRANSPOSED_STEPS
+            if inner.typical_span >= TRANSPOSED_STEPS or _is_short(inner)
         ]
         if not (found := min(options, key=lambda x: x[0], default=None)) or found[0] >= cost:
             return []
         _, (*outer, vector), inner = found
         across = (access for access in self.accesses if access.stride_along(vector) not in (0, 1))
-        if any(access.is_transposable(inner) for access in across):
+        if _is_short(inner):
+            inner = replace(inner, unroll=inner.typical_span)
+        elif any(access.is_transposable(inner) for access in across):
             inner = replace(inner, unroll=TRANSPOSED_STEPS)
         elif found[0] * self.costs.loops.inner_margin >= cost:
             return []

@@ -6,7 +6,7 @@ shows, for each access, whether it is the same in all lanes, contiguous, or scat
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -30,7 +30,7 @@ from ircomp.loops import nodes
 from ircomp.loops.nodes import Address, Bounds, Buffer, Load, Node, Store
 from ircomp.loops.split_loads import from_planes
 from ircomp.plan.bit_planes import SPLIT_WIDTHS
-from ircomp.plan.shuffles import TRANSPOSED_STEPS, runs_of
+from ircomp.plan.shuffles import TRANSPOSED_STEPS, Runs, runs_of
 from ircomp.plan.vectors import Axis
 
 #: The widest masked load that AVX has. It has none for elements of under 32 bits.
@@ -140,7 +140,26 @@ class Expressions(Indices):
         # A bound that falls between vectors is the same for all lanes.
         coarse = [b // self.lanes if self.lane in index.leaves(b) else b for b in resolved]
         tests = [b if self.lane in index.leaves(c) else c for b, c in zip(resolved, coarse)]
-        return self.all_hold(tests)
+        ramps = {
+            test: step for test in tests if isinstance(step := self.stride(test), int) and step
+        }
+        ramps = {test: step for test, step in ramps.items() if abs(step) * self.lanes < 2**30}
+        masks = (
+            self._ramp_holds(*ramp) for ramp in ramps.items() if not index.nonnegative(ramp[0])
+        )
+        return self.both(self.all_hold([test for test in tests if test not in ramps]), *masks)
+
+    def _ramp_holds(self, bound: Size, step: int) -> Placed:
+        """In 32 bits, which take half the registers, and which every target can compare."""
+        code, reach = self.code, abs(step) * self.lanes
+        first = self.resolved(index.clamp(self.in_lane(bound, 0) + reach, 2 * reach))
+        lows = ", ".join(f"i32 {reach - step * lane}" for lane in range(self.lanes))
+
+        def holds() -> Operand:
+            narrow = code.splat(code.cast("trunc", first.operand, "i32"), self.lanes)
+            return code.binary("icmp sge", narrow, Operand("i32", f"<{lows}>", self.lanes))
+
+        return self.place(("ramp holds", first.operand, lows), first.depth, holds)
 
     def _active(self, bounds: Bounds, mask: Placed | None) -> _Active | None:
         tests = [test for bound in bounds if (test := self.condition((bound,)))]
@@ -254,20 +273,15 @@ class Expressions(Indices):
         code, stride = self.code, self.stride(offset)
         uniform, mask = active or (None, None)
         lanes = 1 if stride == 0 and not mask else self.lanes
-        is_scattered = stride != 1 and lanes > 1 and not mask and not self._is_gather(offset)
-        if is_scattered and self.lane and (runs := runs_of(offset, self.lane)):
-            starts = (self.in_lane(offset, 0) + start for start in runs.starts)
-            parts = [self._run(buffer, scalar, start, runs.width, uniform) for start in starts]
-            key: Hashable = "picked", *runs.places
-            return self.combine(key, lambda *xs: shuffles.picked(code, runs, xs), *parts)
-        if is_scattered and not uniform:
-            parts = [
-                self._read(buffer, scalar, self.in_lane(offset, n), None) for n in range(lanes)
-            ]
-            return self.combine("vector", lambda *xs: code.vector(xs), *parts)
+        is_scattered = stride != 1 and lanes > 1
+        is_gather = is_scattered and self._is_gather(offset)
+        runs = runs_of(offset, self.lane) if is_scattered and self.lane and not is_gather else None
+        if runs and (not mask or bits_of(scalar) >= 32):
+            return self._read_runs(buffer, scalar, self.in_lane(offset, 0), runs, uniform, mask)
+        if is_scattered and not mask:
+            return self._read_lanes(buffer, scalar, offset, uniform)
         pointer = self._pointer(buffer, scalar, self.in_lane(offset, 0) if stride == 1 else offset)
-        is_split = bits_of(scalar) >= 32 and lanes * bits_of(scalar) > _AVX_BITS
-        mask = mask and self._hidden(mask, "avx" if is_split else "avx512f")
+        mask = mask and self._hidden(mask)
 
         def read() -> Operand:
             address = pointer.operand
@@ -277,11 +291,90 @@ class Expressions(Indices):
             if lanes > 1 and (mask or stride != 1):
                 enabled = mask.operand if mask else literal("i1", 1, lanes)
                 address = address if stride == 1 else code.splat(address, lanes)
-                return code.masked_load(scalar, address, enabled)
+                return self._masked_load(scalar, address, enabled)
             return code.load(scalar, lanes, address)
 
         key = "read", buffer.value, pointer.operand, scalar, lanes, active
         return self.place(key, self._depth_of_load(buffer, pointer, uniform, mask), read)
+
+    def _masked_load(self, scalar: str, address: Operand, mask: Operand) -> Operand:
+        """Where LLVM 22 splits one for AVX and finds a part's mask all false, it may read that part
+        whole. So it gets the parts."""
+        code, width, features = self.code, _AVX_BITS // bits_of(scalar), self.code.target.features
+        is_split = "avx" in features and "avx512f" not in features and bits_of(scalar) >= 32
+        if not is_split or address.lanes > 1 or mask.lanes <= width:
+            return code.masked_load(scalar, address, mask)
+        parts = [
+            code.masked_load(
+                scalar, code.offset(address, scalar, first), code.lanes(mask, first, width)
+            )
+            for first in range(0, mask.lanes, width)
+        ]
+        return shuffles.joined(code, parts)
+
+    def _read_runs(
+        self, buffer: Buffer, scalar: str, first: Size, runs: Runs, *active: Placed | None
+    ) -> Placed:
+        """With a mask, whatever lies in the buffer is read, and the other lanes are cleared."""
+        code, (uniform, mask) = self.code, active
+        parts = [
+            self._run_in_buffer(buffer, scalar, first + start, runs.width)
+            if mask
+            else self._run(buffer, scalar, first + start, runs.width, uniform)
+            for start in runs.starts
+        ]
+        key: Hashable = "picked", *runs.places
+        depth = max(part.depth for part in parts)
+        loaded = [part.operand for part in parts]
+        picked = self.place((key, *loaded), depth, partial(shuffles.picked, code, runs, loaded))
+        if mask and (wanted := self.both(uniform, mask)):
+            return self.combine(
+                "select", code.select, wanted, picked, Placed(literal(scalar, 0), 0)
+            )
+        return picked
+
+    def _run_in_buffer(self, buffer: Buffer, scalar: str, start: Size, count: int) -> Placed:
+        code, pointer = self.code, self._pointer(buffer, scalar, start)
+        ends = [self.resolved(index.clamp(end - start, count)) for end in (0, buffer.size)]
+
+        def is_inside(*ends: Operand) -> Operand:
+            low, high = (code.splat(code.cast("trunc", end, "i32"), count) for end in ends)
+            lane = Operand("i32", f"<{', '.join(f'i32 {n}' for n in range(count))}>", count)
+            return code.binary(
+                "and", code.binary("icmp sge", lane, low), code.binary("icmp slt", lane, high)
+            )
+
+        mask = self._hidden(self.combine(("inside", count), is_inside, *ends))
+        read = partial(self._masked_load, scalar, pointer.operand, mask.operand)
+        key = "run in buffer", buffer.value, pointer.operand, scalar, count
+        return self.place(key, self._depth_of_load(buffer, pointer, mask), read)
+
+    def _read_lanes(
+        self, buffer: Buffer, scalar: str, offset: Size, exists: Placed | None
+    ) -> Placed:
+        """Each lane on its own, which is as fast as a gather instruction, and needs no vector of
+        addresses. What the lanes' offsets share is added once."""
+        code = self.code
+        if not self._is_gather(offset):
+            starts = (self.in_lane(offset, lane) for lane in range(self.lanes))
+            parts = [self._run(buffer, scalar, start, 1, exists) for start in starts]
+            return self.combine("vector", lambda *xs: code.vector(xs), *parts)
+        changing = (x for x in nodes.from_data(offset) if self.leaf(x).operand.lanes > 1)
+        shared = index.substitute(self.in_lane(offset, 0), dict.fromkeys(changing, 0))
+        base, own = self._pointer(buffer, scalar, shared), self.resolved(offset - shared)
+        places = [
+            self.combine(("lane", lane), partial(code.lane, number=lane), own).operand
+            for lane in range(self.lanes)
+        ]
+
+        def read() -> Operand:
+            addresses = [code.offset(base.operand, scalar, place) for place in places]
+            if exists:
+                addresses = [code.select(exists.operand, x, self._nowhere()) for x in addresses]
+            return code.vector([code.load(scalar, 1, address) for address in addresses])
+
+        key = "gather", buffer.value, base.operand, own.operand, scalar, exists
+        return self.place(key, self._depth_of_load(buffer, base, own, exists), read)
 
     def _run(
         self, buffer: Buffer, scalar: str, start: Size, count: int, exists: Placed | None = None
@@ -326,11 +419,27 @@ class Expressions(Indices):
         self.code.prefetch(pointer, level=1)
         return pointer
 
+    def stored_value(self, store: Store) -> Operand:
+        value = self.widened(self.node(store.value), self.lanes).operand
+        extension = "zext" if value.scalar == "i1" else "sext"
+        return self.code.cast(extension, value, memory_type(store.buffer.element))
+
+    def interleaves(self, store: Store, steps: Axis) -> bool:
+        """Whether all steps of a loop inside the vector loop store one run between them."""
+        if self.lanes == 1 or self.mask or store.guard or nodes.from_data(store.offset):
+            return False
+        offset = index.substitute(store.offset, steps.aliases)
+        is_dense = index.stride_of(offset, steps.leaf) == 1 and store.buffer.value is not None
+        return is_dense and self.stride(self.resolve(offset)) == steps.unroll
+
+    def store_interleaved(self, buffer: Buffer, first: Size, values: Sequence[Operand]) -> None:
+        pointer = self._pointer(buffer, values[0].scalar, self.in_lane(first, 0))
+        self.code.store(shuffles.interleaved(self.code, values), pointer.operand)
+
     def store(self, store: Store) -> None:
         code, buffer, offset = self.code, store.buffer, self.resolve(store.offset)
         scalar, stride = memory_type(buffer.element), self.stride(offset)
-        value = self.widened(self.node(store.value), self.lanes).operand
-        value = code.cast("zext" if value.scalar == "i1" else "sext", value, scalar)
+        value = self.stored_value(store)
         uniform, mask = self._active(store.guard, self.mask) or (None, None)
         if stride != 1 and not mask:
             places = [self.in_lane(offset, lane) for lane in range(self.lanes)]
@@ -348,11 +457,9 @@ class Expressions(Indices):
                 for lane, pointer in enumerate(pointers):
                     code.store(value if stride == 1 else code.lane(value, lane), pointer)
 
-    def _hidden(self, mask: Placed, feature: str = "avx512f") -> Placed:
-        """A mask that LLVM knows nothing about, if the target has that feature. For AVX-512, LLVM
-        22 drops the mask of a load that feeds a select with the same mask, and stores one truncated
-        lane at its former width. For AVX, where it splits a load in two and finds one part's mask
-        all false, it may read that part whole."""
+    def _hidden(self, mask: Placed) -> Placed:
+        """A mask that LLVM knows nothing about. For AVX-512, LLVM 22 drops the mask of a load that
+        feeds a select with the same mask, and stores one truncated lane at its former width."""
         code = self.code
 
         def hide(lanes: Operand) -> Operand:
@@ -360,7 +467,7 @@ class Expressions(Indices):
             bits = code.opaque(code.cast("zext", code.cast("bitcast", lanes, word, 1), "i64"))
             return code.cast("bitcast", code.cast("trunc", bits, word), "i1", lanes.lanes)
 
-        return self.combine("hide", hide, mask) if feature in code.target.features else mask
+        return self.combine("hide", hide, mask) if "avx512f" in code.target.features else mask
 
     def _store_first_lanes(self, value: Operand, pointer: Operand) -> None:
         """In pieces of halving size. A masked store takes 40 micro-ops on AMD's AVX2, and a branch

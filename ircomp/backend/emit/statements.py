@@ -144,6 +144,7 @@ class _Statements:
                 position = index.substitute(position, {steps.leaf: steps.low})
             if lanes > 1:
                 position += values.start_vector(lanes, None if end is None else end - position)
+            together = self._interleaved(loop) if steps.unroll > 1 else []
             for step in range(steps.unroll):
                 values.unrolled = (axis, step) if steps.unroll > 1 else None
                 with values.scope() as scope:
@@ -151,10 +152,22 @@ class _Statements:
                     scope.aliases |= {x: values.resolve(size) for x, size in axis.aliases.items()}
                     values.bind(("in", axis.leaf), count)
                     run = self._interior_first if lanes > 1 and end is None else self.run
-                    run(loop.body)
+                    run(() if together else loop.body)
+                    for store, parts in together:
+                        parts.append((values.resolve(store.offset), values.stored_value(store)))
+            for store, parts in together:
+                values.store_interleaved(store.buffer, parts[0][0], [value for _, value in parts])
             values.unrolled = None
             if lanes > 1:
                 values.lane, values.lanes, values.mask = None, 1, None
+
+    def _interleaved(self, loop: Loop) -> list[tuple[Store, list[tuple[Size, Operand]]]]:
+        """If the body only stores runs that its steps share: each store, with a list for what
+        they give it."""
+        stores = [x for x in loop.body if isinstance(x, Store)]
+        fits = len(stores) == len(loop.body) and loop.axis.lanes == 1
+        fits = fits and all(self.values.interleaves(store, loop.axis) for store in stores)
+        return [(store, []) for store in stores] if fits else []
 
     @contextmanager
     def _counting(self, steps: Axis) -> Iterator[Operand]:

@@ -29,6 +29,14 @@ def joined(code: Code, parts: Sequence[Operand]) -> Operand:
     return parts[0]
 
 
+def interleaved(code: Code, parts: Sequence[Operand]) -> Operand:
+    """The first lane of each part, then the second of each, and so on."""
+    count, lanes = len(parts), parts[0].lanes
+    spare = [parts[0]._replace(ref="poison")] * ((1 << (count - 1).bit_length()) - count)
+    order = [part * lanes + lane for lane in range(lanes) for part in range(count)]
+    return code.shuffle(joined(code, [*parts, *spare]), None, order)
+
+
 def transposed(code: Code, rows: Sequence[Operand]) -> Operand:
     """The columns of short rows, end to end. Rows are joined first, so that each shuffle after that
     stays within blocks of a row's width, which is the cheapest kind."""
