@@ -16,12 +16,19 @@ from ircomp.ops import build
 from ircomp.ops.builder import require
 from ircomp.ops.scalar import Lookup
 
+#: With this added, the low bits of a small whole f32 are that integer.
+_INTEGER_BIAS = 1.5 * 2**23
+
 
 def saturated(x: Term, element: ScalarType, unsigned: bool = False) -> Term:
     """A float as the nearest value of a type. For integers it must be whole already, and a NaN
     gives the least one."""
     if element.kind == "int":
         low, high = limits(element, unsigned)
+        if x.type is F32 and element.bits <= 16:  # Four instructions, where a conversion has ten.
+            raised = (x > low).select(x, low)
+            biased = (raised < high).select(raised, high) + _INTEGER_BIAS
+            return biased.bitcast(I32).cast(element, unsigned)
         raised = x.op("arith.maxnumf", low) if low else x.max(low)  # A NaN converts to 0.
         return raised.min(high).cast(element, unsigned)
     largest = float(float_info(element.dtype).max)

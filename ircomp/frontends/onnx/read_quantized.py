@@ -188,13 +188,17 @@ def _average_pool(
     )
 
 
+def _mean(x: Tensor, *, axes: Sequence[int], keepdims: int) -> Tensor:
+    return lib.mean_of(x, axes, bool(keepdims))
+
+
 _BETWEEN: dict[str, Reader] = {
     "Add": _between(operator.add, 2),
     "Mul": _between(operator.mul, 2),
     "Sigmoid": _between(READERS["Sigmoid"]),
     "LeakyRelu": _between(READERS["LeakyRelu"]),
     "Softmax": _between(lambda x, *, opset, axis=-1: along_axis(lib.softmax, x, axis, opset)),
-    "ReduceMean": _between(lambda x, *, axes, keepdims: lib.mean_of(x, axes, keepdims)),
+    "ReduceMean": _between(_mean),
     "AveragePool": _between(_average_pool),
     "GlobalAveragePool": _between(
         lambda x, *, channels_last=0: _channels_first(
