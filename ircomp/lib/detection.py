@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from typing import cast
 
 from ircomp.ir import F32, I1, I32, I64, INDEX, AffineMap, Size, index
 from ircomp.lib.control import repeat, repeat_while
@@ -154,6 +153,19 @@ def deformed_windows(
     return generate(b, [*x.shape[:2], shape[2], *counts], sample)
 
 
+def _overlap(one: Sequence[Term], other: Sequence[Term]) -> Term:
+    """The intersection over the union of boxes, each two lows, two highs and an area. A NaN
+    reaches the result by way of the areas, so the extremes need not keep it."""
+
+    def shared(axis: int) -> Term:
+        first = (one[axis] > other[axis]).select(one[axis], other[axis])
+        last = (one[axis + 2] < other[axis + 2]).select(one[axis + 2], other[axis + 2])
+        return (last > first).select(last, first) - first
+
+    both = shared(0) * shared(1)
+    return both / (one[4] + other[4] - both)
+
+
 def _sunk(heap: Tensor, size: Term, place: Term, entry: Term) -> Tensor:
     """Put ``entry`` at a place of a heap, or as far below as it belongs. The least is on top."""
 
@@ -186,17 +198,6 @@ def suppress(
     passes = apply(lambda s: s > least, scores) if least else full(b, scores.shape, I1, 1)
     candidates, listed = flat_nonzero(passes), scores.reshape([index.product(scores.shape)])
 
-    def overlaps(n: Term, one: Term, other: Term) -> Term:
-        def area(p: Term, q: Term) -> Term:
-            ends = (
-                (low.at(n, p, k).max(low.at(n, q, k)), high.at(n, p, k).min(high.at(n, q, k)))
-                for k in (0, 1)
-            )
-            return reduce(Term.__mul__, ((last - first).max(0) for first, last in ends))
-
-        both = area(one, other)
-        return both / (area(one, one) + area(other, other) - both) > overlap
-
     def heap_of(number: Term, first: Term, heap: Tensor) -> list[Term | Tensor]:
         """Its size, and entries with a score's key in the high half and the box in the low."""
 
@@ -217,28 +218,38 @@ def suppress(
         size, heap = repeat_while(is_own, [first.like(0), heap], append)
         return [size, *repeat(size_of(size / 2), [heap], settle)]
 
-    def one_class(
-        number: Term, seen: Term, first: Term, heap: Tensor, rows: Tensor
-    ) -> list[Term | Tensor]:
+    def one_class(number: Term, seen: Term, first: Term, *tensors: Tensor) -> list[Term | Tensor]:
         n, c = (size_term(b, i) for i in index.delinearize(size_of(number), [batch, classes]))
 
         def goes_on(left: Term, found: Term, *_: Tensor) -> Term:
-            return (left > 0) & (found - first < limit)
+            return (left > 0) & (found < limit)
 
-        def consider(left: Term, found: Term, heap: Tensor, rows: Tensor) -> list[Term | Tensor]:
+        def consider(
+            left: Term, found: Term, heap: Tensor, kept: Tensor, rows: Tensor
+        ) -> list[Term | Tensor]:
             box = heap.at(0) & 0xFFFFFFFF
-            (clash,) = repeat_while(
-                lambda k: (k < found) & ~overlaps(n, box, rows.at(k, 2)), [first], lambda k: [k + 1]
-            )
-            for column, value in enumerate((n, c, box)):
-                rows = rows.with_element([found, column], value.cast(I64))
-            heap = _sunk(heap, left - 1, left.like(0), heap.at(left - 1))
-            return [left - 1, found + clash.equals(found).cast(INDEX), heap, rows]
+            own = [side.at(n, box, axis) for side in (low, high) for axis in (0, 1)]
+            own.append((own[2] - own[0]).max(0) * (own[3] - own[1]).max(0))
 
-        size, heap = heap_of(number, seen, heap)
-        return [seen + size, *repeat_while(goes_on, [size, first, heap, rows], consider)[1:]]
+            def is_apart(k: Term) -> Term:
+                other = [kept.at(k, field) for field in range(len(own))]
+                return (k < found) & ~(_overlap(own, other) > overlap)
+
+            (clash,) = repeat_while(is_apart, [found.like(0)], lambda k: [k + 1])
+            for field, value in enumerate(own):
+                kept = kept.with_element([found, field], value)
+            for column, value in enumerate((n, c, box)):
+                rows = rows.with_element([first + found, column], value.cast(I64))
+            heap = _sunk(heap, left - 1, left.like(0), heap.at(left - 1))
+            return [left - 1, found + clash.equals(found).cast(INDEX), heap, kept, rows]
+
+        size, heap = heap_of(number, seen, tensors[0])
+        _, found, *rest = repeat_while(goes_on, [size, size.like(0), heap, *tensors[1:]], consider)
+        return [seen + size, first + found, *rest]
 
     room = (limit * size_term(b, batch * classes)).min(size_term(b, candidates.shape[0]))
-    tensors = full(b, [count], I64, 0), full(b, [as_extent(b, size_of(room)), 3], I64, 0)
-    _, found, _, rows = repeat(batch * classes, [size_term(b, 0)] * 2 + [*tensors], one_class)
-    return cast(Tensor, rows.slice(0, 0, as_extent(b, size_of(found))))
+    heap, kept = full(b, [count], I64, 0), low.zeros([as_extent(b, size_of(limit)), 5])
+    rows = full(b, [as_extent(b, size_of(room)), 3], I64, 0)
+    zero = size_term(b, 0)
+    _, found, *_, rows = repeat(batch * classes, [zero, zero, heap, kept, rows], one_class)
+    return rows.slice(0, 0, as_extent(b, size_of(found)))

@@ -20,7 +20,7 @@ from ircomp.frontends.onnx.readers import (
     size,
     sizes,
 )
-from ircomp.ir import F32, F64, I64, Size, index
+from ircomp.ir import F32, F64, I32, I64, Size, index
 from ircomp.lib.tensor import Tensor, check_stretch, listed
 from ircomp.ops import build
 from ircomp.ops.builder import Builder, require
@@ -60,7 +60,10 @@ def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
 @reads("EyeLike")
 def eye_like(x: Tensor, *, k: int, dtype: int | None = None) -> Tensor:
     type = element_type(dtype) if dtype else (x.element, x.unsigned)
-    return lib.generate(x.b, x.shape, lambda i, j: j.equals(i + k).cast(*type))
+    narrow = I32 if index.at_most(index.total(x.shape) + abs(k), 2**31 - 1) else I64
+    return lib.generate(
+        x.b, x.shape, lambda i, j: j.cast(narrow).equals((i + k).cast(narrow)).cast(*type)
+    )
 
 
 @reads("Range")
