@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ircomp.analysis.bodies import has_windows
 from ircomp.ir import I64, Leaf, Size, index
 from ircomp.ir.index import round_up
 from ircomp.loops import nests, nodes
@@ -75,8 +76,13 @@ class Panels:
         pitch = round_up(self.blocks.depth, STAGGER) + STAGGER
         table, height = self._table(1)
         panel = self.work.scratch.take(product.instruction.operand, height * pitch)
-        place = (rows.leaf.expr - rows.low) * pitch + depth.leaf.expr - depth.low
-        fill = nests.nest([rows, depth], [Store(panel, place, product.lhs())], self.work.target)
+        along, step = [depth], depth.leaf.expr - depth.low
+        if depth.is_whole and has_windows(product.stage.op):
+            # With loops of their own, the taps need no division, and each has one test for padding.
+            along = list(map(Axis.over, product.summed))
+            step = index.linearize([x.leaf.expr for x in along], [x.high for x in along])
+        store = Store(panel, (rows.leaf.expr - rows.low) * pitch + step, product.lhs())
+        fill = nests.nest([rows, *along], [store], self.work.target)
         if product.shifted:
             fill += self._filled(panel, self.blocks.rows * pitch, depth.span, -128)
         row = Leaf("row", height)
