@@ -32,6 +32,8 @@ class ScalarCosts(NamedTuple):
     division: int = 6
     #: A function that is a polynomial, such as ``exp``. Timed.
     polynomial: int = 16
+    #: Looking a byte up in a table of 256, if a loop runs on sixteen lanes at least. Counted.
+    byte_table: int = 24
     #: Loading an element, or computing an index. Counted.
     other: int = 2
     #: Each consumer of a widening op may repeat it if it costs no more than this. Tuned.

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from ircomp.backend.llvm import mathlib
+from ircomp.backend.llvm.byte_tables import looked_up
 from ircomp.backend.llvm.code import Code, Operand, literal, register_type
 from ircomp.backend.llvm.floats import narrow, widen
 from ircomp.backend.llvm.lanes import Lanes
@@ -39,6 +40,8 @@ def emit_scalar(
 
 def _emit(kind: Scalar, types: Sequence[ScalarType], xs: Sequence[Lanes]) -> Lanes:
     name, type = kind.op.partition(".")[2], types[0]
+    if isinstance(kind, Lookup) and type.bits == 8:
+        return looked_up(kind.table, xs[0])
     if isinstance(kind, Lookup):
         return signed_entries(kind.table, xs[0].resized("i32")).resized("i8")
     if kind.to:
