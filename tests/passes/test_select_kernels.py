@@ -41,7 +41,7 @@ def matrix_strategies(launch):
     calls = list(kernel_calls(launch.body))
     if any(isinstance(call.rhs.buffer.value, nodes.Prepared) for call in calls):
         return {"winograd"}  # It computes some tiles directly.
-    return {"scaled" if call.shape.group else "gemm" for call in calls}
+    return {"scaled" if call.scales else "gemm" for call in calls}
 
 
 @pytest.fixture
