@@ -57,6 +57,14 @@ def stays_cached(scratch_bytes: int) -> bool:
     return scratch_bytes <= min(rooms)
 
 
+def worth_chaining(between: Value, weights: Sequence[Value]) -> bool:
+    """Whether two products should go through their rows together. The tensor between them then
+    stays in cache, but their weights are read again for every few rows."""
+    stored, *read = (access.volume(x.shape) * x.element.bytes for x in (between, *weights))
+    largest_l2 = max(target.l2_bytes for target in _FAMILIES)
+    return max(sum(read), largest_l2) < stored and sum(read) <= 2 * largest_l2
+
+
 def worth_threads(op: Op) -> bool:
     """Whether a structured op reads so much that it should not be left to one thread."""
     read = access.volume(tiling.extents_of(op)) * op.result.element.bytes

@@ -201,7 +201,7 @@ class _Fusion(Grouping):
         self.repeats[op] = 1, 1
         self.assign(Group([]), [op])
 
-    # 3. Attention
+    # 3. Two contractions
 
     def _up_to_next_contraction(self, first: Group) -> list[Group]:
         """The groups from ``first`` to the one contraction that all its results lead to."""
@@ -231,6 +231,24 @@ class _Fusion(Grouping):
         root = self._once("root", ops, lambda: _root_of_shared_loops(ops))
         if root is not None and ops[root] is groups[-1].contraction:
             self.assign(groups[-1], ops)
+
+    def merge_chain(self, first: Group) -> None:
+        """The second product of an MLP takes its rows from the first while they are in cache.
+        Convolutions gained nothing by that, since alone they overlap their loads with more work."""
+        sink = self.only_sink(first.ops[-1])
+        if not first.contraction or not sink or not sink.contraction:
+            return
+        ops, products = self.closed([*first.ops, *sink.ops]), [first.contraction, sink.contraction]
+        weights = [op.operands[1] for op in products]
+        if list(filter(is_reduction, ops)) != products or not self.constants.issuperset(weights):
+            return
+        if any(map(has_windows, products)) or any(op in self.overwriter for op in ops):
+            return
+        rows = {op.operands[0].shape[:-1] for op in products}
+        if len(rows) == 1 and cost.worth_chaining(products[0].result, weights):
+            root = self._once("root", ops, lambda: _root_of_shared_loops(ops))
+            if root is not None and ops[root] is sink.contraction:
+                self.assign(sink, ops)
 
     # 4. Producers of contractions
 
@@ -325,6 +343,8 @@ def plan_groups(block: Block, constants: frozenset[Value]) -> list[Group]:
     for group in fusion.unmerged():
         if group.contraction:
             fusion.merge_attention(group)
+    for group in fusion.unmerged():
+        fusion.merge_chain(group)
     for group in fusion.unmerged():
         if not group.contraction:
             fusion.merge_factor(group)

@@ -140,3 +140,24 @@ def test_channels_are_mixed_before_they_are_upsampled(mode, dynamic):
 )
 def test_other_products_stay_after_an_upsampling(change):
     check(*decoder_head("linear", False, **change), "shrink-products", 1)
+
+
+@pytest.mark.parametrize(("rows", "dispatches"), [(3001, 1), (100, 2)])
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
+def test_the_products_of_an_mlp_share_a_dispatch_if_its_middle_is_large(
+    rows, dispatches, precision
+):
+    nodes = [
+        node("MatMul", "x up", "wide"),
+        node("Relu", "wide", "active"),
+        node("MatMul", "active down", "update"),
+        node("Add", "update x", "y"),
+    ]
+    inputs, weights = {"x": normal(rows, 20)}, {"up": normal(20, 100), "down": normal(100, 20)}
+    model = model_of(nodes, inputs, ["y"], weights)
+    module = run_passes(
+        ircomp.read(model), passes_until("form-dispatches"), options_of("host", "f32")
+    )
+    assert str(module).count("flow.dispatch.region") == dispatches
+    found = results_of(ircomp.compile(model, precision=precision), inputs)
+    assert_same(found, by_reference(model, inputs), 1e-4 if precision == "f32" else 2e-2)
