@@ -14,6 +14,7 @@ from ircomp.errors import Error
 from ircomp.ir import Leaf, Op, Size, Value, index
 from ircomp.ir.index import ceildiv
 from ircomp.loops import nests, nodes
+from ircomp.loops.byte_tables import with_tables
 from ircomp.loops.elements import Elements
 from ircomp.loops.key_blocks import KeyBlocks
 from ircomp.loops.nodes import Bounds, Buffer, Load, Loop, Node, Statement, Store, Update
@@ -104,7 +105,7 @@ class _Lowering:
             node, guard = self._followed(source), nodes.open_bounds(piece.bounds)
             offset = index.linearize(piece.at, inner.shape)
             stores.append(Store(self.elements.buffer(outer), offset, node, guard))
-        return stores
+        return with_tables(stores, self.target)
 
     def _followed(self, value: Value) -> Node:
         """The element of ``value`` that this iteration gives."""
