@@ -1,13 +1,17 @@
 """Matmul shapes from 1 to 4096 through one dynamically shaped program, against OpenBLAS.
 
-python bench/sweep.py [--shapes 200] [--seed 0] [--verbose]
+python bench/sweep.py [--shapes 200] [--seed 0] [--threads 1] [--verbose]
 """
 
 import argparse
 from pathlib import Path
 import math
+import os
 import random
 from collections.abc import Iterator
+
+# OpenBLAS's workers would spin for 0.1 s after each call, on the cores that ircomp is timed on.
+os.environ["OPENBLAS_THREAD_TIMEOUT"] = "20"  # As a power of two, in cycles.
 
 from common import best_times, geometric_mean
 
@@ -34,16 +38,17 @@ def shapes(count: int, seed: int) -> Iterator[tuple[int, int, int]]:
         yield extent(), extent(), extent()
 
 
-def sweep(count: int, seed: int) -> dict[tuple[int, int, int], tuple[float, float]]:
+def sweep(count: int, seed: int, threads: int) -> dict[tuple[int, int, int], tuple[float, float]]:
     """For each (M, N, K): our time, and OpenBLAS's over it."""
-    threadpool_limits(1, "blas")
-    matmul, rng = ircomp.compile(ircomp.read(MATMUL), threads=1)["main"], np.random.default_rng(0)
+    threadpool_limits(threads, "blas")
+    matmul = ircomp.compile(ircomp.read(MATMUL), threads=threads)["main"]
+    rng = np.random.default_rng(0)
     results = {}
     for m, n, k in shapes(count, seed):
         a, b = (rng.standard_normal(shape, dtype=np.float32) for shape in ((m, k), (k, n)))
         np.testing.assert_allclose(matmul(a, b), a @ b, rtol=1e-3, atol=1e-4 * math.sqrt(k))
         calls = {"ircomp": lambda a=a, b=b: matmul(a, b), "blas": lambda a=a, b=b: a @ b}
-        times = best_times(calls, rounds=2 if m * n * k > 4e9 else 5, seconds=0.01)
+        times = best_times(calls, rounds=2 if m * n * k > 4e9 else 5, seconds=0.01, pause=0.001)
         results[m, n, k] = times["ircomp"], times["blas"] / times["ircomp"]
     return results
 
@@ -63,9 +68,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--verbose", action="store_true", help="print every shape, slowest first")
     args = parser.parse_args()
-    results = sweep(args.shapes, args.seed)
+    results = sweep(args.shapes, args.seed, args.threads)
     for shape, (seconds, ratio) in sorted(results.items(), key=lambda item: item[1][1]):
         if args.verbose and seconds > SHORTEST:
             print(f"{shape!s:20} {seconds * 1e3:9.3f} ms {ratio:5.2f}")

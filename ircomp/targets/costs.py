@@ -157,6 +157,8 @@ class KernelCosts(NamedTuple):
     shortest_run: int = 8
     #: From this K on, it matters little how a tile's sums are stored. Tuned.
     short_sum: int = 64
+    #: Sums that take more rounds along K are held in scratch memory. Tuned.
+    few_rounds: int = 8
     #: What a dynamic M and N are taken to be. Assumed.
     typical_rows: int = 64
     typical_columns: int = 4096

@@ -227,6 +227,13 @@ class _Gemm:
             return None
         return replace(store, offset=offset), pitch
 
+    def _end_of_direct(self, tiles: Axis) -> Size:
+        """The whole tiles; but none if many rounds add to them, since neighbouring tasks would
+        then pass the cache lines that they share to and fro."""
+        few = self.work.target.costs.kernels.few_rounds
+        is_direct = derived(index.clamp(few + 1 - self.round.count, 1)) if self.work.parallel else 1
+        return tiles.low + is_direct * (self.columns.high // self.product.width - tiles.low)
+
     def _may_overrun(self, strip: Axis, pitch: Size) -> nodes.Bounds:
         """If the sums are short, storing part of a tile through a mask takes longer than computing
         it. So where these bounds hold, it is stored whole and before the others: what runs over
@@ -262,7 +269,7 @@ class _Gemm:
         if not product.shifted and (plain := self._plain_store(epilogue, total)):
             store, distance = plain  # Whole tiles go straight to where they belong.
             has_room = n % width == 0 or scratch.pitches.get(store.buffer) == round_up(n, width)
-            whole = tiles if has_room else replace(tiles, high=columns.high // width)
+            whole = tiles if has_room else replace(tiles, high=self._end_of_direct(tiles))
             start = Address(store.buffer, index.substitute(store.offset, corner))
             work = self._multiply(strip, whole, start, distance)
             tiles = replace(tiles, low=whole.high)
