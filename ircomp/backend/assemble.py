@@ -5,16 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from pathlib import Path
 
 from ircomp.backend.emit.branching import branching_interface
 from ircomp.backend.generated import Generated
 from ircomp.backend.llvm.machine_code import BASELINE_CPU
+from ircomp.backend.runtime import runtime_of
+from ircomp.backend.runtime.language import spelled
+from ircomp.backend.systems.system import FIRST_WEIGHT, WEIGHTS_POINTER, System
 from ircomp.plan.memory import ALIGNMENT
 from ircomp.runtime.description import (
     INTERFACE_VERSION,
     MAX_INTERFACE_RANK,
-    SECTION,
     Description,
     Export,
     error_fields,
@@ -23,15 +24,14 @@ from ircomp.runtime.pool import USE_POOL
 from ircomp.targets import Target
 from ircomp.targets.features import required_bits
 
-WEIGHTS_SECTION, WEIGHTS_POINTER = ".ircomp.weights", "ircomp.weights"
-_FUNCTION_NAME = re.compile(r"^(?:define|declare) [^@\n]*@([^(\n]+)\(", re.MULTILINE)
-_LEFT_TO_LIBRARY = re.compile(r"^(@rt\S+ = external|declare \S+ @rt\.).*$", re.MULTILINE)
 _NAME = re.compile(r"@([\w.$-]+)")
 _DEFINED = re.compile(r"^(?:(?:define|declare) [^@\n]*)?@([\w.$-]+)", re.MULTILINE)
 _INTERNAL = re.compile(r"^(define|@\S+ =) internal ", re.MULTILINE)
 _FUNCTION_HEAD = re.compile(r"^define internal ([^@\n]*@([^(\n]+)\([^)\n]*\))", re.MULTILINE)
 _GLOBAL_HEAD = re.compile(r"^@(\S+) = internal ", re.MULTILINE)
-_FEATURE_TYPE = re.compile(r"^%Feature = .*$", re.MULTILINE)
+_EXPORTED = re.compile(r"^define (?!internal|private|hidden)\S+ @(\w+)\(", re.MULTILINE)
+#: The words that ``rt.note_sizes`` puts between two sizes.
+_RELATIONS = {"rt.not_equal": " is not ", "rt.not_at_most": " is more than "}
 _PARAMETERS = "ptr %context, ptr %arguments, ptr %results"
 
 
@@ -40,7 +40,7 @@ def identifier(text: str) -> str:
     return "_".join(re.findall("[A-Za-z0-9]+", text))
 
 
-def describe(generated: Generated, prefix: str) -> Description:
+def describe(generated: Generated, system: System, prefix: str) -> Description:
     targets = [variant.target for variant in generated.variants]
     entries = generated.variants[0].entries
     # A name that C can spell is kept, and the others give way to it.
@@ -66,14 +66,8 @@ def describe(generated: Generated, prefix: str) -> Description:
         can_cancel=True,
         can_branch=generated.can_branch,
         metadata=tuple(generated.metadata.items()),
+        system=system.name,
     )
-
-
-@cache
-def _runtime(arch: str) -> str:
-    here = Path(__file__).parent / "linux"
-    names = "runtime.ll", "cores.ll", f"runtime_{arch}.ll"
-    return "".join((here / name).read_text() for name in names)
 
 
 def _visible(text: str) -> str:
@@ -88,42 +82,47 @@ def declarations_of(text: str) -> dict[str, str]:
     return functions | data
 
 
+def _relations() -> list[str]:
+    return [f"@{name} = internal constant {spelled(words)}" for name, words in _RELATIONS.items()]
+
+
 @cache
-def _runtime_declarations(arch: str) -> dict[str, str]:
-    return declarations_of(_runtime(arch)) | {
-        "rt.weights": "declare ptr @rt.weights() nounwind",
-        "free": "declare void @free(ptr)",
-        "strcmp": "declare i32 @strcmp(ptr, ptr)",
-    }
+def _runtime_declarations(system: System) -> dict[str, str]:
+    runtime = runtime_of(system)
+    offered = [*(runtime.definitions[name] for name in runtime.offered), *_relations()]
+    weights = {"rt.weights": "declare ptr @rt.weights() nounwind"}
+    return declarations_of("\n".join(offered)) | weights
 
 
-def separate_runtime(arch: str) -> str:
+def separate_runtime(system: System) -> str:
     """The runtime as a module of its own, which a process need compile only once."""
-    return _visible(_runtime(arch))
+    runtime = runtime_of(system)
+    definitions = [
+        _visible(text) if name in runtime.offered else text
+        for name, text in runtime.definitions.items()
+    ]
+    return "\n".join([*definitions, *map(_visible, _relations()), *runtime.declarations.values()])
 
 
 def separate_module(
     generated: Generated,
+    system: System,
     definitions: Sequence[str],
     declared: Mapping[str, str],
     description: Description | None = None,
 ) -> str:
     """Some functions, to be linked with the runtime and with those that are ``declared``. Exactly
     one of a library's modules is given the ``description``, and holds the C interface."""
-    arch = generated.variants[0].target.arch
     if description:
-        definitions = [
-            *_FEATURE_TYPE.findall(_runtime(arch)),
-            *_around_the_functions(generated, description, WEIGHTS_POINTER),
-            *definitions,
-        ]
+        around = _around_the_functions(generated, system, description, WEIGHTS_POINTER)
+        definitions = [*around, *definitions]
     parts = [_visible("\n".join(definitions))]
     known = set(_DEFINED.findall(parts[0]))
     for part in parts:  # What is added may need more in turn.
         for name in dict.fromkeys(_NAME.findall(part)):
             # What the runtime lacks stays undeclared: that is an exception, and not an abort.
             offered = None if name.startswith("rt.") else generated.declarations.get(name)
-            line = declared.get(name) or _runtime_declarations(arch).get(name) or offered
+            line = declared.get(name) or _runtime_declarations(system).get(name) or offered
             if line and name not in known:
                 known.add(name)
                 parts.append(line)
@@ -131,10 +130,11 @@ def separate_module(
 
 
 def _around_the_functions(
-    generated: Generated, description: Description, weights_pointer: str
+    generated: Generated, system: System, description: Description, weights_pointer: str
 ) -> Iterator[str]:
-    yield from _data(generated, description, weights_pointer)
-    yield from _variant_choice([variant.target for variant in generated.variants])
+    yield from _data(generated, system, description, weights_pointer)
+    yield from _target_tables([variant.target for variant in generated.variants])
+    yield from _metadata_table(description)
     yield from _interface(generated, description)
 
 
@@ -142,79 +142,91 @@ def _all_attributes(generated: Generated) -> list[str]:
     return [_attributes(n, variant.target) for n, variant in enumerate(generated.variants)]
 
 
-def assemble(generated: Generated, description: Description) -> str:
+def assemble(generated: Generated, system: System, description: Description) -> str:
     """The whole library as one module."""
+    runtime = runtime_of(system)
     text = "\n".join(
         [
-            _LEFT_TO_LIBRARY.sub("", _runtime(description.arch)),
-            *_around_the_functions(generated, description, f"weights.{description.prefix}"),
+            *runtime.definitions.values(),
+            *_relations(),
+            *_around_the_functions(generated, system, description, f"weights.{description.prefix}"),
             *(definition for variant in generated.variants for definition in variant.definitions),
             *_all_attributes(generated),
         ]
     )
-    known = set(_FUNCTION_NAME.findall(text))
+    known = set(_DEFINED.findall(text))
     missing = (
         line
-        for name, line in generated.declarations.items()
+        for name, line in (generated.declarations | runtime.declarations).items()
         if name not in known and not name.startswith("rt.")
     )
     return "\n".join([text, *missing, ""])
 
 
-def _bytes(text: str, size: int = 0) -> str:
-    """A C string as a typed constant, filled up to ``size``."""
-    raw = (text.encode(errors="backslashreplace") + b"\0").ljust(size, b"\0")
-    spelled = re.sub(rb'[^ -~]|["\\]', lambda found: b"\\%02X" % ord(found[0]), raw)
-    return f'[{len(raw)} x i8] c"{spelled.decode()}"'
+def exported_by(module: str) -> list[str]:
+    return _EXPORTED.findall(module)
 
 
-def _data(generated: Generated, description: Description, pointer: str) -> Iterator[str]:
+def _data(
+    generated: Generated, system: System, description: Description, pointer: str
+) -> Iterator[str]:
     yield f"@rt.guard_pages = internal constant i1 {int(generated.options.guard_pages)}"
     yield f"@rt.buffer_count = internal constant i64 {generated.buffers}"
     yield f"@rt.counter_count = internal constant i64 {generated.counters}"
     yield f"@rt.state_count = internal constant i64 {max(generated.state_words, 1)}"
     messages = [f"{e.location}: {e.message}" if e.location else e.message for e in generated.errors]
     joined = "\0".join(message.replace("\0", r"\0") for message in ["", *messages])
-    yield f"@rt.messages = internal constant {_bytes(joined)}"
-    yield f'@rt.json = private constant {_bytes(description.to_json())}, section "{SECTION}"'
+    yield f"@rt.messages = internal constant {spelled(joined)}"
+    json = spelled(description.to_json())
+    yield f'@rt.json = private constant {json}, section "{system.description_section}"'
     # The weights take this byte's place in the object file. They are reached through a pointer,
     # which spans any distance and which a program that is compiled in process can redirect.
-    yield f"""@rt.first = private constant i8 0, section "{WEIGHTS_SECTION}", align {ALIGNMENT}
-@{pointer} = hidden global ptr @rt.first
+    place = f'section "{system.weights_section}", align {ALIGNMENT}'
+    yield f"""@{FIRST_WEIGHT} = internal constant i8 0, {place}
+@{pointer} = hidden global ptr @{FIRST_WEIGHT}
+@rt.weights_pointer = internal constant ptr @{pointer}
 define internal ptr @rt.weights() alwaysinline nounwind {{
   %weights = load ptr, ptr @{pointer}, !invariant.load !{{}}
   ret ptr %weights
 }}"""
 
 
-def _variant_choice(targets: list[Target]) -> Iterator[str]:
-    """Of the variants that fit, the best is the first of those with the most features."""
-    rising = sorted(range(len(targets)), key=lambda n: (len(targets[n].features), -n))
-    yield "define internal i32 @rt.best_variant() nounwind uwtable {\n  %cpu = call i256 @rt.cpu()"
-    best = "-1"
-    for n in rising:
-        bits = required_bits(targets[n].features)
-        yield f"  %has{n} = and i256 %cpu, {bits}\n  %fits{n} = icmp eq i256 %has{n}, {bits}"
-        yield f"  %best{n} = select i1 %fits{n}, i32 {n}, i32 {best}"
-        best = f"%best{n}"
-    yield f"  ret i32 {best}\n}}"
-    least = targets[rising[0]]
+def _table(name: str, row_type: str, rows: Sequence[str]) -> str:
+    listed = ", ".join(f"{row_type} {row}" for row in rows)
+    return f"@{name} = internal constant [{len(rows)} x {row_type}] [{listed}], align 16"
+
+
+def _target_tables(targets: list[Target]) -> Iterator[str]:
+    """The runtime's ``Variant`` and ``Feature`` records. The best target is the first of those with
+    the most features."""
+    ranked = sorted(range(len(targets)), key=lambda n: -len(targets[n].features))
+    rows = [f"{{i256 {required_bits(targets[n].features)}, i64 {n}, i64 0}}" for n in ranked]
+    yield _table("rt.variants", "{i256, i64, i64}", rows)
+    yield f"@rt.variant_count = internal constant i64 {len(rows)}"
+    least = targets[ranked[-1]]
     rows = [
-        f"%Feature {{ i256 {required_bits([name])}, {_bytes(' ' + name, 16)} }}"
-        for name in sorted(least.features)
-    ] + ["%Feature zeroinitializer"]
-    yield f"@rt.least_features = internal constant [{len(rows)} x %Feature] [{', '.join(rows)}]"
+        f"{{i256 {required_bits([x])}, {spelled(' ' + x, 16)}}}" for x in sorted(least.features)
+    ]
+    yield _table("rt.least_features", "{i256, [16 x i8]}", [*rows, "zeroinitializer"])
     opening = f"the code is for the target {least.name}, and this CPU lacks"
-    yield f"@rt.unfit = internal global {_bytes(opening, len(opening) + 16 * len(rows))}"
+    yield f"@rt.unfit = internal global {spelled(opening, len(opening) + 16 * len(rows))}"
     room = f"getelementptr (i8, ptr @rt.unfit, i64 {len(opening)})"
     yield f"@rt.unfit.room = internal constant ptr {room}"
+
+
+def _metadata_table(description: Description) -> Iterator[str]:
+    texts = [text for pair in description.metadata for text in pair]
+    for number, text in enumerate(texts):
+        yield f"@metadata.{number} = private constant {spelled(text)}"
+    rows = [f"@metadata.{number}" for number in range(len(texts))]
+    yield _table("rt.metadata_table", "ptr", [*rows, "null"])
 
 
 def _interface(generated: Generated, description: Description) -> Iterator[str]:
     prefix = description.prefix
     yield f"define i32 @{prefix}_interface_version() nounwind {{ ret i32 {INTERFACE_VERSION} }}"
     yield f"define ptr @{prefix}_description() nounwind {{ ret ptr @rt.json }}"
-    yield from _metadata(description)
+    yield _forwarded(f"{prefix}_metadata", "rt.metadata", "ptr")
     yield _forwarded(f"{prefix}_context_create", "rt.context_create", "ptr", ["i32"])
     yield _forwarded(f"{prefix}_context_destroy", "rt.context_destroy", "void")
     yield _forwarded(f"{prefix}_context_reset", "rt.context_reset", "void")
@@ -222,7 +234,7 @@ def _interface(generated: Generated, description: Description) -> Iterator[str]:
     yield _forwarded(f"{prefix}_context_watch", "rt.context_watch", "void", ["ptr"] * 3)
     yield _forwarded(f"{prefix}_context_error", "rt.context_error", "ptr")
     yield _forwarded(f"{prefix}_{USE_POOL}", "rt.use_pool", "void")
-    yield _forwarded(f"{prefix}_result_free", "free", "void")
+    yield _forwarded(f"{prefix}_result_free", "rt.free", "void")
     if generated.can_branch:
         yield branching_interface(prefix, len(generated.variants))
     if generated.counters:
@@ -232,35 +244,6 @@ def _interface(generated: Generated, description: Description) -> Iterator[str]:
         allocated = [n for n, is_allocated in enumerate(export.allocated) if is_allocated]
         yield from _exported(export.call, [entry.call for entry in entries], allocated)
         yield from _exported(export.shapes, [entry.shapes for entry in entries], [])
-
-
-def _metadata(description: Description) -> Iterator[str]:
-    """The search through a table of keys and values, which ends with a null key."""
-    texts = [text for pair in description.metadata for text in pair]
-    for number, text in enumerate(texts):
-        yield f"@metadata.{number} = private constant {_bytes(text)}"
-    table = ", ".join([*(f"ptr @metadata.{n}" for n in range(len(texts))), "ptr null"])
-    yield f"""@metadata.table = private constant [{len(texts) + 1} x ptr] [{table}]
-define ptr @{description.prefix}_metadata(ptr %wanted) nounwind uwtable {{
-start:
-  br label %look
-look:
-  %pair = phi ptr [@metadata.table, %start], [%next, %compare]
-  %key = load ptr, ptr %pair
-  %is_end = icmp eq ptr %key, null
-  br i1 %is_end, label %missing, label %compare
-compare:
-  %order = call i32 @strcmp(ptr %key, ptr %wanted)
-  %next = getelementptr ptr, ptr %pair, i64 2
-  %is_same = icmp eq i32 %order, 0
-  br i1 %is_same, label %found, label %look
-found:
-  %second = getelementptr ptr, ptr %pair, i64 1
-  %value = load ptr, ptr %second
-  ret ptr %value
-missing:
-  ret ptr null
-}}"""
 
 
 def _forwarded(symbol: str, callee: str, result: str, types: Sequence[str] = ("ptr",)) -> str:
@@ -283,7 +266,7 @@ def _exported(symbol: str, variants: list[str], allocated: list[int]) -> Iterato
     yield f"  %status = call i32 @rt.enter({_PARAMETERS}, ptr @variants.{symbol})"
     yield "  %fine = icmp eq i32 %status, 0\n  br i1 %fine, label %done, label %failed\nfailed:"
     for n in allocated:
-        yield f"  %data{n} = load ptr, ptr %at{n}\n  call void @free(ptr %data{n})"
+        yield f"  %data{n} = load ptr, ptr %at{n}\n  call void @rt.free(ptr %data{n})"
         yield f"  store ptr null, ptr %at{n}"
     yield "  br label %done\ndone:\n  ret i32 %status\n}"
 

@@ -3,17 +3,19 @@ starts on the first while the others are still being generated."""
 
 from __future__ import annotations
 
-import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 
+from ircomp import host
 from ircomp.backend.assemble import declarations_of, separate_module, separate_runtime
 from ircomp.backend.generated import Generated
 from ircomp.backend.llvm import machine_code
+from ircomp.backend.systems import System, system_for
 from ircomp.runtime.description import Description
 
 #: The characters of LLVM IR in a batch. Each module costs LLVM a few milliseconds, and the cores
@@ -24,15 +26,15 @@ _SWITCH_INTERVAL = 0.0002
 
 
 @cache
-def _runtime_object(arch: str) -> bytes:
+def _runtime_object(system: System) -> bytes:
     """It takes several times as long to compile as a small program."""
-    return machine_code.object_code(separate_runtime(arch), arch)
+    return machine_code.object_code(separate_runtime(system), system.triple)
 
 
 class Batches:
-    def __init__(self, arch: str, threads: ThreadPoolExecutor) -> None:
-        self._arch, self._threads = arch, threads
-        self._objects: list[Future[bytes]] = [threads.submit(_runtime_object, arch)]
+    def __init__(self, system: System, threads: ThreadPoolExecutor) -> None:
+        self.system, self._threads = system, threads
+        self._objects: list[Future[bytes]] = [threads.submit(_runtime_object, system)]
         self._waiting: list[str] = []
         self._declared: dict[str, str] = {}
         #: How many definitions of each variant have gone into batches.
@@ -50,9 +52,11 @@ class Batches:
                     self._submit(generated)
 
     def _submit(self, generated: Generated, description: Description | None = None) -> None:
-        text = separate_module(generated, self._waiting, self._declared, description)
+        text = separate_module(generated, self.system, self._waiting, self._declared, description)
         self._waiting = []
-        self._objects.append(self._threads.submit(machine_code.object_code, text, self._arch))
+        self._objects.append(
+            self._threads.submit(machine_code.object_code, text, self.system.triple)
+        )
 
     def finish(self, generated: Generated, description: Description) -> None:
         self.catch_up(generated)
@@ -64,14 +68,16 @@ class Batches:
 
 
 @contextmanager
-def batches(arch: str) -> Iterator[Batches]:
-    threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "ircomp-llvm")
+def batches(arch: str, output: Path | None = None, os_name: str | None = None) -> Iterator[Batches]:
+    """For a file, or without one for this process."""
+    system = system_for(arch, output, os_name) if output else system_for(arch).in_process()
+    threads = ThreadPoolExecutor(host.usable_cpus(), "ircomp-llvm")
     interval = sys.getswitchinterval()
     is_first = interval > 2 * _SWITCH_INTERVAL  # Of the threads that are compiling.
     if is_first:
         sys.setswitchinterval(_SWITCH_INTERVAL)
     try:
-        yield Batches(arch, threads)
+        yield Batches(system, threads)
     finally:
         threads.shutdown(cancel_futures=True)
         if is_first:

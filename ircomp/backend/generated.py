@@ -6,14 +6,15 @@ from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from ircomp.backend.runtime import records
 from ircomp.backend.weights import Weights
 from ircomp.errors import Error
 from ircomp.runtime.signature import Signature
 from ircomp.targets import Options, Target
 
 #: The status of a failed allocation. Zero is success, and status ``n`` is ``errors[n - 1]``.
-OUT_OF_MEMORY = 1
-#: The messages of the statuses that runtime.ll returns, from that one on.
+OUT_OF_MEMORY = records.OUT_OF_MEMORY
+#: The messages of the statuses that the runtime returns, from that one on.
 _RUNTIME_ERRORS = (
     "out of memory",
     "the call was cancelled",
@@ -86,6 +87,10 @@ class Generated:
     metadata: Mapping[str, str] = field(default_factory=dict)
     #: Called whenever a variant has one more definition.
     on_definition: Callable[[Generated], None] | None = None
+
+    @property
+    def arch(self) -> str:
+        return self.variants[0].target.arch
 
     @property
     def constant_bytes(self) -> int:

@@ -29,7 +29,7 @@ def compiler_version() -> str:
     for folder, inner, names in os.walk(Path(__file__).parent.parent):
         inner[:] = sorted(set(inner) - {"__pycache__"})
         for name in sorted(names):
-            if name.endswith((".py", ".pyc", ".ll")):
+            if name.endswith((".py", ".pyc")):
                 with open(f"{folder}/{name}", "rb", buffering=0) as file:
                     digest.update(file.readall())
     return digest.hexdigest()

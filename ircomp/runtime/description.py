@@ -45,6 +45,8 @@ class Description:
     can_branch: bool = False
     #: The source's own keys and values.
     metadata: tuple[tuple[str, str], ...] = ()
+    #: As ``--os`` spells it.
+    system: str = "linux"
 
     __setstate__ = restore_fields
 
@@ -71,13 +73,14 @@ class Description:
             fields.get("can_cancel", False),
             fields.get("can_branch", False),
             tuple(dict(fields.get("metadata", {})).items()),
+            fields.get("system", "linux"),
         )
         description._check()
         return description
 
     def _check(self) -> None:
         """Raise as damaged JSON does, now and not in the middle of a call."""
-        texts = [self.prefix, self.arch, self.targets[0]]
+        texts = [self.prefix, self.arch, self.system, self.targets[0]]
         for export in self.functions:
             signature = export.signature
             texts += [signature.name, export.call, export.shapes]

@@ -1,4 +1,4 @@
-"""The thread pool that all compiled code in this process shares. runtime.ll says how it works."""
+"""The thread pool that all compiled code in this process shares: ``backend/runtime/pool.py``."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The bits of the runtime's ``@rt.cpu`` that must be set for a feature to be usable."""
+"""The bits of the runtime's ``Processor.features`` that must be set for a feature to be usable."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _LEAF_1_ECX, _LEAF_7_EBX, _LEAF_7_ECX, _LEAF_7_1_EAX, _EXTENDED_ECX, _XCR0 = (
 # The operating system has to save the wider registers, too.
 _YMM, _ZMM = _XCR0 * 0x06, _XCR0 * 0xE6
 _HWCAP, _HWCAP2 = 1, 1 << 64
-_AT_HWCAP, _AT_HWCAP2 = 16, 26
+AT_HWCAP, AT_HWCAP2 = 16, 26
 
 _X86 = {
     "sse2": 0,
@@ -57,5 +57,5 @@ def aarch64_features() -> set[str]:
     """The features that the kernel reports. LLVM leaves the newer ones out."""
     getauxval = ctypes.CDLL(None).getauxval
     # ctypes reads the result as a C int, which holds all the bits that matter here.
-    bits = getauxval(_AT_HWCAP) % 2**32 * _HWCAP | getauxval(_AT_HWCAP2) % 2**32 * _HWCAP2
+    bits = getauxval(AT_HWCAP) % 2**32 * _HWCAP | getauxval(AT_HWCAP2) % 2**32 * _HWCAP2
     return {name for name, needed in _AARCH64.items() if bits & needed == needed}

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from ircomp import pipeline
-from ircomp.backend.assemble import assemble, describe
 from ircomp.backend.generated import Generated
-from ircomp.backend.library import jit
+from ircomp.backend.library import jit, llvm_text
 from ircomp.backend.llvm.machine_code import object_code
+from ircomp.backend.systems import system_for
 from ircomp.ir import Array, Module
 from ircomp.runtime.signature import Program
 from ircomp.targets import Options, Target
@@ -96,7 +96,7 @@ def check_compiler(case: Case, target: Target, threads: int, foreign: Target | N
         lowered = checked(encoded, pipeline.TARGET_PASSES, foreign)
         if foreign.arch != "gpu":
             code = generated(foreign, lowered)
-            object_code(assemble(code, describe(code, "ircomp")), foreign.arch)
+            object_code(llvm_text(code), system_for(foreign.arch).triple)
     lowered = checked(encoded, pipeline.TARGET_PASSES, target)
     program = jit(generated(target, lowered), threads)
     for at_end in (True, False):  # The second round also finds the first one's workspace.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
+
+from ircomp import host
 
 #: What the runtime is compiled for. Generated functions add their target's features.
 BASELINE_CPU = {"x86_64": "x86-64", "aarch64": "generic"}
@@ -23,7 +24,7 @@ class _Users:
     def __init__(self) -> None:
         self._count, self._changed = 0, threading.Condition(threading.Lock())
         release = self._changed.release
-        os.register_at_fork(before=self._shut, after_in_parent=release, after_in_child=release)
+        host.register_at_fork(before=self._shut, after_in_parent=release, after_in_child=release)
 
     def _shut(self) -> None:
         self._changed.acquire()
@@ -70,23 +71,23 @@ llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 
 
-def _machine(arch: str) -> Any:
+def _machine(triple: str) -> Any:
     """It takes milliseconds to learn a CPU's features, so each thread keeps its own."""
-    if not hasattr(_machines, arch):
-        setattr(_machines, arch, _new_machine(arch))
-    return getattr(_machines, arch)
+    if not hasattr(_machines, triple):
+        setattr(_machines, triple, _new_machine(triple))
+    return getattr(_machines, triple)
 
 
-def _new_machine(arch: str) -> Any:
-    target = llvm.Target.from_triple(f"{arch}-unknown-linux-gnu")
-    return target.create_target_machine(BASELINE_CPU[arch], opt=2, reloc="pic", codemodel="small")
+def _new_machine(triple: str) -> Any:
+    target, cpu = llvm.Target.from_triple(triple), BASELINE_CPU[triple.partition("-")[0]]
+    return target.create_target_machine(cpu, opt=2, reloc="pic", codemodel="small")
 
 
 @contextmanager
-def _optimized(text: str, arch: str) -> Iterator[tuple[Any, Any]]:
+def _optimized(text: str, triple: str) -> Iterator[tuple[Any, Any]]:
     """The module and its machine. The context takes the module's types and constants with it."""
     with _USERS.entered(), llvm.create_context() as context:
-        machine = _machine(arch)
+        machine = _machine(triple)
         layout = f'target triple = "{machine.triple}" target datalayout = "{machine.target_data}" '
         with llvm.parse_assembly(layout + text, context) as module:
             module.verify()  # An exception here is better than LLVM's abort later.
@@ -94,18 +95,18 @@ def _optimized(text: str, arch: str) -> Iterator[tuple[Any, Any]]:
             yield module, machine
 
 
-def optimized_text(text: str, arch: str) -> str:
-    with _optimized(text, arch) as (module, _):
+def optimized_text(text: str, triple: str) -> str:
+    with _optimized(text, triple) as (module, _):
         return str(module)
 
 
-def assembly_text(text: str, arch: str) -> str:
-    with _optimized(text, arch) as (module, machine):
+def assembly_text(text: str, triple: str) -> str:
+    with _optimized(text, triple) as (module, machine):
         return str(machine.emit_assembly(module))
 
 
-def object_code(text: str, arch: str) -> bytes:
-    with _optimized(text, arch) as (module, machine):
+def object_code(text: str, triple: str) -> bytes:
+    with _optimized(text, triple) as (module, machine):
         with ffi.OutputString() as error:
             emitted = _unlocked("LLVMPY_TargetMachineEmitToMemory")(machine, module, True, error)
             if not emitted:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 
-from ircomp.backend.linux.layout import DYNAMIC_ENTRY, Layout
-from ircomp.backend.linux.machines import RELOCATION
+from ircomp.backend.formats.elf.layout import DYNAMIC_ENTRY, Layout
+from ircomp.backend.formats.elf.machines import RELOCATION
 from ircomp.runtime.elf import SYMBOL, Symbol
 
 DT_NULL, DT_NEEDED, DT_HASH, DT_STRTAB, DT_SYMTAB, DT_RELA, DT_RELASZ = 0, 1, 4, 5, 6, 7, 8

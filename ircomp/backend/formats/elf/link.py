@@ -7,36 +7,29 @@ patches the code. Only 64-bit pointers are left for the loader.
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
-from ircomp.backend.assemble import WEIGHTS_SECTION
-from ircomp.backend.linux.layout import (
+from ircomp.backend.formats.archive import weights_place
+from ircomp.backend.formats.elf.layout import (
     SHF_ALLOC,
     SHF_WRITE,
     SHT_NOBITS,
     SHT_RELA,
     WEIGHTS_OFFSET,
+    WEIGHTS_SECTION,
     Layout,
     Section,
-    reserve,
-    round_up,
 )
-from ircomp.backend.linux.machines import MACHINES, RELOCATION, Machine
-from ircomp.backend.linux.tables import fill_dynamic, fill_symbols, fill_unwind_index
-from ircomp.backend.weights import Weights, write_constants
+from ircomp.backend.formats.elf.machines import MACHINES, RELOCATION, Machine
+from ircomp.backend.formats.elf.tables import fill_dynamic, fill_symbols, fill_unwind_index
+from ircomp.backend.formats.weights_file import open_library, write_weights
+from ircomp.backend.weights import Weights
 from ircomp.errors import Error
 from ircomp.ir import Array
-from ircomp.ir.data import Data
-from ircomp.plan.memory import ALIGNMENT
 from ircomp.runtime.description import SECTION as DESCRIPTION_SECTION
 from ircomp.runtime.elf import Elf, Symbol
 
@@ -57,13 +50,9 @@ _DESTINATIONS = {
 }
 
 
-def write_object(code: bytes, weights: Weights, path: Path) -> None:
-    """The weights are appended, and their section is pointed at them."""
-    start, size = round_up(len(code), ALIGNMENT), max(weights.size, 1)
-    with path.open("wb") as file:
-        file.write(Elf(code).with_section_at(WEIGHTS_SECTION, start, size))
-        _write_weights(weights, file, start)
-        file.truncate(start + size)
+def with_weights(code: bytes, weights: Weights) -> bytes:
+    """The object, with its section of weights pointed at what is to follow it."""
+    return bytes(Elf(code).with_section_at(WEIGHTS_SECTION, *weights_place(code, weights)))
 
 
 def write_shared(objects: Iterable[bytes], weights: Weights, arch: str, path: Path) -> None:
@@ -73,8 +62,8 @@ def write_shared(objects: Iterable[bytes], weights: Weights, arch: str, path: Pa
     The weights come first, so the objects may still be in the making while those are written.
     """
     try:
-        with _open_library(path) as file:
-            _write_weights(weights, file, WEIGHTS_OFFSET)
+        with open_library(path) as file:
+            write_weights(weights, file, WEIGHTS_OFFSET)
             linked(objects, arch, max(weights.size, 1)).write(file)
             file.truncate()
     except Error:
@@ -82,43 +71,17 @@ def write_shared(objects: Iterable[bytes], weights: Weights, arch: str, path: Pa
         raise
 
 
+def imports_of(objects: Iterable[bytes]) -> list[str]:
+    symbols = [symbol for code in objects for symbol in Elf(code).symbols()]
+    known = {"", "_GLOBAL_OFFSET_TABLE_", *(symbol.name for symbol in symbols if symbol.section)}
+    return list(dict.fromkeys(symbol.name for symbol in symbols if symbol.name not in known))
+
+
 def linked(objects: Iterable[bytes], arch: str, weights_size: int) -> Layout:
     linker = _Linker(MACHINES[arch])
     for code in objects:
         linker.add(Elf(code))
     return linker.link(weights_size)
-
-
-def _put(file: BinaryIO, start: int, offset: int, raw: Array) -> None:
-    written = os.pwrite(file.fileno(), raw.data, start + offset)
-    if written < raw.size:
-        _put(file, start, offset + written, raw[written:])
-
-
-def _write_weights(weights: Weights, file: BinaryIO, start: int) -> None:
-    reserve(file, start + weights.size)
-    weights.write(partial(_put, file, start))
-
-
-def _open_library(path: Path) -> BinaryIO:
-    """It may hold some of its weights already."""
-    return open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o777), "wb")
-
-
-@contextmanager
-def weights_written_ahead(path: Path) -> Iterator[Weights]:
-    """They go into a new shared library as they are added, while its code is being generated."""
-
-    def write(offsets: Mapping[tuple[Data, int], int], end: int) -> None:
-        reserve(file, WEIGHTS_OFFSET + end)
-        write_constants(partial(_put, file, WEIGHTS_OFFSET), offsets)
-
-    with _open_library(path) as file:
-        thread = ThreadPoolExecutor(1, "ircomp-weights")
-        try:
-            yield Weights(lambda offsets, end: thread.submit(write, offsets, end))
-        finally:
-            thread.shutdown(cancel_futures=True)
 
 
 def _is_local(symbol: Symbol) -> bool:

@@ -11,9 +11,10 @@ from functools import cache
 
 import numpy as np
 
-from ircomp.backend.linux.layout import SHF_ALLOC, SHF_EXECINSTR, round_up
-from ircomp.backend.linux.link import linked
-from ircomp.backend.linux.machines import RELOCATION
+from ircomp.backend.formats.elf.layout import SHF_ALLOC, SHF_EXECINSTR
+from ircomp.backend.formats.elf.link import linked
+from ircomp.backend.formats.elf.machines import RELOCATION
+from ircomp.backend.formats.weights_file import round_up
 from ircomp.errors import Error
 from ircomp.runtime.elf import SYMBOL
 

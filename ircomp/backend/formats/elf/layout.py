@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import struct
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-from ircomp.backend.assemble import WEIGHTS_SECTION
-from ircomp.backend.linux.machines import RELOCATION, Machine
+from ircomp.backend.formats.elf.machines import RELOCATION, Machine
+from ircomp.backend.formats.weights_file import reserve, round_up
 from ircomp.records import record
 from ircomp.runtime.description import SECTION as DESCRIPTION_SECTION
 from ircomp.runtime.elf import ET_DYN, MAGIC, SECTION_HEADER, SYMBOL, SectionHeader
@@ -26,11 +24,7 @@ _FILE_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 _PROGRAM_HEADER = struct.Struct("<IIQQQQQQ")
 _VERSION = 1
 #: The weights are the first section, behind the room for the headers.
-WEIGHTS_OFFSET = 1024
-
-
-def round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+WEIGHTS_SECTION, WEIGHTS_OFFSET = ".ircomp.weights", 1024
 
 
 @dataclass(eq=False, slots=True)
@@ -100,12 +94,6 @@ def _segments() -> list[_Segment]:
         _Segment(PF_R | PF_W, pointers, is_relro=True),
         _Segment(PF_R | PF_W, [Section(".data")]),
     ]
-
-
-def reserve(file: BinaryIO, size: int) -> None:
-    """Or else ext4 would write the whole file to the disk before it takes another's place."""
-    with suppress(OSError):  # It only saves time, and not every file system can.
-        os.posix_fallocate(file.fileno(), 0, size)
 
 
 class Layout:

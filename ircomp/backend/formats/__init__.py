@@ -1,0 +1,1 @@
+"""Object files and libraries, a file or a folder for each format."""

@@ -1,0 +1,1 @@
+"""ELF: linking a shared library, and mapping linked code into this process."""

@@ -1,1 +1,0 @@
-"""What is particular to Linux: the runtime of every library, and linking."""
