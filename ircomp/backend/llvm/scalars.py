@@ -5,10 +5,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 from ircomp.backend.llvm import mathlib
 from ircomp.backend.llvm.byte_tables import looked_up
-from ircomp.backend.llvm.code import Code, Operand, literal, register_type
+from ircomp.backend.llvm.code import Code, Operand, bits_of, i64, literal, register_type
 from ircomp.backend.llvm.floats import narrow, widen
 from ircomp.backend.llvm.lanes import Lanes
 from ircomp.backend.llvm.lookups import signed_entries
@@ -96,7 +97,14 @@ def _integer(name: str, xs: Sequence[Lanes], bits: int) -> Lanes:
     if name in ("shli", "shrui"):
         shifted = x << xs[1] if name == "shli" else x >> xs[1]
         return shifted.where(xs[1].op("icmp ugt", bits - 1), 0)
-    return _integer_power(x, xs[1], bits) if name == "ipowi" else _divide(name, *xs)
+    return _integer_power(x, xs[1]) if name == "ipowi" else _divide(name, *xs)
+
+
+def _quotient_by_floats(a: Lanes, b: Lanes, sign: str) -> Lanes:
+    """Vectors have no integer division. A float with digits to spare gives the same quotient."""
+    real = "double" if a.scalar == "i32" else "float"
+    quotient = a.cast(f"{sign}itofp", real) / b.cast(f"{sign}itofp", real)
+    return quotient.cast(f"fpto{sign}i", a.scalar)
 
 
 def _divide(name: str, a: Lanes, b: Lanes) -> Lanes:
@@ -111,9 +119,14 @@ def _divide(name: str, a: Lanes, b: Lanes) -> Lanes:
         if a.scalar == "i1":  # Its 1 is also its -1.
             return a.like(0) if name.startswith("rem") else a
         b = b.where(unsafe, 1)
-    if name.startswith("rem"):
+    if a.operand.lanes > 1 and b.known is None and 8 <= bits_of(a.scalar) <= 32:
+        quotient = _quotient_by_floats(a, b, sign)
+    elif name.startswith("rem"):
         return a.op(f"{sign}rem", b)
-    quotient = a.op(f"{sign}div", b)
+    else:
+        quotient = a.op(f"{sign}div", b)
+    if name.startswith("rem"):
+        return a - quotient * b
     if name.startswith("div"):
         return quotient
     upwards = name.startswith("ceil")
@@ -130,13 +143,21 @@ def _multiplied(x: Lanes, count: int) -> Lanes:
     return root * root * x if count % 2 else root * root
 
 
-def _integer_power(base: Lanes, exponent: Lanes, bits: int) -> Lanes:
+def _integer_power(base: Lanes, exponent: Lanes) -> Lanes:
     if exponent.known is not None and exponent.known >= 0:
         return _multiplied(base, int(exponent.known))
-    power, square = base.like(1), base
-    for bit in range(bits):
-        power = power.where((exponent & 1 << bit).op("icmp ne", 0), power * square)
-        square *= square
+    code, (scalar, _, lanes) = base.code, base.operand
+    places = [code.local(scalar, lanes) for _ in range(3)]
+    for start, place in zip((base.like(1), base, exponent), places):
+        code.store(start.operand, place)
+    used = reduce(Lanes.__or__, (Lanes(code, code.lane(exponent.operand, n)) for n in range(lanes)))
+    spare = used.intrinsic("ctlz", Lanes(code, literal("i1", 0))).resized("i64")
+    with code.loop(spare.operand, i64(bits_of(scalar))):  # Once for each bit of the exponents.
+        power, square, rest = (Lanes(code, code.load(scalar, lanes, place)) for place in places)
+        power = power.where((rest & 1).op("icmp ne", 0), power * square)
+        for value, place in zip((power, square * square, rest >> 1), places):
+            code.store(value.operand, place)
+    power = Lanes(code, code.load(scalar, lanes, places[0]))
     is_fraction = exponent.op("icmp slt", 0) & base.op("icmp ne", 1) & base.op("icmp ne", -1)
     return power.where(is_fraction, 0)
 
