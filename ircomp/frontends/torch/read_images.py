@@ -122,8 +122,7 @@ def _scaled_extent(x: Tensor, axis: int, scale: Number) -> Size:
 def _axes(
     x: Tensor, counts: Sequence[Size] | None, align_corners: bool, scales: Sequence[Any]
 ) -> list[_Axis]:
-    """The scales come as one list or one by one. The last axis goes first: its gathers cost the
-    most, and an image that grows is still small."""
+    """The scales come as one list or one by one. The last axis goes first, as in PyTorch."""
     if len(scales) != x.rank - 2 or isinstance(scales[0], Sequence):
         scales = scales[0] or [None] * (x.rank - 2)
     counts = counts or [_scaled_extent(x, axis, scale) for axis, scale in enumerate(scales, 2)]
@@ -133,12 +132,17 @@ def _axes(
     ][::-1]
 
 
+def _cheapest_first(x: Tensor, axes: Sequence[_Axis]) -> list[_Axis]:
+    order = resize.order_of_axes({a.number: (x.shape[a.number], a.count) for a in axes})
+    return sorted(axes, key=lambda a: order.index(a.number))
+
+
 def _pick(
     is_exact: bool, x: Tensor, counts: Sequence[Size] | None, *scales: Any, node: Node
 ) -> Tensor:
     axes = _axes(x, counts, False, scales)
     is_second_kernel = _takes_second_kernel(node, axes)
-    for axis in axes:
+    for axis in _cheapest_first(x, axes):
         x = _nearest(x, axis, is_exact, is_second_kernel)
     return x
 
@@ -150,7 +154,8 @@ def _interpolate(
     is_bytes = x.element is I8 and x.unsigned
     require(is_bytes or x.element.kind == "float", "only floats and uint8 can be interpolated")
     y = lib.widened(x)
-    for axis in _axes(x, counts, align_corners, scales):
+    axes = _axes(x, counts, align_corners, scales)
+    for axis in axes if is_bytes else _cheapest_first(x, axes):  # Bytes are rounded in each step.
         y = _weighted(y, axis, is_cubic, smooths)
     return y
 
