@@ -4,7 +4,7 @@ A buffer is used again as soon as its tensor is dead, and grows to the largest t
 one plan serves static, dynamic and data-dependent sizes, and a repeated call allocates nothing.
 An update overwrites its destination, and state that grows is extended where it lies. A loop keeps
 each tensor that it carries in the buffer of the initial value, and a block that yields from
-another buffer exchanges the two.
+another buffer exchanges the two. Results are computed where the caller will find them.
 """
 
 from __future__ import annotations
@@ -21,11 +21,21 @@ from ircomp.ops.control import Dispatch, For, GlobalLoad, GlobalStore, If, While
 from ircomp.ops.scalar import Constant
 from ircomp.ops.tensor import FromElements, Insert
 from ircomp.plan.bit_planes import SPLIT_WIDTHS
+from ircomp.plan.results import Lineage
 
 #: In place of a buffer: the result is computed straight into the caller's memory.
 CALLERS_MEMORY = -1
 #: Buffers and constants start at a cache line.
 ALIGNMENT = 64
+
+
+def result_memory(number: int) -> int:
+    """In place of a buffer: the memory of that result, for all the tensors that lead to it."""
+    return CALLERS_MEMORY - 1 - number
+
+
+def result_held_in(buffer: int) -> int:
+    return CALLERS_MEMORY - 1 - buffer
 
 
 def byte_size(value: Value) -> Size:
@@ -63,10 +73,30 @@ class MemoryPlan:
         body, (_, allocated) = function.body, shape_ops(function)
         later = {storage(v) for v, is_allocated in zip(body.results, allocated) if is_allocated}
         self._returned = set(map(storage, body.results)) - later
+        self._updated: dict[Value, Value] = {}
         self._block(body, {})
+        self._into_results(body, allocated)
         for number, value in enumerate(body.results):
             if stored_bits(value):
                 self.copies[body, number] = self._take(value)
+
+    def _into_results(self, body: Block, allocated: Sequence[bool]) -> None:
+        """Memory that the caller brings has room for the result alone. The library's is allocated
+        for whichever tensor is the first."""
+        lineage, seen = Lineage(self._updated, self.copies), set[Value]()
+        for number, value in enumerate(body.results):
+            if not value.is_tensor or storage(value) in seen:
+                continue
+            seen.add(storage(value))
+            if self.buffers.get(storage(value)) == CALLERS_MEMORY:
+                continue
+            writes = lineage.writes(value, body) or []
+            if allocated[number] or all(byte_size(x) == byte_size(value) for _, x in writes):
+                for site, _ in writes:
+                    if isinstance(site, Value):
+                        self.buffers[site] = result_memory(number)
+                    else:
+                        self.copies[site] = result_memory(number)
 
     def _take(self, value: Value) -> int:
         """The free buffer that fits best, which is the largest if none is large enough."""
@@ -146,6 +176,7 @@ class MemoryPlan:
         (body,), large = op.regions, next(iter(destinations(op)), None)
         last = body.results[0].owner if len(body.results) == 1 else None
         if large in dying and last and overwrites.reads_only_what_it_writes(body.ops, last):
+            self._updated[result] = large
             return dying.pop(large)
         is_state = any(0 <= buffer < len(self._state) for buffer in dying.values())
         if (
@@ -153,6 +184,7 @@ class MemoryPlan:
             and (found := appended_to(op))
             and 0 <= dying.get(found[0], -1) < len(self._state)
         ):
+            self._updated[result] = found[0]
             return dying.pop(found[0])
         return CALLERS_MEMORY if result in self._returned else self._take(result)
 
@@ -204,7 +236,7 @@ def is_in_place(dispatch: Op, buffers: Mapping[Value, int]) -> bool:
 
 def is_appended_in_place(dispatch: Op, buffers: Mapping[Value, int]) -> bool:
     """Whether the result of a dispatch has the buffer of the tensor that it extends."""
-    own = [buffers[result] for result in dispatch.results if buffers[result] != CALLERS_MEMORY]
+    own = [buffers[result] for result in dispatch.results if buffers[result] >= 0]
     shares = any(buffers.get(storage(value)) in own for value in dispatch.captures)
     found = appended_to(dispatch) if shares else None
     return found is not None and buffers.get(found[0]) in own

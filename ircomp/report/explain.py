@@ -253,7 +253,7 @@ class _Reporter:
     def function(self, constant_bytes: int) -> FunctionReport:
         lowered, held = self.lowered, defaultdict[int, list[Size]](list)
         for value, buffer in lowered.buffers.items():
-            held[buffer].append(byte_size(value))
+            held[max(buffer, CALLERS_MEMORY)].append(byte_size(value))
         # The caller's memory is no part of the workspace, and scratch memory is.
         held[CALLERS_MEMORY] = [
             lowered.repeats[op].own(launch.scratch.bytes)

@@ -49,6 +49,20 @@ def _new_result(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
         raise Error(f"out of memory for a result of shape {shape}") from None
 
 
+class _Adopted:
+    """Memory that a library has allocated, as NumPy sees it. It may outlive the library, so the C
+    library frees it."""
+
+    _free = CFUNCTYPE(None, c_void_p)(("free", ctypes.CDLL(None)))
+
+    def __init__(self, address: int, size: int) -> None:
+        self._address = address
+        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
+
+    def __del__(self) -> None:
+        self._free(self._address)
+
+
 class Function:
     """A compiled function. Its methods are written for the time that a small call takes."""
 
@@ -144,7 +158,7 @@ class Function:
         ]
 
     def _call_allocating(self, arguments: bytes, tensors: Any, shapes: list[Shape]) -> Any:
-        """Results that the library allocates are copied, so that they outlive it."""
+        """Of the results that the library allocates, small ones are copied."""
         places, dtypes, theirs = self._places, self._dtypes, self._theirs
         results: list[Any] = [None] * len(dtypes)
         for n in theirs:
@@ -156,8 +170,14 @@ class Function:
             self._contexts.run(self._call, arguments, tensors)
             shapes = self._shapes_in(tensors)
             for n in theirs:
-                results[n] = _new_result(shapes[n], dtypes[n])
-                ctypes.memmove(_address(results[n]), tensors[places[n]], results[n].nbytes)
+                size = math.prod(shapes[n]) * dtypes[n].itemsize
+                if size < _ALIGN_FROM_BYTES:
+                    results[n] = _new_result(shapes[n], dtypes[n])
+                    ctypes.memmove(_address(results[n]), tensors[places[n]], size)
+                else:
+                    address, tensors[places[n]] = tensors[places[n]], 0
+                    memory = np.asarray(_Adopted(address, size))
+                    results[n] = np.ndarray(shapes[n], dtypes[n], memory)
         finally:
             for n in theirs:
                 self._contexts.free_result(tensors[places[n]])

@@ -40,7 +40,7 @@ from ircomp.ops.movement import AnyReshape
 from ircomp.ops.scalar import Constant, is_wide_integer
 from ircomp.ops.tensor import Barrier, FromElements, Insert
 from ircomp.plan.branching import Branching
-from ircomp.plan.memory import CALLERS_MEMORY, byte_size, is_appended_in_place, is_in_place
+from ircomp.plan.memory import byte_size, is_appended_in_place, is_in_place, result_held_in
 from ircomp.runtime.description import MAX_INTERFACE_RANK
 from ircomp.targets import Options
 
@@ -62,6 +62,8 @@ class _Host:
         self.first_words, _ = host_state.state_layout(lowered.state)
         #: What the function stores to globals. That happens last, when nothing can fail any more.
         self.stores: dict[str, Value] = {}
+        #: The results whose memory the library allocates.
+        self.allocated: set[int] = set()
         self.ops_emitted = itertools.count(1)
         #: Whether the innermost ``scf.for`` is in an odd round.
         self.odd_round = literal("i1", 0)
@@ -106,8 +108,7 @@ class _Host:
         return any(0 <= buffer < len(self.first_words) for buffer in buffers)
 
     def room_for(self, value: Value) -> Room:
-        is_callers = self.lowered.buffers[value] == CALLERS_MEMORY
-        return Room.THERE_ALREADY if is_callers else Room.RESERVED
+        return Room.THERE_ALREADY if self.lowered.buffers[value] < 0 else Room.RESERVED
 
     def exchange(self, values: Iterable[Value], wanted: Sequence[int]) -> None:
         """Give the ``wanted`` buffers the memory that holds ``values``."""
@@ -222,6 +223,10 @@ class _Host:
             if any(is_wide_integer(v.type) and symbol_of(v.size, v) for v in inner.results):
                 self.values.scalar_op(inner)
             self.check_sizes(inner)
+        for result in op.results:
+            number = result_held_in(self.lowered.buffers[result])
+            if number in self.allocated and not is_in_place(op, self.lowered.buffers):
+                self.allocate_result(number, result)
         versions, repeat = self.lowered.versions(op)
         first, renaming = repeat
         setting, emit = self.setting(op), self.launcher.dispatch
@@ -310,16 +315,20 @@ class _Host:
 
     # Results
 
+    def allocate_result(self, number: int, value: Value) -> None:
+        code, values = self.code, self.values
+        data = code.call("ptr", 1, "rt.allocate", values.number(byte_size(value)))
+        code.store(data, values.address(field(Base.RESULTS, number)))
+        lacking = code.binary("icmp eq", data, Operand("ptr", "null"))
+        code.return_if(lacking, literal("i32", OUT_OF_MEMORY))
+
     def write_result(self, number: int, value: Value, is_allocated: bool) -> None:
         code, values = self.code, self.values
         for axis, extent in enumerate(value.shape):
             values.store_size(extent, field(Base.RESULTS, number, axis))
         place = field(Base.RESULTS, number)
-        if is_allocated:
-            data = code.call("ptr", 1, "rt.allocate", values.number(byte_size(value)))
-            code.store(data, values.address(place))
-            lacking = code.binary("icmp eq", data, Operand("ptr", "null"))
-            code.return_if(lacking, literal("i32", OUT_OF_MEMORY))
+        if is_allocated and (not value.is_tensor or self.table.place(value) != place):
+            self.allocate_result(number, value)
         if not value.is_tensor:
             self.store_scalar(value, code.load("ptr", 1, values.address(place)))
         elif self.table.place(value) != place:
@@ -328,6 +337,7 @@ class _Host:
             code.call("void", 1, "llvm.memcpy.p0.p0.i64", *ends, size, literal("i1", 0))
 
     def call_function(self, allocated: Sequence[bool], initializer: str) -> str:
+        self.allocated = {number for number, is_ours in enumerate(allocated) if is_ours}
         self.read_arguments(with_data=True)
         self.run(self.function.body)
         for number, value in enumerate(self.function.body.results):

@@ -22,7 +22,7 @@ from ircomp.ir.data import Data
 from ircomp.loops.nodes import Failure, Prepared
 from ircomp.ops.scalar import Constant, data_of
 from ircomp.plan.blocking import THREADS
-from ircomp.plan.memory import CALLERS_MEMORY, element_bits
+from ircomp.plan.memory import CALLERS_MEMORY, element_bits, result_held_in
 from ircomp.runtime.description import MAX_INTERFACE_RANK
 
 CONTEXT, INPUTS = Operand("ptr", "%context"), Operand("ptr", "%inputs")
@@ -104,6 +104,8 @@ class Table:
             return field(Base.ARGUMENTS, self._arguments[tensor])
         if self.buffers[tensor] == CALLERS_MEMORY:
             return field(Base.RESULTS, self.returned[tensor])
+        if self.buffers[tensor] < 0:
+            return field(Base.RESULTS, result_held_in(self.buffers[tensor]))
         return record(self.buffers[tensor])
 
     def open_frame(self, code: Code, buffer: int, known: Mapping[Leaf, Operand]) -> Operand:
