@@ -37,7 +37,7 @@ from ircomp.sources import prepare
 from ircomp.targets import Options, host_target
 
 #: Nanoseconds of each task while the barrier is measured: long enough for every thread to get one.
-BUSY = 5000
+BUSY = 20_000
 LOG_WORDS = 1 << 24
 REPLAY = Template(Path(__file__).with_suffix(".ll").read_text())
 
@@ -107,7 +107,9 @@ class Recorder:
 
     def barrier(self, threads: int) -> float:
         _, log = self.call(threads, Mode.BARRIER)
-        return float(np.median(log[1::2] - log[::2])) - BUSY
+        beyond = log[1::2] - log[::2] - BUSY
+        shared = beyond[beyond < BUSY]  # In the others, one thread has run two tasks.
+        return float(np.median(shared)) if len(shared) else math.inf
 
     def by_dispatch(self, per_launch: Sequence[float]) -> np.ndarray:
         self.log[: len(per_launch) + 1] = np.cumsum([0, *per_launch])
@@ -156,8 +158,10 @@ def simulate(folder: Path, args: argparse.Namespace) -> None:
         for count in dict.fromkeys((1, threads, cores)):
             trace = recorder.trace(count)
             traces[count] = trace.least(traces.get(count, trace))
-        real = min(real, recorder.call(cores, Mode.REAL)[0])
-    barrier = args.barrier * 1e3 or min(recorder.barrier(cores) for _ in range(2))
+        real = min(real, *(recorder.call(cores, Mode.REAL)[0] for _ in range(2)))  # One wakes them.
+    barrier = args.barrier * 1e3 or min(recorder.barrier(cores) for _ in range(3))
+    if barrier == math.inf:
+        raise SystemExit("the cores are too busy to measure a barrier: give --barrier")
     times, totals = {}, {}
     for count, trace in traces.items():
         cost = barrier * math.log2(count) / math.log2(cores)
