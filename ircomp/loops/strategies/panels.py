@@ -71,16 +71,20 @@ class Panels:
         store = Store(buffer, start + place.expr, value)
         return nests.nest([Axis(place, 0, count)], [store], self.work.target)
 
+    def _each(self, flat: Axis, leaves: Sequence[Leaf]) -> tuple[list[Axis], Size]:
+        """Loops for a part of K that is these ``leaves`` flattened, and the number of each step.
+        With loops of their own, the taps of a window need no division and fewer tests."""
+        if not flat.is_whole or not has_windows(self.product.stage.op):
+            return [flat], flat.leaf.expr - flat.low
+        number = index.linearize([leaf.expr for leaf in leaves], [leaf.count for leaf in leaves])
+        return list(map(Axis.over, leaves)), number
+
     def lhs_panel(self) -> Lhs:
         rows, depth, product = self.rows, self.depth, self.product
         pitch = round_up(self.blocks.depth, STAGGER) + STAGGER
         table, height = self._table(1)
         panel = self.work.scratch.take(product.instruction.operand, height * pitch)
-        along, step = [depth], depth.leaf.expr - depth.low
-        if depth.is_whole and has_windows(product.stage.op):
-            # With loops of their own, the taps need no division, and each has one test for padding.
-            along = list(map(Axis.over, product.summed))
-            step = index.linearize([x.leaf.expr for x in along], [x.high for x in along])
+        along, step = self._each(depth, product.summed)
         store = Store(panel, (rows.leaf.expr - rows.low) * pitch + step, product.lhs())
         fill = nests.nest([rows, *along], [store], self.work.target)
         if product.shifted:
@@ -101,11 +105,12 @@ class Panels:
         if load.guard:
             padding = Address(self.work.scratch.take(load.type, longest), 0)
             fill = self._filled(padding.buffer, 0, run, found.fill)
-        entry = (segments.leaf.expr - segments.low) * pitch + self.rows.leaf.expr - self.rows.low
+        loops, segment = self._each(segments, found.segments)
+        entry = segment * pitch + self.rows.leaf.expr - self.rows.low
         point = StoreAddress(
             Address(table, entry), Address(load.buffer, start), load.guard, padding
         )
-        fill += nests.wrap([self.rows, segments], [point])
+        fill += nests.wrap([self.rows, *loops], [point])
         return Lhs(fill, table, pitch, segments.span, run)
 
     def rhs_in_place(self, found: operands.PackedTiles) -> Rhs:
