@@ -174,7 +174,7 @@ class _Extent(NamedTuple):
     limit: Size
     unit: int
     #: Threads do not get blocks of fewer units than this.
-    fewest: int = 1
+    fewest: Size = 1
 
     def alone(self) -> Cut:
         return Cut.into(self.size, balanced(self.size, self.limit, self.unit))
@@ -255,6 +255,7 @@ def choose_blocks(p: MatrixProblem, target: Target, stated: Limits = ()) -> Bloc
     most_rows: Size
     most_columns: Size
     strip: Size
+    fewest: Size
     if not p.fills_rhs and index.at_most(p.k * round_up(p.n, nr), half_l2):
         # The RHS stays in L2, and a few rows of the LHS in L1 while they meet all of it.
         most_rows, deepest = given.rows or tuned.rows_in_l1, given.depth or p.k
@@ -273,11 +274,12 @@ def choose_blocks(p: MatrixProblem, target: Target, stated: Limits = ()) -> Bloc
         elements = minimum(half_l2, (p.m + tuned.extra_rows) * tuned.panel_per_row)
         most_rows = given.rows or tuned.rows_per_panel
         most_columns = given.columns or derived(elements // maximum(depth, 1))
-        extents = _Extent(p.n, most_columns, nr), _Extent(p.m, most_rows, mr, fewest=2)
         parts = _parts_of_a_product(p, target, fetches=True)
         # Filling the whole panel on every thread costs less than reading all of a much larger LHS.
         is_tall = 0 if parts == 1 else derived(index.clamp(p.m - 2 * p.n, 1))
         by_rows = derived(maximum(is_tall * parts, 1))
+        fewest = derived(maximum((1 - is_tall) * (tuned.few_rows // mr), 1))
+        extents = _Extent(p.n, most_columns, nr), _Extent(p.m, most_rows, mr, fewest)
         across, down = _cuts(*extents, derived(parts // by_rows), target, by_rows)
     else:
         # The RHS streams past once, each tile of it meeting all the rows while it is in cache.
@@ -288,7 +290,8 @@ def choose_blocks(p: MatrixProblem, target: Target, stated: Limits = ()) -> Bloc
         depth = _depth_within(p, deepest)
         widened = derived(most_columns * (1 + (tuned.widening_for_streams - 1) * p.in_streams))
         unit = lanes if p.transposes else 1
-        extents = _Extent(p.n, widened, nr), _Extent(p.m, most_rows, unit, ceil(2 * mr / unit))
+        fewest = ceil((tuned.few_rows if p.fills_rhs else 2 * mr) / unit)
+        extents = _Extent(p.n, widened, nr), _Extent(p.m, most_rows, unit, fewest)
         across, down = _cuts(*extents, _parts_of_a_product(p, target, fetches=True), target)
         strip = down.size
     limits = _limits(most_rows, most_columns, deepest)

@@ -46,8 +46,9 @@ def _part(axis: Axis, cut: Cut, block: Leaf) -> Axis:
 class _Gemm:
     """One step of ``block`` computes some ``rows`` and ``columns`` of one product of the batch."""
 
-    def __init__(self, product: Product, in_pieces: bool) -> None:
+    def __init__(self, product: Product) -> None:
         self.work, self.product = product.work, product
+        in_pieces = _is_cut_along_k(product)
         work, column, summed = product.work, product.column, product.summed
         lhs_source, rhs_source = product.kernel.sources or (MEMORY, MEMORY)
         found = None
@@ -316,4 +317,4 @@ def plan(product: Product) -> Plan | None:
     if not product.tiles:
         cost += costs.filling / (if_static(product.rows.leaf.count) or costs.typical_rows)
     tasks = SUMS if _is_cut_along_k(product) else BLOCKS if product.work.parallel else STAGE
-    return Plan.on_matrix_kernel(cost, tasks, partial(_Gemm, product, tasks == SUMS))
+    return Plan.on_matrix_kernel(cost, tasks, partial(_Gemm, product))
