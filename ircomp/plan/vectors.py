@@ -457,7 +457,7 @@ class Workload:
         inner = index.product(a.high if a.is_whole else part for a in axes[count:])
         lanes = max(axis.lanes for axis in axes)
         work = self.instructions if lanes > 1 else max(1, self.instructions // self.lanes)
-        per_step = inner * work // lanes + 1
+        per_step = inner * work // min(lanes, self.lanes) + 1
         if terms:  # Each vector of them takes a load and an op at least.
             per_step = derived(
                 index.maximum(per_step, 2 * terms // self.lanes // index.maximum(outer.high, 1))
