@@ -42,7 +42,7 @@ from ircomp.loops.strategies import plan_kernel
 from ircomp.loops.strategies.attention import AttentionPlan, tile_width
 from ircomp.loops.strategies.product import kernel_column
 from ircomp.loops.work import STAGGER, Body, Finish, Nest, Scratch, Work
-from ircomp.ops.kernel import Kernel
+from ircomp.ops.kernel import PANEL, Kernel
 from ircomp.ops.movement import Index
 from ircomp.ops.scalar import Scalar
 from ircomp.ops.structured import generic_of
@@ -192,8 +192,10 @@ class KeyBlocks:
         kernel = generic_of(product.op).kernel or Kernel()
         place = Load(self.products.element, self.products, self.origin + key.expr)
         work = self._work(product, [self.block_keys], place, kernel)
-        if not kernel.blocks and plan_kernel(work).kernel.blocks:  # Its columns are cut already.
-            work = replace(work, kernel=replace(kernel, blocks=(0, self.keys.per_block, 0)))
+        if not kernel.blocks and (sources := plan_kernel(work).sources):
+            # Its columns are cut already, and a panel is filled fastest from whole keys.
+            depth = self.target.costs.blocks.panel_depth if sources[1] == PANEL else 0
+            work = replace(work, kernel=replace(kernel, blocks=(0, self.keys.per_block, depth)))
         yield work
         self.elements.provide(root.op.operands[self.softmax.weights], self._weight_at)
         kernel = generic_of(root.op).kernel or Kernel()
