@@ -90,6 +90,10 @@ def _weight(score: Node, peak: Node) -> Node:
     return nodes.apply("arith.mulf", polynomial, nodes.apply("arith.bitcast", power, to=F32))
 
 
+def _as_size(node: Node) -> Size:
+    return nodes.Computed(node, None).expr
+
+
 class _Running(NamedTuple):
     """The places of one row's running result."""
 
@@ -130,7 +134,8 @@ class KeyBlocks:
         self.block_keys = Axis(key, self.start * unit, minimum(self.stop * unit, key.count))
 
         # The block's products become its scores, and then its weights, where they lie.
-        self.step, self.pitch = Leaf("step", 1), self.keys.per_block + STAGGER
+        self.pitch = self.keys.per_block + STAGGER
+        self.step = Leaf("step", 1)  # A loop around each block, which its loads stay inside.
         self.rewritten_in = self.plan.block.leaf, self.keys.runs.leaf, self.step, self.rows.leaf
         self.origin = self.row * self.pitch - self.block_keys.low
         self.scores = scratch.take(self.element, plan.height * self.pitch, self.rewritten_in)
@@ -293,10 +298,8 @@ class KeyBlocks:
         ]
         if self.is_one_block:
             return body
-        return [
-            *body,
-            When((self.is_later - 1,), [self._merge(self._running(0), self._running(1))]),
-        ]
+        merging = self._merge(self._running(0), self._running(1))
+        return [*body, When((self.is_later - 1,), [merging])]
 
     def _blocks(
         self, lower: Callable[[Work], Nest], first: Size, end: Size, side: Size, seen: Seen | None
@@ -316,60 +319,66 @@ class KeyBlocks:
             high = let(body, "clear_end", maximum(minimum(seen.clear_end // wide, last), low))
             seen = seen._replace(clear_first=low, clear_end=high)
         count = maximum(ceildiv(end - first, units), 1 - side)
-        return Loop(
-            Axis(block, 0, count), [*body, Loop(Axis.over(self.step), self._block(lower, seen))]
-        )
+        body.append(Loop(Axis.over(self.step), self._block(lower, seen)))
+        return Loop(Axis(block, 0, count), body)
 
     # Skipping
 
-    def _skipping(self, lower: Callable[[Work], Nest], low: Size, high: Size) -> tuple[Body, Body]:
-        """What a task does once, and what for each run of rows. That takes the keys that are seen,
-        and then those on either side if they turn out to matter."""
-        key, unit, rows, target = self.softmax.key, self.keys.unit, self.rows, self.target
-        score, mask = self.softmax.score(self.elements, key.expr), Mask(key)
-        mask.take_from(score)
-        is_simpler_if_clear = len(mask) > mask.searched_terms
-        once: Body = []
-        body, seen = masks.solve(mask, rows)
-        if mask.conditions:
-            keys = Axis(key, low * unit, minimum(high * unit, key.count))
-            by_row = any(masks.varies(condition, rows) for condition in mask.conditions)
-            searching, found = masks.search(mask, rows, keys, target)
-            (body if by_row else once).extend(searching)
-            seen, is_simpler_if_clear = seen.within(found, body), is_simpler_if_clear and not by_row
+    def _seen(self, mask: Mask, low: Size, high: Size, once: Body) -> tuple[Body, Seen]:
+        """By a run of rows. A search that is the same for all rows is added to ``once``."""
+        body, seen = masks.solve(mask, self.rows)
+        if not mask.conditions:
+            return body, seen
+        unit = self.keys.unit
+        keys = Axis(mask.key, low * unit, minimum(high * unit, mask.key.count))
+        searching, found = masks.search(mask, self.rows, keys, self.target)
+        (body if mask.is_searched_by(self.rows) else once).extend(searching)
+        return body, seen.within(found, body)
+
+    def _look_over(self, mask: Mask, first: Size, end: Size) -> tuple[Body, Node]:
+        """Statements, and whether they found that the hidden keys of some units matter."""
+        softmax, unit, part = self.softmax, self.keys.unit, Leaf("unit", self.units)
+        keys = Axis.over(softmax.key).part(part.expr * unit, unit)
+        axes = [self.rows, keys, *map(Axis.over, softmax.product.summed), *self.columns]
+        risks = mask.risks(softmax.value(self.elements), softmax.queries_and_keys(self.elements))
+        if mask.is_finite:
+            risks.append(masks.sees_nothing(self._running(0).peak))
+        return masks.look_over(risks, Axis(part, first, end), axes, self.target)
+
+    def _skipping(self, lower: Callable[[Work], Nest], low: Size, high: Size, once: Body) -> Body:
+        """Take a run of rows through the keys that it sees, and then through those before and after
+        if they turn out to matter. ``once`` gets what the task does ahead of all its runs."""
+        mask, unit = Mask(self.softmax.key), self.keys.unit
+        mask.take_from(self.softmax.score(self.elements, mask.key.expr))
+        body, seen = self._seen(mask, low, high, once)
         first = let(body, "first", maximum(minimum(seen.first // unit, high - 1), low), Start)
         end = let(body, "end", minimum(maximum(ceildiv(seen.end, unit), first + 1), high))
 
         side = Leaf("side", 3)
-        is_after, is_hidden = side.expr // 2, (side.expr + 1) // 2
-        is_before, is_seen = side.expr % 2, 1 - is_hidden
+        is_before = side.expr % 2
+        is_after = side.expr // 2
+        is_seen = 1 - (side.expr + 1) // 2
         step: Body = []
         start = let(step, "from", is_seen * first + is_before * low + is_after * end, Start)
         stop = let(step, "to", is_seen * end + is_before * first + is_after * high)
 
-        # The units from the first of these to below the second have not been looked over.
+        # The task has found all units moderate but those from `since` to below `until`.
         unchecked = self.scratch.take(INDEX, 2, [side])
         once += [Store(unchecked, n, Position(INDEX, x)) for n, x in enumerate((low, high))]
-        since, until = (nodes.Computed(Load(INDEX, unchecked, n), None).expr for n in (0, 1))
-        part = Leaf("unit", self.units)
-        units = Axis(part, maximum(start, since), minimum(stop, until))
-        depth = map(Axis.over, self.softmax.product.summed)
-        axes = [rows, Axis.over(key).part(part.expr * unit, unit), *depth, *self.columns]
-        elements = self.elements
-        risks = mask.risks(self.softmax.value(elements), self.softmax.queries_and_keys(elements))
-        risks += [masks.sees_nothing(self._running(0).peak)] if mask.is_finite else []
-        looking, is_wild = masks.look_over(risks, units, axes, target)
-        checked = minimum(until, start) * is_after + maximum(since, stop) * is_before
-        needed = self.scratch.take(INDEX, 1, [side])
-        is_needed = converted(is_wild, INDEX, unsigned=True)
-        is_moderate = -nodes.Computed(is_needed, None).expr
-        looking.append(Store(needed, 0, is_needed))
-        looking.append(Store(unchecked, is_after, Position(INDEX, checked), (is_moderate,)))
-        step.append(Store(needed, 0, Position(INDEX, is_seen)))
-        step.append(When((is_hidden - 1, stop - start - 1), looking))
-        blocks = self._blocks(lower, start, stop, side.expr, seen if is_simpler_if_clear else None)
-        step.append(When((nodes.Computed(Load(INDEX, needed, 0), None).expr - 1,), [blocks]))
-        return once, [*body, Loop(Axis.over(side), step)]
+        since, until = (_as_size(Load(INDEX, unchecked, n)) for n in (0, 1))
+        looking, is_wild = self._look_over(mask, maximum(start, since), minimum(stop, until))
+        matters = converted(is_wild, INDEX, unsigned=True)
+        checked = is_before * maximum(since, stop) + is_after * minimum(until, start)
+        looking.append(Store(unchecked, is_after, Position(INDEX, checked), (-_as_size(matters),)))
+
+        is_needed = Load(INDEX, self.scratch.take(INDEX, 1, [side]), 0)
+        step.append(_stored(is_needed, Position(INDEX, is_seen)))
+        step.append(When((-is_seen, stop - start - 1), [*looking, _stored(is_needed, matters)]))
+        selects = len(mask) > mask.searched_terms
+        clear = seen if selects and not mask.is_searched_by(self.rows) else None
+        blocks = self._blocks(lower, start, stop, side.expr, clear)
+        step.append(When((_as_size(is_needed) - 1,), [blocks]))
+        return [*body, Loop(Axis.over(side), step)]
 
     # The results
 
@@ -393,7 +402,7 @@ class KeyBlocks:
         """Tasks that share the keys leave their running results to a second launch."""
         share, others, runs = self.keys.share, self.keys.others, self.keys.runs
         is_shared = minimum(share.count - 1, 1)
-        # Rows that share their keys are few, so a task has one run of them.
+        # Keys are shared only where there are few runs of rows, so a task has one.
         counts = [leaf.count for leaf in others]
         slot = index.linearize([leaf.expr for leaf in others], counts) * share.count
         size = index.product(counts) * share.count * self.plan.height * self.width * is_shared
@@ -421,8 +430,7 @@ class KeyBlocks:
             high = let(once, "high", self.units * (share.expr + 1) // share.count)
         body: Body
         if self.keys.skips:
-            more, body = self._skipping(lower, low, high)
-            once += more
+            body = self._skipping(lower, low, high, once)
         elif self.is_one_block:
             body = self._block(lower, None)
         else:

@@ -79,7 +79,7 @@ def _choice(node: Node) -> Sequence[Node]:
     return node.operands if isinstance(node, Apply) and node.kind.op == "arith.select" else ()
 
 
-def varies(node: Node, axis: Axis) -> bool:
+def _varies(node: Node, axis: Axis) -> bool:
     return not nodes.dependencies(node).isdisjoint((axis.leaf, *axis.aliases))
 
 
@@ -218,6 +218,10 @@ class Mask:
         """A condition on the row alone hides all keys or none, which is not worth a search."""
         return bool(self.lows or self.highs) or self.key in nodes.dependencies(*self.conditions)
 
+    def is_searched_by(self, rows: Axis) -> bool:
+        """Whether the conditions have to be searched for each row."""
+        return any(_varies(condition, rows) for condition in self.conditions)
+
     def risks(self, value: Node, factors: Sequence[Node]) -> list[Node]:
         """What has to be moderate for a key to be skipped. ``factors`` are those of its product."""
         alarms = [_alarm(_exceeds(added, _MODERATE)) for added in self.undoing]
@@ -267,7 +271,7 @@ def solve(mask: Mask, rows: Axis) -> tuple[Body, Seen]:
     low = Position(INDEX, reduce(index.maximum, mask.lows, 0))
     high = Position(INDEX, index.maximum(reduce(index.minimum, mask.highs, count), 0))
     extremes = [("minsi", low), ("maxsi", high), ("maxsi", low), ("minsi", high)]
-    totals = {x: Variable(INDEX) for x in extremes if varies(x[1], rows)}
+    totals = {x: Variable(INDEX) for x in extremes if _varies(x[1], rows)}
     starts = [Position(INDEX, count if name == "minsi" else 0) for name, _ in totals]
     steps = [nodes.apply(f"arith.{name}", total, term) for (name, term), total in totals.items()]
     loop = nests.wrap([rows], [Update([*totals.values()], steps)])
@@ -281,7 +285,7 @@ def search(mask: Mask, rows: Axis, keys: Axis, target: Target) -> tuple[Body, Se
     one that is seen, from the first one on, and in all."""
     seen = reduce(partial(nodes.apply, "arith.andi"), mask.conditions)
     key, count, zero = mask.key.expr, mask.key.count, nodes.number(I32, 0)
-    by_row = varies(seen, rows)
+    by_row = mask.is_searched_by(rows)
     counts = [key + 1, count - key] if by_row else [key + 1, count - key, 1]
     totals, names = [Variable(I32) for _ in counts], ["arith.maxsi", "arith.maxsi", "arith.addi"]
     terms = [
@@ -310,7 +314,7 @@ def look_over(
         # The bits of magnitudes are in their order, and those of NaN are the highest.
         magnitude = nodes.apply("math.absf", converted(risk, F32))
         bits, own = nodes.apply("arith.bitcast", magnitude, to=I32), Variable(I32)
-        loops = [axis for axis in axes if varies(risk, axis)] or [Axis.over(Leaf("once", 1))]
+        loops = [axis for axis in axes if _varies(risk, axis)] or [Axis.over(Leaf("once", 1))]
         _, order = nests.workload([Update([own], [bits])], target).best(loops)
         outer = [units] if any(units.leaf in index.leaves(x.low) for x in loops) else []
         checks.append(in_lanes("arith.maxsi", {own: bits}, [*outer, *order], target))

@@ -1,5 +1,7 @@
 """Attention that meets its keys in blocks, and shares them among threads, gives what NumPy does."""
 
+import re
+
 import numpy as np
 import pytest
 from onnx_models import model_of, node
@@ -13,7 +15,7 @@ from ircomp.ir.core import labelled_arguments
 from ircomp.lib.folding import FoldingBuilder
 from ircomp.lib.heads import causal_attention
 from ircomp.loops.printer import loops_text
-from ircomp.pipeline import generate
+from ircomp.pipeline import PASSES, generate, run_passes
 from ircomp.sources import prepare
 from ircomp.targets import Options, host_target
 
@@ -63,6 +65,7 @@ def exported(clears_nan):
 def test_blocks_and_shares_of_keys_merge_as_one_softmax(clears_nan):
     generated, loops = generated_for(exported(clears_nan))
     assert "%partials" in loops
+    assert loops.count("@main #") == 1  # Few queries read their keys and values where those lie.
     q, k, v = normal((3, 7, DEPTH), (3, 1500, DEPTH), (3, 1500, DEPTH))
     bias = np.zeros((7, 1500), np.float32)
     bias[0] = np.linspace(-300, 300, 1500)  # Each block outweighs those before it.
@@ -84,6 +87,18 @@ def test_blocks_and_shares_of_keys_merge_as_one_softmax(clears_nan):
             got = function(*given)
             np.testing.assert_allclose(got, attend(*given, clears_nan), 2e-4, 2e-5)
             np.testing.assert_array_equal(function(*given), got)
+
+
+def test_a_plan_states_the_keys_of_a_block():
+    options = Options(host_target())
+    planned = str(run_passes(exported(False), PASSES, options))
+
+    def with_keys(count):
+        return ircomp.parse(re.sub(r"keys = \d+", f"keys = {count}", planned))
+
+    assert "keys = 192" in str(run_passes(with_keys(192), PASSES, options))
+    with pytest.raises(ircomp.Error, match="keys of a block must be a multiple of"):
+        run_passes(with_keys(7), PASSES, options)
 
 
 def sliding_decoder(window):
