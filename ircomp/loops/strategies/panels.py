@@ -16,6 +16,7 @@ from ircomp.loops.strategies import operands
 from ircomp.loops.strategies.product import Product
 from ircomp.loops.work import STAGGER, Body, Work
 from ircomp.plan.blocking import Blocks
+from ircomp.plan.shuffles import TRANSPOSED_STEPS
 from ircomp.plan.vectors import Axis, flattened
 from ircomp.records import record
 
@@ -144,6 +145,8 @@ class Panels:
         narrow = any(isinstance(node, Load) and node.buffer.bits for node in nodes.walk(word))
         if narrow and steps.low % _UNROLL == 0 and step.count % _UNROLL == 0:
             steps = replace(steps, unroll=_UNROLL, high=steps.high // _UNROLL * _UNROLL)
+        elif from_tiles and isinstance(word, Load) and index.stride_of(word.offset, step) == 1:
+            steps = replace(steps, unroll=TRANSPOSED_STEPS)  # Rows are transposed in registers.
         if per_tile:
             columns = columns.part(tile * width, width)
         lanes, tail = min(width & -width, _WIDEST_VECTOR), instruction.lanes(self.work.target)
