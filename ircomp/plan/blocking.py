@@ -275,8 +275,10 @@ def choose_blocks(p: MatrixProblem, target: Target, stated: Limits = ()) -> Bloc
         most_rows = given.rows or tuned.rows_per_panel
         most_columns = given.columns or derived(elements // maximum(depth, 1))
         parts = _parts_of_a_product(p, target, fetches=True)
-        # Filling the whole panel on every thread costs less than reading all of a much larger LHS.
-        is_tall = 0 if parts == 1 else derived(index.clamp(p.m - 2 * p.n, 1))
+        # Threads that share the rows each fill the whole panel. Those that share the columns each
+        # read the whole LHS, and meet in a cache line of every row of the result.
+        excess = p.m * (p.k + tuned.shared_line) - 2 * p.n * p.k
+        is_tall = 0 if parts == 1 else derived(index.clamp(excess, 1))
         by_rows = derived(maximum(is_tall * parts, 1))
         fewest = derived(maximum((1 - is_tall) * (tuned.few_rows // mr), 1))
         extents = _Extent(p.n, most_columns, nr), _Extent(p.m, most_rows, mr, fewest)

@@ -187,6 +187,8 @@ class BlockCosts(NamedTuple):
     #: Where a panel of the RHS stays in L2.
     rows_per_panel: int = 1024
     panel_depth: int = 512
+    #: A cache line that two threads write takes as long as reading so many elements.
+    shared_line: int = 256
     #: A panel that few rows use stays small: so many elements for each row, and for some more.
     panel_per_row: int = 2048
     extra_rows: int = 12
