@@ -13,7 +13,8 @@ from ircomp.analysis.planned import check_materialized, states_kernels
 from ircomp.backend.batches import Batches, batches
 from ircomp.backend.emit.host import emit_variant
 from ircomp.backend.generated import Generated
-from ircomp.backend.library import draft_of, jit, write_library
+from ircomp.backend.library import jit, write_library
+from ircomp.backend.outputs import draft_of, is_static
 from ircomp.backend.weights import Weights
 from ircomp.errors import Error
 from ircomp.ir import Module
@@ -226,14 +227,20 @@ def compile_in_process(module: Module, options: Options, threads: int | None = N
 
 
 def compile_to_file(
-    module: Module, options: Options, output: Path, progress: Progress | None = None
+    module: Module,
+    options: Options,
+    output: Path,
+    progress: Progress | None = None,
+    os_name: str | None = None,
 ) -> None:
-    """A shared library, or with ``.o`` an object file, which is one module to LLVM."""
-    with batches(_architecture(options)) as machine_code, draft_of(output) as draft:
-        ahead = None if output.suffix == ".o" else machine_code
+    """What the suffix names. ``os_name`` is the system of a ``.o`` or a ``.a``, which is one module
+    to LLVM."""
+    arch = _architecture(options)
+    with batches(arch, output, os_name) as machine_code, draft_of(output, os_name) as draft:
+        ahead = None if is_static(output) else machine_code
         generated, _ = generate(
             module, options, progress, machine_code=ahead, weights=draft.weights
         )
         if progress:
             progress("machine-code")
-        write_library(generated, output, ahead, draft)
+        write_library(generated, output, ahead, draft, os_name)
