@@ -182,7 +182,8 @@ class _Extent(NamedTuple):
     def shared(self, parts: Size, at_least: Size = 1) -> Cut:
         """In a multiple of ``parts`` blocks, as far as it is long enough."""
         units = derived(maximum(ceildiv(self.size, self.unit), 1))
-        if index.at_most(units, 2 * self.fewest - 1) or (parts == 1 and at_least == 1):
+        is_finest = index.at_most(self.limit // self.unit, 1)
+        if is_finest or index.at_most(units, 2 * self.fewest - 1) or parts == at_least == 1:
             return self.alone()
         fitting = derived(ceildiv(units, derived(maximum(self.limit // self.unit, 1))))
         wanted = maximum(derived(round_up(fitting, parts)), at_least)
@@ -279,7 +280,7 @@ def choose_blocks(p: MatrixProblem, target: Target, stated: Limits = ()) -> Bloc
         # read the whole LHS, and meet in a cache line of every row of the result.
         excess = p.m * (p.k + tuned.shared_line) - 2 * p.n * p.k
         is_tall = 0 if parts == 1 else derived(index.clamp(excess, 1))
-        by_rows = derived(maximum(is_tall * parts, 1))
+        by_rows = derived(1 + is_tall * (parts - 1))
         fewest = derived(maximum((1 - is_tall) * (tuned.few_rows // mr), 1))
         extents = _Extent(p.n, most_columns, nr), _Extent(p.m, most_rows, mr, fewest)
         across, down = _cuts(*extents, derived(parts // by_rows), target, by_rows)
