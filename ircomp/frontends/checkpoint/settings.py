@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -23,7 +22,7 @@ def _is_count(value: object) -> TypeGuard[int]:
 
 
 def _is_number(value: object) -> TypeGuard[float]:
-    return _is_count(value) or (type(value) is float and 0 <= value < math.inf)
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e38
 
 
 class Settings:
