@@ -68,7 +68,9 @@ def _along_all(data: Data) -> tuple[Data, range]:
 
 
 def is_finite(data: Data) -> bool:
-    return data.everywhere("is finite", lambda part: np.isfinite(part).all())
+    return data.everywhere(
+        "is finite", lambda part: np.isfinite(part.astype("f4", copy=False)).all()
+    )
 
 
 def as_bf16(data: Data) -> Data:
@@ -141,24 +143,26 @@ def _search_bytes(rows: Array, largest: Array, unit_rows: Array) -> Array:
     return _fitted_scales(unit_rows, np.rint(unit_rows * _LARGEST_BYTE)) * largest
 
 
-def _search_nibbles(rows: Array, largest: Array, unit_rows: Array) -> Array:
+def _search_nibbles(rows: Array) -> Array:
     """The extreme goes to the side that has one more level, so a scale may be negative."""
-
-    def levels(reach: Array | float) -> Array:
-        return np.clip(np.rint(turned * reach), -8, 7)
-
-    def explained(reach: float) -> Array:
-        found = levels(reach)
-        return _quotient(_dots(turned, found) ** 2, _dots(found, found))
-
-    turned = np.where(unit_rows.max(1, keepdims=True) == 1, -unit_rows, unit_rows)
-    best = np.array(_REACHES, np.float32)[np.argmax(list(map(explained, _REACHES)), 0)]
-    return _fitted_scales(unit_rows, levels(best[:, None])) * largest
+    groups = rows.astype(np.float32).T.copy()  # NumPy is slow along a short last axis.
+    high, low = groups.max(0), groups.min(0)
+    extremes = -np.where(high >= -low, high, low)
+    groups /= np.where(extremes != 0, extremes, 1)
+    levels, (products, squares) = np.empty_like(groups), np.empty((2, len(_REACHES), len(rows)))
+    for number, reach in enumerate(_REACHES):
+        np.rint(np.multiply(groups, reach, out=levels), out=levels).clip(-8, 7, out=levels)
+        products[number], squares[number] = _dots(groups.T, levels.T), _dots(levels.T, levels.T)
+    scales = _quotient(products, squares)
+    best = np.argmax(scales * products, 0)
+    return np.take_along_axis(scales, best[None], 0)[0] * extremes  # type: ignore[no-any-return]
 
 
 def _search_groups(weights: Array, axis: int, bits: int) -> Array:
     rows = np.moveaxis(weights, axis, -1).reshape(-1, weights.shape[axis])
-    return _in_chunks(rows, _search_nibbles if bits == 4 else _search_bytes)
+    if bits == 8:
+        return _in_chunks(rows, _search_bytes)
+    return np.concatenate(list(map(_search_nibbles, np.array_split(rows, -(-rows.size // _CHUNK)))))
 
 
 def _group_levels(weights: Array, scales: Array, axis: int, bits: int) -> Array:
