@@ -146,7 +146,7 @@ def _unchanged(r: Reader) -> Value:
 
 
 def _integer_type(bits: int) -> ScalarType:
-    if f"i{bits}" not in SCALAR_TYPES:
+    if f"i{bits}" not in SCALAR_TYPES or bits.bit_count() > 1:
         raise Error(f"cannot reinterpret elements of {bits} bits")
     return SCALAR_TYPES[f"i{bits}"]
 
