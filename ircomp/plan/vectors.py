@@ -101,6 +101,10 @@ class Access(NamedTuple):
             return None
         return index.stride_of(index.substitute(self.offset, axis.aliases), axis.leaf)
 
+    def gathers(self, axis: Axis) -> bool:
+        """Whether it loads from places that data give for each step of the axis."""
+        return not (self.is_store or self.through_data.isdisjoint((axis.leaf, *axis.aliases)))
+
     def is_transposable(self, inner: Axis) -> bool:
         is_plain = not (self.is_store or self.guard or self.through_data)
         return is_plain and self.stride_along(inner) == 1
@@ -231,8 +235,6 @@ class Workload:
             cost = prices.from_words
         elif is_shuffled and not access.through_data and (runs := runs_of(offset, lane)):
             cost = prices.run * len(runs.starts)
-        elif is_shuffled and not access.through_data.isdisjoint(ramp):
-            cost = self.lanes
         else:
             cost = self.lanes * (prices.lane_store if access.is_store else 1)
             cost *= prices.irregular if stride is None else self._crowding(stride, access.element)
@@ -257,6 +259,8 @@ class Workload:
             if inner:
                 if vector.is_shuffled and access.is_transposable(inner):
                     cost = min(cost, prices.transposed) if _is_short(inner) else prices.transposed
+                if access.gathers(axis) and not access.gathers(inner):  # The places are at hand.
+                    cost = min(cost, self.lanes)
                 if access.interleaves(axis, inner):
                     cost = prices.run * inner.typical_span
                 if not access.is_store and access.stride_along(inner) == 0:
@@ -293,7 +297,11 @@ class Workload:
                 axis, lanes=1 if extent < self.costs.loops.fewest_lanes else power_of_two
             )
         base = self.access_cost(axis, lanes)
-        gathers = base > self.costs.access.masked * sum(access.times for access in self.accesses)
+        # A reduction stores once, after the loops whose overhead wider vectors share.
+        repeated = [x for x in self.accesses if not (self.reduces and x.is_store)]
+        own = self if len(repeated) == len(self.accesses) else replace(self, accesses=repeated)
+        limit = self.costs.access.masked * sum(access.times for access in repeated)
+        gathers = own.access_cost(axis, lanes) > limit
         for width in (lanes * chains, lanes * chains // 2):
             fits = not any(isinstance(n, int) and n < width for n in (axis.span, extent))
             if width > lanes and fits and not gathers and self.access_cost(axis, width) <= base:
