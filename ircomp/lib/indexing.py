@@ -3,6 +3,7 @@ error."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias, cast
@@ -129,14 +130,22 @@ def scatter(
     """Merge the ``batch`` of windows that ``updates`` holds into a tensor, one after the other."""
     require(len(window) == into.rank, f"the updates do not fit in {into.value.type}")
     listed = _comparable(updates).reshape([index.product(batch), *window])
+    fixed = [extent for extent in window if isinstance(extent, int)]
 
     def merge_one(at: list[Term], current: Tensor) -> Tensor:
         offsets, merge = place(at)
+        starts = (
+            offsets
+            if set(window) <= {1}
+            else [index.clamp(i, room - n) for i, room, n in zip(offsets, into.shape, window)]
+        )
         number, origin = index.linearize([i.value.size for i in at], batch), [0] * into.rank
-        if set(window) <= {1}:
-            return current.with_element(
-                offsets, merge(listed.at(number, *origin), current.at(*offsets))
-            )
+        if index.at_most(index.product(window), _SHORTEST_SLICE - 1) and fixed == list(window):
+            for step in itertools.product(*map(range, fixed)):
+                spot = [start + i for start, i in zip(starts, step)]
+                merged = merge(listed.at(number, *step), current.at(*spot))
+                current = current.with_element(spot, merged)
+            return current
         new = listed.window([number, *origin], [1, *window]).reshape(window)
         return current.with_window(offsets, apply(merge, new, current.window(offsets, window)))
 

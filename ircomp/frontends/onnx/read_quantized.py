@@ -193,7 +193,6 @@ def _mean(x: Tensor, *, axes: Sequence[int], keepdims: int) -> Tensor:
 
 
 _BETWEEN: dict[str, Reader] = {
-    "Add": _between(operator.add, 2),
     "Mul": _between(operator.mul, 2),
     "Sigmoid": _between(READERS["Sigmoid"]),
     "LeakyRelu": _between(READERS["LeakyRelu"]),
@@ -209,9 +208,44 @@ _BETWEEN: dict[str, Reader] = {
 READERS.update({microsoft(f"QLinear{name}"): reader for name, reader in _BETWEEN.items()})
 
 
+@reads(microsoft("QLinearAdd"))
+def qlinear_add(
+    a: Tensor, a_scale: Tensor, a_zero: Maybe, b: Tensor, b_scale: Tensor, b_zero: Maybe,
+    scale: Tensor, zero: Maybe = None,
+) -> Tensor:  # fmt: skip
+    """By the ratios of the scales, as ONNX Runtime defines it, so no element needs a division."""
+    require(a.element.kind == b.element.kind == "int", "only integers are supported")
+    zero = zero or _zero_like(scale, a.element, a.unsigned)
+    a_ratio, b_ratio = (
+        own.reshape([]).to(F32) / scale.reshape([]).to(F32) for own in (a_scale, b_scale)
+    )
+    offset = zero.reshape([]).to(F32)
+    for ratio, point in (a_ratio, a_zero), (b_ratio, b_zero):
+        offset = offset - ratio * point.reshape([]).to(F32) if point else offset
+
+    def formula(x: Term, y: Term, x_ratio: Term, y_ratio: Term, offset: Term) -> Term:
+        level = x.cast(F32) * x_ratio + (y.cast(F32) * y_ratio + offset)
+        return lib.saturated(level.math("roundeven"), zero.element, zero.unsigned)
+
+    return lib.apply(formula, a, b, a_ratio, b_ratio, offset)
+
+
 @reads(microsoft("QLinearConcat"))
 def qlinear_concat(scale: Tensor, zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
-    return lib.quantize(lib.concatenate(_reals(triples), axis), scale, zero)
+    def is_same(one: Maybe, other: Tensor) -> bool:
+        if not one or one.data is None or other.data is None or one.unsigned != other.unsigned:
+            return False
+        return one.element is other.element and one.data.tobytes() == other.data.tobytes()
+
+    parts = [
+        x
+        if is_same(own_scale, scale) and is_same(own_zero, zero)
+        else lib.quantize(real, scale, zero)
+        for real, x, own_scale, own_zero in zip_longest(
+            _reals(triples), *(triples[n::3] for n in range(3))
+        )
+    ]
+    return lib.concatenate(parts, axis)
 
 
 @reads(microsoft("QLinearWhere"))

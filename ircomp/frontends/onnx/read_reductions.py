@@ -140,22 +140,26 @@ def determinant(x: Tensor) -> Tensor:
     b, count = x.b, x.shape[-1]
     matrices = lib.widened(x).reshape([index.product(x.shape[:-2]), count, count])
 
-    def eliminate(k: Term, a: Tensor, product: Tensor) -> list[Tensor]:
-        weights = lib.generate(b, a.shape[:2], lambda n, i: (i >= k).select(abs(a.at(n, i, k)), -1))
+    def eliminate(done: Term, a: Tensor, spare: Tensor, product: Tensor) -> list[Tensor]:
+        """What is left of each matrix moves to its first rows and columns."""
+        left = lib.as_extent(b, count - 1 - done.value.size)
+        weights = lib.generate(b, [a.shape[0], left + 1], lambda n, i: abs(a.at(n, i, 0)))
         pivots = lib.arg_extreme(weights, 1, largest=True, keep=False)
 
         def reduced(n: Term, i: Term, j: Term) -> Term:
             p = pivots.at(n).cast(INDEX)
-            row, pivot = i.equals(p).select(k, i), a.at(n, p, k)
-            factor = pivot.equals(0).select(pivot, a.at(n, row, k) / pivot)
-            return a.at(n, row, j) - factor * a.at(n, p, j)
+            row, pivot = (i + 1).equals(p).select(p.like(0), i + 1), a.at(n, p, 0)
+            factor = pivot.equals(0).select(pivot, a.at(n, row, 0) / pivot)
+            return later.at(n, row, j) - factor * later.at(n, p, j)
 
         def times_pivot(n: Term) -> Term:
             p = pivots.at(n).cast(INDEX)
-            return product.at(n) * p.equals(k).select(a.at(n, p, k), -a.at(n, p, k))
+            return product.at(n) * p.equals(0).select(a.at(n, p, 0), -a.at(n, p, 0))
 
-        return [lib.generate(b, a.shape, reduced), lib.generate(b, product.shape, times_pivot)]
+        later = a.slice(2, 1, left)
+        rest = lib.generate(b, [a.shape[0], left, left], reduced)
+        return [spare.with_window([0, 0, 0], rest), a, lib.generate(b, product.shape, times_pivot)]
 
     ones = lib.full(b, matrices.shape[:1], matrices.element, 1)
-    result: Tensor = lib.repeat(count, [matrices, ones], eliminate)[1]
+    result: Tensor = lib.repeat(count, [matrices, matrices.zeros(), ones], eliminate)[2]
     return result.reshape(x.shape[:-2]).to(x.element)
