@@ -6,7 +6,7 @@ Each function imports what it needs, so that loading a library does not load the
 
 from __future__ import annotations
 
-import os
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from ircomp.errors import Error
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ircomp.ir import Module
     from ircomp.runtime.signature import Program
 
-    OneSource: TypeAlias = Module | str | os.PathLike[str] | bytes | ModelProto | ExportedProgram
+    OneSource: TypeAlias = Module | str | PathLike[str] | bytes | ModelProto | ExportedProgram
     #: Several sources are each a function of the name that they are given.
     Source: TypeAlias = OneSource | Mapping[str, OneSource]
 
@@ -58,7 +58,7 @@ def compile(
     target: str | Sequence[str] = "host",
     parameters: Parameters = None,
     state: Mapping[str, str] | None = None,
-    cache: str | os.PathLike[str] | None = None,
+    cache: str | PathLike[str] | None = None,
     precision: str = "f32",
     seed: int | None = None,
     dims: Mapping[str, int] | None = None,
@@ -79,32 +79,37 @@ def compile(
 
 def build(
     source: Source,
-    output: str | os.PathLike[str],
+    output: str | PathLike[str],
     *,
-    target: str | Sequence[str] = "host",
+    target: str | Sequence[str] | None = None,
+    os: str | None = None,
     parameters: Parameters = None,
     state: Mapping[str, str] | None = None,
     precision: str = "f32",
     seed: int | None = None,
     dims: Mapping[str, int] | None = None,
-    tuning: str | os.PathLike[str] | None = None,
+    tuning: str | PathLike[str] | None = None,
 ) -> None:
-    """Write a shared library, or with ``.o`` an object file, and its header, as ``ircomp compile``
-    does. ``tuning`` is a file from ``ircomp tune``, and the rest is as for ``compile``."""
+    """Write what the output's suffix names, and its header, as ``ircomp compile`` does. ``os`` is
+    the system of a ``.a`` or a ``.o``. The ``target`` is this CPU, if that system runs on it.
+    ``tuning`` is a file from ``ircomp tune``, and the rest is as for ``compile``."""
     from pathlib import Path
 
-    from ircomp.backend.library import check_output
+    from ircomp.backend.outputs import check_output
+    from ircomp.backend.systems import default_target
     from ircomp.pipeline import collecting_seldom, compile_to_file, options_of
     from ircomp.sources import paths_in, prepare, refuse_overwriting
 
+    target = default_target(Path(output), os) if target is None else target
     options = options_of(target, precision, tuning)
     refuse_overwriting(Path(output), paths_in(source), paths_in([tuning, parameters]))
-    check_output(Path(output))
+    check_output(Path(output), os)
     with collecting_seldom():
-        compile_to_file(prepare(source, parameters, state, seed, dims), options, Path(output))
+        module = prepare(source, parameters, state, seed, dims)
+        compile_to_file(module, options, Path(output), os_name=os)
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Program:
+def load(path: str | PathLike[str], threads: int | None = None) -> Program:
     """Load a library that ``ircomp compile`` wrote."""
     from ircomp.runtime import library
 

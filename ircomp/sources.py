@@ -22,6 +22,7 @@ from ircomp.ops.scalar import Constant
 from ircomp.passes.join import join, main_function
 from ircomp.passes.seed import with_seed
 from ircomp.passes.state_pairs import check_patterns, name_pattern, with_state
+from ircomp.runtime.files import MAGICS
 
 Dims = Mapping[str, int]
 State = Mapping[str, str]
@@ -128,7 +129,7 @@ def is_library(path: str | os.PathLike[str]) -> bool:
     if not Path(path).is_file():
         return False
     with open(path, "rb") as file:
-        return file.read(4) == b"\x7fELF"
+        return file.read(8).startswith(MAGICS)
 
 
 def paths_in(given: object) -> list[str]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ircomp import host
 from ircomp.backend.weights import BASE_BITS, Weights
 from ircomp.errors import Error
 from ircomp.ir.data import text_digest
@@ -20,10 +21,10 @@ _HUGE_PAGE = 2 << 20
 def weights_memory(size: int) -> mmap.mmap:
     whole = -(-size // _HUGE_PAGE) * _HUGE_PAGE if size > _HUGE_PAGE else max(size, 1)
     try:
-        memory = mmap.mmap(-1, whole, mmap.MAP_PRIVATE)
+        memory = host.private_memory(whole)
     except OSError:
         raise Error(f"out of memory for {size} bytes of constants") from None
-    with suppress(OSError):  # Not every kernel has huge pages.
+    with suppress(OSError, AttributeError):  # Not every kernel has huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
 

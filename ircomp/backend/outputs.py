@@ -53,6 +53,8 @@ def check_output(output: Path, os_name: str | None = None) -> None:
             raise Error(f"cannot write {path}: it is not a regular file")
     for path in companions:
         _check_companion(path)
+    if not is_static(output) and (missing := system.missing_tool()):
+        raise Error(f"cannot write {output}: {missing}")
 
 
 class Draft(NamedTuple):

@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 #: An entry, or what a writer that was killed left of one. Other files are never deleted.
-_OWN_FILE = re.compile(r"[0-9a-f]{64}\.(ircomp|weights|so|json)(\.\w+\.part)?")
+_OWN_FILE = re.compile(
+    r"[0-9a-f]{64}\.(ircomp|weights|so|dylib|dll(\.weights)?|json)(\.\w+\.part)?"
+)
 #: The time of modification that a file without a checksum is given, in nanoseconds. A write shows.
 _UNTOUCHED = 10**18
 #: After so many seconds, no writer is still at work on a part.
@@ -39,14 +41,15 @@ def is_untouched(status: os.stat_result) -> bool:
     return status.st_mtime_ns == _UNTOUCHED
 
 
-def mark_as_used(file: Path | int) -> None:
+def mark_as_used(file: Path) -> None:
     os.utime(file, ns=(time.time_ns(), _UNTOUCHED))
 
 
-def seal(descriptor: int) -> None:
+def seal(path: Path) -> None:
     """For a file that is too large for a checksum, so that nothing would show a loss of power."""
-    os.fsync(descriptor)
-    mark_as_used(descriptor)
+    with open(path, "r+b") as file:
+        os.fsync(file.fileno())
+    mark_as_used(path)
 
 
 def part_of(path: Path) -> Path:
@@ -56,11 +59,13 @@ def part_of(path: Path) -> Path:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, is_sealed: bool = False) -> Iterator[BinaryIO]:
     part = part_of(path)
     try:
         with open(part, "xb") as file:
             yield file
+        if is_sealed:
+            seal(part)
         os.replace(part, path)
     finally:
         part.unlink(missing_ok=True)
@@ -96,4 +101,5 @@ def trim(folder: Path, max_bytes: int, spared: Container[Path] = ()) -> None:
     for _, size, path in sorted(entries, reverse=True):
         total += size
         if total > max_bytes and path not in spared:
-            path.unlink(missing_ok=True)
+            with suppress(PermissionError):  # Windows deletes no file that is in use.
+                path.unlink(missing_ok=True)

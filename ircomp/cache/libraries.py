@@ -19,10 +19,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from ircomp import host
 from ircomp.cache import folder
 from ircomp.errors import Error
 from ircomp.runtime.library import Compiled, load
-from ircomp.stamps import stamp_of, wait_until_settled
+from ircomp.runtime.pe import WEIGHTS_SUFFIX
+from ircomp.stamps import stamp_of, status_of, wait_until_settled
 
 _DEFAULT_GIB = 16
 #: A smaller file is hashed about as fast as its digest is looked up.
@@ -38,7 +40,8 @@ def cache_folder() -> Path | None:
     """None if the cache is turned off, or the user has no home."""
     if chosen := os.environ.get("IRCOMP_CACHE"):
         return None if chosen == "off" else Path(os.path.expanduser(chosen)).absolute()
-    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    variable = "LOCALAPPDATA" if host.SYSTEM == "windows" else "XDG_CACHE_HOME"
+    base = Path(os.environ.get(variable) or os.path.expanduser("~/.cache"))
     return base / "ircomp" if base.is_absolute() else None
 
 
@@ -52,7 +55,7 @@ def _max_bytes() -> int:
 
 @cache
 def _host() -> list[str]:
-    lines = [os.uname().machine]
+    lines = [host.ARCH, os.environ.get("PROCESSOR_IDENTIFIER", "")]  # Windows sets that.
     with suppress(OSError), open("/proc/cpuinfo") as file:
         first_cpu = itertools.takewhile(str.strip, file)
         lines += [line for line in first_cpu if line.startswith(_CPU_FIELDS)]
@@ -80,7 +83,7 @@ def _note(entry: Path, value: object) -> None:
 
 def _stamp(path: str | os.PathLike[str]) -> tuple[int, ...] | None:
     try:
-        return stamp_of(os.stat(path))
+        return stamp_of(status_of(path))
     except (OSError, ValueError):
         return None
 
@@ -107,7 +110,7 @@ class Inputs:
     def _digest(self, where: Path, source: Input) -> str:
         if isinstance(source, bytes):
             return hashlib.sha256(source).hexdigest()
-        status = os.stat(source)
+        status = status_of(source)
         if not stat.S_ISREG(status.st_mode):
             raise ValueError("it may not be the same when it is read again")
         wait_until_settled(status)
@@ -153,8 +156,9 @@ class Inputs:
         options.setdefault("target", (os.environ.get("IRCOMP_TARGET") or "host").split(","))
         if self._folder is not None:
             names = [options["target"]] if isinstance(options["target"], str) else options["target"]
-            host = _host() if {"host", "native"}.intersection(names) else None
-            entry = self._entry(self._folder, ".so", host, variant, sorted(options.items()))
+            cpu = _host() if {"host", "native"}.intersection(names) else None
+            key = cpu, variant, sorted(options.items())
+            entry = self._entry(self._folder, host.LIBRARY_SUFFIX, *key)
             if (program := _open(entry, threads)) is None:
                 program = self._build(entry, source, threads, options)
             if program is not None:
@@ -181,14 +185,16 @@ class Inputs:
         except OSError:
             return None
         try:
-            ircomp.build(source(), library := draft / "cached.so", **options)
-            program = _loaded(library, threads)
-            with suppress(OSError), open(library, "rb") as file:
-                if self._are_unchanged():
-                    folder.seal(file.fileno())
-                    library.replace(entry)
-                    folder.trim(entry.parent, max_bytes, spared=[entry])
-            return program
+            ircomp.build(source(), library := draft / f"cached{entry.suffix}", **options)
+            # Windows moves no file that is loaded.
+            program = None if host.SYSTEM == "windows" else _loaded(library, threads)
+            if self._are_unchanged():
+                with suppress(OSError):
+                    for made, kept in _files_of(library, entry):
+                        folder.seal(made)
+                        made.replace(kept)
+                    folder.trim(entry.parent, max_bytes, spared=[entry, _weights_of(entry)])
+            return _open(entry, threads) if program is None else program
         except Error as error:
             if error.message.startswith(f"cannot write {draft}"):
                 return None
@@ -197,9 +203,19 @@ class Inputs:
             folder.remove(draft)
 
 
+def _weights_of(library: Path) -> Path:
+    return library.with_name(library.name + WEIGHTS_SUFFIX)
+
+
+def _files_of(library: Path, entry: Path) -> list[tuple[Path, Path]]:
+    """Each with its name in the cache. A large DLL has its weights beside it."""
+    weights = [(_weights_of(library), _weights_of(entry))] if _weights_of(library).exists() else []
+    return [*weights, (library, entry)]
+
+
 def _loaded(library: Path, threads: int | None) -> Compiled:
     """From a file system that allows no code, it is copied into memory."""
-    if not os.statvfs(library).f_flag & os.ST_NOEXEC:
+    if sys.platform != "linux" or not os.statvfs(library).f_flag & os.ST_NOEXEC:
         return load(library, threads)
     with open(os.memfd_create("ircomp"), "wb") as copy:
         copy.write(library.read_bytes())
@@ -214,5 +230,6 @@ def _open(entry: Path, threads: int | None) -> Compiled | None:
             program = _loaded(entry, threads)
             with suppress(OSError):  # The folder may be read-only.
                 folder.mark_as_used(entry)
+                folder.mark_as_used(_weights_of(entry))
             return program
     return None

@@ -22,7 +22,7 @@ import llvmlite
 import numpy as np
 
 from ircomp.backend.blocks import Block
-from ircomp.cache.folder import compiler_version, is_untouched, mark_as_used, replacing, seal, trim
+from ircomp.cache.folder import compiler_version, is_untouched, mark_as_used, replacing, trim
 from ircomp.ir import Module, Type
 from ircomp.ir.data import Data, text_digest
 from ircomp.ops.writer import Writer
@@ -76,10 +76,10 @@ class _Unpickler(pickle.Unpickler):
             if not _is_sound(os.fstat(file.fileno()), size):
                 raise OSError("the weights are damaged")
             with suppress(OSError):  # The folder may be read-only.
-                mark_as_used(file.fileno())
+                mark_as_used(Path(file.name))
             if block := Block.named(name):
                 return block
-            memory = mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ)
+            memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
             return Block(offsets, size, memory).offered()
 
 
@@ -113,10 +113,8 @@ def _store_block(path: Path, block: Block) -> None:
     with suppress(OSError):
         if _is_sound(path.stat(), block.size):
             return mark_as_used(path)
-    with replacing(path) as file:
+    with replacing(path, is_sealed=True) as file:
         file.write(memoryview(block.memory)[: block.size])
-        file.flush()
-        seal(file.fileno())
 
 
 def _store(path: Path, image: Image) -> None:

@@ -13,8 +13,11 @@ import sys
 from collections.abc import Sequence
 
 from ircomp.cli.arguments import parser
-from ircomp.cli.signals import handling
+from ircomp.cli.signals import ENDING, handling
 from ircomp.errors import Error
+
+#: Windows has no name for it.
+_SIGPIPE = 13
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(4_000_000)  # Passes make many small objects, and few of them are garbage.
     atexit.register(gc.freeze)  # Or else Python would search and free them all as it exits.
     try:
-        with handling(_leave, signal.SIGTERM, signal.SIGHUP):
+        with handling(_leave, *ENDING):
             status: int = importlib.import_module(f"ircomp.cli.{args.module}").run(args)
         sys.stdout.flush()
         return status
@@ -32,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         _discard_output()
-        return 128 + signal.SIGPIPE
+        return 128 + _SIGPIPE
     except OSError as error:
         _discard_output()
         failure = Error(": ".join(str(x) for x in (error.filename, error.strerror) if x))
@@ -54,6 +57,9 @@ def _prepare_streams() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    for stream in (sys.stdin, sys.stdout, sys.stderr) if sys.platform == "win32" else ():
+        if isinstance(stream, io.TextIOWrapper):  # Pipes would have the old code page.
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
 

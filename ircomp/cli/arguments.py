@@ -176,7 +176,12 @@ def parser() -> argparse.ArgumentParser:
     sub = command(
         "compile", "write a shared library and its header", "file more_files SOURCE --tuning"
     )
-    output(sub, "OUT.so", "a shared library, or with .o an object file; OUT.h is written too")
+    output(sub, "OUT.so", "a .so, .dll, .dylib, .wasm, .a or .o; OUT.h is written too")
+    sub.add_argument(
+        "--os",
+        choices=["linux", "windows", "macos"],
+        help="the system of a .a or a .o (default: this one)",
+    )
     sub.add_argument("--target", **_repeated("T", _TARGET))
     sub.add_argument("--timings", action="store_true", help="print the time that each stage took")
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from ircomp.backend.library import check_output
+from ircomp.backend.outputs import check_output
+from ircomp.backend.systems import default_target
 from ircomp.cli import files
 from ircomp.cli.compiling import compiling
 from ircomp.cli.outputs import refuse_overwriting
@@ -13,10 +14,10 @@ from ircomp.pipeline import compile_to_file, options_of
 
 
 def run(args: Namespace) -> int:
-    targets = list(dict.fromkeys(args.target or ["host"]))
+    targets = list(dict.fromkeys(args.target or [default_target(args.output, args.os)]))
     options = options_of(targets, args.precision, args.tuning)
     refuse_overwriting(args, args.output)
-    check_output(args.output)
+    check_output(args.output, args.os)
     with compiling(len(targets), args.timings) as step:
-        compile_to_file(files.load_module(args), options, args.output, step)
+        compile_to_file(files.load_module(args), options, args.output, step, args.os)
     return 0

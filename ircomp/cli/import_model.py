@@ -32,11 +32,13 @@ def _through_iree(source: str, output: Path) -> None:
     compiler = [sys.executable, "-m", "iree.compiler.tools.scripts.iree_compile"]
     command = [*compiler, str(Path(source).absolute()), *_TO_LINALG, "-o", str(output.absolute())]
     pipes: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, errors="replace", process_group=0, **pipes) as tool:
+    group: dict[str, Any] = {} if sys.platform == "win32" else {"process_group": 0}
+    with subprocess.Popen(command, errors="replace", **group, **pipes) as tool:
         try:
             _, complaints = tool.communicate()
         except BaseException:
-            os.killpg(tool.pid, signal.SIGKILL)  # The tool has a child of its own.
+            if sys.platform != "win32":  # There Ctrl-C reaches all of a console's processes.
+                os.killpg(tool.pid, signal.SIGKILL)  # The tool has a child of its own.
             raise
     if tool.returncode:
         lines = [line for line in complaints.splitlines() if line[:1].strip()]

@@ -109,7 +109,7 @@ def _call_text(args: Namespace) -> tuple[Signature, Any]:
 
 def run(args: Namespace) -> int:
     outputs.refuse_overwriting(args, *args.output)
-    is_library = sources.is_library(args.file) or args.file.endswith(".so")
+    is_library = sources.is_library(args.file) or args.file.endswith((".so", ".dll", ".dylib"))
     signature, returned = (_call_library if is_library else _call_text)(args)
     results = results_of(signature, returned)
     if signature.edge:

@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+#: Those that ask a process to end. Windows has no SIGHUP.
+ENDING = [signal.Signals[x] for x in ("SIGTERM", "SIGHUP") if x in signal.Signals.__members__]
+
 
 @contextmanager
 def handling(handler: Any, *signals: signal.Signals) -> Iterator[None]:
@@ -24,4 +27,4 @@ def handling(handler: Any, *signals: signal.Signals) -> Iterator[None]:
 
 def stoppable() -> AbstractContextManager[None]:
     """For calls of compiled code, during which Python cannot run a handler."""
-    return handling(signal.SIG_DFL, signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    return handling(signal.SIG_DFL, signal.SIGINT, *ENDING)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import secrets
 import threading
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ircomp import host
 from ircomp.analysis.signatures import signature_of
 from ircomp.analysis.state_axes import batch_axes, growing_axes
 from ircomp.dtypes import named_dtype
@@ -99,4 +99,4 @@ class Interpreted(Program):
 
 
 # A thread that held the lock is not in the child, and its call has changed no state there.
-os.register_at_fork(after_in_child=lambda: setattr(Interpreted, "_turn", threading.RLock()))
+host.register_at_fork(after_in_child=lambda: setattr(Interpreted, "_turn", threading.RLock()))

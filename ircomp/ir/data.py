@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import hashlib
 import math
-import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
 
+from ircomp import host
 from ircomp.errors import Error
 from ircomp.ir import boxes
 from ircomp.ir.boxes import Box
@@ -280,7 +280,7 @@ def pieces(data: Data, whole_axes: Sequence[int] = ()) -> Iterator[Box]:
 
 def in_parallel(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     """For work in NumPy, hashlib and the kernel, which let go of Python's lock."""
-    count = min(len(items), len(os.sched_getaffinity(0)), _MOST_THREADS)
+    count = min(len(items), host.usable_cpus(), _MOST_THREADS)
     if count <= 1:
         return list(map(function, items))
     threads = ThreadPoolExecutor(count, "ircomp-weights")

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from ircomp import host
 from ircomp.errors import Error, Location
 from ircomp.ir import boxes
 from ircomp.ir.boxes import Box
 from ircomp.ir.data import FEW, Held, Source, text_digest
 from ircomp.ir.types import Array
-from ircomp.stamps import stamp_of, wait_until_settled
+from ircomp.stamps import stamp_of, status_of, wait_until_settled
 
 
 class File:
@@ -25,7 +26,7 @@ class File:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name, self._path = os.fspath(path), os.path.realpath(path)
         try:
-            status = os.stat(self._path)
+            status = status_of(self._path)
         except OSError as error:
             raise Error(f"cannot read {path}: {error.strerror}") from None
         self.size, self.stamp = status.st_size, stamp_of(status)
@@ -35,10 +36,10 @@ class File:
         """A row of ``length`` bytes from each of ``starts``."""
         rows = np.empty((len(starts), length), np.uint8)
         try:
-            with open(self._path, "rb", buffering=0, opener=_without_waiting) as file:
+            with open(host.open_for_reading(self._path), "rb", buffering=0) as file:
                 descriptor = file.fileno()
                 is_complete = all(_fill(descriptor, row, at) for row, at in zip(rows, starts))
-                if is_complete and stamp_of(os.fstat(descriptor)) == self.stamp:
+                if is_complete and stamp_of(status_of(descriptor)) == self.stamp:
                     return rows
         except FileNotFoundError:
             pass
@@ -56,14 +57,9 @@ class File:
         return data if data.size > FEW else Held(data.part(boxes.whole(shape)))
 
 
-def _without_waiting(path: str, flags: int) -> int:
-    """A pipe may have taken the file's place."""
-    return os.open(path, flags | os.O_NONBLOCK)
-
-
 def _fill(descriptor: int, row: Array, start: int) -> bool:
     """False if the file ends too soon. One call reads at most 2 GiB."""
-    done = os.preadv(descriptor, [row], start)  # type: ignore[list-item]
+    done = host.read_at(descriptor, row.data, start)
     return done == len(row) or (done > 0 and _fill(descriptor, row[done:], start + done))
 
 

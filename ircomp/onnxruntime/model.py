@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ircomp import host
 from ircomp.cache.libraries import Inputs
 from ircomp.errors import Error
 from ircomp.onnxruntime import status
 from ircomp.onnxruntime.edits import Edits
 from ircomp.runtime.library import Compiled
-from ircomp.stamps import stamp_of
+from ircomp.stamps import stamp_of, status_of
 
 
 class NodeArg:
@@ -42,7 +43,7 @@ class ModelMetadata(NamedTuple):
 
 def _stamp(path: str) -> tuple[int, ...] | None:
     with suppress(OSError):
-        return stamp_of(os.stat(path))
+        return stamp_of(status_of(path))
     return None
 
 
@@ -75,11 +76,11 @@ class Model:
     def _opened(self, path: str) -> str:
         """The file stays open, since a later call may need code that is not compiled yet."""
         try:
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            self._descriptor = host.open_for_reading(path, may_move=True)
         except OSError as error:
             raise status.NoSuchFile(f"cannot read {path}: {error.strerror}") from None
         weakref.finalize(self, os.close, self._descriptor)
-        self._status = os.fstat(self._descriptor)
+        self._status = status_of(self._descriptor)
         path = os.path.join(os.getcwd(), path) if not os.path.isabs(path) else path
         self._stamps: dict[str, tuple[int, ...] | None] = {path: stamp_of(self._status)}
         return path
@@ -90,10 +91,12 @@ class Model:
             return self._source
         if all(_stamp(path) == stamp for path, stamp in self._stamps.items()):
             return self._source
-        then, now = self._status, os.fstat(self._descriptor)
+        then, now = self._status, status_of(self._descriptor)
         if self.external or (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
             raise status.Fail(f"this needs new code, but {self._source} or its data has changed")
-        return os.pread(self._descriptor, now.st_size, 0)
+        contents = bytearray(now.st_size)
+        host.read_at(self._descriptor, memoryview(contents), 0)
+        return bytes(contents)
 
     def _read_interface(self) -> dict[str, Any]:
         from ircomp.onnxruntime.protos import interface_of

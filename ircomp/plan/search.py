@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ircomp import host
 from ircomp.analysis import access
 from ircomp.ir import Module, Op
 from ircomp.plan import tiling
@@ -19,7 +19,7 @@ _EFFORT = 1500
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
+    return host.usable_cpus()
 
 
 class Cost(NamedTuple):

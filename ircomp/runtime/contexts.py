@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import threading
 import weakref
@@ -15,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ircomp import host
 from ircomp.errors import Error
 from ircomp.runtime.branching import checked_length, checked_rows
 from ircomp.runtime.description import Description
@@ -221,4 +221,4 @@ def _after_fork() -> None:
 
 
 _alive: weakref.WeakSet[Contexts] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_after_fork)
+host.register_at_fork(after_in_child=_after_fork)

@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
-import mmap
 import os
-import platform
-import struct
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
+from ircomp import host
 from ircomp.errors import Error
 from ircomp.runtime.caller import Function
 from ircomp.runtime.contexts import Contexts, Image
-from ircomp.runtime.description import SECTION, Description
-from ircomp.runtime.elf import Elf
+from ircomp.runtime.description import Description
+from ircomp.runtime.files import LibraryFile
 from ircomp.runtime.pool import join_pool
 from ircomp.runtime.signature import Program
 
 __all__ = ["Compiled", "Image", "load", "require_host"]
-
-_loads = itertools.count()
 
 
 class Compiled(Program):
@@ -63,17 +57,19 @@ class Compiled(Program):
 
 
 def require_host(description: Description) -> None:
-    if description.arch != platform.machine():
+    if description.arch != host.ARCH:
         raise Error(
             f"code for {description.targets[0]} ({description.arch}) "
-            f"cannot run on this {platform.machine()} host"
+            f"cannot run on this {host.ARCH} host"
         )
+    if description.system != host.SYSTEM:
+        raise Error(f"code for {description.system} cannot run on {host.SYSTEM}")
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Compiled:
     """The functions of a compiled library. ``threads`` defaults to the usable physical cores."""
     try:
-        image = _SharedLibrary(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        image = _SharedLibrary(LibraryFile.at(path))
     except OSError as error:
         raise Error(f"cannot load {path}: {error.strerror or error}") from None
     except Error as error:
@@ -81,32 +77,11 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Compiled:
     return Compiled(image, threads)
 
 
-def _read_description(descriptor: int) -> Description:
-    try:
-        with mmap.mmap(descriptor, 0, prot=mmap.PROT_READ) as image:
-            elf = Elf(image)
-            description = Description.from_json(elf.contents(SECTION).partition(b"\0")[0])
-    except (OSError, ValueError, LookupError, TypeError, OverflowError, MemoryError, struct.error):
-        raise Error("it is not a library made by ircomp, or it is damaged") from None
-    if not elf.is_shared:
-        raise Error("it is not a shared library: compile to a name that ends in .so")
-    return description
-
-
 class _SharedLibrary(Image):
-    """It owns the descriptor, so whatever happens to the path, it is this file that is described,
-    loaded and pickled."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor)
-        self.description = _read_description(descriptor)
+    def __init__(self, file: LibraryFile) -> None:
+        self._file, self.description = file, file.description()
         require_host(self.description)
-        # dlopen answers a name that it has seen with the old code, so each load spells it anew.
-        detour = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
-        self._library = ctypes.CDLL(f"{os.path.realpath('/proc/self')}/fd/{detour}{descriptor}")
-        handle = ctypes.c_void_p(self._library._handle)
-        weakref.finalize(self, ctypes.CDLL(None).dlclose, handle).atexit = False
+        self._library = file.load()
         join_pool(self)
 
     def address(self, symbol: str) -> int:
@@ -116,12 +91,8 @@ class _SharedLibrary(Image):
             raise Error(f"the library is damaged: it has no {symbol}") from None
 
     def __reduce__(self) -> tuple[object, ...]:
-        with mmap.mmap(self._descriptor, 0, prot=mmap.PROT_READ) as image:
-            return _from_bytes, (image[:],)
+        return _from_bytes, self._file.contents()
 
 
-def _from_bytes(contents: bytes) -> _SharedLibrary:
-    with open(os.memfd_create("ircomp"), "wb") as file:
-        file.write(contents)
-        file.flush()
-        return _SharedLibrary(os.dup(file.fileno()))
+def _from_bytes(*contents: bytes) -> _SharedLibrary:
+    return _SharedLibrary(LibraryFile.holding(*contents))

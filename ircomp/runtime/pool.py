@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 
+from ircomp import host
 from ircomp.errors import Error
 from ircomp.runtime.contexts import MAX_THREADS, Image
 
@@ -15,7 +16,7 @@ _PART_BYTES = 128
 
 def _new_pool() -> int:
     """It is never freed, since workers may still be waiting on it as the interpreter ends."""
-    allocate = ctypes.CDLL(None).calloc
+    allocate = host.c_library().calloc
     allocate.restype = ctypes.c_void_p
     address: int | None = allocate(MAX_THREADS + 5, _PART_BYTES)
     if address is None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Iterable
 
+from ircomp import host
+
 _LEAF_1_ECX, _LEAF_7_EBX, _LEAF_7_ECX, _LEAF_7_1_EAX, _EXTENDED_ECX, _XCR0 = (
     1 << 32 * word for word in range(6)
 )
@@ -44,6 +46,9 @@ _AARCH64 = {
     "i8mm": _HWCAP2 << 13,
     "bf16": _HWCAP2 << 14,
 }
+#: What all of Apple's processors have, and macOS's names for what only some have.
+APPLE_FEATURES = ("neon", "fullfp16", "dotprod")
+APPLE_OPTIONS = {"i8mm": "hw.optional.arm.FEAT_I8MM", "bf16": "hw.optional.arm.FEAT_BF16"}
 
 
 def required_bits(features: Iterable[str]) -> int:
@@ -53,9 +58,19 @@ def required_bits(features: Iterable[str]) -> int:
     return bits
 
 
+def _macos_has(name: str) -> bool:
+    number = ctypes.c_int()
+    size = ctypes.c_size_t(ctypes.sizeof(number))
+    places = ctypes.byref(number), ctypes.byref(size)
+    host.c_library().sysctlbyname(name.encode(), *places, None, ctypes.c_size_t(0))
+    return bool(number.value)
+
+
 def aarch64_features() -> set[str]:
     """The features that the kernel reports. LLVM leaves the newer ones out."""
-    getauxval = ctypes.CDLL(None).getauxval
+    if host.SYSTEM == "macos":
+        return {*APPLE_FEATURES, *(x for x, name in APPLE_OPTIONS.items() if _macos_has(name))}
+    getauxval = host.c_library().getauxval
     # ctypes reads the result as a C int, which holds all the bits that matter here.
     bits = getauxval(AT_HWCAP) % 2**32 * _HWCAP | getauxval(AT_HWCAP2) % 2**32 * _HWCAP2
     return {name for name, needed in _AARCH64.items() if bits & needed == needed}

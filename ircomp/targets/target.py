@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import platform
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
 from ircomp.errors import Error
+from ircomp.host import ARCH
 from ircomp.targets.costs import USUAL_COSTS, Costs
 from ircomp.targets.features import aarch64_features
 
@@ -103,12 +103,13 @@ def _cache_bytes(level: int) -> int | None:
 def host_target() -> Target:
     import llvmlite.binding as llvm
 
-    arch = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
+    arch = ARCH
     if arch not in ("x86_64", "aarch64"):
         raise Error(f"this host is {arch}: name an x86-64 or AArch64 target")
-    present = {name for name, has in llvm.get_host_cpu_features().items() if has}
     if arch == "aarch64":
         present = aarch64_features() | {"neon"}
+    else:
+        present = {name for name, has in llvm.get_host_cpu_features().items() if has}
     sets = [features for a, features in BASES.values() if a == arch] + [*EXTENSIONS[arch].values()]
     usable = {feature for features in sets if present.issuperset(features) for feature in features}
     host = _target("host", arch, usable)

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ircomp import pipeline
+from ircomp import host, pipeline
 from ircomp.backend.generated import Generated
 from ircomp.backend.library import jit, llvm_text
 from ircomp.backend.llvm.machine_code import object_code
@@ -48,6 +48,15 @@ def _check_passes(
     return module
 
 
+def _protect(start: int, size: int, is_readable: bool) -> None:
+    span = ctypes.c_void_p(start), ctypes.c_size_t(size)
+    if host.SYSTEM == "windows":
+        rights, old = 2 if is_readable else 1, ctypes.c_uint32()  # PAGE_READONLY, PAGE_NOACCESS
+        host.windows_library("kernel32").VirtualProtect(*span, rights, ctypes.byref(old))
+    else:
+        host.c_library().mprotect(*span, mmap.PROT_READ if is_readable else 0)
+
+
 def guarded(array: Array, at_end: bool) -> Array:
     """A read-only copy that begins or ends at a page that may not be touched."""
     page = mmap.PAGESIZE
@@ -56,9 +65,8 @@ def guarded(array: Array, at_end: bool) -> Array:
     start = page + room - array.nbytes if at_end else page
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
-    protect = ctypes.CDLL(None).mprotect
-    for offset, size, rights in ((0, room + 2 * page, 0), (page, room, mmap.PROT_READ)):
-        protect(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(size), rights)
+    _protect(memory.ctypes.data, room + 2 * page, is_readable=False)
+    _protect(memory.ctypes.data + page, room, is_readable=True)
     return copy
 
 
@@ -104,8 +112,19 @@ def check_compiler(case: Case, target: Target, threads: int, foreign: Target | N
         program.reset()
 
 
+def _failure_of(check: Callable[[], None]) -> str:
+    try:
+        check()
+    except Exception:
+        return traceback.format_exc()
+    return ""
+
+
 def isolated(check: Callable[[], None]) -> str:
-    """Run ``check`` in a child process, and report how it failed, crashed or hung, if it did."""
+    """Run ``check`` in a child process, and report how it failed, crashed or hung, if it did.
+    Windows cannot fork, but turns a crash on the caller's thread into an exception."""
+    if host.SYSTEM == "windows":
+        return _failure_of(check)
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
 
@@ -113,11 +132,7 @@ def isolated(check: Callable[[], None]) -> str:
         gc.disable()  # Collecting would copy the parent's pages.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_PATIENCE_SECONDS)
-        try:
-            check()
-            sender.send("")
-        except Exception:
-            sender.send(traceback.format_exc())
+        sender.send(_failure_of(check))
 
     process = context.Process(target=child)
     process.start()

@@ -14,9 +14,9 @@ from handwritten import handwritten
 from test_library import answer, build, gcc, run, tool
 
 import ircomp
+from ircomp.backend.formats.elf.link import write_shared
 from ircomp.backend.generated import Weights
 from ircomp.backend.library import write_library
-from ircomp.backend.formats.elf.link import write_shared
 
 HOST = platform.machine()
 ARCHES = ["x86_64", "aarch64"]

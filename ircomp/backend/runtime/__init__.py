@@ -22,4 +22,7 @@ _OFFERED = [
 
 @cache
 def runtime_of(system: Primitives) -> Module:
-    return Module(system, [*_OFFERED, *system.entry_points()])
+    runtime = Module(system, [*_OFFERED, *system.entry_points()])
+    runtime.definitions |= system.support()
+    runtime.offered += system.support()
+    return runtime

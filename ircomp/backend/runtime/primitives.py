@@ -62,8 +62,12 @@ class Primitives(ABC):
         return Pointer("null")
 
     def entry_points(self) -> list[Function[Any]]:
-        """Functions that the system calls, or that LLVM adds calls of."""
+        """Functions that the system calls."""
         return []
+
+    def support(self) -> dict[str, str]:
+        """By name, the definitions of functions that LLVM adds calls of."""
+        return {}
 
 
 class Threads(Primitives):

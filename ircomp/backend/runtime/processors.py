@@ -80,28 +80,31 @@ _OSXSAVE = 27
 _WORDS = [(1, 0, _ECX), (7, 0, _EBX), (7, 0, _ECX), (7, 1, _EAX), (_EXTENDED_LEAVES + 1, 0, _ECX)]
 
 
-def _machine_code(name: str, result: str, parameters: str, code: str) -> str:
-    """llvmlite assembles only for the host. The convention is System V's on every system."""
+def machine_code(head: str, code: str) -> str:
+    """The definition of a function from its bytes, since llvmlite assembles only for the host."""
     raw = bytes.fromhex(code)
     escaped = "".join(f"\\{byte:02X}" for byte in raw)
-    head = f"x86_64_sysvcc {result} @rt.{name}"
-    module().definitions[f"rt.{name}"] = (
-        f"define internal {head}({parameters}) naked noinline nounwind"
-        f' prologue [{len(raw)} x i8] c"{escaped}" {{\nunreachable\n}}'
-    )
-    return head
+    prologue = f'prologue [{len(raw)} x i8] c"{escaped}"'
+    return f"define internal {head} naked noinline nounwind {prologue} {{\nunreachable\n}}"
+
+
+def _system_v_routine(name: str, result: str, parameters: str, code: str) -> str:
+    """The convention is System V's on every system."""
+    callee = f"x86_64_sysvcc {result} @rt.{name}"
+    module().definitions[f"rt.{name}"] = machine_code(f"{callee}({parameters})", code)
+    return callee
 
 
 def _cpuid(leaf: U32, subleaf: I32, registers: Pointer) -> None:
     # push rbx; mov eax, edi; mov ecx, esi; mov r8, rdx; cpuid; store eax, ebx, ecx at r8; pop rbx
     code = "53 89F8 89F1 4989D0 0FA2 418900 41895804 41894808 5B C3"
-    callee = _machine_code("cpuid", "void", "i32, i32, ptr", code)
+    callee = _system_v_routine("cpuid", "void", "i32, i32, ptr", code)
     statement(f"call {callee}({leaf}, {subleaf}, {registers})")
 
 
 def _xcr0() -> U32:
     code = "31C9 0F01D0 C3"  # xor ecx, ecx; xgetbv
-    return instruction(U32, f"call {_machine_code('xgetbv', 'i32', '', code)}()")
+    return instruction(U32, f"call {_system_v_routine('xgetbv', 'i32', '', code)}()")
 
 
 @seldom_run

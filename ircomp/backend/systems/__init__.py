@@ -14,6 +14,8 @@ __all__ = ["STATIC_SUFFIXES", "System", "default_target", "kind_of", "system_for
 #: By ``--os``: the suffix of its libraries, and the class in its file, which is imported on demand.
 _SYSTEMS = {
     "linux": (".so", "Linux"),
+    "windows": (".dll", "Windows"),
+    "macos": (".dylib", "MacOS"),
 }
 STATIC_SUFFIXES = (".a", ".o")
 

@@ -110,7 +110,7 @@ class _Items(Transformer[Token, list[Item]]):
 
 @cache
 def _parser(name: str) -> Lark:
-    grammar = resources.files("ircomp.grammar").joinpath(f"{name}.lark").read_text()
+    grammar = resources.files("ircomp.grammar").joinpath(f"{name}.lark").read_text("utf-8")
     transformer = _Items() if name == "mlir" else None
     return Lark(grammar, parser="lalr", transformer=transformer, g_regex_flags=re.ASCII)
 

@@ -11,6 +11,7 @@ from functools import cache
 
 import numpy as np
 
+from ircomp import host
 from ircomp.backend.formats.elf.layout import SHF_ALLOC, SHF_EXECINSTR
 from ircomp.backend.formats.elf.link import linked
 from ircomp.backend.formats.elf.machines import RELOCATION
@@ -23,7 +24,8 @@ _POINTER = struct.Struct("<Q")
 
 @cache
 def _system_libraries() -> list[ctypes.CDLL]:
-    names = "libm.so.6", "libpthread.so.0"  # Both bring libc.
+    # Each brings libc.
+    names = ["libm.so.6", "libpthread.so.0"] if host.SYSTEM == "linux" else [None]
     return [ctypes.CDLL(name, use_errno=True) for name in names]
 
 
@@ -42,7 +44,7 @@ class LoadedCode:
         self._layout = layout = linked(objects, arch, weights_size=1)
         sections = [section for section in layout.sections if section.flags & SHF_ALLOC]
         end = max(section.address + section.size for section in sections)
-        self._memory = mmap.mmap(-1, end, mmap.MAP_PRIVATE)
+        self._memory = host.private_memory(end)
         self._base = np.frombuffer(self._memory, np.uint8).ctypes.data
         for section in sections:
             self._memory.seek(section.address)
@@ -75,9 +77,11 @@ class LoadedCode:
             _POINTER.pack_into(self._memory, offset, target + addend)
 
     def _make_executable(self, start: int, size: int) -> None:
-        """Code has pages of its own. The kernel also brings the instruction cache up to date."""
+        """Code has pages of its own. Linux also brings the instruction cache up to date."""
         first = start // mmap.PAGESIZE * mmap.PAGESIZE
         length = round_up(start + size, mmap.PAGESIZE) - first
         where = ctypes.c_void_p(self._base + first), ctypes.c_size_t(length)
         if _system_libraries()[0].mprotect(*where, mmap.PROT_READ | mmap.PROT_EXEC):
             raise Error(f"cannot run code in this process: {os.strerror(ctypes.get_errno())}")
+        if host.SYSTEM == "macos":
+            _system_libraries()[0].sys_icache_invalidate(*where)
