@@ -17,6 +17,7 @@ from ircomp.analysis.views import as_map, passed_on, unshaped, viewed, views
 from ircomp.ir import AffineMap, Function, LoopRoles, Module, Op, Size, Value, affine, index
 from ircomp.lib.formula import Term, compute
 from ircomp.ops import build
+from ircomp.ops.control import GlobalLoad
 from ircomp.ops.movement import AnyReshape, Concat, Index, Piece, reindex
 from ircomp.ops.scalar import constant_of
 from ircomp.ops.structured import Generic, generic_of
@@ -65,8 +66,9 @@ def _scaled(piece: Piece) -> tuple[Piece, float] | None:
 
 def _hides_loops(chain: Sequence[Piece]) -> bool:
     """Encodings pass through transposes, so those alone are left as they are. But state, which is
-    a concatenation, gets its encoding from an op that reads it directly."""
-    if isinstance(chain[-1].value.kind, Concat):
+    loaded or is a concatenation, gets its encoding from an op that reads it directly."""
+    source = chain[-1].value
+    if isinstance(source.kind, Concat) or isinstance(unshaped(source).kind, GlobalLoad):
         return True
     is_broadcast = access.loop_variables(*chain[-1].at) < access.loop_variables(*chain[0].at)
     return is_broadcast or any(isinstance(x.value.kind, AnyReshape) for x in chain[:-1])
