@@ -163,3 +163,17 @@ def test_levels_of_any_width_and_sign_and_a_table_of_small_values():
     values = *levels[:2], np.array(table)[levels[2] & 15]
     for y, own in zip(results_of(planned, options, [x]), values, strict=True):
         np.testing.assert_allclose(y, x @ (own * scales).reshape(20, 64).T, 1e-5, 1e-3)
+
+
+def test_few_columns_of_a_long_sum_for_any_number_of_rows():
+    shape = 5, 2080
+    raw, w = random_weights("Q4_0", shape)
+
+    def build(x):
+        rows = x.reshape([x.shape[0], shape[1]])
+        return [lib.linear(rows, dequantize_packed(x.b, Held(raw), "Q4_0", shape))]
+
+    x = whole_levels(9, shape[1]).astype(np.float32)
+    product = ircomp.compile(module_for(build, [x], dynamic=True), precision="int4")["main"]
+    for rows in (x[:0], x[:1], x):
+        np.testing.assert_allclose(product(rows), rows @ w.T, 1e-4, 1e-3)

@@ -87,6 +87,6 @@ def worth_having(product: Product, kernel: Kernel, problem: MatrixProblem) -> li
             versions.append(replace(tile, when=_NARROW, strategy="dots"))
         if kernel.vectors > 1:
             versions.append(replace(tile, when=_PADS_MUCH, vectors=1))
-    if _may_need_pieces(product, problem):
+    if product.fits_instruction and _may_need_pieces(product, problem):
         versions.append(replace(tile, when=_FEW_TILES, tasks=SUMS))
     return versions
