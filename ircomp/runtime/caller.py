@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ircomp import host
 from ircomp.dtypes import named_dtype
 from ircomp.errors import Error
 from ircomp.runtime.contexts import Contexts
@@ -53,7 +54,8 @@ class _Adopted:
     """Memory that a library has allocated, as NumPy sees it. It may outlive the library, so the C
     library frees it."""
 
-    _free = CFUNCTYPE(None, c_void_p)(("free", ctypes.CDLL(None)))
+    _name = "_aligned_free" if host.SYSTEM == "windows" else "free"
+    _free = CFUNCTYPE(None, c_void_p)((_name, host.c_library()))
 
     def __init__(self, address: int, size: int) -> None:
         self._address = address
