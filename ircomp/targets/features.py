@@ -49,12 +49,14 @@ _AARCH64 = {
 #: What all of Apple's processors have, and macOS's names for what only some have.
 APPLE_FEATURES = ("neon", "fullfp16", "dotprod")
 APPLE_OPTIONS = {"i8mm": "hw.optional.arm.FEAT_I8MM", "bf16": "hw.optional.arm.FEAT_BF16"}
+#: An engine refuses a module that has instructions which it lacks.
+_WEBASSEMBLY = {"simd128": 0}
 
 
 def required_bits(features: Iterable[str]) -> int:
     bits = 0
     for feature in features:
-        bits |= (_X86 | _AARCH64)[feature]
+        bits |= (_X86 | _AARCH64 | _WEBASSEMBLY)[feature]
     return bits
 
 

@@ -87,6 +87,7 @@ def _call(intrinsic: str, operands: str = _IN_ORDER) -> str:
 
 _ADD = "\n{r} = add {C} {c}, {r}.p"
 _MULTIPLY_ADD = "{r}.p = mul {C} {a}, {b}" + _ADD
+_WASM_DOT = "{r}.p = call {C} @llvm.wasm.dot({B} {a}, {B} {b})" + _ADD
 _WIDENING = (
     "{r}.a = sext {B} {a} to {C}\n{r}.b = sext {B} {b} to {C}\n{r}.p = mul {C} {r}.a, {r}.b" + _ADD
 )
@@ -158,6 +159,11 @@ INSTRUCTIONS = [
     Instruction("vpmullq", "avx512dq", I64, I64, _MULTIPLY_ADD, temporaries=1),
     Instruction("pmuludq", "sse2", I64, I64, _MULTIPLY_ADD, temporaries=6),
     Instruction("mul", "neon", I64, I64, _MULTIPLY_ADD, temporaries=8),
+    Instruction("i32x4.dot_i16x8_s", "simd128", I16, I32, _WASM_DOT, k=2, temporaries=1),
+    Instruction("f32x4.mul", "simd128", F32, F32, _fused("f32"), temporaries=1),
+    Instruction("f64x2.mul", "simd128", F64, F64, _fused("f64"), temporaries=1),
+    Instruction("i32x4.mul", "simd128", I32, I32, _MULTIPLY_ADD, temporaries=1),
+    Instruction("i64x2.mul", "simd128", I64, I64, _MULTIPLY_ADD, temporaries=6),
 ]
 
 

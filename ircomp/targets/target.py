@@ -27,6 +27,7 @@ BASES: dict[str, tuple[str, tuple[str, ...]]] = {
         f"armv{v}-a": ("aarch64", ("neon", "dotprod", "i8mm", "bf16"))
         for v in ("8.6", "8.7", "8.8", "8.9", "9.1", "9.2")
     },
+    "wasm32": ("wasm32", ("simd128",)),
     "cdna3": ("gpu", ("mfma",)),
     "sm_80": ("gpu", ("mma",)),
 }
@@ -38,6 +39,7 @@ EXTENSIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "avx512bf16": (*_X86_V4, "avx512bf16"),
     },
     "aarch64": {"simd": (), "fp16": ("fullfp16",)} | {f: (f,) for f in ("dotprod", "i8mm", "bf16")},
+    "wasm32": {},
     "gpu": {},
 }
 
@@ -87,7 +89,8 @@ def _target(name: str, arch: str, listed: Iterable[str]) -> Target:
     features = frozenset(listed)
     wide = "avx512f" in features
     vector_bytes = 64 if wide else 32 if "avx2" in features else 16
-    registers = 32 if wide or arch != "x86_64" else 16
+    # WebAssembly has to suit the CPUs with the fewest.
+    registers = 16 if arch in ("x86_64", "wasm32") and not wide else 32
     l1_bytes, l2_bytes = 32 << 10, (1024 if wide else 512) << 10
     return Target(name, arch, features, vector_bytes, registers, l1_bytes, l2_bytes)
 

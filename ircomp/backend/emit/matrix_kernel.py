@@ -66,6 +66,8 @@ def _pinned(code: Code, value: Operand, number: int | None = None) -> Operand:
     """The same vector, in register ``number`` or any, at an empty assembly statement that LLVM
     moves nothing across. Left alone, it reorders a tile's loads and multiplies until they spill."""
     target = code.target
+    if target.arch == "wasm32":
+        return value  # The engine orders the instructions anew.
     if target.vector_bytes == 64 and "avx512f" not in target.features:
         return value  # Tests split such vectors over several registers.
     kind, name = ("w", "v") if target.arch == "aarch64" else ("v", _X86_NAMES[target.vector_bytes])

@@ -22,7 +22,7 @@ def looked_up(table: Sequence[int], places: Lanes) -> Lanes:
     parts = []
     for start in range(0, len(table), _ROW):
         row = table[start : start + _ROW]
-        if code.target.arch == "aarch64":  # Its shuffle gives zero for any place beyond the row.
+        if code.target.arch != "x86_64":  # The shuffle gives zero for any place beyond the row.
             at = places - start
         elif start % _HALF == 0:
             # x86's does so only for a negative one. So a lane meets the rows of its half up to its

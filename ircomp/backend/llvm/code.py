@@ -52,6 +52,11 @@ def memory_type(type: ScalarType) -> str:
     return "i8" if type.bytes == 1 else register_type(type)
 
 
+def _in_table(scalar: str) -> str:
+    """A pointer takes eight bytes of a table, even where addresses are shorter."""
+    return "i64" if scalar == "ptr" else scalar
+
+
 @cache
 def bits_of(scalar: str) -> int:
     return {"half": 16, "float": 32, "double": 64, "ptr": 64}.get(scalar) or int(scalar[1:])
@@ -188,7 +193,7 @@ class Code:
             return pointer
         count = count if isinstance(count, Operand) else i64(count)
         lanes = max(pointer.lanes, count.lanes)
-        return self.emit("ptr", lanes, f"getelementptr {scalar}, {pointer}, {count}")
+        return self.emit("ptr", lanes, f"getelementptr {_in_table(scalar)}, {pointer}, {count}")
 
     def load(self, scalar: str, lanes: int, pointer: Operand) -> Operand:
         return self.emit(scalar, lanes, f"load {vector_type(scalar, lanes)}, {pointer}, align 1")
@@ -214,7 +219,8 @@ class Code:
     def local(self, scalar: str, lanes: int = 1, count: int = 1) -> Operand:
         """Stack memory, which LLVM turns into registers where it can."""
         ref = f"%{self.fresh()}"
-        self.entry.append(f"{ref} = alloca [{count} x {vector_type(scalar, lanes)}]")
+        element = vector_type(_in_table(scalar) if count > 1 else scalar, lanes)
+        self.entry.append(f"{ref} = alloca [{count} x {element}]")
         return Operand("ptr", ref)
 
     # Control

@@ -15,6 +15,7 @@ _SHUFFLES = (
     (32, "avx2", "x86.avx2.pshuf.b"),
     (16, "ssse3", "x86.ssse3.pshuf.b.128"),
     (16, "neon", "aarch64.neon.tbl1.v16i8"),
+    (16, "simd128", "wasm.swizzle"),
 )
 
 

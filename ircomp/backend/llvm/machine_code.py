@@ -14,7 +14,7 @@ from llvmlite.binding import ffi
 from ircomp import host
 
 #: What the runtime is compiled for. Generated functions add their target's features.
-BASELINE_CPU = {"x86_64": "x86-64", "aarch64": "generic"}
+BASELINE_CPU = {"x86_64": "x86-64", "aarch64": "generic", "wasm32": "generic"}
 
 
 class _Users:
@@ -80,7 +80,8 @@ def _machine(triple: str) -> Any:
 
 def _new_machine(triple: str) -> Any:
     target, cpu = llvm.Target.from_triple(triple), BASELINE_CPU[triple.partition("-")[0]]
-    return target.create_target_machine(cpu, opt=2, reloc="pic", codemodel="small")
+    reloc = "static" if triple.startswith("wasm") else "pic"
+    return target.create_target_machine(cpu, opt=2, reloc=reloc, codemodel="small")
 
 
 @contextmanager

@@ -25,9 +25,9 @@ _TURN_HIGH, _TURN_LOW = 0.3183098854497075, 7.340831634506093e-10
 def extreme(name: str, a: Lanes, b: Lanes | float) -> Lanes:
     """The ``max`` or ``min`` that keeps NaN, and in which -0.0 is below 0.0."""
     b = a.like(b)
-    if a.code.target.arch != "x86_64":
+    if a.code.target.arch == "aarch64":
         return a.intrinsic(f"{name}imum", b)
-    # Each choice here is one x86 instruction, which picks ``a`` if they are equal or unordered.
+    # Each choice here is one instruction, which picks ``a`` if they are equal or unordered.
     beyond = "fcmp ogt" if name == "max" else "fcmp olt"
     a, b = (b, a) if a.known is not None else (a, b)
     if b.known is not None and not math.isnan(b.known):
@@ -43,7 +43,7 @@ def extreme(name: str, a: Lanes, b: Lanes | float) -> Lanes:
 
 def round_to_even(x: Lanes) -> Lanes:
     """Without an instruction LLVM would call ``roundeven``, which musl and older glibc lack."""
-    if x.code.target.features & {"sse4.1", "neon"}:
+    if x.code.target.features & {"sse4.1", "neon", "simd128"}:
         return x.intrinsic("roundeven")
     # From this on, every float is whole, so adding it does the rounding.
     whole, size = 2.0**23 if x.scalar == "float" else 2.0**52, abs(x)

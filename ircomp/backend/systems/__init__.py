@@ -16,6 +16,7 @@ _SYSTEMS = {
     "linux": (".so", "Linux"),
     "windows": (".dll", "Windows"),
     "macos": (".dylib", "MacOS"),
+    "web": (".wasm", "Web"),
 }
 STATIC_SUFFIXES = (".a", ".o")
 
