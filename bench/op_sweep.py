@@ -34,6 +34,7 @@ from ircomp.frontends.onnx.readers import READERS
 from ircomp.frontends.onnx.survey import has_body
 
 LARGER = 10
+VERSIONS = {"com.microsoft": 1, "ai.onnx.ml": 3}
 #: How long an engine's turn is, and what counts as a long call.
 TURN_SECONDS, LONG_SECONDS = 0.015, 0.05
 #: A case that seems too slow gets up to so many turns, since machines are noisy.
@@ -82,7 +83,7 @@ def build_model(case: Case, scale: int, dynamic: bool) -> tuple[bytes, dict[str,
     inputs = [value(name, x.dtype, shape_of(x)) for name, x in arguments.items()]
     outputs = list(map(helper.make_empty_tensor_value_info, results))
     graph = helper.make_graph(nodes, "main", inputs, outputs, constants)
-    opsets = [helper.make_opsetid(node.domain, 1) for node in nodes if node.domain]
+    opsets = [helper.make_opsetid(x.domain, VERSIONS[x.domain]) for x in nodes if x.domain]
     opsets.append(helper.make_opsetid("", case.opset))
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     return model.SerializeToString(), arguments

@@ -557,6 +557,96 @@ def quantized() -> None:
     add_graph(f"{MICROSOFT}QLinearSoftmax", lambda n: [left(n), *how, f4(1 / 256), u1(0)], softmax)
 
 
+def fused() -> None:
+    """What ONNX Runtime's optimizer and quantizer leave in the files that they save."""
+    how, signed, matrix = [f4(0.05), u1(128)], [f4(0.002), s1(0)], weights(384, 384)
+
+    def contrib(op: str, inputs: Any, **attributes: Any) -> None:
+        add(MICROSOFT + op, inputs, **attributes)
+
+    contrib("BiasAdd", lambda n: [normal(n, 128, 640), weights(640), normal(n, 128, 640)])
+    contrib("BiasSoftmax", lambda n: [rows(n), normal(768)], axis=1, is_inner_broadcast=0)
+    contrib("CDist", lambda n: [normal(100 * n, 64), weights(200, 64)], metric="sqeuclidean")
+    contrib("FusedConv", lambda n: [image(n), weights(32, 32, 3, 3)], activation="Relu")
+    contrib("FusedGemm", lambda n: [normal(64 * n, 384), matrix], activation="Relu")
+    contrib("GemmFastGelu", lambda n: [normal(64 * n, 384), matrix])
+    contrib("TransposeMatMul", lambda n: [normal(64 * n, 384), matrix], transB=1)
+    shorts = fixed(integers(99, 128, 128, dtype=np.int16))
+    contrib("MatMulInteger16", lambda n: [integers(99, 64 * n, 128, dtype=np.int16), shorts])
+    contrib("NhwcMaxPool", lambda n: [levels(n, 56, 56, 64)], kernel_shape=[3, 3], strides=[2, 2])
+    filters = [weight_levels(32, 32, 3, 3), *signed]
+    contrib("QLinearConv", lambda n: [levels(n, 56, 56, 32), *how, *filters, *how], channels_last=1)
+    projection = [weight_levels(256, 768), weights(768), f4(0.01), signed[0], None, how[1]]
+    contrib("QAttention", lambda n: [levels(n, 128, 256), *projection], num_heads=4)
+    cell = [*[weight_levels(1, 128, 512)] * 2, *[None] * 5, *[f4([0.002]), s1([0])] * 2]
+    contrib("DynamicQuantizeLSTM", lambda n: [normal(20 * n, 1, 128), *cell], hidden_size=128)
+    tables = [fixed(levels(2000, 768)), fixed(levels(128, 768)), None, *[fixed(levels(768))] * 2]
+    tables += [None, *(None if n == 2 else x for x in how for n in range(5))]
+    contrib(
+        "QEmbedLayerNormalization",
+        lambda n: [integers(2000, n, 128, dtype=np.int32), None, *tables],
+        outputs=2,
+    )
+
+
+def classical() -> None:
+    rng, features = np.random.default_rng(0), 32
+
+    def ml(
+        op: str, inputs: Any = lambda n: [normal(2000 * n, features)], **attributes: Any
+    ) -> None:
+        add(f"ai.onnx.ml.{op}", inputs, **attributes)
+
+    def numbers(count: int) -> list[float]:
+        return rng.standard_normal(count).tolist()
+
+    ml("ArrayFeatureExtractor", lambda n: [normal(2000 * n, features), i8([3, 1, 20, 7])])
+    ml("Binarizer")
+    ml("FeatureVectorizer", lambda n: [normal(2000 * n, 16)] * 2, inputdimensions=[16, 16])
+    ml("Imputer", imputed_value_floats=numbers(features), replaced_value_float=np.nan)
+    ml("Normalizer", norm="L2")
+    ml("Scaler", offset=numbers(features), scale=numbers(features))
+    for label, count in {"": 20, "/many": 5000}.items():
+        keys = (rng.permutation(count) * 7).tolist()
+        drawn = lambda n, keys=keys: [Drawn(lambda rng: rng.choice(keys, 20_000 * n))]  # noqa: E731
+        ml(f"LabelEncoder{label}", drawn, keys_int64s=keys, values_floats=numbers(count))
+    ml("OneHotEncoder", lambda n: [integers(20, 5000 * n)], cats_int64s=range(20))
+    ml("LinearRegressor", coefficients=numbers(features), intercepts=[1.0])
+    ml("LinearClassifier", outputs=2, coefficients=numbers(10 * features), intercepts=numbers(10),
+       classlabels_ints=range(10), post_transform="SOFTMAX")  # fmt: skip
+    vectors = {"kernel_type": "RBF", "kernel_params": [0.03, 0.0, 3.0], "rho": [0.1]}
+    vectors |= {"support_vectors": numbers(100 * features), "coefficients": numbers(100)}
+    ml("SVMRegressor", n_supports=100, **vectors)
+    ml("SVMClassifier", outputs=2, vectors_per_class=[50, 50], classlabels_ints=[0, 1], **vectors)
+    trees, branches = 30, 63
+    tree, place = np.divmod(np.arange(trees * (2 * branches + 1)), 2 * branches + 1)
+    is_leaf = place >= branches
+    forest = {
+        "nodes_treeids": tree, "nodes_nodeids": place, "nodes_values": numbers(len(tree)),
+        "nodes_featureids": rng.integers(0, features, len(tree)),
+        "nodes_modes": np.where(is_leaf, "LEAF", "BRANCH_LEQ").tolist(),
+        "nodes_truenodeids": (2 * place + 1) * ~is_leaf,
+        "nodes_falsenodeids": (2 * place + 2) * ~is_leaf,
+    }  # fmt: skip
+
+    def leaves(stem: str, count: int) -> dict[str, Any]:
+        fields = {"treeids": tree[is_leaf], "nodeids": place[is_leaf], "ids": tree[is_leaf] % count}
+        fields["weights"] = numbers(is_leaf.sum())
+        return {f"{stem}_{name}": field for name, field in fields.items()}
+
+    ml("TreeEnsembleRegressor", n_targets=1, **forest, **leaves("target", 1))
+    ml(
+        "TreeEnsembleClassifier",
+        outputs=2,
+        classlabels_int64s=range(3),
+        **forest,
+        **leaves("class", 3),
+    )
+    grams = {"pool_int64s": range(200), "ngram_counts": [0, 100], "ngram_indexes": range(150)}
+    add("TfIdfVectorizer", lambda n: [integers(200, 50 * n, 100)], mode="TF", min_gram_length=1,
+        max_gram_length=2, max_skip_count=0, **grams)  # fmt: skip
+
+
 def control() -> None:
     def vectors(*names: str) -> list[onnx.ValueInfoProto]:
         return [value(name, f4, [768]) for name in names]
@@ -604,6 +694,6 @@ def control() -> None:
 
 for _family in (
     elementwise, reductions, normalizations, movement, indexing, products, convolutions, pools,
-    images, signals, sequences, quantized, control,
+    images, signals, sequences, quantized, fused, classical, control,
 ):  # fmt: skip
     _family()
