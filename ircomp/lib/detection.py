@@ -181,7 +181,8 @@ def _sunk(heap: Tensor, size: Term, place: Term, entry: Term) -> Tensor:
         return [child, below, heap.with_element([place], heap.at(child))]
 
     place, _, heap = repeat_while(sinks, [place, lesser_child(place, heap), heap], lift)
-    return heap.with_element([place], entry)
+    sunk: Tensor = heap.with_element([place], entry)
+    return sunk
 
 
 def suppress(
@@ -198,7 +199,7 @@ def suppress(
     passes = apply(lambda s: s > least, scores) if least else full(b, scores.shape, I1, 1)
     candidates, listed = flat_nonzero(passes), scores.reshape([index.product(scores.shape)])
 
-    def heap_of(number: Term, first: Term, heap: Tensor) -> list[Term | Tensor]:
+    def heap_of(number: Term, first: Term, heap: Tensor) -> tuple[Term, Tensor]:
         """Its size, and entries with a score's key in the high half and the box in the low."""
 
         def is_own(size: Term, _: Tensor) -> Term:
@@ -216,7 +217,7 @@ def suppress(
             return [_sunk(heap, size, place, heap.at(place))]
 
         size, heap = repeat_while(is_own, [first.like(0), heap], append)
-        return [size, *repeat(size_of(size / 2), [heap], settle)]
+        return size, repeat(size_of(size / 2), [heap], settle)[0]
 
     def one_class(number: Term, seen: Term, first: Term, *tensors: Tensor) -> list[Term | Tensor]:
         n, c = (size_term(b, i) for i in index.delinearize(size_of(number), [batch, classes]))
@@ -251,5 +252,6 @@ def suppress(
     heap, kept = full(b, [count], I64, 0), low.zeros([as_extent(b, size_of(limit)), 5])
     rows = full(b, [as_extent(b, size_of(room)), 3], I64, 0)
     zero = size_term(b, 0)
-    _, found, *_, rows = repeat(batch * classes, [zero, zero, heap, kept, rows], one_class)
-    return rows.slice(0, 0, as_extent(b, size_of(found)))
+    done = repeat(batch * classes, [zero, zero, heap, kept, rows], one_class)
+    chosen: Tensor = done[-1].slice(0, 0, as_extent(b, size_of(done[1])))
+    return chosen

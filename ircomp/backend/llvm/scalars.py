@@ -4,6 +4,7 @@ results are, also where MLIR and LLVM leave them undefined."""
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from functools import reduce
 
@@ -150,7 +151,7 @@ def _integer_power(base: Lanes, exponent: Lanes) -> Lanes:
     places = [code.local(scalar, lanes) for _ in range(3)]
     for start, place in zip((base.like(1), base, exponent), places):
         code.store(start.operand, place)
-    used = reduce(Lanes.__or__, (Lanes(code, code.lane(exponent.operand, n)) for n in range(lanes)))
+    used = reduce(operator.or_, (Lanes(code, code.lane(exponent.operand, n)) for n in range(lanes)))
     spare = used.intrinsic("ctlz", Lanes(code, literal("i1", 0))).resized("i64")
     with code.loop(spare.operand, i64(bits_of(scalar))):  # Once for each bit of the exponents.
         power, square, rest = (Lanes(code, code.load(scalar, lanes, place)) for place in places)

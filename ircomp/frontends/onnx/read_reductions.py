@@ -10,6 +10,8 @@ from ircomp.frontends.onnx.readers import READERS, Integers, Reader, known, micr
 from ircomp.ir import F64, I64, INDEX, index
 from ircomp.lib.formula import Term
 from ircomp.lib.tensor import Formula, Tensor
+from ircomp.ops import build
+from ircomp.ops.builder import require
 
 
 def _math(name: str, x: Tensor) -> Tensor:
@@ -132,6 +134,29 @@ def fused_matmul(
     a, b = a.moveaxis(0, -2) if transBatchA else a, b.moveaxis(0, -2) if transBatchB else b
     sums = lib.matmul(transposed_if(a, transA), transposed_if(b, transB), rounds=False)
     return (sums * alpha).to(a.element)
+
+
+@reads("GroupedMatMul")
+def grouped_matmul(
+    x: Tensor, weights: Tensor, groups: Tensor, bias: Tensor | None = None, *, transB: int
+) -> Tensor:
+    """One product for each group. The op's function body would copy a matrix for each row."""
+    require((x.rank, weights.rank, groups.rank) == (2, 3, 2), "expected ranks 2, 3 and 2")
+    b, (rows, picks), weights = x.b, groups.shape, transposed_if(weights, transB)
+    count, depth, columns = weights.shape
+    build.assert_equal(b, x.shape[0], rows, "expected groups for each row")
+    chosen = lib.checked_between(groups, 0, count - 1, "a group is out of range")
+
+    def one_group(group: Term, y: Tensor) -> list[Tensor]:
+        places = lib.flat_nonzero(lib.apply(lambda own: own.cast(INDEX).equals(group), chosen))
+        sources = lib.apply(lambda place: place / lib.size_term(b, picks).cast(I64), places)
+        matrix = weights.slice(0, group.value.size, 1).reshape([depth, columns])
+        sums = lib.matmul(lib.take(x, sources, 0), matrix, rounds=False)
+        sums = sums + lib.widened(bias.slice(0, group.value.size, 1)) if bias else sums
+        return [lib.put(y, [places], places.shape, sums.to(x.element), lambda new, _: new)]
+
+    y: Tensor = lib.repeat(count, [x.zeros([rows * picks, columns])], one_group)[0]
+    return y.reshape([rows, picks, columns])
 
 
 @reads("Det")
