@@ -89,7 +89,7 @@ class _GivenBlocks:
         def formula(*at: Term) -> Term:
             bytes = range(factor.element.bytes)
             parts = [self.blocks.at(*at, factor.start + n).to(word, True) * 256**n for n in bytes]
-            found = reduce(Term.__add__, parts).bitcast(factor.element)
+            found: Term = reduce(Term.__add__, parts).bitcast(factor.element)
             return -found if factor.negated else found
 
         word = SCALAR_TYPES[f"i{factor.element.bits}"]
