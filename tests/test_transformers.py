@@ -33,10 +33,10 @@ def check_generate(models, **arguments):
     outputs = []
     for model in models:
         torch.manual_seed(1)
-        settings = {"max_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True}
+        settings = {"max_new_tokens": 8, "return_dict_in_generate": True, "output_scores": True}
         outputs.append(model.generate(**arguments, **settings))
     assert outputs[1].sequences.tolist() == outputs[0].sequences.tolist()
-    torch.testing.assert_close(outputs[1].logits, outputs[0].logits, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(outputs[1].scores, outputs[0].scores, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,7 @@ def check_generate(models, **arguments):
         {"input_ids": PROMPTS[1:, :1]},
         PADDED | {"num_beams": 3, "num_return_sequences": 2},
         PADDED | {"do_sample": True, "top_k": 20},
+        PADDED | {"suppress_tokens": list(range(3, 200, 2))},
         PADDED | {"use_cache": False},
         {"input_ids": PROMPTS[1:].repeat(1, 2), "prompt_lookup_num_tokens": 3},
     ],

@@ -5,9 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import math
-import threading
 from collections.abc import Callable
-from contextlib import ContextDecorator
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -15,6 +13,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ircomp.errors import Error
+from ircomp.transformers.picking import one_torch_thread, with_quick_processors
 from ircomp.transformers.runner import Runner
 
 Model = TypeVar("Model", bound=PreTrainedModel)
@@ -42,29 +41,6 @@ def _replace_forward(module: torch.nn.Module, run: Callable[..., Any]) -> None:
     module.forward = forward
 
 
-class _OneTorchThread(ContextDecorator):
-    """PyTorch only picks the next tokens, but its threads would then spin on the cores that the
-    next step needs."""
-
-    def __init__(self) -> None:
-        self._lock, self._callers, self._usual = threading.Lock(), 0, 1
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._callers:
-                self._usual = torch.get_num_threads()
-            self._callers += 1
-            torch.set_num_threads(1)
-
-    def __exit__(self, *_error: object) -> None:
-        with self._lock:
-            self._callers -= 1
-            torch.set_num_threads(self._usual)
-
-
-_one_torch_thread = _OneTorchThread()
-
-
 def shell_of(model: Model, runner: Runner) -> Model:
     """Whatever would compute in PyTorch is refused."""
     shell = copy.deepcopy(model, {id(x): _placeholder(x) for x in model.parameters()})
@@ -74,7 +50,8 @@ def shell_of(model: Model, runner: Runner) -> Model:
     for name, module in shell.named_modules():
         refusal = partial(_refuse, f"{name} cannot run on its own in a compiled model")
         _replace_forward(module, compiled.get(id(module), refusal))
-    shell.generate = _one_torch_thread(shell.generate)
+    shell.generate = one_torch_thread(shell.generate)
+    shell._get_logits_processor = with_quick_processors(shell._get_logits_processor)
     shell.state_dict = partial(_refuse, "a compiled model has no weights to save: use the original")
     shell.generation_config.cache_implementation = None
     return shell
