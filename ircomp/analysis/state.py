@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ircomp.analysis.bodies import is_matrix_product
 from ircomp.analysis.uses import outside_bodies
-from ircomp.ir import Block, Op, Value
+from ircomp.ir import Block, Module, Op, Value
 from ircomp.ops.control import GlobalLoad, GlobalStore
 from ircomp.ops.structured import Generic
 
@@ -57,3 +57,14 @@ def values_that_meet_state(body: Block) -> set[Value]:
     stored = _reachable((op.operands[0] for op in stores), sources)
     products = [op.result for op in ops if is_matrix_product(op) and op.result in stored]
     return _reachable(_reachable([*loaded, *products], users), sources)
+
+
+def handed_over(module: Module) -> set[str]:
+    """The globals that one function stores and others only read, as with an encoder's keys."""
+    updated = set[str]()
+    for function in module.functions:
+        ops = function.body.ops if module.globals else ()
+        read = (value.kind for op in ops for value in op.inputs)
+        loaded = {kind.symbol for kind in read if isinstance(kind, GlobalLoad)}
+        updated |= loaded & {op.kind.symbol for op in ops if isinstance(op.kind, GlobalStore)}
+    return set(module.globals) - updated

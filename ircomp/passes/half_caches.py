@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ircomp import lib
 from ircomp.analysis.bodies import is_matrix_product
+from ircomp.analysis.state import handed_over
 from ircomp.ir import F16, F32, Module, Op, TensorType, Type, Value
 from ircomp.lib.formula import compute, multiply_add
 from ircomp.lib.tensor import Tensor
@@ -16,6 +17,8 @@ from ircomp.ops.movement import AnyReshape, Concat, ExtractSlice
 from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.structured import generic_of
 from ircomp.ops.tensor import Dim
+
+_GROWING_USES, _READ_USES = {"store", "append", "product"}, {"product"}
 
 
 def _use(op: Op, number: int, symbol: str) -> str:
@@ -34,7 +37,8 @@ def _use(op: Op, number: int, symbol: str) -> str:
 
 
 def _caches(module: Module) -> set[str]:
-    """The globals that are appended to, multiplied with, stored again, and put to no other use."""
+    """The globals that are appended to, multiplied with, stored again, and put to no other use;
+    and those that are handed over to functions that only multiply with them."""
     holds: dict[Value, str] = {}
     uses: dict[str, set[str]] = defaultdict(set)
     blocks = [function.body for function in module.functions]
@@ -49,10 +53,11 @@ def _caches(module: Module) -> set[str]:
                 if use in ("append", "view"):
                     holds[op.result] = symbol
     yielded = {holds.get(value) for block in blocks for value in block.results}
+    read_only = handed_over(module)
     return {
         symbol
         for symbol, found in uses.items()
-        if found - {"view", "extent"} == {"store", "append", "product"}
+        if found - {"view", "extent"} == (_READ_USES if symbol in read_only else _GROWING_USES)
         and module.globals[symbol].element is F32
         and symbol not in yielded
     }

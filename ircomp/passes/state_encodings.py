@@ -2,15 +2,17 @@
 
 The encoding names the loop along which the state grows. Its layout has that dim outermost, so the
 old elements stay where they are, and the memory plan lets a dispatch write the new ones alone.
+State that one function hands over to others is encoded too, so that it is packed once.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ircomp.analysis.bodies import has_windows, is_matrix_product
 from ircomp.analysis.ranges import Ranges
+from ircomp.analysis.state import handed_over
 from ircomp.analysis.uses import users_in
 from ircomp.analysis.views import tail_of, unshaped
 from ircomp.ir import Block, Encoding, Module, Op, TensorType, Value, index
@@ -63,11 +65,25 @@ def _encoding(concat: Op, users: Mapping[Value, Sequence[Op | None]]) -> Encodin
     return replace(channels_last(value, last), growing=axis)
 
 
+def _factors(block: Block, names: Container[str]) -> Iterator[tuple[str, Value, Encoding]]:
+    """Each of these globals that a product reads, with that value and the encoding it needs."""
+    for op in block.ops if names else ():
+        is_product = is_matrix_product(op) and not has_windows(op)
+        for number, value in enumerate(op.operands[:2] if is_product else ()):
+            loaded = unshaped(value)
+            is_whole = str(value.type) == str(loaded.type) and not value.tensor.encoding
+            if isinstance(loaded.kind, GlobalLoad) and loaded.kind.symbol in names and is_whole:
+                yield loaded.kind.symbol, value, encoding_of(op, number, Ranges())
+
+
 class _Encoder(TensorRewriter):
-    def __init__(self, encodings: dict[str, Encoding], appends: dict[Op, str]) -> None:
+    def __init__(
+        self, encodings: dict[str, Encoding], appends: dict[Op, str], read: dict[Value, str]
+    ) -> None:
         super().__init__()
         self.encodings, self.appends = encodings, appends
-        self.extended = {_extended(concat): name for concat, name in appends.items()}
+        #: The values that are a loaded state, perhaps with other symbols for its extents.
+        self.loaded = {_extended(concat): name for concat, name in appends.items()} | read
         #: The encoded tensor that each plain one was taken from.
         self.encoded: dict[Value, Value] = {}
 
@@ -97,10 +113,7 @@ class _Encoder(TensorRewriter):
             is_ready = known and known.tensor.encoding == encoding
             stored = known if known and is_ready else self.value(SetEncoding(encoding), *operands)
             return self.add(kind, [stored])
-        if (
-            isinstance(kind, AnyReshape)
-            and (name := self.extended.get(op.result)) in self.encodings
-        ):
+        if isinstance(kind, AnyReshape) and (name := self.loaded.get(op.result)) in self.encodings:
             return [self._renamed(op, name)]
         if (name := self.appends.get(op)) in self.encodings:
             (joined,) = self.copy(op)
@@ -111,7 +124,12 @@ class _Encoder(TensorRewriter):
 def encode_state(module: Module) -> Module:
     encodings: dict[str, Encoding] = {}
     appends: dict[Op, str] = {}
+    read: dict[Value, str] = {}
+    read_only = handed_over(module)
     for function in module.functions if module.globals else ():
+        for name, value, needed in _factors(function.body, read_only):
+            read[value] = name
+            encodings.setdefault(name, needed)
         users = users_in(function.body)
         for name, concat in _appends(function.body):
             appends[concat] = name
@@ -126,4 +144,4 @@ def encode_state(module: Module) -> Module:
         else type
         for name, type in module.globals.items()
     }
-    return replace(_Encoder(encodings, appends).module(module), globals=types)
+    return replace(_Encoder(encodings, appends, read).module(module), globals=types)

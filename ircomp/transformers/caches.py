@@ -48,16 +48,16 @@ class ContextPool:
 
 
 class Texts:
-    """What is kept of a batch of texts: their keys and values, which are the context's state, and
-    what each row's source gave, which no step changes."""
+    """A batch of texts, whose keys and values are the context's state."""
 
     def __init__(self, pool: ContextPool, context: Program | None = None) -> None:
         self.pool, self.context = pool, context or pool.take()
         self.rows = self.length = 0
-        #: Arguments of ``decode``, by name.
+        #: The encoder's output for each row, as arguments of ``decode``.
         self.encoded: Mapping[str, Array] = {}
-        #: For each row a number. Rows with the same one have the same source.
+        #: For each row, which of the state's sources it has; and how many of those there are.
         self.sources: Array = np.arange(0)
+        self.source_count = 0
         weakref.finalize(self, pool.give_back, self.context)
 
     def truncate(self, length: int) -> None:
@@ -82,6 +82,7 @@ class Texts:
         branch = Texts(self.pool, self.context.copy())
         branch.rows, branch.length = self.rows, self.length
         branch.encoded, branch.sources = self.encoded, self.sources
+        branch.source_count = self.source_count
         return branch
 
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ContextDecorator
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import LogitsProcessorList, SuppressTokensLogitsProcessor
+from torch.overrides import TorchFunctionMode
+from transformers import LogitsProcessorList
+
+#: Asked to sort for fewer than this, NumPy compares with each in turn, which beats its table.
+_FEW_TOKENS = 10
 
 
 class _OneTorchThread(ContextDecorator):
@@ -34,24 +38,34 @@ class _OneTorchThread(ContextDecorator):
 one_torch_thread = _OneTorchThread()
 
 
-class _SuppressByIndex(SuppressTokensLogitsProcessor):
-    """The original sorts the whole vocabulary in each step to find the tokens in it."""
+class _QuickMembership(TorchFunctionMode):
+    """Logits processors look for their tokens in the whole vocabulary in each step. For Whisper,
+    ``torch.isin`` then takes as long as the decoder, and NumPy a tenth of that."""
 
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        tokens = self.suppress_tokens
-        known = tokens[(tokens >= 0) & (tokens < scores.shape[-1])]
-        return scores.index_fill(-1, known.long(), -math.inf)
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if function is torch.isin and not kwargs and all(map(_is_tokens, args)):
+            elements, wanted = (x.numpy() for x in args)
+            kind = "sort" if wanted.size < _FEW_TOKENS else None
+            return torch.from_numpy(np.asarray(np.isin(elements, wanted, kind=kind)))
+        return function(*args, **kwargs or {})
+
+
+def _is_tokens(x: object) -> bool:
+    return type(x) is torch.Tensor and x.dtype == torch.int64 and x.is_cpu
+
+
+class _QuickProcessors(LogitsProcessorList):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with _QuickMembership():
+            return super().__call__(*args, **kwargs)
 
 
 def with_quick_processors(make: Callable[..., Any]) -> Callable[..., Any]:
-    """``make`` gives a list of logits processors. The new ones give the same scores."""
-
-    def processors(*args: Any, **kwargs: Any) -> Any:
-        return LogitsProcessorList(
-            _SuppressByIndex(x.suppress_tokens.tolist())
-            if type(x) is SuppressTokensLogitsProcessor
-            else x
-            for x in make(*args, **kwargs)
-        )
-
-    return processors
+    """``make`` gives a list of logits processors."""
+    return lambda *args, **kwargs: _QuickProcessors(make(*args, **kwargs))

@@ -21,6 +21,7 @@ from ircomp.pipeline import collecting_seldom
 from ircomp.runtime.signature import Program
 from ircomp.targets import Options
 from ircomp.transformers.caches import ContextPool, Texts, texts_in
+from ircomp.transformers.cross import grouping
 from ircomp.transformers.tracing import (
     ENCODED,
     PAST_MASK,
@@ -47,7 +48,7 @@ def _call(context: Program, name: str, arguments: Mapping[str, Array]) -> dict[s
     signature = context.signatures[name]
     results = context[name](*(arguments[port.name] for port in signature.arguments))
     names = [port.name for port in signature.results]
-    return dict(zip(names, [results] if len(names) == 1 else results))
+    return dict(zip(names, [results] if len(names) == 1 else results or ()))
 
 
 def _runs(arrays: list[Array]) -> Array:
@@ -111,11 +112,8 @@ class Runner:
         }
         sources = _runs(list(encoded.values()))
         _, firsts = np.unique(sources, return_index=True)
-        distinct = {name: x[firsts] for name, x in encoded.items()}
-        cross = _call(texts.context, "project", distinct)
-        if len(firsts) < len(sources):
-            cross = {name: x[sources] for name, x in cross.items()}
-        texts.encoded, texts.sources = encoded | cross, sources
+        _call(texts.context, "project", {name: x[None, firsts] for name, x in encoded.items()})
+        texts.encoded, texts.sources, texts.source_count = encoded, sources, len(firsts)
 
     def _whole_source_mask(self, texts: Texts) -> Array:
         rows, length = next(iter(texts.encoded.values())).shape[:2]
@@ -146,6 +144,8 @@ class Runner:
             kept = slice(-(kept or 0), None) if not isinstance(kept, torch.Tensor) else kept.numpy()
             arguments[names.kept] = np.arange(length)[kept]
         if self.has_encoder:
+            require(rows == len(texts.sources), f"there are {len(texts.sources)} rows of sources")
+            arguments |= grouping(texts.sources, texts.source_count, length)
             mask = given.pop(_MASK, None)
             arguments[_MASK] = self._whole_source_mask(texts) if mask is None else _integers(mask)
         return arguments

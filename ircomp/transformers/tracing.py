@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import Dim, ExportedProgram
 from transformers import PreTrainedModel
@@ -31,6 +32,7 @@ from ircomp.frontends.torch.program import read_program
 from ircomp.ir import Module
 from ircomp.passes.join import join
 from ircomp.passes.state_pairs import with_state
+from ircomp.transformers.cross import CROSS, GroupedAttention, grouping, with_cross_state
 
 Tensors = dict[str, torch.Tensor]
 
@@ -38,7 +40,7 @@ Tensors = dict[str, torch.Tensor]
 ROWS, SOURCE_LENGTH = 2, 7
 _PAST, _LENGTH, _KEPT = 3, 4, 2
 #: Prefixes of arguments: a layer's keys and values, and the fields of the encoder's output.
-PAST, PRESENT, CROSS, ENCODED = "past.", "present.", "cross.", "encoded."
+PAST, PRESENT, ENCODED = "past.", "present.", "encoded."
 #: The mask comes in two pieces. PyTorch would take the length of the whole to be at least 4.
 PAST_MASK = "mask.past"
 
@@ -152,7 +154,8 @@ class _Graph:
 def _dynamic_axes(name: str, x: torch.Tensor) -> list[int]:
     if name.startswith((PAST, CROSS)):
         return [0, x.dim() - 2]
-    return [0, 1] if name.startswith(ENCODED) else list(range(x.dim()))
+    has_width = name.startswith(ENCODED) and x.is_floating_point()
+    return list(range(x.dim() - has_width))
 
 
 class _TracedLayer(DynamicLayer):  # type: ignore[no-untyped-call]
@@ -226,7 +229,10 @@ class _Tracer:
             names.kept: torch.arange(max(length - _KEPT, 0), length),
             names.source_mask: self.source.get("attention_mask"),
         }
-        return {name: x for name, x in given.items() if name and x is not None} | self.encoded
+        if self.source:
+            groups = grouping(np.arange(ROWS), ROWS, length)
+            given |= {name: torch.from_numpy(x) for name, x in groups.items()} | self.encoded
+        return {name: x for name, x in given.items() if name and x is not None}
 
     def run(self, given: Tensors, cache: Any) -> Any:
         arguments: dict[str, Any] = {name: x for name, x in given.items() if "." not in name}
@@ -242,7 +248,9 @@ class _Tracer:
         return tensors_in(self.model.get_encoder().forward(**given, return_dict=True))
 
     def project(self, given: Tensors) -> Tensors:
-        """The rest of the step is dead code."""
+        """The rest of the step is dead code. The arguments have a first dim of 1, so that the
+        sources are no batch that ``select`` would change."""
+        given = {name: x[0] for name, x in given.items()}
         tokens = torch.zeros(next(iter(given.values())).shape[0], 1, dtype=torch.int64)
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         self.run(given | {self.names.tokens: tokens}, cache)
@@ -250,9 +258,12 @@ class _Tracer:
 
     def decode(self, given: Tensors) -> Tensors:
         cache = own = _cache_of(given, PAST, self.layers)
-        if self.source:
-            cache = EncoderDecoderCache(own, _cache_of(given, CROSS, len(self.cross.layers)))
-        return {"logits": self.run(given, cache).logits} | _contents(own, PRESENT)
+        with GroupedAttention(given) as grouped:
+            if self.source:
+                cross = _cache_of(grouped.by_row, CROSS, len(self.cross.layers))
+                cache = EncoderDecoderCache(own, cross)
+            logits = self.run(given, cache).logits
+        return {"logits": logits} | _contents(own, PRESENT)
 
     def caches(self, length: int) -> Tensors:
         """Arguments for ``decode``, with zeros as the past."""
@@ -294,7 +305,10 @@ def trace(model: PreTrainedModel, source: Tensors) -> tuple[Module, Traced]:
         tracer.check(decode)
         if source:
             modules["encode"] = _Graph(model, tracer.encode, source).read()
-            modules["project"] = _Graph(model, tracer.project, tracer.encoded).read()
+            modules["project"] = _Graph(
+                model, tracer.project, {name: x[None] for name, x in tracer.encoded.items()}
+            ).read()
         modules["decode"] = with_state(decode.read(), {f"{PAST}*": f"{PRESENT}*"})
         output, counts = type(tracer.prompt), tracer.counts_positions()
-    return join(modules), Traced(tracer.layers, output, tracer.encoder_output, counts)
+    module = with_cross_state(join(modules)) if source else join(modules)
+    return module, Traced(tracer.layers, output, tracer.encoder_output, counts)
