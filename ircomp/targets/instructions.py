@@ -16,6 +16,8 @@ from ircomp.targets.target import Target
 LARGEST_PAIR, SMALL = 128, 64
 #: Each row of a register tile takes a general register for its pointer.
 _MOST_ROWS = 8
+#: In WebAssembly, so many rows of the LHS are in registers at a time.
+WASM_ROWS_AT_ONCE = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +62,10 @@ class Instruction:
         if target.arch == "aarch64" and not self.temporaries:
             # Each row has a register for its next steps along K, and the RHS gets the last two.
             return self.m * min((target.registers - 2) // (width + self.m), _MOST_ROWS // self.m)
+        if target.arch == "wasm32":
+            # The engine keeps a register for itself, and a product takes another.
+            free = target.registers - 2 - WASM_ROWS_AT_ONCE
+            return max(1, min((free - width) // width, _MOST_ROWS))
         free = target.registers - 1 - self.temporaries
         # A tile of one row always fits: it uses each RHS vector once, straight from memory.
         return self.m * max(1, min((free - width) // width, _MOST_ROWS // self.m))

@@ -25,7 +25,7 @@ from ircomp.ir import BF16, F16, ScalarType
 from ircomp.loops.nodes import MULTIPLY_PARAMETERS, TileShape
 from ircomp.loops.strategies.operands import word_type
 from ircomp.ops.scalar import Scalar
-from ircomp.targets.instructions import Instruction
+from ircomp.targets.instructions import WASM_ROWS_AT_ONCE, Instruction
 
 #: Steps along K in one round of the inner loop.
 _UNROLL = 4
@@ -256,12 +256,44 @@ class _Tile:
     def accumulate(self, rows: list[Operand], b_slot: Operand) -> None:
         """One segment of K."""
         code, k = self.code, self.instruction.k
+        if code.target.arch == "wasm32":
+            return self.accumulate_with_exits(rows, code.load("ptr", 1, b_slot))
         whole = code.binary("and", _P.run, -_UNROLL * k)
         with code.loop(i64(0), whole, _UNROLL * k) as position:
             self.prefetch(_UNROLL * self.step * self.shape.stored.bytes)
             self.advance(rows, b_slot, position, _UNROLL)
         with code.loop(whole, _P.run, k) as position:
             self.advance(rows, b_slot, position, 1)
+
+    def accumulate_with_exits(self, rows: list[Operand], first: Operand) -> None:
+        """V8 puts all of a block's loads before its arithmetic, and then spills them. So a branch
+        out of the loop ends a block after every few rows. Those between steps are taken where K
+        ends, and the others never."""
+        code, k, done = self.code, self.instruction.k, self.code.fresh("done")
+        count, never = self.lanes * k, itertools.count(-1, -1)
+
+        def leave_if(condition: Operand) -> None:
+            stay = code.fresh("stay")
+            code.line(f"br {condition}, label %{done}, label %{stay}\n{stay}:")
+
+        with code.loop(i64(0), _P.run, _UNROLL * k) as position:
+            # LLVM would otherwise add the constant offsets itself, and not leave them to the loads.
+            starts = [code.opaque(code.offset(row, self.operand, position)) for row in rows]
+            b = code.offset(first, self.stored, code.binary("mul", position, self.step // k))
+            b, left = code.opaque(b), code.opaque(code.binary("sub", _P.run, position))
+            for step in range(_UNROLL):
+                if step:
+                    leave_if(code.binary("icmp eq", left, step * k))
+                offsets = (step * self.step + n * count for n in range(self.shape.vectors))
+                vectors = [self.rhs(code.offset(b, self.stored, at), count) for at in offsets]
+                for row, (start, slots) in enumerate(zip(starts, self.accumulators)):
+                    if row and row % WASM_ROWS_AT_ONCE == 0:
+                        leave_if(code.binary("icmp eq", left, next(never)))
+                    lhs = self.lhs([code.offset(start, self.operand, step * k)], count)
+                    for slot, rhs in zip(slots, vectors):
+                        total = code.load(self.sum, self.lanes, slot)
+                        code.store(apply_instruction(code, self.instruction, total, lhs, rhs), slot)
+        code.start(done)
 
     def emit(self) -> None:
         code, stored, b_slot = self.code, self.stored, self.code.local("ptr")

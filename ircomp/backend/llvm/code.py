@@ -191,9 +191,12 @@ class Code:
     def offset(self, pointer: Operand, scalar: str, count: Operand | int) -> Operand:
         if count == 0:
             return pointer
+        # WebAssembly's loads and stores take a constant offset only if adding it cannot wrap.
+        is_forward = isinstance(count, int) and count > 0 and self.target.arch == "wasm32"
+        opcode = "getelementptr nuw" if is_forward else "getelementptr"
         count = count if isinstance(count, Operand) else i64(count)
         lanes = max(pointer.lanes, count.lanes)
-        return self.emit("ptr", lanes, f"getelementptr {_in_table(scalar)}, {pointer}, {count}")
+        return self.emit("ptr", lanes, f"{opcode} {_in_table(scalar)}, {pointer}, {count}")
 
     def load(self, scalar: str, lanes: int, pointer: Operand) -> Operand:
         return self.emit(scalar, lanes, f"load {vector_type(scalar, lanes)}, {pointer}, align 1")
