@@ -28,6 +28,7 @@ from ircomp.targets.instructions import (
 TARGETS = [
     "x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v3+avxvnni", "x86-64-v4",
     "x86-64-v4+avx512vnni+avx512bf16", "armv8-a", "armv8.2-a+dotprod+fp16", "armv8.6-a",
+    "wasm32",
 ]  # fmt: skip
 #: One round of the unrolled loop, and one step after it.
 STEPS = 5
@@ -91,7 +92,13 @@ def add_entry(unit, instruction, name):
         True,
     )
     functions = (unit.define(name, "i32", PARAMETERS, body) for body in (code, query))
-    unit.variant.entries.append(Entry(Signature(name, (), (result,)), (False,), *functions))
+    factor = str(instruction.operand), instruction.operand.dtype.name
+    ports = (
+        replace(result, shape=(rows, columns)),
+        Port("a", *factor, (rows, depth), True),
+        Port("b", *factor, (STEPS, columns, instruction.k), True),
+    )
+    unit.variant.entries.append(Entry(Signature(name, ports, (result,)), (False,), *functions))
 
 
 def program(target, instructions):
@@ -179,7 +186,12 @@ def check_inner_loop(target, instruction, others):
 
 @each_kernel
 def test_the_inner_loop_has_the_instruction_and_no_spill(name, instruction):
-    check_inner_loop(parse_target(name), instruction, tuple(instructions_of(name)))
+    target, others = parse_target(name), tuple(instructions_of(name))
+    if target.arch == "wasm32":  # Registers are the engine's business.
+        rows, vectors = tile_of(instruction, target)
+        assert listing(target, others).count(f"\t{instruction.mnemonic}") >= 4 * rows * vectors
+    else:
+        check_inner_loop(target, instruction, others)
 
 
 @pytest.mark.parametrize(

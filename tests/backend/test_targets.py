@@ -143,6 +143,7 @@ PRODUCTS = {
     "armv8-a": [("f32 f32 f32", "dynamic rows"), ("i8 u8 i32", "weights"), ("f32 i8 f32", "vector"), ("f64 f64 f64", "few columns")],
     "armv8.2-a+dotprod+fp16": [("u8 i8 i32", "thin convolution"), ("i8 u8 i32", "vector"), ("f16 f16 f16", "weights")],
     "armv8.6-a+i8mm+bf16": [("u8 i8 i32", "arguments"), ("u8 u8 i32", "convolution"), ("bf16 bf16 f32", "weights")],
+    "wasm32": [("f32 f32 f32", "convolution"), ("u8 i8 i32", "dynamic rows"), ("f32 i4 f32", "vector"), ("f16 f16 f32", "dynamic")],
 }  # fmt: skip
 
 

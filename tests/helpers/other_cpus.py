@@ -1,5 +1,5 @@
-"""Run code for any target: on this CPU, under qemu from a C caller, or with AVX-512 and VNNI
-rewritten for AVX2."""
+"""Run code for any target: on this CPU, under qemu from a C caller, in Node, or with AVX-512
+and VNNI rewritten for AVX2."""
 
 import platform
 import re
@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import in_node
 import numpy as np
 
 from ircomp.backend.library import write_library
@@ -288,6 +289,10 @@ def rewritten_for_avx2(generated):
 def run_somewhere(generated, calls):
     """Like ``call_from_c``, on the most faithful machine that there is for the code's target."""
     target = generated.variants[0].target
+    if target.arch == "wasm32":
+        if in_node.MISSING:
+            raise Unavailable(in_node.MISSING)
+        return in_node.call_in_node(generated, calls)
     if covers(host_target(), target):
         return call_from_c(generated, calls)
     for cpu, name in QEMU_CPUS.items():
