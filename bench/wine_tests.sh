@@ -15,7 +15,7 @@ if [ ! -e "$home/installed" ]; then
 import tomllib
 print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")')
   pip install -q --no-compile --platform win_amd64 --python-version 3.11 --only-binary=:all: \
-    --upgrade --target "$packages" "${needed[@]}" pytest colorama hypothesis onnxruntime
+    --upgrade --target "$packages" "${needed[@]}" 'pytest>=9' colorama hypothesis onnxruntime
   touch "$home/installed"
 fi
 rm -rf "$packages/ircomp"
@@ -31,4 +31,5 @@ export WINEPREFIX=${WINEPREFIX:-$home/prefix} WINEDEBUG=-all LC_ALL=C.UTF-8 PYTH
 export PYTHONUTF8=1
 # NumPy crashes with Wine's own C library, and Python if a standard stream is a file.
 export WINEDLLOVERRIDES='ucrtbase=n,b'
-true | wine "$home/winpy/python.exe" -m pytest -q -p no:cacheprovider "$@" 2>&1 | cat
+true | wine "$home/winpy/python.exe" -m pytest -q -p no:cacheprovider \
+  -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true "$@" 2>&1 | cat

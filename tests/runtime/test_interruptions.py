@@ -70,6 +70,8 @@ def ring(*_):
 @contextmanager
 def alarms(handler):
     """A signal after each 50 ms that the process computes."""
+    if not hasattr(signal, "setitimer"):
+        pytest.skip("this system has no such signals")
     old = signal.signal(signal.SIGVTALRM, handler)
     signal.setitimer(signal.ITIMER_VIRTUAL, 0.05, 0.05)
     try:
@@ -83,10 +85,9 @@ def alarms(handler):
 def endless_call(program, name):
     """Another thread is in the call during the block, and is cancelled after it."""
     with ThreadPoolExecutor(1) as pool:
-        thread = pool.submit(threading.get_ident).result()
-        call, clock = pool.submit(program[name], FOREVER), time.pthread_getcpuclockid(thread)
+        start, call = time.process_time(), pool.submit(program[name], FOREVER)
         try:
-            while time.clock_gettime(clock) < 0.03 and not call.done():
+            while time.process_time() - start < 0.05 and not call.done():
                 time.sleep(0.005)
             yield
         finally:
@@ -117,6 +118,16 @@ def test_a_handlers_exception_ends_a_loop(loops, name):
     with pytest.raises(Alarm), alarms(ring):
         loops[name](FOREVER)
     assert loops[name](5000) == 5000
+
+
+def test_ctrl_c_ends_a_loop(loops):
+    old = signal.signal(signal.SIGINT, ring)
+    try:
+        with pytest.raises(Alarm):
+            threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+            loops["for"](FOREVER)
+    finally:
+        signal.signal(signal.SIGINT, old)
 
 
 def test_handlers_run_during_a_call_and_end_it_only_by_raising(stateful):

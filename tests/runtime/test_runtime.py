@@ -5,7 +5,6 @@ import gc
 import mmap
 import os
 import pickle
-import platform
 import signal
 import subprocess
 import sys
@@ -20,13 +19,13 @@ import pytest
 from handwritten import FAILURE, handwritten
 
 import ircomp
-from ircomp import Error
+from ircomp import Error, host
 from ircomp.backend.library import assembly, jit, llvm_text, write_library
 from ircomp.runtime.library import load
 from ircomp.targets import host_target
 
 X = np.arange(1000, dtype=np.float32)
-FOREIGN = "armv8-a" if platform.machine() == "x86_64" else "x86-64"
+FOREIGN = "armv8-a" if host.ARCH == "x86_64" else "x86-64"
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +53,8 @@ def memory_bytes():
 
 def in_child(action):
     """The exit code of a forked process, which is 0 if ``action`` returns something true."""
+    if not hasattr(os, "fork"):
+        pytest.skip("this system cannot fork")
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         child = os.fork()
     if child == 0:
@@ -277,7 +278,7 @@ def test_pickles_work_in_another_process(make):
 
 def test_the_callers_rounding_mode_is_ignored_and_kept():
     libm = ctypes.CDLL("libm.so.6")
-    upward = 0x800 if platform.machine() == "x86_64" else 0x400000
+    upward = 0x800 if host.ARCH == "x86_64" else 0x400000
     scale, x = jit(handwritten(scale=0.1), 3)["scale"], X / np.float32(7)
     expected = x * np.float32(0.1)
     seen = []
@@ -324,7 +325,7 @@ def test_targets_that_cannot_run_here_are_refused():
 
 def test_features_are_detected_as_llvm_detects_them():
     x86 = "x86-64-v4+avxvnni+avx512vnni+avx512bf16"
-    generated = handwritten(x86 if platform.machine() == "x86_64" else "armv8.6-a+fp16")
+    generated = handwritten(x86 if host.ARCH == "x86_64" else "armv8.6-a+fp16")
     missing = generated.variants[0].target.features - host_target().features
     if not missing:
         assert jit(generated, 1)["variant"]() == 0
