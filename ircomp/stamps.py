@@ -8,12 +8,10 @@ import stat
 import sys
 import time
 
-from ircomp import host
-
 _SECOND = 10**9
 #: In nanoseconds, the longest that a file's times stand still: a tick of the kernel's clock, or
 #: two seconds where the file system keeps no fractions.
-_TICK, _COARSE_TICK = _SECOND // (50 if host.SYSTEM == "windows" else 100), 2 * _SECOND
+_TICK, _COARSE_TICK = _SECOND // (50 if sys.platform == "win32" else 100), 2 * _SECOND
 #: Windows counts tenths of microseconds from 1601.
 _WINDOWS_EPOCH = 11_644_473_600 * _SECOND
 
@@ -27,7 +25,7 @@ def status_of(file: str | os.PathLike[str] | int) -> os.stat_result:
         with open(file, "rb", buffering=0, closefd=not isinstance(file, int)) as opened:
             status, times = os.stat(opened.fileno()), (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO
             handle = ctypes.c_void_p(msvcrt.get_osfhandle(opened.fileno()))
-            kernel = host.windows_library("kernel32")
+            kernel = ctypes.windll.kernel32
             kernel.GetFileInformationByHandleEx(handle, 0, times, ctypes.sizeof(times))
         changed = times[3] * 100 - _WINDOWS_EPOCH
         return os.stat_result(status, {"st_mtime_ns": status.st_mtime_ns, "st_ctime_ns": changed})

@@ -207,8 +207,10 @@ def test_a_child_takes_the_pool_from_a_caller_that_it_does_not_have(library):
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(keep_calling)
-        codes = [in_child(action) for _ in range(5)]
-        stop.set()
+        try:
+            codes = [in_child(action) for _ in range(5)]
+        finally:
+            stop.set()
     assert codes == [0] * 5
 
 
@@ -277,8 +279,8 @@ def test_pickles_work_in_another_process(make):
 
 
 def test_the_callers_rounding_mode_is_ignored_and_kept():
-    libm = ctypes.CDLL("libm.so.6")
-    upward = 0x800 if host.ARCH == "x86_64" else 0x400000
+    libm = host.c_library() if host.SYSTEM == "windows" else ctypes.CDLL("libm.so.6")
+    upward = 0x200 if host.SYSTEM == "windows" else 0x800 if host.ARCH == "x86_64" else 0x400000
     scale, x = jit(handwritten(scale=0.1), 3)["scale"], X / np.float32(7)
     expected = x * np.float32(0.1)
     seen = []

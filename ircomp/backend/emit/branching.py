@@ -206,8 +206,8 @@ def _truncate(writer: _Writer, rows: Sequence[_Row]) -> None:
         data, old, new = tensor.data(), tensor.shape(tensor.extent()), tensor.shape(length)
         # Encoded state has the axis outermost, so nothing moves.
         with code.loop(i64(1), new.before) as before:
-            ends = (writer.address(data, shape, before, i64(0), i64(0)) for shape in (new, old))
-            writer.copy_bytes(*ends, size=writer.product(*new[1:]))
+            to, source = (writer.address(data, x, before, i64(0), i64(0)) for x in (new, old))
+            writer.copy_bytes(to, source, writer.product(*new[1:]))
         writer.clear_padding(data, new, length)
         tensor.resize(length, new)
 

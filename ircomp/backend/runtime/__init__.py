@@ -4,13 +4,14 @@ pool and errors. It is written in ``language.py``, over the primitives in ``prim
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
 from ircomp.backend.runtime import contexts, memory, messages, pool
-from ircomp.backend.runtime.language import Module
+from ircomp.backend.runtime.language import Function, Module
 from ircomp.backend.runtime.primitives import Primitives
 
 #: What generated code and the C interface call. The others come with them.
-_OFFERED = [
+_OFFERED: list[Function[Any]] = [
     *(memory.allocate, memory.free, memory.reserve, memory.extend),
     *(pool.parallel, pool.poll, pool.use_pool, pool.context_cancel, pool.context_watch),
     *(contexts.context_create, contexts.context_destroy, contexts.context_reset, contexts.enter),

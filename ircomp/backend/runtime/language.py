@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 V = TypeVar("V", bound="Value")
 R = TypeVar("R")
@@ -467,8 +467,10 @@ class Function(Generic[R]):
     def __call__(self, *arguments: Value | int) -> R:
         pairs = zip(self._parameters.values(), arguments, strict=True)
         text = _call(self._returns, self.address, [kind.given(x) for kind, x in pairs], 0)
-        result: Any = instruction(self._result, text) if self._result else statement(text)
-        return result  # type: ignore[no-any-return]
+        if self._result:
+            return cast(R, instruction(self._result, text))
+        statement(text)
+        return cast(R, None)
 
     def definition(self, module: Module) -> str:
         parameters = [kind(f"%{name}") for name, kind in self._parameters.items()]
