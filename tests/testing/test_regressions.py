@@ -1,6 +1,7 @@
 """Programs on which the fuzzer once found the compiler wrong. NumPy gives the expected values."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,9 +9,9 @@ from both_ways import check, function, random
 from sketch import Sketch
 
 import ircomp
-from ircomp.backend.library import assembly
+from ircomp.backend.library import assembly, jit
 from ircomp.pipeline import generate
-from ircomp.targets import Options, host_target, parse_target
+from ircomp.targets import Choice, Options, host_target, parse_target
 from ircomp.testing import Case
 from ircomp.testing.checks import check_compiler, isolated
 
@@ -192,3 +193,16 @@ def test_the_float_result_of_an_unsigned_convolution_has_an_encoding_that_parses
     s.returns(s.sum("nfw->f", floats), s.sum("nfw->w", floats))
     module = s.after(until="fuse-encodings")
     assert "element_types = [f32, f32, f32]" in str(module)
+
+
+def test_the_sums_of_a_partial_tile_are_read_after_the_kernel_has_run():
+    text = """func.func @main(%a: tensor<2x2xi32>, %b: tensor<2x6xi32>) -> tensor<2x6xi32> {
+      %zeros = tensor.empty() : tensor<2x6xi32>
+      %y = linalg.matmul ins(%a, %b : tensor<2x2xi32>, tensor<2x6xi32>) outs(%zeros : tensor<2x6xi32>) -> tensor<2x6xi32>
+      return %y : tensor<2x6xi32>
+    }"""
+    a, b = np.int32([[1, 2], [3, 4]]), np.arange(12, dtype=np.int32).reshape(2, 6)
+    plainest = parse_target("x86-64" if host_target().arch == "x86_64" else "armv8-a")
+    target = replace(plainest, tuning=(("*", Choice(vectors=4, rows=1, columns=40, depth=8)),))
+    program = jit(generate(ircomp.parse(text), Options(target))[0], 1)
+    np.testing.assert_array_equal(program["main"](a, b), a @ b)

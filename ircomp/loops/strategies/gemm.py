@@ -283,8 +283,10 @@ class _Gemm:
             start = Address(sums, index.substitute(place, corner))
             rest = self._multiply(strip, tiles, start, pitch)
             is_last = (self.round.expr + 1 - self.rounds.high, columns.span - 1)
-            rest.append(When(is_last, nests.nest([strip, columns], epilogue, self.work.target)))
+            finishing = nests.nest([strip, columns], epilogue, self.work.target)
+            # Two branches, since loads of the sums may be moved to just before their own.
             work += [When(unless_stored, rest)] if unless_stored else rest
+            work.append(When((*unless_stored, *is_last), finishing))
         if product.shifted:
             extra = replace(rows, low=rows.low + blocks.rows, high=rows.low + blocks.rows + 1)
             start = Address(sums, index.substitute(place, corner | {rows.leaf: origin + held}))
