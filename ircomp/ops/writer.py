@@ -122,6 +122,8 @@ class Writer:
         maps = [self.map(map) for map in encoding.maps]
         if encoding.bcast_map:
             maps[encoding.operand] = f"[{maps[encoding.operand]}, {self.map(encoding.bcast_map)}]"
+        if encoding.round_dims_to is not None:  # IREE has no such field now, but ignores this map.
+            maps.append(self.map(AffineMap(0, tuple(encoding.round_dims_to))))
         types = list(map(str, encoding.element_types))
         for n, name in enumerate(types[:2]):
             types[n] = ("u" if encoding.unsigned[n] else "") + ("i7" if encoding.small[n] else name)
@@ -133,8 +135,6 @@ class Writer:
         if encoding.iteration_sizes is not None:
             sizes = ("?" if size is None else str(size) for size in encoding.iteration_sizes)
             fields.append(f"iteration_sizes = [{', '.join(sizes)}]")
-        if encoding.round_dims_to is not None:
-            fields.append(f"round_dims_to = array<i64: {str(list(encoding.round_dims_to))[1:-1]}>")
         if encoding.growing is not None:
             fields.append(f"growing_loop = {encoding.growing}")
         if encoding.scaled:

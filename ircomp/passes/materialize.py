@@ -238,7 +238,10 @@ class _Materializer(Deduplicating):
         value = stored.value
         for count in reversed(range(len(stored.layout))):
             level, shape = stored.layout[count], packed_shape(stored.layout[:count], stored.shape)
-            value = build.unpack(self, value, dict(level.tiles), level.outer, shape)
+            whole = level.in_multiples(shape)
+            value = build.unpack(self, value, dict(level.tiles), level.outer, whole)
+            if whole != shape:
+                value = build.extract_slice(self, value, [0] * len(shape), shape)
         if stored.layout:
             self.origin[value] = stored
         return value
@@ -259,6 +262,9 @@ class _Materializer(Deduplicating):
             if _keeps_order(level, value.shape):
                 value = build.reshape(self, value, out_shape)
                 continue
+            if fill and (whole := level.in_multiples(value.shape)) != value.shape:
+                high = [new - old for new, old in zip(whole, value.shape)]
+                value = build.pad(self, value, fill, [0] * len(high), high)
             tiles, out = dict(level.tiles), build.empty(self, out_shape, value.element)
             operands = [value, out, *build.sizes(self, list(tiles.values())), *filter(None, [fill])]
             value = self.value(Pack(tuple(tiles), level.outer), *operands)

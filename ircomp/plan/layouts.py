@@ -25,9 +25,13 @@ class Level:
     tiles: tuple[tuple[int, int], ...] = ()
     multiples: tuple[tuple[int, int], ...] = ()
 
+    def in_multiples(self, shape: Sequence[Size]) -> tuple[Size, ...]:
+        """What is packed, since ``linalg.pack`` pads to a whole tile and no further."""
+        multiples = dict(self.multiples)
+        return tuple(index.round_up(n, multiples.get(axis, 1)) for axis, n in enumerate(shape))
+
     def packed_shape(self, shape: Sequence[Size]) -> tuple[Size, ...]:
-        tiles, multiples = dict(self.tiles), dict(self.multiples)
-        padded = [index.round_up(n, multiples.get(axis, 1)) for axis, n in enumerate(shape)]
+        tiles, padded = dict(self.tiles), self.in_multiples(shape)
         return (*(index.ceildiv(padded[a], tiles.get(a, 1)) for a in self.outer), *tiles.values())
 
     def padded_axes(self, shape: Sequence[Size]) -> list[int]:

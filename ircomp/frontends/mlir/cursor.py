@@ -469,6 +469,8 @@ def _read_encoding(c: Cursor) -> Encoding | None:
     if not all(chain and all(isinstance(m, AffineMap) for m in chain) for chain in chains):
         raise c.error("user_indexing_maps must hold affine maps", c.parent)
     maps = tuple(chain[0] for chain in chains)
+    if len(maps) == 4 and not maps[3].dims and not maps[3].symbols:  # As ``Writer`` prints it.
+        maps, fields["round_dims_to"] = maps[:3], list(maps[3].results)
     if operand not in (0, 1, 2) or len(maps) != 3 or len({m.dims for m in maps}) != 1:
         return None
     assert operand is not None
