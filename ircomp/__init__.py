@@ -1,6 +1,7 @@
 """ircomp compiles ONNX models, PyTorch programs and linalg MLIR text to fast CPU code.
 
-The names exported here, ``ircomp.testing``, the command and the C interface are public and stable.
+The names exported here, ``ircomp.rewrite``, ``ircomp.testing``, the command and the C interface are
+public and stable.
 Each function imports what it needs, so that loading a library does not load the compiler.
 """
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
     from ircomp.frontends.mlir.parameters import Parameters
     from ircomp.ir import Module
+    from ircomp.pipeline import After
     from ircomp.runtime.signature import Program
 
     OneSource: TypeAlias = Module | str | PathLike[str] | bytes | ModelProto | ExportedProgram
@@ -33,7 +35,7 @@ def __getattr__(name: str) -> Any:
     """The interfaces of other projects need no import of their own."""
     import importlib
 
-    if name not in ("onnx_backend", "onnxruntime", "transformers"):
+    if name not in ("onnx_backend", "onnxruntime", "rewrite", "transformers"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")
 
@@ -62,17 +64,22 @@ def compile(
     precision: str = "f32",
     seed: int | None = None,
     dims: Mapping[str, int] | None = None,
+    *,
+    after: After | None = None,
+    skip: str | Sequence[str] = (),
 ) -> Program:
     """Compile in this process, with no files. ``threads`` defaults to the cores that the process
     may use. ``parameters`` are files of weights, or a mapping from names to arrays. ``cache``
     is a folder that keeps compiled code for later calls and other processes. ``precision`` is
     ``f32``, which is exact, or ``bf16``, ``int8`` or ``int4``, with which contractions lose. With a
-    ``seed``, random ops give the same sequence in each context and after each reset."""
+    ``seed``, random ops give the same sequence in each context and after each reset. ``after``
+    maps the names of passes to functions to run after them, and ``skip`` names those to leave out.
+    """
     from ircomp.cache.modules import compiled
     from ircomp.pipeline import collecting_seldom, options_of
     from ircomp.sources import prepare
 
-    options = options_of(target, precision)
+    options = options_of(target, precision, after=after, skip=skip)
     with collecting_seldom():
         return compiled(prepare(module, parameters, state, seed, dims), options, threads, cache)
 
@@ -89,6 +96,8 @@ def build(
     seed: int | None = None,
     dims: Mapping[str, int] | None = None,
     tuning: str | PathLike[str] | None = None,
+    after: After | None = None,
+    skip: str | Sequence[str] = (),
 ) -> None:
     """Write what the output's suffix names, and its header, as ``ircomp compile`` does. ``os`` is
     the system of a ``.a`` or a ``.o``. The ``target`` is this CPU, if that system runs on it.
@@ -101,7 +110,7 @@ def build(
     from ircomp.sources import paths_in, prepare, refuse_overwriting
 
     target = default_target(Path(output), os) if target is None else target
-    options = options_of(target, precision, tuning)
+    options = options_of(target, precision, tuning, after, skip)
     refuse_overwriting(Path(output), paths_in(source), paths_in([tuning, parameters]))
     check_output(Path(output), os)
     with collecting_seldom():

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import gc
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeAlias
 
 from ircomp.analysis.planned import check_materialized, states_kernels
 from ircomp.backend.batches import Batches, batches
@@ -19,6 +20,7 @@ from ircomp.backend.weights import Weights
 from ircomp.errors import Error
 from ircomp.ir import Module
 from ircomp.loops.functions import LoweredFunction, lower_module
+from ircomp.passes import own
 from ircomp.passes.buffers import assign_buffers
 from ircomp.passes.constants import evaluate_constants
 from ircomp.passes.dispatches import clone_producers, form_dispatches
@@ -41,9 +43,11 @@ from ircomp.passes.trim import trim_unread
 from ircomp.passes.upsampling import contract_before_upsampling
 from ircomp.passes.views import fold_views
 from ircomp.plan.branching import plan_branching
+from ircomp.plan.clashes import check_planned
 from ircomp.plan.search import choose_plans
 from ircomp.runtime.library import Compiled
 from ircomp.targets import Options, Target, parse_target
+from ircomp.targets.options import OwnPass
 from ircomp.targets.tuning import with_tuning
 
 
@@ -52,6 +56,12 @@ class Pass:
     name: str
     summary: str
     run: Callable[[Module, Options], Module]
+    #: What it runs, if that is a user's.
+    own: OwnPass | None = None
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} (after {self.own.place})" if self.own else self.name
 
 
 def _plain(name: str, summary: str, run: Callable[[Module], Module]) -> Pass:
@@ -105,6 +115,22 @@ def tile_and_fuse(tile: Sequence[int] | None = None) -> Pass:
 #: Passes that the default pipeline does not run.
 OTHER_PASSES = [tile_and_fuse()]
 
+_CODE = "code generation"
+#: The passes that cannot be skipped, each with the first step that needs its work.
+_NEEDED_BY = {
+    "normalize": "form-dispatches",
+    "form-dispatches": "plan-memory",
+    "materialize-encodings": "plan-memory",
+    "plan-memory": _CODE,
+}
+
+#: The second puts into dispatches what the first takes out of them.
+_HOISTING = ("hoist-encodings", "fuse-encodings")
+
+#: A function from a module to a module, or ``FILE.py:FUNCTION``.
+GivenPass: TypeAlias = Callable[[Module], Module] | str
+#: By the name of the pass that they follow.
+After: TypeAlias = Mapping[str, GivenPass | Sequence[GivenPass]]
 #: Told the name of each step before it starts.
 Progress = Callable[[str], None]
 _OBJECTS_PER_COLLECTION = 4_000_000
@@ -125,34 +151,97 @@ def passes_until(name: str) -> list[Pass]:
     return PASSES[: PASSES.index(find_pass(name)) + 1]
 
 
-def returned_module(result: object) -> Module:
-    """What a user's pass has returned, if that is a module."""
-    if not isinstance(result, Module):
-        what = "None" if result is None else f"a {type(result).__name__}"
-        hint = "; ircomp.parse makes one of text" if isinstance(result, str) else ""
-        raise Error(f"the pass returned {what}, but it must return a Module{hint}")
-    return result
+def as_pass(mine: OwnPass) -> Pass:
+    """What it returns is verified, also for what the passes up to its place have established."""
+    done = [entry.name for entry in passes_until(mine.place)] if mine.place else []
+
+    def run(module: Module, options: Options) -> Module:
+        result = own.run_verified(mine, module)
+        with own.blaming(mine.name):
+            for function in result.functions:
+                if "materialize-encodings" in done:
+                    check_materialized(function.body, "after materialize-encodings")
+                if "plan-memory" in done and "plan-memory" not in options.skip:
+                    check_planned(function, list(result.globals))
+        return result
+
+    return Pass(mine.name, "", run, mine)
+
+
+def _check_skipped(options: Options, steps: Sequence[str]) -> None:
+    for name, user in _NEEDED_BY.items():
+        if name in options.skip and user in steps:
+            raise Error(f"{name} cannot be skipped: {user} needs it")
+    if options.skip & set(_HOISTING) == {_HOISTING[1]} and "materialize-encodings" in steps:
+        raise Error("{1} can be skipped only with {0}, which needs it".format(*_HOISTING))
+
+
+def arranged(passes: Sequence[Pass], options: Options) -> list[Pass]:
+    """With the user's passes in their places. One that is skipped keeps its place, and is idle."""
+    _check_skipped(options, [entry.name for entry in passes])
+    steps = []
+    for entry in passes:
+        is_skipped = entry.name in options.skip
+        steps.append(replace(entry, run=lambda module, _: module) if is_skipped else entry)
+        steps += [as_pass(mine) for mine in options.after if mine.place == entry.name]
+    return steps
+
+
+@contextmanager
+def _unusual_pipeline(step: str, options: Options) -> Iterator[None]:
+    """A step may be given IR that the default pipeline never makes, and fail in any way."""
+    changes = [f"with the pass {mine.name}" for mine in options.after]
+    changes += [f"without {name}" for name in sorted(options.skip)]
+    try:
+        yield
+    except Exception as error:
+        if not changes or isinstance(error, MemoryError | OSError):
+            raise
+        why, where = (
+            (error.message, error.location) if isinstance(error, Error) else (repr(error), None)
+        )
+        raise Error(f"{step} fails {' and '.join(changes)}: {why}", where) from error
+
+
+def stages(
+    module: Module, passes: Sequence[Pass], options: Options, progress: Progress | None = None
+) -> Iterator[tuple[Pass, Module]]:
+    """Each pass that runs, with its result. A module that states its kernels skips the passes that
+    would decide those again."""
+    settled = passes_until("materialize-encodings") if states_kernels(module) else []
+    for function in module.functions if settled and passes else ():
+        check_materialized(function.body)
+    for entry in arranged(passes, options):
+        if progress and not entry.own:
+            progress(entry.name)
+        if entry.own:
+            module = entry.run(module, options)
+        elif entry.name in options.skip:
+            continue
+        elif entry not in settled:
+            with _unusual_pipeline(entry.name, options):
+                module = entry.run(module, options)
+        yield entry, module
 
 
 def run_passes(
     module: Module, passes: Sequence[Pass], options: Options, progress: Progress | None = None
 ) -> Module:
-    """A module that states its kernels skips the passes that would decide those again."""
-    settled = passes_until("materialize-encodings") if states_kernels(module) else []
-    for function in module.functions if settled and passes else ():
-        check_materialized(function.body)
-    for entry in passes:
-        if progress:
-            progress(entry.name)
-        if entry not in settled:
-            module = entry.run(module, options)
+    for _, result in stages(module, passes, options, progress):
+        module = result
     return module
 
 
+def passes_until_own(options: Options) -> list[Pass]:
+    """The default pipeline, as far as the last of the user's passes."""
+    return max((passes_until(mine.place) for mine in options.after), key=len, default=[])
+
+
 def in_precision(module: Module, options: Options) -> Module:
-    """``module`` with the loss that the options permit, for what does not run the pipeline."""
-    passes = [] if options.precision == "f32" else passes_until("lower-precision")
-    return run_passes(module, passes, options)
+    """``module`` after the passes that may change its meaning, for what does not run the pipeline:
+    the loss that the options permit, and the user's own."""
+    lossy = [] if options.precision == "f32" else passes_until("lower-precision")
+    return run_passes(module, max(lossy, passes_until_own(options), key=len), options)
 
 
 @contextmanager
@@ -169,8 +258,21 @@ def collecting_seldom() -> Iterator[None]:
             gc.set_threshold(*thresholds)
 
 
+def _own_passes(after: After) -> Iterator[OwnPass]:
+    if not isinstance(after, Mapping):
+        raise Error('`after` maps the names of passes to functions, as in {"normalize": mine}')
+    for place, given in after.items():
+        passes_until(place)
+        listed = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+        yield from (own.own_pass(place, each) for each in listed)
+
+
 def options_of(
-    target: str | Sequence[str], precision: str, tuning: str | os.PathLike[str] | None = None
+    target: str | Sequence[str],
+    precision: str,
+    tuning: str | os.PathLike[str] | None = None,
+    after: After | None = None,
+    skip: str | Iterable[str] = (),
 ) -> Options:
     """For one target or several, by name. ``tuning`` is a file from ``ircomp tune``."""
     targets = [parse_target(name) for name in ([target] if isinstance(target, str) else target)]
@@ -178,7 +280,11 @@ def options_of(
         raise Error("name at least one target")
     if tuning is not None:
         targets = [with_tuning(each, os.fspath(tuning)) for each in targets]
-    return Options(targets[0], tuple(targets[1:]), precision)
+    skipped = [skip] if isinstance(skip, str) else list(skip)
+    for name in skipped:
+        passes_until(name)
+    own_passes = tuple(_own_passes(after or {}))
+    return Options(targets[0], tuple(targets[1:]), precision, own_passes, frozenset(skipped))
 
 
 def _architecture(options: Options) -> str:
@@ -205,25 +311,28 @@ def generate(
     handed each function as soon as it is generated, and ``weights`` each constant.
     """
     _architecture(options)
+    _check_skipped(options, [*(entry.name for entry in passes), _CODE])
     specific = [entry for entry in passes if entry in TARGET_PASSES]
     module = run_passes(module, [p for p in passes if p not in specific], options, progress)
-    generated, decided = (
-        Generated(options, weights=weights or Weights(), metadata=module.metadata),
-        [],
-    )
+    generated = Generated(options, weights=weights or Weights(), metadata=module.metadata)
+    decided = []
     generated.on_definition = machine_code.catch_up if machine_code else None
     for variant in options.for_each_target():
         planned = run_passes(module, specific, variant, progress)
         if progress:
             progress("lower-and-emit")
-        decided.append(lower_module(planned, variant))
-        emit_variant(decided[-1], generated, variant, plan_branching(module, variant.target))
+        with _unusual_pipeline(_CODE, options):
+            decided.append(lower_module(planned, variant))
+            emit_variant(decided[-1], generated, variant, plan_branching(module, variant.target))
     return generated, [lowered for lowered in decided[0] if lowered.function.public]
 
 
-def compile_in_process(module: Module, options: Options, threads: int | None = None) -> Compiled:
+def compile_in_process(
+    module: Module, options: Options, threads: int | None = None, passes: Sequence[Pass] = PASSES
+) -> Compiled:
     with batches(_architecture(options)) as machine_code:
-        return jit(generate(module, options, machine_code=machine_code)[0], threads, machine_code)
+        generated, _ = generate(module, options, None, passes, machine_code)
+        return jit(generated, threads, machine_code)
 
 
 def compile_to_file(

@@ -154,7 +154,8 @@ class Inputs:
         """The program of these files. Only if the cache lacks it is ``source()`` compiled, with the
         ``options`` of ``ircomp.compile``. ``variant`` is all else that ``source`` depends on."""
         options.setdefault("target", (os.environ.get("IRCOMP_TARGET") or "host").split(","))
-        if self._folder is not None:
+        # Only running a user's pass tells what it does now.
+        if self._folder is not None and not options.get("after"):
             names = [options["target"]] if isinstance(options["target"], str) else options["target"]
             cpu = _host() if {"host", "native"}.intersection(names) else None
             key = cpu, variant, sorted(options.items())

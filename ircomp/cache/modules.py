@@ -26,7 +26,13 @@ from ircomp.cache.folder import compiler_version, is_untouched, mark_as_used, re
 from ircomp.ir import Module, Type
 from ircomp.ir.data import Data, text_digest
 from ircomp.ops.writer import Writer
-from ircomp.pipeline import compile_in_process
+from ircomp.pipeline import (
+    PASSES,
+    PORTABLE_PASSES,
+    compile_in_process,
+    passes_until_own,
+    run_passes,
+)
 from ircomp.runtime.library import Compiled, Image
 from ircomp.targets import Options
 
@@ -51,7 +57,8 @@ def key_of(module: Module, options: Options) -> str:
     # The errors of compiled code quote these.
     places = dict.fromkeys(op.location for f in module.functions for op in f.body.walk())
     quoted = [(str(place), place.excerpt()) for place in places if place]
-    parts = [_compiler_version(), asdict(options), writer.preamble(), functions, quoted]
+    settings = asdict(replace(options, after=())), [mine.place for mine in options.after]
+    parts = [_compiler_version(), settings, writer.preamble(), functions, quoted]
     parts.append(dict(module.metadata))
     text = json.dumps(parts, default=lambda x: sorted(x) if isinstance(x, frozenset) else repr(x))
     return hashlib.sha256(text.encode()).hexdigest()
@@ -139,13 +146,18 @@ def compiled(
     module: Module, options: Options, threads: int | None, folder: str | os.PathLike[str] | None
 ) -> Compiled:
     """The program from the folder, if there is one and it has it. Else it is compiled and kept."""
-    if folder is None:
+    early = passes_until_own(options)
+    if folder is None or len(early) > len(PORTABLE_PASSES):
         return compile_in_process(module, options, threads)
     options = replace(options, shares_weights=True)
-    path = Path(folder).expanduser() / f"{key_of(module, options)}.ircomp"
+    key = key_of(module, options)
+    if early:  # A user's pass may depend on anything, so it is known by what it returns.
+        module = run_passes(module, early, options)
+        key = text_digest(key, key_of(module, options))
+    path = Path(folder).expanduser() / f"{key}.ircomp"
     if image := _load(path):
         return Compiled(image, threads)
-    program = compile_in_process(module, options, threads)
+    program = compile_in_process(module, options, threads, PASSES[len(early) :])
     try:
         _store(path, image_of(program))
         trim(path.parent, MAX_BYTES)

@@ -11,6 +11,7 @@ from typing import Any
 #: As in `targets/options.py`, which is too slow to import for --help.
 _PRECISIONS = ("f32", "bf16", "int8", "int4")
 _SOURCE = "--dim --state --parameters --precision --seed"
+_PASSES = "--after --skip"
 _TARGET = "host (the default), or GCC's -march spelling; see `ircomp targets`"
 
 
@@ -58,6 +59,15 @@ def pair(text: str) -> tuple[str, str]:
     return taken, given
 
 
+def own_pass(text: str) -> tuple[str, str]:
+    place, _, source = text.partition("=")
+    if not place or not (source.endswith(".py") or ".py:" in source):
+        raise argparse.ArgumentTypeError(
+            "expected a pass and a function to run after it, such as normalize=mine.py:swap"
+        )
+    return place, source
+
+
 def _repeated(metavar: str, help: str, **more: Any) -> dict[str, Any]:
     return dict(action="append", default=[], metavar=metavar, help=f"{help}; may repeat", **more)
 
@@ -92,6 +102,8 @@ _SHARED: dict[str, dict[str, Any]] = {
         "default": "f32",
         "help": "what contractions may lose; the default, f32, is exact",
     },
+    "--after": _repeated("PASS=FILE.py:F", "run your function F after that pass", type=own_pass),
+    "--skip": _repeated("PASS", "leave that pass out; see `ircomp opt --list-passes`"),
     "--threads": {"type": count, "metavar": "N", "help": "default: the cores that may be used"},
     "--tile": {"type": tile, "metavar": "1,4,7", "help": "a tile size for each loop"},
     "--tuning": {"metavar": "FILE", "help": "use the tiles that `ircomp tune` found"},
@@ -101,7 +113,8 @@ _SHARED: dict[str, dict[str, Any]] = {
 
 def no_options() -> dict[str, Any]:
     """What says how a source is read, where a command does not take it."""
-    lists: dict[str, Any] = {name: [] for name in ("parameters", "dim", "state", "input")}
+    repeated = ("parameters", "dim", "state", "input", "after", "skip")
+    lists: dict[str, Any] = {name: [] for name in repeated}
     return lists | dict.fromkeys(("tuning", "seed", "more_files"))
 
 
@@ -158,7 +171,7 @@ def parser() -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
         sub = commands.add_parser(name, help=summary, description=description)
         sub.set_defaults(module=module or name, usage_error=sub.error, **no_options())
-        for option in shared.replace("SOURCE", _SOURCE).split():
+        for option in shared.replace("SOURCE", _SOURCE).replace("PASSES", _PASSES).split():
             sub.add_argument(option, **_SHARED[option])
         return sub
 
@@ -174,7 +187,7 @@ def parser() -> argparse.ArgumentParser:
     output(sub, "OUT.ir", "where to write the text")
 
     sub = command(
-        "compile", "write a shared library and its header", "file more_files SOURCE --tuning"
+        "compile", "write a shared library and its header", "file more_files SOURCE --tuning PASSES"
     )
     output(sub, "OUT.so", "a .so, .dll, .dylib, .wasm, .a or .o; OUT.h is written too")
     sub.add_argument(
@@ -188,7 +201,7 @@ def parser() -> argparse.ArgumentParser:
     sub = command(
         "run",
         "call a function, on random inputs if none are given",
-        "--function --input --threads --target SOURCE --tuning",
+        "--function --input --threads --target SOURCE --tuning PASSES",
     )
     sub.add_argument("file", metavar="FILE", help="a model, MLIR text, a compiled library, or -")
     sub.add_argument("--output", **_repeated("Y.npy", "save the next result", type=Path))
@@ -206,13 +219,16 @@ def parser() -> argparse.ArgumentParser:
     sub = command(
         "check",
         "compare the compiled code with the source's own runtime, and time it",
-        "file --function --input --threads --target --dim --parameters",
+        "file --function --input --threads --target --dim --parameters PASSES",
+    )
+    sub.add_argument(
+        "--output", type=Path, metavar="DIR", help="where to write a small program that fails"
     )
     lower = "compare that precision with f32 instead"
     sub.add_argument("--precision", **_repeated("P", lower, choices=_PRECISIONS))
     sub.set_defaults(seed=0)  # Results can be compared only if they draw the same numbers.
 
-    sub = command("opt", "run passes and print the IR", "--target SOURCE --tile")
+    sub = command("opt", "run passes and print the IR", "--target SOURCE --tile PASSES")
     sub.add_argument("file", nargs="?", **_SHARED["file"])
     which = sub.add_mutually_exclusive_group()
     which.add_argument("--passes", metavar="A,B,C", help="default: the whole pipeline")
@@ -225,7 +241,7 @@ def parser() -> argparse.ArgumentParser:
     sub = command(
         "explain",
         "show the dispatches, layouts and memory",
-        "file more_files --target SOURCE --tuning --function --input --json",
+        "file more_files --target SOURCE --tuning --function --input --json PASSES",
     )
     sub.add_argument("--html", type=Path, metavar="FILE", help="write a self-contained page")
 
@@ -235,7 +251,7 @@ def parser() -> argparse.ArgumentParser:
         "file --tile --json --target --function --dim --state --precision",
     )
 
-    sub = command("repl", "step through the passes interactively", "--target SOURCE")
+    sub = command("repl", "step through the passes interactively", "--target SOURCE PASSES")
     sub.add_argument("file", nargs="?", metavar="FILE", help="a model or MLIR text to load")
 
     sub = command("targets", "list the targets, their instructions and tiles", "")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ircomp.backend.library import jit
 from ircomp.cli import edges, files, references
-from ircomp.cli.compiling import compiling
+from ircomp.cli.compiling import compiling, options_from
 from ircomp.cli.random_inputs import first_call
 from ircomp.cli.signals import stoppable
 from ircomp.interp import Interpreted
@@ -22,7 +22,6 @@ from ircomp.pipeline import generate
 from ircomp.report.compare import difference, ruin
 from ircomp.report.text import printable, quantity, table, type_text
 from ircomp.runtime.signature import Signature, as_returned
-from ircomp.targets import Options
 
 _SECONDS, _FEWEST_CALLS = 0.5, 3
 #: Where a model rounds to levels, a last digit may tip a level, and later layers spread that.
@@ -66,7 +65,7 @@ class _Trial(NamedTuple):
 def _try(
     module: Module, signature: Signature, given: list[Array] | None, args: Namespace, precision: str
 ) -> _Trial:
-    options = Options(files.load_target(args.target), precision=precision)
+    options = options_from(args, precision=precision)
     with compiling() as step:
         generated = generate(module, options, step)[0]
         step("machine-code")

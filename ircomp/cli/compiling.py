@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,6 +15,16 @@ from ircomp.frontends import with_parameters
 from ircomp.ir import Module
 from ircomp.pipeline import PASSES, Pass, generate
 from ircomp.targets import Options
+
+
+def options_from(args: Namespace, targets: Sequence[str] = (), precision: str = "") -> Options:
+    """Those on the command line, unless they are given here."""
+    after: dict[str, list[str]] = {}
+    for place, source in args.after:
+        after.setdefault(place, []).append(source)
+    skip = [name for names in args.skip for name in names.split(",")]
+    precision = precision or args.precision
+    return pipeline.options_of(targets or args.target, precision, args.tuning, after, skip)
 
 
 @contextmanager

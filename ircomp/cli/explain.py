@@ -10,14 +10,13 @@ from typing import Any
 
 from ircomp import pipeline
 from ircomp.cli import files, outputs
-from ircomp.cli.compiling import compiling
+from ircomp.cli.compiling import compiling, options_from
 from ircomp.errors import Location
 from ircomp.report.explain import report
 from ircomp.report.explain_text import report_text
 from ircomp.report.layouts import Tiling
 from ircomp.report.page import page
 from ircomp.report.text import quantity
-from ircomp.targets import Options
 
 
 def _as_json(item: Any) -> object:
@@ -31,7 +30,8 @@ def _as_json(item: Any) -> object:
 
 
 def run(args: Namespace) -> int:
-    target = files.load_target(args.target, args.tuning)
+    options = options_from(args)
+    target = options.target
     outputs.refuse_overwriting(args, *filter(None, [args.html]))
     with compiling() as step:
         module = files.load_module(args)
@@ -41,9 +41,9 @@ def run(args: Namespace) -> int:
             signature = files.choose_function(signatures, args.function)
             names = [signature.name] if args.function else names
             inputs[signature.name] = files.load_inputs(signature, args.input)
-        options, stages = Options(target, precision=args.precision), {"input": module}
-        for entry in pipeline.PASSES:
-            module = stages[entry.name] = pipeline.run_passes(module, [entry], options, step)
+        stages = {"input": module}
+        for entry, result in pipeline.stages(module, pipeline.PASSES, options, step):
+            module = stages[entry.title] = result
         step("report")
         generated, lowered = pipeline.generate(module, options, passes=())
         functions = {f.function.name: f for f in lowered}

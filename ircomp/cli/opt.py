@@ -7,10 +7,9 @@ from argparse import Namespace
 
 from ircomp import pipeline
 from ircomp.cli import files
-from ircomp.cli.compiling import code_text
+from ircomp.cli.compiling import code_text, options_from
 from ircomp.cli.terminal import progress
 from ircomp.report.text import table
-from ircomp.targets import Options
 
 
 def _passes(args: Namespace) -> list[pipeline.Pass]:
@@ -30,12 +29,13 @@ def run(args: Namespace) -> int:
         return 0
     if args.file is None and sys.stdin.isatty():
         args.usage_error("name a FILE, or pipe the IR in")
-    options = Options(files.load_target(args.target), precision=args.precision)
-    passes = _passes(args)
-    module = after = files.read_module(args)
+    options, passes = options_from(args), _passes(args)
+    for mine in options.after:
+        if all(entry.name != mine.place for entry in passes):
+            print(f"note: {mine.name} is not run, since {mine.place} is not", file=sys.stderr)
+    module = files.read_module(args)
     if args.print_after_all:
-        for entry in passes:
-            after = entry.run(after, options)
+        for entry, after in pipeline.stages(module, passes, options):
             print(f"// ----- IR after {entry.name} -----\n{after.printer(after, args.elide)}")
     elif not args.emit:
         with progress(len(passes)) as step:

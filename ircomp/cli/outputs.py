@@ -45,5 +45,6 @@ def refuse_overwriting(args: Namespace, *outputs: Path) -> None:
         if places.count(place) > 1 and (output.is_file() or not output.exists()):
             raise Error(f"cannot write {output}: it is named for two outputs")
         models = files.named_sources(args) or {"": args.file}
-        others = filter(None, [args.tuning, *args.parameters, *args.input])
+        passes = [source.rpartition(".py")[0] + ".py" for _, source in args.after]
+        others = filter(None, [args.tuning, *args.parameters, *args.input, *passes])
         sources.refuse_overwriting(output, list(filter(None, models.values())), list(others))

@@ -6,6 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from ircomp.runtime.signature import NARROW_INTEGERS, Signature
 #: What a library refuses, with the defaults.
 _COMPILING_OPTIONS = {
     "interpret": False, "profile": False, "parameters": [], "tuning": None, "dim": [], "state": [],
-    "target": "host", "precision": "f32", "seed": None,
+    "target": "host", "precision": "f32", "seed": None, "after": [], "skip": [],
 }  # fmt: skip
 
 
@@ -80,19 +81,18 @@ def _call_library(args: Namespace) -> tuple[Signature, Any]:
 
 def _call_text(args: Namespace) -> tuple[Signature, Any]:
     from ircomp.backend.library import jit
-    from ircomp.cli.compiling import compiling
+    from ircomp.cli.compiling import compiling, options_from
     from ircomp.interp import Interpreted
     from ircomp.pipeline import generate, in_precision
     from ircomp.report.profile import profile_text
-    from ircomp.targets import Options
 
-    target = files.load_target(args.target, args.tuning)
+    options = replace(options_from(args), profile=args.profile)
+    target = options.target
     threads = args.threads or (1 if args.profile else None)
     with compiling() as step:
         module = files.load_module(args)
         signature = files.choose_function(files.signatures_of(module), args.function)
         inputs = _arguments(args, signature)
-        options = Options(target, precision=args.precision, profile=args.profile)
         if args.interpret:
             module = in_precision(module, options)
             step("interpret")

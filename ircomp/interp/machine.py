@@ -22,6 +22,7 @@ from ircomp.ops.scalar import AffineApply, Constant, Poison, Scalar, poison_data
 from ircomp.ops.scan import Scan
 from ircomp.ops.structured import Generic, LoopIndex
 from ircomp.ops.tensor import Barrier, Dim, Empty, Extract, FromElements, Insert, Parameter
+from ircomp.plan.clashes import check_planned, is_planned
 from ircomp.plan.layouts import storage_bytes
 from ircomp.targets import Target, host_target
 
@@ -203,7 +204,10 @@ class Machine:
                 self.block(function.body, [])
 
     def call(self, name: str, args: Sequence[Array]) -> list[Array]:
-        body = self.functions[name].body
+        """Where memory is planned, no tensor may be read from a buffer that has been reused."""
+        if is_planned(function := self.functions[name]):
+            check_planned(function, list(self.globals))
+        body = function.body
         for arg, array in zip(body.args, args):
             if any(isinstance(a, int) and a != b for a, b in zip(arg.shape, array.shape)):
                 what = f"%{arg.name} of @{name}"

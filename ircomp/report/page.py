@@ -8,7 +8,7 @@ from importlib.resources import files
 
 from ircomp.ir import Module, highlight
 from ircomp.ops.control import Dispatch
-from ircomp.pipeline import find_pass
+from ircomp.pipeline import PASSES
 from ircomp.report import explain_text
 from ircomp.report.explain import DispatchReport, FunctionReport
 from ircomp.report.listing import Listing, changes
@@ -31,10 +31,11 @@ def page(title: str, modules: Mapping[str, Module], reports: Sequence[FunctionRe
     listings = {name: Listing(module) for name, module in modules.items()}
     # Most lines outlive many passes, so each is stored once.
     numbers: dict[str, int] = {}
+    summaries = {"input": "the program as it was read"} | {x.name: x.summary for x in PASSES}
     stages, previous = [], listings["input"]
     for name, listing in listings.items():
         marked, previous = changes(previous, listing), listing
-        summary = "the program as it was read" if name == "input" else find_pass(name).summary
+        summary = summaries.get(name, "a pass of your own")
         marks = "".join(mark for mark, _ in marked)
         lines = [numbers.setdefault(line, len(numbers)) for _, line in marked]
         stages.append({"name": name, "summary": summary, "marks": marks, "lines": lines})

@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ircomp.errors import Error
+from ircomp.ir import Module
 from ircomp.targets.target import Target
 
 PRECISIONS = ("f32", "bf16", "int8", "int4")
+
+
+class OwnPass(NamedTuple):
+    """A user's pass, which runs after the pipeline's pass of the name ``place``."""
+
+    place: str
+    name: str
+    run: Callable[[Module], Module]
+    #: ``FILE.py:FUNCTION``, if it was read from there.
+    source: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +31,9 @@ class Options:
     other_targets: tuple[Target, ...] = ()
     #: What contractions may lose. How is decided for the first target, and holds for all.
     precision: str = "f32"
+    #: The user's passes, and the names of the pipeline's that are left out.
+    after: tuple[OwnPass, ...] = ()
+    skip: frozenset[str] = frozenset()
     #: For code in this process: large constants are shared with the other programs that say so.
     shares_weights: bool = False
     #: Add up the time of each dispatch in the context's counters.

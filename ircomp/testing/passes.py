@@ -12,6 +12,7 @@ from hypothesis.control import current_build_context
 from ircomp import pipeline
 from ircomp.ir import Module
 from ircomp.ops.rewrite import Rewriter
+from ircomp.passes.own import returned_module
 from ircomp.targets import Options, host_target
 from ircomp.testing.case import Case
 from ircomp.testing.reference import Reference
@@ -35,7 +36,7 @@ def _try(run: Pass, case: Case, after: str | None) -> _Outcome:
     reference, given = Reference(case), str(module)
     # Any rewriter drops dead ops, which is not what a pass is tested for.
     unchanged = given, str(Rewriter().module(module))
-    result = pipeline.returned_module(run(module))
+    result = returned_module(run(module))
     try:
         reference.check(result, "after the pass")
         fault = ""

@@ -14,14 +14,13 @@ from contextlib import contextmanager
 import numpy as np
 
 import ircomp
-from ircomp.cli import files
+from ircomp.cli.compiling import options_from
 from ircomp.cli.repl import session
 from ircomp.cli.repl.session import Help, Session, State
 from ircomp.errors import Error
 from ircomp.frontends import mlir
 from ircomp.ir import Module
 from ircomp.report.text import table
-from ircomp.targets import Options
 
 COMMANDS = session.COMMANDS | {
     "py": Help(
@@ -181,7 +180,7 @@ def _converse(repl: Repl, read: Callable[[], str]) -> None:
 
 
 def run(args: Namespace) -> int:
-    repl = Repl(Session(Options(files.load_target(args.target), precision=args.precision)))
+    repl = Repl(Session(options_from(args)))
     if args.file == "-":
         args.usage_error("standard input is for commands, among which IR may be pasted")
     if args.file:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ircomp.ir import Module, Value
-from ircomp.pipeline import Pass
+from ircomp.pipeline import Pass, arranged
 from ircomp.report.layouts import Tiling, tilings_of
 from ircomp.targets import Options
 
@@ -39,7 +39,7 @@ def _last_layouts(
     module: Module, passes: Sequence[Pass], options: Options
 ) -> tuple[list[Tiling], str]:
     found: list[Tiling] = []
-    for entry in passes:
+    for entry in arranged(passes, options):
         module = entry.run(module, options)
         if not (later := _marked(module)):
             return found, entry.name

@@ -28,6 +28,7 @@ from ircomp.frontends.mlir.parameters import bind_parameters
 from ircomp.interp import Interpreted
 from ircomp.ir import Array, Module, Op, Value, highlight
 from ircomp.ir.core import printable_name
+from ircomp.passes import own
 from ircomp.passes.seed import with_seed
 from ircomp.pipeline import PASSES, Pass
 from ircomp.report.compare import loss, verdict
@@ -52,6 +53,8 @@ class State:
     label: str
     module: Module
     done: int = 0
+    #: The pass that made it.
+    entry: Pass | None = None
 
     @cached_property
     def listing(self) -> Listing:
@@ -63,9 +66,15 @@ class State:
         return PASSES[min(self.done, len(PASSES) - 1) :]
 
     def after(self, entry: Pass, options: Options) -> State:
-        is_next = PASSES[self.done : self.done + 1] == [entry]
-        done = self.done + 1 if is_next else self.done
-        return State(entry.name, entry.run(self.module, options), done)
+        done = self.done + 1 if self.is_before(entry) else self.done
+        return State(entry.name, entry.run(self.module, options), done, entry)
+
+    def is_before(self, entry: Pass) -> bool:
+        return not entry.own and entry.name in [x.name for x in PASSES[self.done : self.done + 1]]
+
+    def options_ahead(self, options: Options) -> Options:
+        """The user's passes after plan-memory do not run twice."""
+        return replace(options, after=()) if self.done == len(PASSES) else options
 
 
 def _show_ir(text: str) -> None:
@@ -202,7 +211,12 @@ class Session:
         """passes: list the passes, and mark the next one"""
         done = self.state.done if self.history else 0
         marks = ["done"] * done + ["next"] + [""] * len(PASSES)
-        rows = [(mark, entry.name, entry.summary) for mark, entry in zip(marks, PASSES)]
+        rows = []
+        for mark, entry in zip(marks, PASSES):
+            rows.append(
+                ("skip" if entry.name in self.options.skip else mark, entry.name, entry.summary)
+            )
+            rows += [("own", x.name, x.source) for x in self.options.after if x.place == entry.name]
         rows += [("extra", entry.name, entry.summary) for entry in pipeline.OTHER_PASSES]
         print("\n".join(table(rows, "><<")))
 
@@ -216,11 +230,46 @@ class Session:
             raise Error("all passes have run: try `loops`, `asm`, `run` or `undo`")
         if tile and name != pipeline.tile_and_fuse().name:
             raise Error(f"a tile is for {pipeline.tile_and_fuse().name}, not for {name}")
-        if steps.is_from_file(name):
-            self.source.input.append(str(Path(name.rpartition(".py")[0] + ".py").expanduser()))
-            self._advance([steps.from_file(name)])
-        else:
-            self._advance([pipeline.find_pass(name or PASSES[self.state.done].name, _tile(tile))])
+        if own.is_from_file(name):
+            self.source.input.append(own.file_of(name))
+            self._advance([pipeline.as_pass(own.from_file(name))])
+            return
+        entry = pipeline.find_pass(name or PASSES[self.state.done].name, _tile(tile))
+        is_in_turn = self.state.is_before(entry)
+        self._advance(pipeline.arranged([entry], self.options) if is_in_turn else [entry])
+
+    def do_after(self, name: str, source: str) -> None:
+        """after PASS FILE.py:FUNCTION: put a pass of your own into the pipeline
+
+        It runs whenever PASS does, as with --after. If PASS has run, the passes are redone."""
+        place = pipeline.passes_until(name)[-1]
+        mine = own.from_file(source, place.name)
+        others = [x for x in self.options.after if (x.place, x.source) != (name, source)]
+        self.options = replace(self.options, after=(*others, mine))
+        self.source.input.append(own.file_of(source))
+        print(f"{mine.name} runs after {name}")
+        self._redo_from(place)
+
+    def do_reload(self) -> None:
+        """reload: read your passes again, and redo the steps from the first of them"""
+        used = [state.entry.own for state in self.history if state.entry and state.entry.own]
+        anew = {x: own.from_file(x.source, x.place) for x in (*self.options.after, *used)}
+        if not anew:
+            raise Error("no pass of your own is loaded: try `after` or `step FILE.py`")
+        self.options = replace(self.options, after=tuple(anew[x] for x in self.options.after))
+        print(f"read {', '.join(dict.fromkeys(mine.source for mine in anew))}")
+        history = self.history
+        later = list(itertools.dropwhile(lambda x: not (x.entry and x.entry.own), history))
+        self.history = history[: len(history) - len(later)]
+        try:
+            for state in later:
+                if not (entry := state.entry):
+                    print(f"undid {state.label}")
+                else:
+                    self._advance([pipeline.as_pass(anew[entry.own]) if entry.own else entry])
+        except BaseException:
+            self.history = history  # So that the next reload has the same steps to redo.
+            raise
 
     def do_until(self, name: str) -> None:
         """until PASS: go forward or back to just after a pass
@@ -232,7 +281,7 @@ class Session:
         elif self.state.done > len(passes):
             self.history = [state for state in self.history if state.done <= len(passes)]
             print(f"back at {self.state.label}")
-        self._advance(passes[self.state.done :])
+        self._advance(pipeline.arranged(passes[self.state.done :], self.options))
 
     def do_undo(self) -> None:
         """undo: take back the last pass"""
@@ -286,10 +335,11 @@ class Session:
             return
         done, place = self.state.done, labels.index(first.name, 1)
         for before, state in itertools.pairwise(self.history[place - 1 :]):
-            if state.done == before.done:
+            is_in_pipeline = state.entry and state.entry.own and state.entry.own.place
+            if state.done == before.done and not is_in_pipeline:
                 print(f"undid {state.label}")
         del self.history[place:]
-        self._advance(PASSES[self.state.done : done])
+        self._advance(pipeline.arranged(PASSES[self.state.done : done], self.options))
 
     def do_layout(self, name: str) -> None:
         """layout %V: draw a tensor's tiles and their padding
@@ -367,21 +417,28 @@ class Session:
         print(f"the original, interpreted{' on random inputs' if inputs and not paths else ''}:")
         print(results_text(signature, expected))
         if state is not original:
-            found = results(Interpreted(now, self.machine).numeric[signature.name])
             is_lowered = any(step.label == _LOWER_PRECISION.name for step in self.history)
+            try:
+                found = results(Interpreted(now, self.machine).numeric[signature.name])
+            except Error as error:
+                print(f"interpreted after {state.label}: FAILS: {error.message}")
+                return
             print(f"interpreted after {state.label}: {judged(found, is_lowered)}")
         if not runs_here(self.machine):
             print(f"not compiled: this CPU cannot run {self.machine.name}")
             return
         with compiling() as step:
-            generated, _ = pipeline.generate(now, self.options, step, state.remaining)
+            generated, _ = pipeline.generate(
+                now, state.options_ahead(self.options), step, state.remaining
+            )
             step("machine-code")
             program = jit(generated)
         found = results(program.numeric[signature.name])
         print(f"compiled for {self.machine.name}: {judged(found, is_lowered=True)}")
 
     def _code(self, form: str, file: str) -> None:
-        text = code_text(self.state.module, self.options, form, self.state.remaining)
+        state = self.state
+        text = code_text(state.module, state.options_ahead(self.options), form, state.remaining)
         if file:
             self._write(file, text)
         else:

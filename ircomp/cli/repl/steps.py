@@ -1,73 +1,17 @@
-"""Passes as the REPL runs them: one from the user's file, and why one had nothing to do."""
+"""Why a pass had nothing to do."""
 
 from __future__ import annotations
 
-import inspect
-import runpy
-import sys
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
 from typing import NamedTuple
 
-from ircomp import pipeline
 from ircomp.analysis.bodies import is_matrix_product
-from ircomp.errors import Error, Location
 from ircomp.ir import Module, Op
 from ircomp.ops.control import Dispatch, GlobalStore
 from ircomp.ops.encoding import AnyEncodingChange
 from ircomp.ops.structured import Generic
 from ircomp.pipeline import Pass
 from ircomp.targets import Options
-
-
-def is_from_file(name: str) -> bool:
-    return name.endswith(".py") or ".py:" in name
-
-
-@contextmanager
-def _located(path: str) -> Iterator[None]:
-    """A failure of the user's code is an error at the last of their lines that ran."""
-    try:
-        yield
-    except SyntaxError as error:
-        place = Location(error.filename or path, error.lineno or 1, error.offset or 1)
-        raise Error(error.msg, place) from None
-    except (Exception, SystemExit) as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == path]
-        what = error.message if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-        if not frames:
-            raise Error(f"{path}: {what}") from None
-        raise Error(
-            what, Location(path, frames[-1].lineno or 1, 1 + (frames[-1].colno or 0))
-        ) from None
-
-
-def from_file(text: str) -> Pass:
-    """``FILE.py:FUNCTION``, or ``FILE.py`` with one public function. The file is read anew."""
-    file, _, name = text.rpartition(":") if ".py:" in text else (text, "", "")
-    path = str(Path(file).expanduser())
-    with _located(path):
-        # The built-in exit() would close standard input.
-        names = runpy.run_path(path, {"exit": sys.exit, "quit": sys.exit}, Path(path).stem)
-    own = [
-        key
-        for key, x in names.items()
-        if inspect.isfunction(x) and x.__code__.co_filename == path
-        if not key.startswith(("_", "test_"))
-    ]
-    name = name or (own[0] if len(own) == 1 else "")
-    if not callable(names.get(name)):
-        known = f"it has {', '.join(own)}" if own else "it has none"
-        raise Error(f"name a function from a module to a module, as {file}:FUNCTION: {known}")
-
-    def run(module: Module, options: Options) -> Module:
-        with _located(path):
-            result = names[name](module)
-        return pipeline.returned_module(result)
-
-    return Pass(name, "", run)
 
 
 class _Need(NamedTuple):
@@ -121,10 +65,14 @@ def obstacle(entry: Pass, module: Module, earlier: list[str]) -> str:
 
 
 def why_idle(entry: Pass, module: Module, earlier: list[str], options: Options) -> str:
+    if entry.own:
+        return "it returned the same IR"
+    if entry.name in options.skip:
+        return "it is skipped"
     if entry.name == "lower-precision" and options.precision == "f32":
         return "the precision is f32, and `precision` sets a lower one"
     if reason := obstacle(entry, module, earlier):
         return reason
     if entry.name in earlier:
         return "it has run already"
-    return f'nothing here fits "{entry.summary}"' if entry.summary else "it returned the same IR"
+    return f'nothing here fits "{entry.summary}"'
