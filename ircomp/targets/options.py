@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ircomp.errors import Error
 from ircomp.ir import Module
+from ircomp.targets.calibration import Calibration
 from ircomp.targets.target import Target
 
 PRECISIONS = ("f32", "bf16", "int8", "int4")
@@ -42,6 +43,8 @@ class Options:
     poison_padding: bool = False
     #: For tests: every buffer of the workspace ends at a page that may not be touched.
     guard_pages: bool = False
+    #: What samples have told of the model, for a lower precision.
+    calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
