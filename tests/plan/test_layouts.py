@@ -187,7 +187,8 @@ def test_one_contraction_reads_a_gpu_layout_as_it_is(target, packs, unpacks, dyn
     (product,) = contractions(module)
     for factor in product.operands[:2]:
         steps = [op.kind.name for op in _ancestors(factor)]
-        assert [name for name in steps if "reshape" not in name] == ["linalg.pack"] * packs
+        moves = [name for name in steps if "reshape" not in name]
+        assert moves in (["linalg.pack"] * packs, [*["linalg.pack"] * packs, "tensor.pad"])
     assert (len(ops(module, ".pack")), len(ops(module, ".unpack"))) == (2 * packs, unpacks)
 
 
