@@ -74,6 +74,8 @@ def test_what_is_not_compiled_is_refused(decoder):
         (lambda: fast.lm_head(torch.zeros(16)), "lm_head cannot run on its own"),
         (lambda: fast(PROMPTS, cache=model(PROMPTS).cache), "a model that is not compiled"),
         (lambda: fast(PROMPTS + 50), "embedding"),
+        (lambda: fast(PROMPTS + 0.5), "needs input_ids, as integers"),
+        (lambda: ircomp.transformers.compile(fast), "compiled already"),
         (fast.state_dict, "no weights to save"),
         (
             lambda: ircomp.transformers.compile(model.model),

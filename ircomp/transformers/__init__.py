@@ -11,7 +11,7 @@ from ircomp.errors import Error
 from ircomp.ops.builder import require
 from ircomp.pipeline import options_of
 from ircomp.transformers.runner import Runner
-from ircomp.transformers.shell import shell_of
+from ircomp.transformers.shell import is_shell, shell_of
 
 __all__ = ["compile"]
 
@@ -29,6 +29,7 @@ def compile(
     name = type(model).__name__
     if not (isinstance(model, PreTrainedModel) and isinstance(model, GenerationMixin)):
         raise Error(f"a {name} is not a model of transformers that can generate")
+    require(not is_shell(model), f"the {name} is compiled already")
     require(not model.training, f"the {name} is in training mode: call model.eval() first")
     runner = Runner(model, options_of("host", precision), threads, cache)
     return shell_of(model, runner)

@@ -86,7 +86,7 @@ class Texts:
         return branch
 
 
-class _Layer(DynamicLayer):  # type: ignore[no-untyped-call]
+class _Layer(DynamicLayer):  # type: ignore[misc]
     """Its keys and values lie packed in the state. Code that takes a cache apart finds tensors of
     no positions, from which it makes an empty cache."""
 
@@ -94,10 +94,10 @@ class _Layer(DynamicLayer):  # type: ignore[no-untyped-call]
         self.texts, self.is_initialized = texts, True
 
     @property
-    def keys(self) -> torch.Tensor:  # type: ignore[override]
+    def keys(self) -> torch.Tensor:
         return torch.empty(self.texts.rows, 1, 0, 1)
 
-    values = keys  # type: ignore[assignment]
+    values = keys
 
     def update(self, *_args: Any, **_kwargs: Any) -> NoReturn:
         raise Error("the cache of a compiled model cannot serve another model")
@@ -113,20 +113,20 @@ class _Layer(DynamicLayer):  # type: ignore[no-untyped-call]
 
 
 class _FirstLayer(_Layer):
-    def reset(self) -> None:  # type: ignore[override]
+    def reset(self) -> None:
         self.texts.reset()
 
-    def crop(self, length: int) -> None:  # type: ignore[override]
+    def crop(self, length: int) -> None:
         """A number that is not positive counts from the end."""
         old = self.texts.length
         self.texts.truncate(min(int(length), old) if length > 0 else max(old + int(length), 0))
 
-    def batch_select_indices(self, indices: Any) -> None:  # type: ignore[override]
+    def batch_select_indices(self, indices: Any) -> None:
         self.texts.select(np.arange(self.texts.rows)[np.asarray(indices)])
 
     reorder_cache = batch_select_indices
 
-    def batch_repeat_interleave(self, repeats: int) -> None:  # type: ignore[override]
+    def batch_repeat_interleave(self, repeats: int) -> None:
         self.texts.select(np.arange(self.texts.rows).repeat(repeats))
 
 

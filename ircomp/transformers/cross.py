@@ -39,7 +39,7 @@ def grouping(sources: Array, count: int, length: int) -> dict[str, Array]:
     return {SOURCES: sources, QUERY_ROWS: rows, QUERY_POSITIONS: positions, PLACES: places}
 
 
-class GroupedAttention(TorchFunctionMode):
+class GroupedAttention(TorchFunctionMode):  # type: ignore[misc]
     """The model is given keys and values ``by_row``. Where it hands just those to PyTorch's
     attention, that is computed by source instead, and the copies are dead code."""
 

@@ -38,9 +38,9 @@ class _OneTorchThread(ContextDecorator):
 one_torch_thread = _OneTorchThread()
 
 
-class _QuickMembership(TorchFunctionMode):
+class _QuickMembership(TorchFunctionMode):  # type: ignore[misc]
     """Logits processors look for their tokens in the whole vocabulary in each step. For Whisper,
-    ``torch.isin`` then takes as long as the decoder, and NumPy a tenth of that."""
+    ``torch.isin`` then takes as long as the decoder, and NumPy far less."""
 
     def __torch_function__(
         self,
@@ -51,16 +51,16 @@ class _QuickMembership(TorchFunctionMode):
     ) -> Any:
         if function is torch.isin and not kwargs and all(map(_is_tokens, args)):
             elements, wanted = (x.numpy() for x in args)
-            kind = "sort" if wanted.size < _FEW_TOKENS else None
-            return torch.from_numpy(np.asarray(np.isin(elements, wanted, kind=kind)))
+            found = np.isin(elements, wanted, kind="sort" if wanted.size < _FEW_TOKENS else None)
+            return torch.from_numpy(np.asarray(found))
         return function(*args, **kwargs or {})
 
 
-def _is_tokens(x: object) -> bool:
+def _is_tokens(x: Any) -> bool:
     return type(x) is torch.Tensor and x.dtype == torch.int64 and x.is_cpu
 
 
-class _QuickProcessors(LogitsProcessorList):
+class _QuickProcessors(LogitsProcessorList):  # type: ignore[misc]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with _QuickMembership():
             return super().__call__(*args, **kwargs)

@@ -156,9 +156,12 @@ class Runner:
         caches = [given.pop(name, None) for name in ("cache", "past_key_values")]
         cache = next((x for x in caches if x is not None), None)
         tokens = given.get(self.names.tokens)
-        if not (isinstance(tokens, torch.Tensor) and tokens.dim() == 2):
+        if (
+            not (isinstance(tokens, torch.Tensor) and tokens.dim() == 2)
+            or tokens.is_floating_point()
+        ):
             _refuse_others({name: x for name, x in given.items() if name.endswith("embeds")})
-            raise Error(f"a compiled model needs {self.names.tokens}, as a tensor of rank 2")
+            raise Error(f"a compiled model needs {self.names.tokens}, as integers of rank 2")
         source, encoded = given.pop(self.source_name, None), given.pop("encoder_outputs", None)
         if self.has_encoder and encoded is None:
             encoded = self.encode(**{self.source_name: source, _MASK: given.get(_MASK)})

@@ -41,10 +41,14 @@ def _replace_forward(module: torch.nn.Module, run: Callable[..., Any]) -> None:
     module.forward = forward
 
 
+def is_shell(model: PreTrainedModel) -> bool:
+    return bool(model.forward.__module__ == __name__)
+
+
 def shell_of(model: Model, runner: Runner) -> Model:
     """Whatever would compute in PyTorch is refused."""
     shell = copy.deepcopy(model, {id(x): _placeholder(x) for x in model.parameters()})
-    compiled = {id(shell): runner.forward}
+    compiled: dict[int, Callable[..., Any]] = {id(shell): runner.forward}
     if model.config.is_encoder_decoder:
         compiled[id(shell.get_encoder())] = runner.encode
     for name, module in shell.named_modules():

@@ -90,10 +90,12 @@ class Traced:
     counts_positions: bool
 
 
-class _Function(torch.nn.Module):
-    def __init__(self, model: PreTrainedModel, run: Callable[[Tensors], Tensors]) -> None:
+class _Function(torch.nn.Module):  # type: ignore[misc]
+    def __init__(
+        self, model: PreTrainedModel, run: Callable[[Tensors], Tensors], names: list[str]
+    ) -> None:
         super().__init__()
-        self.model, self.run = model, run
+        self.model, self.run, self.names = model, run, names
 
     def forward(self, *tensors: torch.Tensor) -> Tensors:
         return self.run(dict(zip(self.names, tensors)))
@@ -118,8 +120,7 @@ class _Graph:
         self, model: PreTrainedModel, run: Callable[[Tensors], Tensors], given: Tensors
     ) -> None:
         self.name, self.inputs = type(model).__name__, list(given)
-        function = _Function(model, run)
-        function.names = self.inputs
+        function = _Function(model, run, self.inputs)
         dims = [dict.fromkeys(_dynamic_axes(name, x), Dim.AUTO) for name, x in given.items()]
         examples = tuple(x.clone(memory_format=torch.contiguous_format) for x in given.values())
         try:
@@ -158,14 +159,14 @@ def _dynamic_axes(name: str, x: torch.Tensor) -> list[int]:
     return list(range(x.dim() - has_width))
 
 
-class _TracedLayer(DynamicLayer):  # type: ignore[no-untyped-call]
+class _TracedLayer(DynamicLayer):  # type: ignore[misc]
     """It does not branch on being empty. It keeps all positions, so a window is only a mask."""
 
     def __init__(self, keys: torch.Tensor, values: torch.Tensor) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.keys, self.values, self.is_initialized = keys, values, True
 
-    def get_seq_length(self) -> int:
+    def get_seq_length(self) -> Any:
         return self.keys.shape[-2]
 
 
@@ -231,7 +232,8 @@ class _Tracer:
         }
         if self.source:
             groups = grouping(np.arange(ROWS), ROWS, length)
-            given |= {name: torch.from_numpy(x) for name, x in groups.items()} | self.encoded
+            given.update((name, torch.from_numpy(x)) for name, x in groups.items())
+            given.update(self.encoded.items())
         return {name: x for name, x in given.items() if name and x is not None}
 
     def run(self, given: Tensors, cache: Any) -> Any:
@@ -294,7 +296,7 @@ def _agree(found: torch.Tensor, wanted: torch.Tensor) -> bool:
     """In the logits of the last position, up to rounding."""
     found, wanted = found[:, -1], wanted[:, -1]
     tolerance = torch.finfo(wanted.dtype).eps ** 0.5 * float(wanted.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(found, wanted, rtol=0, atol=tolerance)
+    return bool(torch.allclose(found, wanted, rtol=0, atol=tolerance))
 
 
 def trace(model: PreTrainedModel, source: Tensors) -> tuple[Module, Traced]:

@@ -1,11 +1,16 @@
 """``copy``, ``truncate`` and ``select``, against NumPy's attention over the whole text."""
 
+import gzip
+import pickle
+import platform
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from onnx_llama import random_model, save_checkpoint
 from test_caches import Text, decoder, in_place
 
 import ircomp
@@ -77,6 +82,21 @@ def test_what_is_cut_off_leaves_no_trace(precision):
     y = program.copy()["main"](*step)
     np.testing.assert_array_equal(y, straight["main"](*step))
     np.testing.assert_allclose(y, text.y[::-1, 7:8], atol=0.05)
+
+
+@pytest.mark.parametrize(("precision", "window"), [("f32", None), ("int8", 8)])
+def test_a_checkpoints_positions_follow_its_cache(tmp_path, precision, window):
+    config, weights = random_model(layers=1, width=64, heads=4, shared=2, vocabulary=64)
+    config |= {"model_type": "mistral", "sliding_window": window}
+    program = ircomp.compile(save_checkpoint(tmp_path, config, weights), precision=precision)
+    tokens, rows = np.random.default_rng(0).integers(64, size=(2, 150)), [1, 1, 0]
+    straight = program.context()
+    straight["main"](tokens[rows, :70])
+    program["main"](tokens)
+    program.truncate(70)
+    program.select(rows)
+    step = tokens[rows, -1:]
+    np.testing.assert_allclose(program["main"](step), straight["main"](step), atol=1e-4)
 
 
 @BOTH_WAYS
@@ -201,3 +221,12 @@ def test_in_c(tmp_path, name):
         "1 5 2 6",
         "2 4 7 2 4 8 1 3 9",
     ]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it was compiled for x86-64")
+def test_a_released_library_says_that_it_cannot_branch():
+    stored = Path(__file__).parents[1] / "stored" / "bd42a04" / "stateful.pickle.gz"
+    program = pickle.loads(gzip.decompress(stored.read_bytes()))
+    for change in (program.copy, lambda: program.truncate(0), lambda: program.select([0])):
+        with pytest.raises(ircomp.Error, match=r"too old to .* its state: compile it again"):
+            change()
