@@ -18,9 +18,10 @@ import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from common import geometric_mean, hardware
+from common import hardware
 from op_cases import value
 from op_sweep_cases import CASES, Case, Drawn
 
@@ -37,7 +38,7 @@ LARGER = 10
 VERSIONS = {"com.microsoft": 1, "ai.onnx.ml": 3}
 #: How long an engine's turn is, and what counts as a long call.
 TURN_SECONDS, LONG_SECONDS = 0.015, 0.05
-#: A case that seems too slow gets up to so many turns, since machines are noisy.
+#: A case that seems too slow gets up to so many turns of under a second, since machines are noisy.
 ATTEMPTS = 4
 #: Of the difference's norm over the result's. Quantized results may be a level apart.
 TOLERANCE = 2e-2
@@ -144,7 +145,7 @@ def measure(case: Case, scale: int, args: argparse.Namespace) -> Measured:
             agrees = case.is_random or agree(found, expected)
         seconds["ort"] = min(seconds.get("ort", math.inf), shortest(peer, duration))
         del peer  # Its workers spin for as long as the session lives.
-        if seconds["ort"] >= args.below * seconds["ircomp"] or seconds["ircomp"] > LONG_SECONDS:
+        if seconds["ort"] >= args.below * seconds["ircomp"] or seconds["ircomp"] > 1:
             break
     return Measured(seconds, gained, agrees)
 

@@ -29,27 +29,30 @@ Place: TypeAlias = Callable[[Sequence[Term]], tuple[Sequence[Size], Formula]]
 
 #: Slices of fewer elements than this are not worth a launch each.
 _SHORTEST_SLICE = 8
+_OUT_OF_RANGE = "an index is out of range"
+
+
+def _from_start(extent: Size, checks: bool, given: Term) -> Term:
+    i, limit = given.cast(I64), size_term(given.b, extent).cast(I64)
+    i = (i < 0).select(i + limit, i)
+    if checks:
+        given.b.add(Assert(_OUT_OF_RANGE), [i.compare("ult", limit).value])
+    return i
 
 
 def checked(indices: Tensor, extent: Size) -> Tensor:
     """The indices, counted from the start."""
-    b, data, message = indices.b, indices.data, "an index is out of range"
+    b, data = indices.b, indices.data
     require(indices.element.kind == "int", "indices must be integers")
     if data is not None and data.size:
         build.check(
-            b, Requirement.at_most(max(int(data.max()) + 1, -int(data.min())), extent, message)
+            b,
+            Requirement.at_most(max(int(data.max()) + 1, -int(data.min())), extent, _OUT_OF_RANGE),
         )
         if data.min() >= 0:
             return indices
 
-    def formula(given: Term) -> Term:
-        i, limit = given.cast(I64), size_term(b, extent).cast(I64)
-        i = (i < 0).select(i + limit, i)
-        if data is None:
-            b.add(Assert(message), [i.compare("ult", limit).value])
-        return i
-
-    return apply(formula, indices)
+    return apply(partial(_from_start, extent, data is None), indices)
 
 
 def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -72,7 +75,10 @@ def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     def formula(place: Term) -> Term:
         return x.at(*(place if n == axis else loop_index(x.b, n) for n in range(x.rank)))
 
-    return apply(formula, checked(indices, x.shape[axis]))
+    if indices.data is not None or indices.element.kind != "int":
+        return apply(formula, checked(indices, x.shape[axis]))
+    # There is an index for each element, so checking them apart would store more than the result.
+    return apply(lambda given: formula(_from_start(x.shape[axis], True, given)), indices)
 
 
 def _fitting_axis(x: Tensor, indices: Tensor, axis: int) -> int:

@@ -108,14 +108,14 @@ def mel_weight_matrix(
     real = F64 if element[0] is F64 else F32
     edges = lib.generate(b, [count + 2], lambda band: place(band).cast(real))
 
-    def weight(j: Term, first: Term, centre: Term, last: Term) -> Term:
-        rises = j < centre
-        slope = rises.select(j - first, last - j) / rises.select(centre - first, last - centre)
-        return j.equals(centre).select(j.like(1), slope.max(0)).cast(*element)
+    def weight(j: Term, first: Term, centre: Term, last: Term, up: Term, down: Term) -> Term:
+        slope = (j < centre).select((j - first) * up, (last - j) * down)
+        return j.equals(centre).select(j.like(1), (slope > 0).select(slope, 0)).cast(*element)
 
+    first, centre, last = (edges.slice(0, n, count) for n in range(3))
     rows = [lib.as_extent(b, size(dft_length)) // 2 + 1, 1]
     places = lib.generate(b, rows, lambda j, _: j.cast(I32).cast(real))
-    return lib.apply(weight, places, *(edges.slice(0, n, count) for n in range(3)))
+    return lib.apply(weight, places, first, centre, last, 1 / (centre - first), 1 / (last - centre))
 
 
 def _seed(seed: float | None) -> int | None:
