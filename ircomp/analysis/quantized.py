@@ -10,7 +10,7 @@ from ircomp.analysis.patterns import Pattern, formula, one_of, through
 from ircomp.analysis.views import views
 from ircomp.ir import F32, I8, Leaf, Op, Value, index
 from ircomp.ops.movement import Index, Piece
-from ircomp.ops.scalar import Lookup
+from ircomp.ops.scalar import Lookup, constant_of
 from ircomp.ops.structured import generic_of, loop_extents
 
 #: The extent of a group that the scaled kernel can take is a multiple of this.
@@ -31,6 +31,9 @@ class Dequantization(NamedTuple):
     offset: Value | None = None
     #: What the levels stand for, if they are uneven.
     table: tuple[int, ...] = ()
+    #: The levels once they are clamped to ``reach`` on both sides, if they are.
+    clamped: Value | None = None
+    reach: int = 128
 
     @property
     def parameters(self) -> tuple[Value | None, ...]:
@@ -62,17 +65,23 @@ def _is_narrow(value: Value) -> bool:
     return value.element.kind == "int" and 1 < value.element.bits <= 8
 
 
+def _is_number(value: Value) -> bool:
+    return constant_of(value) is not None
+
+
 def _is_wide(value: Value) -> bool:
     """A narrower difference could wrap or round."""
     return value.element.bits >= 32
 
 
 @formula
-def _centred(levels: Pattern, zero_point: Pattern) -> Pattern:
+def _centred(levels: Pattern, zero_point: Pattern, low: Pattern, high: Pattern) -> Pattern:
     q = levels.where(_is_narrow)
     unsigned = one_of(_UNSIGNED_CASTS, through(_UNSIGNED_CASTS, q)).named("unsigned")
     uneven = one_of(["ircomp.lookup"], q).named("uneven")
-    widened = through(_SIGNED_CASTS, unsigned | uneven | q)
+    capped = one_of(["arith.minsi"], q, high.where(_is_number))
+    clamped = one_of(["arith.maxsi"], capped, low.where(_is_number)).named("clamped")
+    widened = through(_SIGNED_CASTS, unsigned | uneven | clamped | q)
     return through(_SIGNED_CASTS, (widened - zero_point).where(_is_wide)) | widened
 
 
@@ -105,6 +114,10 @@ def as_dequantization(value: Value) -> Dequantization | None:
         table = lookup.table if isinstance(lookup, Lookup) else ()
         unsigned = "unsigned" in parts
         found = Dequantization(op, parts["levels"], unsigned, zero_point, scale, offset, table)
+        if "clamped" in parts:
+            ends = (constant_of(parts[end]) for end in ("low", "high"))
+            reach = max(abs(int(end)) for end in ends if end is not None)
+            found = found._replace(clamped=parts["clamped"], reach=reach)
         if _reads_levels_apart(found):
             return found
     return None
@@ -142,4 +155,4 @@ def scaled_factors(op: Op) -> tuple[Dequantization, Dequantization] | None:
     that only have a scale, and any weights."""
     lhs = grouped_factor(op, 0)
     rhs = lhs and grouped_factor(op, 1)
-    return (lhs, rhs) if lhs and rhs and lhs.is_scaled_bytes else None
+    return (lhs, rhs) if lhs and rhs and lhs.is_scaled_bytes and not rhs.clamped else None

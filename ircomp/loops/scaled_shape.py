@@ -26,9 +26,9 @@ class Decoding(NamedTuple):
 
 
 def decoding_for(
-    instruction: Instruction, bits: int, unsigned: bool, table: tuple[int, ...]
+    instruction: Instruction, bits: int, unsigned: bool, table: tuple[int, ...], reach: int
 ) -> Decoding | None:
-    """None if the instruction could saturate."""
+    """None if the instruction could saturate. ``reach`` bounds the other factor's magnitude."""
     half, wants_unsigned = 1 << bits - 1, instruction.unsigned[1]
     if table:
         bias = -min(table) if wants_unsigned else 0
@@ -42,7 +42,8 @@ def decoding_for(
     if not instruction.saturates:
         return found
     if largest <= LARGEST_PAIR:
-        return found._replace(short_steps=LARGEST_PAIR // max(largest, 1))
+        if_clamped = (2**15 - 1) // max(2 * reach * largest, 1)
+        return found._replace(short_steps=max(LARGEST_PAIR // max(largest, 1), if_clamped))
     return Decoding(table=table, moves_signs=True) if table and min(table) > -128 else None
 
 

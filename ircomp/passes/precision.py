@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 
 from ircomp import lib
+from ircomp.analysis.bodies import has_windows
 from ircomp.analysis.views import unshaped
+from ircomp.errors import Error
 from ircomp.interp.deferred import Constants
 from ircomp.ir import (
     BF16,
@@ -26,6 +28,7 @@ from ircomp.ir import (
 )
 from ircomp.ir.data import Data, load
 from ircomp.lib.formula import Term, compute, multiply_add
+from ircomp.lib.quantization import level_value
 from ircomp.lib.reductions import reduce_axes
 from ircomp.lib.tensor import Tensor, structured
 from ircomp.ops import build
@@ -33,23 +36,35 @@ from ircomp.ops.rewrite import Rewriter
 from ircomp.ops.scalar import constant_of
 from ircomp.ops.structured import generic_of
 from ircomp.passes.canonical import uniform_value
+from ircomp.passes.group_levels import Groups
 from ircomp.passes.half_caches import halve_caches
 from ircomp.passes.weight_levels import (
-    NIBBLE_ZERO,
     SECOND_BYTE,
     Channels,
-    Groups,
     as_bf16,
     is_finite,
+    stretched,
+    times_centre,
 )
-from ircomp.plan.precision import GROUP, Activations, PrecisionPlan, Scheme, Weights, row_lookups
+from ircomp.plan.precision import (
+    GROUP,
+    UNEVEN,
+    Activations,
+    PrecisionPlan,
+    Scheme,
+    Weights,
+    row_lookups,
+)
 from ircomp.targets import Options
+from ircomp.targets.calibration import Calibration, InputFit, input_key, weights_key
 
 #: The least step between two levels, so that a row of zeros is not divided by zero.
 _TINY = 1e-36
 #: The levels that a row's range is spread over. Rounding both of its ends may take one more.
 _BYTE_STEPS = 254
 _LARGEST_BYTE, _LARGEST_WORD, _LARGEST_SUM = 127, 2**15 - 1, 2**31 - 1
+
+_Read = tuple[Value, AffineMap]
 
 
 def _step(extent: Term, levels: int) -> Term:
@@ -76,7 +91,12 @@ def _grouped(map: AffineMap, loop: int) -> AffineMap:
     return AffineMap(map.dims + 1, tuple(i for part in parts for i in part))
 
 
-class _Lowerer(Rewriter):
+def _summed_axes_of(maps: Sequence[AffineMap]) -> list[list[int]]:
+    """Of each factor."""
+    return [_summed_axes(map, LoopRoles.of(maps).k) for map in maps[:2]]
+
+
+class Lowerer(Rewriter):
     def __init__(self, options: Options) -> None:
         super().__init__()
         self.options = options
@@ -84,16 +104,20 @@ class _Lowerer(Rewriter):
         #: Quantized weights, which all functions and blocks share.
         self.channels: dict[Hashable, Channels] = {}
         self.groups: dict[Hashable, Groups] = {}
+        self.calibration = options.calibration or Calibration({}, {})
+        self.knows_some_weights = False
 
     def module(self, module: Module) -> Module:
         module = super().module(module)
+        if (self.calibration.fits or self.calibration.widths) and not self.knows_some_weights:
+            raise Error("the calibration was made for other weights than this model's")
         load(
             [*(x.search for x in self.channels.values()), *(x.scales for x in self.groups.values())]
         )
         return module
 
     def function(self, function: Function) -> Function:
-        self.plan = PrecisionPlan(function, self.options)
+        self.plan = PrecisionPlan(function, self.options, self._chosen_bits)
         self.lookups: set[Op] = set()
         self.tables: dict[Value, tuple[Value, ...]] = {}
         return super().function(function)
@@ -101,15 +125,61 @@ class _Lowerer(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if op in self.lookups:
             return [self._looked_up(op)]
-        if (scheme := self.plan.schemes.get(op)) and self._is_finite(scheme.weights):
+        if scheme := self.scheme_of(op):
             if scheme.activations in (Activations.EXACT, Activations.ROUNDED):
                 return [self._rounded_product(op, scheme)]
             is_grouped = scheme.activations is Activations.GROUPS
             return [(self._grouped_product if is_grouped else self._integer_product)(op, scheme)]
         self.lookups.update(x for x in row_lookups(op) if x.operands[0] in self.tables)
-        if op.results and op.result in self.plan.tables and is_finite(self.constants[op.result]):
-            self.tables[op.result] = self._table(op.result)
+        if op.results and op.result in self.plan.tables and self.plan.table_bits(op.result) < 32:
+            if is_finite(self.constants[op.result]):
+                self.tables[op.result] = self._table(op.result)
         return self.copy(op)
+
+    def scheme_of(self, op: Op) -> Scheme | None:
+        """Weights with a NaN or an infinity have no scale, and stay as they are."""
+        scheme = self.plan.schemes.get(op)
+        weights = scheme.weights if scheme else None
+        return scheme if not weights or is_finite(self.constants[weights.value]) else None
+
+    # Calibration
+
+    def _chosen_bits(self, value: Value) -> int | None:
+        """Where widths were chosen, weights that were not measured stay exact."""
+        if not (widths := self.calibration.widths):
+            return None
+        width = widths.get(weights_key(self.constants[value]))
+        self.knows_some_weights |= bool(width)
+        return width.bits if width else 32
+
+    def input_of(self, op: Op, weights: Weights) -> tuple[Value, list[int], str] | None:
+        """The input, its axes of K, and the key of its fit. A table is also looked up, and a window
+        sees each element at several places of K, so their products have none."""
+        x, maps = self._sides(op, weights)
+        if weights.value in self.plan.tables or has_windows(op):
+            return None
+        x_axes, w_axes = _summed_axes_of(maps)
+        return x, x_axes, input_key(self.constants[weights.value], w_axes)
+
+    def _fitted(self, op: Op, weights: Weights) -> tuple[Value, Data, InputFit | None, list[_Read]]:
+        """The two factors as ``InputFit`` has them, and what is to be added to their product."""
+        (x, maps), data = self._sides(op, weights), self.constants[weights.value]
+        found = self.input_of(op, weights) if self.calibration.fits else None
+        if not found or not (fit := self.calibration.fits.get(found[2])):
+            return x, data, None, []
+        self.knows_some_weights = True
+        x_axes, w_axes = _summed_axes_of(maps)
+
+        def standardized() -> Value:
+            whole, along = AffineMap.identity(len(x.shape)), AffineMap.select(len(x.shape), x_axes)
+            reads = [(lib.constant(self, v, F32), along) for v in (fit.centre, 1 / fit.spread)]
+            reads.append((Tensor(self, x), whole))
+            return structured(self, reads, x.shape, lambda c, r, v: (v.to(F32) - c) * r)[0].value
+
+        lacking = self._entry(self._constant(times_centre(data, w_axes, fit), F32), weights)
+        columns = _without(maps[1], w_axes).after(maps[2].inverse())
+        x = build.once(self, ("standardized", x, id(fit), *x_axes), standardized)
+        return x, stretched(data, w_axes, fit), fit, [(lacking, columns)]
 
     # Weights
 
@@ -124,21 +194,17 @@ class _Lowerer(Rewriter):
             return stored
         return Tensor(self, stored).slice(0, self[weights.entry].size, 1).value
 
-    def _is_finite(self, weights: Weights | None) -> bool:
-        """Weights with a NaN or an infinity have no scale, and stay as they are."""
-        return not weights or is_finite(self.constants[weights.value])
-
     def _rounded_weights(self, value: Value) -> Value:
         return self._constant(as_bf16(self.constants[value]), BF16, value.name)
 
-    def _channels(self, value: Value, axes: list[int]) -> Channels:
-        data, in_pairs = self.constants[value], self.plan.in_small_pairs(value)
+    def _channels(self, value: Value, data: Data, axes: list[int]) -> Channels:
+        in_pairs = self.plan.in_small_pairs(value)
         return self.channels.setdefault((data, in_pairs, *axes), Channels(data, axes, in_pairs))
 
     def _table(self, table: Value) -> tuple[Value, ...]:
-        if self.options.precision == "bf16":
+        if self.plan.table_bits(table) == 16:
             return (self._rounded_weights(table),)
-        found = self._channels(table, [1])
+        found = self._channels(table, self.constants[table], [1])
         stored = self._constant(found.levels, I8, table.name), self._constant(found.scales, F32)
         if table not in self.plan.fine_tables:
             return stored
@@ -155,17 +221,19 @@ class _Lowerer(Rewriter):
             element = (element + second[0] * SECOND_BYTE if second else element) * scale
         return element.to(extract.result.element).value
 
-    def _group_weights(self, weights: Weights, axis: int, bits: int) -> Value:
+    def _group_weights(
+        self, weights: Weights, data: Data, axes: list[int], bits: int, fit: InputFit | None
+    ) -> Value:
         def formula(level: Term, scale: Term) -> Term:
-            return (level.to(F32, True) - zero if zero else level.to(F32)) * scale.to(F32)
+            zero, table = 0 if bits == 8 else 1 << bits - 1, UNEVEN if bits == 4 else ()
+            return level_value(level, bits < 8, zero, table) * scale.to(F32)
 
-        element, zero = SCALAR_TYPES[f"i{bits}"], NIBBLE_ZERO if bits == 4 else 0
-        data = self.constants[weights.value]
-        found = self.groups.setdefault((data, axis, bits), Groups(data, axis, GROUP, bits))
+        element = SCALAR_TYPES[f"i{bits}"]
+        found = self.groups.setdefault((data, bits, *axes), Groups(data, axes, bits, fit))
         levels, scales = found.levels, found.scales
         stored = self._constant(levels, element, weights.value.name), self._constant(scales, BF16)
         own_levels, own_scales = (self._entry(x, weights) for x in stored)
-        return self._with_rows(formula, own_levels, [axis + 1], own_scales)
+        return self._with_rows(formula, own_levels, [axes[-1] + 1], own_scales)
 
     # Activations
 
@@ -208,23 +276,25 @@ class _Lowerer(Rewriter):
 
         return build.once(self, ("in groups", x, axis), split)
 
-    def _group_activations(self, x: Value, axis: int) -> Value:
+    def _group_activations(self, x: Value, axis: int, reach: int) -> Value:
         def formula(level: Term, magnitude: Term) -> Term:
-            return level.to(F32) * _step(magnitude, _LARGEST_BYTE)
+            if reach < _LARGEST_BYTE:  # This changes no level, but the kernel can rely on it.
+                level = level.min(reach).max(-reach)
+            return level.to(F32) * _step(magnitude, reach)
 
-        levels, magnitudes = self._quantized(x, [axis], _LARGEST_BYTE)
+        levels, magnitudes = self._quantized(x, [axis], reach)
         return self._with_rows(formula, levels, [axis], magnitudes)
 
-    def _in_usual_groups(self, x: Value, summed: Sequence[int]) -> Value:
+    def _in_usual_groups(self, x: Value, summed: Sequence[int], reach: int) -> Value:
         """Weights of any format share one quantization of ``x``, unless their groups are larger."""
         depth, first = index.product(x.shape[axis] for axis in summed), summed[0]
         are_last = [*summed] == [*range(first, len(x.shape))]
         if not are_last or depth % GROUP != 0 or GROUP % x.shape[-1] != 0:
-            return self._group_activations(x, summed[-1])
+            return self._group_activations(x, summed[-1], reach)
         source, shape = unshaped(x), (*x.shape[:first], depth // GROUP, GROUP)
         key = "usual groups", source, shape
         grouped = build.once(self, key, lambda: build.reshape(self, source, shape))
-        return build.reshape(self, self._group_activations(grouped, first + 1), x.shape)
+        return build.reshape(self, self._group_activations(grouped, first + 1, reach), x.shape)
 
     # Contractions
 
@@ -250,25 +320,29 @@ class _Lowerer(Rewriter):
         """Both factors are dequantized. The scaled kernel sums each group in integers."""
         x, w, initial = self.mapped(op.operands)
         maps, weights = list(generic_of(op).maps), scheme.weights
-        loop = LoopRoles.of(maps).k[-1]
+        loop, lacking = LoopRoles.of(maps).k[-1], list[_Read]()
         if weights:
-            x, maps = self._sides(op, weights)
-            w = self._group_weights(weights, maps[1].positions.index(loop), scheme.bits)
-            x = self._in_groups(x, maps[0].positions.index(loop))
+            x, data, fit, lacking = self._fitted(op, weights)
+            maps = self._sides(op, weights)[1]
+            x_axes, w_axes = _summed_axes_of(maps)
+            w = self._group_weights(weights, data, w_axes, scheme.bits, fit)
+            x = self._in_groups(x, x_axes[-1])
             maps, loop = [_grouped(map, loop) for map in maps], maps[0].dims
-        x = self._in_usual_groups(x, _summed_axes(maps[0], LoopRoles.of(maps).k))
-        if initial.element is F32:
+        x = self._in_usual_groups(x, _summed_axes_of(maps)[0], self.plan.reach(scheme))
+        if initial.element is F32 and not lacking:
             return compute(self, [x, w], initial, maps, multiply_add())
         sums = compute(self, [x, w], build.full(self, initial.shape, F32, 0), maps, multiply_add())
-        return self._added(initial, [(sums, AffineMap.identity(len(sums.shape)))], lambda y: y)
+        reads = [(sums, AffineMap.identity(len(sums.shape)))]
+        return self._added(initial, reads, lambda y: y, lacking)
 
     def _integer_product(self, op: Op, scheme: Scheme) -> Value:
         """An integer contraction, and then the scales of its rows and columns."""
         weights = scheme.weights
         assert weights
-        (x, maps), initial = self._sides(op, weights), self[op.operands[2]]
-        x_axes, w_axes = (_summed_axes(map, LoopRoles.of(maps).k) for map in maps[:2])
-        found = self._channels(weights.value, w_axes)
+        x, data, _, lacking = self._fitted(op, weights)
+        maps, initial = self._sides(op, weights)[1], self[op.operands[2]]
+        x_axes, w_axes = _summed_axes_of(maps)
+        found = self._channels(weights.value, data, w_axes)
         levels, scales = found.levels, found.scales
         depth, is_bytes = levels.size // scales.size, scheme.activations is Activations.BYTES
         largest = 0 if is_bytes else min(_LARGEST_WORD, _LARGEST_SUM // (_LARGEST_BYTE * depth) - 1)
@@ -292,26 +366,28 @@ class _Lowerer(Rewriter):
         reads.append((self._entry(self._constant(scales, F32), weights), columns))
         if is_bytes:
             reads.append((self._entry(self._constant(found.totals, F32), weights), columns))
-        return self._added(initial, reads, of_bytes if is_bytes else of_words)
+        return self._added(initial, reads, of_bytes if is_bytes else of_words, lacking)
 
     def _added(
-        self, initial: Value, reads: list[tuple[Value, AffineMap]], formula: Callable[..., Term]
+        self, initial: Value, reads: list[_Read], formula: Callable[..., Term], more: list[_Read]
     ) -> Value:
-        """``formula``, added to a contraction's initial value."""
+        """``formula`` of the ``reads``, added to some ``more`` and a contraction's initial value."""
         start = uniform_value(initial)
         is_zero = isinstance(start, Value) and constant_of(start) == 0
-        reads = reads if is_zero else [*reads, (initial, reads[0][1])]
+        addends = more if is_zero else [*more, (initial, reads[0][1])]
 
         def total(*terms: Term) -> Term:
-            y = formula(*terms) if is_zero else formula(*terms[:-1]) + terms[-1].to(F32)
+            y = formula(*terms[: len(reads)])
+            for term in terms[len(reads) :]:
+                y += term.to(F32)
             return y.to(initial.element)
 
-        inputs = [(Tensor(self, value), map) for value, map in reads]
+        inputs = [(Tensor(self, value), map) for value, map in (*reads, *addends)]
         return structured(self, inputs, initial.shape, total)[0].value
 
 
 def lower_precision(module: Module, options: Options) -> Module:
     if options.precision == "f32":
         return module
-    module = _Lowerer(options).module(module)
+    module = Lowerer(options).module(module)
     return module if options.precision == "bf16" else halve_caches(module)

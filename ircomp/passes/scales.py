@@ -55,7 +55,7 @@ def _factor(op: Op, number: int) -> _Factor | None:
         moves.insert(0, piece.value.owner)
         piece = earlier
     source = as_dequantization(piece.value)
-    if not source or source.offset or source.table:
+    if not source or source.clamped or source.offset or source.table:
         return None
     kind = generic_of(source.op)
     numbers = source.inputs(source.zero_point, source.scale)

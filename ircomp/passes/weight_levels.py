@@ -1,7 +1,6 @@
-"""Quantizing weights. Each row's scale is the one that leaves the least squared error.
+"""Quantizing weights with a scale for each channel, which is the least-squares fit to its levels.
 
-The search for scales is costly and its result is small, so that is kept. The levels follow from it
-as the library is written.
+The scales are kept. The levels follow from them as the library is written.
 """
 
 from __future__ import annotations
@@ -11,23 +10,17 @@ from functools import partial
 
 import numpy as np
 
-from ircomp.ir import BF16, F32, I8, SCALAR_TYPES, Array
-from ircomp.ir.data import Data
-from ircomp.ir.derived_data import Mapped, reshaped
-from ircomp.ir.types import sign_extended
+from ircomp.ir import BF16, F32, I8, Array
+from ircomp.ir.data import Data, Held
+from ircomp.ir.derived_data import Mapped
+from ircomp.targets.calibration import InputFit
 from ircomp.targets.instructions import LARGEST_PAIR
 
-#: The levels at which a group's extreme is tried, for 4 bits. Beyond the last it is clipped, which
-#: may pay. For bytes it never did.
-_REACHES = (7.2, 7.6, 8, 8.3, 8.6)
 #: So many elements are worked on at a time, to stay in cache.
 _CHUNK = 1 << 16
 #: What one step of a second byte is worth, in levels of the first.
 SECOND_BYTE = 1 / 128
-#: 4-bit weights are stored with this added, since the fastest instructions want one side unsigned.
-NIBBLE_ZERO = 8
 _LARGEST_BYTE = 127
-_I4 = SCALAR_TYPES["i4"]
 #: A smaller step would be a denormal, too coarse to keep the levels in their range.
 _SMALLEST_STEP = 2.0**-126
 #: What is found for each channel: what it is divided by, its scale, and the sum of its levels.
@@ -77,9 +70,6 @@ def as_bf16(data: Data) -> Data:
     return Mapped(np.asarray, [_along_all(data)], data.shape, BF16.dtype)
 
 
-# A scale for each channel
-
-
 def _search_channel(run: int, rows: Array, largest: Array, unit_rows: Array) -> Array:
     """Within each ``run``, if one is given, neighbours are kept to ``LARGEST_PAIR`` together, which
     leaves room for both to be rounded up."""
@@ -113,14 +103,21 @@ def _second_bytes(weights: Array, found: Array, summed: tuple[int, ...]) -> Arra
     return np.rint((exact - _channel_levels(weights, found, summed)) / SECOND_BYTE).clip(-128, 127)
 
 
+def _channels_of(weights: Data, summed: Sequence[int]) -> tuple[list[int], list[int | None]]:
+    """The shape without the ``summed`` axes, and where in it each axis of the weights is."""
+    kept = [axis for axis in range(len(weights.shape)) if axis not in summed]
+    along = [kept.index(n) if n in kept else None for n in range(len(weights.shape))]
+    return [weights.shape[axis] for axis in kept], along
+
+
 class Channels:
     """Bytes in the shape of the weights, and a scale for each place along their other axes. With
     ``in_pairs``, the bytes suit the saturating instructions along the last of ``summed``."""
 
     def __init__(self, weights: Data, summed: Sequence[int], in_pairs: bool) -> None:
         kept = [axis for axis in range(len(weights.shape)) if axis not in summed]
-        shape, summed = [weights.shape[axis] for axis in kept], tuple(summed)
-        along = [kept.index(n) if n in kept else None for n in range(len(weights.shape))]
+        shape, along = _channels_of(weights, summed)
+        summed = tuple(summed)
         inputs = [(weights, along)]
         self.search = Mapped(_search_channels, inputs, [*shape, 3], F32.dtype, summed, in_pairs)
 
@@ -136,64 +133,25 @@ class Channels:
         self.second_bytes = Mapped(_second_bytes, both, weights.shape, I8.dtype, summed)
 
 
-# A scale for each group
+def _stretched(weights: Array, spread: Array, summed: tuple[int, ...]) -> Array:
+    moved = np.moveaxis(weights, summed, range(-len(summed), 0)).astype(np.float32, copy=False)
+    return np.moveaxis(moved * spread, range(-len(summed), 0), summed)
 
 
-def _search_bytes(rows: Array, largest: Array, unit_rows: Array) -> Array:
-    return _fitted_scales(unit_rows, np.rint(unit_rows * _LARGEST_BYTE)) * largest
+def _times_centre(weights: Array, centre: Array, summed: tuple[int, ...]) -> Array:
+    return np.tensordot(
+        centre, weights.astype(np.float32, copy=False), (range(centre.ndim), summed)
+    )
 
 
-def _search_nibbles(rows: Array) -> Array:
-    """The extreme goes to the side that has one more level, so a scale may be negative."""
-    groups = rows.astype(np.float32).T.copy()  # NumPy is slow along a short last axis.
-    high, low = groups.max(0), groups.min(0)
-    extremes = -np.where(high >= -low, high, low)
-    groups /= np.where(extremes != 0, extremes, 1)
-    levels, (products, squares) = np.empty_like(groups), np.empty((2, len(_REACHES), len(rows)))
-    for number, reach in enumerate(_REACHES):
-        np.rint(np.multiply(groups, reach, out=levels), out=levels).clip(-8, 7, out=levels)
-        products[number], squares[number] = _dots(groups.T, levels.T), _dots(levels.T, levels.T)
-    scales = _quotient(products, squares)
-    best = np.argmax(scales * products, 0)
-    return np.take_along_axis(scales, best[None], 0)[0] * extremes  # type: ignore[no-any-return]
+def stretched(weights: Data, summed: Sequence[int], fit: InputFit) -> Data:
+    """The weights for inputs that are divided by their spread."""
+    inputs = [_along_all(weights), (Held(fit.spread), summed)]
+    return Mapped(_stretched, inputs, weights.shape, F32.dtype, tuple(summed))
 
 
-def _search_groups(weights: Array, axis: int, bits: int) -> Array:
-    rows = np.moveaxis(weights, axis, -1).reshape(-1, weights.shape[axis])
-    if bits == 8:
-        return _in_chunks(rows, _search_bytes)
-    return np.concatenate(list(map(_search_nibbles, np.array_split(rows, -(-rows.size // _CHUNK)))))
-
-
-def _group_levels(weights: Array, scales: Array, axis: int, bits: int) -> Array:
-    levels = _nearest(weights, np.expand_dims(scales, axis))
-    if bits == 8:
-        return levels.clip(-_LARGEST_BYTE, _LARGEST_BYTE, out=levels)
-    return sign_extended(levels.clip(-8, 7, out=levels).astype(np.int8) + NIBBLE_ZERO, _I4)
-
-
-def _padded(weights: Array, axis: int, count: int) -> Array:
-    return np.pad(weights, [(0, count if n == axis else 0) for n in range(weights.ndim)])
-
-
-class Groups:
-    """The axis is padded with zeros and split into groups. The scales, in bf16, lack the dim that
-    runs within a group."""
-
-    def __init__(self, weights: Data, axis: int, group: int, bits: int) -> None:
-        before, extent, after = weights.shape[:axis], weights.shape[axis], weights.shape[axis + 1 :]
-        if short := -extent % group:
-            along = [None if n == axis else n for n in range(len(weights.shape))]
-            padded = (*before, extent + short, *after)
-            weights = Mapped(_padded, [(weights, along)], padded, weights.dtype, axis, short)
-        shape, within = (*before, (extent + short) // group, *after), axis + 1
-        weights = reshaped(weights, (*shape[:within], group, *after))
-
-        along = [*range(within), None, *range(within, len(shape))]
-        self.scales = Mapped(_search_groups, [(weights, along)], shape, BF16.dtype, within, bits)
-        both = [
-            _along_all(weights),
-            (self.scales, [n for n, x in enumerate(along) if x is not None]),
-        ]
-        self.levels = Mapped(_group_levels, both, weights.shape, I8.dtype, within, bits)
-        self.levels.facts["bounds"] = (-8, 7) if bits == 4 else (-_LARGEST_BYTE, _LARGEST_BYTE)
+def times_centre(weights: Data, summed: Sequence[int], fit: InputFit) -> Data:
+    """What the product lacks once the centre is taken from its inputs."""
+    shape, along = _channels_of(weights, summed)
+    inputs = [(weights, along), (Held(fit.centre), [None] * len(summed))]
+    return Mapped(_times_centre, inputs, shape, F32.dtype, tuple(summed))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ircomp.analysis import access
@@ -34,16 +34,23 @@ from ircomp.ops.structured import Generic, LoopIndex, generic_of, loop_extents
 from ircomp.ops.tensor import Extract
 from ircomp.plan import winograd
 from ircomp.targets import Options
+from ircomp.targets.calibration import WIDTHS
 from ircomp.targets.instructions import Instruction, select_instruction
 
-#: The weights along K that share a scale, where they have 4 bits or the activations are grouped.
+#: The weights along K that share a scale, where they have under 8 bits or the activations are grouped.
 GROUP = 32
+#: What the levels of 4 bits stand for. Weights are denser near zero, and so are these. A finer table
+#: has 2% less error, but its groups overflow 16 bits, and AVX2 then takes 40% longer on many rows.
+UNEVEN = (-11, -8, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 7, 9)
 #: A longer sum of products of bytes could overflow 32 bits.
 _LONGEST_SUM = 1 << 16
 #: A table that is a smaller part of all weights, such as one of positions, is left as it is.
 _SMALLEST_TABLE = 0.02
 #: Up to this part, a table has a second byte under int8. Its error would pass through every layer.
 _LARGEST_FINE_TABLE = 1 / 6
+#: Weights of under this part of the mean size get 6 bits for 4. Their errors count as much as the
+#: others'. In SmolLM2-135M they are the keys' and values', and 2% more bytes save 20% of the kl.
+_SMALL_WEIGHTS = 1 / 4
 
 
 class Activations(enum.Enum):
@@ -131,7 +138,12 @@ def row_lookups(op: Op) -> Iterator[Op]:
 
 
 class PrecisionPlan:
-    def __init__(self, function: Function, options: Options) -> None:
+    """``chosen_bits`` says which width has been chosen for a constant, if any has."""
+
+    def __init__(
+        self, function: Function, options: Options, chosen_bits: Callable[[Value], int | None]
+    ) -> None:
+        self.chosen_bits = chosen_bits
         self.precision, self.target = options.precision, options.target
         self.constants, ops = constant_values(function.body), list(function.body.walk())
         self.limits = self.target.costs.conversions
@@ -157,10 +169,30 @@ class PrecisionPlan:
         chosen = (select_instruction(t, (I8, I8, I32), (True, False), small=True) for t in targets)
         self._saturates = any(x and x.saturates for x in chosen)
         self.schemes = {op: s for op in ops if is_matrix_product(op) and (s := self._scheme(op))}
+        self._widen_small_weights()
+
+    def table_bits(self, table: Value) -> int:
+        return max(self.chosen_bits(table) or 8, 16 if self.precision == "bf16" else 8)
+
+    def _widen_small_weights(self) -> None:
+        sizes = {
+            op: volume(weights.value.shape[weights.entry is not None :])
+            for op, (_, weights, bits) in self.schemes.items()
+            if weights and bits == 4 and not self.chosen_bits(weights.value)
+        }
+        least = _SMALL_WEIGHTS * sum(sizes.values()) / max(len(sizes), 1)
+        self.schemes |= {op: self.schemes[op]._replace(bits=6) for op in sizes if sizes[op] < least}
 
     def in_small_pairs(self, weights: Value) -> bool:
         """Whether a constant's levels give up 0.4 bits to suit an instruction that saturates."""
         return self._saturates and weights not in self.stateful
+
+    def reach(self, scheme: Scheme) -> int:
+        """The largest level of activations in groups. Where pairs of products are added up in 16
+        bits, it lets a whole group of ``UNEVEN`` levels fit."""
+        if not (self._saturates and scheme.weights and scheme.bits < 8):
+            return 127
+        return (2**15 - 1) // (GROUP // 2 * (UNEVEN[-1] - UNEVEN[0]))
 
     def _instruction(self, *types: ScalarType) -> Instruction | None:
         """The target's best, if it does more than one product in each lane."""
@@ -192,7 +224,11 @@ class PrecisionPlan:
         channels = volume([extents[roles.k[-1]]])
         if width < self.limits.fewest_columns or depth < self.limits.shortest_sum:
             return None
-        if self.precision == "bf16":
+        chosen = self.chosen_bits(weights.value) if weights else None
+        precision = WIDTHS[chosen] if chosen else self.precision
+        if precision == "f32":
+            return None
+        if precision == "bf16":
             is_wide = channels >= self.limits.fewest_rounded_channels
             return self._rounded(op, weights) if is_wide else None
         if channels < self.limits.fewest_channels:
@@ -208,8 +244,8 @@ class PrecisionPlan:
             return None if is_slower else Scheme(Activations.BYTES, weights, 8)
         # A table's errors reach the logits directly, and its rows are looked up in the same copy.
         is_table = weights.value in self.tables
-        if self.precision == "int4" and not is_table:
-            return Scheme(Activations.GROUPS, weights, 4)
+        if precision == "int4" and not is_table:
+            return Scheme(Activations.GROUPS, weights, chosen or 4)
         if op.result not in self.stateful:
             return Scheme(Activations.BYTES, weights, 8)
         has_words = self._instruction(I16, I8, I32)

@@ -75,10 +75,10 @@ def _factor(work: Work, number: int, replaced: dict[Leaf, Size]) -> _Factor | No
     found, place = dequantized(_still_packed(Piece(op.operands[number], tuple(at)))) or (None, ())
     if not found or not found.scale or found.op not in work.elements.inside:
         return None
-    parts = [found.levels, *filter(None, found.parameters)]
+    parts = [found.clamped or found.levels, *filter(None, found.parameters)]
     loops = access.loops_at(found.op, found.op.result, place)
     known = dict(zip([*parts, None], [*work.elements.body(found.op, loops, parts), None]))
-    levels, scale, zero = known[found.levels], known[found.scale], known[found.zero_point]
+    levels, scale, zero = known[parts[0]], known[found.scale], known[found.zero_point]
     assert levels and scale
     if zero and zero.type.kind == "int":
         zero = nodes.apply("arith.sitofp", zero, to=F32)
@@ -255,7 +255,8 @@ def plan(product: Product) -> Plan | None:
     group, unsigned = math.gcd(extent, _LONGEST_GROUP), rhs.source.unsigned
     if not weights or load.buffer.element_bits != bits or group * product.width % chunk_size(bits):
         return None
-    if not (decoding := decoding_for(instruction, bits, unsigned, rhs.source.table)):
+    decoding = decoding_for(instruction, bits, unsigned, rhs.source.table, lhs.source.reach)
+    if not decoding:
         return None
     zero_point = _biased(rhs.zero_point, decoding.bias)
     shape = ScaledShape(
