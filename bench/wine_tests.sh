@@ -3,6 +3,7 @@
 #
 #     bench/wine_tests.sh [--sample | PYTEST'S ARGUMENTS...]
 #
+# ONNX Runtime is left out, since it crashes under Wine.
 # The first run installs that Python in $IRCOMP_WINE, by default ~/.cache/ircomp-wine-python.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -15,7 +16,7 @@ if [ ! -e "$home/installed" ]; then
 import tomllib
 print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")')
   pip install -q --no-compile --platform win_amd64 --python-version 3.11 --only-binary=:all: \
-    --upgrade --target "$packages" "${needed[@]}" 'pytest>=9' colorama hypothesis onnxruntime
+    --upgrade --target "$packages" "${needed[@]}" 'pytest>=9' colorama hypothesis
   touch "$home/installed"
 fi
 rm -rf "$packages/ircomp"
@@ -30,6 +31,6 @@ export WINEPREFIX=${WINEPREFIX:-$home/prefix} WINEDEBUG=-all LC_ALL=C.UTF-8 PYTH
 # The tests read their own files without naming an encoding.
 export PYTHONUTF8=1
 # NumPy crashes with Wine's own C library, and Python if a standard stream is a file.
-export WINEDLLOVERRIDES='ucrtbase=n,b'
+export WINEDLLOVERRIDES='ucrtbase=n,b;winedbg.exe=d'
 true | wine "$home/winpy/python.exe" -m pytest -q -p no:cacheprovider \
   -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true "$@" 2>&1 | cat

@@ -121,7 +121,7 @@ def test_a_hit_reads_no_weights_and_a_changed_file_is_no_hit(tmp_path, compilati
         program = check_linear(path, folder, weights())
     assert len(compilations) == 1 and sum(call.args[2] for call in read.call_args_list) < 1000
     (stored,) = folder.glob("*.weights")
-    assert str(stored) in Path("/proc/self/maps").read_text()
+    assert sys.platform != "linux" or str(stored) in Path("/proc/self/maps").read_text()
     pickled = pickle.dumps(program)
 
     np.float32(weights(1)).tofile(tmp_path / "data")

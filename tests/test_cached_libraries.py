@@ -12,6 +12,7 @@ import pytest
 import ircomp
 from ircomp.cache import folder, libraries
 from ircomp.cache.libraries import Inputs
+from ircomp.host import ARCH
 
 TEXT = """
 func.func @main(%x: f32) -> f32 {{
@@ -53,7 +54,7 @@ def test_the_contents_the_options_the_compiler_and_the_cpu_are_the_key(cache, mo
 
 
 def test_a_named_target_serves_every_cpu(cache, model, monkeypatch):
-    monkeypatch.setenv("IRCOMP_TARGET", "x86-64" if os.uname().machine == "x86_64" else "armv8-a")
+    monkeypatch.setenv("IRCOMP_TARGET", "x86-64" if ARCH == "x86_64" else "armv8-a")
     assert is_compiled(model)
     monkeypatch.setattr(libraries, "_host", lambda: ["another"])
     assert not is_compiled(model)
@@ -91,7 +92,7 @@ def test_a_damaged_entry_is_replaced(cache, model):
 
 def test_a_folder_that_is_unusable_or_full_only_costs_time(cache, model, monkeypatch):
     full = OSError(errno.ENOSPC, "No space left on device")
-    with mock.patch("ircomp.backend.formats.elf.link.write_shared", side_effect=full):
+    with mock.patch("ircomp.backend.weights.Weights.write", side_effect=full):
         assert is_compiled(model)
     assert not list(cache.iterdir())
     monkeypatch.setenv("IRCOMP_CACHE", str(model / "cache"))

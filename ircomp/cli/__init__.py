@@ -4,6 +4,7 @@ when it is asked for, so that ``--help`` answers at once."""
 from __future__ import annotations
 
 import atexit
+import errno
 import gc
 import importlib
 import io
@@ -33,11 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        _discard_output()
-        return 128 + _SIGPIPE
     except OSError as error:
         _discard_output()
+        if _is_closed_pipe(error):
+            return 128 + _SIGPIPE
         failure = Error(": ".join(str(x) for x in (error.filename, error.strerror) if x))
     except MemoryError:
         failure = Error("out of memory")
@@ -45,6 +45,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         failure = error
     print(failure, file=sys.stderr)
     return 1
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    """Windows calls writing to one an invalid argument."""
+    is_invalid = error.errno == errno.EINVAL and error.filename is None
+    return isinstance(error, BrokenPipeError) or (sys.platform == "win32" and is_invalid)
 
 
 def _leave(number: int, frame: object) -> None:

@@ -13,6 +13,7 @@ from commands import COMMAND, EXAMPLES, command, output, process
 
 import ircomp
 from ircomp import pipeline
+from ircomp.host import LIBRARY_SUFFIX
 
 TWO_FUNCTIONS = """
 func.func @scale(%x: tensor<?xbf16>, %by: bf16, %n: i32) -> (tensor<?xbf16>, i32) {
@@ -49,12 +50,13 @@ def test_help_imports_nothing_heavy():
 
 
 def test_compile_is_silent_in_a_pipe_and_its_library_runs(folder):
-    assert process("compile", "-", "-o", "two.so", stdin=TWO_FUNCTIONS) == (0, "", "")
+    library = f"two{LIBRARY_SUFFIX}"
+    assert process("compile", "-", "-o", library, stdin=TWO_FUNCTIONS) == (0, "", "")
     assert "two_call_scale" in (folder / "two.h").read_text()
-    assert output("run", "two.so", *SCALE).endswith("result 1: i32\n49\n")
-    assert "needs the model or MLIR text" in command("run", "two.so", "--interpret").err
-    assert "--precision needs the model" in command("run", "two.so", "--precision", "int8").err
-    assert "is compiled code" in command("opt", "two.so").err
+    assert output("run", library, *SCALE).endswith("result 1: i32\n49\n")
+    assert "needs the model or MLIR text" in command("run", library, "--interpret").err
+    assert "--precision needs the model" in command("run", library, "--precision", "int8").err
+    assert "is compiled code" in command("opt", library).err
 
 
 @pytest.mark.parametrize("mode", [[], ["--interpret"]])
@@ -131,7 +133,7 @@ def test_a_fault_in_the_text_is_located_and_spares_the_output(folder):
 )
 def test_faults_exit_with_one_and_write_nothing(arguments, message):
     status, _, err = command(*arguments.split())
-    assert status == 1 and "error: " in err and message in err
+    assert status == 1 and "error: " in err and message in err.replace(os.sep, "/")
     assert sorted(os.listdir()) == ["two.ir", "x.npy"]
 
 

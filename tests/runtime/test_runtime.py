@@ -102,7 +102,8 @@ def test_buffers_are_aligned_and_kept(library):
     small = reserve(100)
     assert small % 64 == 0 and reserve(50) == small
     large = reserve(5 << 20)
-    assert large % (2 << 20) == 0 and reserve(100) == large
+    huge_page = 2 << 20 if host.SYSTEM == "linux" else mmap.PAGESIZE
+    assert large % huge_page == 0 and reserve(100) == large
     ctypes.memset(int(large), 1, 5 << 20)
 
 
@@ -275,7 +276,7 @@ def test_pickles_work_in_another_process(make):
     )
     sent = pickle.dumps((program, program["scale"], X[:3]))
     done = subprocess.run([sys.executable, "-c", script], input=sent, capture_output=True)
-    assert (done.returncode, done.stdout) == (0, b"3 [0.0, 2.0, 4.0]\n"), done.stderr
+    assert (done.returncode, done.stdout.strip()) == (0, b"3 [0.0, 2.0, 4.0]"), done.stderr
 
 
 def test_the_callers_rounding_mode_is_ignored_and_kept():
@@ -308,8 +309,8 @@ def test_files_that_are_not_usable_libraries(library, tmp_path):
     write_library(handwritten(), tmp_path / "out.o")
     for name, message in [
         ("none", "No such file"),
-        ("", "not a library"),
-        ("out.o", "not a shared"),
+        ("", "not a library|Permission denied"),
+        ("out.o", "not a shared" if host.SYSTEM == "linux" else "not a library"),
     ]:
         with pytest.raises(Error, match=message):
             load(tmp_path / name)

@@ -151,10 +151,8 @@ def _external_path(location: PurePosixPath, model_path: Path) -> Path:
     """A model must not get at other files of the user. In the Hugging Face cache, both the model
     and its data are links into one folder of blobs."""
     rule = "external data must be in the model's folder or below"
-    require(
-        not location.is_absolute() and ".." not in location.parts,
-        f"{rule}, which {location} is not",
-    )
+    local = Path(location)  # Windows also reads backslashes, drives and the names of servers.
+    require(not local.anchor and ".." not in local.parts, f"{rule}, which {location} is not")
     path = model_path.parent / location
     target = Path(os.path.realpath(path))
     folders = Path(os.path.realpath(model_path.parent)), Path(os.path.realpath(model_path)).parent
