@@ -22,7 +22,7 @@ import ircomp
 from ircomp.backend.library import jit
 from ircomp.pipeline import generate
 from ircomp.targets import Options
-from ircomp.testing.campaign import warm_up
+from ircomp.testing.checks import warm_up
 from ircomp.testing.checks import guarded, isolated
 from ircomp.testing.targets import random_target
 

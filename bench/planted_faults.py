@@ -40,8 +40,8 @@ FAULTS = [
 
 SEARCH = """
 import itertools, sys
-from ircomp.testing import campaign, shrinking
-campaign.warm_up()
+from ircomp.testing import campaign, checks, shrinking
+checks.warm_up()
 for seed in itertools.count(int(sys.argv[1])):
     if fault := campaign.random_trial(seed).fault():
         print(seed, shrinking.symptom(fault))

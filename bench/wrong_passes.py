@@ -1,20 +1,20 @@
-"""Whether ircomp.testing catches a wrong pass for each scalar op, and how fast a failure shrinks.
+"""Whether ircomp.testing catches wrong passes: one for each scalar op, and ten structural ones.
 
-python bench/wrong_passes.py [--seeds N] [--shrink] [--unnamed] [OP...]
+python bench/wrong_passes.py [--seeds N] [--structural] [--shrink] [--unnamed] [NAME...]
 """
 
 import argparse
+import itertools
 import sys
 import time
-from contextlib import suppress
 from dataclasses import replace
 
-import hypothesis
-
 from ircomp.ops import build
-from ircomp.ops.rewrite import Rewriter
+from ircomp.ops.builder import sizes_of
 from ircomp.ops.scalar import Scalar
-from ircomp.testing import check_pass, fuzz_pass, programs
+from ircomp.rewrite import Rewriter, constant, lib, matmul, rule, transposed
+from ircomp.testing import fuzz_pass
+from ircomp.testing.passes import cases_for, try_pass
 
 EXAMPLES = 100
 #: In each ring, an op is mistaken for the next.
@@ -42,16 +42,16 @@ def selecting(predicate):
 
 
 def with_predicate(**changes):
-    def rule(b, kind, *xs):
+    def rewrite(b, kind, *xs):
         return b.value(replace(kind, predicate=changes.get(kind.predicate, kind.predicate)), *xs)
 
-    return rule
+    return rewrite
 
 
 def formula(tree):
     """Of nested tuples that start with an op. "x", "y" and "z" are the operands."""
 
-    def rule(b, kind, *xs):
+    def rewrite(b, kind, *xs):
         def value(part):
             if isinstance(part, tuple):
                 return build.scalar(b, part[0], *map(value, part[1:]))
@@ -60,7 +60,7 @@ def formula(tree):
 
         return value(tree)
 
-    return rule
+    return rewrite
 
 
 def of_magnitude(b, kind, x):
@@ -105,47 +105,138 @@ WRONG = dict(reversed(list(_mistakes()))) | {
 }
 
 
-def wrong_pass(name):
+def rewriting(name, change):
+    """A pass in which ``change`` gives what replaces an op of that name, or None."""
+
     class Wrong(Rewriter):
         def visit(self, op):
-            if op.kind.name != name:
-                return self.copy(op)
-            return [WRONG[name](self, op.kind, *self.mapped(op.operands))]
+            results = self.copy(op)
+            new = change(self, self.ops[-1]) if op.kind.name == name else None
+            return [new] if new and new.type == results[0].type else results
 
     return lambda module: Wrong().module(module)
 
 
-class _Caught(BaseException):
-    """It stops Hypothesis before it shrinks."""
+def same_kind_before(op, name=None):
+    inner = op.operands[0].owner
+    return inner if inner and inner.kind.name == (name or op.kind.name) else None
+
+
+def cancel_transposes(b, op):
+    """Whatever their permutations."""
+    return (inner := same_kind_before(op)) and inner.operands[0]
+
+
+def merge_slices(b, op):
+    """Their offsets are added, as if the first had no strides."""
+    if not (inner := same_kind_before(op)) or inner.kind.dropped:
+        return None
+    (first, _, _), (second, sizes, steps) = (x.kind.lists(x.operands) for x in (inner, op))
+    offsets = build.sizes(b, [x + y for x, y in zip(sizes_of(first), sizes_of(second))])
+    return b.value(op.kind, inner.operands[0], *offsets, *sizes, *steps)
+
+
+def merge_pads(b, op):
+    """Whatever they are filled with."""
+    if not (inner := same_kind_before(op)):
+        return None
+    amounts = [x + y for x, y in zip(*(sizes_of(x.operands[2:]) for x in (inner, op)))]
+    return b.value(op.kind, inner.operands[0], op.operands[1], *build.sizes(b, amounts))
+
+
+def pack_without_padding(b, op):
+    """With zeros, whatever the padding is."""
+    if not op.kind.padding(op.operands):
+        return None
+    return b.value(op.kind, *op.operands[:-1], build.constant(b, op.result.element, 0))
+
+
+def drop_epilogue(b, op):
+    """A dispatch returns what its last op reads."""
+    (body,) = op.regions
+    last = body.results[0].owner
+    if len(body.results) != 1 or last not in body.ops or last.kind.name != "linalg.generic":
+        return None
+    source = last.operands[0]
+    if source.owner not in body.ops or source.type != body.results[0].type:
+        return None
+    return b.add(op.kind, op.operands, [replace(body, results=(source,))])[0]
+
+
+def in_two_buffers(b, op):
+    """As if each tensor were read by the next dispatch alone."""
+    if len(op.results) != 1 or op.kind.buffers[0] < 2:
+        return None
+    return b.add(replace(op.kind, buffers=(op.kind.buffers[0] % 2,)), op.operands, op.regions)[0]
+
+
+def merging(name):
+    """Ops on the same operands count as equal, whatever else they state."""
+
+    def change(b, op):
+        key = name, op.result.type, *(x for x in op.inputs if x.is_tensor and not is_empty(x))
+        return build.once(b, key, lambda: op.result) if len(op.results) == 1 else None
+
+    def is_empty(value):
+        return value.owner and value.kind.name == "tensor.empty"
+
+    return rewriting(name, change)
+
+
+@rule(lambda x, y: transposed(matmul(x, y)))
+def transpose_factors(x, y):
+    """But leave them in their order."""
+    is_square = len({*x.shape, *y.shape[-2:]}) == 1
+    return lib.matmul(x.moveaxis(-1, -2), y.moveaxis(-1, -2)) if is_square else None
+
+
+@rule(lambda x, w, scale: matmul(x, constant(w)) * constant(scale))
+def fold_any_scale(x, w, scale):
+    """Also one for each row."""
+    return lib.matmul(x, w * scale) if scale.shape[-2] in (1, w.shape[-2]) else None
+
+
+DISPATCH, PACK, PAD = "flow.dispatch.region", "linalg.pack", "tensor.pad"
+SLICE, TRANSPOSE = "tensor.extract_slice", "linalg.transpose"
+#: Each with the ops that the fuzzer is told of, and the pass that it follows.
+STRUCTURAL = {
+    "cancel-transposes": (rewriting(TRANSPOSE, cancel_transposes), TRANSPOSE, None),
+    "merge-transposes": (merging(TRANSPOSE), TRANSPOSE, None),
+    "merge-slices": (rewriting(SLICE, merge_slices), SLICE, None),
+    "merge-pads": (rewriting(PAD, merge_pads), PAD, "normalize"),
+    "transpose-factors": (transpose_factors, None, None),
+    "fold-any-scale": (fold_any_scale, None, "normalize"),
+    "drop-epilogue": (rewriting(DISPATCH, drop_epilogue), None, "form-dispatches"),
+    "merge-dispatches": (merging(DISPATCH), None, "clone-producers"),
+    "zero-padding": (rewriting(PACK, pack_without_padding), PACK, "materialize-encodings"),
+    "two-buffers": (rewriting(DISPATCH, in_two_buffers), None, "plan-memory"),
+}
+
+
+def wrong_pass(name):
+    return rewriting(name, lambda b, op: WRONG[name](b, op.kind, *op.operands))
+
+
+def described(name):
+    return STRUCTURAL.get(name) or (wrong_pass(name), name, None)
 
 
 def examples_until_caught(name: str, seed: int, named: bool = True) -> int | None:
-    outcomes = []
-
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=EXAMPLES, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
-    )
-    @hypothesis.given(programs(name if named else None))
-    def test(case):
-        try:
-            check_pass(wrong_pass(name), case)
-            outcomes.append(False)
-        except AssertionError as error:
-            assert " is wrong in " in str(error), error
-            outcomes.append(True)
-            raise _Caught from None
-
-    with suppress(_Caught):
-        test()
-    return outcomes.index(True) + 1 if any(outcomes) else None
+    """Of the programs that ``fuzz_pass`` tries."""
+    run, containing, after = described(name)
+    cases = cases_for(run, containing if named else None, None, after, seed)
+    for count, case in enumerate(itertools.islice(cases, EXAMPLES), 1):
+        if fault := try_pass(run, case, after).fault:
+            assert "result" in fault or "memory plan" in fault, fault
+            return count
+    return None
 
 
 def shrinking(name: str, seed: int) -> tuple[float, int]:
     """The CPU seconds from the start to the report, and the lines of the program in it."""
     start = time.process_time()
     try:
-        fuzz_pass(wrong_pass(name), containing=name, examples=EXAMPLES, seed=seed)
+        fuzz_pass(*described(name), examples=EXAMPLES, seed=seed)
     except AssertionError as error:
         given = str(error).partition("The pass was given:")[2].partition("It returned:")[0]
         return time.process_time() - start, len(given.strip().splitlines())
@@ -154,12 +245,13 @@ def shrinking(name: str, seed: int) -> tuple[float, int]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ops", nargs="*", default=sorted(WRONG))
+    parser.add_argument("names", nargs="*", default=[*STRUCTURAL, *sorted(WRONG)])
+    parser.add_argument("--structural", action="store_true", help="only those ten")
     parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--shrink", action="store_true", help="time the whole test instead")
     parser.add_argument("--unnamed", action="store_true", help="leave `containing` out")
     args, missed = parser.parse_args(), 0
-    for name in args.ops:
+    for name in STRUCTURAL if args.structural else args.names:
         if args.shrink:
             found = (shrinking(name, seed) for seed in range(args.seeds))
             cells = [f"{seconds:.1f} s, {lines} lines;" for seconds, lines in found]

@@ -1,44 +1,33 @@
-"""A pass of one's own, and its fuzz test.
+"""Two passes of one's own, and their fuzz tests.
 
-    pip install 'ircomp[fuzz]' pytest
-    pytest examples/custom_pass.py
-
-The IR classes that a pass uses may change between versions; ``ircomp.testing`` will not.
+ircomp check examples/dense.ir --after normalize=examples/custom_pass.py:fold_scale
+pip install 'ircomp[fuzz]' pytest && pytest examples/custom_pass.py
 """
 
-from collections.abc import Sequence
+import numpy as np
 
-import ircomp
-from ircomp.ir import Module, Op, Value
-from ircomp.ops import build
-from ircomp.ops.rewrite import Rewriter
-from ircomp.testing import fuzz_pass
+from ircomp.rewrite import Tensor, constant, lib, matmul, order_of, rule, transposed, values_of
 
 
-class SubtractByAdding(Rewriter):
-    """For a machine that cannot subtract floats: ``a - b`` becomes ``a + -b``."""
-
-    def visit(self, op: Op) -> Sequence[Value]:
-        if op.kind.name != "arith.subf":
-            return self.copy(op)  # This visits the ops of its regions too.
-        a, b = self.mapped(op.operands)
-        return [build.scalar(self, "arith.addf", a, build.scalar(self, "arith.negf", b))]
+@rule(lambda x: transposed(transposed(x).named("inner")).named("outer"))
+def merge_transposes(x: Tensor, inner: Tensor, outer: Tensor) -> Tensor:
+    """Two transposes are one, or none if they cancel."""
+    return x.transpose([order_of(inner)[axis] for axis in order_of(outer)])
 
 
-def subtract_by_adding(module: Module) -> Module:
-    return SubtractByAdding().module(module)
+@rule(lambda x, w, scale: matmul(x, constant(w)) * constant(scale))
+def fold_scale(x: Tensor, w: Tensor, scale: Tensor) -> Tensor | None:
+    """A scale for each column of a product goes into the weights, while compiling."""
+    is_by_column = all(extent == 1 for extent in scale.shape[:-1])
+    size = abs(values_of(scale).astype(np.float64))
+    # A scale of zero or infinity would move NaNs, and narrow floats would round differently.
+    if is_by_column and w.element.name == "f32" and ((size > 0) & (size < np.inf)).all():
+        return lib.matmul(x, w * scale)
+    return None
 
 
-def test_no_subtraction_is_left() -> None:
-    module = ircomp.parse("""
-        func.func @main(%a: f32, %b: f32) -> f32 {
-          %difference = arith.subf %a, %b : f32
-          return %difference : f32
-        }""")
-    rewritten = subtract_by_adding(module)
-    assert "subf" not in str(rewritten)
-    assert ircomp.interpret(rewritten)["main"](5.0, 3.0) == 2.0
+def test_random_programs_keep_their_meaning(examples: int = 100) -> None:
+    from ircomp.testing import fuzz_pass
 
-
-def test_random_programs_keep_their_meaning() -> None:
-    fuzz_pass(subtract_by_adding, containing="arith.subf")
+    fuzz_pass(merge_transposes, examples=examples, seed=0)
+    fuzz_pass(fold_scale, examples=examples, seed=0)

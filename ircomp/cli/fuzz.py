@@ -10,21 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ircomp.cli.outputs import write_text
+from ircomp.cli.outputs import unused_name, write_text
 from ircomp.errors import Error
 
 _MOST_SHRINKING_SECONDS = 30
 
 
-def _unused_name(folder: Path, seed: int) -> Path:
-    """An earlier run's files may have been edited since."""
-    stems = itertools.chain([f"fuzz-{seed}"], (f"fuzz-{seed}-{n}" for n in itertools.count(2)))
-    return next(folder / f"{stem}.ir" for stem in stems if not any(folder.glob(f"{stem}.*")))
-
-
 def run(args: Namespace) -> int:
     try:
-        from ircomp.testing import campaign, shrinking
+        from ircomp.testing import campaign, checks, shrinking
     except ModuleNotFoundError as error:
         raise Error(f"fuzzing needs {error.name}: pip install 'ircomp[fuzz]'") from None
 
@@ -33,7 +27,7 @@ def run(args: Namespace) -> int:
     deadline, failures = time.monotonic() + seconds, 0
     symptoms: set[str] = set()
     print(f"seed {first}", flush=True)
-    campaign.warm_up()
+    checks.warm_up()
     for seed in itertools.count(first):
         trial = campaign.random_trial(seed)
         fault = trial.fault()
@@ -44,9 +38,9 @@ def run(args: Namespace) -> int:
                 symptoms.add(shrinking.symptom(fault))
                 trial, fault = campaign.shrunk(trial, fault, min(seconds, _MOST_SHRINKING_SECONDS))
             folder.mkdir(parents=True, exist_ok=True)
-            path = _unused_name(folder, seed)
+            path = unused_name(folder, f"fuzz-{seed}", ".ir")
             report = f"{fault}\n{trial.target}\nthreads: {trial.threads}\nalso for: {trial.foreign}"
-            report += f"\n{trial.case.calls_text()}"
+            report += f"\nprecision: {trial.precision}\n{trial.case.calls_text()}"
             notes = "".join(f"// {line}\n" for line in report.splitlines())
             write_text(path, f"{notes}{trial.case.module}")
             for number, array in enumerate(trial.case.arguments):

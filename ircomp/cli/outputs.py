@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import tempfile
 from argparse import Namespace
@@ -36,6 +37,12 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="replace")
+
+
+def unused_name(folder: Path, stem: str, suffix: str) -> Path:
+    """No file has its stem, since those of an earlier run may have been edited."""
+    stems = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+    return next(folder / f"{x}{suffix}" for x in stems if not any(folder.glob(f"{x}.*")))
 
 
 def refuse_overwriting(args: Namespace, *outputs: Path) -> None:

@@ -255,20 +255,21 @@ def contraction(d: Draft, x: Value) -> Value:
     return sum_of_products(d, [x, y], maps, shape)
 
 
-def window(d: Draft, x: Value) -> Value:
+def window(d: Draft, x: Value, style: str = "", channel: int = 0) -> Value:
     """A dense, grouped or depthwise convolution, or a pooling. Channels are first or last."""
     rank = len(x.shape)
     if rank < 2:
         return x
     first = 1 if rank > 2 and not d.chance(20) else 0
-    channel = d.pick([rank - 1, first])
+    channel = channel or d.pick([rank - 1, first])
     spatial = [axis for axis in range(first, rank) if axis != channel][-2:]
     if d.chance(60):
         amounts = [[d.pick([1, 0, 2]) for _ in range(rank)] for _ in range(2)]
         low, high = ([n if a in spatial else 0 for a, n in enumerate(side)] for side in amounts)
         fill = d.number(x.element) if d.chance(15) else build.constant(d, x.element, 0)
         x = build.pad(d, x, fill, low, high)
-    style, extents = d.pick(["dense", "dense", "dense", "depthwise", "grouped", "pool"]), d.shape(x)
+    style = style or d.pick(["dense", "dense", "dense", "depthwise", "grouped", "pool"])
+    extents = d.shape(x)
     reads, shape = [affine.dim(axis) for axis in range(rank)], list(x.shape)
     for axis in spatial:
         stride, dilation = d.pick([1, 1, 2, 3]), d.pick([1, 1, 1, 2])
@@ -321,7 +322,7 @@ def _combined(
     return build.generic(d, ins, [out], maps, lambda v, *a: [_arith(d, name, v, a[-1])])[0]
 
 
-def _reduced(d: Draft, x: Value, kept: Sequence[int], name: str) -> Value:
+def reduced(d: Draft, x: Value, kept: Sequence[int], name: str) -> Value:
     maps = _maps(len(x.shape), range(len(x.shape)), kept)
     return _combined(d, [x], maps, [x.shape[axis] for axis in kept], name)
 
@@ -372,10 +373,10 @@ def argmax(d: Draft, x: Value) -> Value:
 
 def softmax(d: Draft, x: Value, kept: Sequence[int] | None = None) -> Value:
     x, kept = _floating(d, x), _kept_axes(d, x) if kept is None else kept
-    peak = _reduced(d, x, kept, "maximumf")
+    peak = reduced(d, x, kept, "maximumf")
     lowered = applied(d, x, [(peak, kept)], Term.__sub__)
     powers = applied(d, lowered, [], lambda a: a.op("math.exp"))
-    total = _reduced(d, powers, kept, "addf")
+    total = reduced(d, powers, kept, "addf")
     d.pool += [peak, powers, total] if d.chance(20) else []
     return applied(d, powers, [(total, kept)], Term.__truediv__)
 
@@ -384,10 +385,23 @@ def normalization(d: Draft, x: Value, kept: Sequence[int] | None = None) -> Valu
     x, kept = _floating(d, x), _kept_axes(d, x) if kept is None else kept
     small = Term(d, build.constant(d, x.element, 0.03))
     if d.chance(60):
-        x = applied(d, x, [(_reduced(d, x, kept, "addf"), kept)], lambda a, b: a - b * small)
-    squares = _reduced(d, applied(d, x, [], lambda a: a * a), kept, "addf")
+        x = applied(d, x, [(reduced(d, x, kept, "addf"), kept)], lambda a, b: a - b * small)
+    squares = reduced(d, applied(d, x, [], lambda a: a * a), kept, "addf")
     scale = applied(d, squares, [], lambda a: (a + small).op("math.rsqrt"))
     return applied(d, x, [(scale, kept), _along(d, x, x.element)], lambda a, b, c: a * b * c)
+
+
+def _masked_by_position(d: Draft, scores: Value, past: int) -> Value:
+    """Causal, and at times within a window."""
+    low = Term(d, build.constant(d, scores.element, d.pick([-np.inf, -1e4])))
+    rank, window = len(scores.shape), d.pick([0, 0, 3, 40])
+
+    def masked(score: Term) -> Term:
+        age = loop_index(d, rank - 2) + max(past, 0) - loop_index(d, rank - 1)
+        score = age.compare("sge", age.like(0)).select(score, low)
+        return age.compare("slt", age.like(window)).select(score, low) if window else score
+
+    return applied(d, scores, [], masked)
 
 
 def attention(d: Draft, x: Value) -> Value:
@@ -397,6 +411,8 @@ def attention(d: Draft, x: Value) -> Value:
     *batch, rows, depth = d.shape(x)
     most = MOST_ELEMENTS / max(math.prod(batch) * max(rows, depth), 1)
     keys, outer = d.extent(min(most, 130)), [*range(rank - 2)]
+    if most > 200 and d.chance(20):  # Several blocks of keys, which threads may share.
+        keys = d.pick([n for n in (200, 257, 400, 770) if n <= most])
     m, n, k = range(rank - 2, rank + 1)
 
     def product(left: Value, summed: int, columns: int) -> Value:
@@ -414,6 +430,8 @@ def attention(d: Draft, x: Value) -> Value:
         scores = applied(
             d, scores, [_along(d, scores, I1, 80)], lambda a, keep: keep.select(a, low)
         )
+    elif d.chance(50):
+        scores = _masked_by_position(d, scores, keys - rows)
     weights = softmax(d, scores, range(rank - 1))
     return product(weights, keys, d.extent(min(most * depth / max(keys, depth, 1), 65)))
 

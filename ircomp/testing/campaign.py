@@ -9,15 +9,14 @@ from __future__ import annotations
 import random
 from dataclasses import dataclass, replace
 
-from ircomp.backend.library import jit
-from ircomp.frontends.mlir import parse
-from ircomp.pipeline import generate
-from ircomp.targets import Options, Target, host_target
+from ircomp.targets import Target
 from ircomp.testing import shrinking
 from ircomp.testing.case import Case
 from ircomp.testing.chains import random_case
 from ircomp.testing.checks import check_compiler, isolated
 from ircomp.testing.targets import random_target
+
+_PRECISIONS = (*["f32"] * 12, "bf16", "int8", "int8", "int4")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,21 +25,20 @@ class Trial:
     target: Target
     threads: int
     foreign: Target | None
+    precision: str = "f32"
 
     def fault(self) -> str:
         """What goes wrong, or the empty string."""
-        return isolated(lambda: check_compiler(self.case, self.target, self.threads, self.foreign))
+        settings = self.target, self.threads, self.foreign, self.precision
+        return isolated(lambda: check_compiler(self.case, *settings))
 
 
 def random_trial(seed: int) -> Trial:
     choose = random.Random(seed).randrange
     target, foreign, threads = random_target(choose), random_target(choose, False), 1 + choose(4)
-    return Trial(random_case(choose), target, threads, foreign if threads == 3 else None)
-
-
-def warm_up() -> None:
-    """Compile the runtime here, rather than in each child process."""
-    jit(generate(parse("func.func @main() { return }"), Options(host_target()))[0], 1)
+    precision = _PRECISIONS[choose(len(_PRECISIONS))]
+    case = random_case(choose, has_weights=precision != "f32")
+    return Trial(case, target, threads, foreign if threads == 3 else None, precision)
 
 
 def shrunk(trial: Trial, fault: str, seconds: float) -> tuple[Trial, str]:

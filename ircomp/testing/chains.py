@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ircomp.analysis.bodies import needed_values
 from ircomp.frontends.mlir.read_contractions import NAMES, operand_letters
-from ircomp.ir import DYNAMIC, I1, INDEX, Function, Value
+from ircomp.ir import DYNAMIC, I1, INDEX, Block, Function, Value
 from ircomp.ops import build
 from ircomp.ops.builder import Builder
 from ircomp.ops.control import Call, If, While
@@ -86,7 +87,7 @@ def while_loop(d: Draft, x: Value) -> Value:
     return build.reshape(d, d.add(While(), start, regions)[-1], start[-1].shape)
 
 
-def _twice(d: Draft, x: Value) -> Value:
+def twice(d: Draft, x: Value, step: Step | None = None, side_by_side: bool = False) -> Value:
     """A step, then the same but for other data and perhaps one choice, as layers repeat."""
     choose, choices = d.below, []
 
@@ -94,28 +95,40 @@ def _twice(d: Draft, x: Value) -> Value:
         choices.append(choose(count))
         return choices[-1]
 
-    step = d.pick(STRAIGHT_STEPS)
+    step = step or d.pick(STRAIGHT_STEPS)
     d.below = record
     first = step(d, x)
-    changed, again = choose(2 * len(choices) + 1), enumerate(choices)
+    changed, again = choose((1 if side_by_side else 2) * len(choices) + 1), enumerate(choices)
 
     def replay(count: int) -> int:
         position, choice = next(again, (changed, 0))
         return choose(count) if position == changed else choice % count
 
     d.below = replay
-    second = step(d, first if d.shape(first) == d.shape(x) else x)
+    if side_by_side and d.chance(50):  # Few choices of a small step matter.
+        d.below = choose
+    second = step(d, first if d.shape(first) == d.shape(x) and not side_by_side else x)
     d.below = choose
     d.pool.append(first)
     return second
 
 
-def _fork(d: Draft, x: Value) -> Value:
+def fork(d: Draft, x: Value) -> Value:
     """Two dispatches read one intermediate tensor, which has to outlive the first."""
     steps = [arithmetic.contraction, arithmetic.contraction, arithmetic.window]
     shared = d.pick(steps)(d, x)
     d.pool.append(d.pick(steps)(d, shared))
     return d.pick(steps)(d, d.pick(steps)(d, shared))
+
+
+def dispatches(d: Draft, x: Value) -> Value:
+    """Several that share an input, or of which one reads another's result."""
+    if d.chance(60):
+        return fork(d, x)
+    step = d.pick(
+        [arithmetic.reduction, arithmetic.elementwise, arithmetic.softmax, movement.transpose]
+    )
+    return twice(d, x, step, side_by_side=True)
 
 
 def call(d: Draft, x: Value) -> Value:
@@ -173,8 +186,11 @@ STRAIGHT_STEPS: list[Step] = [
 ]
 _STEPS: list[Step] = [
     *STRAIGHT_STEPS,
-    *[_twice, _fork, state.cache, layers.image_layers] * 3,
+    *[twice, fork, state.cache, layers.image_layers] * 3,
     *[state.accumulator, layers.shared_heads] * 2,
+    *[layers.read_in_part, layers.depthwise] * 2,
+    layers.upsampled,
+    layers.linear,
     layers.group_norm,
     layers.positions,
     for_loop,
@@ -193,6 +209,8 @@ class Chain:
     def __init__(self, draft: Draft) -> None:
         self.draft = draft
         self._made: list[Value] = []
+        #: These are returned too, unless a result depends on them.
+        self.needed: list[Value] = []
         self.restart()
 
     def restart(self) -> None:
@@ -221,15 +239,21 @@ class Chain:
         used = {value for op in d.ops for value in op.inputs}
         computed = [v for v in dict.fromkeys(d.pool) if v.owner and v is not self.last]
         loose = [v for v in computed if v not in used or d.chance(8)]
-        return d.finish([*loose, *d.results, self.last])
+        results = [*loose, *d.results, self.last]
+        live = needed_values(Block((), tuple(d.ops), ()), results)
+        return d.finish([*(value for value in self.needed if value not in live), *results])
 
 
-def random_case(choose: Choose) -> Case:
+def random_case(choose: Choose, has_weights: bool = False) -> Case:
+    """With ``has_weights``, it starts with a layer that a lower precision is likely to change."""
     d = Draft(choose)
+    d.prefer_equal_extents(6)
     chain = Chain(d)
+    if has_weights:
+        chain.extend(d.pick([layers.linear, layers.linear, layers.linear, layers.image_layers]))
     if d.chance(4):  # A call that fails here must leave any state as it was.
         d.results.append(state.guard(d, chain.last))
-    for _ in range(8):
+    for _ in range(d.below(4) if has_weights else 8):
         chain.extend()
         if not d.chance(72):
             break

@@ -9,8 +9,8 @@ import multiprocessing
 import signal
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,25 +20,27 @@ from ircomp.backend.generated import Generated
 from ircomp.backend.library import jit, llvm_text
 from ircomp.backend.llvm.machine_code import object_code
 from ircomp.backend.systems import system_for
+from ircomp.frontends.mlir import parse
 from ircomp.ir import Array, Module
 from ircomp.runtime.signature import Program
-from ircomp.targets import Options, Target
+from ircomp.targets import Options, Target, host_target
 from ircomp.testing.case import Case
+from ircomp.testing.lossy import LossyBounding
 from ircomp.testing.reference import Reference
 
 _PATIENCE_SECONDS = 120
 
 
 def _check_passes(
-    reference: Reference, module: Module, passes: Sequence[pipeline.Pass], on: Target, each: bool
+    reference: Reference, module: Module, passes: Sequence[pipeline.Pass], on: Options, each: bool
 ) -> Module:
     """Interpreting takes half of a trial's time. So without ``each``, earlier passes are checked
     only to find the one at fault."""
     after = []
     try:
         for entry in passes:
-            module = entry.run(module, Options(on))
-            after.append((module, f"after {entry.name} for {on.name}"))
+            module = entry.run(module, on)
+            after.append((module, f"after {entry.name} for {on.target.name}"))
         for checked in after if each else after[-1:]:
             reference.check(*checked)
     except Exception:
@@ -86,30 +88,61 @@ class _Compiled:
         self.program.reset()
 
 
-def check_compiler(case: Case, target: Target, threads: int, foreign: Target | None) -> None:
+@cache
+def warm_up() -> None:
+    """Compile the runtime here, rather than in each child process."""
+    jit(pipeline.generate(parse("func.func @main() { return }"), Options(host_target()))[0], 1)
+
+
+def _generated(lowered: Module, options: Options) -> Generated:
+    wary = replace(options, poison_padding=True, guard_pages=True)
+    return pipeline.generate(lowered, wary, passes=())[0]
+
+
+def _check_code(reference: Reference, lowered: Module, options: Options, threads: int) -> None:
+    program = jit(_generated(lowered, options), threads)
+    for at_end in (True, False):  # The second round also finds the first one's workspace.
+        reference.play(partial(_Compiled.of, program, at_end), "compiled")
+        program.reset()
+
+
+def check_rest(reference: Reference, module: Module, passes: Sequence[pipeline.Pass]) -> None:
+    """Check the passes that ``module`` has not been through, and the code for this machine."""
+    options = Options(host_target())
+    _check_code(reference, _check_passes(reference, module, passes, options, False), options, 1)
+
+
+def _in_lower_precision(reference: Reference, options: Options, each: bool) -> Reference:
+    """Check the passes up to the one that loses. What that one makes is then the reference."""
+    *exact, lossy = pipeline.passes_until("lower-precision")
+    case, through_text = reference.case, reference.through_text
+    before = _check_passes(reference, case.module, exact, options, each)
+    loose = Reference(replace(case, module=before), through_text, partial(LossyBounding, options))
+    lowered = _check_passes(loose, before, [lossy], options, each)
+    return Reference(replace(case, module=lowered), through_text)
+
+
+def check_compiler(
+    case: Case, target: Target, threads: int, foreign: Target | None, precision: str = "f32"
+) -> None:
     """Check the passes, and the code for ``target``.
 
     With ``foreign``, the IR after each pass is checked, through its text, and is also lowered and
     compiled for that target.
     """
-    reference = Reference(case, through_text=foreign is not None)
-    checked = partial(_check_passes, reference, each=foreign is not None)
-    encoded = checked(case.module, pipeline.PORTABLE_PASSES, target)
-
-    def generated(machine: Target, lowered: Module) -> Generated:
-        options = Options(machine, poison_padding=True, guard_pages=True)
-        return pipeline.generate(lowered, options, passes=())[0]
-
+    options, each = Options(target, precision=precision), foreign is not None
+    reference, portable = Reference(case, through_text=each), pipeline.PORTABLE_PASSES
+    if precision != "f32":
+        reference = _in_lower_precision(reference, options, each)
+        portable = portable[len(pipeline.passes_until("lower-precision")) :]
+    checked = partial(_check_passes, reference, each=each)
+    encoded = checked(reference.case.module, portable, options)
     if foreign:
-        lowered = checked(encoded, pipeline.TARGET_PASSES, foreign)
+        elsewhere = replace(options, target=foreign)
+        lowered = checked(encoded, pipeline.TARGET_PASSES, elsewhere)
         if foreign.arch != "gpu":
-            code = generated(foreign, lowered)
-            object_code(llvm_text(code), system_for(foreign.arch).triple)
-    lowered = checked(encoded, pipeline.TARGET_PASSES, target)
-    program = jit(generated(target, lowered), threads)
-    for at_end in (True, False):  # The second round also finds the first one's workspace.
-        reference.play(partial(_Compiled.of, program, at_end), "compiled")
-        program.reset()
+            object_code(llvm_text(_generated(lowered, elsewhere)), system_for(foreign.arch).triple)
+    _check_code(reference, checked(encoded, pipeline.TARGET_PASSES, options), options, threads)
 
 
 def _failure_of(check: Callable[[], None]) -> str:

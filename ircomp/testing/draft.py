@@ -60,6 +60,7 @@ class Draft(Builder):
         self._dynamism = self.pick([0, 0, 0, 30, 60, 100])
         self._favourites = self.pick(_FAVOURITES)
         self._special = self.chance(45)
+        self._usual_extent = 0
 
     # Choices
 
@@ -77,7 +78,13 @@ class Draft(Builder):
         rest = list(items)
         return [rest.pop(self.below(len(rest))) for _ in items] if self.chance(percent) else rest
 
+    def prefer_equal_extents(self, percent: int) -> None:
+        """In that share of programs. Types then no longer show that two axes were confused."""
+        self._usual_extent = self.pick([3, 2, 4]) if self.chance(percent) else 0
+
     def extent(self, most: float) -> int:
+        if self._usual_extent and not self.chance(6):
+            return min(self._usual_extent, max(int(most), 1))
         if self.chance(6):  # Kernels have versions of their own for a dynamic extent of one.
             return 1
         if self._favourites and self.chance(35):

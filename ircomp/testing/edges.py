@@ -64,7 +64,7 @@ def _first_predicate(name: str) -> str | None:
     return PREDICATES[name][0] if name in PREDICATES else None
 
 
-def _form(d: Draft, forms: Sequence[Form]) -> Form:
+def any_form(d: Draft, forms: Sequence[Form]) -> Form:
     kind, types = d.pick(forms)
     if kind.predicate:
         kind = Scalar(kind.op, predicate=d.pick(PREDICATES[kind.op]))
@@ -130,16 +130,22 @@ def on_edges(d: Draft, name: str, wanted: Sequence[str] = ()) -> None:
 
     ``wanted`` are other ops that it may be combined with.
     """
-    form = _form(d, _forms(name))
+    form = any_form(d, _forms(name))
     d.results.append(_mapped(d, form, _combinations(d, form[1]), wanted))
 
 
 def on_numbers(d: Draft, name: str) -> None:
     """Add a result that is the op outside any body."""
-    form = _form(d, _forms(name))
+    form = any_form(d, _forms(name))
     numbers = (np.asarray(d.random.choice(_edge_values(d, type))) for type in form[1])
     given = [d.argument(x, type, scalar=True) for x, type in zip(numbers, form[1])]
     d.results.append(_applied(d, form, given, ()))
+
+
+def forms_giving(name: str, element: ScalarType) -> list[Form]:
+    """Those that tensors of real numbers can take."""
+    giving = ((kind, types) for kind, types in _forms(name) if kind.result_type(types) is element)
+    return [form for form in giving if not any(t is INDEX or t.kind == "complex" for t in form[1])]
 
 
 def on_tensor(d: Draft, x: Value, name: str, wanted: Sequence[str] = ()) -> Value:
@@ -151,6 +157,6 @@ def on_tensor(d: Draft, x: Value, name: str, wanted: Sequence[str] = ()) -> Valu
     ]
     if not forms:
         return x
-    form = _form(d, [form for form in forms if form[1][0] is x.element] or forms)
+    form = any_form(d, [form for form in forms if form[1][0] is x.element] or forms)
     others = [d.operand(d.shape(x), type) for type in form[1][1:]]
     return _mapped(d, form, [arithmetic.converted(d, x, form[1][0]), *others], wanted)

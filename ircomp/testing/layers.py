@@ -6,11 +6,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ircomp.ir import F32, AffineMap, Size, TensorType, Value, affine
+import numpy as np
+
+from ircomp.ir import F32, I64, INDEX, AffineMap, Size, TensorType, Value, affine
 from ircomp.lib.formula import Term, multiply_add, on_terms
 from ircomp.ops import build
-from ircomp.ops.movement import Concat
-from ircomp.testing import arithmetic
+from ircomp.ops.movement import Concat, ExtractSlice
+from ircomp.ops.structured import LoopIndex
+from ircomp.testing import arithmetic, movement
 from ircomp.testing.draft import Draft
 
 _MOST_PRODUCTS = 1_200_000
@@ -131,6 +134,82 @@ def _convolved(d: Draft, x: Value, channel: int, keeps_size: bool) -> Value:
         bias = d.operand([features], x.element)
         x = arithmetic.applied(d, x, [(bias, [channel])], lambda a, b: (a + b).max(0))
     return x
+
+
+def linear(d: Draft, x: Value) -> Value:
+    """With enough constant weights for a lower precision to apply."""
+    fits = len(x.shape) in (2, 3) and x.element.kind == "float" and d.shape(x)[-1] >= 32
+    if not fits or math.prod(d.shape(x)) > 3000:
+        rows = d.pick([[1], [d.extent(33)], d.extents(2, 30)])
+        shape = [*rows, d.pick([64, 32, 96, 33, 70, 128])]
+        x = d.argument(d.data(shape, F32), F32)
+    extents = {"k": d.shape(x)[-1], "n": d.pick([32, 48, 33, 64, 70])}
+    word, rows_word = d.pick(["kn", "nk"]), "ab"[: len(x.shape) - 1]
+    weights = _constant(d, [extents[letter] for letter in word], x)
+    x = product(d, x, weights, f"{rows_word}k,{word}->{rows_word}n")
+    return linear(d, arithmetic.shifted(d, x)) if d.chance(25) else x
+
+
+def _picked(d: Draft, x: Value, axis: int) -> Value:
+    """A few entries along one axis, by a slice or by a gather."""
+    extent, rank = d.shape(x)[axis], len(x.shape)
+    step = d.pick([1, 1, 2, 3])
+    count = 1 + d.below(max(extent // (2 * step), 1)) if d.chance(50) else 1
+    if d.chance(70):
+        last = x.shape[axis] - 1 - (count - 1) * step
+        start = d.pick([0, last, d.below(extent - (count - 1) * step)])
+        lists = (
+            replaced([0] * rank, axis, start),
+            replaced(x.shape, axis, count),
+            replaced([1] * rank, axis, step),
+        )
+        kind = ExtractSlice((axis,) if count == 1 and d.chance(40) else ())
+        return d.value(kind, x, *build.sizes(d, [n for listed in lists for n in listed]))
+    places = d.given(d.random.integers(-1, extent + 1, count, np.int64), I64)
+
+    def element(place: Value) -> Value:
+        at = [
+            build.convert(d, place, INDEX) if n == axis else d.value(LoopIndex(n))
+            for n in range(rank)
+        ]
+        return build.extract(d, x, at)
+
+    shape = replaced(x.shape, axis, places.shape[0])
+    return build.elementwise(
+        d, [places], x.element, element, shape, [AffineMap.select(rank, [axis])]
+    )
+
+
+def read_in_part(d: Draft, x: Value) -> Value:
+    """A product and what follows it, of which little is read, as of a classifier's last layer."""
+    x = d.pick([arithmetic.contraction] * 3 + [arithmetic.window, arithmetic.attention])(d, x)
+    following = [arithmetic.elementwise, arithmetic.normalization, arithmetic.contraction]
+    following += [movement.reshape, movement.transpose, movement.pad, movement.concat]
+    for _ in range(d.pick([0, 1, 1, 2])):
+        x = d.pick(following)(d, x)
+    axes = [axis for axis, extent in enumerate(d.shape(x)) if extent > 1]
+    return _picked(d, x, d.pick(axes)) if axes else x
+
+
+def depthwise(d: Draft, _: Value) -> Value:
+    """A depthwise convolution or a pooling of a new image, with rows that hold many windows."""
+    channel, element = d.pick([1, 3]), d.pick([F32, F32, d.element_type()])
+    image = [d.pick([1, 1, 2]), 1 + d.below(9), d.pick([8, 5, 14, 17, 33, 40])]
+    image.insert(channel, d.pick([8, 16, 3, 19, 32]))
+    x = d.argument(d.data(image, element), element)
+    return arithmetic.window(d, x, d.pick(["depthwise", "depthwise", "pool"]), channel)
+
+
+def upsampled(d: Draft, _: Value) -> Value:
+    """Channels are mixed after an upsampling, at times together with those of a larger image."""
+    image = [d.pick([1, 2]), d.pick([4, 16, 9]), 1 + d.below(5), 1 + d.below(5)]
+    x = d.argument(d.data(image, F32), F32)
+    for axis in (2, 3):
+        x = repeated(d, x, axis, d.pick([2, 2, 3, 1]))
+    if d.chance(50):
+        other = d.operand([image[0], d.pick([3, 8]), *d.shape(x)[2:]], F32)
+        x = d.value(Concat(1), *d.shuffled([x, other]))
+    return product(d, x, _constant(d, [d.pick([4, 17]), d.shape(x)[1]], x), "bchw,fc->bfhw")
 
 
 def image_layers(d: Draft, _: Value) -> Value:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -10,66 +12,114 @@ import hypothesis
 from hypothesis.control import current_build_context
 
 from ircomp import pipeline
+from ircomp.analysis.patterns import Pattern
+from ircomp.errors import Error
 from ircomp.ir import Module
 from ircomp.ops.rewrite import Rewriter
-from ircomp.passes.own import returned_module
+from ircomp.passes.own import name_of, returned_module
 from ircomp.targets import Options, host_target
+from ircomp.targets.options import OwnPass
 from ircomp.testing.case import Case
+from ircomp.testing.checks import check_rest, isolated, warm_up
 from ircomp.testing.reference import Reference
 from ircomp.testing.shrinking import shrunk
-from ircomp.testing.strategies import programs
+from ircomp.testing.strategies import Subject, seeded_case
 
 Pass = Callable[[Module], Module]
 _SHRINKING_SECONDS = 10
 
 
-class _Outcome(NamedTuple):
+class Outcome(NamedTuple):
     given: str
     returned: str
     has_changed: bool
     fault: str
 
 
-def _try(run: Pass, case: Case, after: str | None) -> _Outcome:
+def _is_late(after: str | None) -> bool:
+    """From here on the IR holds decisions, which mean nothing until later steps act on them."""
+    return pipeline.find_pass("form-dispatches") in (pipeline.passes_until(after) if after else [])
+
+
+def _fault(case: Case, given: Module, result: Module, after: str | None, goes_on: bool) -> str:
+    reference = Reference(case)
+    try:
+        verified = pipeline.as_pass(OwnPass(after or "", "under test", lambda _: result))
+        verified.run(given, Options(host_target()))
+        reference.check(result, "after the pass")
+    except Error as error:
+        return f"after the pass, the IR is wrong: {error.message.partition('bad IR: ')[2] or error}"
+    except AssertionError as error:
+        return str(error)
+    if not after or not goes_on:
+        return ""
+    warm_up()
+    rest = pipeline.PASSES[len(pipeline.passes_until(after)) :]
+    report = isolated(lambda: check_rest(reference, result, rest))
+    last = report.strip().rpartition("AssertionError: ")[2]
+    return last and f"the pass is wrong in what it leads to: {last}"
+
+
+def try_pass(run: Pass, case: Case, after: str | None) -> Outcome:
     earlier = pipeline.passes_until(after) if after else []
     module = pipeline.run_passes(case.module, earlier, Options(host_target()))
-    reference, given = Reference(case), str(module)
     # Any rewriter drops dead ops, which is not what a pass is tested for.
-    unchanged = given, str(Rewriter().module(module))
-    result = returned_module(run(module))
+    unchanged = str(module), str(Rewriter().module(module))
     try:
-        reference.check(result, "after the pass")
-        fault = ""
-    except AssertionError as error:
-        fault = str(error)
-    returned = str(result)
-    return _Outcome(given, returned, returned not in unchanged, fault)
+        result = returned_module(run(module))
+    except Exception as error:
+        error.add_note(f"\nThe pass was given:\n{unchanged[0]}")
+        raise
+    try:
+        returned = str(result)
+    except Exception as error:  # Verifying it tells why.
+        returned = f"(what cannot be printed: {error!r})"
+    has_changed = returned not in unchanged
+    fault = _fault(case, module, result, after, _is_late(after)) if has_changed else ""
+    return Outcome(unchanged[0], returned, has_changed, fault)
 
 
 def check_pass(run: Pass, case: Case, after: str | None = None) -> bool:
     """Check that what ``run`` returns verifies, parses back and means the same, and tell whether
     it differs from what ``run`` was given.
 
-    With ``after``, it is given the module as that pass of the default pipeline leaves it.
+    With ``after``, it is given the module as that pass of the default pipeline leaves it. From
+    ``form-dispatches`` on, what it returns is also compiled and run.
     """
     __tracebackhide__ = True
-    outcome = _try(run, case, after)
+    outcome = try_pass(run, case, after)
     if not outcome.fault:
         return outcome.has_changed
 
     def find(part: Case) -> str:
         with suppress(Exception):  # That would be another fault.
-            return _try(run, part, after).fault
+            return try_pass(run, part, after).fault
         return ""
 
     # Hypothesis shows only the last of the many failures that it meets while it shrinks.
     if not hypothesis.currently_in_test_context() or current_build_context().is_final:
         case, _ = shrunk(case, outcome.fault, find, _SHRINKING_SECONDS)
-        outcome = _try(run, case, after)
+        outcome = try_pass(run, case, after)
     raise AssertionError(
         f"{outcome.fault}\n\nThe pass was given:\n{outcome.given}\n"
         f"It returned:\n{outcome.returned}\nThe arguments:\n{case.calls_text()}"
     )
+
+
+def cases_for(
+    run: Pass,
+    containing: str | Iterable[str] | None,
+    around: Pattern | Callable[..., Pattern] | None,
+    after: str | None,
+    seed: int,
+) -> Iterator[Case]:
+    """Without a subject, every other program of a late pass has several dispatches."""
+    subject = Subject.of(containing, around or getattr(run, "pattern", None))
+    subjects = [subject]
+    if not subject.names and not subject.pattern and _is_late(after):
+        subjects.insert(0, Subject(["flow.dispatch.region"]))
+    source = random.Random(seed)
+    return (seeded_case(each, source) for each in itertools.cycle(subjects))
 
 
 def fuzz_pass(
@@ -78,26 +128,23 @@ def fuzz_pass(
     after: str | None = None,
     examples: int = 100,
     seed: int | None = None,
-) -> None:
-    """Check ``run`` on random programs. It fails too if ``run`` changed none of them."""
+    around: Pattern | Callable[..., Pattern] | None = None,
+) -> int:
+    """Check ``run`` on random programs. It prints and returns how many of them ``run`` changed,
+    and fails if that is none. ``around`` is by default the pattern of a rule."""
     __tracebackhide__ = True
-    changes = []
-
-    @hypothesis.settings(
-        max_examples=examples,
-        deadline=None,
-        report_multiple_bugs=False,
-        phases=[phase for phase in hypothesis.Phase if phase is not hypothesis.Phase.explain],
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(programs(containing))
-    def test(case: Case) -> None:
-        __tracebackhide__ = True
-        changes.append(check_pass(run, case, after))
-
-    (test if seed is None else hypothesis.seed(seed)(test))()
-    if not any(changes):
+    seed = random.randrange(10**9) if seed is None else seed
+    cases, changed = cases_for(run, containing, around, after, seed), 0
+    for number, case in enumerate(itertools.islice(cases, examples), 1):
+        try:
+            changed += check_pass(run, case, after)
+        except Exception as error:
+            error.add_note(f"That was program {number} of seed={seed}.")
+            raise
+    if not changed:
         raise AssertionError(
-            f"the pass changed none of {len(changes)} programs, so it was not tested: "
-            "name the ops that it rewrites in `containing`"
+            f"the pass changed none of {examples} programs, so it was not tested: "
+            "name the ops that it rewrites in `containing`, or give its pattern as `around`"
         )
+    print(f"{name_of(run)} changed {changed} of {examples} programs")
+    return changed

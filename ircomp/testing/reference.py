@@ -55,12 +55,14 @@ _Results = list[tuple[Array, Array]]
 
 
 class Reference:
-    def __init__(self, case: Case, through_text: bool = True) -> None:
+    def __init__(
+        self, case: Case, through_text: bool = True, bounding: Callable[..., Bounding] = Bounding
+    ) -> None:
         self.case, self.through_text = case, through_text
         self._checked: set[str] = set()
         self._ops: list[Op] = []
         self._contexts = 1 + max(call.context for call in case.calls)
-        machines = [Bounding(case.module, self._count) for _ in range(self._contexts)]
+        machines = [bounding(case.module, self._count) for _ in range(self._contexts)]
         contexts = list(map(_Interpreter, machines))
         self._expected: list[_Results | _Failure] = []
         for arguments, number in case.calls:

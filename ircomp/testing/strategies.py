@@ -1,4 +1,4 @@
-"""The Hypothesis strategy of programs.
+"""Programs for testing a pass, from a seed or as a Hypothesis strategy.
 
 Hypothesis draws only a seed and a number of choices for each step. If it made every choice itself,
 shrinking would take thousands of trials.
@@ -7,22 +7,43 @@ shrinking would take thousands of trials.
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from hypothesis import strategies as st
 
+from ircomp.analysis.patterns import Pattern, formula
 from ircomp.ops.scalar import SIGNATURES
+from ircomp.testing import around as instances
 from ircomp.testing import chains, edges, wanted
 from ircomp.testing.case import Case
 from ircomp.testing.draft import Choose, Draft
 
 _MOST_STEPS = 6
-_PLAIN_TO_RICH = (0, 1, 2, 4, 8, 16, 32, *[10_000] * 25)
+_ALL_RANDOM = 10_000
+_PLAIN_TO_RICH = (0, 1, 2, 4, 8, 16, 32, *[_ALL_RANDOM] * 25)
+_SCALARS = [*SIGNATURES, *(name for name in SIGNATURES if name.startswith("arith."))]
 #: How many choices are random, and their seed.
+Recipe = tuple[int, int]
 _recipes = st.tuples(st.sampled_from(_PLAIN_TO_RICH), st.integers(0, 2**16 - 1))
 
 
-def _chooser(recipe: tuple[int, int], place: object) -> Choose:
+class Subject(NamedTuple):
+    """What each program holds."""
+
+    names: Sequence[str] = ()
+    pattern: Pattern | None = None
+
+    @staticmethod
+    def of(
+        containing: str | Iterable[str] | None, around: Pattern | Callable[..., Pattern] | None
+    ) -> Subject:
+        names = [containing] if isinstance(containing, str) else list(containing or ())
+        pattern = around if around is None or isinstance(around, Pattern) else formula(around)
+        return Subject(wanted.checked(names), pattern)
+
+
+def _chooser(recipe: Recipe, place: object) -> Choose:
     """Once its random choices are used up, it makes the plainest."""
     left, source = recipe[0], random.Random(f"{recipe[1]} {place}")
 
@@ -34,40 +55,63 @@ def _chooser(recipe: tuple[int, int], place: object) -> Choose:
     return choose
 
 
-def programs(containing: str | Iterable[str] | None = None) -> st.SearchStrategy[Case]:
+def _case(
+    subject: Subject, one: Callable[[], Recipe], some: Callable[[int, int], list[Recipe]]
+) -> Case:
+    """``some`` gives a number of recipes between two limits."""
+    names, pattern = subject
+    d = Draft(_chooser(one(), "start"))
+    structural = [name for name in names if name not in SIGNATURES]
+    if structural or pattern or not names:
+        d.prefer_equal_extents(55 if structural or pattern else 25)
+    is_tight = bool(structural) and d.chance(70)
+    chain = chains.Chain(d)
+
+    def repeat(least: int, most: int, place: str, step: Callable[[], object]) -> None:
+        for recipe in some(least, most):
+            d.choose_with(_chooser(recipe, place))
+            step()
+
+    if names or pattern:
+        others = 1 if is_tight or pattern else _MOST_STEPS // 3
+        repeat(0, others, "step", chain.extend)
+        if pattern:
+            repeat(1, 3, "pattern", lambda: instances.include(chain, pattern.form))
+        if is_tight:
+            repeat(1, 2, "run", lambda: wanted.include_together(chain, structural))
+        for name in (name for name in names if not is_tight or name not in structural):
+            repeat(1, wanted.most(name), name, lambda: wanted.include(chain, name, names))  # noqa: B023
+        repeat(0, others, "step", chain.extend)
+    else:
+        repeat(0, _MOST_STEPS, "step", chain.extend)
+        repeat(0, _MOST_STEPS, "scalar", lambda: edges.on_edges(d, d.pick(_SCALARS)))
+    d.choose_with(_chooser(one(), "end"))
+    return chain.finish()
+
+
+def seeded_case(subject: Subject, source: random.Random) -> Case:
+    def one() -> Recipe:
+        return _ALL_RANDOM, source.getrandbits(32)
+
+    return _case(subject, one, lambda *limits: [one() for _ in range(source.randint(*limits))])
+
+
+def programs(
+    containing: str | Iterable[str] | None = None,
+    around: Pattern | Callable[..., Pattern] | None = None,
+) -> st.SearchStrategy[Case]:
     """Well-typed programs, each with arguments on which it runs without an error.
 
-    Each of the ops that ``containing`` names is in every program, and a result depends on it.
+    Each of the ops that ``containing`` names is in every program, and a result depends on it. So
+    it does on an instance of the pattern ``around``, or on a near miss.
     """
-    names = wanted.checked([containing] if isinstance(containing, str) else list(containing or ()))
-    scalars = st.sampled_from([*SIGNATURES, *(x for x in SIGNATURES if x.startswith("arith."))])
+    subject = Subject.of(containing, around)
 
     @st.composite
     def case(draw: st.DrawFn) -> Case:
-        d = Draft(_chooser(draw(_recipes), "start"))
-        chain = chains.Chain(d)
+        def some(least: int, most: int) -> list[Recipe]:
+            return draw(st.lists(_recipes, min_size=least, max_size=most))
 
-        def extend(least: int, most: int) -> None:
-            for recipe in draw(st.lists(_recipes, min_size=least, max_size=most)):
-                d.choose_with(_chooser(recipe, "step"))
-                chain.extend()
-
-        def include(name: str, recipe: tuple[int, int]) -> None:
-            d.choose_with(_chooser(recipe, name))
-            wanted.include(chain, name, names)
-
-        if names:
-            extend(0, _MOST_STEPS // 3)
-            for name in names:
-                for recipe in draw(st.lists(_recipes, min_size=1, max_size=wanted.most(name))):
-                    include(name, recipe)
-            extend(0, _MOST_STEPS // 3)
-        else:
-            extend(0, _MOST_STEPS)
-            for name, recipe in draw(st.lists(st.tuples(scalars, _recipes))):
-                d.choose_with(_chooser(recipe, name))
-                edges.on_edges(d, name)
-        d.choose_with(_chooser(draw(_recipes), "end"))
-        return chain.finish()
+        return _case(subject, lambda: draw(_recipes), some)
 
     return case()

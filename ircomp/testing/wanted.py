@@ -67,12 +67,18 @@ _STEPS: dict[str, chains.Step] = {
     "scf.if": chains.branch,
     "scf.while": chains.while_loop,
 }
+#: Ops that passes make, each with a step that leads to it.
+_LATER_STEPS: dict[str, chains.Step] = {
+    "flow.dispatch.region": chains.dispatches,
+    "iree_encoding.set_encoding": arithmetic.contraction,
+    "iree_encoding.unset_encoding": arithmetic.contraction,
+}
 NAMES = (*SIGNATURES, *_STEPS)
 
 
 def checked(names: Sequence[str]) -> Sequence[str]:
     for name in names:
-        if name not in NAMES:
+        if name not in (*NAMES, *_LATER_STEPS):
             near = difflib.get_close_matches(str(name), NAMES)
             hint = f"; did you mean {' or '.join(near)}?" if near else ""
             raise Error(f"no random program holds an op named {name!r}{hint}")
@@ -95,13 +101,35 @@ def include(chain: chains.Chain, name: str, others: Sequence[str]) -> None:
         if d.chance(25):
             chain.extend(partial(edges.on_tensor, name=name, wanted=scalars))
         return
+    d.results.append(applied(chain, name))
+
+
+def applied(chain: chains.Chain, name: str, step: chains.Step | None = None) -> Value:
+    """A tensor that depends on a new op of that name, which takes the chain's last if it can."""
+    d = chain.draft
     while True:
         start, results = len(d.ops), len(d.results)
-        x = chain.extend(_STEPS[name])
-        added = Block((), tuple(d.ops[start:]), (x, *d.results[results:]))
-        if any(op.kind.name == name for op in without_dead_ops(added).walk()):
-            d.results.append(x)
-            return
+        x = chain.extend(step or (_STEPS | _LATER_STEPS)[name])
+        added = without_dead_ops(Block((), tuple(d.ops[start:]), (x, *d.results[results:])))
+        if name in _LATER_STEPS or any(op.kind.name == name for op in added.walk()):
+            return x
         # The step chose other ops, or cannot take this tensor.
         d.choose_with(random.Random(int(d.random.integers(np.iinfo(np.int32).max))).randrange)
-        chain.restart()
+        if d.chance(50):
+            chain.restart()
+
+
+def include_together(chain: chains.Chain, names: Sequence[str]) -> None:
+    """Ops of these names as a rewrite looks for them: one on the other's result, or side by side
+    and nearly alike. At times something stands between them, or also reads what is between."""
+    d = chain.draft
+    order = d.shuffled(names, 50)
+    for _ in range(d.pick([0, 1, 1]) + (len(names) == 1)):
+        order.insert(d.below(len(order) + 1), d.pick(names))
+    for name in order:
+        step = (_STEPS | _LATER_STEPS)[name]
+        if d.chance(30):
+            step = partial(chains.twice, step=step, side_by_side=d.chance(80))
+        (d.results if d.chance(10) else chain.needed).append(applied(chain, name, step))
+        if d.chance(12):
+            chain.extend(d.pick([arithmetic.elementwise, arithmetic.cast, movement.transpose]))

@@ -1,7 +1,6 @@
 """Each example program computes what its comment says."""
 
 import runpy
-from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import ircomp
 from ircomp.cli.random_inputs import random_inputs
-from ircomp.testing import fuzz_pass
 
 
 def softmax(x):
@@ -45,7 +43,4 @@ def test_program(name):
 
 def test_custom_pass():
     example = runpy.run_path(str(EXAMPLES / "custom_pass.py"))
-    example["test_no_subtraction_is_left"]()
-    test = example["test_random_programs_keep_their_meaning"]
-    test.__globals__["fuzz_pass"] = partial(fuzz_pass, examples=15, seed=0)
-    test()
+    example["test_random_programs_keep_their_meaning"](examples=10)

@@ -40,6 +40,20 @@ def test_a_wrong_pass_is_caught_for_every_scalar_op():
     assert not [name for name in SIGNATURES if not BENCH["examples_until_caught"](name, seed=0)]
 
 
+@pytest.mark.parametrize("name", ["cancel-transposes", "fold-any-scale", "two-buffers"])
+def test_a_wrong_structural_pass_is_caught(name):
+    assert BENCH["examples_until_caught"](name, seed=0)
+
+
+def test_a_wrong_plan_of_a_kernel_is_caught_by_compiling_it(monkeypatch):
+    def other_strategy(module):
+        return ircomp.parse(re.sub(r'strategy = "[\w-]+"', 'strategy = "scaled"', str(module)))
+
+    monkeypatch.setattr("ircomp.testing.passes._SHRINKING_SECONDS", 0)
+    with pytest.raises(AssertionError, match="wrong in what it leads to"):
+        fuzz_pass(other_strategy, "linalg.matmul", "select-kernels", seed=0)
+
+
 def test_programs_hold_every_op_that_can_be_named():
     names = sorted(set(wanted.NAMES) - set(SIGNATURES))
     random.Random(0).shuffle(names)
