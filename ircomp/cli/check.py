@@ -7,10 +7,11 @@ import sys
 import timeit
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from ircomp.backend.library import jit
-from ircomp.cli import edges, files, references
+from ircomp.cli import edges, files, guilty, references
 from ircomp.cli.compiling import compiling, options_from
 from ircomp.cli.random_inputs import first_call
 from ircomp.cli.signals import stoppable
@@ -19,6 +20,7 @@ from ircomp.ir import Array, Module
 from ircomp.lib import random
 from ircomp.passes.seed import SEEDED
 from ircomp.pipeline import generate
+from ircomp.report.blame import Example
 from ircomp.report.compare import difference, ruin
 from ircomp.report.text import printable, quantity, table, type_text
 from ircomp.runtime.signature import Signature, as_returned
@@ -33,6 +35,15 @@ def _listed(signature: Signature, returned: Any) -> list[Array]:
     return [returned] if len(signature.results) == 1 else list(returned or ())
 
 
+def _feeds(signature: Signature, inputs: Sequence[Array]) -> references.Feeds:
+    return {port.name: as_returned(port, x) for port, x in zip(signature.arguments, inputs)}
+
+
+def _differs(allowed: float | None, ours: Array, theirs: Array) -> bool:
+    is_alike = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    return not is_alike or difference(ours, theirs, allowed).wrong > 0
+
+
 def _expected(
     runtime: references.Runtime | None,
     module: Module,
@@ -40,7 +51,7 @@ def _expected(
     inputs: Sequence[Array],
 ) -> tuple[str, list[Array]]:
     if runtime:
-        return runtime({p.name: as_returned(p, x) for p, x in zip(signature.arguments, inputs)})
+        return runtime(_feeds(signature, inputs))
     return "the interpreter", _listed(
         signature, Interpreted(module).numeric[signature.name](*inputs)
     )
@@ -120,6 +131,11 @@ def run(args: Namespace) -> int:
         rows = list(_precision_rows(signature, trials))
         print(f"Against f32{origin}:")
         print("\n".join(table(rows, "<>>><>><")))
+        for name, trial in trials.items():
+            if any(map(ruin, trial.results, found)):
+                options = options_from(args, precision=name)
+                guilty.find(args, Example(module, inputs), options, lambda *xs: bool(ruin(*xs)))
+                break
         return 1 if any(row[-1] for row in rows) else 0
     source, expected = _expected(runtime, module, signature, inputs)
     allowed = _QUANTIZED_ERROR if _rounds_to_levels(module) else None
@@ -142,4 +158,8 @@ def run(args: Namespace) -> int:
     print(f"{seconds * 1e3:.3f} ms a call, {quantity(weights, 'B')} of weights")
     if runtime and module.globals.keys() & {SEEDED, random.SEEDED_COUNTER}:
         print("note: the model draws random numbers, which no two runtimes share", file=sys.stderr)
+    elif not agrees:
+        options, differs = options_from(args, precision="f32"), partial(_differs, allowed)
+        own = (_feeds(signature, inputs), expected) if runtime else None
+        guilty.find(args, Example(module, inputs), options, differs, own)
     return 0 if agrees else 1

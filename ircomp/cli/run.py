@@ -50,7 +50,7 @@ def results_text(signature: Signature, results: Sequence[Array]) -> str:
     return "\n".join(lines or ["no results"])
 
 
-def _save(results: Sequence[Array], paths: Sequence[Path]) -> None:
+def save_arrays(results: Sequence[Array], paths: Sequence[Path]) -> None:
     with ExitStack() as all_or_none:
         for array, path in zip(results, paths):
             with all_or_none.enter_context(outputs.replacing(path)).open("wb") as file:
@@ -117,7 +117,7 @@ def run(args: Namespace) -> int:
     if signature.arguments and not args.input:
         print("note: the inputs were random, since no --input was given", file=sys.stderr)
     if args.output:
-        _save(results, args.output)
+        save_arrays(results, args.output)
     elif not args.profile:
         print(results_text(signature, results))
     return 0

@@ -37,7 +37,7 @@ def run_line(line):
 
 
 PAGES = """getting-started commands python onnx onnxruntime pytorch state precision targets performance lib repl
-workers fuzzing language"""
+workers extending language"""
 
 
 @pytest.mark.parametrize("page", PAGES.split())
