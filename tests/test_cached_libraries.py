@@ -92,7 +92,7 @@ def test_a_damaged_entry_is_replaced(cache, model):
 
 def test_a_folder_that_is_unusable_or_full_only_costs_time(cache, model, monkeypatch):
     full = OSError(errno.ENOSPC, "No space left on device")
-    with mock.patch("ircomp.backend.weights.Weights.write", side_effect=full):
+    with mock.patch("ircomp.backend.formats.weights_file.reserve", side_effect=full):
         assert is_compiled(model)
     assert not list(cache.iterdir())
     monkeypatch.setenv("IRCOMP_CACHE", str(model / "cache"))
