@@ -15,13 +15,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ircomp.analysis.access import Start, as_int
-from ircomp.ir import F32, I1, I32, INDEX, Leaf, Size, index
+from ircomp.ir import F16, INDEX, Leaf, Size, index
 from ircomp.ir.index import ceildiv, maximum, minimum, round_up
 from ircomp.loops import masks, nests, nodes
 from ircomp.loops.elements import Elements
+from ircomp.loops.exponential import higher, multiply_add, weight_of
 from ircomp.loops.masks import Mask, Seen, let
 from ircomp.loops.nodes import (
-    Apply,
     Bounds,
     Buffer,
     Let,
@@ -44,50 +44,13 @@ from ircomp.loops.strategies.product import kernel_column
 from ircomp.loops.work import STAGGER, Body, Finish, Nest, Scratch, Work
 from ircomp.ops.kernel import PANEL, Kernel
 from ircomp.ops.movement import Index
-from ircomp.ops.scalar import Scalar
 from ircomp.ops.structured import generic_of
 from ircomp.plan.schedule import Stage
 from ircomp.plan.vectors import Axis
 
-
-def _compared(predicate: str, left: Node, right: Node) -> Node:
-    return Apply(I1, Scalar("arith.cmpf", predicate=predicate), (left, right))
-
-
-def _select(condition: Node, if_true: Node, if_false: Node) -> Node:
-    return nodes.apply("arith.select", condition, if_true, if_false)
-
-
-def _higher(score: Node, peak: Node) -> Node:
-    """One instruction. It ignores a score of NaN, whose weight is NaN all the same."""
-    return _select(_compared("ogt", score, peak), score, peak)
-
-
-def _multiply_add(x: Node, factor: Node, addend: Node) -> Node:
-    return nodes.apply("arith.addf", nodes.apply("arith.mulf", x, factor), addend)
-
-
-def _weight(score: Node, peak: Node) -> Node:
-    """``exp(score - peak)``. With no positive exponent to serve, this takes two thirds of the
-    instructions of ``math.exp``, whose polynomial it has."""
-    x = nodes.apply("arith.subf", score, peak)
-    if x.type is not F32:
-        return nodes.apply("math.exp", x)
-
-    def number(value: float) -> Node:
-        return nodes.number(F32, value)
-
-    # x = n ln 2 + r, and the low bits of `biased` are n + 151. The lowest n gives zero.
-    x, rounder = _higher(number(-104.7), x), number(1.5 * 2**23 + 151)
-    biased = _multiply_add(x, number(math.log2(math.e)), rounder)
-    r = _multiply_add(nodes.apply("arith.subf", biased, rounder), number(-math.log(2)), x)
-    coefficients = 0.008262642, 0.041898537, 0.16668174, 0.49999145, 0.99999946, 1
-    polynomial, *others = (number(math.ldexp(c, 127 - 151)) for c in coefficients)
-    for coefficient in others:
-        polynomial = _multiply_add(polynomial, r, coefficient)
-    bits = nodes.apply("arith.bitcast", biased, to=I32)
-    power = nodes.apply("arith.shli", bits, nodes.number(I32, 23))
-    return nodes.apply("arith.mulf", polynomial, nodes.apply("arith.bitcast", power, to=F32))
+#: Weights are not yet divided by their total when they are summed. So that huge values cannot
+#: overflow the sums, even those of hidden keys, each is halved so many times until the end.
+_HALVINGS = 16
 
 
 def _as_size(node: Node) -> Size:
@@ -124,6 +87,8 @@ class KeyBlocks:
         self.columns = list(map(Axis.over, self.root.free.values()))
         self.element = root.op.result.element
         self.units = ceildiv(key.count, unit)
+        # Weights in f16 have no range to spare, and values in f16 need none.
+        self.halvings = 0 if root.op.operands[self.softmax.weights].element is F16 else _HALVINGS
 
         fits = index.at_most(key.count, self.keys.per_block)
         self.is_one_block = fits and not self.keys.skips and self.keys.share.count == 1
@@ -166,7 +131,7 @@ class KeyBlocks:
 
     def _without_nan(self, weight: Node) -> Node:
         """Where NaN is cleared at the end, it stays in the total and is kept out of the sums."""
-        return _higher(weight, self._number(0)) if self.softmax.clears_nan else weight
+        return higher(weight, self._number(0)) if self.softmax.clears_nan else weight
 
     def _each_row(self, body: Body) -> Loop:
         return Loop(self.rows, body)
@@ -224,7 +189,7 @@ class KeyBlocks:
         def step(key: Size, score: Node) -> Body:
             kept = Store(self.scores, self.origin + key, score)
             is_there = isinstance(score, Load) and score.buffer is self.scores
-            return [*(() if is_there else [kept]), Update([peak], [_higher(score, peak)])]
+            return [*(() if is_there else [kept]), Update([peak], [higher(score, peak)])]
 
         def last_step(key: Size) -> Body:
             guard = nodes.open_bounds([keys.leaf.count - key - 1])
@@ -259,7 +224,7 @@ class KeyBlocks:
 
         def step(key: Size) -> Body:
             place = Load(self.element, self.scores, self.origin + key)
-            weight = _weight(place, running.peak)
+            weight = weight_of(place, running.peak, self.halvings)
             added = Update([total], [nodes.apply("arith.addf", total, weight)])
             return [_stored(place, self._without_nan(weight)), added]
 
@@ -275,12 +240,12 @@ class KeyBlocks:
         return [*body, _stored(running.total, total)]
 
     def _merge(self, into: _Running, other: _Running) -> Loop:
-        peak = _higher(other.peak, into.peak)
-        own, theirs = (self._without_nan(_weight(x.peak, peak)) for x in (into, other))
+        peak = higher(other.peak, into.peak)
+        own, theirs = (self._without_nan(weight_of(x.peak, peak)) for x in (into, other))
 
         def merged(place: Load, addend: Load) -> Store:
             return _stored(
-                place, _multiply_add(place, own, nodes.apply("arith.mulf", addend, theirs))
+                place, multiply_add(place, own, nodes.apply("arith.mulf", addend, theirs))
             )
 
         sums = self._each_column([merged(into.sum, other.sum)])
@@ -383,19 +348,20 @@ class KeyBlocks:
     # The results
 
     def _finished(self, running: _Running) -> Loop:
-        softmax, total, scale = self.softmax, running.total, None
-        zero, one, nan = map(self._number, (0, 1, math.nan))
-        has_keys = [softmax.key.count - 1]
-        divisor: Node = total
+        softmax, has_keys = self.softmax, [self.softmax.key.count - 1]
+        zero, nan, doubled = map(self._number, (0, math.nan, 2**self.halvings))
+        scale = doubled
         if softmax.is_nan_if_blind:
-            scale = nodes.guarded(has_keys, _select(_compared("oeq", total, zero), nan, one), one)
-            divisor = nodes.apply("arith.mulf", total, scale)
+            is_blind = nodes.compared("oeq", running.total, zero)
+            scale = nodes.guarded(has_keys, nodes.select(is_blind, nan, doubled), doubled)
+        total = nodes.apply("arith.mulf", running.total, scale)
+        self.elements.provide_node(softmax.total.op.result, total)
         if softmax.is_divided:
-            scale = nodes.guarded(has_keys, nodes.apply("arith.divf", one, total), one)
+            one = self._number(1)
+            scale = nodes.guarded(has_keys, nodes.apply("arith.divf", one, running.total), one)
             if softmax.clears_nan:
-                scale = _select(_compared("ogt", total, zero), scale, zero)
-        self.elements.provide_node(softmax.total.op.result, divisor)
-        result = nodes.apply("arith.mulf", running.sum, scale) if scale else running.sum
+                scale = nodes.select(nodes.compared("ogt", running.total, zero), scale, zero)
+        result = nodes.apply("arith.mulf", running.sum, scale)
         return self._each_row(self._each_column(self.finish([result])))
 
     def _shared(self, body: Body) -> Nest:

@@ -25,7 +25,7 @@ from ircomp.loops.nodes import Apply, Const, Guarded, Load, Node, Position, Redu
 from ircomp.loops.reduction import converted, in_lanes
 from ircomp.loops.softmax import reads_products
 from ircomp.loops.work import Body
-from ircomp.ops.scalar import Scalar, constant_of, is_wide_integer
+from ircomp.ops.scalar import constant_of, is_wide_integer
 from ircomp.plan.vectors import Axis
 from ircomp.targets import Target
 
@@ -44,8 +44,7 @@ _SIGN_AND_GAP = {"sge": (1, 0), "sgt": (1, 1), "sle": (-1, 0), "slt": (-1, 1)}
 
 def _exceeds(node: Node, limit: float) -> Node:
     """NaN does too."""
-    sides = converted(node, F32), nodes.number(F32, limit)
-    return Apply(I1, Scalar("arith.cmpf", predicate="ugt"), sides)
+    return nodes.compared("ugt", converted(node, F32), nodes.number(F32, limit))
 
 
 def _hides(node: Node) -> bool:
@@ -229,7 +228,7 @@ class Mask:
 
 
 def _alarm(condition: Node) -> Node:
-    return nodes.apply("arith.select", condition, *(nodes.number(F32, n) for n in (math.inf, 0)))
+    return nodes.select(condition, nodes.number(F32, math.inf), nodes.number(F32, 0))
 
 
 def sees_nothing(peak: Node) -> Node:
@@ -288,9 +287,7 @@ def search(mask: Mask, rows: Axis, keys: Axis, target: Target) -> tuple[Body, Se
     by_row = mask.is_searched_by(rows)
     counts = [key + 1, count - key] if by_row else [key + 1, count - key, 1]
     totals, names = [Variable(I32) for _ in counts], ["arith.maxsi", "arith.maxsi", "arith.addi"]
-    terms = [
-        nodes.apply("arith.select", seen, converted(Position(INDEX, n), I32), zero) for n in counts
-    ]
+    terms = [nodes.select(seen, converted(Position(INDEX, n), I32), zero) for n in counts]
     update = Update(totals, list(map(nodes.apply, names, totals, terms)))
     keys = nests.workload([update], target).vectorized(keys, 1)
     loops = nests.wrap([rows, keys] if by_row else [keys], [update])

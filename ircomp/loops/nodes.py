@@ -151,6 +151,15 @@ def apply(name: str, *operands: Node, to: ScalarType | None = None) -> Node:
     return Apply(kind.result_type([node.type for node in operands]), kind, operands)
 
 
+def compared(predicate: str, left: Node, right: Node) -> Node:
+    """Of two floats."""
+    return Apply(I1, Scalar("arith.cmpf", predicate=predicate), (left, right))
+
+
+def select(condition: Node, if_true: Node, if_false: Node) -> Node:
+    return apply("arith.select", condition, if_true, if_false)
+
+
 def open_bounds(bounds: Sequence[Size]) -> Bounds:
     """The bounds that are not known to hold."""
     return tuple(bound for bound in dict.fromkeys(bounds) if not index.nonnegative(bound))

@@ -168,3 +168,17 @@ def test_a_causal_mask_with_padding_on_either_side_or_within():
     for real in j >= 0, j < 333, j >= 401, j % 97 != 5, j < 0:
         bias = np.where((j <= j[:, None]) & real, 0, LOWEST)
         np.testing.assert_allclose(function(q, k, v, real), attend(q, k, v, bias), 2e-4, 2e-5)
+
+
+@pytest.mark.parametrize("hiding", [LOWEST, -1e4])
+def test_huge_values_do_not_overflow_the_sums_of_hidden_keys(hiding):
+    """Among themselves, the keys of a hidden block or share all have the highest weight."""
+    generated, _ = generated_for(exported(False))
+    q, k, v = normal((3, 2, DEPTH), (3, 3000, DEPTH), (3, 3000, DEPTH))
+    bias = np.zeros((2, 3000), np.float32)
+    bias[0, :2990] = bias[1, 10:] = hiding
+    k[:, 10:2990] = 0
+    v[:, 10:2990] = np.finfo(np.float32).max
+    for threads in 1, 16:
+        got = jit(generated, threads)["main"](q, k, v, bias)
+        np.testing.assert_allclose(got, attend(q, k, v, bias), 2e-4, 1e-3)

@@ -32,7 +32,7 @@ from ircomp.loops.strategies.transforms import Pass, passes
 from ircomp.loops.work import STAGGER, Body, Nest, Plan
 from ircomp.ops.kernel import BLOCKS
 from ircomp.ops.movement import Index
-from ircomp.ops.scalar import Constant, Scalar
+from ircomp.ops.scalar import Constant
 from ircomp.ops.structured import generic_of, loop_extents
 from ircomp.plan.blocking import MatrixProblem, derived, winograd_blocks
 from ircomp.plan.vectors import Axis, flattened, flattened_axes
@@ -185,7 +185,7 @@ class _Winograd:
             own = energy([x.inputs for x in group], shared[along].index(group[along]))
             # Unlike a comparison, the difference fails where both are infinite.
             sides = nodes.apply("arith.subf", own, least), nodes.number(F32, 0)
-            is_enough = nodes.Apply(I1, Scalar("arith.cmpf", predicate="oge"), sides)
+            is_enough = nodes.compared("oge", *sides)
             exists = [count - 1 - x.result for count, x in zip(self._counts, group)]
             tests.append(nodes.guarded(exists, is_enough, nodes.number(I1, True)))
         return reduce(partial(nodes.apply, "arith.andi"), tests)
