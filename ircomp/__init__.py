@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any
 from ircomp.errors import Error
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Iterable, Mapping, Sequence
     from typing import TypeAlias
 
     from onnx import ModelProto
     from torch.export import ExportedProgram
 
+    from ircomp.calibration import Calibrator
     from ircomp.frontends.mlir.parameters import Parameters
     from ircomp.ir import Module
     from ircomp.pipeline import After
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
     OneSource: TypeAlias = Module | str | PathLike[str] | bytes | ModelProto | ExportedProgram
     #: Several sources are each a function of the name that they are given.
     Source: TypeAlias = OneSource | Mapping[str, OneSource]
+    #: Each is a call's arguments by name, an ``.npz`` file of those, or text for a checkpoint.
+    Sample: TypeAlias = Mapping[str, Any] | str | PathLike[str]
+    Samples: TypeAlias = Sample | Iterable[Sample]
 
 __all__ = ["Error", "build", "compile", "interpret", "load", "parse", "read"]
 
@@ -54,6 +58,16 @@ def read(path: Source, dims: Mapping[str, int] | None = None) -> Module:
     return without_files(read_source(path, dims))
 
 
+def _calibrator(
+    module: Module, source: Source, samples: Samples | None, max_error: float | None
+) -> Calibrator | None:
+    if samples is None and max_error is None:
+        return None
+    from ircomp.calibration import Calibrator
+
+    return Calibrator(module, source, samples, max_error)
+
+
 def compile(
     module: Source,
     threads: int | None = None,
@@ -67,6 +81,8 @@ def compile(
     *,
     after: After | None = None,
     skip: str | Sequence[str] = (),
+    calibration: Samples | None = None,
+    max_error: float | None = None,
 ) -> Program:
     """Compile in this process, with no files. ``threads`` defaults to the cores that the process
     may use. ``parameters`` are files of weights, or a mapping from names to arrays. ``cache``
@@ -74,6 +90,8 @@ def compile(
     ``f32``, which is exact, or ``bf16``, ``int8`` or ``int4``, with which contractions lose. With a
     ``seed``, random ops give the same sequence in each context and after each reset. ``after``
     maps the names of passes to functions to run after them, and ``skip`` names those to leave out.
+    ``calibration`` is some real calls, which lower the loss, and with which ``max_error`` chooses
+    each contraction's precision.
     """
     from ircomp.cache.modules import compiled
     from ircomp.pipeline import collecting_seldom, options_of
@@ -81,7 +99,9 @@ def compile(
 
     options = options_of(target, precision, after=after, skip=skip)
     with collecting_seldom():
-        return compiled(prepare(module, parameters, state, seed, dims), options, threads, cache)
+        prepared = prepare(module, parameters, state, seed, dims)
+        calibrator = _calibrator(prepared, module, calibration, max_error)
+        return compiled(prepared, options, threads, cache, calibrator)
 
 
 def build(
@@ -98,6 +118,8 @@ def build(
     tuning: str | PathLike[str] | None = None,
     after: After | None = None,
     skip: str | Sequence[str] = (),
+    calibration: Samples | None = None,
+    max_error: float | None = None,
 ) -> None:
     """Write what the output's suffix names, and its header, as ``ircomp compile`` does. ``os`` is
     the system of a ``.a`` or a ``.o``. The ``target`` is this CPU, if that system runs on it.
@@ -111,10 +133,12 @@ def build(
 
     target = default_target(Path(output), os) if target is None else target
     options = options_of(target, precision, tuning, after, skip)
-    refuse_overwriting(Path(output), paths_in(source), paths_in([tuning, parameters]))
+    refuse_overwriting(Path(output), paths_in(source), paths_in([tuning, parameters, calibration]))
     check_output(Path(output), os)
     with collecting_seldom():
         module = prepare(source, parameters, state, seed, dims)
+        if calibrator := _calibrator(module, source, calibration, max_error):
+            options = calibrator(options)
         compile_to_file(module, options, Path(output), os_name=os)
 
 

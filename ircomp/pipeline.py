@@ -48,7 +48,7 @@ from ircomp.plan.search import choose_plans
 from ircomp.runtime.library import Compiled
 from ircomp.targets import Options, Target, parse_target
 from ircomp.targets.options import OwnPass
-from ircomp.targets.tuning import with_tuning
+from ircomp.targets.tuning import with_calibration, with_tuning
 
 
 @dataclass(frozen=True, slots=True)
@@ -284,7 +284,8 @@ def options_of(
     for name in skipped:
         passes_until(name)
     own_passes = tuple(_own_passes(after or {}))
-    return Options(targets[0], tuple(targets[1:]), precision, own_passes, frozenset(skipped))
+    options = Options(targets[0], tuple(targets[1:]), precision, own_passes, frozenset(skipped))
+    return options if tuning is None else with_calibration(options, tuning)
 
 
 def _architecture(options: Options) -> str:

@@ -154,6 +154,13 @@ class Inputs:
         """The program of these files. Only if the cache lacks it is ``source()`` compiled, with the
         ``options`` of ``ircomp.compile``. ``variant`` is all else that ``source`` depends on."""
         options.setdefault("target", (os.environ.get("IRCOMP_TARGET") or "host").split(","))
+        # Files are known by their contents. Arrays are too, but only in the cache of modules.
+        samples = options.get("calibration") or []
+        samples = samples if isinstance(samples, list | tuple) else [samples]
+        if all(isinstance(sample, str) for sample in samples):
+            self.add(samples)
+        else:
+            self._folder = None
         # Only running a user's pass tells what it does now.
         if self._folder is not None and not options.get("after"):
             names = [options["target"]] if isinstance(options["target"], str) else options["target"]

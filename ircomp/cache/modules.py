@@ -13,6 +13,7 @@ import mmap
 import os
 import pickle
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -143,20 +144,29 @@ def image_of(program: object) -> Image:
 
 
 def compiled(
-    module: Module, options: Options, threads: int | None, folder: str | os.PathLike[str] | None
+    module: Module,
+    options: Options,
+    threads: int | None,
+    folder: str | os.PathLike[str] | None,
+    calibrator: Callable[[Options], Options] | None = None,
 ) -> Compiled:
-    """The program from the folder, if there is one and it has it. Else it is compiled and kept."""
+    """The program from the folder, if there is one and it has it. Else it is compiled and kept.
+    The ``calibrator`` is known by its text, and runs only if there is something to compile."""
     early = passes_until_own(options)
     if folder is None or len(early) > len(PORTABLE_PASSES):
-        return compile_in_process(module, options, threads)
+        return compile_in_process(module, calibrator(options) if calibrator else options, threads)
     options = replace(options, shares_weights=True)
     key = key_of(module, options)
+    key = text_digest(key, calibrator) if calibrator else key
+    if calibrator and early:
+        options, calibrator = calibrator(options), None
     if early:  # A user's pass may depend on anything, so it is known by what it returns.
         module = run_passes(module, early, options)
         key = text_digest(key, key_of(module, options))
     path = Path(folder).expanduser() / f"{key}.ircomp"
     if image := _load(path):
         return Compiled(image, threads)
+    options = calibrator(options) if calibrator else options
     program = compile_in_process(module, options, threads, PASSES[len(early) :])
     try:
         _store(path, image_of(program))

@@ -12,6 +12,7 @@ from typing import Any
 _PRECISIONS = ("f32", "bf16", "int8", "int4")
 _SOURCE = "--dim --state --parameters --precision --seed"
 _PASSES = "--after --skip"
+_SAMPLES = "--calibration --max-error"
 _TARGET = "host (the default), or GCC's -march spelling; see `ircomp targets`"
 
 
@@ -102,20 +103,35 @@ _SHARED: dict[str, dict[str, Any]] = {
         "default": "f32",
         "help": "what contractions may lose; the default, f32, is exact",
     },
+    "--calibration": {
+        "action": "extend",
+        "nargs": "+",
+        "default": [],
+        "metavar": "FILE",
+        "help": "real calls, each an .npz file of its arguments, or text for a checkpoint",
+    },
+    "--max-error": {
+        "type": _number(float, lambda e: 0 < e < 1, "between 0 and 1"),
+        "metavar": "E",
+        "help": "choose each contraction's precision so that the error on such calls is within E",
+    },
     "--after": _repeated("PASS=FILE.py:F", "run your function F after that pass", type=own_pass),
     "--skip": _repeated("PASS", "leave that pass out; see `ircomp opt --list-passes`"),
     "--threads": {"type": count, "metavar": "N", "help": "default: the cores that may be used"},
     "--tile": {"type": tile, "metavar": "1,4,7", "help": "a tile size for each loop"},
-    "--tuning": {"metavar": "FILE", "help": "use the tiles that `ircomp tune` found"},
+    "--tuning": {
+        "metavar": "FILE",
+        "help": "use the tiles and the calibration that `ircomp tune` found",
+    },
     "--json": {"action": "store_true", "help": "print JSON"},
 }
 
 
 def no_options() -> dict[str, Any]:
     """What says how a source is read, where a command does not take it."""
-    repeated = ("parameters", "dim", "state", "input", "after", "skip")
+    repeated = ("parameters", "dim", "state", "input", "calibration", "after", "skip")
     lists: dict[str, Any] = {name: [] for name in repeated}
-    return lists | dict.fromkeys(("tuning", "seed", "more_files"))
+    return lists | dict.fromkeys(("tuning", "max_error", "seed", "more_files"))
 
 
 class _Version(argparse.Action):
@@ -171,6 +187,7 @@ def parser() -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
         sub = commands.add_parser(name, help=summary, description=description)
         sub.set_defaults(module=module or name, usage_error=sub.error, **no_options())
+        shared = shared.replace("SAMPLES", _SAMPLES)
         for option in shared.replace("SOURCE", _SOURCE).replace("PASSES", _PASSES).split():
             sub.add_argument(option, **_SHARED[option])
         return sub
@@ -187,7 +204,9 @@ def parser() -> argparse.ArgumentParser:
     output(sub, "OUT.ir", "where to write the text")
 
     sub = command(
-        "compile", "write a shared library and its header", "file more_files SOURCE --tuning PASSES"
+        "compile",
+        "write a shared library and its header",
+        "file more_files SOURCE SAMPLES --tuning PASSES",
     )
     output(sub, "OUT.so", "a .so, .dll, .dylib, .wasm, .a or .o; OUT.h is written too")
     sub.add_argument(
@@ -201,7 +220,7 @@ def parser() -> argparse.ArgumentParser:
     sub = command(
         "run",
         "call a function, on random inputs if none are given",
-        "--function --input --threads --target SOURCE --tuning PASSES",
+        "--function --input --threads --target SOURCE SAMPLES --tuning PASSES",
     )
     sub.add_argument("file", metavar="FILE", help="a model, MLIR text, a compiled library, or -")
     sub.add_argument("--output", **_repeated("Y.npy", "save the next result", type=Path))
@@ -209,7 +228,9 @@ def parser() -> argparse.ArgumentParser:
     modes.add_argument("--interpret", action="store_true", help="use the NumPy reference")
     modes.add_argument("--profile", action="store_true", help="print the time of each dispatch")
 
-    sub = command("generate", "generate text from a checkpoint, or chat", "--precision --threads")
+    sub = command(
+        "generate", "generate text from a checkpoint, or chat", "--precision SAMPLES --threads"
+    )
     sub.add_argument("source", metavar="SOURCE", help="a folder, a GGUF file, or hf:OWNER/NAME")
     prompt = "- reads it from standard input; without one, each line of that is a message of a chat"
     # With nargs="?", Python before 3.12 would not find a prompt that follows an option.
@@ -219,7 +240,7 @@ def parser() -> argparse.ArgumentParser:
     sub = command(
         "check",
         "compare the compiled code with the source's own runtime, and time it",
-        "file --function --input --threads --target --dim --parameters PASSES",
+        "file --function --input --threads --target --dim --parameters SAMPLES --tuning PASSES",
     )
     sub.add_argument(
         "--output", type=Path, metavar="DIR", help="where to write a small program that fails"
@@ -228,7 +249,7 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("--precision", **_repeated("P", lower, choices=_PRECISIONS))
     sub.set_defaults(seed=0)  # Results can be compared only if they draw the same numbers.
 
-    sub = command("opt", "run passes and print the IR", "--target SOURCE --tile PASSES")
+    sub = command("opt", "run passes and print the IR", "--target SOURCE SAMPLES --tile PASSES")
     sub.add_argument("file", nargs="?", **_SHARED["file"])
     which = sub.add_mutually_exclusive_group()
     which.add_argument("--passes", metavar="A,B,C", help="default: the whole pipeline")
@@ -241,7 +262,7 @@ def parser() -> argparse.ArgumentParser:
     sub = command(
         "explain",
         "show the dispatches, layouts and memory",
-        "file more_files --target SOURCE --tuning --function --input --json PASSES",
+        "file more_files --target SOURCE SAMPLES --tuning --function --input --json PASSES",
     )
     sub.add_argument("--html", type=Path, metavar="FILE", help="write a self-contained page")
 
@@ -260,7 +281,7 @@ def parser() -> argparse.ArgumentParser:
     sub = command(
         "tune",
         "measure candidate tiles and keep the best",
-        "file --target SOURCE --input --function --threads",
+        "file --target SOURCE SAMPLES --input --function --threads",
     )
     output(sub, "tuning.json", "where to write them, for `compile --tuning`")
 

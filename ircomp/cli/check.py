@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ircomp.backend.library import jit
-from ircomp.cli import edges, files, guilty, references
+from ircomp.calibration.samples import Call
+from ircomp.cli import edges, files, guilty, losses, references
 from ircomp.cli.compiling import compiling, options_from
 from ircomp.cli.random_inputs import first_call
 from ircomp.cli.signals import stoppable
@@ -24,6 +25,7 @@ from ircomp.report.blame import Example
 from ircomp.report.compare import difference, ruin
 from ircomp.report.text import printable, quantity, table, type_text
 from ircomp.runtime.signature import Signature, as_returned
+from ircomp.targets import Options
 
 _SECONDS, _FEWEST_CALLS = 0.5, 3
 #: Where a model rounds to levels, a last digit may tip a level, and later layers spread that.
@@ -74,9 +76,12 @@ class _Trial(NamedTuple):
 
 
 def _try(
-    module: Module, signature: Signature, given: list[Array] | None, args: Namespace, precision: str
+    module: Module,
+    signature: Signature,
+    given: list[Array] | None,
+    args: Namespace,
+    options: Options,
 ) -> _Trial:
-    options = options_from(args, precision=precision)
     with compiling() as step:
         generated = generate(module, options, step)[0]
         step("machine-code")
@@ -116,27 +121,35 @@ def _precision_rows(signature: Signature, trials: dict[str, _Trial]) -> Iterator
 def run(args: Namespace) -> int:
     module = files.load_module(args)
     signature = files.choose_function(files.signatures_of(module), args.function)
-    module, inputs = files.only(module, signature.name), files.load_inputs(signature, args.input)
+    inputs = files.load_inputs(signature, args.input)
+    variants = losses.variants(args, module)
+    module = files.only(module, signature.name)
     runtime, examples = references.of_source(args.file, signature)
     if runtime and signature.edge:
         runtime = edges.on_numbers(runtime, signature, inputs)
     origin = "" if args.input else ", on random inputs"
     if examples and not args.input:
         inputs, origin = examples, ", on the inputs that it was exported with"
-    trials = {"f32": _try(module, signature, inputs, args, "f32")}
+    trials = {"f32": _try(module, signature, inputs, args, variants["f32"])}
     inputs, found, seconds, weights = trials["f32"]
-    if args.precision:
-        for name in args.precision:
-            trials[name] = trials.get(name) or _try(module, signature, inputs, args, name)
+    if args.precision or len(variants) > 1:
+        for name, options in variants.items():
+            trials[name] = trials.get(name) or _try(module, signature, inputs, args, options)
         rows = list(_precision_rows(signature, trials))
         print(f"Against f32{origin}:")
         print("\n".join(table(rows, "<>>><>><")))
         for name, trial in trials.items():
             if any(map(ruin, trial.results, found)):
-                options = options_from(args, precision=name)
-                guilty.find(args, Example(module, inputs), options, lambda *xs: bool(ruin(*xs)))
-                break
-        return 1 if any(row[-1] for row in rows) else 0
+                example = Example(module, inputs)
+                guilty.find(args, example, variants[name], lambda *xs: bool(ruin(*xs)))
+                return 1
+        results = {name: trial.results for name, trial in trials.items()}
+        for line in losses.logits_lines(signature, results):
+            print(line, flush=True)
+        call = Call("the inputs", signature.name, inputs)
+        for line in losses.layer_lines(module, name, variants[name], call):
+            print(line)
+        return 0
     source, expected = _expected(runtime, module, signature, inputs)
     allowed = _QUANTIZED_ERROR if _rounds_to_levels(module) else None
     rows, agrees = [["result", "type", "error", "relative", "cosine", ""]], True

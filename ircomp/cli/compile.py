@@ -8,7 +8,7 @@ from argparse import Namespace
 from ircomp.backend.outputs import check_output
 from ircomp.backend.systems import default_target
 from ircomp.cli import files
-from ircomp.cli.compiling import compiling, options_from
+from ircomp.cli.compiling import calibrated, compiling, options_from
 from ircomp.cli.outputs import refuse_overwriting
 from ircomp.pipeline import compile_to_file
 
@@ -19,5 +19,6 @@ def run(args: Namespace) -> int:
     refuse_overwriting(args, args.output)
     check_output(args.output, args.os)
     with compiling(len(targets), args.timings) as step:
-        compile_to_file(files.load_module(args), options, args.output, step, args.os)
+        module = files.load_module(args)
+        compile_to_file(module, calibrated(args, module, options), args.output, step, args.os)
     return 0

@@ -27,6 +27,15 @@ def options_from(args: Namespace, targets: Sequence[str] = (), precision: str = 
     return pipeline.options_of(targets or args.target, precision, args.tuning, after, skip)
 
 
+def calibrated(args: Namespace, module: Module, options: Options) -> Options:
+    """With what the samples on the command line tell, if there are any."""
+    if not args.calibration and args.max_error is None:
+        return options
+    from ircomp.calibration import Calibrator
+
+    return Calibrator(with_parameters(module), args.file, args.calibration, args.max_error)(options)
+
+
 @contextmanager
 def compiling(targets: int = 1, timed: bool = False) -> Iterator[pipeline.Progress]:
     """Progress through reading, the passes, code generation and LLVM."""

@@ -69,7 +69,8 @@ def run(args: Namespace) -> int:
     if args.prompt is not None:  # One that is too long is refused before the wait for the compiler.
         prompts = list(prompts)
     compiling = f"Compiling {args.source}. Later starts come from the cache."
-    decoder = model.decoder(args.precision, args.threads, lambda: _note(compiling))
+    calibrating = {"calibration": args.calibration or None, "max_error": args.max_error}
+    decoder = model.decoder(args.precision, args.threads, lambda: _note(compiling), **calibrating)
     continuer = Continuer(decoder, model.settings, conversation.stop_tokens)
     limit = args.max_tokens or model.settings["most_new_tokens"]
     for prompt in prompts:

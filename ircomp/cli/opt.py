@@ -7,7 +7,7 @@ from argparse import Namespace
 
 from ircomp import pipeline
 from ircomp.cli import files
-from ircomp.cli.compiling import code_text, options_from
+from ircomp.cli.compiling import calibrated, code_text, options_from
 from ircomp.cli.terminal import progress
 from ircomp.report.text import table
 
@@ -34,6 +34,7 @@ def run(args: Namespace) -> int:
         if all(entry.name != mine.place for entry in passes):
             print(f"note: {mine.name} is not run, since {mine.place} is not", file=sys.stderr)
     module = files.read_module(args)
+    options = calibrated(args, module, options)
     if args.print_after_all:
         for entry, after in pipeline.stages(module, passes, options):
             print(f"// ----- IR after {entry.name} -----\n{after.printer(after, args.elide)}")

@@ -53,5 +53,7 @@ def refuse_overwriting(args: Namespace, *outputs: Path) -> None:
             raise Error(f"cannot write {output}: it is named for two outputs")
         models = files.named_sources(args) or {"": args.file}
         passes = [source.rpartition(".py")[0] + ".py" for _, source in args.after]
-        others = filter(None, [args.tuning, *args.parameters, *args.input, *passes])
+        others = filter(
+            None, [args.tuning, *args.parameters, *args.input, *args.calibration, *passes]
+        )
         sources.refuse_overwriting(output, list(filter(None, models.values())), list(others))

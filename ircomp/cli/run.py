@@ -26,6 +26,7 @@ from ircomp.runtime.signature import NARROW_INTEGERS, Signature
 _COMPILING_OPTIONS = {
     "interpret": False, "profile": False, "parameters": [], "tuning": None, "dim": [], "state": [],
     "target": "host", "precision": "f32", "seed": None, "after": [], "skip": [],
+    "calibration": [], "max_error": None,
 }  # fmt: skip
 
 
@@ -81,7 +82,7 @@ def _call_library(args: Namespace) -> tuple[Signature, Any]:
 
 def _call_text(args: Namespace) -> tuple[Signature, Any]:
     from ircomp.backend.library import jit
-    from ircomp.cli.compiling import compiling, options_from
+    from ircomp.cli.compiling import calibrated, compiling, options_from
     from ircomp.interp import Interpreted
     from ircomp.pipeline import generate, in_precision
     from ircomp.report.profile import profile_text
@@ -93,6 +94,7 @@ def _call_text(args: Namespace) -> tuple[Signature, Any]:
         module = files.load_module(args)
         signature = files.choose_function(files.signatures_of(module), args.function)
         inputs = _arguments(args, signature)
+        options = calibrated(args, module, options)
         if args.interpret:
             module = in_precision(module, options)
             step("interpret")

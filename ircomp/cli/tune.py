@@ -13,14 +13,15 @@ from tqdm import tqdm
 
 from ircomp.backend.library import jit
 from ircomp.cli import files, outputs
+from ircomp.cli.compiling import calibrated, options_from
 from ircomp.cli.random_inputs import first_call
 from ircomp.cli.signals import stoppable
 from ircomp.ir import Array, Module
 from ircomp.pipeline import generate
 from ircomp.plan import blocking
-from ircomp.targets import Choice, Options, Target
+from ircomp.targets import Choice, Options
 from ircomp.targets.target import tuning_key
-from ircomp.targets.tuning import tuning_text
+from ircomp.targets.tuning import fits_path, store_calibration, tuning_text
 
 #: A choice has to beat the cost model's by this factor, so that noise is not stored.
 _MARGIN = 0.98
@@ -35,12 +36,12 @@ class _Build:
     def __init__(
         self,
         module: Module,
-        target: Target,
+        options: Options,
         choices: Mapping[str, Choice],
         args: argparse.Namespace,
     ) -> None:
-        target = replace(target, tuning=tuple(choices.items()))
-        options = Options(target, precision=args.precision, profile=True)
+        target = replace(options.target, tuning=tuple(choices.items()))
+        options = replace(options, target=target, profile=True)
         generated, (lowered,) = generate(module, options)
         self.program = jit(generated, args.threads)
         self.key_of: dict[int, str] = {}
@@ -71,11 +72,14 @@ def _compare(builds: Sequence[_Build], name: str, inputs: Sequence[Array]) -> li
 
 
 def run(args: argparse.Namespace) -> int:
-    outputs.refuse_overwriting(args, args.output)
-    module, target = files.load_module(args), files.load_target(args.target)
+    fits = [fits_path(args.output)] if args.calibration and args.output.name else []
+    outputs.refuse_overwriting(args, args.output, *fits)
+    module = files.load_module(args)
     signature = files.choose_function(files.signatures_of(module), args.function)
-    module, inputs = files.only(module, signature.name), files.load_inputs(signature, args.input)
-    usual = _Build(module, target, {}, args)
+    inputs = files.load_inputs(signature, args.input)
+    options = calibrated(args, module, options_from(args))
+    module = files.only(module, signature.name)
+    usual = _Build(module, options, {}, args)
     with stoppable():
         inputs, _ = first_call(usual.program, signature.name, inputs)
     usual.program.counters()  # That call's are not to be counted.
@@ -84,13 +88,17 @@ def run(args: argparse.Namespace) -> int:
     best: dict[str, tuple[float, Choice]] = {}
     for candidates in tqdm(rounds, "tuning", unit="candidate", disable=None, leave=False):
         choices = dict(zip(usual.blocks, candidates))
-        builds = [usual, _Build(module, target, choices, args)]
+        builds = [usual, _Build(module, options, choices, args)]
         before, after = _compare(builds, signature.name, inputs)
         for key, choice in choices.items():
             if 0 < after[key] < before[key] * best.get(key, (_MARGIN,))[0]:
                 best[key] = after[key] / before[key], choice
     chosen = {key: choice for key, (_, choice) in best.items()}
-    outputs.write_text(args.output, tuning_text(target, chosen))
+    stored = None
+    for path in fits:
+        with outputs.replacing(path) as partial:
+            stored = store_calibration(options, partial)
+    outputs.write_text(args.output, tuning_text(options.target, chosen, stored))
     for key in usual.blocks:
         gain = f"{1 - best[key][0]:.0%} faster" if key in best else None
         print(f"N×K = {key.replace('x', '×')}:", gain or "the cost model's tiles are best")

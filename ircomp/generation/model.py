@@ -6,7 +6,7 @@ import importlib.util
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from ircomp import frontends
 from ircomp.cache.libraries import Inputs
@@ -75,12 +75,15 @@ class Model:
         made.no_padding()
         return made
 
-    def decoder(self, precision: str, threads: int | None, on_miss: Callable[[], None]) -> Program:
-        """For one sequence. ``on_miss`` is called before compiling."""
+    def decoder(
+        self, precision: str, threads: int | None, on_miss: Callable[[], None], **options: Any
+    ) -> Program:
+        """For one sequence. ``on_miss`` is called before compiling, with these ``options``."""
 
         def source() -> Path:
             on_miss()
             return self.path
 
-        inputs = Inputs(model_files(self.path))
-        return inputs.compiled(source, threads, precision=precision, dims={"batch": 1})
+        # What calibration makes of text depends on the tokenizer too.
+        inputs = Inputs((files_of if options.get("calibration") else model_files)(self.path))
+        return inputs.compiled(source, threads, precision=precision, dims={"batch": 1}, **options)

@@ -46,7 +46,7 @@ def _rounding(bits: int) -> tuple[Array, float]:
 
 @cache
 def _candidates(bits: int) -> tuple[Array, Array]:
-    """Scales for a group whose extreme is -1, and for each bin from -1 to 1 their squared errors."""
+    """Scales for a group whose extreme is -1, and their squared errors in bins from -1 to 1."""
     values, (levels, start) = _values(bits), _rounding(bits)
     reaches = np.linspace(*_REACHES[bits], _CANDIDATES // 2)
     scales = -1 / np.outer(values[[0, -1]], reaches).ravel()

@@ -131,9 +131,13 @@ class Lowerer(Rewriter):
             is_grouped = scheme.activations is Activations.GROUPS
             return [(self._grouped_product if is_grouped else self._integer_product)(op, scheme)]
         self.lookups.update(x for x in row_lookups(op) if x.operands[0] in self.tables)
-        if op.results and op.result in self.plan.tables and self.plan.table_bits(op.result) < 32:
-            if is_finite(self.constants[op.result]):
-                self.tables[op.result] = self._table(op.result)
+        is_table = op.results and op.result in self.plan.tables
+        if (
+            is_table
+            and self.plan.table_bits(op.result) < 32
+            and is_finite(self.constants[op.result])
+        ):
+            self.tables[op.result] = self._table(op.result)
         return self.copy(op)
 
     def scheme_of(self, op: Op) -> Scheme | None:
@@ -371,7 +375,7 @@ class Lowerer(Rewriter):
     def _added(
         self, initial: Value, reads: list[_Read], formula: Callable[..., Term], more: list[_Read]
     ) -> Value:
-        """``formula`` of the ``reads``, added to some ``more`` and a contraction's initial value."""
+        """``formula`` of the ``reads``, plus some ``more`` and a contraction's initial value."""
         start = uniform_value(initial)
         is_zero = isinstance(start, Value) and constant_of(start) == 0
         addends = more if is_zero else [*more, (initial, reads[0][1])]

@@ -37,10 +37,10 @@ from ircomp.targets import Options
 from ircomp.targets.calibration import WIDTHS
 from ircomp.targets.instructions import Instruction, select_instruction
 
-#: The weights along K that share a scale, where they have under 8 bits or the activations are grouped.
+#: The weights along K that share a scale, where the activations are in groups too.
 GROUP = 32
-#: What the levels of 4 bits stand for. Weights are denser near zero, and so are these. A finer table
-#: has 2% less error, but its groups overflow 16 bits, and AVX2 then takes 40% longer on many rows.
+#: What the levels of 4 bits stand for. Weights are denser near zero, and so are these. A finer
+#: table has 2% less error, but its groups overflow 16 bits, and AVX2 then takes 35% longer.
 UNEVEN = (-11, -8, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 7, 9)
 #: A longer sum of products of bytes could overflow 32 bits.
 _LONGEST_SUM = 1 << 16

@@ -44,6 +44,20 @@ def difference(found: Array, expected: Array, allowed: float | None = None) -> D
     return Difference(largest, largest / (scale or 1), cosine, wrong, norm)
 
 
+def divergence(found: Array, expected: Array) -> tuple[float, float]:
+    """Of logits along the last axis: the mean Kullback-Leibler divergence of what was found from
+    what is expected, and the share of positions at which the likeliest class is the same."""
+
+    def log_softmax(logits: Array) -> Array:
+        shifted = logits - logits.max(-1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))  # type: ignore[no-any-return]
+
+    with np.errstate(all="ignore"):
+        p, q = (log_softmax(x.astype(float)) for x in (expected, found))
+        kl = np.where(p == -np.inf, 0, np.exp(p) * (p - q)).sum(-1).mean()
+    return float(kl), float(np.mean(p.argmax(-1) == q.argmax(-1)))
+
+
 def verdict(found: Sequence[Array], expected: Sequence[Array]) -> str:
     if [x.shape for x in found] != [x.shape for x in expected]:
         return "DIFFERS in the shapes of its results"

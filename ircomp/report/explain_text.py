@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from ircomp.report.explain import DispatchReport, FunctionReport, MatrixReport
 from ircomp.report.sizes import total
 from ircomp.report.text import counted, printable, quantity, shape_text, source_text, table
+from ircomp.targets.calibration import WIDTHS, Width
 
 _WIDTH = 100
 
@@ -67,6 +68,12 @@ def row(dispatch: DispatchReport) -> list[str]:
         quantity(dispatch.operations, "FLOP"),
         quantity(dispatch.bytes, "B"),
     ]
+
+
+def widths_text(widths: Sequence[Width]) -> str:
+    """What ``--max-error`` has chosen."""
+    rows = [[f"int{bits}" if bits < 16 else WIDTHS[bits], printable(name)] for bits, name in widths]
+    return "\n".join(table([["chosen", "weights"], *rows], "<<"))
 
 
 def report_text(report: FunctionReport, target: str) -> str:

@@ -61,7 +61,7 @@ def test_any_choice_gives_the_right_product(tmp_path, choice):
     [
         ("[1, 2", "this is not JSON"),
         ('{"format": "other"}', "not a file that `ircomp tune` wrote"),
-        (VERSION_1.replace('"version": 1', '"version": 2'), "format version 2"),
+        (VERSION_1.replace('"version": 1', '"version": 3'), "format version 3"),
         (VERSION_1.replace('"rows": 8', '"rows": -8'), "cannot have rows = -8"),
     ],
 )
