@@ -59,8 +59,14 @@ def key_of(module: Module, options: Options) -> str:
     places = dict.fromkeys(op.location for f in module.functions for op in f.body.walk())
     quoted = [(str(place), place.excerpt()) for place in places if place]
     settings = asdict(replace(options, after=())), [mine.place for mine in options.after]
-    parts = [_compiler_version(), settings, writer.preamble(), functions, quoted]
-    parts.append(dict(module.metadata))
+    parts = [
+        _compiler_version(),
+        settings,
+        writer.preamble(),
+        functions,
+        quoted,
+        {**module.metadata},
+    ]
     text = json.dumps(parts, default=lambda x: sorted(x) if isinstance(x, frozenset) else repr(x))
     return hashlib.sha256(text.encode()).hexdigest()
 

@@ -88,9 +88,9 @@ class _Follower:
         else:
             number = result_held_in(buffer)
             fits = number < len(results) and self.buffers.get(results[number]) == buffer
-            fits = fits and (
-                self.allocated[number] or byte_size(value) == byte_size(self.body.results[number])
-            )
+            if fits and not self.allocated[number]:  # Printing forgets which symbols are equal.
+                excess = byte_size(value) - byte_size(results[number])
+                fits = not isinstance(excess, int) or excess <= 0
         if not fits:
             raise _wrong(f"{_name(value)} cannot be in the caller's memory", value.owner)
 

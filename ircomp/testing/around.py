@@ -180,5 +180,5 @@ def include(chain: Chain, form: Form) -> None:
             x = _Instance(chain, form).make(form, shape, F32 if d.chance(40) else d.element_type())
         except _Unfit:
             continue
-        chain.needed.append(chain.extend(lambda *_, made=x: made))  # type: ignore[misc]
+        chain.needed.append(chain.add(x))
         return

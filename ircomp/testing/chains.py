@@ -225,7 +225,10 @@ class Chain:
     def extend(self, step: Step | None = None) -> Value:
         d = self.draft
         step = step or d.pick(_STEPS)
-        self.last = step(d, d.pick([self.last, *d.pool]) if d.chance(15) else self.last)
+        return self.add(step(d, d.pick([self.last, *d.pool]) if d.chance(15) else self.last))
+
+    def add(self, made: Value) -> Value:
+        d, self.last = self.draft, made
         self._made.append(self.last)
         d.pool.append(self.last)
         if d.globals and d.chance(25):

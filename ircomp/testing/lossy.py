@@ -24,7 +24,7 @@ class LossyBounding(Bounding):
 
     def __init__(self, options: Options, module: Module, observe: Callable[..., None]) -> None:
         super().__init__(module, observe)
-        plans = [PrecisionPlan(function, options) for function in module.functions]
+        plans = [PrecisionPlan(f, options, lambda _: None) for f in module.functions]
         self._share = _SHARES[options.precision]
         self._products = {op for plan in plans for op in plan.schemes}
         # State is rounded too, and so are tables, whose rows go anywhere.

@@ -468,9 +468,9 @@ def _read_encoding(c: Cursor) -> Encoding | None:
     chains = chains or [[AffineMap.select(3, dims)] for dims in ((0, 2), (2, 1), (0, 1))]
     if not all(chain and all(isinstance(m, AffineMap) for m in chain) for chain in chains):
         raise c.error("user_indexing_maps must hold affine maps", c.parent)
+    if len(chains) == 4 and not chains[3][0].dims:  # As ``Writer`` prints it.
+        fields["round_dims_to"] = list(chains.pop()[0].results)
     maps = tuple(chain[0] for chain in chains)
-    if len(maps) == 4 and not maps[3].dims and not maps[3].symbols:  # As ``Writer`` prints it.
-        maps, fields["round_dims_to"] = maps[:3], list(maps[3].results)
     if operand not in (0, 1, 2) or len(maps) != 3 or len({m.dims for m in maps}) != 1:
         return None
     assert operand is not None
