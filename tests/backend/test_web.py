@@ -214,7 +214,7 @@ def test_a_function_that_cannot_be_generated_is_refused_by_name(tmp_path, monkey
 def test_a_model_past_the_address_space_is_refused(tmp_path):
     code = generated((EXAMPLES / "dense.ir").read_text())
     code.weights.size = wasm.MOST_BYTES - 64
-    with pytest.raises(ircomp.Error, match="take 4.00 GiB, and WebAssembly addresses only 4"):
+    with pytest.raises(ircomp.Error, match=r"take 4\.00 GiB, and WebAssembly addresses only 4"):
         write_library(code, tmp_path / "m.wasm")
     assert not list(tmp_path.iterdir())
 
