@@ -1,5 +1,6 @@
 """What the tests need in order to run on Windows."""
 
+import platform
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -7,11 +8,14 @@ from types import ModuleType
 import pytest
 
 if sys.platform == "win32":
+    from ircomp import host
     from ircomp.backend import systems
 
     # Tests call the libraries that they load m.so. Here those have to be DLLs, whatever their name.
     systems._SYSTEMS["linux"] = (".linux", "Linux")
 
+    # Tests ask for it by Linux's name.
+    platform.machine = lambda: host.ARCH
     # test_repl.py imports it for one test.
     sys.modules["pty"] = ModuleType("pty")
 

@@ -15,7 +15,7 @@ from wine import MINGW, call_through_dll, wine
 
 import ircomp
 from ircomp.backend import systems
-from ircomp.backend.formats.elf.link import imports_of, linked
+from ircomp.backend.formats.elf.link import imports_of, linked, write_shared
 from ircomp.backend.library import llvm_text, write_library
 from ircomp.backend.llvm.machine_code import object_code
 from ircomp.backend.systems import windows_weights
@@ -27,8 +27,6 @@ from ircomp.targets import Options, parse_target
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="Wine runs x86-64 code")
 DENSE, EXAMPLE = EXAMPLES / "dense.ir", (EXAMPLES / "caller.c").read_text()
-#: dense.ir's weights, and its bias, applied by hand to the example's two rows.
-PRINTED = "1.5 0 10\n9.5 17 18\n"
 TWO_MODELS = CALLER.replace(
     "int main(void) {",
     """#include "other.h"
@@ -62,11 +60,13 @@ def every_function(target):
 def test_the_example_prints_the_same_on_linux_and_on_windows(tmp_path):
     output("compile", DENSE, "-o", tmp_path / "model.so")
     build(tmp_path, tool("gcc"), "./model.so", source=EXAMPLE)
-    assert run("./caller", cwd=tmp_path) == PRINTED
+    rows = ircomp.interpret(DENSE)["main"](np.arange(1, 9, dtype=np.float32).reshape(2, 4))
+    printed = "".join(" ".join(f"{x:g}" for x in row) + "\n" for row in rows)
+    assert run("./caller", cwd=tmp_path) == printed
     output("compile", DENSE, "-o", tmp_path / "model.dll")
     # An import library, as any toolchain makes it.
     run(tool("x86_64-w64-mingw32-dlltool"), "-d", "model.def", "-l", "model.lib", cwd=tmp_path)
-    assert on_windows(tmp_path, "model.lib", source=EXAMPLE) == PRINTED
+    assert on_windows(tmp_path, "model.lib", source=EXAMPLE) == printed
     with pytest.raises(ircomp.Error, match="code for windows cannot run on linux"):
         ircomp.load(tmp_path / "model.dll")
 
@@ -210,19 +210,23 @@ def test_code_in_a_process_on_macos_keeps_to_its_functions():
     assert not called & {"exp10", "exp10f", "sincos", "sincosf"}
 
 
-class _AppleOnLinux(Linux):
-    """The primitives of macOS, with Linux's numbers and files."""
+class _AppleOnLinux(type(MacOS("aarch64").in_process())):
+    """What macOS runs in a process, with Linux's numbers and in Linux's kind of file."""
 
+    map_anonymous = Linux.map_anonymous
+    clock_id, coarse_clock_id = Linux.clock_id, Linux.coarse_clock_id
 
-for _name in "processor map_pages randomize cores prepare_event sleep wake huge_page".split():
-    setattr(_AppleOnLinux, _name, getattr(MacOS, _name))
+    def write_library(self, objects, weights, path):
+        write_shared(objects, weights, self.arch, path)
 
 
 @pytest.mark.parametrize("i8mm", [0, 1])
 def test_the_primitives_of_macos(tmp_path, monkeypatch, i8mm):
-    monkeypatch.setattr("ircomp.backend.library.system_for", lambda *_: _AppleOnLinux("aarch64"))
-    monkeypatch.setattr("ircomp.backend.systems.linux._check_imports", lambda _: None)
-    write_library(handwritten("armv8.4-a", "armv8.6-a"), tmp_path / "out.o")
+    for user in ("library", "batches"):
+        monkeypatch.setattr(
+            f"ircomp.backend.{user}.system_for", lambda *_: _AppleOnLinux("aarch64")
+        )
+    write_library(handwritten("armv8.4-a", "armv8.6-a"), tmp_path / "out.so")
     # Workers go to sleep between the calls, and have to be woken to end.
     source = CALLER.replace("out_context_create(3)", "out_context_create(0)").replace(
         "if (out_call_scale(", "if (usleep(1000) || out_call_scale("
@@ -234,7 +238,7 @@ def test_the_primitives_of_macos(tmp_path, monkeypatch, i8mm):
         *number = strstr(name, "physicalcpu") ? 3 : {i8mm};
         return 0;
     }}{source.replace("    out_context_destroy(context);", "usleep(20000); out_context_destroy(context);")}"""
-    build(tmp_path, gcc("aarch64"), "out.o", "-lm", "-pthread", source=source)
+    build(tmp_path, gcc("aarch64"), "./out.so", source=source)
     assert emulated(tmp_path, "aarch64", "max") == answer(i8mm)
 
 
