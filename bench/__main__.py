@@ -10,17 +10,11 @@ from pathlib import Path
 SCRIPTS = """peers sweep op-sweep torch-backend decode generate first-token workers ablation costs
 many-cores arm-kernels compile-times scaling big-weights big-checkpoints opinfo fuzz-onnx
 fuzz-layers wrong-passes planted-faults"""
-MODULES = {name: name.replace("-", "_") for name in SCRIPTS.split()} | {
-    "cases zoo": "zoo_cases",
-    "cases hub": "hub_cases",
-    "cases models": "export_models",
-    "cases ops": "op_cases",
-    "cases kernels": "kernel_cases",
-    "run-on qemu": "qemu_cases",
-    "run-on bochs": "bochs_cases",
-    "run-on wine": "wine_cases",
-    "run-on web": "web_cases",
-}
+#: Each is a module of that package.
+GROUPS = {"cases": "zoo hub models ops kernels", "run-on": "qemu bochs wine web"}
+COMMANDS = SCRIPTS.split()
+COMMANDS += [f"{group} {name}" for group, names in GROUPS.items() for name in names.split()]
+MODULES = {command: command.replace("-", "_").replace(" ", ".") for command in COMMANDS}
 
 
 def summary(module: str) -> str:

@@ -1,6 +1,6 @@
 """What propagating encodings and fusing them into producers are worth, in time and memory.
 
-    python bench/ablation.py CASE... [--precision P]
+    python bench ablation CASE... [--precision P]
 
 Each case is compiled with the whole pipeline, and with those passes left out. Without them, packing
 stays inside the contraction's dispatch, and is done again in every call. At a lower precision, the

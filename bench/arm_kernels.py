@@ -1,6 +1,6 @@
 """The inner loops of the AArch64 matrix kernels on llvm-mca's models of Neoverse N1, V1 and V2.
 
-    python bench/arm_kernels.py [--llvm-mca PATH] [--verbose]
+    python bench arm-kernels [--llvm-mca PATH] [--verbose]
 
 A loop's share of the peak is the cycles that its multiplies would take on their own, over the
 cycles of the whole loop. The models take every load to hit L1. It needs llvm-mca 22, such

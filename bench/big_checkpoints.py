@@ -1,8 +1,8 @@
 """Compile a checkpoint of a large Llama's shape, with random weights, and race it.
 
-    python bench/big_checkpoints.py make FOLDER --shape 1b|8b [--layers N]
-    python bench/big_checkpoints.py compile FOLDER [--precision int4]
-    python bench/big_checkpoints.py race FOLDER [--precision int4] [--threads N]
+    python bench big-checkpoints make FOLDER --shape 1b|8b [--layers N]
+    python bench big-checkpoints compile FOLDER [--precision int4]
+    python bench big-checkpoints race FOLDER [--precision int4] [--threads N]
 
 `make` writes bf16 safetensors shards, and Q4_0.gguf with the types that llama.cpp's quantizer would
 choose. Each tensor is a different stretch of one random cycle, so making them costs only the disk.

@@ -1,6 +1,6 @@
 """Compile a model with 4 GiB of weights, and watch the compiler's anonymous memory.
 
-    python bench/big_weights.py FOLDER [--precision int8]
+    python bench big-weights FOLDER [--precision int8]
 
 The model looks tokens up in an embedding of 1 GiB, passes them through 24 matrices of 128 MiB, and
 multiplies by the embedding again. The folder needs 8 GiB. The exit status is 1 if compiling takes

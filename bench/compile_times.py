@@ -1,6 +1,6 @@
 """How long `ircomp compile` takes, beside loading the same file in OpenVINO and ONNX Runtime.
 
-    python bench/compile_times.py FOLDER... [--rounds 3]
+    python bench compile-times FOLDER... [--rounds 3]
 
 Each folder has a model.onnx, whose sizes are left dynamic. A figure is the shortest of several
 rounds, in seconds of a whole process with its imports. Brackets hold a peer's time without those.

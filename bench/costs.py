@@ -1,11 +1,12 @@
 """Time the numbers of the cost record that can be timed, and print each beside the record's.
 
-    python bench/costs.py
+    python bench costs
 
 Each comes from code that ircomp generates for this machine, on one thread. An instruction is the
 time of one vector multiply-add at the core's peak, and a cycle is `core.multiplies` of those.
 """
 
+import argparse
 import itertools
 import math
 import time
@@ -127,6 +128,7 @@ def measurements() -> Iterator[tuple[str, float]]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(hardware(), end="\n\n")
     print("| field | record | measured |\n| --- | --: | --: |")
     for path, measured in measurements():

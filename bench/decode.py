@@ -1,10 +1,10 @@
 """Generate text with a cached decoder: ircomp beside llama.cpp and ONNX Runtime, in one run.
 
-    python bench/decode.py export HuggingFaceTB/SmolLM2-135M-Instruct FOLDER [--layers N]
-    python bench/decode.py race FOLDER [--precision f32|int8|int4] [--threads N] [--only NAME,...]
+    python bench decode export HuggingFaceTB/SmolLM2-135M-Instruct FOLDER [--layers N]
+    python bench decode race FOLDER [--precision f32|int8|int4] [--threads N] [--only NAME,...]
         [--source onnx|checkpoint|gguf] [--format Q4_K_M]
-    python bench/decode.py memory FOLDER [--tokens 2048] [--threads N]
-    python bench/decode.py leaks [--steps 10000] [--threads N]
+    python bench decode memory FOLDER [--tokens 2048] [--threads N]
+    python bench decode leaks [--steps 10000] [--threads N]
 
 `export` writes model.onnx, with `past_key_values.*` inputs and `present.*` results as in the Hub's
 files, f32.gguf for a Llama, some tokens of prose, and PyTorch's logits along them.
@@ -109,15 +109,9 @@ def export(repository: str, out: Path, layers: int | None) -> None:
         dynamic_shapes=(*({1: dim} for dim in INPUTS.values()), [{2: "past_length"}] * len(past)),
     )  # fmt: skip
     if model.config.model_type == "llama" and not layers:
-        subprocess.run(
-            [
-                sys.executable,
-                Path(__file__).with_name("make_gguf.py"),
-                repository,
-                out / "f32.gguf",
-            ],
-            check=True,
-        )
+        from make_gguf import write_gguf
+
+        write_gguf(repository, out / "f32.gguf")
 
 
 def arguments(tokens: np.ndarray, before: int) -> dict[str, np.ndarray]:

@@ -1,6 +1,6 @@
 """The time from a process's start to its first token: `ircomp generate` beside llama.cpp.
 
-    python bench/first_token.py SOURCE PEER.gguf [--precision int8] [--threads N]
+    python bench first-token SOURCE PEER.gguf [--precision int8] [--threads N]
 
 SOURCE is any checkpoint. llama.cpp runs PEER.gguf through `llama-cpp-python`, which is the build
 that bench/decode.py races. Both get the same text, to which ircomp adds the chat template. The time

@@ -1,6 +1,6 @@
 """Compile random layers at the sizes of real models, and compare with ONNX Runtime.
 
-    python bench/fuzz_layers.py [--minutes 10] [--seed S]
+    python bench fuzz-layers [--minutes 10] [--seed S]
 
 The other fuzzers' tensors are too small to reach Winograd's method, skipped keys, dot products or a
 lower precision. Each trial also draws the target, the threads, and which dims are dynamic.

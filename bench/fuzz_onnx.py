@@ -1,7 +1,7 @@
 """Compile random ONNX graphs, and compare with ONNX Runtime, or else with onnx.reference.
 Half of them get a few elements that are not finite, or huge.
 
-python bench/fuzz_onnx.py [--minutes 20] [--seed S]
+python bench fuzz-onnx [--minutes 20] [--seed S]
 """
 
 import random

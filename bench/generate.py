@@ -1,8 +1,8 @@
 """Race ``ircomp.transformers`` against CTranslate2, and compare its tokens with transformers' own.
 
-    python bench/generate.py google/flan-t5-small --beams 4 --precision f32 int8
-    python bench/generate.py openai/whisper-tiny --audio speech.wav --precision f32 int8
-    python bench/generate.py distilbert/distilgpt2
+    python bench generate google/flan-t5-small --beams 4 --precision f32 int8
+    python bench generate openai/whisper-tiny --audio speech.wav --precision f32 int8
+    python bench generate distilbert/distilgpt2
 
 Times are of a whole ``generate``, from tokens or features to tokens. All engines are made to give
 the same number of tokens. Without ``--audio``, a speech model hears noise.

@@ -1,12 +1,6 @@
-"""Write a Llama-style Hugging Face model as an f32 GGUF file, so that llama.cpp can be timed on it.
-
-    python bench/make_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct f32.gguf
-
-decode.py calls it.
-"""
+"""A Llama-style Hugging Face model as an f32 GGUF file, so that decode.py can time llama.cpp."""
 
 import json
-import sys
 from pathlib import Path
 
 import gguf
@@ -14,8 +8,7 @@ from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM
 
 
-def main() -> None:
-    repository, output = sys.argv[1:]
+def write_gguf(repository: str, output: Path) -> None:
     model = AutoModelForCausalLM.from_pretrained(repository, dtype="float32")
     config = model.config
     writer = gguf.GGUFWriter(output, "llama")
@@ -49,7 +42,3 @@ def main() -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-
-
-if __name__ == "__main__":
-    main()

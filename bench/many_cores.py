@@ -1,6 +1,6 @@
 """Simulate a model on more cores than this machine has, and name the dispatches that limit it.
 
-    python bench/many_cores.py CASE... [--threads 16] [--batch 8]
+    python bench many-cores CASE... [--threads 16] [--batch 8]
 
 The compiled code cuts each launch into tasks as it would for so many threads. One core runs and
 times them all, and those times are then replayed as the pool deals and steals tasks. Each launch

@@ -1,6 +1,6 @@
 """Time each supported ONNX op against ONNX Runtime, to find cliffs.
 
-    python bench/op_sweep.py [NAME...] [--threads N] [--dynamic] [--below 0.7]
+    python bench op-sweep [NAME...] [--threads N] [--dynamic] [--below 0.7]
 
 Each op runs at a usual size, at ten times that, and with extreme attributes. A NAME is an op, or a
 pattern such as 'Reduce*' or 'MaxPool/wide*'. Memory is what the process gains in the first call,
@@ -22,7 +22,7 @@ from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 from common import hardware
-from op_cases import value
+from cases.ops import value
 from op_sweep_cases import CASES, Case, Drawn
 
 import numpy as np

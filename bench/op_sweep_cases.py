@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from op_cases import node, value
+from cases.ops import node, value
 
 import numpy as np
 import onnx

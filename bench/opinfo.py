@@ -1,6 +1,6 @@
 """Run PyTorch's own OpInfo samples through torch.compile(backend="ircomp"), and compare with eager.
 
-python bench/opinfo.py [--samples 2] [--ops N] [--match REGEX] [--seed S] [--log FILE]
+python bench opinfo [--samples 2] [--ops N] [--match REGEX] [--seed S] [--log FILE]
 
 For each op and type, --samples of its reference inputs are drawn, and an elementwise op also gets
 all its small, large and extremal values. The samples of an op are compiled together. The code then

@@ -1,11 +1,11 @@
 """Time ircomp beside ONNX Runtime, OpenVINO, IREE, PyTorch and OpenBLAS, interleaved in one run.
 
-    python bench/peers.py CASE... [--threads 1,2] [--only NAME,...] [--precision P] [--target T]
+    python bench peers CASE... [--threads 1,2] [--only NAME,...] [--precision P] [--target T]
                           [--chart FILE.svg]
 
 Prints a Markdown table with each case's times and the ratio to the fastest peer that is right, and
 then the geometric mean and the worst of those ratios. With a lower precision, each time is followed
-by that engine's error. Cases come from the scripts named *_cases.py, and from export_models.py.
+by that engine's error. Cases come from `python bench cases`.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """How long the fuzzer takes to catch faults that are planted in a copy of the package.
 
-python bench/planted_faults.py [--seed S] [--minutes N] [NUMBER...]
+python bench planted-faults [--seed S] [--minutes N] [NUMBER...]
 """
 
 import argparse

@@ -1,12 +1,12 @@
 """How compile time and memory grow with the program, and what one call costs.
 
-    python bench/scaling.py [OPS...]
+    python bench scaling [OPS...]
 
 Each program is one chain, so it is as deep as it is long. Each is compiled in a process of its own.
 """
 
+import argparse
 import resource
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -45,8 +45,11 @@ def compile_chain(kind: str, count: int) -> tuple[float, float]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ops", nargs="*", type=int, default=(2_000, 6_000, 20_000))
+    counts = parser.parse_args().ops
     for kind in STEPS:
-        for count in map(int, sys.argv[1:] or (2_000, 6_000, 20_000)):
+        for count in counts:
             with ProcessPoolExecutor(1) as pool:
                 seconds, megabytes = pool.submit(compile_chain, kind, count).result()
             per_op = f"{seconds / count * 1e3:.2f} ms and {megabytes / count * 1024:.0f} KiB per op"

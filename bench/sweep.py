@@ -1,6 +1,6 @@
 """Matmul shapes from 1 to 4096 through one dynamically shaped program, against OpenBLAS.
 
-python bench/sweep.py [--shapes 200] [--seed 0] [--threads 1] [--verbose]
+python bench sweep [--shapes 200] [--seed 0] [--threads 1] [--verbose]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Time torch.compile's backend "ircomp" beside eager PyTorch and Inductor with freezing.
 
-    python bench/torch_backend.py [MODEL...] [--threads N]
+    python bench torch-backend [MODEL...] [--threads N]
 
 The models have their published widths and random weights, so nothing is downloaded. It needs
 transformers, and a C++ compiler for Inductor. All caches start empty, and each compiler is warmed

@@ -1,6 +1,6 @@
 """The time of a task in a process pool, when the program travels with it and when it does not.
 
-python bench/workers.py LIBRARY.so [--tasks N]
+python bench workers LIBRARY.so [--tasks N]
 """
 
 import argparse

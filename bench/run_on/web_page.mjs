@@ -1,7 +1,7 @@
 // Uses the page that examples/web/build.py makes, in Chromium. Fails on any error in its console.
 //
 //     npm install --prefix FOLDER playwright-core
-//     node bench/web_page.mjs SITE FOLDER [SCREENSHOT]
+//     node bench/run_on/web_page.mjs SITE FOLDER [SCREENSHOT]
 
 import assert from "node:assert/strict";
 import { execSync, spawn } from "node:child_process";

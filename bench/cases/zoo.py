@@ -1,22 +1,22 @@
 """Export architectures of the transformers package, shortened and with random weights, as cases.
 
-    python bench/zoo_cases.py OUTDIR [NAME...]
+    python bench cases zoo OUTDIR [NAME...]
 
 Each OUTDIR/NAME holds model.onnx from torch.onnx.export and model.pt2 from torch.export.save, both
 untouched, with eager PyTorch's result. Widths are those of the published models, so that the cases
 also serve for timing. Text models have a dynamic batch and length. Nothing is downloaded.
 """
 
-import json
-import sys
+import argparse
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from torch import nn
+
+from cases import write_model_case
 
 Example = tuple[nn.Module, dict[str, torch.Tensor]]
 
@@ -160,19 +160,17 @@ def export(make: Callable[[], Example], out: Path) -> None:
     program = torch.export.export(module, inputs, dynamic_shapes=shapes)
     torch.export.save(program, out / "model.pt2")
     torch.onnx.export(program, (), out / "model.onnx", input_names=list(named), verbose=False)
-    expected = module(*inputs).numpy()
-    for index, tensor in enumerate(inputs):
-        np.save(out / f"input_{index}.npy", tensor.numpy())
-    np.save(out / "expected_0.npy", expected)
-    settings = {"function": "main", "rtol": 0.0, "atol": 3e-4 * float(abs(expected).max())}
-    (out / "case.json").write_text(json.dumps(settings) + "\n")
+    write_model_case(out, [x.numpy() for x in inputs], module(*inputs).numpy(), 3e-4)
 
 
-def main(zoo: dict[str, Callable[[], Example]]) -> None:
-    out, *names = sys.argv[1:]
-    for name in names or zoo:
-        export(zoo[name], Path(out, name))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("outdir", type=Path)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(ZOO))
+    args = parser.parse_args()
+    for name in args.names or ZOO:
+        export(ZOO[name], args.outdir / name)
 
 
 if __name__ == "__main__":
-    main(ZOO)
+    main()

@@ -1,6 +1,6 @@
 """Run real AVX-512 machine code in the Bochs emulator: cases, and programs of the fuzzer.
 
-    python bench/bochs_cases.py --kernel VMLINUZ [--seeds FIRST COUNT] [--target T] [PATH...]
+    python bench run-on bochs --kernel VMLINUZ [--seeds FIRST COUNT] [--target T] [PATH...]
 
 All libraries are compiled first, and then called from C in one boot of Linux on an emulated
 Sapphire Rapids. It needs any x86-64 kernel; Debian's isolinux, syslinux-common, xorriso, cpio and
@@ -26,7 +26,9 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from qemu_cases import compare, read_case
+from cases import compare, find_cases
+from run_on import parser_of
+from run_on.qemu import read_case
 
 from ircomp.backend.library import write_library
 from ircomp.pipeline import generate
@@ -35,7 +37,6 @@ from ircomp.testing.campaign import random_trial
 from ircomp.testing.reference import Reference
 from ircomp.targets import Options
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "helpers"))
 from other_cpus import caller_input, caller_program, caller_results
 
 #: Copies its input to the port that Bochs prints, which is far faster than a serial line.
@@ -82,7 +83,7 @@ def programs(args: argparse.Namespace) -> Iterator[tuple]:
         target = replace(args.target, **{name: getattr(trial.target, name) for name in small})
         calls = [("main", [np.asarray(x) for x in trial.case.arguments])]
         yield f"seed {seed}", trial.case.module, target, calls, partial(compare_seed, seed)
-    for case in (found.parent for path in args.paths for found in sorted(path.rglob("case.json"))):
+    for case in find_cases(args.paths):
         module, calls = read_case(case)
         yield case.name, module, args.target, calls, partial(compare, case)
 
@@ -119,8 +120,7 @@ def boot(folder: Path, kernel: Path) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("paths", nargs="*", type=Path, help="cases, or folders of cases")
+    parser = parser_of(__doc__, "*")
     parser.add_argument("--kernel", type=Path, required=True)
     parser.add_argument("--seeds", nargs=2, type=int, default=(0, 0), metavar=("FIRST", "COUNT"))
     parser.add_argument("--target", type=parse_target, default="x86-64-v4+avx512vnni+avx512bf16")

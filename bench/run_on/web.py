@@ -4,7 +4,6 @@ With --peer, also time them against onnxruntime-web, both on one thread and in t
 `npm install --prefix FOLDER onnxruntime-web`.
 """
 
-import argparse
 import json
 import subprocess
 import sys
@@ -13,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 from common import geometric_mean, hardware, load_case, source_of
-from qemu_cases import arrays, compare
+from cases import arrays, compare
+from run_on import check_all, parser_of
 
 import ircomp
 
@@ -45,35 +45,29 @@ def run_in_node(case: Path, module: Path, peer: Path | None, seconds: float) -> 
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("paths", nargs="+", type=Path, help="cases, or folders of cases")
+    parser = parser_of(__doc__)
     parser.add_argument("--peer", type=Path, metavar="FOLDER", help="the one given to npm")
     parser.add_argument("--seconds", type=float, default=4, help="to time each case for")
     parser.add_argument("--keep", type=Path, help="a folder for the modules; those in it are used")
-    args = parser.parse_args()
-    cases = [found.parent for path in args.paths for found in sorted(path.rglob("case.json"))]
-    passed, ratios = 0, []
-    for case in cases:
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                module = Path(args.keep or folder, f"{case.name}.wasm")
-                if not module.exists():
-                    module.parent.mkdir(parents=True, exist_ok=True)
-                    ircomp.build(source_of(case), module)
-                times = run_in_node(case, module, args.peer, args.seconds)
-        except (AssertionError, ircomp.Error) as error:
-            print(f"FAIL {case.name}: {' '.join(str(error).split())[:500]}", flush=True)
-            continue
-        passed += 1
+    args, ratios = parser.parse_args(), []
+
+    def check(case: Path) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            module = Path(args.keep or folder, f"{case.name}.wasm")
+            if not module.exists():
+                module.parent.mkdir(parents=True, exist_ok=True)
+                ircomp.build(source_of(case), module)
+            times = run_in_node(case, module, args.peer, args.seconds)
         if times:
             ratios.append(times["onnxruntime-web"] / times["ircomp"])
             listed = ", ".join(f"{engine} {time:.2f} ms" for engine, time in times.items())
             print(f"{case.name}: {listed}: {ratios[-1]:.2f}x", flush=True)
-    print(f"right: {passed}/{len(cases)}")
+
+    status = check_all(args.paths, check, "right")
     if ratios:
         node = subprocess.check_output(["node", "--version"], text=True).strip()
         print(f"geometric mean: {geometric_mean(ratios):.2f}x, in Node {node} on {hardware()}")
-    return 0 if cases and passed == len(cases) else 1
+    return status
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Export real models as linalg-on-tensors MLIR text, with inputs and reference outputs.
 
-    python bench/export_models.py NAME OUTDIR
+    python bench cases models NAME OUTDIR
 
 OUTDIR receives:
 
@@ -22,7 +22,6 @@ minilm-params come from ONNX files.
 from __future__ import annotations
 
 import argparse
-import json
 import re
 import subprocess
 import sys
@@ -34,6 +33,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from cases import by_onnxruntime, write_model_case
 
 if TYPE_CHECKING:
     import torch
@@ -71,13 +72,7 @@ def save_cases(
     """
     for number, inputs in enumerate(cases, start=1):
         folder = out if number == 1 else out / f"case{number}"
-        folder.mkdir(exist_ok=True)
-        for position, array in enumerate(inputs.values()):
-            np.save(folder / f"input_{position}.npy", array)
-        expected = reference(inputs)
-        np.save(folder / "expected_0.npy", expected)
-        settings = {"function": "main", "rtol": 0.0, "atol": tolerance * float(abs(expected).max())}
-        (folder / "case.json").write_text(json.dumps(settings) + "\n")
+        write_model_case(folder, inputs.values(), reference(inputs), tolerance)
         if folder != out and not (folder / "model.mlir").is_symlink():
             (folder / "model.mlir").symlink_to("../model.mlir")
 
@@ -107,7 +102,6 @@ def export_minilm_onnx(
 ) -> None:
     """ONNX -> iree-import-onnx -> linalg."""
     import onnx
-    import onnxruntime
     from huggingface_hub import hf_hub_download
     from onnxruntime.tools.onnx_model_utils import make_dim_param_fixed
 
@@ -128,13 +122,9 @@ def export_minilm_onnx(
     run_tool("iree.compiler.tools.import_onnx", onnx_path, *flags, "-o", imported)
     lower_to_linalg(imported, out)
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    runner = onnxruntime.InferenceSession(onnx_path, options)
     # Dynamic quantization turns a rounding difference into a whole step.
     tolerance = 6e-2 if int8 else 1e-4
-    save_cases(out, bert_cases(dynamic), lambda case: runner.run(None, case)[0], tolerance)
+    save_cases(out, bert_cases(dynamic), lambda case: by_onnxruntime(onnx_path, case)[0], tolerance)
 
 
 def rewrite_mask_conjunctions(program: torch.export.ExportedProgram) -> None:

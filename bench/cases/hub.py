@@ -1,18 +1,19 @@
 """Cases from ONNX files as the Hugging Face hub has them, with dynamic sizes and old opsets.
 
-    python bench/hub_cases.py OUTDIR
+    python bench cases hub OUTDIR
 
 Expected values come from ONNX Runtime with its graph optimizations off.
 """
 
-import json
-import sys
+import argparse
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
-from export_models import bert_case, random_tokens
+import onnx
 from huggingface_hub import hf_hub_download
+
+from cases import by_onnxruntime, write_model_case
+from cases.models import bert_case, random_tokens
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 SPEECH = {
@@ -35,20 +36,18 @@ CASES = {
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("outdir", type=Path)
+    outdir = parser.parse_args().outdir
     for name, (repository, file, inputs, tolerance) in CASES.items():
-        out = Path(sys.argv[1], name)
+        out = outdir / name
         out.mkdir(parents=True, exist_ok=True)
         (out / "model.onnx").unlink(missing_ok=True)
         (out / "model.onnx").symlink_to(hf_hub_download(repository, file))
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        runner = onnxruntime.InferenceSession(out / "model.onnx", options)
-        for index, argument in enumerate(runner.get_inputs()):
-            np.save(out / f"input_{index}.npy", inputs[argument.name])
-        (expected,) = runner.run(None, inputs)
-        np.save(out / "expected_0.npy", expected)
-        settings = {"function": "main", "rtol": 0.0, "atol": tolerance * float(abs(expected).max())}
-        (out / "case.json").write_text(json.dumps(settings) + "\n")
+        (expected,) = by_onnxruntime(out / "model.onnx", inputs)
+        ports = onnx.load(out / "model.onnx").graph.input
+        ordered = [inputs[port.name] for port in ports if port.name in inputs]
+        write_model_case(out, ordered, expected, tolerance)
 
 
 if __name__ == "__main__":

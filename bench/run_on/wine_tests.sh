@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Run the tests on Python for Windows, under Wine. It needs wine, wine64, micromamba and pip.
 #
-#     bench/wine_tests.sh [--sample | PYTEST'S ARGUMENTS...]
+#     bench/run_on/wine_tests.sh [--sample | PYTEST'S ARGUMENTS...]
 #
 # ONNX Runtime is left out, since it crashes under Wine.
 # The first run installs that Python in $IRCOMP_WINE, by default ~/.cache/ircomp-wine-python.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 home=${IRCOMP_WINE:-$HOME/.cache/ircomp-wine-python}
 packages=$home/winpy/Lib/site-packages
 

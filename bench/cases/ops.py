@@ -1,21 +1,20 @@
 """Write ONNX graphs of a few ops that users reported to be slow in other compilers.
 
-    python bench/op_cases.py OUTDIR [--seed N]
+    python bench cases ops OUTDIR [--seed N]
 
-Each folder holds model.onnx, input_N.npy, expected_N.npy and case.json. The expected values come
-from ONNX Runtime with its graph optimizations off, since they change how quantized graphs round.
+The expected values come from ONNX Runtime.
 """
 
 import argparse
-import json
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
+
+from cases import by_onnxruntime, write_case
 
 Rng = np.random.Generator
 Shape = tuple[int | str, ...]
@@ -168,24 +167,13 @@ CASES = (
 )
 
 
-def expected(case: Case) -> list[np.ndarray]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    runner = onnxruntime.InferenceSession(case.model.SerializeToString(), options)
-    names = [argument.name for argument in case.model.graph.input]
-    return runner.run(None, dict(zip(names, case.inputs, strict=True)))
-
-
 def write(case: Case, folder: Path) -> None:
     onnx.checker.check_model(case.model, full_check=True)
-    folder.mkdir(parents=True, exist_ok=True)
+    names = [argument.name for argument in case.model.graph.input]
+    feeds = dict(zip(names, case.inputs, strict=True))
+    expected = by_onnxruntime(case.model.SerializeToString(), feeds)
+    write_case(folder, case.inputs, expected, case.tolerance, case.tolerance)
     onnx.save(case.model, folder / "model.onnx")
-    for stem, arrays in (("input", case.inputs), ("expected", expected(case))):
-        for index, array in enumerate(arrays):
-            np.save(folder / f"{stem}_{index}.npy", array)
-    settings = {"function": "main", "rtol": case.tolerance, "atol": case.tolerance}
-    (folder / "case.json").write_text(json.dumps(settings) + "\n")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-// Node's half of web_cases.py, which gives it a job as JSON and the inputs in the current folder.
+// Node's half of web.py, which gives it a job as JSON and the inputs in the current folder.
 
 import { existsSync, readFileSync, writeFileSync } from "node:fs";
 import { createRequire } from "node:module";

@@ -1,20 +1,20 @@
 """Write the data-tiling and fusion cases, with expected values from NumPy.
 
-    python bench/kernel_cases.py OUTDIR [--size small|bench] [--seed N]
+    python bench cases kernels OUTDIR [--size small|bench] [--seed N]
 
 `small` draws awkward extents from the seed; `bench` uses the sizes of real models.
-A case is a folder of model.mlir, input_N.npy, expected_N.npy and case.json (function, rtol, atol).
 """
 
 # ruff: noqa: E501
 
 import argparse
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+
+from cases import write_case
 
 Rng = np.random.Generator
 
@@ -269,16 +269,11 @@ def bench(rng: Rng) -> Iterator[Case]:
 
 
 def write(case: Case, root: Path) -> None:
-    folder = root / case.name
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "model.mlir").write_text(case.text + "\n")
-    for index, value in enumerate(case.inputs):
-        np.save(folder / f"input_{index}.npy", value)
-    np.save(folder / "expected_0.npy", np.ascontiguousarray(case.expected))
-    exact = case.expected.dtype.kind == "i"
+    folder, exact = root / case.name, case.expected.dtype.kind == "i"
     atol = 0.0 if exact else 1e-5 * float(np.abs(case.expected).max())
-    settings = {"function": "main", "rtol": 0.0 if exact else 1e-4, "atol": atol}
-    (folder / "case.json").write_text(json.dumps(settings) + "\n")
+    expected = np.ascontiguousarray(case.expected)
+    write_case(folder, case.inputs, [expected], 0.0 if exact else 1e-4, atol)
+    (folder / "model.mlir").write_text(case.text + "\n")
 
 
 def main() -> None:
