@@ -11,12 +11,9 @@ from ircomp.ir import SCALAR_TYPES
 INTRODUCTION = """# Supported ops and types
 
 `python docs/generate_ops.py` writes this page from the parser's tables.
-[The input language](language.md) says what the ops mean where MLIR leaves it open.
 
 ## Element types
 
-| type | bits | dtype in memory |
-| --- | --- | --- |
 """
 MODULE_LEVEL = """
 ## At module level
@@ -27,12 +24,12 @@ MODULE_LEVEL = """
 
 
 def page() -> str:
-    rows = "".join(f"| `{t}` | {t.bits} | `{t.dtype}` |\n" for t in SCALAR_TYPES.values())
+    types = fill(", ".join(f"`{t}`" for t in SCALAR_TYPES.values()), 100) + "\n"
     sections = []
     names = sorted(name.split(".", 1) for name in READERS if "." in name)
     for dialect, ops in groupby(names, lambda name: name[0]):
         sections.append(f"\n## {dialect}\n\n{fill(', '.join(f'`{op}`' for _, op in ops), 100)}\n")
-    return INTRODUCTION + rows + MODULE_LEVEL + "".join(sections)
+    return INTRODUCTION + types + MODULE_LEVEL + "".join(sections)
 
 
 if __name__ == "__main__":

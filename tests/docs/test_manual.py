@@ -1,8 +1,9 @@
 """The manual's commands and code are run, page by page, in a folder with the examples.
 
-A comment before a block says that it `needs` packages, that it is `not run`, or that it is a `file`
-for later commands. A page whose packages are missing runs its other blocks, and then counts as
-skipped. Text blocks must be part of what the block before them printed.
+A comment before a block says that it `needs` packages, that it is a `file` for later commands, or
+that it is `slow`. Slow blocks take minutes or the network, and run only with WHOLE_MANUAL=1, as in
+CI; so do the README's commands. A page whose packages are missing runs its other blocks, and then
+counts as skipped. Text blocks must be part of what the block before them printed.
 """
 
 import importlib.util
@@ -17,7 +18,15 @@ from pathlib import Path
 import pytest
 from commands import EXAMPLES, ROOT, output
 
-BLOCK = re.compile(r"(?:<!-- (.*) -->\n)?```(sh|python|text|mlir)\n((?s:.*?))```")
+BLOCK = re.compile(r"(?:<!-- (.*) -->\n)?```(sh|python|text|mlir|js)\n((?s:.*?))```")
+IS_WHOLE = os.environ.get("WHOLE_MANUAL") == "1"
+PAGES = {
+    page.stem: BLOCK.findall(page.read_text()) for page in sorted((ROOT / "docs").glob("*.md"))
+}
+#: Models are fetched once, not for each page.
+HUB_CACHE = os.environ.get("HF_HOME") or str(Path.home() / ".cache" / "huggingface")
+#: The listings of these pages have tests of their own.
+LISTINGS = {"architecture", "encodings", "planning"}
 
 
 def is_installed(name):
@@ -36,25 +45,20 @@ def run_line(line):
     return done.stdout
 
 
-PAGES = """getting-started commands python onnx onnxruntime pytorch state precision targets performance lib repl
-workers extending language"""
-
-
-@pytest.mark.parametrize("page", PAGES.split())
+@pytest.mark.parametrize("page", [page for page in PAGES if PAGES[page] and page not in LISTINGS])
 def test_page(page, tmp_path, monkeypatch):
     if page == "getting-started" and not shutil.which("cc"):
         pytest.skip("there is no C compiler")
     shutil.copytree(EXAMPLES, tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HOME", HUB_CACHE)
     names, printed, missing = {}, "", set()
-    blocks = BLOCK.findall((ROOT / "docs" / f"{page}.md").read_text())
-    assert blocks
-    for note, language, text in blocks:
+    for note, language, text in PAGES[page]:
         needed = note.split()[1:] if note.startswith("needs ") else []
         absent = {name for name in needed if not is_installed(name)}
         missing |= absent
-        if note == "not run" or absent:
+        if note == "not run" or (note == "slow" and not IS_WHOLE) or absent:
             continue
         if note.startswith("file "):
             Path(note.split()[1]).write_text(text)
@@ -68,6 +72,19 @@ def test_page(page, tmp_path, monkeypatch):
         pytest.skip(f"some blocks need {', '.join(sorted(missing))}")
 
 
+if IS_WHOLE:
+
+    def test_the_readme_works_in_a_fresh_clone(tmp_path):
+        subprocess.run(["git", "clone", "-q", ROOT, tmp_path], check=True)
+        # The command for the tests gets one file, or it would run this test again.
+        settings = {"PYTEST_ADDOPTS": "tests/docs/test_examples.py", "PYTHONPATH": ""}
+        settings |= {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HF_HOME": HUB_CACHE}
+        for _, _, line in BLOCK.findall((ROOT / "README.md").read_text()):
+            subprocess.run(
+                ["bash", "-c", line], cwd=tmp_path, env=os.environ | settings, check=True
+            )
+
+
 def anchors(page):
     titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
@@ -75,7 +92,7 @@ def anchors(page):
 
 def test_links_lead_somewhere():
     broken = []
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (ROOT / "README.md", ROOT / "bench/README.md", *(ROOT / "docs").glob("*.md")):
         prose = re.sub(r"(?s)```.*?```", "", page.read_text())
         for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose):
             linked = page.parent / file if file else page
@@ -85,12 +102,11 @@ def test_links_lead_somewhere():
 
 
 def test_every_option_and_example_is_described():
-    commands = (ROOT / "docs/commands.md").read_text()
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     names = re.findall(r"^    (\w+) ", output("--help"), re.M)
     assert "compile" in names
     for name in names:
         options = set(re.findall(r"--[a-z-]+", output(name, "--help")))
-        assert {option for option in options if option not in commands} == set()
-    started = (ROOT / "docs/getting-started.md").read_text()
-    examples = (file.name for file in EXAMPLES.glob("*.*") if file.suffix != ".ir")
-    assert not [name for name in examples if f"`{name}`" not in started]
+        assert {option for option in options if option not in manual} == set()
+    examples = (file.name for file in EXAMPLES.iterdir() if file.name != "__pycache__")
+    assert not [name for name in examples if f"examples/{name}" not in manual and ".ir" not in name]

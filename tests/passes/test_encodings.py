@@ -256,7 +256,7 @@ def test_the_retired_upper_bound_op_is_refused_by_name():
 
 def test_the_manual_s_listings_are_what_the_passes_give():
     page = (ROOT / "docs" / "encodings.md").read_text()
-    module = ircomp.parse(re.search(r"```mlir\n(.*?)```", page, re.S)[1])
+    module = ircomp.read(ROOT / "examples" / "grouped.ir")
     listings = dict(re.findall(r"### (\S+)\n.*?```mlir\n(.*?)```", page, re.S))
     s = Sketch()
     x, scales, values = s.input(50, 2, 30).data, s.input(12, 2).data, np.arange(720) % 16

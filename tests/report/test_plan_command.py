@@ -1,7 +1,6 @@
 """``ircomp plan``, the listings of docs/planning.md, and the compiler's use of the planner."""
 
 import json
-import os
 import re
 from pathlib import Path
 
@@ -26,7 +25,7 @@ LISTINGS = [
 @pytest.fixture
 def command(capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    monkeypatch.setattr("ircomp.host.usable_cpus", lambda: 8)
 
     def run(*words, status=0):
         assert main(words) == status
@@ -37,7 +36,9 @@ def command(capsys, monkeypatch):
 
 @pytest.mark.parametrize(("line", "shown"), LISTINGS, ids=[line for line, _ in LISTINGS])
 def test_listings_are_true(command, line, shown):
-    assert command(*line.split()) == shown
+    """``...`` stands for text that is left out."""
+    pattern = ".*".join(map(re.escape, shown.split("...")))
+    assert re.fullmatch(pattern, command(*line.split()), re.S)
 
 
 @pytest.mark.parametrize(
