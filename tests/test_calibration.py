@@ -13,7 +13,7 @@ from ircomp.cache.libraries import Inputs
 from ircomp.calibration import Calibrator, moments
 from ircomp.ir.data import Held
 from ircomp.passes.group_levels import Groups
-from ircomp.pipeline import options_of
+from ircomp.pipeline import compile_in_process, options_of
 from ircomp.plan.precision import UNEVEN
 
 DEPTH = 72  # The last group is padded.
@@ -77,7 +77,7 @@ def test_the_search_beats_plain_rounding(bits, most):
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
-def test_samples_halve_the_error(precision):
+def test_samples_lower_the_error(precision):
     assert loss(precision=precision, calibration=SAMPLES) < loss(precision=precision) * 0.6
 
 
@@ -88,12 +88,34 @@ def test_k_is_cut_into_blocks_to_bound_memory(monkeypatch):
         (3, 24, 24),
         (2, 32, 32),
     ]
-    assert loss(precision="int4", calibration=SAMPLES) < loss(precision="int4") / 2
+    found = compile_in_process(ircomp.read(model()), options)["main"](UNSEEN)
+    assert error(found, EXPECTED) < 0.04
 
 
-@pytest.mark.parametrize("bound", [0.01, 1e-5])
-def test_the_error_stays_within_its_bound(bound):
-    assert bound / 5 - 1e-5 < loss(calibration=SAMPLES, max_error=bound) < bound
+def test_a_bound_that_nothing_lossy_meets_gives_f32():
+    assert loss(calibration=SAMPLES, max_error=1e-5) < 1e-5
+
+
+def test_the_bound_holds_for_a_table_two_summed_axes_and_a_loop():
+    text = """<ir_version: 8, opset_import: ["" : 17]>
+    main (int64[rows] ids, int64 rounds) => (float[rows, 64] y) <int64[3] heads = {-1, 3, 24}> {
+        x = Gather(table, ids)
+        split = Reshape(x, heads)
+        start = Einsum<equation = "rhd,dnh->rn">(split, mixing)
+        y = Loop(rounds, , start) <body = step (int64 i, bool on, float[rows, 64] h)
+            => (bool still, float[rows, 64] next) {
+            still = Identity(on)
+            next = MatMul(h, square)
+        }>
+    }"""
+    table, mixing, square = inputs(500, 0), normal(24, 64, 3), normal(64, 64) / 8
+    source, weights = onnx.parser.parse_model(text), dict(table=table, mixing=mixing, square=square)
+    source.graph.initializer.extend(onnx.numpy_helper.from_array(weights[x], x) for x in weights)
+    *seen, unseen = np.arange(500).reshape(5, 100)
+    samples = [{"ids": ids, "rounds": 2} for ids in seen]
+    found = ircomp.compile(source, calibration=samples, max_error=0.03)["main"](unseen, 2)
+    expected = np.einsum("rhd,dnh->rn", table[unseen].reshape(-1, 3, 24), mixing) @ square @ square
+    assert 0.01 < error(found, expected) < 0.03
 
 
 def test_a_tuning_file_rebuilds_the_library_without_samples(files, tmp_path, monkeypatch):
@@ -104,6 +126,7 @@ def test_a_tuning_file_rebuilds_the_library_without_samples(files, tmp_path, mon
     output("compile", *files, "--max-error", "0.01", "-o", a)
     ircomp.build(files[0], b, tuning=tuning)
     assert a.read_bytes() == b.read_bytes()
+    assert 0.002 < error(ircomp.load(b)["main"](UNSEEN), EXPECTED) < 0.01
 
     widths = json.loads(tuning.read_text())["calibration"]["widths"].values()
     listed = output("explain", files[0], "--tuning", tuning).split("chosen")[1].splitlines()[1:]
@@ -138,7 +161,7 @@ def test_the_caches_tell_samples_apart(files, tmp_path, monkeypatch):
 
 
 def test_check_reports_logits_and_the_worst_layer(files, tmp_path):
-    """The first layer's only error is that of its activations."""
+    """The first layer's weights round exactly."""
     first = np.eye(DEPTH, 64, dtype=np.float32) / 20
     onnx.save(model(first), files[0])
     text = output("check", files[0], "--precision", "int4", "--input", tmp_path / "x.npy")

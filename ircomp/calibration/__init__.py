@@ -51,6 +51,7 @@ class Calibrator:
         return f"Calibrator({text_digest(calls, self.bound)})"
 
     def __call__(self, options: Options) -> Options:
+        options = replace(options, calibration=None)
         # The same samples must give the same library, also where the model draws numbers.
         module = self.module if SEEDED in self.module.globals else with_seed(self.module, 0)
         if self.bound == math.inf:

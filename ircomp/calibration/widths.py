@@ -19,7 +19,7 @@ from ircomp.targets.calibration import Calibration, InputFit, Width
 
 #: For each width: its bits with the scales, and roughly its squared error against 4 bits'.
 _STORED_BITS = {4: 4.5, 5: 5.5, 6: 6.5, 8: 8, 16: 16, 32: 32}
-_SQUARED_ERRORS = {4: 1, 5: 0.27, 6: 0.07, 8: 0.02, 16: 0.001, 32: 0}
+_SQUARED_ERRORS = {4: 1, 5: 0.27, 6: 0.07, 8: 0.03, 16: 0.001, 32: 0}
 #: Each trial is a compilation. It aims a little below the bound, and one that is close is taken.
 _TRIALS, _AIM, _CLOSE = 5, 0.95, 0.88
 #: At most so many calls tell the layers' shares, since each is made once for every layer.

@@ -55,13 +55,13 @@ def _candidates(bits: int) -> tuple[Array, Array]:
     return scales.astype(np.float32), np.square(nearest * scales - x, dtype=np.float32)
 
 
-def _as_columns(weights: Array, summed: Sequence[int]) -> Array:
+def as_columns(weights: Array, summed: Sequence[int]) -> Array:
     """A matrix whose first axis is K. NumPy would be slow along a last one as short as a group."""
     moved = np.moveaxis(weights, summed, range(len(summed)))
     return moved.astype(np.float32, order="C").reshape(np.prod(moved.shape[: len(summed)]), -1)
 
 
-def _from_columns(columns: Array, shape: Sequence[int], summed: Sequence[int]) -> Array:
+def from_columns(columns: Array, shape: Sequence[int], summed: Sequence[int]) -> Array:
     others = [extent for axis, extent in enumerate(shape) if axis not in summed]
     moved = columns.reshape(*(shape[axis] for axis in summed), *others)
     return np.moveaxis(moved, range(len(summed)), summed)
@@ -87,10 +87,10 @@ def _search(groups: Array, importance: Array, bits: int) -> Array:
 
 def _scales(weights: Array, importance: Array, summed: tuple[int, ...], bits: int) -> Array:
     """The last of ``summed`` runs within a group."""
-    groups = _as_columns(weights, summed).reshape(len(importance), GROUP, -1)
+    groups = as_columns(weights, summed).reshape(len(importance), GROUP, -1)
     found = np.stack([_search(*pair, bits) for pair in zip(groups, importance)])
     shape = [1 if axis == summed[-1] else n for axis, n in enumerate(weights.shape)]
-    return _from_columns(found, shape, summed)
+    return from_columns(found, shape, summed)
 
 
 def _stored(levels: Array, bits: int) -> Array:
@@ -111,7 +111,7 @@ def _nearest_levels(weights: Array, scales: Array, within: int, bits: int) -> Ar
     return _stored(levels, bits).take(places.astype(np.int16), mode="clip")
 
 
-def _fed_forward(columns: Array, scales: Array, feedback: Array, bits: int) -> Array:
+def fed_forward(columns: Array, scales: Array, feedback: Array, bits: int) -> Array:
     """The levels of each column from the last to the first. Each makes up for the errors of those
     before it, as far as their inputs go with its own."""
     levels, start = _rounding(bits)
@@ -131,12 +131,12 @@ def _fed_forward(columns: Array, scales: Array, feedback: Array, bits: int) -> A
 def _fitted_levels(
     weights: Array, scales: Array, orders: Array, feedback: Array, summed: Sequence[int], bits: int
 ) -> Array:
-    columns = _as_columns(weights, summed)
-    of_groups = _as_columns(np.expand_dims(scales, summed[-1]), summed)
+    columns = as_columns(weights, summed)
+    of_groups = as_columns(np.expand_dims(scales, summed[-1]), summed)
     levels = np.full(columns.shape, np.searchsorted(_values(bits), 0), np.uint8)
     for order, shares in zip(orders, feedback):
-        levels[order] = _fed_forward(columns[order], of_groups[order // GROUP], shares, bits)
-    return _from_columns(_stored(levels, bits), weights.shape, summed)
+        levels[order] = fed_forward(columns[order], of_groups[order // GROUP], shares, bits)
+    return from_columns(_stored(levels, bits), weights.shape, summed)
 
 
 def _padded(weights: Array, axis: int, count: int) -> Array:

@@ -41,6 +41,7 @@ from ircomp.passes.half_caches import halve_caches
 from ircomp.passes.weight_levels import (
     SECOND_BYTE,
     Channels,
+    FittedChannels,
     as_bf16,
     is_finite,
     stretched,
@@ -114,6 +115,7 @@ class Lowerer(Rewriter):
         load(
             [*(x.search for x in self.channels.values()), *(x.scales for x in self.groups.values())]
         )
+        load(x.levels for x in self.channels.values() if isinstance(x, FittedChannels))
         return module
 
     def function(self, function: Function) -> Function:
@@ -201,9 +203,12 @@ class Lowerer(Rewriter):
     def _rounded_weights(self, value: Value) -> Value:
         return self._constant(as_bf16(self.constants[value]), BF16, value.name)
 
-    def _channels(self, value: Value, data: Data, axes: list[int]) -> Channels:
+    def _channels(
+        self, value: Value, data: Data, axes: list[int], fit: InputFit | None = None
+    ) -> Channels:
         in_pairs = self.plan.in_small_pairs(value)
-        return self.channels.setdefault((data, in_pairs, *axes), Channels(data, axes, in_pairs))
+        found = FittedChannels(data, axes, in_pairs, fit) if fit else Channels(data, axes, in_pairs)
+        return self.channels.setdefault((data, in_pairs, bool(fit), *axes), found)
 
     def _table(self, table: Value) -> tuple[Value, ...]:
         if self.plan.table_bits(table) == 16:
@@ -343,12 +348,14 @@ class Lowerer(Rewriter):
         """An integer contraction, and then the scales of its rows and columns."""
         weights = scheme.weights
         assert weights
-        x, data, _, lacking = self._fitted(op, weights)
+        x, data, fit, lacking = self._fitted(op, weights)
         maps, initial = self._sides(op, weights)[1], self[op.operands[2]]
         x_axes, w_axes = _summed_axes_of(maps)
-        found = self._channels(weights.value, data, w_axes)
+        is_bytes = scheme.activations is Activations.BYTES
+        # Feedback would gain little next to words, and a decoder's levels would have to be held.
+        found = self._channels(weights.value, data, w_axes, fit if is_bytes else None)
         levels, scales = found.levels, found.scales
-        depth, is_bytes = levels.size // scales.size, scheme.activations is Activations.BYTES
+        depth = levels.size // scales.size
         largest = 0 if is_bytes else min(_LARGEST_WORD, _LARGEST_SUM // (_LARGEST_BYTE * depth) - 1)
         x, *extremes = self._quantized(x, x_axes, largest)
 

@@ -13,6 +13,7 @@ import numpy as np
 from ircomp.ir import BF16, F32, I8, Array
 from ircomp.ir.data import Data, Held
 from ircomp.ir.derived_data import Mapped
+from ircomp.passes.group_levels import as_columns, fed_forward, from_columns
 from ircomp.targets.calibration import InputFit
 from ircomp.targets.instructions import LARGEST_PAIR
 
@@ -97,6 +98,27 @@ def _channel_levels(weights: Array, found: Array, summed: tuple[int, ...]) -> Ar
     return _nearest(weights, np.expand_dims(found[..., _STEP], summed))
 
 
+def _fitted_levels(
+    weights: Array, found: Array, orders: Array, feedback: Array, summed: tuple[int, ...], run: int
+) -> Array:
+    """The few pairs that the feedback takes beyond ``LARGEST_PAIR`` are cut back to it."""
+    columns = as_columns(weights, summed)
+    steps = np.broadcast_to(found[..., _STEP].ravel(), columns.shape)
+    levels = np.empty(columns.shape, np.int16)
+    for order, shares in zip(orders, feedback):
+        levels[order] = fed_forward(columns[order], steps[: len(order)], shares, 8)
+    levels -= _LARGEST_BYTE
+    if run:
+        runs = levels.reshape(-1, run, levels.shape[1])
+        first, second = runs[:, : run - 1 : 2], runs[:, 1::2]
+        second.clip(-LARGEST_PAIR - first, LARGEST_PAIR - first, out=second)
+    return from_columns(levels, weights.shape, summed)
+
+
+def _totals(levels: Array, summed: tuple[int, ...]) -> Array:
+    return levels.sum(summed, np.int32)  # type: ignore[no-any-return]
+
+
 def _second_bytes(weights: Array, found: Array, summed: tuple[int, ...]) -> Array:
     scales = np.expand_dims(found[..., _SCALE], summed)
     exact = weights.astype(np.float32) / np.where(scales != 0, scales, 1)
@@ -131,6 +153,28 @@ class Channels:
         self.levels.facts["bounds"] = -_LARGEST_BYTE, _LARGEST_BYTE
         #: What rounding has left over.
         self.second_bytes = Mapped(_second_bytes, both, weights.shape, I8.dtype, summed)
+
+
+class FittedChannels(Channels):
+    """With errors fed forward. The totals must be those of the very levels that are stored, and
+    feedback may round otherwise in pieces of another shape, so the levels are to be loaded."""
+
+    def __init__(self, weights: Data, summed: Sequence[int], in_pairs: bool, fit: InputFit) -> None:
+        super().__init__(weights, summed, in_pairs)
+        shape, along = _channels_of(weights, summed)
+        kept = [axis for axis, place in enumerate(along) if place is not None]
+        inputs: list[tuple[Data, Sequence[int | None]]] = [
+            (weights, [None if axis in summed else axis for axis in range(len(along))]),
+            (self.search, [*kept, None]),
+            *((Held(x), [None] * x.ndim) for x in (fit.orders, fit.feedback)),
+        ]
+        summed, run = tuple(summed), weights.shape[summed[-1]] if in_pairs else 0
+        self.levels = Mapped(_fitted_levels, inputs, weights.shape, I8.dtype, summed, run)
+        self.levels.facts["bounds"] = -_LARGEST_BYTE, _LARGEST_BYTE
+        self.scales = Mapped(
+            _field, [(self.search, [*range(len(kept)), None])], shape, F32.dtype, _STEP
+        )
+        self.totals = Mapped(_totals, [(self.levels, along)], shape, F32.dtype, summed)
 
 
 def _stretched(weights: Array, spread: Array, summed: tuple[int, ...]) -> Array:
