@@ -78,10 +78,8 @@ def roi_align(
 ) -> Tensor:
     """Each box is x, y, x, y. A bin has ``samples`` along each axis, or else one for each pixel."""
     b, batches, (images, channels, *sides) = x.b, checked(batches, x.shape[0]), x.shape
-    count, corners = (
-        boxes.shape[0],
-        [boxes.slice(1, n, 1).reshape(boxes.shape[:1]) for n in range(4)],
-    )
+    count = boxes.shape[0]
+    corners = [boxes.slice(1, n, 1).reshape(boxes.shape[:1]) for n in range(4)]
     (tall, rows), (wide, columns) = (
         _box_taps(corners[n], corners[n + 2], extent, parts, samples, is_aligned)
         for n, extent, parts in zip((1, 0), sides, bins)
@@ -135,10 +133,8 @@ def deformed_windows(
     b, rank, taps = x.b, len(windows), [w.size for w in windows]
     counts = [w.count(extent) for w, extent in zip(windows, x.shape[2:])]
     shape = [x.shape[0], groups, index.product(taps)]
-    moves, weights = (
-        widened(offsets).reshape([*shape, rank, *counts]),
-        mask and mask.reshape([*shape, *counts]),
-    )
+    moves = widened(offsets).reshape([*shape, rank, *counts])
+    weights = mask and mask.reshape([*shape, *counts])
 
     def sample(n: Term, c: Term, tap: Term, *at: Term) -> Term:
         group, places = c / size_term(b, x.shape[1] // groups), []

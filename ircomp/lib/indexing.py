@@ -270,11 +270,9 @@ def scan(x: Tensor, axis: int, combine: Formula, start: Tensor | None = None) ->
 
 
 def _scan_in_order(x: Tensor, axis: int, combine: Formula, start: Tensor | None) -> Tensor:
-    outer, length, inner = (
-        index.product(x.shape[:axis]),
-        x.shape[axis],
-        index.product(x.shape[axis + 1 :]),
-    )
+    outer = index.product(x.shape[:axis])
+    length = x.shape[axis]
+    inner = index.product(x.shape[axis + 1 :])
     if 0 in x.shape:
         return x
     terms, count = x.reshape([outer, length, inner]), unless_empty(length, x)
@@ -287,10 +285,8 @@ def _scan_in_order(x: Tensor, axis: int, combine: Formula, start: Tensor | None)
         return index.maximum(i.value.size - 1, 0) if start else i.value.size
 
     def by_slices(i: Term, result: Tensor, total: Tensor) -> list[Tensor]:
-        term, initial = (
-            terms.window([0, earlier(i), 0], total.shape),
-            first.window([0] * 3, total.shape),
-        )
+        term = terms.window([0, earlier(i), 0], total.shape)
+        initial = first.window([0] * 3, total.shape)
         total = apply(partial(running, i), total, term, initial)
         return [result.with_window([0, i.value.size, 0], total), total]
 

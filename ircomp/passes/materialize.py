@@ -404,10 +404,8 @@ class _Materializer(Deduplicating):
 
     def _contents(self, body: Block) -> list[_Stored]:
         """Add the ops of a dispatch, and return its results. Repeated ones are worked out once."""
-        key, inputs = (
-            self._situation(body),
-            self.mapped(x for x in outer_values(body) if x.is_tensor),
-        )
+        key = self._situation(body)
+        inputs = self.mapped(x for x in outer_values(body) if x.is_tensor)
         if key in self.repeats and len(set(inputs)) == len(inputs):
             first, results = self.repeats[key]
             values = first.repeat(self, body, inputs)

@@ -147,10 +147,8 @@ class Translator:
 
     def arguments(self, given: Sequence[Any]) -> tuple[list[Any], Sequence[str]]:
         """Also the strings that only this call has."""
-        values, numbering = (
-            self.edge.values(dict(zip(self.inputs, given))),
-            Numbering(self._numbers),
-        )
+        values = self.edge.values(dict(zip(self.inputs, given)))
+        numbering = Numbering(self._numbers)
         arguments = []
         for name, dtype in self._arguments.items():
             try:

@@ -216,10 +216,8 @@ def roi_align(
     is_aligned = choice(
         {"half_pixel": True, "output_half_pixel": False}, coordinate_transformation_mode
     )
-    boxes, takes_maximum = (
-        lib.widened(rois) * spatial_scale,
-        choice({"avg": False, "max": True}, mode),
-    )
+    boxes = lib.widened(rois) * spatial_scale
+    takes_maximum = choice({"avg": False, "max": True}, mode)
     bins = output_height, output_width
     return detection.roi_align(x, boxes, batches, bins, sampling_ratio, is_aligned, takes_maximum)
 

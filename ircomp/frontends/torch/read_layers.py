@@ -96,10 +96,8 @@ def _recurrent(
 ) -> list[Tensor]:  # fmt: skip
     """Each layer and direction has two weights, then two biases and a projection if any."""
     require(not (dropout and trains), _TRAINING)
-    ways, states = (
-        [False, True] if is_bidirectional else [False],
-        [first] if isinstance(first, Tensor) else first,
-    )
+    ways = [False, True] if is_bidirectional else [False]
+    states = [first] if isinstance(first, Tensor) else first
     each, last = len(parameters) // (layers * len(ways)), list[list[Tensor]]()
     steps = lib.widened(x.moveaxis(1, 0) if is_batch_first else x)
     for _ in range(layers):

@@ -39,10 +39,8 @@ def _normalized(x: Tensor, count: Size, mode: int, inverse: bool) -> Tensor:
 
 @reads("_fft_c2c")
 def complex_transform(x: Tensor, axes: Sequence[int], mode: int, forward: bool) -> Tensor:
-    pairs, count = (
-        _transformed(as_pairs(x), axes, not forward),
-        index.product(x.shape[n] for n in axes),
-    )
+    pairs = _transformed(as_pairs(x), axes, not forward)
+    count = index.product(x.shape[n] for n in axes)
     return from_pairs(_normalized(pairs, count, mode, not forward))
 
 

@@ -64,10 +64,8 @@ class _Dots:
         if index.at_most(index.product(leaf.count for leaf in own[0]), NARROW):
             factors, own = factors[::-1], own[::-1]
         self.large, self.narrow = factors
-        self.rows, self.columns = (
-            flattened([x for x in own[0] if x not in own[1]]),
-            flattened(own[1]),
-        )
+        self.rows = flattened([x for x in own[0] if x not in own[1]])
+        self.columns = flattened(own[1])
         target = product.work.target
         terms = self.columns.high * index.product(leaf.count for leaf in product.summed)
         tallest = target.registers // 16 * NARROW
