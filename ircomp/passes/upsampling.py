@@ -36,7 +36,7 @@ def _is_weighted_sum(body: Block, channels: int) -> bool:
         is_read = isinstance(op.kind, Extract) and along == [channels + 1]
         if is_read or (name, given) in (("arith.addf", 2), ("arith.mulf", 1)):
             linear.add(op.result)
-        elif given or along or isinstance(op.kind, Extract):
+        elif given or along or op.regions or isinstance(op.kind, Extract):
             return False
     return body.results[0] in linear
 
@@ -56,7 +56,9 @@ def _resampled(value: Value, channels: int) -> Value | None:
         is_alike = is_alike and channels not in affine.dims_in(*maps[0].results[channels + 1 :])
         return op.operands[0] if is_alike and body.results[0] is body.args[0] else None
     sources = [x for x in op.captures if x.is_tensor]
-    if len(sources) != 1 or any(channels in map.used for map in maps):
+    if len(sources) != 1 or sources[0] in op.operands[:-1]:
+        return None
+    if any(channels in map.used for map in maps):
         return None
     is_alike = sources[0].shape[kept] == value.shape[kept]
     return sources[0] if is_alike and _is_weighted_sum(body, channels) else None
@@ -86,9 +88,8 @@ class _Commuter(TensorRewriter):
         (axis,) = differing
         mixed = [read[axis], written[axis]]
         is_plain = len(access.leaves_of(mixed)) == 2
-        return (
-            axis if is_plain and [i for i in weighted if i != 0] in (mixed, mixed[::-1]) else None
-        )
+        is_one_matrix = [i for i in weighted if i != 0] in (mixed, mixed[::-1])
+        return axis if is_plain and is_one_matrix else None
 
     def _upsampling(self, value: Value, axis: int) -> list[Value]:
         """The tensors from a much smaller one up to ``value``, or else ``value`` alone."""
@@ -126,9 +127,8 @@ class _Commuter(TensorRewriter):
         along = filters.positions.index(read.positions[axis])
         offsets = [first if n == along else 0 for n in range(len(weights.shape))]
         shape = [pixels.shape[axis] if n == along else x for n, x in enumerate(weights.shape)]
-        return self.copy(op, [pixels, build.extract_slice(self, weights, offsets, shape), initial])[
-            0
-        ]
+        own_weights = build.extract_slice(self, weights, offsets, shape)
+        return self.copy(op, [pixels, own_weights, initial])[0]
 
     def visit(self, op: Op) -> Sequence[Value]:
         if (axis := self._channels(op)) is None:

@@ -161,3 +161,37 @@ def test_the_products_of_an_mlp_share_a_dispatch_if_its_middle_is_large(
     assert str(module).count("flow.dispatch.region") == dispatches
     found = results_of(ircomp.compile(model, precision=precision), inputs)
     assert_same(found, by_reference(model, inputs), 1e-4 if precision == "f32" else 2e-2)
+
+
+def test_an_upsampling_that_is_weighted_by_its_own_source_is_not_linear():
+    weights, x = RANDOM.integers(-3, 3, (4, 4)).astype(np.float32), normal(4, 3)
+    text = f"""
+    func.func @main(%x: tensor<4x3xf32>) -> tensor<4x12xf32> {{
+      %weights = arith.constant dense<{weights.tolist()}> : tensor<4x4xf32>
+      %zeros = arith.constant dense<0.0> : tensor<4x12xf32>
+      %large = linalg.generic {{
+        indexing_maps = [affine_map<(c, p) -> (0, p floordiv 4)>, affine_map<(c, p) -> (c, p)>],
+        iterator_types = ["parallel", "parallel"]
+      }} ins(%x : tensor<4x3xf32>) outs(%zeros : tensor<4x12xf32>) {{
+      ^bb0(%gate: f32, %unused: f32):
+        %c = linalg.index 0 : index
+        %p = linalg.index 1 : index
+        %source = affine.apply affine_map<(p) -> (p floordiv 4)>(%p)
+        %pixel = tensor.extract %x[%c, %source] : tensor<4x3xf32>
+        %gated = arith.mulf %pixel, %gate : f32
+        linalg.yield %gated : f32
+      }} -> tensor<4x12xf32>
+      %y = linalg.generic {{
+        indexing_maps = [affine_map<(f, p, c) -> (c, p)>, affine_map<(f, p, c) -> (f, c)>,
+                         affine_map<(f, p, c) -> (f, p)>],
+        iterator_types = ["parallel", "parallel", "reduction"]
+      }} ins(%large, %weights : tensor<4x12xf32>, tensor<4x4xf32>) outs(%zeros : tensor<4x12xf32>) {{
+      ^bb0(%a: f32, %b: f32, %sum: f32):
+        %product = arith.mulf %a, %b : f32
+        %next = arith.addf %sum, %product : f32
+        linalg.yield %next : f32
+      }} -> tensor<4x12xf32>
+      return %y : tensor<4x12xf32>
+    }}"""
+    found = ircomp.compile(ircomp.parse(text))["main"](x)
+    assert_same([found], [weights @ (x * x[0]).repeat(4, 1)])
