@@ -137,16 +137,18 @@ def operand_parts(op: Op, part: Part) -> list[Part | None] | None:
     if op.has_effect or not (found := part.place(op.result.shape)):
         return None
     if isinstance(op.kind, AnyReshape):
-        return (
-            [part] + [None] * (len(op.operands) - 1) if part.place(op.operands[0].shape) else None
-        )
+        is_kept_apart = part.place(op.operands[0].shape)
+        return [part] + [None] * (len(op.operands) - 1) if is_kept_apart else None
     axis, within = found
     if (axes := _operand_axes(op, axis)) is None:
         return None
     pairs = list(zip(op.operands, axes))
     if any(n is not None and value.shape[n] != op.result.shape[axis] for value, n in pairs):
         return None
-    return [None if n is None else Part.along(x.shape, n, part.picks, within) for x, n in pairs]
+    parts = [None if n is None else Part.along(x.shape, n, part.picks, within) for x, n in pairs]
+    # The algebra cannot divide all products of dynamic sizes, and may not find the axis again.
+    is_found = (not own or own.place(x.shape) == (n, within) for own, (x, n) in zip(parts, pairs))
+    return parts if all(is_found) else None
 
 
 def partly_read(block: Block) -> dict[Op, Part]:

@@ -19,6 +19,12 @@ from ircomp.ops.tensor import Empty
 from ircomp.passes.canonical import uniform_value
 
 
+def _place(value: Value, part: Part) -> tuple[int, Size]:
+    found = part.place(value.shape)
+    assert found, "the analysis gives only parts that have a place"
+    return found
+
+
 class _Trimmer(TensorRewriter):
     """Every op is copied, and those that only a slice needed then die."""
 
@@ -53,7 +59,7 @@ class _Trimmer(TensorRewriter):
             build.check(self, needed._replace(left=left, right=right), op.kind.name)
 
     def _shape(self, value: Value, part: Part) -> list[Size]:
-        shape, (axis, _) = list(value.shape), part.place(value.shape) or (0, 0)
+        shape, (axis, _) = list(value.shape), _place(value, part)
         is_whole = shape[axis] == part.picks.extent
         shape[axis] = (1 if is_whole else shape[axis] // part.picks.extent) * part.picks.count
         return self._sizes(shape)
@@ -94,7 +100,7 @@ class _Trimmer(TensorRewriter):
             return build.empty(self, shape, old.element)
         if isinstance(scalar := uniform_value(whole), Value):
             return build.fill(self, scalar, build.empty(self, shape, old.element))
-        axis, within = part.place(old.shape) or (0, 1)
+        axis, within = _place(old, part)
         if old.shape[axis] != part.picks.extent:
             digits = [old.shape[axis] // (part.picks.extent * within), part.picks.extent, within]
             split = self._sizes([*old.shape[:axis], *digits, *old.shape[axis + 1 :]])
