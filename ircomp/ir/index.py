@@ -550,6 +550,11 @@ def clamp(size: Size, highest: Size) -> Size:
     return maximum(minimum(size, highest), 0)
 
 
+def select(flag: Size, if_one: Size, if_zero: Size) -> Size:
+    """``flag`` must be 1 or 0."""
+    return if_zero + flag * (if_one - if_zero)
+
+
 OPERATORS: dict[str, Callable[[Size, Size], Size]] = {
     "floordiv": lambda a, b: a // b if b != 0 else 0,
     "mod": lambda a, b: a % b if b != 0 else 0,

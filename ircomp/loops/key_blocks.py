@@ -202,14 +202,14 @@ class KeyBlocks:
         loops: Body = [Loop(whole, step(key, score))]
         if seen:  # Masks are not evaluated where they let every row through.
             low, high = seen.clear_first * wide, seen.clear_end * wide
-            side = Leaf("side", 2)
-            before, after = 1 - side.expr, side.expr
-            ends = before * keys.low + after * high, before * low + after * end
-            masked = Loop(replace(whole, low=ends[0], high=ends[1]), step(key, score))
+            is_after = Leaf("side", 2)
+            start = index.select(is_after.expr, high, keys.low)
+            stop = index.select(is_after.expr, end, low)
+            masked = Loop(replace(whole, low=start, high=stop), step(key, score))
             clear = step(key, Mask(keys.leaf).take_from(score))
             loops = [
                 Loop(replace(whole, low=low, high=high), clear),
-                Loop(Axis.over(side), [masked]),
+                Loop(Axis.over(is_after), [masked]),
             ]
         loops.append(self._along(end, round_up(keys.high, self.lanes), last_step))
         lowest = self._number(float(np.finfo(self.element.dtype).min))
@@ -319,7 +319,7 @@ class KeyBlocks:
         first = let(body, "first", maximum(minimum(seen.first // unit, high - 1), low), Start)
         end = let(body, "end", minimum(maximum(ceildiv(seen.end, unit), first + 1), high))
 
-        side = Leaf("side", 3)
+        side = Leaf("side", 3)  # The keys that are seen, those before them, and those after.
         is_before = side.expr % 2
         is_after = side.expr // 2
         is_seen = 1 - (side.expr + 1) // 2

@@ -297,7 +297,7 @@ def search(mask: Mask, rows: Axis, keys: Axis, target: Target) -> tuple[Body, Se
     if by_row:
         return body, Seen(first, end, 0, 0)
     has_holes = let(body, "has_holes", index.clamp(end - first - in_all[0], 1))
-    return body, Seen(first, end, first, end - has_holes * end)
+    return body, Seen(first, end, first, index.select(has_holes, 0, end))
 
 
 def look_over(

@@ -27,11 +27,9 @@ from ircomp.loops.nodes import (
     When,
 )
 from ircomp.loops.work import Body, Nest
-from ircomp.plan.vectors import Axis, Windows
+from ircomp.plan.vectors import CACHE_LINE, Axis, Windows
 from ircomp.records import record
 from ircomp.targets import Target
-
-_LINE_BYTES = 64
 
 
 @record()
@@ -152,7 +150,7 @@ class _SideBySide:
         }
         block, lane = columns.leaf.expr // columns.lanes, columns.leaf.expr % columns.lanes
         start = index.substitute(access.offset, ahead) + block * columns.lanes * share + lane
-        distance = max(columns.lanes, _LINE_BYTES // element.bytes)
+        distance = max(columns.lanes, CACHE_LINE // element.bytes)
         for line in range(0, min(share, 2 * self.count) * columns.lanes, distance):
             yield Prefetch(Address(access.buffer, start + line))
 

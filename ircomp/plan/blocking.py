@@ -201,18 +201,15 @@ def _cuts(
     one = first.shared(parts)
     units = one.units or one.count
     is_uneven = derived(index.clamp(7 * derived(round_up(units, parts)) - 8 * units, 1))
-    wanted = is_uneven * derived(
-        ceildiv(target.costs.tasks.per_thread * parts, maximum(one.count, 1))
-    )
-    return one, second.shared(second_parts, wanted)
+    enough = derived(ceildiv(target.costs.tasks.per_thread * parts, maximum(one.count, 1)))
+    return one, second.shared(second_parts, is_uneven * enough)
 
 
 def piece_depth(p: MatrixProblem, unit: Size, target: Target) -> Size:
     """A multiple of ``unit``. It does not depend on the threads, so that the sums do not."""
     tasks = target.costs.tasks
-    wanted = ceildiv(
-        tasks.per_thread * tasks.enough_steps, derived(maximum(register_tiles(p, target), 1))
-    )
+    tiles = derived(maximum(register_tiles(p, target), 1))
+    wanted = ceildiv(tasks.per_thread * tasks.enough_steps, tiles)
     pieces = derived(maximum(minimum(wanted, p.k // tasks.shortest_piece), 1))
     return derived(maximum(ceildiv(ceildiv(p.k, unit), pieces), 1)) * unit
 
@@ -280,8 +277,8 @@ def choose_blocks(p: MatrixProblem, target: Target, stated: Limits = ()) -> Bloc
         # read the whole LHS, and meet in a cache line of every row of the result.
         excess = p.m * (p.k + tuned.shared_line) - 2 * p.n * p.k
         is_tall = 0 if parts == 1 else derived(index.clamp(excess, 1))
-        by_rows = derived(1 + is_tall * (parts - 1))
-        fewest = derived(maximum((1 - is_tall) * (tuned.few_rows // mr), 1))
+        by_rows = derived(index.select(is_tall, parts, 1))
+        fewest = derived(maximum(index.select(is_tall, 0, tuned.few_rows // mr), 1))
         extents = _Extent(p.n, most_columns, nr), _Extent(p.m, most_rows, mr, fewest)
         across, down = _cuts(*extents, derived(parts // by_rows), target, by_rows)
     else:
@@ -291,7 +288,7 @@ def choose_blocks(p: MatrixProblem, target: Target, stated: Limits = ()) -> Bloc
         widest = tuned.columns_per_panel if p.fills_lhs or p.fills_rhs else tuned.streamed_columns
         most_rows, most_columns = given.rows or tuned.rows_per_stream, given.columns or widest
         depth = _depth_within(p, deepest)
-        widened = derived(most_columns * (1 + (tuned.widening_for_streams - 1) * p.in_streams))
+        widened = derived(most_columns * index.select(p.in_streams, tuned.widening_for_streams, 1))
         unit = lanes if p.transposes else 1
         fewest = ceil((tuned.few_rows if p.fills_rhs else 2 * mr) / unit)
         extents = _Extent(p.n, widened, nr), _Extent(p.m, most_rows, unit, fewest)

@@ -25,7 +25,7 @@ LONGEST_SUM = 4096
 _MOST_TAPS = 32
 #: Up to so many vectors are shuffled into one run and stored together.
 _MOST_INTERLEAVED = 4
-_LINE_BYTES = 64
+CACHE_LINE = 64
 
 
 @record()
@@ -204,9 +204,9 @@ class Workload:
         back for their other elements."""
         stride = access.stride_along(axis)
         distance = abs(stride) * access.element.bytes if isinstance(stride, int) else 0
-        if distance < _LINE_BYTES:
+        if distance < CACHE_LINE:
             return False
-        footprint = max(math.gcd(distance, self.costs.memory.way_bytes), _LINE_BYTES)
+        footprint = max(math.gcd(distance, self.costs.memory.way_bytes), CACHE_LINE)
         return axis.typical_span * footprint > self.target.l1_bytes
 
     def _in_vectors(self, axis: Axis, lanes: int) -> list[_VectorAccess]:

@@ -41,6 +41,9 @@ _FEWEST_KEYS_PER_ROW = 8
 _KEYS_PER_RUN = 2048
 #: Without a window, that costs little beside the keys that are seen, and so many runs are enough.
 _MOST_CAUSAL_RUNS = 4
+#: A task takes several runs only while each thread is left so many tasks. Keys are then never
+#: shared as well, which their merging relies on.
+_TASKS_PER_THREAD = 8
 
 
 @record()
@@ -112,7 +115,7 @@ def _runs_per_task(mask: Mask, risks: Sequence[nodes.Node], rows: Axis, runs: Si
     wanted = wanted if mask.lows else minimum(wanted, _MOST_CAUSAL_RUNS)
     if index.at_most(wanted, 1):
         return 1
-    return derived(maximum(minimum(derived(wanted), runs // (THREADS.expr * 8)), 1))
+    return derived(maximum(minimum(derived(wanted), runs // (THREADS.expr * _TASKS_PER_THREAD)), 1))
 
 
 def _in_blocks(
@@ -136,10 +139,10 @@ def _in_blocks(
     fitting = target.l2_bytes // _SHARE_OF_L2 // (limit * softmax.root.op.result.element.bytes)
     per_block = per_block or max(min(fitting, _MOST_KEYS) // unit, 1) * unit
 
-    scratch = Elements(elements.ops, elements.options)
-    softmax.keep_products(scratch, nodes.Buffer(holder.result.element, count))
+    trial = Elements(elements.ops, elements.options)
+    softmax.keep_products(trial, nodes.Buffer(holder.result.element, count))
     mask = Mask(softmax.key)
-    mask.take_from(softmax.score(scratch, softmax.key.expr))
+    mask.take_from(softmax.score(trial, softmax.key.expr))
     skips = mask.limits_keys and not index.at_most(count, _FEWEST_TO_SKIP)
     if stated and stated.skips_hidden_keys and not skips:
         raise Error("this attention has no mask by which keys can be skipped", holder.location)
@@ -152,9 +155,10 @@ def _in_blocks(
     if inner:  # Threads that share the keys need not share the rows.
         height = blocking.rows_per_step(all_rows.high, batch + is_shared * THREADS.expr, limit)
     part = Leaf("part", derived(ceildiv(all_rows.high, height)))
-    rows, group, runs = all_rows.part(part.expr * height, height), part, Axis.over(Leaf("run", 1))
+    rows = all_rows.part(part.expr * height, height)
+    group, runs = part, Axis.over(Leaf("run", 1))
     if skips:
-        risks = mask.risks(softmax.value(scratch), softmax.queries_and_keys(scratch))
+        risks = mask.risks(softmax.value(trial), softmax.queries_and_keys(trial))
         if (together := _runs_per_task(mask, risks, rows, batch * part.count)) != 1:
             group = Leaf("group", derived(ceildiv(part.count, together)))
             runs = Axis.over(part).part(group.expr * together, together)

@@ -209,10 +209,11 @@ class _Gemm:
         if not self.one_strip:
             return [When((tiles.span - 1,), [Loop(replace(tiles, high=tiles.low + 1), [call])])]
         # A single row uses each weight once, and does best if that is fetched just ahead of it.
-        several = index.minimum(index.maximum(rows.span - 1, 0), 1)
+        has_several_rows = index.minimum(index.maximum(rows.span - 1, 0), 1)
         far = rhs.upcoming.offset - rhs.tile.offset
         near = self.product.work.target.costs.memory.prefetch_bytes // rhs.tile.buffer.element.bytes
-        upcoming = Address(rhs.tile.buffer, rhs.tile.offset + near + several * (far - near))
+        lead = index.select(has_several_rows, far, near)
+        upcoming = Address(rhs.tile.buffer, rhs.tile.offset + lead)
         call = replace(call, tiles=1, rhs_step=0, upcoming=upcoming)
         streamed, tiles = streams.in_streams(call, tiles, self.problem.in_streams)
         return [*streamed, Loop(tiles, [*rhs.fill_tile, call])]
@@ -233,7 +234,7 @@ class _Gemm:
         then pass the cache lines that they share to and fro."""
         few = self.work.target.costs.kernels.few_rounds
         is_direct = derived(index.clamp(few + 1 - self.round.count, 1)) if self.work.parallel else 1
-        return tiles.low + is_direct * (self.columns.high // self.product.width - tiles.low)
+        return index.select(is_direct, self.columns.high // self.product.width, tiles.low)
 
     def _may_overrun(self, strip: Axis, pitch: Size) -> nodes.Bounds:
         """If the sums are short, storing part of a tile through a mask takes longer than computing

@@ -35,7 +35,7 @@ class Streams:
     def __init__(self, columns: Axis, width: int, rows: Size, tallest: int) -> None:
         #: 1 if there are few rows, and 0 if there are more and so only one stream.
         self.are_several = derived(index.clamp(min(STREAMING_ROWS, tallest) + 1 - rows, 1))
-        self.most = 1 + (STREAMS - 1) * self.are_several
+        self.most = index.select(self.are_several, STREAMS, 1)
         total, first = ceildiv(columns.leaf.count, width), columns.low // width
         count = ceildiv(columns.high, width) - first
         length = index.maximum(ceildiv(count, self.most), 1)
@@ -75,7 +75,8 @@ def in_streams(call: Multiply, tiles: Axis, is_one_row: Size) -> tuple[list[Loop
     is none unless ``is_one_row`` is 1, and the tiles that are then left."""
     if is_one_row == 0:
         return [], tiles
-    length, shape = tiles.span // STREAMS * is_one_row, call.shape
+    length = tiles.span // STREAMS * is_one_row
+    shape = call.shape
 
     def distance(start: Address) -> Size:
         return index.substitute(start.offset, {tiles.leaf: tiles.leaf.expr + length}) - start.offset
