@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import field, replace
-from functools import lru_cache
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -47,7 +45,6 @@ from ircomp.passes.repeats import Rewritten
 from ircomp.plan.branching import extent_global
 from ircomp.plan.kernels import choose_tiles
 from ircomp.plan.layouts import (
-    Digit,
     Layout,
     Level,
     digits_of,
@@ -55,8 +52,8 @@ from ircomp.plan.layouts import (
     packed_shape,
     resolve,
     storage_bytes,
-    tile_digits,
 )
+from ircomp.plan.tiled_loops import tiled_loops
 from ircomp.records import record
 from ircomp.targets import Target
 
@@ -123,69 +120,6 @@ _MMT4D = {_mmt4d_maps(0): Spelling("linalg.mmt4d"), _mmt4d_maps(1): Spelling("li
 def _summed_axes(encoding: Encoding) -> set[int]:
     summed = set(LoopRoles.of(encoding.maps).k)
     return {a for a, r in enumerate(encoding.tensor_map.results) if summed & set(affine.dims_in(r))}
-
-
-class _Tiled(NamedTuple):
-    """An op's loops over tiles and within them."""
-
-    maps: tuple[AffineMap, ...]
-    #: The extent of each loop within a tile, by its position.
-    inner: dict[int, int]
-
-    def shape(self, number: int, stored: _Stored) -> list[Size]:
-        """That of an operand, with a dim for each of its loops."""
-        rank = len(stored.shape)
-        tiles = (d for d in tile_digits(stored.layout, rank) if d.radix is None)
-        return [
-            self.inner[loop]
-            if loop is not None and loop in self.inner
-            else index.ceildiv(stored.shape[(tile := next(tiles)).axis], tile.weight)
-            for loop in self.maps[number].positions
-        ]
-
-
-@lru_cache(maxsize=1024)
-def _tiled(
-    maps: tuple[AffineMap, ...], layouts: tuple[Layout, ...], order: Sequence[int]
-) -> _Tiled | None:
-    """Loops that run over tiles in ``order``, and then within them. None if the operands disagree
-    on the tiles. Within a tile, a loop is split wherever one of the operands splits it."""
-    operands = [(map, tile_digits(layout, len(map.results))) for map, layout in zip(maps, layouts)]
-    cuts: dict[int | None, set[int]] = {}
-    for map, digits in operands:
-        for axis, weight, radix in digits:
-            if radix is not None:
-                cuts.setdefault(map.positions[axis], set()).update((weight, weight * radix))
-    if None in cuts:
-        return None
-    # Here a digit's axis is a loop. A tile of one element has a loop too, as linalg.mmt4d does.
-    inner = [
-        Digit(loop, low, high // low)
-        for loop in order
-        if loop in cuts
-        for high, low in list(pairwise(sorted(cuts[loop], reverse=True))) or [(1, 1)]
-    ]
-    counts = [affine.dim(order.index(loop)) for loop in range(len(order))]
-    tiled = []
-    for map, digits in operands:
-        used = ((axis, loop) for axis, i in enumerate(map.results) for loop in affine.dims_in(i))
-        expected = {(axis, max(cuts[loop])) for axis, loop in used if loop in cuts}
-        split = {digit.axis for digit in digits if digit.radix}
-        if expected != {(d.axis, d.weight) for d in digits if d.radix is None and d.axis in split}:
-            return None
-        results = []
-        for axis, weight, radix in digits:
-            if radix is None:
-                results.append(map(counts)[axis])
-                continue
-            results += [
-                affine.dim(number)
-                for number, part in enumerate(inner, len(order))
-                if part.axis == map.positions[axis]
-                and weight <= part.weight <= weight * radix // (part.radix or 1)
-            ]
-        tiled.append(AffineMap(len(order) + len(inner), tuple(results)))
-    return _Tiled(tuple(tiled), {n: d.radix or 1 for n, d in enumerate(inner, len(order))})
 
 
 def _padding_of_result(op: Op, operands: Sequence[_Stored]) -> dict[int, Array]:
@@ -453,9 +387,11 @@ class _Materializer(Deduplicating):
             return None
         if contraction:
             roles = contraction.roles
-            tiled = _tiled(kind.maps, layouts, (*roles.batch, *roles.m, *roles.n, *roles.k))
+            tiled = tiled_loops(kind.maps, layouts, (*roles.batch, *roles.m, *roles.n, *roles.k))
         else:
-            tiled = _tiled(kind.maps, layouts, range(kind.rank)) if is_elementwise(op) else None
+            tiled = (
+                tiled_loops(kind.maps, layouts, range(kind.rank)) if is_elementwise(op) else None
+            )
         if tiled is None:
             return None
         stored = [
@@ -470,7 +406,8 @@ class _Materializer(Deduplicating):
         else:
             padding = _padding_of_result(op, stored)
             spelling = kind.spelling if kind.name == "linalg.fill" else None
-        *ins, out = (build.reshape(self, s.value, tiled.shape(n, s)) for n, s in enumerate(stored))
+        shapes = (tiled.shape(n, s.layout, s.shape) for n, s in enumerate(stored))
+        *ins, out = (build.reshape(self, s.value, shape) for s, shape in zip(stored, shapes))
         body, kernel = op.regions[0], self._kernel(op, is_tiled=True)
         (result,) = build.generic(
             self, ins, [out], tiled.maps, lambda *args: self.body(body, args), spelling, kernel
