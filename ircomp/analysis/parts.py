@@ -23,10 +23,10 @@ _MOST_PICKED = 0.75
 
 
 class Picks(NamedTuple):
-    """``count`` of ``extent`` places: those in a tensor, or else from ``start`` in steps."""
+    """``taken`` of ``extent`` places: those in a tensor, or else from ``start`` in steps."""
 
     extent: Size
-    count: Size
+    taken: Size
     start: Size = 0
     step: Size = 1
     places: Value | None = None
@@ -95,7 +95,7 @@ def picked_by(op: Op) -> tuple[Value, int, Picks] | None:
         ]
 
     def share(entry: tuple[Value, int, Picks]) -> float:
-        return estimate(entry[2].count) / max(estimate(entry[2].extent), 1)
+        return estimate(entry[2].taken) / max(estimate(entry[2].extent), 1)
 
     best = min(filter(None, found), key=share, default=None)
     return best if best and 0 < share(best) <= _MOST_PICKED else None

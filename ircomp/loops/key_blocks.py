@@ -275,7 +275,11 @@ class KeyBlocks:
         start = first + block.expr * units
         named = {self.start: start, self.stop: minimum(start + units, end)}
         named[self.is_later] = minimum(block.expr + side, 1)
-        body: Body = [Let(*index.leaves(name), Position(INDEX, x)) for name, x in named.items()]
+        body: Body = [
+            Let(leaf, Position(INDEX, x))
+            for name, x in named.items()
+            for leaf in index.leaves(name)
+        ]
         if seen:  # In steps of the loop that finds the peak, and within the block.
             wide, keys = 2 * self.lanes, self.block_keys
             last = keys.high // wide

@@ -267,7 +267,8 @@ def let(body: Body, name: str, value: Size | Node, kind: type[Leaf] = Leaf) -> S
 def solve(mask: Mask, rows: Axis) -> tuple[Body, Seen]:
     """What the comparisons of positions let some rows see."""
     count = mask.key.count
-    low = Position(INDEX, reduce(index.maximum, mask.lows, 0))
+    lows: list[Size] = [0, *mask.lows]
+    low = Position(INDEX, reduce(index.maximum, lows))
     high = Position(INDEX, index.maximum(reduce(index.minimum, mask.highs, count), 0))
     extremes = [("minsi", low), ("maxsi", high), ("maxsi", low), ("minsi", high)]
     totals = {x: Variable(INDEX) for x in extremes if _varies(x[1], rows)}

@@ -388,10 +388,10 @@ class _Materializer(Deduplicating):
         if contraction:
             roles = contraction.roles
             tiled = tiled_loops(kind.maps, layouts, (*roles.batch, *roles.m, *roles.n, *roles.k))
+        elif is_elementwise(op):
+            tiled = tiled_loops(kind.maps, layouts, range(kind.rank))
         else:
-            tiled = (
-                tiled_loops(kind.maps, layouts, range(kind.rank)) if is_elementwise(op) else None
-            )
+            return None
         if tiled is None:
             return None
         stored = [

@@ -61,7 +61,7 @@ class _Trimmer(TensorRewriter):
     def _shape(self, value: Value, part: Part) -> list[Size]:
         shape, (axis, _) = list(value.shape), _place(value, part)
         is_whole = shape[axis] == part.picks.extent
-        shape[axis] = (1 if is_whole else shape[axis] // part.picks.extent) * part.picks.count
+        shape[axis] = (1 if is_whole else shape[axis] // part.picks.extent) * part.picks.taken
         return self._sizes(shape)
 
     def _rest_of(self, op: Op, source: Value, axis: int) -> Value:
@@ -77,7 +77,7 @@ class _Trimmer(TensorRewriter):
         offsets: list[Size] = [0] * rank
         steps: list[Size] = [1] * rank
         offsets[axis], shape[axis], steps[axis] = self._sizes(
-            [picks.start, picks.count, picks.step]
+            [picks.start, picks.taken, picks.step]
         )
         if picks.places is None:
             return self.value(

@@ -9,6 +9,7 @@ from fractions import Fraction
 from functools import cache
 from inspect import signature
 
+import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from ircomp.backend.llvm.code import Code, Operand, i64
@@ -309,7 +310,7 @@ def _erfc_polynomial() -> list[float]:
             fraction = x + k / 2 / fraction
         return (1 + 2 * x) / fraction / math.sqrt(math.pi)
 
-    fitted = Chebyshev.interpolate(lambda points: [flat(t) for t in points], 23)
+    fitted = Chebyshev.interpolate(lambda points: np.array([flat(t) for t in points]), 23)
     return [float(coefficient) for coefficient in fitted.convert(kind=Polynomial).coef]
 
 
