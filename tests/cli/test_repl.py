@@ -209,7 +209,8 @@ def test_a_pass_from_a_file_is_read_each_time(tmp_path):
     file = tmp_path / "mine.py"
     wrong = "import ircomp\ndef swap(m):\n  return ircomp.parse(str(m).replace('addf', 'subf'))"
     file.write_text(wrong)
-    edit = f"py _ = __import__('pathlib').Path('{file}').write_text('def keep(m): return m')"
+    keep = "def keep(m): return m"
+    edit = f"py _ = __import__('pathlib').Path('{file.as_posix()}').write_text('{keep}')"
     out = session("target host", f"step {file}", "run", "undo", edit, f"step {file}:keep", "step")
     assert "interpreted after swap: DIFFERS" in out and "keep: no change" in out
     assert "\nnormalize: " in out

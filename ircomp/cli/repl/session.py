@@ -469,7 +469,10 @@ class Session:
     def command(self, name: str, rest: str) -> None:
         method = getattr(self, f"do_{name}")
         try:
-            words = shlex.split(rest)
+            reader = shlex.shlex(rest, posix=True)
+            reader.whitespace_split, reader.commenters = True, ""
+            reader.escape = "" if sys.platform == "win32" else "\\"  # There it separates folders.
+            words = list(reader)
             inspect.signature(method).bind(*words)
         except (ValueError, TypeError):
             raise Error(f"usage: {COMMANDS[name].usage}") from None
