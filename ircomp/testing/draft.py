@@ -82,6 +82,10 @@ class Draft(Builder):
         """In that share of programs. Types then no longer show that two axes were confused."""
         self._usual_extent = self.pick([3, 2, 4]) if self.chance(percent) else 0
 
+    def prefer_empty_tensors(self, percent: int) -> None:
+        if self.chance(percent):
+            self._favourites, self._usual_extent = [0, 0, 0, 1], 0
+
     def extent(self, most: float) -> int:
         if self._usual_extent and not self.chance(6):
             return min(self._usual_extent, max(int(most), 1))

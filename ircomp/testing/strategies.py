@@ -64,6 +64,8 @@ def _case(
     structural = [name for name in names if name not in SIGNATURES]
     if structural or pattern or not names:
         d.prefer_equal_extents(55 if structural or pattern else 25)
+    if not names and not pattern:
+        d.prefer_empty_tensors(15)
     is_tight = bool(structural) and d.chance(70)
     chain = chains.Chain(d)
 
