@@ -60,7 +60,7 @@ def test_it_says_when_nothing_else_can_run_the_model(monkeypatch):
     ("last", "verdict"),
     [
         (node("Sqrt", "p", "y"), "DIFFERS in .* NaN or infinite"),
-        (node("Gather", "p one", "y", axis=1), "DIFFERS by as much as its own size"),
+        (node("Mul", "p odd", "y"), "DIFFERS by as much as its own size"),
         (node("NonZero", "positive", "y"), "DIFFERS in its shape"),
         (node("Relu", "p", "y"), None),
     ],
@@ -71,6 +71,7 @@ def test_a_lower_precision_that_ruins_a_result_exits_with_one(last, verdict):
     x = np.float32([np.linalg.solve(weights.T.astype(float), np.tile([10, 1e-3], 32))])
     np.save("x.npy", x)
     nodes = [node("MatMul", "x w", "p"), node("Relu", "p", "positive"), last]
-    onnx.save(model_of(nodes, {"x": x}, ["y"], {"w": weights, "one": [1]}), "m.onnx")
+    constants = {"w": weights, "odd": np.float32([0, 1] * 32)}
+    onnx.save(model_of(nodes, {"x": x}, ["y"], constants), "m.onnx")
     status, out, _ = command("check", "m.onnx", "--input", "x.npy", "--precision", "int8")
     assert status == (1 if verdict else 0) and re.search(verdict or r"int8 .*\d\n", out)
