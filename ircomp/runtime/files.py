@@ -36,6 +36,8 @@ def _section(image: mmap.mmap) -> tuple[bytes, bool]:
         return pe.description_in(image), True
     if image[: len(macho.MAGIC)] == macho.MAGIC:
         return macho.description_in(image), macho.is_shared(image)
+    if image[:4] == b"\0asm":
+        raise Error("it is WebAssembly: load it from JavaScript, through the .mjs file beside it")
     elf = Elf(image)
     return elf.contents(SECTION), elf.is_shared
 

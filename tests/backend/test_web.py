@@ -35,6 +35,7 @@ def test_the_command_writes_a_module_that_stands_alone(tmp_path):
     module = tmp_path / "a b#1.wasm"
     assert command("compile", EXAMPLES / "dense.ir", "-o", module).status == 0
     assert sorted(path.suffix for path in tmp_path.iterdir()) == [".mjs", ".mts", ".wasm"]
+    assert "load it from JavaScript" in command("run", module).err
     script = """
     const bytes = (await import("node:fs")).readFileSync(given);
     const whole = new WebAssembly.Module(bytes);
