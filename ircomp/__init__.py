@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any
 from ircomp.errors import Error
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping, Sequence
+    from collections.abc import Callable, Iterable, Mapping, Sequence
     from typing import TypeAlias
 
     from onnx import ModelProto
     from torch.export import ExportedProgram
 
-    from ircomp.calibration import Calibrator
     from ircomp.frontends.mlir.parameters import Parameters
     from ircomp.ir import Module
     from ircomp.pipeline import After
     from ircomp.runtime.signature import Program
+    from ircomp.targets import Options
 
     OneSource: TypeAlias = Module | str | PathLike[str] | bytes | ModelProto | ExportedProgram
     #: Several sources are each a function of the name that they are given.
@@ -60,12 +60,14 @@ def read(path: Source, dims: Mapping[str, int] | None = None) -> Module:
 
 def _calibrator(
     module: Module, source: Source, samples: Samples | None, max_error: float | None
-) -> Calibrator | None:
+) -> Callable[[Options], Options] | None:
     if samples is None and max_error is None:
         return None
-    from ircomp.calibration import Calibrator
+    import importlib
 
-    return Calibrator(module, source, samples, max_error)
+    # By name, since the cache of libraries imports this file and lies below that package.
+    calibration = importlib.import_module(f"{__name__}.calibration")
+    return calibration.Calibrator(module, source, samples, max_error)  # type: ignore[no-any-return]
 
 
 def compile(

@@ -109,7 +109,8 @@ def test_the_bound_holds_for_a_table_two_summed_axes_and_a_loop():
         }>
     }"""
     table, mixing, square = inputs(500, 0), normal(24, 64, 3), normal(64, 64) / 8
-    source, weights = onnx.parser.parse_model(text), dict(table=table, mixing=mixing, square=square)
+    source = onnx.parser.parse_model(text)
+    weights = {"table": table, "mixing": mixing, "square": square}
     source.graph.initializer.extend(onnx.numpy_helper.from_array(weights[x], x) for x in weights)
     *seen, unseen = np.arange(500).reshape(5, 100)
     samples = [{"ids": ids, "rounds": 2} for ids in seen]

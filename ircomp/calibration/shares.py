@@ -75,7 +75,7 @@ class _Switcher(Lowerer):
 
     def _switch(self, op: Op, weights: Value, bits: int) -> Term:
         data = self.constants[weights]
-        name = " of ".join(filter(None, [weights.name, op.location and op.location.short]))
+        name = " of ".join(filter(None, [weights.name, op.location.short if op.location else ""]))
         has_groups = weights not in self.plan.tables and not has_windows(op)
         key = weights_key(data)
         self.layers.setdefault(key, Layer(key, name or key, data.shape, bits, has_groups))
@@ -84,7 +84,7 @@ class _Switcher(Lowerer):
     def visit(self, op: Op) -> Sequence[Value]:
         if op in self.lookups:
             is_on = self._switch(op, op.operands[0], self.plan.table_bits(op.operands[0]))
-            lossy, exact = Term(self, *super().visit(op)), Term(self, *self.copy(op))  # type: ignore[arg-type]
+            lossy, exact = (Term(self, value) for value in (*super().visit(op), *self.copy(op)))
             return [is_on.select(lossy, exact).value]
         if not (scheme := self.scheme_of(op)):
             return super().visit(op)

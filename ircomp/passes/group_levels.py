@@ -29,6 +29,9 @@ _CHUNK = 1 << 13
 #: Errors are fed to so many columns with one matrix product.
 _FEEDBACK_COLUMNS = 32
 
+#: What ``Mapped`` takes.
+Inputs = list[tuple[Data, Sequence[int | None]]]
+
 
 def _values(bits: int) -> Array:
     """What each level stands for, in rising order."""
@@ -108,7 +111,8 @@ def _nearest_levels(weights: Array, scales: Array, within: int, bits: int) -> Ar
     levels, start = _rounding(bits)
     places = weights.astype(np.float32, copy=False) / np.expand_dims(_halves(scales), within)
     places += start
-    return _stored(levels, bits).take(places.astype(np.int16), mode="clip")
+    found: Array = _stored(levels, bits).take(places.astype(np.int16), mode="clip")
+    return found
 
 
 def fed_forward(columns: Array, scales: Array, feedback: Array, bits: int) -> Array:
@@ -178,7 +182,7 @@ class Groups:
             is_real = _padded(np.ones(fit.importance.shape, bool), len(summed) - 1, short)
 
         along_scales = [n if n is None or n < within else n - 1 for n in along]
-        inputs = [(weights, along_scales), _whole(importance)]
+        inputs: Inputs = [(weights, along_scales), _whole(importance)]
         self.scales = Mapped(_scales, inputs, shape, BF16.dtype, together, bits)
 
         scales = self.scales, along[:within] + along[within + 1 :]

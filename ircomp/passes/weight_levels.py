@@ -13,7 +13,7 @@ import numpy as np
 from ircomp.ir import BF16, F32, I8, Array
 from ircomp.ir.data import Data, Held
 from ircomp.ir.derived_data import Mapped
-from ircomp.passes.group_levels import as_columns, fed_forward, from_columns
+from ircomp.passes.group_levels import Inputs, as_columns, fed_forward, from_columns
 from ircomp.targets.calibration import InputFit
 from ircomp.targets.instructions import LARGEST_PAIR
 
@@ -109,7 +109,7 @@ def _fitted_levels(
         levels[order] = fed_forward(columns[order], steps[: len(order)], shares, 8)
     levels -= _LARGEST_BYTE
     if run:
-        runs = levels.reshape(-1, run, levels.shape[1])
+        runs = levels.reshape(len(levels) // run, run, -1)
         first, second = runs[:, : run - 1 : 2], runs[:, 1::2]
         second.clip(-LARGEST_PAIR - first, LARGEST_PAIR - first, out=second)
     return from_columns(levels, weights.shape, summed)
@@ -163,7 +163,7 @@ class FittedChannels(Channels):
         super().__init__(weights, summed, in_pairs)
         shape, along = _channels_of(weights, summed)
         kept = [axis for axis, place in enumerate(along) if place is not None]
-        inputs: list[tuple[Data, Sequence[int | None]]] = [
+        inputs: Inputs = [
             (weights, [None if axis in summed else axis for axis in range(len(along))]),
             (self.search, [*kept, None]),
             *((Held(x), [None] * x.ndim) for x in (fit.orders, fit.feedback)),
@@ -197,5 +197,5 @@ def stretched(weights: Data, summed: Sequence[int], fit: InputFit) -> Data:
 def times_centre(weights: Data, summed: Sequence[int], fit: InputFit) -> Data:
     """What the product lacks once the centre is taken from its inputs."""
     shape, along = _channels_of(weights, summed)
-    inputs = [(weights, along), (Held(fit.centre), [None] * len(summed))]
+    inputs: Inputs = [(weights, along), (Held(fit.centre), [None] * len(summed))]
     return Mapped(_times_centre, inputs, shape, F32.dtype, tuple(summed))
