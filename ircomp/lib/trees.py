@@ -18,13 +18,12 @@ from ircomp.lib.control import repeat
 from ircomp.lib.dynamic_control import either
 from ircomp.lib.formula import Term, compute, loop_index, size_term
 from ircomp.lib.lookup import to_round_length
-from ircomp.lib.movement import concatenate
+from ircomp.lib.movement import concatenate, stored
 from ircomp.lib.reductions import maximum_of, reduce_axes
 from ircomp.lib.tensor import Formula, Tensor, apply, constant, full, generate, structured
 from ircomp.lib.tree_tables import Branches, Votes, by_group, lay_out, visits
 from ircomp.ops import build
 from ircomp.ops.builder import Builder, require
-from ircomp.ops.tensor import Barrier
 
 #: For each way to combine votes: the same for terms and in NumPy, and the value of no vote.
 _COMBINERS = {
@@ -49,17 +48,13 @@ def _table(b: Builder, data: Array, element: ScalarType) -> Tensor:
     return constant(b, np.ascontiguousarray(data, element.dtype), element)
 
 
-def _stored(x: Tensor) -> Tensor:
-    """Fused with its users, a loop would take their order and their tasks."""
-    return x.like(x.b.value(Barrier(), x.value)).reshape(x.shape)
-
-
 def _descent(inputs: Sequence[Tensor], roots: Tensor, step: Formula) -> Tensor:
     """``step(*elements, slot)`` for each column of the inputs, which have a row for each tree."""
     loops = roots.rank + 1
     maps = [AffineMap.select(loops, [1, loops - 1][-x.rank :]) for x in inputs]
     maps.append(AffineMap.select(loops, range(roots.rank)))
-    return _stored(roots.like(compute(roots.b, [x.value for x in inputs], roots.value, maps, step)))
+    # Fused with its users, the loop would take their order and their tasks.
+    return stored(roots.like(compute(roots.b, [x.value for x in inputs], roots.value, maps, step)))
 
 
 class _Ensemble:
@@ -201,14 +196,14 @@ class _Ensemble:
         else:  # Most leaves of a forest are pure, so few rows differ, and they stay in cache.
             whole_rows = self.weights.view(f"V{self.weights[0].nbytes}").ravel()
             _, firsts, rows = np.unique(whole_rows, return_index=True, return_inverse=True)
-            slots = _stored(apply(_table(b, rows[leaves], I32).at, slots))
+            slots = stored(apply(_table(b, rows[leaves], I32).at, slots))
             spare = -self.width % min(_VECTOR_FLOATS, 1 << (self.width - 1).bit_length())
             listed = np.pad(self.weights[to_round_length(firsts)], [(0, 0), (0, spare)])
         shape, weights = [*slots.shape, listed.shape[1]], _table(b, listed, self.element)
         given = slots, AffineMap.select(len(shape), range(slots.rank))
         (votes,) = structured(b, [given], shape, lambda n: weights.at(n, loop_index(b, slots.rank)))
         totals = reduce_axes(votes, [2], self.combine, self.nothing, keep=False)
-        totals = _stored(totals).slice(-1, 0, self.width).moveaxis(1, -2)
+        totals = stored(totals).slice(-1, 0, self.width).moveaxis(1, -2)
         return totals.reshape([*totals.shape[:-2], len(self.trees) * self.width])
 
 
