@@ -125,6 +125,8 @@ def transposed_convolution(
     rank = len(windows)
     require(x.rank == filters.rank == rank + 2 and groups > 0, "the filters do not fit the input")
     require(all(w.stride > 0 and w.dilation > 0 for w in windows), "steps must be positive")
+    is_negative = (index.at_most(axis.length, -1) for axis in _overlaps(x, windows))
+    require(not any(is_negative), "the padding is longer than the result")
     if _phases_are_wasteful(x, windows) or not _phases_are_exact(filters, windows):
         return _by_products(x, filters, windows, groups)
     return _by_phases(x, filters, windows, groups)

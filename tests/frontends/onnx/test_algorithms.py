@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnx_models import one_node
 
 import ircomp
 
@@ -67,3 +68,10 @@ def test_grouped_matmul_with_an_unused_group():
     np.testing.assert_allclose(main(x, w, groups, bias), wanted, atol=1e-5)
     with pytest.raises(ircomp.Error, match="a group is out of range"):
         main(x, w, groups - 1, bias)
+
+
+def test_a_transposed_convolution_refuses_padding_that_leaves_less_than_nothing():
+    x, filters = np.ones((1, 2, 4), np.float32), np.ones((2, 1, 3), np.float32)
+    model, _ = one_node("ConvTranspose", [x, filters], pads=[5, 2])
+    with pytest.raises(ircomp.Error, match="the padding is longer than the result"):
+        ircomp.compile(model)
