@@ -73,9 +73,6 @@ class Elf:
             for name_at, *fields in SYMBOL.iter_unpack(self.read(table))
         ]
 
-    def undefined_symbols(self) -> list[str]:
-        return [symbol.name for symbol in self.symbols() if symbol.name and not symbol.section]
-
     def with_section_at(self, name: str, offset: int, size: int) -> bytearray:
         """The image, saying that a section's contents are elsewhere in the file."""
         number = self.names.index(name)

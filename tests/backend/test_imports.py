@@ -8,10 +8,10 @@ from test_deployment import CALLER, PRINTED, write
 from test_library import build, run, tool
 
 import ircomp
+from ircomp.backend.formats.elf.link import imports_of
 from ircomp.backend.library import write_library
 from ircomp.ops.scalar import SIGNATURES
 from ircomp.pipeline import generate
-from ircomp.runtime.elf import Elf
 from ircomp.targets import Options, parse_target
 
 C99_MATH = """acos acosh asin asinh atan atan2 atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 floor
@@ -70,8 +70,8 @@ def write_every_op(path, target):
 @pytest.mark.parametrize("target", ["x86-64", "x86-64-v4", "armv8-a"])
 def test_only_allowed_functions_are_imported(target, tmp_path):
     write_every_op(tmp_path / "all.o", target)
-    imported = set(Elf((tmp_path / "all.o").read_bytes()).undefined_symbols())
-    assert {"erfc", "mmap"} <= imported and imported - ALLOWED <= {"_GLOBAL_OFFSET_TABLE_"}
+    imported = set(imports_of([(tmp_path / "all.o").read_bytes()]))
+    assert {"erfc", "mmap"} <= imported and imported <= ALLOWED
 
 
 def test_musl_has_all_that_is_allowed_and_runs_a_library(tmp_path):
