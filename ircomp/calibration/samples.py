@@ -43,7 +43,9 @@ def _from_npz(path: str) -> Sample:
 
 
 def _from_text(path: str, source: object) -> list[Sample]:
-    from ircomp.generation.model import Model
+    from ircomp.frontends.checkpoint import hub
+    from ircomp.frontends.checkpoint.text_settings import text_settings
+    from ircomp.frontends.checkpoint.tokenizer import load_tokenizer
 
     if not isinstance(source, str | os.PathLike) or frontends.format_of(source) != "checkpoint":
         wanted = "a sample holds a call's arguments by name, and only a checkpoint takes text"
@@ -54,9 +56,10 @@ def _from_text(path: str, source: object) -> list[Sample]:
         raise Error(f"{path} is neither an .npz file nor text in UTF-8") from None
     if not text.strip():
         raise Error(f"{path} has no text")
-    model = Model(os.fspath(source))
-    length = min(_TOKENS_PER_CALL, model.settings["context"])
-    encoded = model.tokenizer().encode(text)
+    checkpoint = hub.local_path(os.fspath(source))
+    settings = text_settings(checkpoint)
+    length = min(_TOKENS_PER_CALL, settings["context"])
+    encoded = load_tokenizer(checkpoint, settings).encode(text)
     # What the tokenizer puts before a text goes before each call's.
     lead = encoded.ids[: encoded.special_tokens_mask.index(0)]
     ids, step = encoded.ids[len(lead) :], max(length - len(lead), 1)

@@ -13,13 +13,13 @@ from ircomp.cache.libraries import Inputs
 from ircomp.errors import Error
 from ircomp.frontends.checkpoint import hub
 from ircomp.frontends.checkpoint.location import files_of, model_files
-from ircomp.frontends.checkpoint.settings import in_file
+from ircomp.frontends.checkpoint.tokenizer import load_tokenizer
 from ircomp.runtime.signature import Program
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-    from ircomp.generation.text_settings import TextSettings
+    from ircomp.frontends.checkpoint.text_settings import TextSettings
 
 
 def _downloaded(source: str) -> Path:
@@ -59,21 +59,12 @@ class Model:
         self.settings = cast("TextSettings", Inputs(files).remembered(["text", names], self._read))
 
     def _read(self) -> TextSettings:
-        from ircomp.generation.text_settings import text_settings
+        from ircomp.frontends.checkpoint.text_settings import text_settings
 
         return text_settings(self.path)
 
     def tokenizer(self) -> Tokenizer:
-        from tokenizers import Tokenizer
-
-        text, file = self.settings["tokenizer"], self.path / "tokenizer.json"
-        try:
-            made = Tokenizer.from_str(text) if text else Tokenizer.from_buffer(file.read_bytes())
-        except Exception as error:  # The package has no kind of its own.
-            raise Error(f"it is not a sound tokenizer ({error})", in_file(file)) from None
-        made.no_truncation()
-        made.no_padding()
-        return made
+        return load_tokenizer(self.path, self.settings)
 
     def decoder(
         self, precision: str, threads: int | None, on_miss: Callable[[], None], **options: Any

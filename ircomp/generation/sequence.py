@@ -13,7 +13,7 @@ from ircomp.errors import Error
 from ircomp.runtime.signature import Program
 
 if TYPE_CHECKING:
-    from ircomp.generation.text_settings import TextSettings
+    from ircomp.frontends.checkpoint.text_settings import TextSettings
 
 #: From logits and the tokens so far to the next one.
 Choose = Callable[[NDArray[np.float32], Collection[int]], int]

@@ -36,7 +36,7 @@ def test_tokens_are_drawn_with_their_odds(settings, expected):
 
 def tokenizer_of(**values):
     tokenizers = pytest.importorskip("tokenizers")
-    from ircomp.generation.gguf_tokenizer import Vocabulary
+    from ircomp.frontends.checkpoint.gguf_tokenizer import Vocabulary
 
     for key in values.keys() & {"tokens", "merges"}:
         raw = b"".join(len(x).to_bytes(8, "little") + x for x in map(str.encode, values[key]))

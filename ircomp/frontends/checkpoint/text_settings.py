@@ -10,8 +10,8 @@ from ircomp.frontends.checkpoint.architecture import Architecture
 from ircomp.frontends.checkpoint.families import folder_architecture, text_config
 from ircomp.frontends.checkpoint.gguf_architecture import gguf_architecture
 from ircomp.frontends.checkpoint.gguf_header import read_header
+from ircomp.frontends.checkpoint.gguf_tokenizer import Vocabulary
 from ircomp.frontends.checkpoint.settings import Settings, in_file, read_json
-from ircomp.generation.gguf_tokenizer import Vocabulary
 
 #: Settings of ``generation_config.json`` that would change the text, with the values that do not.
 _UNAPPLIED: dict[str, Any] = {
