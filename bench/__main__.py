@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 #: Each is the script of that name.
-SCRIPTS = """peers sweep op-sweep torch-backend decode generate first-token workers ablation costs
-many-cores arm-kernels compile-times scaling big-weights big-checkpoints opinfo fuzz-onnx
-fuzz-layers wrong-passes planted-faults"""
+SCRIPTS = """peers sweep op-sweep torch-backend decode precisions generate first-token workers
+ablation costs many-cores arm-kernels compile-times scaling big-weights big-checkpoints
+opinfo fuzz-onnx fuzz-layers wrong-passes planted-faults"""
 #: Each is a module of that package.
 GROUPS = {"cases": "zoo hub models ops kernels", "run-on": "qemu bochs wine web"}
 COMMANDS = SCRIPTS.split()
