@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 
 from ircomp.backend.llvm.code import Code, Operand, bits_of, i64, literal
 from ircomp.backend.llvm.lanes import Lanes
+from ircomp.loops.exponential import EXP_COEFFICIENTS
 
 #: Adding this to a small f32 rounds it to an integer, which the low bits of the sum then hold.
 _ROUNDER = 1.5 * 2**23
@@ -99,7 +100,7 @@ def _scalef(code: Code, x: Operand, n: Operand) -> Operand:
 
 def _exp(x: Lanes) -> Lanes:
     biased, r = _reduced(_clamped(x, -104.7, 89), 152)
-    return _power(biased, r, 1, 0.99999946, 0.49999145, 0.16668174, 0.041898537, 0.008262642)
+    return _power(biased, r, *EXP_COEFFICIENTS)
 
 
 def _exp2(x: Lanes) -> Lanes:
