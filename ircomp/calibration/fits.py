@@ -8,10 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ircomp.ir import Array
+from ircomp.ir.data import Data, pieces
+from ircomp.passes.group_levels import as_columns
 from ircomp.targets.calibration import InputFit
 
-#: The power of a channel's deviation that moves into the weights. Half would split outliers evenly.
-_SMOOTHING = 0.4
+#: The power of a channel's deviation that moves into the weights. Half splits outliers evenly
+#: between two factors of bytes. Groups of fewer bits did better with less.
+_SMOOTHING, _SMOOTHING_OF_BYTES = 0.4, 0.5
 #: A channel that was quiet in the samples is taken to have this share of the median variance.
 _LEAST_VARIANCE = 0.05
 #: Correlations are trusted less where few rows had to tell them for many channels.
@@ -41,8 +44,18 @@ def _factored(covariance: Array) -> tuple[Array, Array, Array]:
     return order.astype(np.int32), importance, (lower / roots).T.astype(np.float16, order="C")
 
 
-def fit_of(moments: Moments, shape: Sequence[int]) -> InputFit | None:
-    """None if the samples say too little. ``shape`` is that of K."""
+def _magnitudes(weights: Sequence[tuple[Data, Sequence[int]]]) -> Array:
+    """For each place along K, a norm that outliers show in. None is far below the median."""
+    parts = (as_columns(x.part(box), axes) for x, axes in weights for box in pieces(x, axes))
+    norms: Array = np.sum([np.square(np.square(x, dtype=float)).sum(1) for x in parts], 0) ** 0.25
+    return np.maximum(norms / (np.median(norms) or norms.max() or 1), 0.25)
+
+
+def fit_of(
+    moments: Moments, shape: Sequence[int], bytewise: Sequence[tuple[Data, Sequence[int]]]
+) -> InputFit | None:
+    """None if the samples say too little. ``shape`` is that of K. An outlier among ``bytewise``
+    weights coarsens a whole channel, so it moves into the input as the input's move into them."""
     rows = float(moments.rows)
     if rows < _FEWEST_ROWS or not all(np.isfinite(part).all() for part in moments):
         return None
@@ -51,7 +64,10 @@ def fit_of(moments: Moments, shape: Sequence[int]) -> InputFit | None:
     variance = np.maximum(squares - centre * moments.sums, 0)
     # The second term is far above what rounding leaves of a channel that is constant.
     floor = _LEAST_VARIANCE * np.median(variance) + 1e-3 * (squares + squares.mean())
-    spread = ((variance + floor) / np.median(variance + floor)) ** (_SMOOTHING / 2)
+    ratios = np.sqrt((variance + floor) / np.median(variance + floor))
+    if bytewise:
+        ratios /= _magnitudes(bytewise).reshape(ratios.shape)
+    spread = ratios ** (_SMOOTHING_OF_BYTES if bytewise else _SMOOTHING)
     damping = _LEAST_DAMPING + _DAMPING_PER_CHANNEL * centre.shape[1] / rows
     blocks = []
     for n, products in enumerate(moments.products):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from ircomp.calibration.fits import Moments, fit_of
 from ircomp.calibration.programs import before_lowering, results_of, running, shown, with_accessor
 from ircomp.calibration.samples import Call
 from ircomp.ir import F32, Array, Function, Module, Op, Type, Value, index
+from ircomp.ir.data import Data
 from ircomp.ir.types import static_shape
 from ircomp.lib.contraction import einsum_text
 from ircomp.lib.formula import Term
@@ -19,8 +21,9 @@ from ircomp.lib.tensor import Tensor
 from ircomp.ops.builder import Builder
 from ircomp.ops.control import GlobalLoad, GlobalStore
 from ircomp.passes.precision import Lowerer
+from ircomp.plan.precision import Activations
 from ircomp.targets import Options
-from ircomp.targets.calibration import InputFit
+from ircomp.targets.calibration import InputFit, input_key
 
 _READER = "calibration.moments"
 #: The outer products of all inputs have at most so many elements. To that end K is cut into
@@ -62,6 +65,8 @@ class _Watcher(Lowerer):
         #: The shape of K for each set of sums, and which set each ``input_key`` has.
         self.shapes: list[tuple[int, ...]] = []
         self.numbers: dict[str, int] = {}
+        #: For each set, the weights whose scales span all of K, with their axes of K.
+        self.bytewise: dict[int, dict[str, tuple[Data, list[int]]]] = defaultdict(dict)
 
     def function(self, function: Function) -> Function:
         self.added: dict[tuple[object, ...], list[int]] = {}
@@ -70,8 +75,11 @@ class _Watcher(Lowerer):
     def visit(self, op: Op) -> Sequence[Value]:
         scheme = self.scheme_of(op)
         weights = scheme.weights if scheme and scheme.bits <= 8 else None
-        if weights and (found := self.input_of(op, weights)):
-            self._watch(*found)
+        if scheme and weights and (found := self.input_of(op, weights)):
+            (x, x_axes, w_axes), data = found, self.constants[weights.value]
+            self._watch(x, x_axes, key := input_key(data, w_axes))
+            if scheme.activations is Activations.BYTES:
+                self.bytewise[self.numbers[key]][key] = data, w_axes
         return self.copy(op)
 
     def _watch(self, x: Value, axes: list[int], key: str) -> None:
@@ -132,5 +140,6 @@ def fits_of(module: Module, options: Options, calls: Sequence[Call]) -> dict[str
     if not watcher.shapes:
         return {}
     totals = _totals(watched, calls)
-    fits = list(map(fit_of, _taken(totals), shown(watcher.shapes, "fitting")))
+    weights = ([*watcher.bytewise[number].values()] for number in range(len(watcher.shapes)))
+    fits = list(map(fit_of, _taken(totals), shown(watcher.shapes, "fitting"), weights))
     return {key: fit for key, number in watcher.numbers.items() if (fit := fits[number])}

@@ -28,9 +28,9 @@ def variants(args: Namespace, module: Module) -> dict[str, Options]:
     *_, lowest = found.values()
     if args.max_error is not None:
         return found | {"chosen": calibrated(args, module, lowest)}
-    if args.calibration:
-        fits = calibrated(args, module, lowest).calibration
-        found |= {p: replace(found[p], calibration=fits) for p in ("int8", "int4") if p in found}
+    if args.calibration:  # The calibrator refuses a lowest precision that is not an integer.
+        integers = [p for p in found if p.startswith("int")] or [lowest.precision]
+        found |= {p: calibrated(args, module, found[p]) for p in integers}
     return found | ({"tuned": stored} if stored.calibration else {})
 
 

@@ -158,23 +158,23 @@ class Lowerer(Rewriter):
         self.knows_some_weights |= bool(width)
         return width.bits if width else 32
 
-    def input_of(self, op: Op, weights: Weights) -> tuple[Value, list[int], str] | None:
-        """The input, its axes of K, and the key of its fit. A table is also looked up, and a window
-        sees each element at several places of K, so their products have none."""
+    def input_of(self, op: Op, weights: Weights) -> tuple[Value, list[int], list[int]] | None:
+        """The input, its axes of K and the weights', if it can have a fit. A table is also looked
+        up, and a window sees each element at several places of K, so theirs cannot."""
         x, maps = self._sides(op, weights)
         if weights.value in self.plan.tables or has_windows(op):
             return None
         x_axes, w_axes = _summed_axes_of(maps)
-        return x, x_axes, input_key(self.constants[weights.value], w_axes)
+        return x, x_axes, w_axes
 
     def _fitted(self, op: Op, weights: Weights) -> tuple[Value, Data, InputFit | None, list[_Read]]:
         """The two factors as ``InputFit`` has them, and what is to be added to their product."""
         (x, maps), data = self._sides(op, weights), self.constants[weights.value]
         found = self.input_of(op, weights) if self.calibration.fits else None
-        if not found or not (fit := self.calibration.fits.get(found[2])):
+        if not found or not (fit := self.calibration.fits.get(input_key(data, found[2]))):
             return x, data, None, []
         self.knows_some_weights = True
-        x_axes, w_axes = _summed_axes_of(maps)
+        _, x_axes, w_axes = found
 
         def standardized() -> Value:
             whole, along = AffineMap.identity(len(x.shape)), AffineMap.select(len(x.shape), x_axes)
