@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from commands import output
+from onnx_llama import random_model, save_checkpoint
 from onnx_models import model_of, node
 
 import ircomp
@@ -194,3 +195,21 @@ def test_check_reports_logits_and_the_worst_layer(files, tmp_path):
 def test_bad_samples_are_refused(options, message):
     with pytest.raises(ircomp.Error, match=message):
         ircomp.compile(model(), **{"precision": "int4"} | options)
+
+
+def test_a_checkpoint_takes_text(tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    pytest.importorskip("jinja2")
+    config, weights = random_model(layers=1, width=32, heads=2, shared=1, vocabulary=256)
+    folder = save_checkpoint(tmp_path / "model", config | {"max_position_embeddings": 24}, weights)
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(256)}))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", 3)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (text := tmp_path / "text.txt").write_text(" ".join(map(str, range(10, 56))))
+    calibrator = Calibrator(ircomp.read(folder), folder, text, None)
+    expected = [[[3, *range(10, 33)]], [[3, *range(33, 56)]]]
+    assert [call.arguments[0].tolist() for call in calibrator.calls] == expected
+    assert calibrator(options_of("host", "int4")).calibration.fits
