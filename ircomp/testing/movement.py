@@ -10,7 +10,15 @@ import numpy as np
 from ircomp.analysis.access import as_int
 from ircomp.ir import INDEX, AffineMap, Size, TensorType, Value, affine, index
 from ircomp.ops import build
-from ircomp.ops.movement import CollapseShape, Concat, ExpandShape, ExtractSlice, InsertSlice
+from ircomp.ops.movement import (
+    CollapseShape,
+    Concat,
+    ExpandShape,
+    ExtractSlice,
+    InsertSlice,
+    Pack,
+    Pad,
+)
 from ircomp.ops.tensor import Barrier, FromElements
 from ircomp.testing.draft import MOST_ELEMENTS, Draft
 
@@ -100,13 +108,28 @@ def _window(d: Draft, x: Value) -> tuple[list[Value], tuple[int, ...]]:
     return [*offsets, *build.sizes(d, [*sizes, *strides])], dropped
 
 
+def _source(d: Draft, x: Value, *kinds: type) -> Value | None:
+    """Often, if an op of these kinds has made ``x``: what it read. The next op may then undo that
+    one, or nearly."""
+    source = x.owner.operands[0] if x.owner and isinstance(x.kind, kinds) else None
+    return source if source and d.chance(50) else None
+
+
+def _offsets(d: Draft, small: Value, large: Value) -> list[int]:
+    return [d.below(n - part + 1) for part, n in zip(d.shape(small), d.shape(large))]
+
+
 def extract_slice(d: Draft, x: Value) -> Value:
+    if (part := _source(d, x, InsertSlice, Pad, Concat)) and len(part.shape) == len(x.shape):
+        return build.extract_slice(d, x, _offsets(d, part, x), part.shape)
     window, dropped = _window(d, x)
     return d.value(ExtractSlice(dropped), x, *window)
 
 
 def insert_slice(d: Draft, x: Value) -> Value:
     """Into ``x``, or of ``x`` into something larger."""
+    if (whole := _source(d, x, ExtractSlice)) and len(whole.shape) == len(x.shape):
+        return build.insert_slice(d, x, whole, _offsets(d, x, whole))
     if d.chance(50) and _room(d, x) > 1:
         margins = [d.below(3) for _ in x.shape]
         large = d.operand([n + more for n, more in zip(d.shape(x), margins)], x.element)
@@ -159,8 +182,21 @@ def pack(d: Draft, x: Value) -> Value:
     return build.unpack(d, packed, tiles, outer, x.shape) if d.chance(20) else packed
 
 
+def _unpacked_like(d: Draft, x: Value, plain: Value) -> Value:
+    """Into the shape that was packed, and where the extents allow it in another order."""
+    packing = x.kind
+    assert x.owner and isinstance(packing, Pack)
+    sizes = list(packing.tiles(x.owner.operands).values())
+    other = Pack(tuple(d.shuffled(packing.inner)), tuple(d.shuffled(packing.outer, 70)))
+    fits = list(other.packed_shape(d.shape(plain), dict(zip(other.inner, sizes)))) == d.shape(x)
+    kind = other if fits else packing
+    return build.unpack(d, x, dict(zip(kind.inner, sizes)), kind.outer, plain.shape)
+
+
 def unpack(d: Draft, x: Value) -> Value:
     """The last axes of ``x`` are taken as tiles."""
+    if plain := _source(d, x, Pack):
+        return _unpacked_like(d, x, plain)
     count = min(len(x.shape) // 2, d.pick([1, 2]))
     rank = len(x.shape) - count
     if not count or not all(isinstance(n, int) and n for n in x.shape[rank:]) or 0 in d.shape(x):
