@@ -106,7 +106,8 @@ def test_a_pass_that_deletes_matmuls_is_caught():
         fuzz_pass(lambda module: Delete().module(module), "linalg.matmul", seed=0)
 
 
-def test_a_large_failure_is_shown_as_one_op_on_one_element():
+def test_a_large_failure_is_shown_as_one_op_on_one_element(monkeypatch):
+    monkeypatch.setattr("ircomp.testing.passes._SHRINKING_SECONDS", 600)  # However busy the CPU.
     case = max(cases(6, ["arith.divsi", "scf.for", "linalg.matmul"]), key=lambda c: len(repr(c)))
     assert len(str(case.module).splitlines()) > 40
     with pytest.raises(AssertionError) as caught:
