@@ -1,6 +1,6 @@
 """Find the sentences nearest in meaning to a question, with MiniLM compiled by ircomp.
 
-    pip install ircomp huggingface_hub tokenizers
+    pip install 'ircomp[chat]'
     python similarity.py "How do I keep my bread from going stale?"
 
 The first run downloads the model (90 MB) and leaves minilm.so in the current folder.
