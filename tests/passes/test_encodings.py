@@ -56,9 +56,15 @@ def test_maps_compose_through_a_broadcast_and_a_transpose():
 def test_maps_compose_through_reshapes():
     s = Sketch()
     x = s.input(5, 24)
+    s.returns(s.matmul(x, s.reshape(quantized(s, "kgn,g", (24, 3, 8), s.input, "i8"), 24, 24)))
+    groups = "[d1 floordiv 8]"
+    assert loops_of_inputs(s)[1:] == [groups, "[d2, d1 floordiv 8, d1 mod 8]", groups]
+    s.run_compiled()
+
+    s = Sketch()  # Groups along K get a loop of their own.
+    x = s.input(5, 24)
     s.returns(s.matmul(x, s.reshape(quantized(s, "gkn,gn", (3, 8, 9), s.input, "i8"), 24, 9)))
-    groups = "[d2 floordiv 8, d1]"
-    assert loops_of_inputs(s)[1:] == [groups, "[d2 floordiv 8, d2 mod 8, d1]", groups]
+    assert loops_of_inputs(s) == ["[d0, d2 * 8 + d3]", "[d2, d1]", "[d2, d3, d1]", "[d2, d1]"]
     s.run_compiled()
 
     s = Sketch()
