@@ -15,7 +15,7 @@ import numpy as np
 
 import ircomp
 
-VARIANTS = "int8 int4 int4+calibration max-error=0.1 IQ4_NL Q4_K_M".split()
+VARIANTS = "int8 int4 int4+calibration max-error=0.12 IQ4_NL Q4_K_M".split()
 PHASES = ("prompt", "decode", "decode_late")
 
 
