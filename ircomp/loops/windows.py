@@ -9,16 +9,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ircomp.analysis.access import as_int, estimate
-from ircomp.ir import Leaf, Size, index
+from ircomp.ir import INDEX, Leaf, Size, index
 from ircomp.loops import nests, nodes
 from ircomp.loops.nodes import (
     Address,
     Bounds,
     Const,
     Guarded,
+    Let,
     Load,
     Loop,
     Node,
+    Position,
     Prefetch,
     Reduce,
     Store,
@@ -189,7 +191,8 @@ def side_by_side(windows: Windows, terms: Terms, alone: Body, target: Target) ->
     loops, row, columns = _SideBySide(windows, terms, target), windows.row, windows.columns
     group, spare = Leaf("group", index.ceildiv(row.high, loops.count)), row.high - loops.count
     first = index.minimum(group.expr * loops.count, spare)
-    body = nests.wrap([Axis(loops.first, first, first + 1), columns], loops.together())
+    # A variable of its own keeps the loads inside the branch below.
+    body: Body = [Let(loops.first, Position(INDEX, first)), Loop(columns, loops.together())]
     if not index.nonnegative(spare):
         body = [When((spare,), body), When((-spare - 1,), nests.wrap([row, columns], alone))]
     return Nest([*windows.outer, Axis.over(group)], body)

@@ -5,6 +5,9 @@ import pytest
 from onnx_models import assert_same, by_reference, model_of, node, results_of
 
 import ircomp
+from ircomp.targets import host_target
+from ircomp.testing import Case
+from ircomp.testing.checks import check_compiler, isolated
 
 
 @pytest.mark.parametrize(("taps", "stride", "dilation"), [(3, 1, 1), (5, 2, 1), (3, 1, 2)])
@@ -25,3 +28,19 @@ def test_a_depthwise_convolution_of_any_size_counts_its_padding(taps, stride, di
     program = ircomp.compile(model)
     for x in images:
         assert_same(results_of(program, {"x": x}), by_reference(model, {"x": x}))
+
+
+def test_a_row_shorter_than_a_group_is_not_read_past_its_ends():
+    """The ninth channel is left over after a vector, and its loads depend on no loop over those."""
+    text = """
+    func.func @main(%x: tensor<1x9x3x9xi8>, %w: tensor<1x2x9xi8>, %z: tensor<?x?x?x?xi8>) -> tensor<?x?x?x?xi8> {
+      %y = linalg.depthwise_conv_2d_nhwc_hwc {strides = dense<[2, 1]> : tensor<2xi64>}
+        ins(%x, %w : tensor<1x9x3x9xi8>, tensor<1x2x9xi8>) outs(%z : tensor<?x?x?x?xi8>) -> tensor<?x?x?x?xi8>
+      return %y : tensor<?x?x?x?xi8>
+    }"""
+    random = np.random.default_rng(0)
+    x, w, z = (random.integers(-5, 5, n, np.int8) for n in ((1, 9, 3, 9), (1, 2, 9), (1, 5, 2, 9)))
+    case = Case(ircomp.parse(text), (x, w, z))
+    assert isolated(lambda: check_compiler(case, host_target(), 1, None)) == ""
+    expected = z + x[:, ::2, :2] * w[0, 0] + x[:, ::2, 1:] * w[0, 1]
+    np.testing.assert_array_equal(ircomp.compile(case.module)["main"](x, w, z), expected)
