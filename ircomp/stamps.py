@@ -36,6 +36,14 @@ def stamp_of(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def current_stamp(path: str | os.PathLike[str]) -> tuple[int, ...] | None:
+    """None if there is no such file."""
+    try:
+        return stamp_of(status_of(path))
+    except (OSError, ValueError):
+        return None
+
+
 def wait_until_settled(status: os.stat_result) -> None:
     """Another write within the tick of the last would leave the stamp as it is."""
     tick = _TICK if status.st_ctime_ns % _SECOND else _COARSE_TICK

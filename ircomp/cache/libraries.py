@@ -24,7 +24,7 @@ from ircomp.cache import folder
 from ircomp.errors import Error
 from ircomp.runtime.library import Compiled, load
 from ircomp.runtime.pe import WEIGHTS_SUFFIX
-from ircomp.stamps import stamp_of, status_of, wait_until_settled
+from ircomp.stamps import current_stamp, stamp_of, status_of, wait_until_settled
 
 _DEFAULT_GIB = 16
 #: A smaller file is hashed about as fast as its digest is looked up.
@@ -81,13 +81,6 @@ def _note(entry: Path, value: object) -> None:
         file.write(hashlib.sha256(text).hexdigest().encode() + b"\n" + text)
 
 
-def _stamp(path: str | os.PathLike[str]) -> tuple[int, ...] | None:
-    try:
-        return stamp_of(status_of(path))
-    except (OSError, ValueError):
-        return None
-
-
 class Inputs:
     """The files of a source, as they are now. Nothing is kept that was made after one changed."""
 
@@ -128,7 +121,7 @@ class Inputs:
         return digest
 
     def _are_unchanged(self) -> bool:
-        return all(_stamp(path) == stamp for path, stamp in self._stamps.items())
+        return all(current_stamp(path) == stamp for path, stamp in self._stamps.items())
 
     def _entry(self, where: Path, suffix: str, *key: object) -> Path:
         return _entry(where, suffix, folder.compiler_version(), self._digests, *key)

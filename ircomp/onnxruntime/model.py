@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ircomp import host
@@ -14,7 +13,7 @@ from ircomp.errors import Error
 from ircomp.onnxruntime import status
 from ircomp.onnxruntime.edits import Edits
 from ircomp.runtime.library import Compiled
-from ircomp.stamps import stamp_of, status_of
+from ircomp.stamps import current_stamp, stamp_of, status_of
 
 
 class NodeArg:
@@ -41,12 +40,6 @@ class ModelMetadata(NamedTuple):
     custom_metadata_map: dict[str, str]
 
 
-def _stamp(path: str) -> tuple[int, ...] | None:
-    with suppress(OSError):
-        return stamp_of(status_of(path))
-    return None
-
-
 class Model:
     """``options`` are those of ``ircomp.compile``, and ``edits`` hold for all of its programs."""
 
@@ -70,7 +63,7 @@ class Model:
         self.external: list[str] = interface["external"]
         if isinstance(self._source, str):
             paths = [os.path.join(os.path.dirname(self._source), x) for x in self.external]
-            self._stamps |= {path: _stamp(path) for path in paths}
+            self._stamps |= {path: current_stamp(path) for path in paths}
             self._inputs.add(paths)
 
     def _opened(self, path: str) -> str:
@@ -89,7 +82,7 @@ class Model:
         """The model as it was when the session was made."""
         if isinstance(self._source, bytes):
             return self._source
-        if all(_stamp(path) == stamp for path, stamp in self._stamps.items()):
+        if all(current_stamp(path) == stamp for path, stamp in self._stamps.items()):
             return self._source
         then, now = self._status, status_of(self._descriptor)
         if self.external or (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):

@@ -123,7 +123,11 @@ def one_buffer(module):
         (ADD, {"normalize": stale}, r":3:.*the pass stale .*arith.negf reads .*not defined"),
         (ADD, {"normalize": resultless}, r"the pass resultless .*@main returns \(\)"),
         (ADD, {"select-kernels": lambda _: ircomp.parse(ADD)}, "is in no dispatch"),
-        (PRODUCTS, {"plan-memory": one_buffer}, "the pass one_buffer .*memory plan is wrong: .* buffer 0"),
+        (
+            PRODUCTS,
+            {"plan-memory": one_buffer},
+            "the pass one_buffer .*memory plan is wrong: .* buffer 0",
+        ),
     ],
     ids=["scope", "results", "stage", "buffers"],
 )
