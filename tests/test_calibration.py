@@ -97,6 +97,7 @@ def test_a_bound_that_nothing_lossy_meets_gives_f32():
     assert loss(calibration=SAMPLES, max_error=1e-5) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_bound_holds_for_a_table_two_summed_axes_and_a_loop():
     text = """<ir_version: 8, opset_import: ["" : 17]>
     main (int64[rows] ids, int64 rounds) => (float[rows, 64] y) <int64[3] heads = {-1, 3, 24}> {
@@ -120,6 +121,7 @@ def test_the_bound_holds_for_a_table_two_summed_axes_and_a_loop():
     assert 0.01 < error(found, expected) < 0.03
 
 
+@pytest.mark.slow
 def test_a_tuning_file_rebuilds_the_library_without_samples(files, tmp_path, monkeypatch):
     monkeypatch.setattr("ircomp.plan.blocking.candidate_choices", lambda blocks: [])
     tuning, a, b = tmp_path / "tuning.json", tmp_path / "a" / "m.so", tmp_path / "m.so"
@@ -145,6 +147,7 @@ def test_a_tuning_file_rebuilds_the_library_without_samples(files, tmp_path, mon
         ircomp.build(files[0], b, tuning=tuning)
 
 
+@pytest.mark.slow
 def test_the_caches_tell_samples_apart(files, tmp_path, monkeypatch):
     def from_modules(sample):
         return ircomp.compile(model(), precision="int4", calibration=sample, cache=tmp_path / "c")

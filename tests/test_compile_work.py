@@ -137,6 +137,7 @@ def test_sizes_do_not_keep_a_model_alive(tmp_path):
     assert weights() is None
 
 
+@pytest.mark.slow
 def test_a_library_depends_on_neither_the_process_nor_its_cores(tmp_path):
     source, libraries = saved(strided(3)[0], tmp_path), set()
     for seed, cores in enumerate([os.sched_getaffinity(0), [min(os.sched_getaffinity(0))]]):

@@ -32,5 +32,5 @@ export WINEPREFIX=${WINEPREFIX:-$home/prefix} WINEDEBUG=-all LC_ALL=C.UTF-8 PYTH
 export PYTHONUTF8=1
 # NumPy crashes with Wine's own C library, and Python if a standard stream is a file.
 export WINEDLLOVERRIDES='ucrtbase=n,b;winedbg.exe=d'
-true | wine "$home/winpy/python.exe" -m pytest -q -p no:cacheprovider \
+true | wine "$home/winpy/python.exe" -m pytest -q -m "slow or not slow" -p no:cacheprovider \
   -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true "$@" 2>&1 | cat

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -43,10 +44,6 @@ def _from_npz(path: str) -> Sample:
 
 
 def _from_text(path: str, source: object) -> list[Sample]:
-    from ircomp.frontends.checkpoint import hub
-    from ircomp.frontends.checkpoint.text_settings import text_settings
-    from ircomp.frontends.checkpoint.tokenizer import load_tokenizer
-
     if not isinstance(source, str | os.PathLike) or frontends.format_of(source) != "checkpoint":
         wanted = "a sample holds a call's arguments by name, and only a checkpoint takes text"
         raise Error(f"{path} is not an .npz file: {wanted}")
@@ -56,6 +53,12 @@ def _from_text(path: str, source: object) -> list[Sample]:
         raise Error(f"{path} is neither an .npz file nor text in UTF-8") from None
     if not text.strip():
         raise Error(f"{path} has no text")
+    if not importlib.util.find_spec("tokenizers"):
+        raise Error("calibrating with text needs tokenizers: pip install 'ircomp[chat]'")
+    from ircomp.frontends.checkpoint import hub
+    from ircomp.frontends.checkpoint.text_settings import text_settings
+    from ircomp.frontends.checkpoint.tokenizer import load_tokenizer
+
     checkpoint = hub.local_path(os.fspath(source))
     settings = text_settings(checkpoint)
     length = min(_TOKENS_PER_CALL, settings["context"])

@@ -178,6 +178,7 @@ def test_every_op_has_a_use():
     assert {kind.op for kind, _ in USES} == set(SIGNATURES)
 
 
+@pytest.mark.slow
 def test_every_op_on_every_type():
     """Each op meets each type and predicate once, in a scalar or a vector on one of the targets."""
     rng = np.random.default_rng(0)

@@ -72,6 +72,7 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
     assert not (tmp_path / "m.so").exists()
 
 
+@pytest.mark.slow
 def test_tune_writes_a_file_that_compile_takes(tmp_path):
     (model := tmp_path / "m.ir").write_text(PRODUCT)
     assert "N×K = 50×64" in output("tune", model, "-o", tmp_path / "t.json", "--threads", 1)

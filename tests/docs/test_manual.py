@@ -45,6 +45,7 @@ def run_line(line):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if PAGES[page] and page not in LISTINGS])
 def test_page(page, tmp_path, monkeypatch):
     if page == "getting-started" and not shutil.which("cc"):

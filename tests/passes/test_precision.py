@@ -98,6 +98,7 @@ def test_bf16_is_numpys_rounding():
         np.testing.assert_allclose(ircomp.interpret(module)["main"](x), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_each_target_takes_its_best_instruction(target, precision):

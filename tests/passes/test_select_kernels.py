@@ -118,6 +118,7 @@ def test_the_examples_run_what_is_printed(target, check_plan):
     assert set(STRATEGIES) - set(seen) <= {"winograd-4"}
 
 
+@pytest.mark.slow
 def test_random_programs_run_what_is_printed(check_plan):
     seen = Counter()
 

@@ -187,6 +187,7 @@ def count_while_running(module, *arguments):
     return result, counts
 
 
+@pytest.mark.slow
 @seed(4)
 @settings(max_examples=60, deadline=None, database=None)
 @given(

@@ -44,6 +44,7 @@ def test_a_token_beyond_the_vocabulary_leaves_the_cache_as_it_was(folder):
     assert [step(6, 1).argmax()] == greedy(MODEL, [5, 6], 1)
 
 
+@pytest.mark.slow
 def test_an_integer_precision_keeps_the_caches_in_f16_and_still_appends_in_place(folder):
     flags = folder / "model.onnx", *FLAGS, "--precision", "int8"
     declared = [

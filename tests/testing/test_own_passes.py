@@ -36,6 +36,7 @@ def live_ops(case):
     return {op.kind.name for body in bodies for op in body.walk()}
 
 
+@pytest.mark.slow
 def test_a_wrong_pass_is_caught_for_every_scalar_op():
     assert not [name for name in SIGNATURES if not BENCH["examples_until_caught"](name, seed=0)]
 
@@ -82,6 +83,7 @@ def test_arguments_hold_what_breaks_passes():
     assert share(lambda x: 1 in x.shape) > 0.1 and share(lambda x: 0 in x.shape) > 0
 
 
+@pytest.mark.slow
 def test_a_pass_that_loses_the_state_is_caught():
     class Forget(Rewriter):
         def function(self, function):

@@ -15,10 +15,8 @@ if TYPE_CHECKING:
 
 
 def load_tokenizer(checkpoint: Path, settings: TextSettings) -> Tokenizer:
-    try:
-        from tokenizers import Tokenizer
-    except ImportError:
-        raise Error("reading text needs tokenizers: pip install 'ircomp[chat]'") from None
+    from tokenizers import Tokenizer
+
     text, file = settings["tokenizer"], checkpoint / "tokenizer.json"
     try:
         made = Tokenizer.from_str(text) if text else Tokenizer.from_buffer(file.read_bytes())

@@ -100,6 +100,7 @@ def test_a_missing_or_misshapen_weight_is_named(write, contents, message):
         result(write(contents))
 
 
+@pytest.mark.slow
 def test_damaged_files_give_errors(write, tmp_path):
     rng, refused = random.Random(0), 0
     for number in range(600):

@@ -9,6 +9,7 @@ from onnx_graphs import check_graph, graphs, random_graph
 from ircomp.frontends.onnx.readers import READERS
 
 
+@pytest.mark.slow
 @settings(max_examples=20, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(graphs())
 def test_random_graphs(graph):
