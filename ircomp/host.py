@@ -17,6 +17,8 @@ if sys.platform == "win32":
 else:
     ARCH = os.uname().machine.replace("arm64", "aarch64")
 LIBRARY_SUFFIX = {"linux": ".so", "windows": ".dll", "macos": ".dylib"}[SYSTEM]
+#: Bytes in a cache line, on most CPUs that ircomp compiles for or runs on.
+CACHE_LINE = 64
 
 
 @cache

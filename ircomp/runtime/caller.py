@@ -24,7 +24,6 @@ __all__ = ["Contexts", "Function"]
 
 _TENSOR_WORDS = 1 + MAX_INTERFACE_RANK
 _CONTIGUOUS_AND_ALIGNED = 0x101
-_CACHE_LINE = 64
 #: Below this size, aligning a result takes longer than it can save.
 _ALIGN_FROM_BYTES = 16 << 10
 _REMEMBERED_SHAPES = 256
@@ -44,8 +43,8 @@ def _new_result(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
     try:
         if size < _ALIGN_FROM_BYTES:
             return np.empty(shape, dtype)
-        raw = np.empty(size + _CACHE_LINE, np.uint8)
-        return np.ndarray(shape, dtype, raw, -_address(raw) % _CACHE_LINE)
+        raw = np.empty(size + host.CACHE_LINE, np.uint8)
+        return np.ndarray(shape, dtype, raw, -_address(raw) % host.CACHE_LINE)
     except (MemoryError, ValueError):
         raise Error(f"out of memory for a result of shape {shape}") from None
 

@@ -14,7 +14,6 @@ from typing import NamedTuple
 from ircomp.backend.emit.indices import Indices, Placed
 from ircomp.backend.llvm import shuffles
 from ircomp.backend.llvm.code import (
-    CACHE_LINE,
     Code,
     Operand,
     bits_of,
@@ -25,6 +24,7 @@ from ircomp.backend.llvm.code import (
     register_type,
 )
 from ircomp.backend.llvm.scalars import emit_scalar
+from ircomp.host import CACHE_LINE
 from ircomp.ir import Leaf, Size, Value, index
 from ircomp.loops import nodes
 from ircomp.loops.nodes import Address, Bounds, Buffer, Load, Node, Store

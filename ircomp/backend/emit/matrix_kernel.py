@@ -12,7 +12,6 @@ import re
 from types import SimpleNamespace
 
 from ircomp.backend.llvm.code import (
-    CACHE_LINE,
     Code,
     Operand,
     i64,
@@ -21,6 +20,7 @@ from ircomp.backend.llvm.code import (
     vector_type,
 )
 from ircomp.backend.llvm.scalars import emit_scalar
+from ircomp.host import CACHE_LINE
 from ircomp.ir import BF16, F16, ScalarType
 from ircomp.loops.nodes import MULTIPLY_PARAMETERS, TileShape
 from ircomp.loops.strategies.operands import word_type

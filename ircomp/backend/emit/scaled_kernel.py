@@ -10,10 +10,11 @@ import itertools
 
 from ircomp.analysis.access import as_int
 from ircomp.backend.emit.matrix_kernel import _P, _pinned, _Tile, apply_instruction
-from ircomp.backend.llvm.code import CACHE_LINE, Code, Operand, i64, literal, memory_type
+from ircomp.backend.llvm.code import Code, Operand, i64, literal, memory_type
 from ircomp.backend.llvm.floats import widen
 from ircomp.backend.llvm.lanes import Lanes
 from ircomp.backend.llvm.lookups import shuffled_bytes, signed_entries
+from ircomp.host import CACHE_LINE
 from ircomp.ir import F32
 from ircomp.loops.scaled_shape import ScaledShape
 from ircomp.loops.strategies.streams import STREAM_LEAD, STREAMING_ROWS

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ircomp.backend.emit.matrix_kernel import _P, _UNROLL, _pinned, _Tile, apply_instruction
-from ircomp.backend.llvm.code import CACHE_LINE, Code, Operand, i64
+from ircomp.backend.llvm.code import Code, Operand, i64
+from ircomp.host import CACHE_LINE
 from ircomp.loops.strategies.streams import STREAM_LEAD, STREAMS, StreamedShape
 
 

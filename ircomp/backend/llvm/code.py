@@ -14,8 +14,6 @@ import numpy as np
 from ircomp.ir import F32, F64, Array, ScalarType, Value
 from ircomp.targets import Target
 
-CACHE_LINE = 64
-
 
 class Operand(NamedTuple):
     """An LLVM value: a vector of ``lanes`` times ``scalar``, or with one lane a plain scalar."""

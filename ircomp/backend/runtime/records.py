@@ -16,9 +16,10 @@ from ircomp.backend.runtime.language import (
     Pointer,
     Record,
 )
+from ircomp.host import CACHE_LINE
 
 #: Some CPUs fetch cache lines in pairs.
-_LINE, _PAIR_OF_LINES = 64, 128
+_PAIR_OF_LINES = 2 * CACHE_LINE
 
 
 class Buffer(Record):
@@ -70,7 +71,7 @@ class Pool(Record):
     shares = Part(Share, 0)
 
 
-class Thread(Record, unit=_LINE):
+class Thread(Record, unit=CACHE_LINE):
     scratch = Part(Buffer)
     context = Field(Pointer)
     number = Field(I64)
