@@ -54,7 +54,9 @@ class Model:
         self.edits, self._threads, self._options = edits, threads, options
         self._source = source if isinstance(source, bytes) else self._opened(source)
         self._inputs = Inputs([self._source], is_cached)
-        interface = self._inputs.remembered(["interface", edits.key()], self._read_interface)
+        # Only a path has external data, so the same contents as bytes give another answer.
+        question = ["interface", isinstance(source, bytes), edits.key()]
+        interface = self._inputs.remembered(question, self._read_interface)
         self.inputs, self.overridable, self.outputs = (
             [NodeArg(*port) for port in interface[side]]
             for side in ("inputs", "overridable", "outputs")

@@ -159,6 +159,8 @@ def test_external_data_and_precision_are_part_of_the_key(tmp_path, monkeypatch):
             ort.InferenceSession(tmp_path / "m.onnx").run(None, {"x": x})[0] - expected
         ).max()
 
+    with pytest.raises(Fail, match="give the model's path"):
+        ort.InferenceSession((tmp_path / "m.onnx").read_bytes())
     assert error(x @ weights) < 1e-4
     (-weights).tofile(tmp_path / "data")
     assert error(x @ -weights) < 1e-4
