@@ -211,8 +211,12 @@ def test_a_checkpoint_takes_text(tmp_path):
         single="<s> $A", special_tokens=[("<s>", 3)]
     )
     tokenizer.save(str(folder / "tokenizer.json"))
-    (text := tmp_path / "text.txt").write_text(" ".join(map(str, range(10, 56))))
+    (text := tmp_path / "text.txt").write_text(" ".join(map(str, range(10, 56))), "utf-8-sig")
     calibrator = Calibrator(ircomp.read(folder), folder, text, None)
     expected = [[[3, *range(10, 33)]], [[3, *range(33, 56)]]]
     assert [call.arguments[0].tolist() for call in calibrator.calls] == expected
     assert calibrator(options_of("host", "int4")).calibration.fits
+    for written, message in ((" ", "has no text"), ("unknown", "the tokenizer failed")):
+        text.write_text(written)
+        with pytest.raises(ircomp.Error, match=message):
+            Calibrator(calibrator.module, folder, text, None)

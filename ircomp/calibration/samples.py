@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,6 +14,8 @@ from ircomp import frontends
 from ircomp.analysis.signatures import signature_of
 from ircomp.dtypes import named_dtype
 from ircomp.errors import Error
+from ircomp.frontends.checkpoint import hub
+from ircomp.frontends.checkpoint.tokenizer import encode, load_tokenizer, require_tokenizers
 from ircomp.ir import Array, Module
 from ircomp.runtime.signature import Signature, checked_arguments, in_order
 
@@ -48,21 +49,18 @@ def _from_text(path: str, source: object) -> list[Sample]:
         wanted = "a sample holds a call's arguments by name, and only a checkpoint takes text"
         raise Error(f"{path} is not an .npz file: {wanted}")
     try:
-        text = Path(path).read_text("utf-8")
+        text = Path(path).read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise Error(f"{path} is neither an .npz file nor text in UTF-8") from None
-    if not text.strip():
-        raise Error(f"{path} has no text")
-    if not importlib.util.find_spec("tokenizers"):
-        raise Error("calibrating with text needs tokenizers: pip install 'ircomp[chat]'")
-    from ircomp.frontends.checkpoint import hub
+    require_tokenizers("calibrating with text")
     from ircomp.frontends.checkpoint.text_settings import text_settings
-    from ircomp.frontends.checkpoint.tokenizer import load_tokenizer
 
     checkpoint = hub.local_path(os.fspath(source))
     settings = text_settings(checkpoint)
     length = min(_TOKENS_PER_CALL, settings["context"])
-    encoded = load_tokenizer(checkpoint, settings).encode(text)
+    encoded = encode(load_tokenizer(checkpoint, settings), text)
+    if not text.strip() or all(encoded.special_tokens_mask):
+        raise Error(f"{path} has no text")
     # What the tokenizer puts before a text goes before each call's.
     lead = encoded.ids[: encoded.special_tokens_mask.index(0)]
     ids, step = encoded.ids[len(lead) :], max(length - len(lead), 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ircomp.errors import Error
+from ircomp.frontends.checkpoint.tokenizer import encode
 from ircomp.generation.model import Model
 from ircomp.generation.streaming import pieces
 
@@ -33,12 +34,7 @@ class Conversation:
         else:
             questions, answers = self._messages[::2], [*self._messages[1::2], {"content": ""}]
             text = "\n".join(x["content"] + y["content"] for x, y in zip(questions, answers))
-        # Bytes that are not text reach a program as lone surrogates, which no tokenizer takes.
-        text = text.encode(errors="replace").decode()
-        try:
-            encoded = self._tokenizer.encode(text, add_special_tokens=not self._template)
-        except Exception as error:  # The package has no kind of its own.
-            raise Error(f"the tokenizer failed: {error}") from None
+        encoded = encode(self._tokenizer, text, adds_special_tokens=not self._template)
         if not len(encoded):
             raise Error("the prompt is empty")
         if len(encoded) >= self._context:

@@ -13,7 +13,7 @@ from ircomp.cache.libraries import Inputs
 from ircomp.errors import Error
 from ircomp.frontends.checkpoint import hub
 from ircomp.frontends.checkpoint.location import files_of, model_files
-from ircomp.frontends.checkpoint.tokenizer import load_tokenizer
+from ircomp.frontends.checkpoint.tokenizer import load_tokenizer, require_tokenizers
 from ircomp.runtime.signature import Program
 
 if TYPE_CHECKING:
@@ -49,9 +49,9 @@ def _located(source: str) -> Path:
 
 class Model:
     def __init__(self, source: str) -> None:
-        for package in ("tokenizers", "jinja2"):
-            if not importlib.util.find_spec(package):
-                raise Error(f"generating text needs {package}: pip install 'ircomp[chat]'")
+        require_tokenizers("generating text")
+        if not importlib.util.find_spec("jinja2"):
+            raise Error("generating text needs jinja2: pip install 'ircomp[chat]'")
         self.path = _located(source)
         files = files_of(self.path)
         # The same bytes mean something else under another of a folder's names.

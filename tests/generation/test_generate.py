@@ -85,6 +85,23 @@ def test_a_stop_token_ends_the_text_and_other_settings_need_no_new_library(folde
     assert "not applied: num_beams" in err and "Compiling" not in err
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_editors_on_windows_save_them(encoding, folder, tmp_path):
+    other = write_text_files(shutil.copytree(folder, tmp_path / "other"), top_k=-1)
+    (other / "chat_template.jinja").write_text(TEMPLATE)
+    for name in ("tokenizer.json", "generation_config.json", "chat_template.jinja"):
+        (other / name).write_text((other / name).read_text(), encoding, newline="\r\n")
+    out = output("generate", other, "5", "--max-tokens", 3)
+    assert numbers(out) == [greedy(MODEL, [3, 5, 1], 3)]
+    (other / "chat_template.jinja").write_text("café", "latin-1")
+    assert "jinja: error: it is not text in UTF-8" in command("generate", other, "5").err
+
+
+def test_a_version_of_tokenizers_with_another_interface(folder, monkeypatch):
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.1")
+    assert "needs tokenizers<1, but 1.0.1 is installed" in command("generate", folder, "5").err
+
+
 def test_a_template_may_refuse_and_cannot_leave_its_sandbox(folder, tmp_path):
     assert "no system role" in command("generate", folder, "5", "--system", "6").err
     other = shutil.copytree(folder, tmp_path / "other")

@@ -70,6 +70,12 @@ def test_the_name_of_the_splitting_decides_which_digits_merge():
         tokens("other")
 
 
+def test_a_file_may_ask_for_a_token_at_each_end():
+    known = {"model": "llama", "tokens": ["<s>", "</s>", "▁"], "bos_token_id": 0, "eos_token_id": 1}
+    assert tokenizer_of(**known).encode(" ").ids == [0, 2, 2]
+    assert tokenizer_of(**known, add_eos_token=True).encode(" ").ids == [0, 2, 2, 1]
+
+
 def test_characters_come_whole_and_keep_their_spaces():
     tokenizer = sentencepiece()
     from ircomp.generation.streaming import pieces

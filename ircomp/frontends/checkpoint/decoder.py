@@ -16,6 +16,7 @@ from ircomp.frontends.checkpoint.families import folder_architecture
 from ircomp.frontends.checkpoint.gguf_architecture import gguf_architecture
 from ircomp.frontends.checkpoint.gguf_header import read_header
 from ircomp.frontends.checkpoint.hub import local_path
+from ircomp.frontends.checkpoint.location import CONFIG
 from ircomp.frontends.checkpoint.mixture import mix
 from ircomp.frontends.checkpoint.settings import in_file, read_json
 from ircomp.frontends.checkpoint.tensors import (
@@ -215,7 +216,7 @@ def _metadata(values: Mapping[str, object]) -> dict[str, str]:
 def read_decoder(source: str | os.PathLike[str], dims: Mapping[str, int]) -> Module:
     if (path := local_path(source)).is_dir():
         model = folder_architecture(path)
-        tensors, values = folder_tensors(path, model), read_json(path / "config.json")
+        tensors, values = folder_tensors(path, model), read_json(path / CONFIG)
     else:
         header = read_header(path)
         model = gguf_architecture(path, header)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ircomp.errors import Error
 from ircomp.frontends.checkpoint.architecture import Architecture, Experts, Layer, Rotary
+from ircomp.frontends.checkpoint.location import CONFIG
 from ircomp.frontends.checkpoint.rotary import ORIGINAL, rotary_of
 from ircomp.frontends.checkpoint.settings import Settings, read_json
 
@@ -25,6 +26,7 @@ MOST_LAYERS = 4096
 _ASSUMED = {
     "quantization_config": None,
     "per_layer_config": None,
+    "transformers_weights": None,
     "is_causal": True,
     "use_bidirectional_attention": False,
     "rope_interleaved": False,
@@ -202,7 +204,7 @@ def _refuse_unimplemented(config: Settings) -> None:
 
 def text_config(folder: Path) -> tuple[Settings, Family]:
     """The decoder's settings. A null in the file stands, and is not replaced by a default."""
-    path = folder / "config.json"
+    path = folder / CONFIG
     if not os.path.lexists(path):
         raise Error(f"cannot read {folder}: it is a folder without a checkpoint's config.json")
     values, prefix = read_json(path), ""

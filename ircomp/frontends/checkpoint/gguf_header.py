@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ircomp.errors import Error
-from ircomp.frontends.checkpoint.settings import in_file
+from ircomp.frontends.checkpoint.settings import Settings, in_file
 
 MAGIC = b"GGUF"
 #: For each type of value, its letter in ``struct``.
@@ -20,6 +20,7 @@ _LETTERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _LIST = 8, 9
 _LENGTH = struct.Struct("<Q")
 _FIRST_READ = 1 << 24
+_LONGEST_HEADER = 1 << 28
 _SHARD = re.compile(r"(.*-)\d{5}(-of-(\d{5})\.gguf)")
 
 
@@ -97,7 +98,7 @@ def _parsed(path: Path, data: bytes) -> Header:
         name, (rank,) = cursor.string(), cursor.numbers("I")
         listed[name] = cursor.numbers(f"{rank}QIQ")
     cursor.numbers("")  # A last string may have run past the end.
-    first = cursor.at + -cursor.at % values.get("general.alignment", 32)
+    first = cursor.at + -cursor.at % Settings(values, path).count("general.alignment", 32)
     tensors = {
         name: Entry(path, first + offset, tuple(reversed(shape)), type)
         for name, (*shape, type, offset) in listed.items()
@@ -112,7 +113,7 @@ def _read_one(path: Path) -> Header:
             raise Error(f"cannot read {path}: it is not a file")
         with open(path, "rb") as file:
             data = b""
-            while len(data) < 16 * _FIRST_READ and (more := file.read(len(data) or _FIRST_READ)):
+            while len(data) < _LONGEST_HEADER and (more := file.read(len(data) or _FIRST_READ)):
                 data += more
                 try:
                     return _parsed(path, data)
@@ -137,4 +138,9 @@ def read_header(path: Path) -> Header:
     first, *others = (_read_one(path.with_name(name)) for name in shard_names(path.name))
     for header in others:
         first.tensors.update(header.tensors)
+    # Without the part that has the head, the embedding would be taken for it.
+    settings, key = Settings(first.values, path), "split.tensors.count"
+    if (stated := settings.count(key, 0, least=0)) > len(first.tensors):
+        names = "name all parts like model-00001-of-00002.gguf"
+        raise settings.error(key, f"is {stated}, but there are {len(first.tensors)}: {names}")
     return first

@@ -91,6 +91,12 @@ class Vocabulary:
         number = self.settings.values.get(f"{role}_token_id")
         return number if isinstance(number, int) and 0 <= number < len(self.tokens) else None
 
+    def _added(self, role: str, default: bool) -> dict[str, int]:
+        """The token of that role, if it is added to each text."""
+        number = self._number(role)
+        is_added = self.settings.flag(f"add_{role}_token", default)
+        return {role: number} if is_added and number is not None else {}
+
     def special_tokens(self) -> dict[str, str]:
         numbers = {name: self._number(role) for name, role in _ROLES.items()}
         return {name: self.tokens[n] for name, n in numbers.items() if n is not None}
@@ -149,7 +155,10 @@ class Vocabulary:
             for token, type in zip(self.tokens, self.types)
             if type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ])  # fmt: skip
-        bos = self._number("bos")
-        if bos is not None and self.settings.flag("add_bos_token", adds_bos):
-            made.post_processor = processors.TemplateProcessing("bos $A", None, [("bos", bos)])
+        before, after = self._added("bos", adds_bos), self._added("eos", False)
+        if before or after:
+            template = " ".join([*before, "$A", *after])
+            made.post_processor = processors.TemplateProcessing(
+                template, None, [*before.items(), *after.items()]
+            )
         return str(made.to_str())

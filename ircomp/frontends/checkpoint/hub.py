@@ -13,7 +13,7 @@ from typing import Any
 from ircomp.errors import Error
 from ircomp.frontends import is_on_hub
 from ircomp.frontends.checkpoint.gguf_header import shard_names
-from ircomp.frontends.checkpoint.location import SMALL_FILES, WEIGHTS, weight_files
+from ircomp.frontends.checkpoint.location import CONFIG, SMALL_FILES, WEIGHTS, weight_files
 
 _NAME = re.compile(r"hf:([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.+\.gguf))?", re.ASCII)
 
@@ -65,7 +65,7 @@ def _download(source: str) -> Path:
             raise Error(f"{repository} has no file {file}")
         return path
     folder = fetch(*SMALL_FILES)
-    if not (folder / "config.json").exists():
+    if not (folder / CONFIG).exists():
         raise Error(f"{repository} has no config.json: name a file, as in {source}/model.gguf")
     folder_architecture(folder)  # What would be refused is not worth its download.
     if not all(path.exists() for path in weight_files(folder)):

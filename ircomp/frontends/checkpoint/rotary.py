@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ircomp.errors import Error
 from ircomp.frontends.checkpoint.architecture import Rotary
-from ircomp.frontends.checkpoint.settings import Settings
+from ircomp.frontends.checkpoint.settings import Settings, in_file
 
 Speeds = NDArray[np.float64]
 ORIGINAL = "original_max_position_embeddings"
 #: Settings that no kind reads, or that only some do, as in transformers.
 _HARMLESS = ("type", "finetuned", "factor", ORIGINAL, "low_freq_factor", "high_freq_factor")
+#: The speeds are listed before a tensor's shape could show that a setting is damaged.
+_DEEPEST_HEAD = 1 << 16
 
 
 def plain_speeds(base: float, turned: int) -> Speeds:
@@ -91,6 +94,8 @@ _KINDS: dict[str, Callable[[Settings, Speeds, int], Rotary]] = {
 
 def rotary_of(rope: Settings, depth: int, positions: int) -> Rotary:
     """For heads of ``depth`` elements, in a model that states a context of ``positions``."""
+    if not 0 < depth <= _DEEPEST_HEAD:
+        raise Error(f"the settings give each head {depth} elements", in_file(rope.file))
     kind = rope.choice("rope_type" if "rope_type" in rope else "type", _KINDS, "default")
     turned = int(depth * rope.positive("partial_rotary_factor", 1))
     if turned % 2 or not 0 < turned <= depth:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -11,18 +12,19 @@ from ircomp.errors import Error, Location, Unsupported
 
 #: No size of a model comes near this.
 _LARGEST_COUNT = 1 << 31
+#: About the range of f32.
+_LARGEST_NUMBER = 1e38
+_UTF16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 
 
 def in_file(path: object) -> Location:
     return Location(str(path), 0, 0)
 
 
-def _is_count(value: object) -> TypeGuard[int]:
-    return type(value) is int and 0 <= value < _LARGEST_COUNT
-
-
 def _is_number(value: object) -> TypeGuard[float]:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e38
+    if not isinstance(value, int | float) or isinstance(value, bool):
+        return False
+    return value == 0 or 1 / _LARGEST_NUMBER < value < _LARGEST_NUMBER
 
 
 class Settings:
@@ -55,8 +57,10 @@ class Settings:
         return value
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
-        kind = f"a whole number from {least} on"
-        return int(self.get(key, default, lambda x: _is_count(x) and x >= least, kind))
+        def fits(x: object) -> bool:
+            return type(x) is int and least <= x < _LARGEST_COUNT
+
+        return int(self.get(key, default, fits, f"a whole number from {least} on"))
 
     def number(self, key: str, default: float | None = None) -> float:
         return float(self.get(key, default, _is_number, "a number that is not negative"))
@@ -103,13 +107,22 @@ class Settings:
             raise self.unsupported(key)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_text(path: Path) -> str:
+    """Without the byte-order mark that some editors write, which also tells UTF-16."""
     try:
         if path.exists() and not path.is_file():
             raise Error(f"cannot read {path}: it is not a file")
-        found = json.loads(path.read_bytes())
+        data = path.read_bytes()
+        return data.decode("utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig")
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise Error(f"it is not text in UTF-8, at byte {error.start}", in_file(path)) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise Error(f"it is not sound JSON ({error})", in_file(path)) from None
     if not isinstance(found, dict):

@@ -128,9 +128,10 @@ def folder_tensors(folder: Path, architecture: Architecture) -> Tensors:
     prefix = ending_in(EMBEDDING, f"model.{EMBEDDING}").removesuffix(EMBEDDING)
     head = ending_in(HEAD, HEAD)
     tensors = Tensors(folder, entries, lambda name: head if name == HEAD else prefix + name)
-    # Outside the decoder's layers there may be a tower for images, or layers that were cut off.
-    layers = tuple(f"{prefix}layers.{number}." for number in range(len(architecture.layers)))
-    tensors.unread = {x for x in entries if x.startswith(layers) and "rotary_emb" not in x}
+    # Beside the decoder's parts there may be a tower for images, or layers that were cut off.
+    parts = ["embed_tokens", "norm", *(f"layers.{n}" for n in range(len(architecture.layers)))]
+    own = (head.removesuffix("weight"), *(f"{prefix}{part}." for part in parts))
+    tensors.unread = {x for x in entries if x.startswith(own) and "rotary_emb" not in x}
     return tensors
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -11,16 +12,20 @@ from ircomp.frontends.checkpoint.families import folder_architecture, text_confi
 from ircomp.frontends.checkpoint.gguf_architecture import gguf_architecture
 from ircomp.frontends.checkpoint.gguf_header import read_header
 from ircomp.frontends.checkpoint.gguf_tokenizer import Vocabulary
-from ircomp.frontends.checkpoint.settings import Settings, in_file, read_json
+from ircomp.frontends.checkpoint.location import CONFIG
+from ircomp.frontends.checkpoint.settings import Settings, in_file, read_json, read_text
 
 #: Settings of ``generation_config.json`` that would change the text, with the values that do not.
 _UNAPPLIED: dict[str, Any] = {
     "num_beams": 1, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "penalty_alpha": 0,
     "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0, "bad_words_ids": [],
     "suppress_tokens": [], "begin_suppress_tokens": [], "sequence_bias": [], "stop_strings": [],
-    "forced_bos_token_id": None, "forced_eos_token_id": None,
+    "forced_bos_token_id": None, "forced_eos_token_id": None, "force_words_ids": [], "top_h": None,
+    "encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0, "guidance_scale": 1,
+    "exponential_decay_length_penalty": None, "watermarking_config": None, "dola_layers": None,
+    "token_healing": False, "max_time": None,
 }  # fmt: skip
-_UNAPPLIED_IN_GGUF = {"xtc_probability": 0, "mirostat": 0}
+_UNAPPLIED_IN_GGUF = {"xtc_probability": 0, "mirostat": 0, "penalty_last_n": -1, "sequence": ""}
 #: What transformers takes, where a checkpoint samples and does not say.
 _USUAL_TOP_K = 50
 
@@ -51,9 +56,18 @@ def _turning_points(model: Architecture) -> list[int]:
     return sorted({layer.rotary.threshold for layer in model.layers if layer.rotary.long_speeds})
 
 
+def _unapplied(settings: Settings, neutral: Mapping[str, Any]) -> list[str]:
+    return [key for key, value in neutral.items() if settings.values.get(key, value) != value]
+
+
+def _top_k(settings: Settings) -> int:
+    """Some write -1 for keeping all tokens."""
+    return max(settings.count("top_k", _USUAL_TOP_K, least=-1), 0)
+
+
 def _folder_template(folder: Path, tokenizer: Settings) -> str | None:
     if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text("utf-8", "replace")
+        return read_text(path)
     key = "chat_template"
     holder = tokenizer if key in tokenizer else _optional(folder / "chat_template.json")
     if not isinstance(holder.values.get(key), list):
@@ -89,19 +103,17 @@ def _of_folder(folder: Path) -> TextSettings:
         tokenizer=None,
         template=_folder_template(folder, tokenizer),
         special_tokens=_special_tokens(_optional(folder / "special_tokens_map.json"), tokenizer),
-        stop_tokens=_stop_tokens(
-            generation, _optional(folder / "config.json"), text_config(folder)[0]
-        ),
+        stop_tokens=_stop_tokens(generation, _optional(folder / CONFIG), text_config(folder)[0]),
         samples=generation.flag("do_sample"),
         sampling={
             "temperature": generation.number("temperature", 1),
-            "top_k": generation.count("top_k", _USUAL_TOP_K, least=0),
+            "top_k": _top_k(generation),
             "top_p": generation.number("top_p", 1),
             "min_p": generation.number("min_p", 0),
             "repetition_penalty": generation.positive("repetition_penalty", 1),
         },
         most_new_tokens=generation.count("max_new_tokens", 0, least=0) or None,
-        unapplied=[key for key, x in _UNAPPLIED.items() if generation.values.get(key, x) != x],
+        unapplied=_unapplied(generation, _UNAPPLIED),
         context=model.context,
         turning_points=_turning_points(model),
     )
@@ -119,15 +131,13 @@ def _of_gguf(path: Path) -> TextSettings:
         samples=any(key in sampling for key in ("temp", "top_k", "top_p", "min_p")),
         sampling={
             "temperature": sampling.number("temp", 1),
-            "top_k": sampling.count("top_k", _USUAL_TOP_K, least=-1),
+            "top_k": _top_k(sampling),
             "top_p": sampling.number("top_p", 1),
             "min_p": sampling.number("min_p", 0),
             "repetition_penalty": sampling.positive("penalty_repeat", 1),
         },
         most_new_tokens=None,
-        unapplied=[
-            key for key, x in _UNAPPLIED_IN_GGUF.items() if sampling.values.get(key, x) != x
-        ],
+        unapplied=_unapplied(sampling, _UNAPPLIED_IN_GGUF),
         context=model.context,
         turning_points=_turning_points(model),
     )

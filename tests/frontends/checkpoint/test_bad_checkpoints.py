@@ -26,6 +26,9 @@ UP = "model.layers.0.mlp.up_proj.weight"
         ({"rope_scaling": {"type": "axial"}}, "rope_scaling.type = 'axial'"),
         ({"rope_parameters": {"mrope_section": [4, 4]}}, "rope_parameters.mrope_section"),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
+        ({"rope_scaling": {"type": "yarn", "beta_fast": 1e-320}}, "beta_fast must be"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights = "),
+        ({"head_dim": 2**30}, f"each head {2**30} elements"),
         ({"hidden_size": "32"}, "hidden_size must be a whole number"),
         ({"num_key_value_heads": 3}, "must divide the 2 heads"),
         (
@@ -42,9 +45,12 @@ def test_settings(settings, message, tmp_path):
         ircomp.read(save_checkpoint(tmp_path, CONFIG | settings, WEIGHTS))
 
 
-def test_a_tensor_that_the_settings_do_not_explain(tmp_path):
-    with pytest.raises(ircomp.Error, match=f"{UP}_scale is not supported"):
-        ircomp.read(save_checkpoint(tmp_path, CONFIG, WEIGHTS | {f"{UP}_scale": WEIGHTS[UP]}))
+@pytest.mark.parametrize(
+    "name", [f"{UP}_scale", "lm_head.bias", "model.norm.bias", "model.embed_tokens.weight_scale"]
+)
+def test_a_tensor_that_the_settings_do_not_explain(name, tmp_path):
+    with pytest.raises(ircomp.Error, match=f"{name} is not supported"):
+        ircomp.read(save_checkpoint(tmp_path, CONFIG, WEIGHTS | {name: WEIGHTS[UP]}))
 
 
 def test_truncated_and_missing_shards(tmp_path):
@@ -105,6 +111,8 @@ def test_a_split_gguf_file_needs_each_part(tmp_path):
     second.unlink()
     with pytest.raises(ircomp.Error, match=f"cannot read {second}"):
         ircomp.read(first)
+    with pytest.raises(ircomp.Error, match=r"split\.tensors\.count is 11, but there are 6"):
+        ircomp.read(first.rename(tmp_path / "renamed.gguf"))
 
 
 def test_bad_gguf_files(tmp_path):
