@@ -82,6 +82,25 @@ def test_samples_lower_the_error(precision):
     assert loss(precision=precision, calibration=SAMPLES) < loss(precision=precision) * 0.6
 
 
+def test_a_huge_weight_leaves_the_other_columns_usable():
+    weights, x = normal(64, 64), normal(32, 64)
+    weights[3, 0] = 1e30
+    product = model_of([node("MatMul", "x w", "y")], {"x": x}, ["y"], {"w": weights})
+    found = ircomp.compile(product, precision="int8", calibration=[{"x": x}])["main"](x)
+    assert error(found[:, 1:], x @ weights[:, 1:]) < 0.1
+
+
+def test_a_generator_may_fill_the_same_array_again():
+    def samples():
+        buffer = np.empty_like(SAMPLES[0]["x"])
+        for sample in SAMPLES:
+            buffer[...] = sample["x"]
+            yield {"x": buffer}
+
+    calls = Calibrator(ircomp.read(model()), None, samples(), None).calls
+    np.testing.assert_array_equal([x.arguments[0] for x in calls], [x["x"] for x in SAMPLES])
+
+
 def test_k_is_cut_into_blocks_to_bound_memory(monkeypatch):
     monkeypatch.setattr(moments, "_MOST_ELEMENTS", 4000)
     options = Calibrator(ircomp.read(model()), None, SAMPLES, None)(options_of("host", "int4"))

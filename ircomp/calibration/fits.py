@@ -21,6 +21,9 @@ _LEAST_VARIANCE = 0.05
 _LEAST_DAMPING, _DAMPING_PER_CHANNEL = 0.02, 0.5
 #: With fewer rows, chance would decide the centres and spreads.
 _FEWEST_ROWS = 16
+#: The bounds of a row of weights, against the median row. A huge weight would otherwise enlarge its
+#: channel of the input until all other channels round to zero.
+_LEAST_MAGNITUDE, _MOST_MAGNITUDE = 0.25, 256
 
 
 class Moments(NamedTuple):
@@ -45,10 +48,10 @@ def _factored(covariance: Array) -> tuple[Array, Array, Array]:
 
 
 def _magnitudes(weights: Sequence[tuple[Data, Sequence[int]]]) -> Array:
-    """For each place along K, a norm that outliers show in. None is far below the median."""
+    """For each place along K, a norm that outliers show in. It is relative to the median."""
     parts = (as_columns(x.part(box), axes) for x, axes in weights for box in pieces(x, axes))
     norms: Array = np.sum([np.square(np.square(x, dtype=float)).sum(1) for x in parts], 0) ** 0.25
-    return np.maximum(norms / (np.median(norms) or norms.max() or 1), 0.25)
+    return (norms / (np.median(norms) or norms.max() or 1)).clip(_LEAST_MAGNITUDE, _MOST_MAGNITUDE)
 
 
 def fit_of(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from ircomp import pipeline
+from ircomp import host, pipeline
 from ircomp.calibration.samples import Call
 from ircomp.errors import Error
 from ircomp.ir import Array, Function, Module, Type, Value
@@ -59,7 +58,7 @@ def running(module: Module) -> Iterator[Program]:
         yield pipeline.compile_in_process(module, options)
         return
     with tempfile.TemporaryDirectory(prefix="ircomp-", ignore_cleanup_errors=True) as folder:
-        library = Path(folder, "variant.dll" if os.name == "nt" else "variant.so")
+        library = Path(folder, f"variant{host.LIBRARY_SUFFIX}")
         pipeline.compile_to_file(module, options, library)
         yield load(library, None)
 

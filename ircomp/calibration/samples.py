@@ -112,7 +112,8 @@ def _call(sample: Sample, signature: Signature) -> Call:
     for port, array in zip(signature.arguments, arrays):
         if not np.isfinite(array).all():
             raise Error(f"{port.name!r} has a NaN or an infinity")
-    return Call(sample.name, signature.name, arrays)
+    # A generator of samples may fill the same arrays again.
+    return Call(sample.name, signature.name, [array.copy() for array in arrays])
 
 
 def calls_of(samples: Iterable[Sample], module: Module) -> list[Call]:
