@@ -2,14 +2,18 @@
 
 import errno
 import hashlib
+import importlib.util
 import os
 import shutil
+import zipfile
+import zipimport
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import ircomp
+from ircomp import host
 from ircomp.cache import folder, libraries
 from ircomp.cache.libraries import Inputs
 from ircomp.host import ARCH
@@ -51,6 +55,29 @@ def test_the_contents_the_options_the_compiler_and_the_cpu_are_the_key(cache, mo
     assert is_compiled(model, adds=5)
     monkeypatch.setattr(libraries, "_host", lambda: ["another"])
     assert is_compiled(model, adds=5)
+
+
+def test_macos_is_asked_for_its_cpu(monkeypatch):
+    def sysctlbyname(name, buffer, *_):
+        buffer.value = {b"machdep.cpu.brand_string": b"Apple M2"}[name]
+
+    monkeypatch.setattr(host, "SYSTEM", "macos")
+    monkeypatch.setattr(host, "c_library", lambda: mock.Mock(sysctlbyname=sysctlbyname))
+    assert libraries._host.__wrapped__() == [ARCH, "Apple M2"]
+
+
+def test_compilers_in_zip_files_are_told_apart(tmp_path):
+    def version(text):
+        with zipfile.ZipFile(path := tmp_path / "ircomp.zip", "w") as archive:
+            archive.writestr("zipped/__init__.py", text)
+            archive.write(folder.__file__, "zipped/cache/folder.py")
+        importer = zipimport.zipimporter(str(path / "zipped" / "cache"))
+        importer.invalidate_caches()
+        module = importlib.util.module_from_spec(spec := importer.find_spec("folder"))
+        spec.loader.exec_module(module)
+        return module.compiler_version()
+
+    assert version("# old") != version("# new")
 
 
 def test_a_named_target_serves_every_cpu(cache, model, monkeypatch):

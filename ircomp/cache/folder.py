@@ -12,6 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
+from ircomp import host
+
 #: An entry, or what a writer that was killed left of one. Other files are never deleted.
 _OWN_FILE = re.compile(
     r"[0-9a-f]{64}\.(ircomp|weights|so|dylib|dll(\.weights)?|json)(\.\w+\.part)?"
@@ -24,10 +26,21 @@ _ABANDONED = 6 * 3600
 MAX_NOTES = 4096
 
 
+def users_folder() -> Path | None:
+    """None if the cache is turned off, or the user has no home."""
+    if chosen := os.environ.get("IRCOMP_CACHE"):
+        return None if chosen == "off" else Path(os.path.expanduser(chosen)).absolute()
+    variable = "LOCALAPPDATA" if host.SYSTEM == "windows" else "XDG_CACHE_HOME"
+    base = Path(os.environ.get(variable) or os.path.expanduser("~/.cache"))
+    return base / "ircomp" if base.is_absolute() else None
+
+
 @cache
 def compiler_version() -> str:
     """The source itself, since the version number stays the same while that is edited."""
     digest = hashlib.sha256()
+    if archive := getattr(__spec__.loader, "archive", None):  # It was imported from a zip file.
+        digest.update(Path(archive).read_bytes())
     for folder, inner, names in os.walk(Path(__file__).parent.parent):
         inner[:] = sorted(set(inner) - {"__pycache__"})
         for name in sorted(names):

@@ -7,6 +7,7 @@ image or to another machine. A folder that cannot be written only costs time.
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import itertools
 import json
@@ -31,18 +32,10 @@ _DEFAULT_GIB = 16
 _FEWEST_REMEMBERED_BYTES = 1 << 18
 #: The lines of /proc/cpuinfo that decide the host's target.
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU imp", "CPU part", "Features")
+_BRAND_ON_MACOS = b"machdep.cpu.brand_string"
 
 #: A file's path, or its contents.
 Input: TypeAlias = str | os.PathLike[str] | bytes
-
-
-def cache_folder() -> Path | None:
-    """None if the cache is turned off, or the user has no home."""
-    if chosen := os.environ.get("IRCOMP_CACHE"):
-        return None if chosen == "off" else Path(os.path.expanduser(chosen)).absolute()
-    variable = "LOCALAPPDATA" if host.SYSTEM == "windows" else "XDG_CACHE_HOME"
-    base = Path(os.environ.get(variable) or os.path.expanduser("~/.cache"))
-    return base / "ircomp" if base.is_absolute() else None
 
 
 def _max_bytes() -> int:
@@ -55,7 +48,15 @@ def _max_bytes() -> int:
 
 @cache
 def _host() -> list[str]:
-    lines = [host.ARCH, os.environ.get("PROCESSOR_IDENTIFIER", "")]  # Windows sets that.
+    """What tells this CPU from those with another target, without asking LLVM."""
+    if host.SYSTEM == "windows":
+        return [host.ARCH, os.environ.get("PROCESSOR_IDENTIFIER", "")]
+    if host.SYSTEM == "macos":
+        brand = ctypes.create_string_buffer(256)
+        size = ctypes.byref(ctypes.c_size_t(len(brand)))
+        host.c_library().sysctlbyname(_BRAND_ON_MACOS, brand, size, None, ctypes.c_size_t(0))
+        return [host.ARCH, brand.value.decode(errors="replace")]
+    lines = [host.ARCH]
     with suppress(OSError), open("/proc/cpuinfo") as file:
         first_cpu = itertools.takewhile(str.strip, file)
         lines += [line for line in first_cpu if line.startswith(_CPU_FIELDS)]
@@ -85,7 +86,7 @@ class Inputs:
     """The files of a source, as they are now. Nothing is kept that was made after one changed."""
 
     def __init__(self, files: Sequence[Input] = (), is_cached: bool = True) -> None:
-        self._folder = cache_folder() if is_cached else None
+        self._folder = folder.users_folder() if is_cached else None
         self._digests: list[str] = []
         self._stamps: dict[str, tuple[int, ...] | None] = {}
         self.add(files)
@@ -191,10 +192,10 @@ class Inputs:
             program = None if host.SYSTEM == "windows" else _loaded(library, threads)
             if self._are_unchanged():
                 with suppress(OSError):
-                    for made, kept in _files_of(library, entry):
+                    for made in _with_weights(library):
                         folder.seal(made)
-                        made.replace(kept)
-                    folder.trim(entry.parent, max_bytes, spared=[entry, _weights_of(entry)])
+                        made.replace(entry.with_name(made.name.replace(library.name, entry.name)))
+                    folder.trim(entry.parent, max_bytes, spared=_with_weights(entry))
             return _open(entry, threads) if program is None else program
         except Error as error:
             if error.message.startswith(f"cannot write {draft}"):
@@ -204,14 +205,10 @@ class Inputs:
             folder.remove(draft)
 
 
-def _weights_of(library: Path) -> Path:
-    return library.with_name(library.name + WEIGHTS_SUFFIX)
-
-
-def _files_of(library: Path, entry: Path) -> list[tuple[Path, Path]]:
-    """Each with its name in the cache. A large DLL has its weights beside it."""
-    weights = [(_weights_of(library), _weights_of(entry))] if _weights_of(library).exists() else []
-    return [*weights, (library, entry)]
+def _with_weights(library: Path) -> list[Path]:
+    """A large DLL has its weights beside it. They come first, so that it is never without them."""
+    weights = library.with_name(library.name + WEIGHTS_SUFFIX)
+    return [weights, library] if weights.exists() else [library]
 
 
 def _loaded(library: Path, threads: int | None) -> Compiled:
@@ -227,10 +224,11 @@ def _loaded(library: Path, threads: int | None) -> Compiled:
 def _open(entry: Path, threads: int | None) -> Compiled | None:
     """None if the entry is missing or damaged."""
     with suppress(OSError, Error):
-        if folder.is_untouched(entry.stat()):
+        files = _with_weights(entry)
+        if all(folder.is_untouched(file.stat()) for file in files):
             program = _loaded(entry, threads)
             with suppress(OSError):  # The folder may be read-only.
-                folder.mark_as_used(entry)
-                folder.mark_as_used(_weights_of(entry))
+                for file in files:
+                    folder.mark_as_used(file)
             return program
     return None

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import torch
 from torch import fx
 from torch._functorch.aot_autograd import aot_module_simplified
 
+from ircomp.cache.folder import users_folder
 from ircomp.frontends.torch.composites import opening_composites
 from ircomp.frontends.torch.decompositions import decomposing
 from ircomp.ops.builder import require
@@ -34,7 +34,8 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """``options`` are in docs/pytorch.md. ``mode`` concerns Inductor only."""
-    chosen: dict[str, Any] = {"cache": platformdirs.user_cache_path("ircomp") / "compiled"}
+    folder = users_folder()
+    chosen: dict[str, Any] = {"cache": folder / "compiled" if folder else None}
     chosen |= options or {}
     for name in chosen:
         require(name in _OPTIONS, f"unknown option {name!r}: the options are {', '.join(_OPTIONS)}")
