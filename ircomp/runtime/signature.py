@@ -69,16 +69,24 @@ class Signature:
         return Translator(Edge.from_json(self.edge), dtypes, [port.name for port in self.results])
 
 
+def _signed_integer(port: Port, number: complex) -> int:
+    """The signed number with the same bits. Where the source states no sign, either is taken."""
+    if not isinstance(number, int):
+        raise ValueError(type(number).__name__)
+    bits = 64 if port.element == "index" else int(port.element.lstrip("ui"))
+    half = 1 << bits - 1
+    is_unsigned = port.element.startswith("u") or bits == 1
+    least = 0 if port.has_sign and is_unsigned else -half
+    end = half if port.has_sign and not is_unsigned else 2 * half
+    if not least <= number < end:
+        raise ValueError("a number outside its range")
+    return (number + half) % (2 * half) - half
+
+
 def _from_python_number(port: Port, number: complex) -> NDArray[Any]:
     dtype = named_dtype(port.dtype)
     if dtype.kind in "iub":
-        if not isinstance(number, int):
-            raise ValueError(type(number).__name__)
-        bits = 64 if port.element == "index" else int(port.element.lstrip("sui"))
-        half = 1 << bits - 1
-        if not -half <= number < 2 * half:  # Like arrays, numbers may be signed or unsigned.
-            raise ValueError("a number outside its range")
-        return np.asarray((number + half) % (2 * half) - half).astype(dtype)
+        return np.asarray(_signed_integer(port, number)).astype(dtype)
     if isinstance(number, complex) and dtype.kind != "c":
         raise ValueError("complex")
     if isinstance(number, int) and abs(number) > sys.float_info.max:
@@ -98,11 +106,8 @@ def _from_list(port: Port, given: Sequence[Any]) -> NDArray[Any]:
         return array.astype(dtype)
     if dtype.kind in "iub":
         for number in (array.min().item(), array.max().item()):
-            _from_python_number(port, number)  # It refuses fractions, and what is out of range.
-        converted = array.astype(dtype)
-        if port.has_sign and (converted != array).any():
-            raise ValueError("a number outside its range")
-        return _in_memory(port, converted)
+            _signed_integer(port, number)  # It refuses fractions, and what is out of range.
+        return _in_memory(port, array.astype(dtype))
     if array.dtype.kind == "c" and dtype.kind != "c":
         raise ValueError("complex")
     return rounded(array, dtype)

@@ -10,8 +10,9 @@ from handwritten import handwritten
 import ircomp
 from ircomp import Error
 from ircomp.backend.library import jit
+from ircomp.dtypes import DTYPES
 from ircomp.runtime import foreign
-from ircomp.runtime.signature import Port, Signature, checked_arguments
+from ircomp.runtime.signature import Port, Signature, as_returned, checked_arguments
 
 X = np.arange(12, dtype=np.float32)
 
@@ -144,6 +145,22 @@ def test_python_numbers(element, dtype, given, held):
 def test_python_numbers_that_do_not_fit(element, dtype, given):
     with pytest.raises(Error, match=f"must be {element}, not"):
         checked(element, dtype, given)
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+@pytest.mark.parametrize("name", ["int4", "uint4", "int8", "uint8", "int64", "uint64"])
+def test_numbers_keep_to_the_sign_that_a_model_states(name, shape):
+    element, limits = name.replace("int", "i"), ml_dtypes.iinfo(name)
+    port = Port("x", element, DTYPES[element], shape, is_tensor=True, has_sign=True)
+
+    def taken(number):
+        (array,) = checked_arguments(Signature("f", (port,), ()), [[number] if shape else number])
+        return as_returned(port, array).item()
+
+    assert [taken(limits.min), taken(limits.max)] == [limits.min, limits.max]
+    for number in (limits.min - 1, limits.max + 1):
+        with pytest.raises(Error, match=f"must be {port}, not"):
+            taken(number)
 
 
 def test_a_list_takes_the_type_of_its_argument():
