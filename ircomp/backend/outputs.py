@@ -6,7 +6,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from ircomp.errors import Error
 
 
 def is_static(output: Path) -> bool:
-    return output.suffix in STATIC_SUFFIXES
+    return output.suffix.lower() in STATIC_SUFFIXES
 
 
 def companions_of(output: Path, system: type[System]) -> list[Path]:
@@ -40,19 +40,28 @@ def _check_companion(path: Path) -> None:
         )
 
 
+@contextmanager
+def _reporting_failures(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"cannot write {output}: {error.strerror or error}") from None
+
+
 def check_output(output: Path, os_name: str | None = None) -> None:
     """Refuse what can be told before any code is generated."""
-    if not output.name or not output.parent.is_dir():
-        raise Error(f"cannot write {output}: name a file in a folder that exists")
     system = kind_of(output, os_name)
-    companions = companions_of(output, system)
-    if output in companions:
-        raise Error(f"cannot write {output}: name a {system.suffix} or .o file")
-    for path in (output, *companions):
-        if path.exists() and not path.is_file():
-            raise Error(f"cannot write {path}: it is not a regular file")
-    for path in companions:
-        _check_companion(path)
+    with _reporting_failures(output):
+        if not output.name or not output.parent.is_dir():
+            raise Error(f"cannot write {output}: name a file in a folder that exists")
+        companions = companions_of(output, system)
+        if output in companions:
+            raise Error(f"cannot write {output}: name a {system.suffix} or .o file")
+        for path in (output, *companions):
+            if path.exists() and not path.is_file():
+                raise Error(f"cannot write {path}: it is not a regular file")
+        for path in companions:
+            _check_companion(path)
     if not is_static(output) and (missing := system.missing_tool()):
         raise Error(f"cannot write {output}: {missing}")
 
@@ -82,14 +91,15 @@ class Draft(NamedTuple):
 
 @contextmanager
 def draft_of(output: Path, os_name: str | None = None) -> Iterator[Draft]:
-    try:
-        check_output(output, os_name)
-        with tempfile.TemporaryDirectory(prefix=".ircomp-", dir=output.parent) as folder:
-            path, start = Path(folder, output.name), kind_of(output, os_name).weights_offset
-            ahead = (
-                None if start is None or is_static(output) else weights_written_ahead(path, start)
-            )
-            with ahead or nullcontext(Weights()) as weights:
+    check_output(output, os_name)
+    start = None if is_static(output) else kind_of(output, os_name).weights_offset
+    with (
+        _reporting_failures(output),
+        tempfile.TemporaryDirectory(prefix=".ircomp-", dir=output.parent) as folder,
+    ):
+        path = Path(folder, output.name)
+        if start is None:
+            yield Draft(path, Weights())
+        else:
+            with weights_written_ahead(path, start) as weights:
                 yield Draft(path, weights)
-    except OSError as error:
-        raise Error(f"cannot write {output}: {error.strerror}") from None

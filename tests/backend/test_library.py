@@ -14,6 +14,7 @@ from handwritten import FAILURE, handwritten
 from ircomp import Error
 from ircomp.backend.generated import Weights
 from ircomp.backend.library import write_library
+from ircomp.backend.outputs import check_output
 from ircomp.ir.data import Held
 from ircomp.runtime.library import load
 
@@ -232,6 +233,9 @@ def test_a_write_that_finds_no_room(existing):
 
 
 def test_outputs_that_cannot_be(existing):
-    for path in (existing.parent, existing / "a.so", existing.with_suffix(".h")):
+    too_long = existing.with_name("x" * 300 + ".so")
+    for path in (existing.parent, existing / "a.so", existing.with_suffix(".h"), too_long):
+        with pytest.raises(Error, match="cannot write"):
+            check_output(path)
         with pytest.raises(Error, match="cannot write"):
             write_library(handwritten(), path)

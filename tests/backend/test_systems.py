@@ -242,6 +242,18 @@ def test_the_primitives_of_macos(tmp_path, monkeypatch, i8mm):
     assert emulated(tmp_path, "aarch64", "max") == answer(i8mm)
 
 
+def test_a_dlls_name_stays_text_in_its_definition_file(tmp_path):
+    output = tmp_path / os.fsdecode(b'a"\nEXPORTS \xff.dll')
+    write_library(handwritten("x86-64"), output)
+    lines = output.with_suffix(".def").read_text().splitlines()
+    assert lines[1:3] == ['LIBRARY "a__EXPORTS _.dll"', "EXPORTS"]
+
+
+def test_an_archives_suffix_may_be_in_capitals(tmp_path):
+    write_library(handwritten(), tmp_path / "OUT.A")
+    assert (tmp_path / "OUT.A").read_bytes().startswith(b"!<arch>\n")
+
+
 def test_the_suffix_names_the_system(tmp_path, monkeypatch):
     def refusal(name, *flags):
         outcome = command("compile", DENSE, "-o", tmp_path / name, *flags)

@@ -142,7 +142,7 @@ def test_users_names_stay_text(tmp_path):
     names = ['"]; throw 1; //\n\u2028*/ `${x}` é', "__proto__"]
     ports = [[onnx.helper.make_tensor_value_info(name, 1, [names[0]])] for name in names]
     graph = onnx.helper.make_graph(
-        [onnx.helper.make_node("Neg", names[:1], names[1:])], "g", *ports
+        [onnx.helper.make_node("Neg", names[:1], names[1:])], "g", ports[0], ports[1] * 2
     )
     model = onnx.helper.make_model(graph)
     onnx.helper.set_model_props(model, {names[0]: names[0]})
@@ -155,6 +155,7 @@ def test_users_names_stay_text(tmp_path):
     assert evaluate(module, script, names) == [[["__proto__", -2]], ["then", "reset"]]
     declarations = module.with_suffix(".d.mts").read_text("ascii")
     assert r'"\"]; throw 1; //\n\u2028*/ `${x}` \u00e9": Input<Float32Array>;' in declarations
+    assert declarations.count('"__proto__": Tensor') == 2  # Once for each function.
 
 
 def test_random_numbers_differ_from_load_to_load(tmp_path):

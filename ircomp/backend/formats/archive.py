@@ -28,9 +28,10 @@ def weights_place(code: bytes, weights: Weights) -> tuple[int, int]:
 def write(code: bytes, weights: Weights, path: Path, index: Index | None = None) -> None:
     """``code`` says that its weights are at ``weights_place``. The index is for a ``.a``."""
     start, size = weights_place(code, weights)
-    before = index(start + size) if index and path.suffix == ".a" else b""
-    with path.open("wb", buffering=0) as file:
+    before = index(start + size) if index and path.suffix.lower() == ".a" else b""
+    with path.open("wb") as file:
         file.write(before + code)
+        file.flush()  # On Windows, writing the weights moves the file's position.
         write_weights(weights, file, len(before) + start)
         file.truncate(len(before) + start + size)
 

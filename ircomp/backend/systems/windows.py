@@ -52,6 +52,8 @@ _MOST_RELATIONS = 512
 #: A stack grows only a page at a time, so a large frame first touches the pages of its rax bytes:
 #: mov r10, rsp; mov r11, rsp; sub r11, rax; do { sub r10, 4096; test [r10], al } while r10 > r11
 _PROBE_STACK = "4989E2 4989E3 4929C3 4981EA00100000 418402 4D39DA 77F1 C3"
+#: What a quoted name in a ``.def`` file cannot hold. No file on Windows has it in its name either.
+_NOT_IN_NAMES = re.compile('["\0-\x1f\ud800-\udfff]')
 
 
 class _Relation(Record):
@@ -164,7 +166,8 @@ class Windows(Threads, System):
         if suffix == ".h":
             return header
         names = re.findall(rf"^\w.*\b({description.prefix}_\w+)\(", header, re.MULTILINE)
-        opening = f"; {MARK}making an import library", f'LIBRARY "{output.name}"', "EXPORTS"
+        library = _NOT_IN_NAMES.sub("_", output.name)
+        opening = f"; {MARK}making an import library", f'LIBRARY "{library}"', "EXPORTS"
         return "\n".join([*opening, *(f"    {name}" for name in names), ""])
 
     def write_library(self, objects: Iterable[bytes], weights: Weights, path: Path) -> None:

@@ -79,9 +79,10 @@ def _array(port: Port) -> str:
 
 
 def _members(ports: Sequence[Port], generic: str) -> Iterator[str]:
-    for port in ports:
-        sizes = json.dumps(port.shape).replace("null", "?")
-        yield f"    {json.dumps(port.name)}: {generic}<{_array(port)}>; // {port.element} {sizes}"
+    """A model may give a result twice, and TypeScript takes each member once."""
+    for port in {port.name: port for port in ports}.values():
+        sizes = ", ".join("?" if size is None else json.dumps(size) for size in port.shape)
+        yield f"    {json.dumps(port.name)}: {generic}<{_array(port)}>; // {port.element} [{sizes}]"
 
 
 def _function(signature: Signature) -> Iterator[str]:
