@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from ircomp.analysis.state_axes import state_name
 from ircomp.errors import Error
 from ircomp.ir import Block, Function, Module, Op, TensorType, Value
 from ircomp.ir.core import INITIALIZER
@@ -21,11 +20,6 @@ from ircomp.passes.common import inline_call
 
 #: What a path through a block may do to the globals, from least to most.
 _NOTHING, _LOADS, _STORES = range(3)
-
-
-def other_sizes(name: str) -> str:
-    """The message for a call that does not fit what earlier ones left in a global."""
-    return f"{state_name(name)} has other sizes until a reset"
 
 
 class _Threader(Rewriter):

@@ -15,17 +15,19 @@ from ircomp.analysis.ranges import Ranges
 from ircomp.analysis.state import handed_over
 from ircomp.analysis.uses import users_in
 from ircomp.analysis.views import tail_of, unshaped
-from ircomp.ir import Block, Encoding, Module, Op, TensorType, Value, index
+from ircomp.ir import INDEX, Block, Encoding, Module, Op, Size, TensorType, Value, index
 from ircomp.ops import build
-from ircomp.ops.control import GlobalLoad, GlobalStore
+from ircomp.ops.control import Assert, GlobalLoad, GlobalStore
 from ircomp.ops.encoding import SetEncoding, UnsetEncoding
 from ircomp.ops.movement import AnyReshape, Concat, ExtractSlice
 from ircomp.ops.rewrite import TensorRewriter
+from ircomp.ops.scalar import Scalar
 from ircomp.ops.structured import generic_of
 from ircomp.ops.tensor import Dim
-from ircomp.passes.state import other_sizes
 from ircomp.plan.encodings import channels_last
 from ircomp.plan.kernels import encoding_of
+
+_EQUALS = Scalar("arith.cmpi", predicate="eq")
 
 
 def _extended(concat: Op) -> Value:
@@ -34,18 +36,38 @@ def _extended(concat: Op) -> Value:
     return (op if op and isinstance(op.kind, ExtractSlice) else concat).operands[0]
 
 
+def _asserted_equal(block: Block) -> Iterator[tuple[Size, Size]]:
+    for op in block.ops:
+        test = op.operands[0].owner if isinstance(op.kind, Assert) else None
+        if test and test.kind == _EQUALS and test.operands[0].type is INDEX:
+            yield test.operands[0].size, test.operands[1].size
+
+
+def _loaded_state(value: Value, equal: Container[tuple[Size, Size]]) -> str | None:
+    """The global that ``value`` is, perhaps through a reshape that only gives the dynamic extents
+    other symbols. If all of them but one are asserted to stay ``equal``, so does that one."""
+    loaded = unshaped(value)
+    if not isinstance(loaded.kind, GlobalLoad) or str(value.type) != str(loaded.type):
+        return None
+    exists = index.minimum(index.product(loaded.shape), 1)  # An empty state takes any extents.
+    may_change = [
+        own != new and (own, new) not in equal and (own * exists, new * exists) not in equal
+        for own, new in zip(loaded.shape, value.shape)
+    ]
+    return loaded.kind.symbol if sum(may_change) <= 1 else None
+
+
 def _appends(block: Block) -> Iterator[tuple[str, Op]]:
-    """Each global whose new value is its old one and more, with that concatenation. Between them
-    may be a reshape that gives the dynamic extents other symbols."""
+    """Each global whose new value is its old one and more, with that concatenation."""
+    equal = set(_asserted_equal(block))
     for op in block.ops:
         if not isinstance(op.kind, GlobalStore):
             continue
         concat = op.operands[0].owner
         if concat and isinstance(concat.kind, Concat):
             old = _extended(concat)
-            loaded = unshaped(old)
-            is_own = isinstance(loaded.kind, GlobalLoad) and loaded.kind.symbol == op.kind.symbol
-            if is_own and str(old.type) == str(loaded.type) == str(concat.result.type):
+            is_own = _loaded_state(old, equal) == op.kind.symbol
+            if is_own and str(old.type) == str(concat.result.type):
                 yield op.kind.symbol, concat
 
 
@@ -67,13 +89,13 @@ def _encoding(concat: Op, users: Mapping[Value, Sequence[Op | None]]) -> Encodin
 
 def _factors(block: Block, names: Container[str]) -> Iterator[tuple[str, Value, Encoding]]:
     """Each of these globals that a product reads, with that value and the encoding it needs."""
+    equal = set(_asserted_equal(block))
     for op in block.ops if names else ():
         is_product = is_matrix_product(op) and not has_windows(op)
         for number, value in enumerate(op.operands[:2] if is_product else ()):
-            loaded = unshaped(value)
-            is_whole = str(value.type) == str(loaded.type) and not value.tensor.encoding
-            if isinstance(loaded.kind, GlobalLoad) and loaded.kind.symbol in names and is_whole:
-                yield loaded.kind.symbol, value, encoding_of(op, number, Ranges())
+            name = _loaded_state(value, equal)
+            if name is not None and name in names and not value.tensor.encoding:
+                yield name, value, encoding_of(op, number, Ranges())
 
 
 class _Encoder(TensorRewriter):
@@ -92,14 +114,10 @@ class _Encoder(TensorRewriter):
         self.encoded[plain] = encoded
         return plain
 
-    def _renamed(self, reshape: Op, name: str) -> Value:
+    def _renamed(self, reshape: Op) -> Value:
         """The loaded state, with the symbols that ``reshape`` gives its extents."""
-        loaded, shape = self.encoded[self[unshaped(reshape.result)]], self.copy(reshape)[0].shape
-        differing = [(own, new) for own, new in zip(loaded.shape, shape) if own != new]
-        exists = index.minimum(index.product(loaded.shape), 1)
-        for own, new in differing[1:]:  # The reshape itself checks the first.
-            build.assert_equal(self, own * exists, new * exists, other_sizes(name))
-        return self._plain(build.reshape(self, loaded, shape))
+        loaded = self.encoded[self[unshaped(reshape.result)]]
+        return self._plain(build.reshape(self, loaded, self.copy(reshape)[0].shape))
 
     def visit(self, op: Op) -> Sequence[Value]:
         kind, operands = op.kind, self.mapped(op.operands)
@@ -113,8 +131,8 @@ class _Encoder(TensorRewriter):
             is_ready = known and known.tensor.encoding == encoding
             stored = known if known and is_ready else self.value(SetEncoding(encoding), *operands)
             return self.add(kind, [stored])
-        if isinstance(kind, AnyReshape) and (name := self.loaded.get(op.result)) in self.encodings:
-            return [self._renamed(op, name)]
+        if isinstance(kind, AnyReshape) and self.loaded.get(op.result) in self.encodings:
+            return [self._renamed(op)]
         if (name := self.appends.get(op)) in self.encodings:
             (joined,) = self.copy(op)
             return [self._plain(self.value(SetEncoding(self.encodings[name]), joined))]

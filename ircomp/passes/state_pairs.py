@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from ircomp.analysis.signatures import signature_of
-from ircomp.analysis.state_axes import PAIR_PREFIX
+from ircomp.analysis.state_axes import PAIR_PREFIX, state_name
 from ircomp.errors import Error
 from ircomp.ir import Function, Module, Size, Symbol, Type, Value, index
 from ircomp.lib import size_term
@@ -16,7 +16,6 @@ from ircomp.ops.builder import Builder, require
 from ircomp.ops.control import Call, GlobalLoad, GlobalStore, If
 from ircomp.ops.rewrite import TensorRewriter
 from ircomp.passes.join import main_function
-from ircomp.passes.state import other_sizes
 from ircomp.runtime.signature import Signature
 
 
@@ -77,8 +76,9 @@ def _loaded(
         for n, own in zip(type.shape, state.shape)
     ]
     exists = index.minimum(index.product(state.shape), 1)
+    message = f"{state_name(name)} has other sizes until a reset"
     for own, wanted in zip(state.shape, shape):  # An empty state takes any extents.
-        build.assert_equal(b, own * exists, wanted * exists, other_sizes(name))
+        build.assert_equal(b, own * exists, wanted * exists, message)
     if not is_growing and tuple(shape) != state.shape:
         # The first branch's buffer is the result's, so a state that exists does not move.
         kept = b.block([], lambda: [state])

@@ -34,3 +34,19 @@ def test_it_has_the_encoding_of_its_product(precision, element):
         )
         program["keep"](keys)
         np.testing.assert_array_equal(program.copy()["add_product"](x, sums), x @ keys + sums)
+
+
+def test_a_reshape_that_changes_several_extents_is_no_renaming():
+    reshape = """%stored = util.global.load @keys : tensor<?x?xf32>
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %rows = tensor.dim %stored, %c0 : tensor<?x?xf32>
+      %columns = tensor.dim %stored, %c1 : tensor<?x?xf32>
+      %keys = flow.tensor.reshape %stored
+        : tensor<?x?xf32>{%rows, %columns} -> tensor<?x?xf32>{%columns, %rows}"""
+    text = MODULE.replace("%keys = util.global.load @keys : tensor<?x?xf32>", reshape)
+    program = ircomp.compile(ircomp.parse(text))
+    keys, x = np.arange(24, dtype=np.float32).reshape(2, 12), np.eye(12, dtype=np.float32)
+    program["keep"](keys)
+    found = program["add_product"](x, np.zeros((12, 2), np.float32))
+    np.testing.assert_array_equal(found, keys.reshape(12, 2))
