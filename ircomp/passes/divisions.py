@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ircomp.analysis.attention import as_attention
+from ircomp.analysis.bodies import accumulator_type
 from ircomp.ir import AffineMap, LoopRoles, Module, Op, Value, index
-from ircomp.lib.formula import Term, compute, size_term
+from ircomp.lib.formula import Term, compute, multiply_add, size_term
 from ircomp.ops import build
 from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.structured import generic_of
@@ -23,14 +24,18 @@ class _Deferrer(TensorRewriter):
         kind = generic_of(op)
         numerators, sums = self.mapped([attention.numerators, attention.sums])
         _, values, initial = self.mapped(op.operands)
-        zeros = build.full(self, initial.shape, initial.element, 0)
-        (products,) = self.copy(op, [numerators, values, zeros])
+        # Until it is divided, a sum is as many times larger as there are keys: too large for f16.
+        zeros = build.full(self, initial.shape, accumulator_type(initial.element), 0)
+        if zeros.element is initial.element:
+            (products,) = self.copy(op, [numerators, values, zeros])
+        else:
+            products = compute(self, [numerators, values], zeros, kind.maps, multiply_add())
         extents = kind.extents([numerators.shape, values.shape, initial.shape])
         keys = size_term(self, index.product(extents[loop] for loop in LoopRoles.of(kind.maps).k))
 
         def formula(start: Term, total: Term, divisor: Term, _: Term) -> Term:
-            quotient = total / divisor.to(total.type)
-            return start + (keys > 0).select(quotient, 0)  # No keys would give 0 / 0.
+            quotient = (keys > 0).select(total / divisor.to(total.type), 0)  # No keys give 0 / 0.
+            return (start.to(total.type) + quotient).to(start.type)
 
         whole = AffineMap.identity(len(initial.shape))
         maps = (whole, whole, attention.sums_map.after(kind.maps[2].inverse()), whole)
