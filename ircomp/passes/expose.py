@@ -24,12 +24,17 @@ def _multiply_add(lhs: Term, rhs: Term, total: Term) -> Term:
 def _factor_map(op: Op, factor: Value) -> AffineMap | None:
     """Where the contraction would read a tensor that holds ``factor``."""
     kind = generic_of(op)
-    maps = [kind.maps[number] for number in bodies.inputs_of(op, factor)]
+    numbers = bodies.inputs_of(op, factor)
+    maps = [kind.maps[number] for number in numbers]
     used = sorted({loop for map in maps for loop in map.used})
     widest = next((map for map in maps if map.used == used), None)
     others = (map for map in maps if map != widest)
     if widest and all(m.is_projection and set(m.used) <= set(widest.positions) for m in others):
-        return widest
+        # Operands that are read alike may still differ along an axis that is not just a loop.
+        shapes = [op.operands[number].shape for number in numbers if kind.maps[number] == widest]
+        free = (axis for axis, loop in enumerate(widest.positions) if loop is None)
+        if all(shape[axis] == shapes[0][axis] for axis in free for shape in shapes):
+            return widest
     if maps and all(map.is_projection for map in maps):
         return AffineMap.select(kind.rank, used)
     return None

@@ -55,9 +55,11 @@ def _is_steady(op: Op, zero_point: Value, map: AffineMap, summed: Sequence[int])
     """Whether a value of ``op``'s body is the same all along K, for a contraction that reads the
     result through ``map``. Under windows, it has to be one number."""
     maps = generic_of(op).maps
-    loops = maps[-1].inverse().after(map)
-    varies = {loop for n in inputs_of(op, zero_point) for loop in maps[n].after(loops).used}
-    return varies.isdisjoint(summed) if map.is_projection else not varies
+    reads = (maps[number].after(maps[-1].inverse()) for number in inputs_of(op, zero_point))
+    axes = {axis for read in reads for axis in read.used if op.result.shape[axis] != 1}
+    if not map.is_projection:
+        return not axes
+    return all(map.positions[axis] not in (None, *summed) for axis in axes)
 
 
 def _narrowest(range: Range) -> tuple[ScalarType, bool] | None:

@@ -24,6 +24,12 @@ def _is_size_or_constant(value: Value) -> bool:
     return bool(known_scalar(value) or (value.type is INDEX and not symbol_of(value.size, value)))
 
 
+def _is_simple(op: Op) -> bool:
+    if op.has_effect or op.kind.opaque_sizes or any(map(outer_values, op.regions)):
+        return False
+    return op.result.is_tensor or _is_size_or_constant(op.result)
+
+
 def _bodies(block: Block) -> dict[Form, list[Block]]:
     """Those of its ops that need nothing from outside, by their forms."""
     found, own = defaultdict(list), set(block.ops)
@@ -45,14 +51,11 @@ class Rewritten:
     def can_repeat(self, results: Sequence[Value]) -> bool:
         """Whether the ops are simple enough, and read no other tensors."""
         tensors = set(self.inputs)
-        is_simple = len(tensors) == len(self.inputs)
-        for op in self.ops:
-            is_simple &= not op.has_effect and not op.kind.opaque_sizes
-            is_simple &= not any(map(outer_values, op.regions))
-            is_simple &= tensors.issuperset(value for value in op.operands if value.is_tensor)
-            is_simple &= op.result.is_tensor or _is_size_or_constant(op.result)
-            tensors.update(op.results)
-        return is_simple and tensors.issuperset(results)
+        if len(tensors) < len(self.inputs) or not all(map(_is_simple, self.ops)):
+            return False
+        tensors.update(value for op in self.ops for value in op.results)
+        read = (value for op in self.ops for value in op.operands if value.is_tensor)
+        return tensors.issuperset(read) and tensors.issuperset(results)
 
     def repeat(self, b: Rewriter, old: Block, inputs: Sequence[Value]) -> dict[Value, Value]:
         """Add the ops for a body of the same form, and return what stands for each value."""

@@ -64,7 +64,8 @@ def _factor(op: Op, number: int) -> _Factor | None:
     summed = [n for n, reduces in enumerate(generic_of(op).reductions) if reduces]
     used = {loop for map in maps.values() for loop in map.after(generic_of(op).maps[number]).used}
     is_padded = any(isinstance(move.kind, Pad) for move in moves)
-    if len(maps) < len(numbers) or used.intersection(summed) or (is_padded and used):
+    varies = any(map.used for map in maps.values())
+    if len(maps) < len(numbers) or used.intersection(summed) or (is_padded and varies):
         return None
     is_signed_image = generic_of(op).maps[number].has_windows and not source.unsigned
     shift = 128 if is_signed_image and source.levels.element is I8 else 0
@@ -115,15 +116,19 @@ class _Factorer(TensorRewriter):
             return shift
         return self._part(source, source.zero_point, given).to(I32) + shift
 
+    def _only_element(self, factor: _Factor, number: int) -> Value:
+        """Of an operand of the dequantization that is read at the same place for all levels."""
+        operand = self[factor.source.op.operands[number]]
+        at = list(map(access.as_int, factor.maps[number].results))
+        return build.extract(self, operand, at) if operand.is_tensor else operand
+
     def _moved(self, levels: Value, move: Op, factor: _Factor) -> Value:
         if isinstance(move.kind, AnyReshape):
             return build.reshape(self, levels, self[move.result].shape)
         if isinstance(move.kind, Pad):
-            given = self._tensors(factor.source, factor.source.zero_point)
-            first = [
-                build.extract(self, x, [0] * len(x.shape)) if x.is_tensor else x for x in given
-            ]
-            fill = self._zero_point(factor, first).to(levels.element).value
+            numbers = factor.source.inputs(factor.source.zero_point)
+            given = [self._only_element(factor, number) for number in numbers]
+            fill = self._zero_point(factor, given).to(levels.element).value
             return self.copy(move, [levels, fill, *self.mapped(move.operands[2:])])[0]
         (body,) = move.regions
         return self._read(levels, move, body.args.index(body.results[0]), 0)

@@ -84,8 +84,11 @@ def _constants(ops: Sequence[Op]) -> dict[Value, Data]:
     return {value: found for value, found in data.items() if found is not None}
 
 
-def _is_worth_a_table(value: Value, ops: Sequence[Op], rounds: int) -> bool:
-    feeding, row = _feeding(value, ops), volume(value.shape)
+def _is_worth_a_table(value: Value, ops: Sequence[Op], selector: Value, rounds: int) -> bool:
+    feeding = _feeding(value, ops) if value.is_tensor else []
+    if not any(selector in op.inputs for op in feeding):
+        return False
+    row = volume(value.shape)
     sources = sum(data.size for data in _constants(feeding).values())
     is_work = any(isinstance(op.kind, Dispatch) for op in feeding)
     return is_work and sources >= _SMALLEST_ROW * rounds and row * rounds <= _GROWTH * sources
@@ -97,7 +100,7 @@ def _tables_by(body: Block, selector: Value, rounds: int) -> dict[Value, _Table]
     read = (
         v for op in body.ops if isinstance(op.kind, Dispatch) and op not in ops for v in op.inputs
     )
-    wanted = [v for v in dict.fromkeys(read) if v.is_tensor and _is_worth_a_table(v, ops, rounds)]
+    wanted = [v for v in dict.fromkeys(read) if _is_worth_a_table(v, ops, selector, rounds)]
     needed = {op for value in wanted for op in _feeding(value, ops)}
     constants, rows = Constants(_constants(ops)), {value: list[Data]() for value in wanted}
     for number in range(rounds if wanted else 0):

@@ -19,7 +19,7 @@ from ircomp.ops.movement import AnyReshape, Concat
 from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.scalar import Scalar
 from ircomp.ops.structured import LoopIndex, generic_of, loop_extents
-from ircomp.ops.tensor import Extract
+from ircomp.ops.tensor import Dim, Extract
 
 #: Upsampling by less does not pay for another product and another sum.
 _LEAST_GROWTH = 1.9
@@ -38,6 +38,8 @@ def _is_weighted_sum(body: Block, channels: int) -> bool:
             linear.add(op.result)
         elif given or along or op.regions or isinstance(op.kind, Extract):
             return False
+        elif isinstance(op.kind, Dim) and op.operands[1].size == channels:
+            return False  # Mixing changes how many there are.
     return body.results[0] in linear
 
 
@@ -64,6 +66,12 @@ def _resampled(value: Value, channels: int) -> Value | None:
     return sources[0] if is_alike and _is_weighted_sum(body, channels) else None
 
 
+def _can_stand_for(small: Value, large: Value) -> bool:
+    """Along an axis of extent 1, the product's maps may be anything that gives 0."""
+    pairs = zip(small.shape, large.shape)
+    return len(small.shape) == len(large.shape) and all(m == 1 for m, n in pairs if n == 1)
+
+
 class _Commuter(TensorRewriter):
     def function(self, function: Function) -> Function:
         self.constants = constant_values(function.body)
@@ -77,8 +85,10 @@ class _Commuter(TensorRewriter):
         """If ``op`` mixes the channels of each pixel by constant weights: their axis."""
         if not bodies.is_matrix_product(op) or any(x.element is not F32 for x in op.operands):
             return None
-        (pixels, weights, sums), point = op.operands, access.variables(loop_extents(op))
-        read, weighted, written = (map(point) for map in generic_of(op).maps)
+        pixels, weights, sums = op.operands
+        maps = generic_of(op).maps
+        point = access.variables(loop_extents(op))
+        read, weighted, written = (map(point) for map in maps)
         if weights not in self.constants or len(read) != len(written):
             return None
         ends = zip(zip(read, pixels.shape), zip(written, sums.shape))
@@ -89,14 +99,16 @@ class _Commuter(TensorRewriter):
         mixed = [read[axis], written[axis]]
         is_plain = len(access.leaves_of(mixed)) == 2
         is_one_matrix = [i for i in weighted if i != 0] in (mixed, mixed[::-1])
-        return axis if is_plain and is_one_matrix else None
+        summed = maps[0].positions[axis]
+        is_loop = summed is not None and summed in maps[1].positions
+        return axis if is_plain and is_one_matrix and is_loop else None
 
     def _upsampling(self, value: Value, axis: int) -> list[Value]:
         """The tensors from a much smaller one up to ``value``, or else ``value`` alone."""
         chain = [value]
         while self._is_private(chain[-1]) and (source := _resampled(chain[-1], axis)):
             chain.append(source)
-        alike = (link for link in chain if len(link.shape) == len(value.shape))
+        alike = (link for link in chain if _can_stand_for(link, value))
         smallest = min(alike, key=lambda link: access.volume(link.shape))
         if access.volume(value.shape) < _LEAST_GROWTH * access.volume(smallest.shape):
             return [value]

@@ -127,8 +127,8 @@ class _Folder(Deduplicating):
 
     def _scale_moved(self, op: Op, loops: _Loops) -> _Loops:
         """Attention scales its keys, which are many and shared, where the queries would do."""
-        lhs = loops.operands[0]
-        if op.operands[1] in self.constants or lhs.element.bits < 32:
+        lhs, rhs, _ = loops.operands
+        if op.operands[1] in self.constants or lhs.element.bits < max(32, rhs.element.bits):
             return loops
         point = access.variables(loops.extents)
         *_, last = views(loops.read(1, point))
@@ -226,33 +226,43 @@ class _Folder(Deduplicating):
         source = unshaped(first)
         at = access.variables(source.shape)
         point = reindex(at, source.shape, first.shape)
-        written = loops.maps[-1](point)
-        kept = [
-            n for n, i in enumerate(at) if not index.leaves(i).isdisjoint(index.leaves(*written))
-        ]
-        count, extent = index.product(out.shape), index.product(source.shape[n] for n in kept)
-        is_leading = index.linearize(written, out.shape) == index.linearize(
-            [at[n] for n in kept], [source.shape[n] for n in kept]
-        ) // index.maximum(extent // count if count != 0 else 1, 1)
-        if count in (0, extent) or extent % count != 0 or not is_leading:
+        if not (kept := _leading_axes(source, at, out, loops.maps[-1](point))):
             return None
-        if all(i == 0 or n in kept for n, i in enumerate(at)):
-            return None
+        rank = len(source.shape)
         reads = [
-            (source, at) if (x, m) == (first, whole) else (x, m(point))
-            for x, m in zip(ins, loops.maps)
+            (source, AffineMap.identity(rank))
+            if x is first and map == whole
+            else (x, as_map(map(point), at))
+            for x, map in zip(ins, loops.maps)
         ]
-        maps = [map for _, i in reads if (map := as_map(i, at))]
+        maps = [map for _, map in reads if map]
         if len(maps) < len(reads):
             return None
-        maps = [AffineMap.identity(len(at)) if x is source else m for (x, _), m in zip(reads, maps)]
         zeros = build.full(self, [source.shape[n] for n in kept], out.element, -0.0)
-        parts = self._built(
-            op, [x for x, _ in reads], zeros, [*maps, AffineMap.select(len(at), kept)]
-        )
-        parts, rank = build.reshape(self, parts, [*out.shape, extent // count]), len(out.shape)
+        parts = self._built(op, [x for x, _ in reads], zeros, [*maps, AffineMap.select(rank, kept)])
+        return self._added_up(parts, out)
+
+    def _added_up(self, parts: Value, out: Value) -> Value:
+        """Each element of ``out`` plus its own run of the ``parts``."""
+        rank = len(out.shape)
+        run = index.product(parts.shape) // index.product(out.shape)
+        runs = build.reshape(self, parts, [*out.shape, run])
         maps = [AffineMap.identity(rank + 1), AffineMap.select(rank + 1, range(rank))]
-        return compute(self, [parts], out, maps, lambda part, total: total + part)
+        return compute(self, [runs], out, maps, lambda part, total: total + part)
+
+
+def _leading_axes(source: Value, at: Index, out: Value, written: Index) -> list[int]:
+    """The axes of ``source`` that say which sum its element ``at`` is ``written`` to. There are
+    none unless each sum takes a run of several places along them, and all of some other axis."""
+    kept = [n for n, i in enumerate(at) if not index.leaves(i).isdisjoint(index.leaves(*written))]
+    extents = [source.shape[n] for n in kept]
+    sums, places = index.product(out.shape), index.product(extents)
+    if sums in (0, places) or places % sums != 0:
+        return []
+    place = index.linearize([at[n] for n in kept], extents)
+    is_in_runs = index.linearize(written, out.shape) == place // index.maximum(places // sums, 1)
+    has_other_axes = any(i != 0 and n not in kept for n, i in enumerate(at))
+    return kept if is_in_runs and has_other_axes else []
 
 
 def _renumbered(loops: _Loops, dropped: Sequence[int]) -> Iterator[tuple[int, int]]:
