@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+from ircomp.analysis.bodies import is_reduction
 from ircomp.analysis.overwrites import storage
 from ircomp.analysis.uses import form_of, outer_values
 from ircomp.errors import Error
@@ -25,6 +26,7 @@ from ircomp.ir import (
 )
 from ircomp.ir.core import symbol_of
 from ircomp.loops.dispatch import Launch, lower_dispatch
+from ircomp.loops.masks import is_moderate_constant
 from ircomp.loops.nodes import Bounds, Failure
 from ircomp.loops.strategies.versions import condition
 from ircomp.ops import build
@@ -39,6 +41,8 @@ from ircomp.targets import Options
 
 #: What the values, symbols and failures of one dispatch stand for in another.
 Renaming: TypeAlias = dict[Any, Any]
+#: Two products, a maximum and a sum.
+_REDUCTIONS_OF_AN_ATTENTION = 4
 
 
 class Version(NamedTuple):
@@ -177,8 +181,17 @@ def shape_of(dispatch: Op) -> Shape:
         form_of(body),
         tuple([(value.element, len(value.shape), _stored_as(value)) for value in values]),
         tuple([index.substitute(size, anonymous) for size in sizes]),
+        _moderate_biases(body, values),
     )
     return Shape(key, [*values, *symbols, *_failures(dispatch)])
+
+
+def _moderate_biases(body: Block, values: Sequence[Value]) -> tuple[bool, ...]:
+    """All that lowering knows of the contents of constants. It matters only to an attention."""
+    if sum(map(is_reduction, body.ops)) < _REDUCTIONS_OF_AN_ATTENTION:
+        return ()
+    floats = (value for value in values if value.is_tensor and value.element.kind == "float")
+    return tuple(map(is_moderate_constant, floats))
 
 
 def _symbols_defined_in(body: Block) -> list[Leaf]:

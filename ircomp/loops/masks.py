@@ -19,13 +19,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ircomp.ir import F32, I1, I32, INDEX, Leaf, Size, index
+from ircomp.ir import F32, F64, I1, I32, INDEX, Array, Leaf, Size, Value, index
 from ircomp.loops import nests, nodes
 from ircomp.loops.nodes import Apply, Const, Guarded, Load, Node, Position, Reduce, Update, Variable
 from ircomp.loops.reduction import converted, in_lanes
 from ircomp.loops.softmax import reads_products
 from ircomp.loops.work import Body
-from ircomp.ops.scalar import constant_of, is_wide_integer
+from ircomp.ops.scalar import data_of, is_wide_integer
 from ircomp.plan.vectors import Axis
 from ircomp.targets import Target
 
@@ -36,6 +36,13 @@ _SMALLEST_SCALE = 1e-6
 _LEAST_SEEN = -1e20
 #: Products of factors up to this size stay far from those, even when summed.
 _MODERATE = 1e10
+#: They still do when they are scaled by this.
+_LARGEST_SCALE = 1e4
+#: Of moderate operands, these give a moderate result.
+_KEEP_MODERATE = (
+    "arith.addf", "arith.subf", "arith.negf", "arith.maximumf", "arith.minimumf", "arith.select",
+    "arith.extf", "arith.truncf", "arith.sitofp", "math.tanh",
+)  # fmt: skip
 #: A position that comes from data is limited to this, so that sums of such cannot wrap.
 _FARTHEST = 1 << 48
 #: ``a predicate b`` is ``sign * (a - b) - gap >= 0``.
@@ -55,12 +62,55 @@ def _is(node: Node, truth: bool) -> bool:
     return isinstance(node, Const) and bool(node.data) is truth
 
 
+def _are_moderate(numbers: Array) -> bool:
+    return bool((np.abs(numbers.astype(np.float64)) <= _MODERATE).all())
+
+
+def is_moderate_constant(tensor: Value) -> bool:
+    """As a bias for relative positions is."""
+    data = data_of(tensor)
+    return data is not None and data.everywhere("moderate", _are_moderate)
+
+
 def _is_moderate(added: Node) -> bool:
-    """As a constant bias for relative positions is."""
-    data = added.data if isinstance(added, Const) else None
     if isinstance(added, Load) and added.buffer.value:
-        data = constant_of(added.buffer.value)
-    return data is not None and bool((np.abs(data.astype(np.float64)) <= _MODERATE).all())
+        return is_moderate_constant(added.buffer.value)
+    return isinstance(added, Const) and _are_moderate(added.data)
+
+
+def _is_large(node: Node, limit: float) -> Node:
+    """Whether its magnitude exceeds the limit."""
+    if isinstance(node, Const):
+        return nodes.number(I1, not abs(float(node.data)) <= limit)
+    return _exceeds(nodes.apply("math.absf", node), limit)
+
+
+def _reciprocal(node: Node) -> Node:
+    if isinstance(node, Const) and float(node.data):
+        return nodes.number(F64, 1 / float(node.data))
+    return nodes.apply("arith.divf", nodes.number(node.type, 1), node)
+
+
+def _hazards(score: Node) -> list[Node]:
+    """Conditions under which a score may be huge or NaN, although its product is moderate."""
+    found: list[Node] = []
+    always = nodes.number(I1, True)
+    while score.type.kind == "float" and (not isinstance(score, Load) or score.buffer.value):
+        name = score.kind.op if isinstance(score, Apply) else "arith.select"
+        inner = [x for x in score.children if reads_products(x)]
+        others = [x for x in score.children if x not in inner and x.type.kind == "float"]
+        if len(inner) != 1:
+            return [always]
+        if name in _KEEP_MODERATE:
+            found += [_is_large(x, _MODERATE) for x in others if not _is_moderate(x)]
+        elif name == "arith.mulf":
+            found.append(_is_large(others[0], _LARGEST_SCALE))
+        elif name == "arith.divf" and inner[0] is score.children[0]:
+            found.append(_is_large(_reciprocal(others[0]), _LARGEST_SCALE))
+        else:
+            return [always]
+        (score,) = inner
+    return [condition for condition in found if not _is(condition, False)]
 
 
 def _may_hide(added: Node, key: Leaf) -> bool:
@@ -142,7 +192,7 @@ class Mask:
     conditions: list[Node] = field(default_factory=list)
     #: Whether a hidden score may be finite, and so count in a row that sees no key.
     is_finite: bool = False
-    #: Whether a hidden score depends on its product, and the other terms that could undo a mask.
+    #: Whether a hidden score depends on its product, and what else could undo a mask if it holds.
     keeps_products: bool = False
     undoing: list[Node] = field(default_factory=list)
     #: How many of the conditions test a term that is added whatever its value.
@@ -190,7 +240,7 @@ class Mask:
         self.keeps_products |= len(self) > known
         inner = self.take_from(inner)
         if is_unknown and (is_under_a_mask or len(self) > known + is_searched):
-            self.undoing.append(added)
+            self.undoing.append(_exceeds(added, _MODERATE))
         is_nothing = isinstance(added, Const) and added.is_zero
         return inner if is_nothing else Apply(score.type, score.kind, (inner, added))
 
@@ -198,19 +248,25 @@ class Mask:
         """Note the masks in a score. Returns the score of a key that passes them all."""
         if (kept := self._selected(score)) is not None:
             return self.take_from(kept)
-        if not isinstance(score, Apply):
-            return score
+        if isinstance(score, Apply) and (unmasked := self._through(score)) is not None:
+            return unmasked
+        if self.keeps_products:
+            self.undoing += _hazards(score)
+        return score
+
+    def _through(self, score: Apply) -> Node | None:
+        """The same, or None unless the op leaves a hidden score hidden."""
         name, (inner, *others) = score.kind.op, score.operands
         if name in ("arith.addf", "arith.mulf") and not reads_products(inner):
             inner, others = others[0], [inner]
         if name == "arith.addf" and not reads_products(others[0]):
             return self._sum(score, inner, others[0])
         factor = float(others[0].data) if others and isinstance(others[0], Const) else math.nan
-        scales = name == "arith.mulf" and _SMALLEST_SCALE <= factor <= _MODERATE
-        divides = name == "arith.divf" and 1 / _MODERATE <= factor <= 1 / _SMALLEST_SCALE
+        scales = name == "arith.mulf" and _SMALLEST_SCALE <= factor <= _LARGEST_SCALE
+        divides = name == "arith.divf" and 1 / _LARGEST_SCALE <= factor <= 1 / _SMALLEST_SCALE
         if scales or divides or name in ("arith.extf", "arith.truncf"):
             return Apply(score.type, score.kind, (self.take_from(inner), *others))
-        return score
+        return None
 
     @property
     def limits_keys(self) -> bool:
@@ -223,8 +279,7 @@ class Mask:
 
     def risks(self, value: Node, factors: Sequence[Node]) -> list[Node]:
         """What has to be moderate for a key to be skipped. ``factors`` are those of its product."""
-        alarms = [_alarm(_exceeds(added, _MODERATE)) for added in self.undoing]
-        return [value, *(factors if self.keeps_products else ()), *alarms]
+        return [value, *(factors if self.keeps_products else ()), *map(_alarm, self.undoing)]
 
 
 def _alarm(condition: Node) -> Node:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from lib_programs import module_for
-from onnx_models import model_of, node
+from onnx_models import by_reference, model_of, node
 
 import ircomp
 from ircomp import lib
@@ -103,6 +103,45 @@ def test_a_second_mask_that_undoes_the_first():
     other[3, 120] = np.nan
     found = skipping(module_for(masked, [q, k, v, bias, other]))(q, k, v, bias, other)
     np.testing.assert_allclose(found, attend(q, k, v, bias + other), 1e-4, 1e-5)
+
+
+def _masked_layer(n, *scoring):
+    """``scoring`` makes ``s`` of the products ``p``, and the mask is added to that."""
+    return [
+        node("MatMul", f"q{n} k{n}", f"p{n}"),
+        *scoring,
+        node("Add", f"s{n} mask", f"m{n}"),
+        node("Softmax", f"m{n}", f"w{n}", axis=-1),
+        node("MatMul", f"w{n} v{n}", f"y{n}"),
+    ]
+
+
+def _layer_inputs(*layers):
+    q, k, v = (x[0, 0] for x in factors(9, 150))
+    inputs = {f"{name}{n}": x for n in layers for name, x in zip("qkv", (q, k.T.copy(), v))}
+    return inputs | {"mask": np.where(np.tri(9, 150, dtype=bool), np.float32(0), -np.inf)}
+
+
+@pytest.mark.parametrize("op", ["Mul", "Div", "Sub", "Pow"])
+def test_a_score_that_is_nan_under_an_added_mask_spoils_its_row(op):
+    inputs = _layer_inputs(0) | {"by_key": np.ones(150, np.float32)}
+    model = model_of(_masked_layer(0, node(op, "p0 by_key", "s0")), inputs, ["y0"])
+    function = skipping(ircomp.read(model))
+    for number in 1, 0, 0.5, np.nan, -np.inf:
+        inputs["by_key"][140] = number
+        with np.errstate(all="ignore"):
+            (expected,) = by_reference(model, inputs)
+        np.testing.assert_allclose(function(**inputs), expected, 1e-4, 1e-5)
+
+
+def test_a_layer_does_not_trust_its_bias_because_an_earlier_one_was_moderate():
+    biases = {f"b{n}": np.random.default_rng(n).random((9, 150), np.float32) for n in (0, 1)}
+    biases["b1"][3, 140] = np.nan
+    steps = [x for n in (0, 1) for x in _masked_layer(n, node("Add", f"p{n} b{n}", f"s{n}"))]
+    inputs = _layer_inputs(0, 1)
+    model = model_of(steps, inputs, ["y0", "y1"], biases)
+    got = skipping(ircomp.read(model))(**inputs)
+    np.testing.assert_allclose(got, by_reference(model, inputs), 1e-4, 1e-5)
 
 
 def test_a_row_that_sees_nothing_weighs_all_keys_evenly():
