@@ -63,10 +63,14 @@ def _product(factors: Sequence[Node]) -> Node:
     return nodes.apply("arith.mulf", first, _product(others)) if others else first
 
 
-def _summing(axes: Sequence[Axis], body: Body) -> Body:
+def _unless_empty(inner: Iterable[Leaf], body: Body) -> Body:
     """An outer loop may be very long where an inner one is empty, and so must not run then."""
-    bounds = nodes.open_bounds([axis.leaf.count - 1 for axis in axes[1:]])
-    return [When(bounds, nests.wrap(axes, body))] if bounds else nests.wrap(axes, body)
+    bounds = nodes.open_bounds([leaf.count - 1 for leaf in inner])
+    return [When(bounds, body)] if bounds else body
+
+
+def _summing(axes: Sequence[Axis], body: Body) -> Body:
+    return _unless_empty([axis.leaf for axis in axes[1:]], nests.wrap(axes, body))
 
 
 def _unrolled(leaves: Sequence[Leaf]) -> list[Axis]:
@@ -89,7 +93,8 @@ def _in_order(leaves: Sequence[Leaf], name: str, term: Node, total: Variable) ->
             summing = _in_order(leaves[depth:], name, rest, inner)
             part = Reduce([inner], [identity_of(name, total.type)], summing)
             update = Update([total], [nodes.apply(name, total, _product([inner, *scales]))])
-            return _summing([Axis.over(leaf) for leaf in leaves[:depth]], [part, update])
+            outer = nests.wrap([Axis.over(leaf) for leaf in leaves[:depth]], [part, update])
+            return _unless_empty(leaves[1:], outer)  # An empty sum times infinity would be NaN.
     counts = [leaf.count for leaf in leaves]
     if name == "arith.addf" and not index.at_most(index.product(counts), LONGEST_SUM):
         return _in_pieces(leaves, term, total)
@@ -108,10 +113,7 @@ def _in_pieces(leaves: Sequence[Leaf], term: Node, total: Variable) -> Body:
         Reduce([part], [identity_of(name, total.type)], [within]),
         Update([total], [nodes.apply(name, total, part)]),
     ]
-    bounds = nodes.open_bounds([leaf.count - 1 for leaf in others])
-    return (
-        [When(bounds, [Loop(Axis.over(piece), step)])] if bounds else [Loop(Axis.over(piece), step)]
-    )
+    return _unless_empty(others, [Loop(Axis.over(piece), step)])
 
 
 def _row_by_row(
