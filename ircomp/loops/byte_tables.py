@@ -12,24 +12,12 @@ import numpy as np
 from ircomp.analysis.bodies import scalar_cost
 from ircomp.interp.scalars import evaluate
 from ircomp.ir import I8, Array
-from ircomp.loops.nodes import Apply, Const, Node, Store
+from ircomp.loops.nodes import Apply, Const, Node, Store, children_first
 from ircomp.loops.work import Body
 from ircomp.ops.scalar import Lookup
 from ircomp.targets import Target
 
 _BYTES = np.arange(256).astype(np.int8)
-
-
-def _in_order(roots: list[Node]) -> list[Node]:
-    """Each node after its operands. Bodies may be deeper than Python's stack."""
-    done: dict[Node, None] = {}
-    while roots:
-        operands = roots[-1].operands if isinstance(roots[-1], Apply) else ()
-        if missing := [operand for operand in operands if operand not in done]:
-            roots += missing
-        else:
-            done[roots.pop()] = None
-    return list(done)
 
 
 class _Tabulator:
@@ -72,7 +60,7 @@ class _Tabulator:
 
 def with_tables(body: Body, target: Target) -> Body:
     """The same stores, with tables where the target has a shuffle to look them up with."""
-    nodes = _in_order([x.value for x in body if isinstance(x, Store)])
+    nodes = children_first(*(x.value for x in body if isinstance(x, Store)))
     if target.features.isdisjoint(("ssse3", "neon")) or sum(x.type is I8 for x in nodes) < 2:
         return body
     tabulator = _Tabulator(target)

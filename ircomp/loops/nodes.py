@@ -194,6 +194,18 @@ def walk(*roots: Node) -> Iterator[Node]:
             pending += [leaf.node for leaf in from_data(*node.sizes)]
 
 
+def children_first(*roots: Node) -> list[Node]:
+    """Every node once, after its children. Bodies may be deeper than Python's stack."""
+    done: dict[Node, None] = {}
+    pending = list(roots)
+    while pending:
+        if missing := [child for child in pending[-1].children if child not in done]:
+            pending += missing
+        else:
+            done[pending.pop()] = None
+    return list(done)
+
+
 def dependencies(*roots: Node) -> frozenset[Leaf]:
     return index.leaves(*(size for node in walk(*roots) for size in node.sizes))
 

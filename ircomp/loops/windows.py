@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ircomp.analysis.access import as_int, estimate
+from ircomp.host import CACHE_LINE
 from ircomp.ir import INDEX, Leaf, Size, index
 from ircomp.loops import nests, nodes
 from ircomp.loops.nodes import (
@@ -29,7 +30,7 @@ from ircomp.loops.nodes import (
     When,
 )
 from ircomp.loops.work import Body, Nest
-from ircomp.plan.vectors import CACHE_LINE, Axis, Windows
+from ircomp.plan.vectors import Axis, Windows
 from ircomp.records import record
 from ircomp.targets import Target
 
@@ -47,18 +48,25 @@ class Terms:
     done: Callable[[Node], Body]
 
 
-def _assuming(node: Node, bounds: Bounds, hold: bool) -> Node:
-    """``node`` where all of these bounds hold, or else where one of them fails."""
-    if isinstance(node, nodes.Apply):
-        return replace(node, operands=tuple(_assuming(x, bounds, hold) for x in node.operands))
-    if isinstance(node, Load) and hold:
-        return replace(node, guard=tuple(bound for bound in node.guard if bound not in bounds))
-    if not isinstance(node, Guarded):
-        return node
-    if not hold and set(bounds) <= set(node.bounds):
-        return node.outside
-    others = [bound for bound in node.bounds if not hold or bound not in bounds]
-    return nodes.guarded(others, *(_assuming(x, bounds, hold) for x in node.children))
+def _assuming(term: Node, bounds: Bounds, hold: bool) -> Node:
+    """``term`` where all of these bounds hold, or else where one of them fails."""
+    new: dict[Node, Node] = {}
+
+    def rebuilt(node: Node) -> Node:
+        if isinstance(node, nodes.Apply):
+            return replace(node, operands=tuple(new[x] for x in node.operands))
+        if isinstance(node, Load) and hold:
+            return replace(node, guard=tuple(bound for bound in node.guard if bound not in bounds))
+        if not isinstance(node, Guarded):
+            return node
+        if not hold and set(bounds) <= set(node.bounds):
+            return node.outside
+        others = [bound for bound in node.bounds if not hold or bound not in bounds]
+        return nodes.guarded(others, new[node.inside], new[node.outside])
+
+    for node in nodes.children_first(term):
+        new[node] = rebuilt(node)
+    return new[term]
 
 
 class _SideBySide:

@@ -16,6 +16,7 @@ from ircomp.analysis.access import volume
 from ircomp.analysis.overwrites import appended_to, destinations, storage
 from ircomp.analysis.signatures import shape_ops
 from ircomp.errors import Error
+from ircomp.host import CACHE_LINE
 from ircomp.ir import Block, Function, Op, Size, Value, index
 from ircomp.ops.control import Dispatch, For, GlobalLoad, GlobalStore, If, While
 from ircomp.ops.scalar import Constant
@@ -26,7 +27,7 @@ from ircomp.plan.results import Lineage
 #: In place of a buffer: the result is computed straight into the caller's memory.
 CALLERS_MEMORY = -1
 #: Buffers and constants start at a cache line.
-ALIGNMENT = 64
+ALIGNMENT = CACHE_LINE
 
 
 def result_memory(number: int) -> int:

@@ -12,6 +12,7 @@ from dataclasses import field, replace
 from typing import NamedTuple
 
 from ircomp.analysis.access import estimate, loop_variables, volume
+from ircomp.host import CACHE_LINE
 from ircomp.ir import Leaf, ScalarType, Size, index
 from ircomp.plan.blocking import THREADS, derived, evaluate, steps_per_task
 from ircomp.plan.shuffles import TRANSPOSED_STEPS, runs_of
@@ -25,7 +26,6 @@ LONGEST_SUM = 4096
 _MOST_TAPS = 32
 #: Up to so many vectors are shuffled into one run and stored together.
 _MOST_INTERLEAVED = 4
-CACHE_LINE = 64
 
 
 @record()
