@@ -81,7 +81,7 @@ def binary_label(labels: Tensor, scores: Tensor, threshold: float) -> Tensor:
     return entries(labels, above.reshape(scores.shape[:1]))
 
 
-def both_classes(scores: Tensor, total: float) -> Tensor:
+def _both_classes(scores: Tensor, total: float) -> Tensor:
     """From the second class's column, that of the first too, so that they add up to ``total``."""
 
     def score(second: Term) -> Term:
@@ -121,3 +121,11 @@ def transformed(scores: Tensor, name: str) -> Tensor:
     """As in ONNX Runtime, a single column only takes ``PROBIT``."""
     transform = choice(POST_TRANSFORMS, name)
     return scores if scores.shape[1] == 1 and name != "PROBIT" else transform(scores)
+
+
+def binary_scores(score: Tensor, total: float, name: str) -> Tensor:
+    """A column for each of two classes, from the second's score. Unless the post transform makes
+    them probabilities or probits, they add up to ``total``."""
+    if name == "LOGISTIC":
+        return transformed(_both_classes(score, 0), name)
+    return _both_classes(transformed(score, name), 0 if name == "PROBIT" else total)

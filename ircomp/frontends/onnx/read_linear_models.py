@@ -12,7 +12,7 @@ from ircomp.frontends.onnx.classical import (
     Listed,
     best_label,
     binary_label,
-    both_classes,
+    binary_scores,
     integers_or_strings,
     matrix,
     ml,
@@ -59,7 +59,7 @@ def linear_classifier(
     weights = matrix(coefficients, len(intercepts) or classes, "coefficients")
     scores = _affine(node, rows_of_features(x), weights, intercepts)
     if len(weights) == 1 and classes == 2:
-        return binary_label(labels, scores, 0), both_classes(scores, 1)
+        return binary_label(labels, scores, 0), binary_scores(scores, 1, post_transform)
     require(len(weights) == classes, f"expected {len(weights)} labels")
     return best_label(labels, scores), transformed(scores, post_transform)
 
@@ -218,5 +218,5 @@ def svm_classifier(
     if len(prob_a):
         scores = _probabilities(node, scores, prob_a, prob_b, classes)
     elif classes == 2:
-        return label, both_classes(scores, 0 if post_transform == "NONE" else 1)
+        return label, binary_scores(scores, 0 if post_transform == "NONE" else 1, post_transform)
     return label, transformed(scores, post_transform)

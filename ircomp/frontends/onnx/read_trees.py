@@ -12,7 +12,7 @@ from ircomp.frontends.onnx.classical import (
     Listed,
     best_label,
     binary_label,
-    both_classes,
+    binary_scores,
     data_of,
     integers_or_strings,
     ml,
@@ -154,10 +154,7 @@ def tree_classifier(
     # The one score is the second class's. ONNX Runtime takes it for a probability if it can be.
     score = _with_base(node, forest.scores(x, 1), base[:1])
     total = 1 if weights.min(initial=0) >= 0 else 0
-    label = binary_label(labels, score, total / 2)
-    if post_transform == "LOGISTIC":
-        return label, transformed(both_classes(score, 0), post_transform)
-    return label, both_classes(transformed(score, post_transform), total)
+    return binary_label(labels, score, total / 2), binary_scores(score, total, post_transform)
 
 
 @reads(ml("TreeEnsemble"))

@@ -35,6 +35,7 @@ THREE |= {"coefficients": listed(12), "kernel_type": "RBF"}
 GRAMS = {"min_gram_length": 1, "max_gram_length": 3, "max_skip_count": 2, "ngram_counts": [0, 2, 8]}
 GRAMS |= {"pool_int64s": [1, 4, 1, 2, 0, 0, -2, 3, 3, 2, 1, 4, 0, 1], "weights": listed(7)}
 TOKENS = {"mark": 0, "mincharnum": 1, "pad_value": "#"}
+LOGISTIC = {"post_transform": "LOGISTIC"}
 ML, TOKENIZER = "ai.onnx.ml.", "com.microsoft.Tokenizer"
 CASES = [
     (
@@ -69,6 +70,13 @@ CASES = [
     ),
     (ML + "SVMClassifier", [X], 2, PAIR | {"coefficients": listed(6), "kernel_type": "SIGMOID"}),
     (ML + "SVMClassifier", [X], 2, THREE),
+    (ML + "SVMClassifier", [X], 2, PAIR | LOGISTIC | {"coefficients": [1.0, -1.0] * 3}),
+    (
+        ML + "LinearClassifier",
+        [X],
+        2,
+        LOGISTIC | {"coefficients": [0.5] * 4, "intercepts": [0.1], "classlabels_ints": [4, 5]},
+    ),
     (ML + "SVMClassifier", [X], 2, THREE | {"prob_a": listed(3), "prob_b": listed(3)}),
     (ML + "Scaler", [INTEGERS], 1, {"offset": listed(12), "scale": listed(12)}),
     (
