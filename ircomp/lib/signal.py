@@ -210,6 +210,24 @@ def dft(x: Tensor, axis: int, length: Size, count: Size, inverse: bool = False) 
     return y.reshape([*before, count, *after, 2]).to(x.element)
 
 
+def inverse_real_dft(x: Tensor, axis: int, length: Size) -> Tensor:
+    """The real signal, without an axis of parts, whose transform starts with the terms of ``x``.
+
+    A term that has a mirror image among those left out counts twice. Of the first and the middle
+    term only the real part is read, and the terms after the middle are not read at all.
+    """
+    b, axis = x.b, x.axis(axis)
+
+    def weighted(value: Term) -> Term:
+        k = loop_index(b, axis)
+        real_part = loop_index(b, x.rank - 1).equals(0).select(value, 0)
+        return ((k > 0) & (k * 2 < size_term(b, length))).select(value * 2, real_part)
+
+    half = widened(x).slice(axis, 0, index.minimum(x.shape[axis], length // 2 + 1))
+    pairs = dft(apply(weighted, half), axis, length, length, inverse=True)
+    return pairs.slice(-1, 0, 1).reshape(pairs.shape[:-1]).to(x.element)
+
+
 def frames(x: Tensor, length: Size, step: Size) -> Tensor:
     """From batch, time and parts to batch, frames, time within a frame and parts."""
     batch, time, parts = x.shape

@@ -10,10 +10,11 @@ from ircomp import lib
 from ircomp.dtypes import float_info
 from ircomp.frontends.onnx.files import element_type
 from ircomp.frontends.onnx.readers import Node, known, reads, scalar, size
-from ircomp.ir import F32, F64, I1, I32
+from ircomp.ir import F32, F64, I1, I32, Requirement
 from ircomp.lib import random, signal
 from ircomp.lib.formula import Term
 from ircomp.lib.tensor import Tensor
+from ircomp.ops import build
 from ircomp.ops.builder import require
 
 
@@ -27,26 +28,16 @@ def dft(
     onesided: int,
 ) -> Tensor:
     (along,) = known([-2 if axis is None else size(axis)])
-    extent, is_real = x.shape[x.axis(along)], inverse and onesided
-    length = (
-        lib.as_extent(x.b, size(dft_length))
-        if dft_length
-        else 2 * extent - 2
-        if is_real
-        else extent
-    )
-    if not is_real:
-        return signal.dft(x, along, length, length // 2 + 1 if onesided else length, bool(inverse))
-
-    def with_mirror(term: Term) -> Term:
-        """The terms that are left out are the conjugates of those given."""
-        twice, whole = lib.loop_index(x.b, x.axis(along)) * 2, lib.size_term(x.b, length)
-        return term * (
-            (twice <= whole).cast(term.type) + ((twice > 0) & (twice < whole)).cast(term.type)
-        )
-
-    terms = signal.dft(lib.apply(with_mirror, lib.widened(x)), along, length, length, inverse=True)
-    return terms.slice(-1, 0, 1).to(x.element)
+    require(x.axis(along) < x.rank - 1, "the last axis holds the parts, and cannot be transformed")
+    build.check(x.b, Requirement.at_most(x.shape[-1], 2, "a number has too many parts"))
+    gives_reals = inverse and onesided
+    if dft_length:
+        length = lib.as_extent(x.b, size(dft_length))
+    else:
+        length = 2 * x.shape[along] - 2 if gives_reals else x.shape[along]
+    if gives_reals:
+        return signal.inverse_real_dft(x, along, length).unsqueeze(-1)
+    return signal.dft(x, along, length, length // 2 + 1 if onesided else length, bool(inverse))
 
 
 @reads("STFT")
@@ -61,13 +52,10 @@ def stft(
     require(x.element.kind == "float", "the signal must be of floats")
     require(size(step) != 0, "the step must be positive")
     x = x.unsqueeze(2) if x.rank == 2 else x
-    length = (
-        window.shape[0]
-        if window
-        else lib.as_extent(x.b, size(frame_length))
-        if frame_length
-        else x.shape[1]
-    )
+    if window:
+        length = window.shape[0]
+    else:
+        length = lib.as_extent(x.b, size(frame_length)) if frame_length else x.shape[1]
     frames = signal.frames(lib.widened(x), length, lib.as_extent(x.b, size(step)))
     frames = frames * lib.widened(window).along(2, frames) if window else frames
     terms = signal.dft(frames, 2, length, length // 2 + 1 if onesided else length)

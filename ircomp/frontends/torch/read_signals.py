@@ -53,16 +53,6 @@ def real_transform(x: Tensor, axes: Sequence[int], mode: int, is_half: bool) -> 
 
 @reads("_fft_c2r")
 def inverse_real_transform(x: Tensor, axes: Sequence[int], mode: int, length: Size) -> Tensor:
-    """Each term that has a mirror image among those left out counts twice. Of the others,
-    the imaginary part is not read."""
-
-    def weighted(value: Term) -> Term:
-        k = lib.loop_index(x.b, axes[-1])
-        own = lib.loop_index(x.b, x.rank).equals(0).select(value, 0)
-        return ((k > 0) & (k * 2 < lib.size_term(x.b, length))).select(value * 2, own)
-
     half = _transformed(as_pairs(x), axes[:-1], inverse=True)
-    half = half.slice(axes[-1], 0, index.minimum(half.shape[axes[-1]], length // 2 + 1))
-    pairs = signal.dft(lib.apply(weighted, half), axes[-1], length, length, inverse=True)
-    real = pairs.slice(-1, 0, 1).reshape(pairs.shape[:-1])
+    real = signal.inverse_real_dft(half, axes[-1], length)
     return _normalized(real, index.product(real.shape[axis] for axis in axes), mode, inverse=True)

@@ -277,3 +277,12 @@ def test_an_attribute_is_refused_only_with_another_value_than_its_default():
     parts = list(floats(3, 1, 1, 2, 4))
     spelled, _ = one_node("Attention", parts, opset=23, softmax_precision=TensorProto.FLOAT)
     assert str(ircomp.read(spelled)) == str(ircomp.read(one_node("Attention", parts, opset=23)[0]))
+
+
+@pytest.mark.parametrize("length", [6, 7])
+def test_an_inverse_real_transform_reads_only_half_of_its_terms(length):
+    x = floats(2, 6, 2)
+    expected = np.fft.irfft(x[..., 0] + 1j * x[..., 1], length).astype(np.float32)
+    x[:, 0, 1] = x[:, 4:] = np.nan
+    model, inputs = one_node("DFT", [x, length], constants=[1], inverse=1, onesided=1)
+    assert_same(results_of(ircomp.interpret(model), inputs), [expected[..., None]])
