@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ircomp.analysis.bodies import accumulator_type
-from ircomp.ir import F64, index
+from ircomp.ir import F64, I64, index
 from ircomp.lib.formula import Term
 from ircomp.lib.tensor import Formula
 
@@ -73,9 +73,18 @@ def power(x: Term, y: Term) -> Term:
     """In the type of ``x``."""
     if x.type.kind == y.type.kind == "int":
         common = x.type if x.type.bits >= y.type.bits else y.type
+        common = I64 if y.unsigned else common  # The op takes an exponent to be signed.
         return x.cast(common, x.unsigned).math("ipowi", y.cast(common)).cast(x.type, x.unsigned)
     wide = accumulator_type(x.type) if x.type.kind == "float" else F64
     result = x.cast(wide).math("powf", y.cast(wide))
     if y.type.kind == "int":  # As a float, a large odd exponent is even.
         result = (y & 1).equals(0).select(result, result.math("copysign", x.cast(wide)))
     return result.cast(x.type, x.unsigned)
+
+
+def shifted(x: Term, by: Term, leftwards: bool) -> Term:
+    """A shift by all the bits or more leaves only copies of the sign."""
+    is_partial = by.compare("ult", x.type.bits)
+    if leftwards or x.unsigned:
+        return is_partial.select(x.op("arith.shli" if leftwards else "arith.shrui", by), 0)
+    return is_partial.select(x.op("arith.shrsi", by), x.op("arith.shrsi", x.type.bits - 1))

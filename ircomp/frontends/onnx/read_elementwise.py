@@ -60,11 +60,7 @@ def _math(name: str) -> Formula:
 
 
 def _shifted(x: Term, by: Term, *, direction: str) -> Term:
-    """A shift by all the bits or more leaves only copies of the sign."""
-    right = "shrui" if x.unsigned else "shrsi"
-    name = choice({"LEFT": "shli", "RIGHT": right}, direction)
-    beyond = x.op("arith.shrsi", x.type.bits - 1) if name == "shrsi" else 0
-    return by.compare("ult", x.type.bits).select(x.op(f"arith.{name}", by), beyond)
+    return activations.shifted(x, by, choice({"LEFT": True, "RIGHT": False}, direction))
 
 
 def _is_infinite(x: Term, *, detect_negative: int, detect_positive: int) -> Term:

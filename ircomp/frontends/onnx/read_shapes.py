@@ -74,6 +74,9 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
         require(stride, "the step must not be 0")
         span = (lib.size_of(end) - lib.size_of(first)) * (1 if stride > 0 else -1)
         count = index.ceildiv(span, abs(stride))
+    elif stride is not None:  # In f64, ends beyond 2**53 would be rounded.
+        lib.check_that(~step.equals(0), "the step must not be 0")
+        count = lib.size_of((end.cast(I64) - first.cast(I64)).op("arith.ceildivsi", step.cast(I64)))
     else:
         steps = ((end.cast(F64) - first.cast(F64)) / step.cast(F64)).math("ceil")
         lib.check_that(abs(steps) < math.inf, "the step must not be 0, and the ends must be finite")

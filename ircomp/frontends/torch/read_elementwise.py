@@ -78,15 +78,8 @@ def _clamp(x: Term, low: Term | None, high: Term | None) -> Term:
     return x if high is None else x.min(high)
 
 
-def _shift(name: str) -> Formula:
-    """A shift by all the bits or more leaves only copies of the sign."""
-
-    def formula(x: Term, by: Term) -> Term:
-        own = "shrui" if name == "shrsi" and x.unsigned else name
-        beyond = x.op("arith.shrsi", x.type.bits - 1) if own == "shrsi" else 0
-        return by.compare("ult", x.type.bits).select(x.op(f"arith.{own}", by), beyond)
-
-    return formula
+def _shift(leftwards: bool) -> Formula:
+    return lambda x, by: activations.shifted(x, by, leftwards)
 
 
 def _exp(x: Term) -> Term:
@@ -127,8 +120,8 @@ _IN_RESULT_TYPE: dict[str, Formula] = {
         for kind in ("bitwise", "logical")
         for name in ("and", "or", "xor")
     },
-    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), _shift("shli")),
-    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), _shift("shrsi")),
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), _shift(leftwards=True)),
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), _shift(leftwards=False)),
     "relu": activations.relu, "silu": activations.silu,
     "sigmoid": activations.sigmoid, "gelu": lambda x, *, approximate: _GELUS[approximate](x),
     "_conj": lambda x: x.parts[0].plus_i(-x.parts[1]),

@@ -106,6 +106,8 @@ def test_slices_that_go_backwards(constants):
         ("ReduceMean", [np.int64([2**62] * 4)], [2**62]),
         ("ReduceMean", [np.int64([9, -1, -1])], [2]),
         ("ReduceMean", [np.int64([-9, 2, 2])], [-1]),
+        ("Range", np.int64([2**60, 2**60 + 5, 2]), 2**60 + np.int64([0, 2, 4])),
+        ("Range", np.int32([7, 0, -3]), np.int32([7, 4, 1])),
         ("ReduceL2", [np.int32([60_000, 80_000])], np.int32([100_000])),
         ("Clip", [np.float32([np.inf, -np.inf]), np.float32(0)], np.float32([LARGEST, 0])),
         (

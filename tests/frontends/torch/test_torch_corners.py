@@ -142,3 +142,8 @@ def test_sampling_far_away_and_at_ties():
         F.grid_sample(x, y[:, 2:], "nearest", "reflection", False); F.grid_sample(x, y, "bicubic", "border", False)
     """
     check(texts, torch.arange(1.0, 17).view(1, 1, 4, 4), grid, tolerance=1e-5)
+
+
+def test_an_unsigned_exponent_is_never_negative():
+    x, y = torch.tensor([[3, 255, 2, 7], [200, 129, 128, 3]], dtype=torch.uint8)
+    check("x ** y; x ** 131", x, y)
