@@ -29,6 +29,8 @@ def repeat(
     count: Size, carried: Sequence[Carried], body: Callable[..., Sequence[Carried]]
 ) -> list[Carried]:
     """``body`` takes a counter and the carried values, and returns the next ones."""
+    if count == 0:  # The body may not even be valid, as when it takes a row of an empty tensor.
+        return list(carried)
     b = carried[0].b
 
     def step(counter: Value, *values: Value) -> list[Value]:

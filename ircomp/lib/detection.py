@@ -79,6 +79,7 @@ def roi_align(
     """Each box is x, y, x, y. A bin has ``samples`` along each axis, or else one for each pixel."""
     b, batches, (images, channels, *sides) = x.b, checked(batches, x.shape[0]), x.shape
     count = boxes.shape[0]
+    build.assert_shape(b, boxes.shape, [batches.shape[0], 4], "expected a box for each image index")
     corners = [boxes.slice(1, n, 1).reshape(boxes.shape[:1]) for n in range(4)]
     (tall, rows), (wide, columns) = (
         _box_taps(corners[n], corners[n + 2], extent, parts, samples, is_aligned)
@@ -191,6 +192,9 @@ def suppress(
     """
     b, (batch, classes, count) = scores.b, scores.shape
     build.assert_equal(b, low.shape[1], count, "expected a score for each box")
+    build.assert_equal(b, low.shape[0], batch, "expected scores for each batch of boxes")
+    if 0 in (count, most):
+        return full(b, [0, 3], I64, 0)
     limit, boxes = size_term(b, count).min(size_term(b, most)).max(0), size_term(b, count)
     passes = apply(lambda s: s > least, scores) if least else full(b, scores.shape, I1, 1)
     candidates, listed = flat_nonzero(passes), scores.reshape([index.product(scores.shape)])

@@ -163,6 +163,8 @@ def stacking_loop(
 
     empty = [x.zeros([room, *shape]) for x, shape in zip(items, shapes)]
     state = [build.index_value(b, 0), starts.value, *(x.value for x in (*initial, *empty))]
-    state = _while(b, types, state, end, one_round if is_counted or not items else with_more_room)
+    if rounds != 0:
+        has_room = is_counted or not items
+        state = _while(b, types, state, end, one_round if has_room else with_more_room)
     done = rounds if is_counted else as_extent(b, state[0].size)
     return [*body.carried(state[2:]), *(x.slice(0, 0, done) for x in stacks(state))]

@@ -108,6 +108,8 @@ def group_norm(
 ) -> Tensor:
     """Sums are taken for each channel first, so that it does not matter how channels are laid
     out."""
+    if 0 in x.shape:
+        return x
     wide, spatial, (batch, channels, *_) = widened(x), range(2, x.rank), x.shape
     build.assert_equal(
         x.b, channels // groups * groups, channels, "groups must divide the channels"

@@ -12,6 +12,7 @@ from ircomp.ir import I32, Size
 from ircomp.lib.formula import Term, size_term
 from ircomp.lib.resize import Filter
 from ircomp.lib.tensor import Tensor, generate
+from ircomp.ops import build
 from ircomp.ops.builder import require
 
 
@@ -67,6 +68,8 @@ def grid_sample(x: Tensor, grid: Tensor, how: Sampling) -> Tensor:
     rank, real = x.rank - 2, accumulator_type(grid.element)
     wide = accumulator_type(x.element) if x.element.kind == "float" else real
     require(how.padding in ("zeros", "border", "reflection"), f"unknown padding '{how.padding}'")
+    ends = grid.shape[0], grid.shape[-1]
+    build.assert_shape(x.b, ends, [x.shape[0], rank], "the grid does not fit the images")
 
     def formula(n: Term, c: Term, *at: Term) -> Term:
         def term(*corner: tuple[Term, Term, Term]) -> Term:

@@ -54,6 +54,7 @@ class Window:
 
 def _check_windows(x: Tensor, windows: Sequence[Window]) -> None:
     require(all(w.stride > 0 and w.dilation > 0 for w in windows), "steps must be positive")
+    require(not any(index.at_most(w.size, 0) for w in windows), "a window must not be empty")
     require(windows and x.rank >= len(windows) + 2, "expected a batch, channels and spatial axes")
 
 

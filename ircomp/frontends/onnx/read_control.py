@@ -20,7 +20,7 @@ from ircomp.frontends.onnx.readers import (
     scalar,
     size,
 )
-from ircomp.ir import I1, I64, INDEX, Size, Value
+from ircomp.ir import I1, I64, INDEX, Size, Value, index
 from ircomp.lib.dynamic_control import either, stacking_loop
 from ircomp.lib.formula import Term
 from ircomp.lib.tensor import Tensor
@@ -93,7 +93,9 @@ def loop(
     starts = scalar(condition) if condition else always
     carrier = Carrier(initial)
     if not all(isinstance(x, Tensor) for x in initial):
-        if (unrolled := _unrolled(count, starts, initial, one_round)) is not None:
+        unrolled = _unrolled(count, starts, initial, one_round)
+        # Without a round, nothing tells the types of the stacked results.
+        if unrolled is not None and len(unrolled) >= len(node.outputs):
             return unrolled
         carrier = Carrier(initial, _tried(b, lambda counter: one_round(counter, *initial))[1:])
 
@@ -113,7 +115,7 @@ def _unrolled(
     """Each sequence stays a list, whose items may differ in rank. None if the rounds are many, or
     if only the run can count them. What was read until then is not used."""
     b, rounds = condition.b, list[Sequence[Any]]()
-    while count != len(rounds):
+    while count is None or not index.at_most(count, len(rounds)):
         goes_on = constant_of(condition.value)
         if goes_on is None or not isinstance(count, int | None) or len(rounds) > _MOST_UNROLLED:
             return None

@@ -74,7 +74,7 @@ class _Axis:
 
 def _scaled(extent: Size, scale: Term) -> Size:
     data = constant_of(scale.value)
-    require(data is None or data > 0, "scales must be positive")
+    require(data is None or 0 < data < np.inf, "scales must be positive and finite")
     if data is not None and (ratio := Fraction(float(data))).denominator <= _PLAIN_DENOMINATOR:
         return extent * ratio.numerator // ratio.denominator
     return lib.size_of(lib.size_term(scale.b, extent).cast(F32) * scale)
@@ -145,6 +145,9 @@ def resize_image(
     roi = roi if crops else None
     found = _resized_axes(x, axes, roi, scales, counts, keep_aspect_ratio_policy, real)
     by_axis = dict(zip(axes, found))
+    require(len(by_axis) == len(axes), "an axis is repeated")
+    if any(a.count == 0 for a in found):
+        return x.zeros([by_axis[n].count if n in by_axis else own for n, own in enumerate(x.shape)])
     for axis in resize.order_of_axes({n: (x.shape[n], a.count) for n, a in by_axis.items()}):
         a = by_axis[axis]
         scale, place = constant_of(a.scale.value), partial(a.source, placing)
@@ -154,7 +157,7 @@ def resize_image(
         if mode != "nearest":
             is_cubic = choice({"linear": False, "bilinear": False, "cubic": True}, mode)
             filter = resize.cubic(cubic_coeff_a) if is_cubic else resize.LINEAR
-            stretch = (1 / a.scale).max(1) if antialias else None
+            stretch = (a.scale > 0).select(1 / a.scale, 1).max(1) if antialias else None
             taps = resize.taps(
                 y, axis, a.count, place, filter, stretch, bool(exclude_outside), copies
             )

@@ -61,6 +61,7 @@ def _scattered(
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none"
 ) -> Tensor:
+    build.assert_shape(x.b, updates.shape, indices.shape, "expected an update for each index")
     return _scattered(
         x,
         updates,
@@ -126,6 +127,7 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: 
         return x.at(*at)
 
     time_axis = x.axis(time_axis)
+    require(x.axis(batch_axis) != time_axis, "its two axes must differ")
     lengths = lib.checked_between(lengths, 0, x.shape[time_axis], "a length is out of range")
     return lib.apply(element, lengths.along(batch_axis, x).broadcast_to(x.shape))
 

@@ -25,10 +25,13 @@ from ircomp.frontends.onnx.validity import check_call
 from ircomp.ir import I32, INDEX, index
 from ircomp.lib import recurrent
 from ircomp.lib.tensor import Formula, Tensor
+from ircomp.ops import build
 from ircomp.ops.builder import require
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
+    if 0 in x.shape:
+        return x
     best = lib.arg_extreme(x, axis, largest=True).broadcast_to(x.shape)
     return lib.apply(
         lambda i: i.cast(INDEX).equals(lib.loop_index(x.b, x.axis(axis))).cast(x.element), best
@@ -191,6 +194,10 @@ def recurrent_reader(
         functions = _gate_functions(names, activation_alpha, activation_beta)
         require(len(functions) >= each * len(ways), f"expected {each * len(ways)} activations")
         require(x.rank == w.rank == r.rank == 3, "its input and weights must have rank 3")
+        for weights in (w, r):
+            build.assert_equal(
+                x.b, weights.shape[0], len(ways), "expected weights for each direction"
+            )
         steps, size, runs = lib.widened(x.moveaxis(layout, 0)), r.shape[2], []
         if lengths:
             lengths = lib.checked_between(lengths, 0, steps.shape[0], "a length is out of range")

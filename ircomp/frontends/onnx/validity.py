@@ -36,7 +36,9 @@ _RANKS: dict[str, Sequence[Container[int]]] = {
     "Det": [_ANY[2:]],
     "EyeLike": [[2]],
     "GridSample": [_ANY[3:], _ANY[3:]],
+    "GroupNormalization": [_ANY[2:]],
     "LRN": [_ANY[2:]],
+    "Multinomial": [[2]],
     "NonMaxSuppression": [[3], [3]],
     "RoiAlign": [[4], [2], [1]],
     "SpaceToDepth": [[4]],
@@ -44,7 +46,7 @@ _RANKS: dict[str, Sequence[Container[int]]] = {
     "TensorScatter": [_ANY[2:], _ANY[2:]],
 }
 #: Attributes that are positive in every standard op that has them.
-_POSITIVE = ("blocksize", "group", "num_groups", "num_scan_inputs", "p", "size")
+_POSITIVE = ("blocksize", "group", "num_groups", "num_scan_inputs", "offset_group", "p", "size")
 
 
 class _Formal(NamedTuple):

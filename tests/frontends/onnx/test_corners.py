@@ -66,6 +66,18 @@ def test_einsum_broadcasts_what_it_sums_over(equation, shapes, dynamic):
         ("Range", np.int64([0, 0, 0]), {}, "step must not be 0"),
         ("Range", np.float32([0, np.nan, 1]), {}, "must be finite"),
         ("ReverseSequence", [floats(3, 2), np.int64([-1, 2])], {}, "length is out of range"),
+        ("GridSample", [floats(1, 1, 2, 2), floats(2, 2, 2, 2)], {}, "grid does not fit"),
+        ("RoiAlign", [floats(1, 1, 4, 4), floats(2, 4), [0]], {}, "a box for each image index"),
+        ("NonMaxSuppression", [floats(1, 3, 4), floats(2, 1, 3), [3]], {}, "each batch of boxes"),
+        ("ScatterElements", [floats(2, 3), [[0, 1, 0]], floats(3, 1)], {}, "update for each index"),
+        ("MaxPool", [floats(1, 1, 3)], {"kernel_shape": [0]}, "must not be empty"),
+        ("DFT", [floats(1, 5, 3)], {}, "too many parts"),
+        (
+            "RNN",
+            [floats(3, 2, 2), floats(1, 2, 2), floats(1, 2, 2)],
+            {"direction": "bidirectional"},
+            "weights for each direction",
+        ),
         ("Pad", [floats(0), np.int64([1, 1])], {"mode": "edge"}, "nothing to pad with"),
         (
             "RNN",
@@ -288,3 +300,21 @@ def test_an_inverse_real_transform_reads_only_half_of_its_terms(length):
     x[:, 0, 1] = x[:, 4:] = np.nan
     model, inputs = one_node("DFT", [x, length], constants=[1], inverse=1, onesided=1)
     assert_same(results_of(ircomp.interpret(model), inputs), [expected[..., None]])
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "settings", "shape"),
+    [
+        ("Unique", [floats(0)], {}, [0]),
+        ("Hardmax", [floats(2, 0)], {}, [2, 0]),
+        ("InstanceNormalization", [floats(2, 0, 3), floats(0), floats(0)], {}, [2, 0, 3]),
+        ("RNN", [floats(0, 1, 2), floats(1, 1, 2), floats(1, 1, 1)], {}, [0, 1, 1, 1]),
+        ("RoiAlign", [floats(1, 2, 4, 4), floats(0, 4), np.int64([])], {}, [0, 2, 1, 1]),
+        ("NonMaxSuppression", [floats(1, 0, 4), floats(1, 1, 0), [3]], {}, [0, 3]),
+        ("Resize", [floats(0, 2), None, None, [0, 4]], {"constants": [3]}, [0, 4]),
+        ("Resize", [floats(2, 2), None, None, [0, 4]], {"mode": "linear", "antialias": 1}, [0, 4]),
+    ],
+)
+def test_a_dim_that_is_known_to_be_empty(op, operands, settings, shape):
+    model, inputs = one_node(op, operands, **settings)
+    assert list(results_of(ircomp.interpret(model), inputs)[0].shape) == shape

@@ -75,3 +75,18 @@ def test_a_dynamic_axis_is_split_and_mapped():
     y, count = ircomp.interpret(model)["main"](X)
     assert count == 7
     np.testing.assert_array_equal(y, -X.T.reshape(-1, 1))
+
+
+@pytest.mark.parametrize("goes_on", [0, 1])
+@pytest.mark.parametrize("limit", [0, -1])
+def test_a_loop_without_rounds_gives_empty_results(limit, goes_on):
+    model = parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 17]>
+    g (float[2,7] x) => (count, stacked) <int64 limit = {{{limit}}}> {{
+      none = SequenceEmpty()
+      all, stacked = Loop(limit, , none) <body = b (int64 i, bool on, items) => (still, new, y) {{
+        still = Constant<value=bool{{{goes_on}}}>() new = SequenceInsert(items, x) y = Neg(x)
+      }}>
+      count = SequenceLength(all)
+    }}""")
+    count, stacked = ircomp.compile(model)["main"](X)
+    assert count == 0 and stacked.shape == (0, 2, 7)
