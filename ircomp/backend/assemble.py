@@ -6,21 +6,16 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
-from ircomp.backend.emit.branching import branching_interface
 from ircomp.backend.generated import Generated
+from ircomp.backend.interface import c_interface
 from ircomp.backend.llvm.machine_code import BASELINE_CPU
 from ircomp.backend.runtime import runtime_of
 from ircomp.backend.runtime.language import spelled
 from ircomp.backend.systems.system import FIRST_WEIGHT, WEIGHTS_POINTER, System
 from ircomp.plan.memory import ALIGNMENT
 from ircomp.runtime.description import (
-    INTERFACE_VERSION,
-    MAX_INTERFACE_RANK,
     Description,
-    Export,
-    error_fields,
 )
-from ircomp.runtime.pool import USE_POOL
 from ircomp.targets import Target
 from ircomp.targets.features import required_bits
 
@@ -29,45 +24,8 @@ _DEFINED = re.compile(r"^(?:(?:define|declare) [^@\n]*)?@([\w.$-]+)", re.MULTILI
 _INTERNAL = re.compile(r"^(define|@\S+ =) internal ", re.MULTILINE)
 _FUNCTION_HEAD = re.compile(r"^define internal ([^@\n]*@([^(\n]+)\([^)\n]*\))", re.MULTILINE)
 _GLOBAL_HEAD = re.compile(r"^@(\S+) = internal ", re.MULTILINE)
-_EXPORTED = re.compile(r"^define (?!internal|private|hidden)\S+ @(\w+)\(", re.MULTILINE)
 #: The words that ``rt.note_sizes`` puts between two sizes.
 _RELATIONS = {"rt.not_equal": " is not ", "rt.not_at_most": " is more than "}
-_PARAMETERS = "ptr %context, ptr %arguments, ptr %results"
-
-
-def identifier(text: str) -> str:
-    """Letters and digits, with single underscores between them: C++ reserves double ones."""
-    return "_".join(re.findall("[A-Za-z0-9]+", text))
-
-
-def describe(generated: Generated, system: System, prefix: str) -> Description:
-    targets = [variant.target for variant in generated.variants]
-    entries = generated.variants[0].entries
-    # A name that C can spell is kept, and the others give way to it.
-    taken = {name for entry in entries if (name := entry.signature.name) == identifier(name)}
-    exports = []
-    for entry in entries:
-        name = stem = identifier(entry.signature.name) or "function"
-        number = 1
-        while name != entry.signature.name and name in taken:
-            number += 1
-            name = f"{stem}_{number}"
-        taken.add(name)
-        symbols = f"{prefix}_call_{name}", f"{prefix}_shapes_{name}"
-        exports.append(Export(entry.signature, entry.allocated, *symbols))
-    return Description(
-        prefix,
-        targets[0].arch,
-        tuple(target.name for target in targets),
-        tuple(exports),
-        tuple(map(error_fields, generated.errors)),
-        generated.counters,
-        generated.has_state,
-        can_cancel=True,
-        can_branch=generated.can_branch,
-        metadata=tuple(generated.metadata.items()),
-        system=system.name,
-    )
 
 
 def _visible(text: str) -> str:
@@ -135,7 +93,7 @@ def _around_the_functions(
     yield from _data(generated, system, description, weights_pointer)
     yield from _target_tables([variant.target for variant in generated.variants])
     yield from _metadata_table(description)
-    yield from _interface(generated, description)
+    yield from c_interface(generated, description)
 
 
 def _all_attributes(generated: Generated) -> list[str]:
@@ -161,10 +119,6 @@ def assemble(generated: Generated, system: System, description: Description) -> 
         if name not in known and not name.startswith("rt.")
     )
     return "\n".join([text, *missing, ""])
-
-
-def exported_by(module: str) -> list[str]:
-    return _EXPORTED.findall(module)
 
 
 def _data(
@@ -220,55 +174,6 @@ def _metadata_table(description: Description) -> Iterator[str]:
         yield f"@metadata.{number} = private constant {spelled(text)}"
     rows = [f"@metadata.{number}" for number in range(len(texts))]
     yield _table("rt.metadata_table", "ptr", [*rows, "null"])
-
-
-def _interface(generated: Generated, description: Description) -> Iterator[str]:
-    prefix = description.prefix
-    yield f"define i32 @{prefix}_interface_version() nounwind {{ ret i32 {INTERFACE_VERSION} }}"
-    yield f"define ptr @{prefix}_description() nounwind {{ ret ptr @rt.json }}"
-    yield _forwarded(f"{prefix}_metadata", "rt.metadata", "ptr")
-    yield _forwarded(f"{prefix}_context_create", "rt.context_create", "ptr", ["i32"])
-    yield _forwarded(f"{prefix}_context_destroy", "rt.context_destroy", "void")
-    yield _forwarded(f"{prefix}_context_reset", "rt.context_reset", "void")
-    yield _forwarded(f"{prefix}_context_cancel", "rt.context_cancel", "void")
-    yield _forwarded(f"{prefix}_context_watch", "rt.context_watch", "void", ["ptr"] * 3)
-    yield _forwarded(f"{prefix}_context_error", "rt.context_error", "ptr")
-    yield _forwarded(f"{prefix}_{USE_POOL}", "rt.use_pool", "void")
-    yield _forwarded(f"{prefix}_result_free", "rt.free", "void")
-    if generated.can_branch:
-        yield branching_interface(prefix, len(generated.variants))
-    if generated.counters:
-        yield _forwarded(f"{prefix}_context_counters", "rt.counters", "ptr")
-    for number, export in enumerate(description.functions):
-        entries = [variant.entries[number] for variant in generated.variants]
-        allocated = [n for n, is_allocated in enumerate(export.allocated) if is_allocated]
-        yield from _exported(export.call, [entry.call for entry in entries], allocated)
-        yield from _exported(export.shapes, [entry.shapes for entry in entries], [])
-
-
-def _forwarded(symbol: str, callee: str, result: str, types: Sequence[str] = ("ptr",)) -> str:
-    parameters = ", ".join(f"{type} %given{n}" for n, type in enumerate(types))
-    call = f"tail call {result} @{callee}({parameters})"
-    body = (
-        f"{call}\n  ret void" if result == "void" else f"%result = {call}\n  ret {result} %result"
-    )
-    return f"define {result} @{symbol}({parameters}) nounwind uwtable {{\n  {body}\n}}"
-
-
-def _exported(symbol: str, variants: list[str], allocated: list[int]) -> Iterator[str]:
-    """A function of the C interface. If it fails, it frees the results that it has allocated."""
-    table = ", ".join(f"ptr @{name.removeprefix('@')}" for name in variants)
-    yield f"@variants.{symbol} = private constant [{len(variants)} x ptr] [{table}]"
-    yield f"define i32 @{symbol}({_PARAMETERS}) nounwind uwtable {{"
-    for n in allocated:
-        yield f"  %at{n} = getelementptr [{1 + MAX_INTERFACE_RANK} x i64], ptr %results, i64 {n}"
-        yield f"  store ptr null, ptr %at{n}"
-    yield f"  %status = call i32 @rt.enter({_PARAMETERS}, ptr @variants.{symbol})"
-    yield "  %fine = icmp eq i32 %status, 0\n  br i1 %fine, label %done, label %failed\nfailed:"
-    for n in allocated:
-        yield f"  %data{n} = load ptr, ptr %at{n}\n  call void @rt.free(ptr %data{n})"
-        yield f"  store ptr null, ptr %at{n}"
-    yield "  br label %done\ndone:\n  ret i32 %status\n}"
 
 
 def _attributes(number: int, target: Target) -> str:

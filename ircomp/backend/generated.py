@@ -6,15 +6,12 @@ from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from ircomp.backend.runtime import records
 from ircomp.backend.weights import Weights
 from ircomp.errors import Error
 from ircomp.runtime.signature import Signature
 from ircomp.targets import Options, Target
 
-#: The status of a failed allocation. Zero is success, and status ``n`` is ``errors[n - 1]``.
-OUT_OF_MEMORY = records.OUT_OF_MEMORY
-#: The messages of the statuses that the runtime returns, from that one on.
+#: Status zero is success, and status ``n`` is ``errors[n - 1]``. The first are the runtime's own.
 _RUNTIME_ERRORS = (
     "out of memory",
     "the call was cancelled",
@@ -56,6 +53,7 @@ class Generated:
     ``ptr @rt.buffers(ptr context)``: ``buffers`` times ``{ptr data, i64 capacity}``, at first zero.
     Generated code may swap two of them.
     ``i1 @rt.reserve(ptr buffer, i64 bytes)``: make room, losing the contents; false if it fails.
+    ``rt.extend`` is the same, and keeps the contents.
     ``ptr @rt.allocate(i64 bytes)``: memory for a result, which the caller will free, or null.
     ``i64 @rt.threads(ptr context)``: how many threads the context has.
     ``i32 @rt.parallel(ptr context, ptr task, ptr closure, i64 count, i64 scratch_bytes, i1

@@ -9,18 +9,17 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from ircomp.backend import blocks
-from ircomp.backend.assemble import assemble, describe, exported_by, identifier
+from ircomp.backend.assemble import assemble
 from ircomp.backend.batches import Batches, batches
 from ircomp.backend.generated import Generated
+from ircomp.backend.interface import describe, exported_by, identifier
 from ircomp.backend.llvm import machine_code
-from ircomp.backend.outputs import Draft, check_output, companions_of, draft_of, is_static
+from ircomp.backend.outputs import Draft, companions_of, draft_of, is_static
 from ircomp.backend.systems import system_for
 from ircomp.backend.systems.system import WEIGHTS_POINTER
 from ircomp.runtime.description import Description
 from ircomp.runtime.library import Compiled, Image, require_host
 from ircomp.runtime.pool import join_pool
-
-__all__ = ["assembly", "check_output", "draft_of", "jit", "llvm_text", "write_library"]
 
 
 def llvm_text(generated: Generated, prefix: str = "ircomp", optimized: bool = False) -> str:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from ircomp import host
 from ircomp.backend.formats.weights_file import weights_written_ahead
+from ircomp.backend.header import MARK
 from ircomp.backend.systems import STATIC_SUFFIXES, System, kind_of
-from ircomp.backend.systems.system import MARK
 from ircomp.backend.weights import Weights
 from ircomp.errors import Error
 

@@ -5,6 +5,9 @@ from __future__ import annotations
 import timeit
 
 from ircomp.backend.emit.matrix_kernel import apply_instruction
+from ircomp.backend.emit.runtime_calls import (
+    PARAMETERS,
+)
 from ircomp.backend.emit.unit import Unit
 from ircomp.backend.generated import Entry, Generated
 from ircomp.backend.library import jit
@@ -37,11 +40,10 @@ def measure_peak(target: Target, chains: int | None = None) -> float:
     for slot in sums:
         code.line(f"store volatile {code.load('float', lanes, slot)}, {sink}")
     code.line("ret i32 0")
-    parameters = "ptr %context, ptr %arguments, ptr %results"
-    name = unit.define("peak", "i32", parameters, code)
+    name = unit.define("peak", "i32", PARAMETERS, code)
     nothing = unit.code()
     nothing.line("ret i32 0")
-    shapes = unit.define("shapes", "i32", parameters, nothing)
+    shapes = unit.define("shapes", "i32", PARAMETERS, nothing)
     unit.variant.entries.append(Entry(Signature("peak", (), ()), (), name, shapes))
     seconds = min(timeit.repeat(jit(generated, 1)["peak"], number=1, repeat=_TRIALS))
     return 2 * lanes * len(sums) * _STEPS / seconds / 1e9

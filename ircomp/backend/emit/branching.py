@@ -6,16 +6,21 @@ state as it was. They work on the bytes as they lie, whatever the element type a
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from ircomp.backend.emit import host_state
+from ircomp.backend.emit.runtime_calls import (
+    CONTEXT,
+    PARAMETERS,
+    Room,
+    make_room,
+    note_sizes,
+)
 from ircomp.backend.emit.statements import SLOT
-from ircomp.backend.emit.steps import CONTEXT, PARAMETERS
 from ircomp.backend.emit.unit import Unit
-from ircomp.backend.generated import OUT_OF_MEMORY
-from ircomp.backend.llvm.code import Operand, i64, literal
+from ircomp.backend.llvm.code import Code, Operand, i64, literal
 from ircomp.ir import TensorType, Type
 from ircomp.loops.nodes import Failure
 from ircomp.plan.branching import Branching, Change, PackedAxis
@@ -137,13 +142,8 @@ class _Writer:
     def require_at_most(self, low: Operand, high: Operand, message: str) -> None:
         code = self.code
         with code.when(code.binary("icmp sgt", low, high)):
-            form = Operand("ptr", "@rt.not_at_most")
-            code.call("void", 1, "rt.note_sizes", CONTEXT, form, low, high)
+            note_sizes(code, low, high, must_be_equal=False)
             code.line(f"ret {self.status(message)}\n{code.fresh('never')}:")
-
-    def make_room(self, function: str, buffer: Operand, size: Operand) -> None:
-        has_room = self.code.call("i1", 1, function, buffer, size)
-        self.code.return_if(self.code.binary("xor", has_room, 1), literal("i32", OUT_OF_MEMORY))
 
     def product(self, first: Operand, *others: Operand) -> Operand:
         for factor in others:
@@ -189,7 +189,7 @@ def _copy(writer: _Writer) -> None:
     with code.when(code.binary("icmp eq", condition, host_state.READY)):
         with writer.each(rows) as source:
             buffer = _Tensor(writer, source.row, receiver).buffer
-            writer.make_room("rt.extend", buffer, source.bytes())
+            make_room(code, Room.EXTENDED, buffer, source.bytes())
         with writer.each(rows) as source:
             data = _Tensor(writer, source.row, receiver).data()
             writer.copy_bytes(data, source.data(), source.bytes())
@@ -212,56 +212,69 @@ def _truncate(writer: _Writer, rows: Sequence[_Row]) -> None:
         tensor.resize(length, new)
 
 
-def _select(writer: _Writer, rows: Sequence[_Row]) -> None:
-    code, count = writer.code, writer.code.cast("ptrtoint", _SECOND, "i64")
-    # The first buffer after the state's is working memory, which holds nothing between calls.
-    spare = writer.buffer(CONTEXT, i64(len(writer.state)))
+def _chosen_row(code: Code, position: Operand) -> Operand:
+    return code.load("i64", 1, code.offset(_FIRST, "i64", position))
 
-    def chosen(position: Operand) -> Operand:
-        return code.load("i64", 1, code.offset(_FIRST, "i64", position))
 
-    @contextmanager
-    def each_with_rows() -> Iterator[_Tensor]:
-        """One that no call has stored yet has none, and stays so."""
-        with writer.each(rows) as tensor, code.when(code.binary("icmp ne", tensor.extent(), 0)):
-            yield tensor
+@contextmanager
+def _each_with_batch(writer: _Writer, rows: Sequence[_Row]) -> Iterator[_Tensor]:
+    """A tensor that no call has stored yet has a batch of size 0, and keeps it."""
+    code = writer.code
+    with writer.each(rows) as tensor, code.when(code.binary("icmp ne", tensor.extent(), 0)):
+        yield tensor
 
+
+def _check_selection(writer: _Writer, rows: Sequence[_Row], count: Operand) -> None:
+    code = writer.code
     code.return_if(code.binary("icmp slt", count, 1), writer.status(NO_ROWS))
     fewest = code.local("i64")
     code.store(i64(-1), fewest)
-    with each_with_rows() as tensor:
+    with _each_with_batch(writer, rows) as tensor:
         code.store(code.intrinsic("umin", code.load("i64", 1, fewest), tensor.extent()), fewest)
     last = code.binary("sub", code.intrinsic("smax", code.load("i64", 1, fewest), i64(0)), 1)
     with code.loop(i64(0), count) as position:
-        code.return_if(code.binary("icmp slt", chosen(position), 0), writer.status(NEGATIVE_ROW))
-        writer.require_at_most(chosen(position), last, NO_SUCH_ROW)
+        is_negative = code.binary("icmp slt", _chosen_row(code, position), 0)
+        code.return_if(is_negative, writer.status(NEGATIVE_ROW))
+        writer.require_at_most(_chosen_row(code, position), last, NO_SUCH_ROW)
 
+
+def _move_rows(writer: _Writer, tensor: _Tensor, count: Operand, spare: Operand) -> None:
+    """Copy the rows that move to the ``spare`` buffer, and from there to their new places."""
+    code = writer.code
+    data, gathered = tensor.data(), code.load("ptr", 1, spare)
+    old, new = tensor.shape(tensor.extent()), tensor.shape(count)
+    is_resized = code.binary("icmp ne", old.tiles, new.tiles)
+    for is_gathering in (True, False):
+        with code.loop(i64(0), new.before) as before, code.loop(i64(0), count) as position:
+            row = _chosen_row(code, position)
+            moves = code.binary("or", is_resized, code.binary("icmp ne", row, position))
+            with code.when(moves), code.loop(i64(0), new.between) as between:
+                held = writer.address(gathered, new, before, position, between)
+                if is_gathering:
+                    source = writer.address(data, old, before, row, between)
+                    writer.copy_bytes(held, source, new.run)
+                else:
+                    place = writer.address(data, new, before, position, between)
+                    writer.copy_bytes(place, held, new.run)
+    writer.clear_padding(data, new, count)
+    tensor.resize(count, new)
+
+
+def _select(writer: _Writer, rows: Sequence[_Row]) -> None:
+    code = writer.code
+    count = code.cast("ptrtoint", _SECOND, "i64")
+    # The first buffer after the state's is working memory, which holds nothing between calls.
+    spare = writer.buffer(CONTEXT, i64(len(writer.state)))
+    _check_selection(writer, rows, count)
     most = code.local("i64")
     code.store(i64(0), most)
-    with each_with_rows() as tensor:
+    with _each_with_batch(writer, rows) as tensor:
         size = code.intrinsic("umax", writer.product(*tensor.shape(count)), tensor.bytes())
-        writer.make_room("rt.extend", tensor.buffer, size)
+        make_room(code, Room.EXTENDED, tensor.buffer, size)
         code.store(code.intrinsic("umax", code.load("i64", 1, most), size), most)
-    writer.make_room("rt.reserve", spare, code.load("i64", 1, most))
-
-    with each_with_rows() as tensor:
-        data, gathered = tensor.data(), code.load("ptr", 1, spare)
-        old, new = tensor.shape(tensor.extent()), tensor.shape(count)
-        is_resized = code.binary("icmp ne", old.tiles, new.tiles)
-        for is_gathering in (True, False):
-            with code.loop(i64(0), new.before) as before, code.loop(i64(0), count) as position:
-                row = chosen(position)
-                moves = code.binary("or", is_resized, code.binary("icmp ne", row, position))
-                with code.when(moves), code.loop(i64(0), new.between) as between:
-                    held = writer.address(gathered, new, before, position, between)
-                    if is_gathering:
-                        source = writer.address(data, old, before, row, between)
-                        writer.copy_bytes(held, source, new.run)
-                    else:
-                        place = writer.address(data, new, before, position, between)
-                        writer.copy_bytes(place, held, new.run)
-        writer.clear_padding(data, new, count)
-        tensor.resize(count, new)
+    make_room(code, Room.RESERVED, spare, code.load("i64", 1, most))
+    with _each_with_batch(writer, rows) as tensor:
+        _move_rows(writer, tensor, count, spare)
 
 
 def _define(unit: Unit, name: str, body: str) -> None:
@@ -269,11 +282,16 @@ def _define(unit: Unit, name: str, body: str) -> None:
     unit.variant.definitions.append(f"{head} #{unit.number} {{\n{body}\n}}\n")
 
 
-def _changing(writer: _Writer, change: Change, initializer: str, is_truncate: bool) -> str:
+def _changing(
+    writer: _Writer,
+    change: Change,
+    initializer: str,
+    emit: Callable[[_Writer, Sequence[_Row]], None],
+) -> str:
     if change.refusal:
         return f"ret {writer.status(change.refusal)}"
     host_state.enter(writer.unit, writer.code, initializer)
-    (_truncate if is_truncate else _select)(writer, list(map(writer.row_along, change.axes)))
+    emit(writer, list(map(writer.row_along, change.axes)))
     host_state.leave(writer.code)
     return f"{writer.code.text()}\nret i32 0"
 
@@ -287,40 +305,7 @@ def emit_branching(
     if state:
         _copy(copier)
     _define(unit, "copy", f"{copier.code.text()}\nret i32 0")
-    _define(unit, "truncate", _changing(_Writer(unit, state), plan.truncate, initializer, True))
-    _define(unit, "select", _changing(_Writer(unit, state), plan.select, initializer, False))
-
-
-def branching_interface(prefix: str, variants: int) -> str:
-    """The functions of the C interface. Each enters the context as a call does."""
-    tables = "\n".join(
-        f"@variants.{name} = private constant [{variants} x ptr] "
-        f"[{', '.join(f'ptr @{name}.{number}' for number in range(variants))}]"
-        for name in ("copy", "truncate", "select")
+    _define(
+        unit, "truncate", _changing(_Writer(unit, state), plan.truncate, initializer, _truncate)
     )
-    same_for_all = ", ".join(["ptr @enter.source"] * variants)
-    return f"""{tables}
-@variants.enter.source = private constant [{variants} x ptr] [{same_for_all}]
-define private i32 @enter.source(ptr %receiver, ptr %source, ptr %unused) nounwind uwtable {{
-  %same = icmp eq ptr %receiver, %source
-  br i1 %same, label %done, label %enter
-enter:
-  %status = call i32 @rt.enter(ptr %source, ptr %receiver, ptr null, ptr @variants.copy)
-  ret i32 %status
-done:
-  ret i32 0
-}}
-define i32 @{prefix}_context_copy(ptr %receiver, ptr %source) nounwind uwtable {{
-  %status = call i32 @rt.enter(ptr %receiver, ptr %source, ptr null, ptr @variants.enter.source)
-  ret i32 %status
-}}
-define i32 @{prefix}_context_truncate(ptr %context, i64 %length) nounwind uwtable {{
-  %passed = inttoptr i64 %length to ptr
-  %status = call i32 @rt.enter(ptr %context, ptr %passed, ptr null, ptr @variants.truncate)
-  ret i32 %status
-}}
-define i32 @{prefix}_context_select(ptr %context, ptr %rows, i64 %count) nounwind uwtable {{
-  %passed = inttoptr i64 %count to ptr
-  %status = call i32 @rt.enter(ptr %context, ptr %rows, ptr %passed, ptr @variants.select)
-  ret i32 %status
-}}"""
+    _define(unit, "select", _changing(_Writer(unit, state), plan.select, initializer, _select))

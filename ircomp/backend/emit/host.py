@@ -15,11 +15,18 @@ from ircomp.analysis.overwrites import storage
 from ircomp.analysis.signatures import shape_ops, signature_of
 from ircomp.backend.emit import host_state
 from ircomp.backend.emit.branching import emit_branching
-from ircomp.backend.emit.host_launches import Launcher, Room, Setting, allocate, renamed
+from ircomp.backend.emit.host_launches import Launcher, Setting, allocate, renamed
 from ircomp.backend.emit.host_values import HostValues, Input
-from ircomp.backend.emit.steps import CONTEXT, PARAMETERS, Base, Table, field, record
+from ircomp.backend.emit.runtime_calls import (
+    CONTEXT,
+    PARAMETERS,
+    Room,
+    return_if_failed,
+    return_if_out_of_memory,
+)
+from ircomp.backend.emit.steps import Base, Table, field, record
 from ircomp.backend.emit.unit import Unit
-from ircomp.backend.generated import OUT_OF_MEMORY, Entry, Generated
+from ircomp.backend.generated import Entry, Generated
 from ircomp.backend.llvm.code import (
     Code,
     Operand,
@@ -269,8 +276,7 @@ class _Host:
         code.store(left, self.rounds_to_poll)
         with code.when(code.binary("icmp eq", left, 0)):
             code.store(i64(_ROUNDS_PER_POLL), self.rounds_to_poll)
-            status = code.call("i32", 1, "rt.poll", CONTEXT, literal("i1", 1))
-            code.return_if(code.binary("icmp ne", status, 0), status)
+            return_if_failed(code, code.call("i32", 1, "rt.poll", CONTEXT, literal("i1", 1)))
 
     def _if(self, op: Op, out: Slots) -> None:
         arms = (partial(self.run_and_yield, block, op.results, out) for block in op.regions)
@@ -319,8 +325,7 @@ class _Host:
         code, values = self.code, self.values
         data = code.call("ptr", 1, "rt.allocate", values.number(byte_size(value)))
         code.store(data, values.address(field(Base.RESULTS, number)))
-        lacking = code.binary("icmp eq", data, Operand("ptr", "null"))
-        code.return_if(lacking, literal("i32", OUT_OF_MEMORY))
+        return_if_out_of_memory(code, code.binary("icmp eq", data, Operand("ptr", "null")))
 
     def write_result(self, number: int, value: Value, is_allocated: bool) -> None:
         code, values = self.code, self.values

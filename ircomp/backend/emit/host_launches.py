@@ -4,17 +4,21 @@ out the tasks."""
 from __future__ import annotations
 
 from collections.abc import Sequence
-from enum import Enum
 from functools import partial
 from typing import NamedTuple
 
 from ircomp.backend.emit.host_state import mark_as_changing
 from ircomp.backend.emit.host_values import HostValues, Input
 from ircomp.backend.emit.indices import operand_or_true
+from ircomp.backend.emit.runtime_calls import (
+    CONTEXT,
+    Room,
+    make_room,
+    return_if_failed,
+)
 from ircomp.backend.emit.statements import SLOT, Need, emit_launch
-from ircomp.backend.emit.steps import CONTEXT, Base, Place
+from ircomp.backend.emit.steps import Base, Place
 from ircomp.backend.emit.unit import Unit
-from ircomp.backend.generated import OUT_OF_MEMORY
 from ircomp.backend.llvm.code import Operand, literal
 from ircomp.ir import Leaf, Op, Size, Value
 from ircomp.loops.dispatch import Launch
@@ -22,14 +26,6 @@ from ircomp.loops.functions import Renaming, Repeat, Version
 from ircomp.loops.nodes import Prepared
 from ircomp.loops.partials import Partials
 from ircomp.plan.memory import byte_size
-
-
-class Room(Enum):
-    """How a new tensor gets its memory. The values name functions of the runtime."""
-
-    THERE_ALREADY = ""
-    RESERVED = "rt.reserve"
-    EXTENDED = "rt.extend"
 
 
 class Setting(NamedTuple):
@@ -45,8 +41,7 @@ def _with_room(values: HostValues, record: Operand, size: Size, room: Room) -> O
     """The data of a buffer that has so many bytes."""
     code = values.code
     if room is not Room.THERE_ALREADY:
-        has_room = code.call("i1", 1, room.value, record, values.number(size))
-        code.return_if(code.binary("xor", has_room, 1), literal("i32", OUT_OF_MEMORY))
+        make_room(code, room, record, values.number(size))
     return code.load("ptr", 1, record)
 
 
@@ -123,4 +118,4 @@ class Launcher:
             order = odd if launch.alternates else literal("i1", 0)
             task = Operand("ptr", f"@{name}")
             status = code.call("i32", 1, "rt.parallel", CONTEXT, task, closure, *counts, order)
-            code.return_if(code.binary("icmp ne", status, 0), status)
+            return_if_failed(code, status)

@@ -10,7 +10,12 @@ import itertools
 from collections.abc import Mapping
 
 from ircomp.backend.emit.host_values import HostValues
-from ircomp.backend.emit.steps import CONTEXT, PARAMETERS, Base, Place
+from ircomp.backend.emit.runtime_calls import (
+    CONTEXT,
+    PARAMETERS,
+    return_if_failed,
+)
+from ircomp.backend.emit.steps import Base, Place
 from ircomp.backend.emit.unit import Unit
 from ircomp.backend.llvm.code import Code, Operand, held_as, i64, literal
 from ircomp.ir import Leaf, TensorType, Type, Value
@@ -39,8 +44,7 @@ def enter(unit: Unit, code: Code, initializer: str) -> Operand:
     code.return_if(code.binary("icmp eq", condition, BROKEN), refusal)
     is_fresh = code.binary("icmp eq", condition, FRESH)
     with code.when(is_fresh):
-        status = code.emit("i32", 1, f"call i32 @{initializer}({PARAMETERS})")
-        code.return_if(code.binary("icmp ne", status, 0), status)
+        return_if_failed(code, code.emit("i32", 1, f"call i32 @{initializer}({PARAMETERS})"))
     return code.select(is_fresh, i64(FRESH), i64(BROKEN))
 
 

@@ -9,8 +9,11 @@ from typing import TypeAlias
 
 from ircomp.analysis.overwrites import storage
 from ircomp.backend.emit.expressions import Expressions
+from ircomp.backend.emit.runtime_calls import (
+    note_sizes,
+)
 from ircomp.backend.emit.statements import Need
-from ircomp.backend.emit.steps import CONTEXT, INPUTS, STEP_PARAMETERS, Base, Place, Table, field
+from ircomp.backend.emit.steps import INPUTS, STEP_PARAMETERS, Base, Place, Table, field
 from ircomp.backend.llvm.code import Operand, held_as, i64, literal, memory_type, register_type
 from ircomp.errors import NOT_EQUAL, Location, split_sizes
 from ircomp.ir import Leaf, Op, Requirement, Size, Symbol, Value, index
@@ -108,8 +111,8 @@ class HostValues:
         status = self.address(Failure.of(message, location))
         with code.when(condition):
             if sizes:
-                form = Operand("ptr", "@rt.not_equal" if ending == NOT_EQUAL else "@rt.not_at_most")
-                code.call("void", 1, "rt.note_sizes", CONTEXT, form, *sizes)
+                left, right = sizes
+                note_sizes(code, left, right, must_be_equal=ending == NOT_EQUAL)
             code.line(f"ret {code.cast('ptrtoint', status, 'i32')}\n{code.fresh('never')}:")
 
     def _is_new_check(self, key: object, strictness: int = 1) -> bool:

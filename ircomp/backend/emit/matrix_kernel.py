@@ -28,7 +28,7 @@ from ircomp.ops.scalar import Scalar
 from ircomp.targets.instructions import WASM_ROWS_AT_ONCE, Instruction
 
 #: Steps along K in one round of the inner loop.
-_UNROLL = 4
+UNROLL = 4
 #: The multiply-adds that a core has under way: two a cycle, of four cycles each.
 _SUMS_IN_FLIGHT = 8
 #: A tile of up to so many rows does too little arithmetic to hide the reading of its RHS.
@@ -39,7 +39,10 @@ STRIP_PARAMETERS = ", ".join(f"{type} %{name}" for name, type in MULTIPLY_PARAME
 #: A tile function does ``tiles`` tiles, each these steps on, and prefetches ``pace`` bytes a round.
 _TILE_PARAMETERS = MULTIPLY_PARAMETERS | dict.fromkeys(("sums_step", "table_step", "pace"), "i64")
 TILE_PARAMETERS = ", ".join(f"{type} %{name}" for name, type in _TILE_PARAMETERS.items())
-_P = SimpleNamespace(**{name: Operand(type, f"%{name}") for name, type in _TILE_PARAMETERS.items()})
+#: The parameters as operands, by name.
+ARGS = SimpleNamespace(
+    **{name: Operand(type, f"%{name}") for name, type in _TILE_PARAMETERS.items()}
+)
 
 
 def _native(type: ScalarType) -> str:
@@ -62,7 +65,7 @@ def apply_instruction(
     return result
 
 
-def _pinned(code: Code, value: Operand, number: int | None = None) -> Operand:
+def pinned(code: Code, value: Operand, number: int | None = None) -> Operand:
     """The same vector, in register ``number`` or any, at an empty assembly statement that LLVM
     moves nothing across. Left alone, it reorders a tile's loads and multiplies until they spill."""
     target = code.target
@@ -76,7 +79,9 @@ def _pinned(code: Code, value: Operand, number: int | None = None) -> Operand:
     return code.emit(value.scalar, value.lanes, statement)
 
 
-class _Tile:
+class Tile:
+    """A function that keeps ``height`` rows of accumulators in registers along K."""
+
     def __init__(self, code: Code, shape: TileShape, height: int) -> None:
         self.code, self.shape, self.height = code, shape, height
         self.instruction = instruction = shape.instruction
@@ -91,7 +96,7 @@ class _Tile:
         for _ in range(self._chain_count(len(groups) * len(width)) - 1):
             self.chains.append([[code.local(self.sum, self.lanes) for _ in width] for _ in groups])
         #: Where to prefetch next, and where the current tile's sums go.
-        self.next, self.sums = code.local("ptr"), _P.sums
+        self.next, self.sums = code.local("ptr"), ARGS.sums
         self.stored = memory_type(shape.stored)
         self.step = shape.vectors * self.lanes * instruction.k
 
@@ -99,7 +104,7 @@ class _Tile:
         """With few accumulators, each float multiply-add would wait for the one before."""
         if self.instruction.accumulator.kind != "float" or self.instruction.temporaries:
             return 1
-        return min(_UNROLL, max(1, _SUMS_IN_FLIGHT // accumulators))
+        return min(UNROLL, max(1, _SUMS_IN_FLIGHT // accumulators))
 
     def rows_of(self, group: int) -> list[int]:
         """A group that the tile ends in repeats the last row."""
@@ -107,7 +112,7 @@ class _Tile:
         return [min(group * m + row, self.height - 1) for row in range(m)]
 
     def sums_at(self, row: int, vector: int) -> Operand:
-        start = self.code.offset(self.sums, self.sum, self.code.binary("mul", _P.sums_pitch, row))
+        start = self.code.offset(self.sums, self.sum, self.code.binary("mul", ARGS.sums_pitch, row))
         return self.code.offset(start, self.sum, vector * self.lanes)
 
     def transposed(self, parts: list[Operand]) -> list[Operand]:
@@ -143,7 +148,7 @@ class _Tile:
         pointers = [self.sums_at(*place) for place in results]
         add = "fadd" if self.instruction.accumulator.kind == "float" else "add"
         done = code.fresh("done")
-        with code.when(code.binary("icmp ne", _P.accumulate, 0)):
+        with code.when(code.binary("icmp ne", ARGS.accumulate, 0)):
             for pointer, values in zip(pointers, results.values()):
                 earlier = code.load(self.sum, self.lanes, pointer)
                 code.store(code.binary(add, values, earlier), pointer)
@@ -171,7 +176,7 @@ class _Tile:
         elif code.target.arch == "aarch64":
             # NEON multiplies by one lane of a register, which is cheaper than a broadcasting load.
             first = code.vector([words[0], *[Operand(word, "poison")] * (count // k - 1)])
-            repeated = code.shuffle(_pinned(code, first), None, [0] * first.lanes)
+            repeated = code.shuffle(pinned(code, first), None, [0] * first.lanes)
         else:
             repeated = code.splat(words[0], count // k)
         return code.cast("bitcast", repeated, self.operand, count)
@@ -189,10 +194,10 @@ class _Tile:
             lhs = self.lhs([code.offset(p, operand, step * instruction.k) for p in starts], count)
             for slot, rhs in zip(slots, vectors):
                 if instruction.temporaries:  # One product at a time.
-                    lhs = _pinned(code, lhs)
+                    lhs = pinned(code, lhs)
                 total = code.load(self.sum, self.lanes, slot)
                 total = apply_instruction(code, instruction, total, lhs, rhs)
-                code.store(_pinned(code, total, next(registers)), slot)
+                code.store(pinned(code, total, next(registers)), slot)
 
     def lhs_in_lanes(self, rows: list[Operand], start: Operand, steps: int) -> list[Operand]:
         """A group's LHS for each of some steps, from one load for each of its ``rows``."""
@@ -201,10 +206,10 @@ class _Tile:
         pointers = [code.offset(row, self.operand, start) for row in rows]
         if steps == 1:
             return [self.lhs(pointers, count)]
-        first, *second = (_pinned(code, code.load(self.word, steps, at)) for at in pointers)
+        first, *second = (pinned(code, code.load(self.word, steps, at)) for at in pointers)
         if second:  # The first step is interleaved last, so that it can overwrite one of the rows.
             orders = ([step, steps + step] for step in reversed(range(steps)))
-            words = [_pinned(code, code.shuffle(first, second[0], x)) for x in orders][::-1]
+            words = [pinned(code, code.shuffle(first, second[0], x)) for x in orders][::-1]
         else:
             words = [code.shuffle(first, None, [step] * self.lanes) for step in range(steps)]
         return [code.cast("bitcast", each, self.operand, count) for each in words]
@@ -230,7 +235,7 @@ class _Tile:
                 total = code.load(self.sum, self.lanes, slot)
                 total = apply_instruction(code, instruction, total, lhs, rhs)
                 used = (chain * len(factors) + group) * width + n
-                code.store(_pinned(code, total, code.target.registers - 1 - used), slot)
+                code.store(pinned(code, total, code.target.registers - 1 - used), slot)
 
     def advance(self, rows: list[Operand], b_slot: Operand, position: Operand, steps: int) -> None:
         """So many steps along K."""
@@ -251,18 +256,18 @@ class _Tile:
         lines = max(1, consumed // CACHE_LINE) if self.height <= _STREAMING_ROWS else 1
         for line in range(lines):
             code.prefetch(code.offset(ahead, "i8", line * CACHE_LINE), level=2)
-        code.store(code.offset(ahead, "i8", consumed if lines > 1 else _P.pace), self.next)
+        code.store(code.offset(ahead, "i8", consumed if lines > 1 else ARGS.pace), self.next)
 
     def accumulate(self, rows: list[Operand], b_slot: Operand) -> None:
         """One segment of K."""
         code, k = self.code, self.instruction.k
         if code.target.arch == "wasm32":
             return self.accumulate_with_exits(rows, code.load("ptr", 1, b_slot))
-        whole = code.binary("and", _P.run, -_UNROLL * k)
-        with code.loop(i64(0), whole, _UNROLL * k) as position:
-            self.prefetch(_UNROLL * self.step * self.shape.stored.bytes)
-            self.advance(rows, b_slot, position, _UNROLL)
-        with code.loop(whole, _P.run, k) as position:
+        whole = code.binary("and", ARGS.run, -UNROLL * k)
+        with code.loop(i64(0), whole, UNROLL * k) as position:
+            self.prefetch(UNROLL * self.step * self.shape.stored.bytes)
+            self.advance(rows, b_slot, position, UNROLL)
+        with code.loop(whole, ARGS.run, k) as position:
             self.advance(rows, b_slot, position, 1)
 
     def accumulate_with_exits(self, rows: list[Operand], first: Operand) -> None:
@@ -276,12 +281,12 @@ class _Tile:
             stay = code.fresh("stay")
             code.line(f"br {condition}, label %{done}, label %{stay}\n{stay}:")
 
-        with code.loop(i64(0), _P.run, _UNROLL * k) as position:
+        with code.loop(i64(0), ARGS.run, UNROLL * k) as position:
             # LLVM would otherwise add the constant offsets itself, and not leave them to the loads.
             starts = [code.opaque(code.offset(row, self.operand, position)) for row in rows]
             b = code.offset(first, self.stored, code.binary("mul", position, self.step // k))
-            b, left = code.opaque(b), code.opaque(code.binary("sub", _P.run, position))
-            for step in range(_UNROLL):
+            b, left = code.opaque(b), code.opaque(code.binary("sub", ARGS.run, position))
+            for step in range(UNROLL):
                 if step:
                     leave_if(code.binary("icmp eq", left, step * k))
                 offsets = (step * self.step + n * count for n in range(self.shape.vectors))
@@ -296,69 +301,65 @@ class _Tile:
         code.start(done)
 
     def emit(self) -> None:
+        """The function's body. It returns how far it has prefetched."""
         code, stored, b_slot = self.code, self.stored, self.code.local("ptr")
-        code.store(_P.upcoming, self.next)
-        with code.loop(i64(0), _P.tiles) as tile:
-            table = code.offset(_P.table, "ptr", code.binary("mul", tile, _P.table_step))
-            b = code.offset(_P.rhs, stored, code.binary("mul", tile, _P.rhs_step))
-            self.sums = code.offset(_P.sums, self.sum, code.binary("mul", tile, _P.sums_step))
+        code.store(ARGS.upcoming, self.next)
+        with code.loop(i64(0), ARGS.tiles) as tile:
+            table = code.offset(ARGS.table, "ptr", code.binary("mul", tile, ARGS.table_step))
+            b = code.offset(ARGS.rhs, stored, code.binary("mul", tile, ARGS.rhs_step))
+            self.sums = code.offset(ARGS.sums, self.sum, code.binary("mul", tile, ARGS.sums_step))
             # Going across, each of the first tiles fetches one of the rows that come next.
             upcoming = code.intrinsic("umin", tile, i64(self.height - 1))
             entry = code.binary("add", upcoming, self.height)
-            across = code.binary("icmp eq", _P.table_step, 0)
+            across = code.binary("icmp eq", ARGS.table_step, 0)
             with code.when(across):
                 code.store(code.load("ptr", 1, code.offset(table, "ptr", entry)), self.next)
             self.start()
-            with code.loop(i64(0), _P.segments) as segment:
-                length = code.binary("mul", _P.run, self.step // self.instruction.k)
+            with code.loop(i64(0), ARGS.segments) as segment:
+                length = code.binary("mul", ARGS.run, self.step // self.instruction.k)
                 code.store(code.offset(b, stored, code.binary("mul", segment, length)), b_slot)
-                entries = code.offset(table, "ptr", code.binary("mul", segment, _P.table_pitch))
+                entries = code.offset(table, "ptr", code.binary("mul", segment, ARGS.table_pitch))
                 rows = [code.offset(entries, "ptr", row) for row in range(self.height)]
                 self.accumulate([code.load("ptr", 1, row) for row in rows], b_slot)
             self.finish()
         code.line(f"ret {code.load('ptr', 1, self.next)}")
 
 
-def emit_tile(code: Code, shape: TileShape, height: int) -> None:
-    """The body of a function that holds a tile in registers. It returns how far it prefetched."""
-    _Tile(code, shape, height).emit()
-
-
 def emit_strip(code: Code, shape: TileShape, tiles: dict[int, str]) -> None:
     """The body of a function that covers any number of rows with the given tile functions."""
     instruction, tallest = shape.instruction, shape.instruction.rows(shape.vectors, code.target)
-    consumed = _UNROLL * shape.vectors * code.target.vector_bytes // instruction.accumulator.bytes
+    consumed = UNROLL * shape.vectors * code.target.vector_bytes // instruction.accumulator.bytes
     consumed *= instruction.k * shape.stored.bytes
     # The prefetches for the next tile of columns are spread over all of these rows.
-    rows = code.cast("trunc", code.intrinsic("smax", _P.rows, i64(1)), "i32")
+    rows = code.cast("trunc", code.intrinsic("smax", ARGS.rows, i64(1)), "i32")
     pace = code.binary("udiv", literal("i32", consumed * tallest), rows)
     pace = code.binary("add", code.cast("zext", pace, "i64"), 1)
     pace = code.intrinsic("umin", pace, i64(CACHE_LINE))
     done, ahead = code.local("i64"), code.local("ptr")
     code.store(i64(0), done)
-    code.store(_P.upcoming, ahead)
+    code.store(ARGS.upcoming, ahead)
     code.start("more")
     row = code.load("i64", 1, done)
-    left = code.binary("sub", _P.rows, row)
+    left = code.binary("sub", ARGS.rows, row)
     half = code.binary("lshr", code.binary("add", left, 1), 1)
     shared = code.intrinsic("smin", half, i64(tallest))
     height = code.select(code.binary("icmp sle", left, tallest), left, shared)
     # With no step for the RHS, a strip repeats downwards, all but its last two tiles in one call.
-    downwards = code.binary("icmp eq", _P.rhs_step, 0)
+    downwards = code.binary("icmp eq", ARGS.rhs_step, 0)
     tall = code.binary("sub", code.binary("udiv", left, tallest), 1)
     repeats = code.select(downwards, code.intrinsic("smax", tall, i64(1)), i64(1))
     code.store(code.binary("add", row, code.binary("mul", height, repeats)), done)
-    skipped = code.binary("mul", row, _P.sums_pitch)
-    sums = code.offset(_P.sums, _native(instruction.accumulator), skipped)
+    skipped = code.binary("mul", row, ARGS.sums_pitch)
+    sums = code.offset(ARGS.sums, _native(instruction.accumulator), skipped)
     width = shape.vectors * instruction.lanes(code.target)
     down_or_across = {
-        "tiles": (repeats, _P.tiles),
-        "sums_step": (code.binary("mul", _P.sums_pitch, tallest), i64(width)),
+        "tiles": (repeats, ARGS.tiles),
+        "sums_step": (code.binary("mul", ARGS.sums_pitch, tallest), i64(width)),
         "table_step": (i64(tallest), i64(0)),
-        "pace": (pace, i64(_UNROLL * instruction.k * instruction.operand.bytes)),
+        "pace": (pace, i64(UNROLL * instruction.k * instruction.operand.bytes)),
     }
-    arguments = vars(_P) | {k: code.select(downwards, *v) for k, v in down_or_across.items()}
-    table, upcoming = code.offset(_P.table, "ptr", row), code.load("ptr", 1, ahead)
+    arguments = vars(ARGS) | {k: code.select(downwards, *v) for k, v in down_or_across.items()}
+    table, upcoming = code.offset(ARGS.table, "ptr", row), code.load("ptr", 1, ahead)
     arguments |= {"table": table, "sums": sums, "upcoming": upcoming}
     listed = ", ".join(map(str, arguments.values()))
     cases = " ".join(f"i64 {n}, label %rows{n}" for n in tiles)

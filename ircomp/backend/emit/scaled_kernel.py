@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 
 from ircomp.analysis.access import as_int
-from ircomp.backend.emit.matrix_kernel import _P, _pinned, _Tile, apply_instruction
+from ircomp.backend.emit.matrix_kernel import ARGS, Tile, apply_instruction, pinned
 from ircomp.backend.llvm.code import Code, Operand, i64, literal, memory_type
 from ircomp.backend.llvm.floats import widen
 from ircomp.backend.llvm.lanes import Lanes
@@ -29,7 +29,7 @@ def _with_signs(code: Code, x: Operand, signs: Operand) -> Operand:
     return value.where(Lanes(code, signs).op("icmp slt", 0), value.like(0) - value).operand
 
 
-class ScaledTile(_Tile):
+class ScaledTile(Tile):
     """The registers hold one group's integer sums. The float sums stay in memory."""
 
     shape: ScaledShape
@@ -75,7 +75,7 @@ class ScaledTile(_Tile):
             levels = self.rhs(code.offset(group, "i8", number * count), count)
         else:
             words = self.fields(group, number * self.lanes, phase).operand
-            levels = code.cast("bitcast", _pinned(code, words), self.operand, count)
+            levels = code.cast("bitcast", pinned(code, words), self.operand, count)
         if decoding.table and self.operand == "i8":
             return shuffled_bytes(code, decoding.table, levels)
         if decoding.table:
@@ -93,10 +93,10 @@ class ScaledTile(_Tile):
         if self.decoding.moves_signs:
             magnitudes = code.intrinsic("abs", lhs, literal("i1", 0))
         for n, rhs in enumerate(vectors):
-            lhs = _pinned(code, lhs) if instruction.temporaries else lhs
+            lhs = pinned(code, lhs) if instruction.temporaries else lhs
             factors = (_with_signs(code, rhs, lhs), magnitudes) if magnitudes else (lhs, rhs)
             total = apply_instruction(code, instruction, sums[n], *factors, self.multiply_add)
-            sums[n] = _pinned(code, total, first - n)
+            sums[n] = pinned(code, total, first - n)
 
     def run(
         self, b: Operand, position: Operand, steps: list[tuple[int, int]]
@@ -105,7 +105,7 @@ class ScaledTile(_Tile):
         LHS is ``position``."""
         code, shape, k, rows = self.code, self.shape, self.instruction.k, self.rows
         totals = [[Operand(self.sum, "zeroinitializer", self.lanes)] * shape.vectors for _ in rows]
-        phase_length = code.binary("mul", _P.segments, shape.group // shape.phases)
+        phase_length = code.binary("mul", ARGS.segments, shape.group // shape.phases)
         for step, phase in steps:
             if phase:  # LLVM would otherwise keep the words of the phase before.
                 b = code.emit("ptr", 1, f'call ptr asm sideeffect "", "=r,0"({b})')
@@ -126,7 +126,7 @@ class ScaledTile(_Tile):
         """The vectors of a group's scales, and then those of its factors for the rows' offsets."""
         code, type = self.code, self.shape.stored_scales or F32
         scalar, count = memory_type(type), self.shape.vectors * (1 + self.shape.zero_points)
-        start = code.offset(_P.scales, scalar, code.binary("mul", group, count * self.lanes))
+        start = code.offset(ARGS.scales, scalar, code.binary("mul", group, count * self.lanes))
         if self.shape.stored_scales:
             for line in range(0, self.width * type.bytes, CACHE_LINE):
                 code.prefetch(code.offset(start, "i8", STREAM_LEAD // 2 + line), level=1)
@@ -139,7 +139,7 @@ class ScaledTile(_Tile):
         code, shape, lanes = self.code, self.shape, self.lanes
         scale, offset = code.splat(code.load("float", 1, of_row), lanes), None
         if shape.offsets:
-            place = code.offset(of_row, "float", _P.segments)
+            place = code.offset(of_row, "float", ARGS.segments)
             offset = code.splat(code.load("float", 1, place), lanes)
         for n, total in enumerate(sums):
             part, place = code.cast("sitofp", total, "float"), self.sums_at(row, n)
@@ -151,20 +151,20 @@ class ScaledTile(_Tile):
             if offset and shape.zero_points:
                 result = code.intrinsic("fmuladd", offset, columns[shape.vectors + n], result)
             result = code.intrinsic("fmuladd", part, columns[n], result)
-            code.store(_pinned(code, result), place)
+            code.store(pinned(code, result), place)
 
     def group(self, tile: Operand, group: Operand) -> None:
         code, shape = self.code, self.shape
         size = shape.group * self.width * shape.stored.bits // 8
-        b = code.offset(_P.rhs, "i8", code.binary("mul", group, size))
+        b = code.offset(ARGS.rhs, "i8", code.binary("mul", group, size))
         scales = group
         if self.takes_turns:
-            b = code.offset(b, "i8", code.binary("mul", tile, _P.rhs_step))
+            b = code.offset(b, "i8", code.binary("mul", tile, ARGS.rhs_step))
             for line in range(0, size, CACHE_LINE):
                 code.prefetch(code.offset(b, "i8", STREAM_LEAD + line), level=1)
-            apart = code.binary("udiv", _P.rhs_step, size)  # In groups.
+            apart = code.binary("udiv", ARGS.rhs_step, size)  # In groups.
             if not shape.stored_scales:
-                apart = code.intrinsic("umin", apart, _P.segments)
+                apart = code.intrinsic("umin", apart, ARGS.segments)
             scales = code.binary("add", code.binary("mul", tile, apart), group)
         else:
             self.prefetch(size)
@@ -178,29 +178,29 @@ class ScaledTile(_Tile):
             sums = list(map(self.widened, runs[0][row]))
             for run in runs[1:]:
                 sums = [code.binary("add", x, self.widened(y)) for x, y in zip(sums, run[row])]
-            start = code.load("ptr", 1, code.offset(entry, "ptr", _P.table_pitch))
+            start = code.load("ptr", 1, code.offset(entry, "ptr", ARGS.table_pitch))
             of_row = code.offset(start, "float", group)
             self.add_scaled(row, sums, of_row, columns)
 
     def enter(self, tile: Operand) -> None:
         code = self.code
-        table = code.offset(_P.table, "ptr", code.binary("mul", tile, _P.table_step))
-        self.sums = code.offset(_P.sums, "float", code.binary("mul", tile, _P.sums_step))
+        table = code.offset(ARGS.table, "ptr", code.binary("mul", tile, ARGS.table_step))
+        self.sums = code.offset(ARGS.sums, "float", code.binary("mul", tile, ARGS.sums_step))
         self.entries = [code.offset(table, "ptr", row) for row in range(self.height)]
         self.rows = [code.load("ptr", 1, entry) for entry in self.entries]
 
     def emit(self) -> None:
         code = self.code
-        code.store(_P.upcoming, self.next)
-        with code.loop(i64(0), _P.tiles) as tile:
+        code.store(ARGS.upcoming, self.next)
+        with code.loop(i64(0), ARGS.tiles) as tile:
             self.enter(tile)
             for place in itertools.product(range(self.height), range(self.shape.vectors)):
                 code.store(literal("float", 0, self.lanes), self.sums_at(*place))
             if not self.takes_turns:
-                with code.loop(i64(0), _P.segments) as group:
+                with code.loop(i64(0), ARGS.segments) as group:
                     self.group(tile, group)
         if self.takes_turns:
-            with code.loop(i64(0), _P.segments) as group, code.loop(i64(0), _P.tiles) as tile:
+            with code.loop(i64(0), ARGS.segments) as group, code.loop(i64(0), ARGS.tiles) as tile:
                 self.enter(tile)
                 self.group(tile, group)
         code.line(f"ret {code.load('ptr', 1, self.next)}")

@@ -12,9 +12,14 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ircomp.analysis.overwrites import storage
+from ircomp.backend.emit.runtime_calls import (
+    CONTEXT,
+    Room,
+    make_room,
+    return_if_failed,
+)
 from ircomp.backend.emit.statements import SLOT, Need
 from ircomp.backend.emit.unit import Unit
-from ircomp.backend.generated import OUT_OF_MEMORY
 from ircomp.backend.llvm.code import Code, Operand, i64, literal
 from ircomp.backend.weights import BASE_BITS, stored_bytes
 from ircomp.ir import Function, Leaf, Symbol, Value
@@ -25,8 +30,7 @@ from ircomp.plan.blocking import THREADS
 from ircomp.plan.memory import CALLERS_MEMORY, element_bits, result_held_in
 from ircomp.runtime.description import MAX_INTERFACE_RANK
 
-CONTEXT, INPUTS = Operand("ptr", "%context"), Operand("ptr", "%inputs")
-PARAMETERS = f"{CONTEXT}, ptr %arguments, ptr %results"
+INPUTS = Operand("ptr", "%inputs")
 STEP_PARAMETERS = f"{CONTEXT}, {INPUTS}"
 
 
@@ -115,8 +119,7 @@ class Table:
         generated = self.unit.generated
         generated.buffers = max(generated.buffers, buffer + 1)
         own = code.offset(code.call("ptr", 1, "rt.buffers", CONTEXT), "i8", record(buffer).offset)
-        has_room = code.call("i1", 1, "rt.reserve", own, i64(SLOT * len(self._slots)))
-        code.return_if(code.binary("xor", has_room, 1), literal("i32", OUT_OF_MEMORY))
+        make_room(code, Room.RESERVED, own, i64(SLOT * len(self._slots)))
         frame = code.load("ptr", 1, own)
         for place, number in zip(places, known.values()):
             code.store(number, code.offset(frame, "i8", place.offset))
@@ -158,8 +161,7 @@ class Table:
                 code.store(code.emit("i32", 1, f"call i32 @{name}({CONTEXT}, {inputs})"), status)
                 code.line("br label %stepped")
             code.line("stepped:")
-            outcome = code.load("i32", 1, status)
-            code.return_if(code.binary("icmp ne", outcome, 0), outcome)
+            return_if_failed(code, code.load("i32", 1, status))
 
     def _bases(self, code: Code, weights: Operand, frame: Operand) -> Operand:
         addresses = {

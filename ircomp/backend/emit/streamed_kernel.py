@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ircomp.backend.emit.matrix_kernel import _P, _UNROLL, _pinned, _Tile, apply_instruction
+from ircomp.backend.emit.matrix_kernel import ARGS, UNROLL, Tile, apply_instruction, pinned
 from ircomp.backend.llvm.code import Code, Operand, i64
 from ircomp.host import CACHE_LINE
 from ircomp.loops.strategies.streams import STREAM_LEAD, STREAMS, StreamedShape
 
 
-class StreamedTile(_Tile):
+class StreamedTile(Tile):
     """Each stream has the accumulators that a row has in other tiles."""
 
     def __init__(self, code: Code, shape: StreamedShape) -> None:
@@ -17,9 +17,9 @@ class StreamedTile(_Tile):
     def take_steps(self, row: Operand, position: Operand, steps: int) -> None:
         code, k = self.code, self.instruction.k
         count, consumed = self.lanes * k, steps * self.step * self.shape.stored.bytes
-        first = code.offset(_P.rhs, self.stored, code.binary("mul", position, self.step // k))
+        first = code.offset(ARGS.rhs, self.stored, code.binary("mul", position, self.step // k))
         for stream in range(STREAMS):
-            b = code.offset(first, self.stored, code.binary("mul", _P.rhs_step, stream))
+            b = code.offset(first, self.stored, code.binary("mul", ARGS.rhs_step, stream))
             for line in range(0, consumed, CACHE_LINE):
                 code.prefetch(code.offset(b, "i8", STREAM_LEAD + line), level=1)
             for step in range(steps):
@@ -29,15 +29,15 @@ class StreamedTile(_Tile):
                     rhs = self.rhs(code.offset(b, self.stored, step * self.step + n * count), count)
                     total = code.load(self.sum, self.lanes, slot)
                     total = apply_instruction(code, self.instruction, total, lhs, rhs)
-                    code.store(_pinned(code, total), slot)
+                    code.store(pinned(code, total), slot)
 
     def emit(self) -> None:
         code, k = self.code, self.instruction.k
-        row, whole = code.load("ptr", 1, _P.table), code.binary("and", _P.run, -_UNROLL * k)
+        row, whole = code.load("ptr", 1, ARGS.table), code.binary("and", ARGS.run, -UNROLL * k)
         self.start()
-        with code.loop(i64(0), whole, _UNROLL * k) as position:
-            self.take_steps(row, position, _UNROLL)
-        with code.loop(whole, _P.run, k) as position:
+        with code.loop(i64(0), whole, UNROLL * k) as position:
+            self.take_steps(row, position, UNROLL)
+        with code.loop(whole, ARGS.run, k) as position:
             self.take_steps(row, position, 1)
         self.finish()
-        code.line(f"ret {_P.upcoming}")
+        code.line(f"ret {ARGS.upcoming}")

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ircomp.backend.emit import matrix_kernel
-from ircomp.backend.emit.matrix_kernel import STRIP_PARAMETERS, TILE_PARAMETERS
+from ircomp.backend.emit.matrix_kernel import STRIP_PARAMETERS, TILE_PARAMETERS, Tile, emit_strip
 from ircomp.backend.emit.scaled_kernel import ScaledTile
 from ircomp.backend.emit.streamed_kernel import StreamedTile
 from ircomp.backend.generated import Generated, Variant
@@ -52,7 +51,7 @@ class Unit:
             elif isinstance(shape, StreamedShape):
                 StreamedTile(code, shape).emit()
             else:
-                matrix_kernel.emit_tile(code, shape, height)
+                Tile(code, shape, height).emit()
             self._names[shape, height] = self.define(stem, "ptr", TILE_PARAMETERS, code)
         return self._names[shape, height]
 
@@ -60,7 +59,7 @@ class Unit:
         tiles = {height: self.tile(shape, height) for height in sorted(heights)}
         if (key := (shape, tuple(tiles))) not in self._names:
             code = self.code()
-            matrix_kernel.emit_strip(code, shape, tiles)
+            emit_strip(code, shape, tiles)
             self._names[key] = self.define("strip", "void", STRIP_PARAMETERS, code)
         return self._names[key]
 

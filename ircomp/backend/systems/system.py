@@ -7,14 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import ClassVar, Protocol
 
-from ircomp.backend.header import MARK, header
+from ircomp.backend.header import header
 from ircomp.backend.runtime.primitives import Primitives
 from ircomp.backend.weights import Weights
 from ircomp.errors import Error
 from ircomp.runtime.description import Description
 from ircomp.targets import Target
-
-__all__ = ["FIRST_WEIGHT", "MARK", "WEIGHTS_POINTER", "Loaded", "System"]
 
 #: The symbol of the weights' first byte, and of the pointer through which code reaches them.
 FIRST_WEIGHT, WEIGHTS_POINTER = "rt.first", "ircomp.weights"

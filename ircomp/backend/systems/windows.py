@@ -11,6 +11,7 @@ from ircomp.backend.formats.pe.link import WEIGHTS_SECTION, Image
 from ircomp.backend.formats.pe.loader import LoadedImage
 from ircomp.backend.formats.pe.objects import Coff
 from ircomp.backend.formats.weights_file import open_library, write_weights
+from ircomp.backend.header import MARK
 from ircomp.backend.runtime.language import (
     I32,
     I64,
@@ -36,7 +37,7 @@ from ircomp.backend.runtime.primitives import Threads
 from ircomp.backend.runtime.processors import X86, Processor, machine_code
 from ircomp.backend.runtime.records import Event
 from ircomp.backend.systems import windows_weights
-from ircomp.backend.systems.system import MARK, System
+from ircomp.backend.systems.system import System
 from ircomp.backend.weights import Weights
 from ircomp.errors import Error
 from ircomp.runtime.description import Description

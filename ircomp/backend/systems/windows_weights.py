@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ircomp.backend.formats.pe.dll import WEIGHTS_OFFSET
 from ircomp.backend.formats.pe.link import Image
+from ircomp.backend.header import MARK
 from ircomp.backend.runtime.language import (
     I32,
     I64,
@@ -29,7 +30,6 @@ from ircomp.backend.runtime.language import (
     variable,
     when,
 )
-from ircomp.backend.systems.system import MARK
 from ircomp.runtime.pe import WEIGHTS_SUFFIX
 
 #: It leaves room for the code.

@@ -26,7 +26,7 @@ _DISCARDABLE, _REMOVED = 0x2000000, 0x800
 _ADDR64, _ADDR32NB, _REL32 = 1, 3, 4
 _DIR64 = 10
 _STUB = bytes.fromhex("ff25 00000000 cc cc")  # jmp *slot(%rip); int3; int3
-_UNWIND_ENTRY = struct.Struct("<3I")
+UNWIND_ENTRY = struct.Struct("<3I")
 _IMPORT_ENTRY, _EXPORT_DIRECTORY = struct.Struct("<5I"), struct.Struct("<12x7I")
 
 _SECTIONS = {
@@ -187,8 +187,8 @@ class Image:
             else:
                 raise Error(f"cannot link: relocation type {kind} is not supported")
         unwinding = self.sections[".pdata"]
-        entries = sorted(_UNWIND_ENTRY.iter_unpack(unwinding.contents))
-        unwinding.contents = bytearray().join(_UNWIND_ENTRY.pack(*entry) for entry in entries)
+        entries = sorted(UNWIND_ENTRY.iter_unpack(unwinding.contents))
+        unwinding.contents = bytearray().join(UNWIND_ENTRY.pack(*entry) for entry in entries)
         self._list_pointers()
 
     def _list_pointers(self) -> None:

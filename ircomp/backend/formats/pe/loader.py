@@ -8,12 +8,12 @@ import weakref
 from ctypes import c_size_t, c_uint32, c_void_p
 
 from ircomp import host
-from ircomp.backend.formats.pe.link import BASE, Image
+from ircomp.backend.formats.pe.link import BASE, UNWIND_ENTRY, Image
 from ircomp.errors import Error
 
 _POINTER = struct.Struct("<q")
-_PAGE_EXECUTE_READ = 0x20
-_UNWIND_ENTRY_BYTES = 12
+_MEM_COMMIT_AND_RESERVE, _MEM_RELEASE = 0x3000, 0x8000
+_PAGE_READWRITE, _PAGE_EXECUTE_READ = 4, 0x20
 
 
 def _imported(library: str, name: str) -> int:
@@ -26,7 +26,7 @@ def _imported(library: str, name: str) -> int:
 def _allocate(size: int) -> int:
     allocate = host.windows_library("kernel32")["VirtualAlloc"]
     allocate.restype = c_void_p
-    start: int | None = allocate(None, c_size_t(size), 0x3000, 4)  # Committed, and writable.
+    start: int | None = allocate(None, c_size_t(size), _MEM_COMMIT_AND_RESERVE, _PAGE_READWRITE)
     if start is None:
         raise MemoryError
     return start
@@ -35,7 +35,7 @@ def _allocate(size: int) -> int:
 def _unload(base: int, unwinding: int) -> None:
     kernel = host.windows_library("kernel32")
     kernel.RtlDeleteFunctionTable(c_void_p(unwinding))
-    kernel.VirtualFree(c_void_p(base), c_size_t(0), 0x8000)  # MEM_RELEASE
+    kernel.VirtualFree(c_void_p(base), c_size_t(0), _MEM_RELEASE)
 
 
 class LoadedImage:
@@ -56,7 +56,7 @@ class LoadedImage:
         span = c_void_p(base + code.address), c_size_t(code.size)
         if not kernel.VirtualProtect(*span, _PAGE_EXECUTE_READ, ctypes.byref(c_uint32())):
             raise Error("cannot run code in this process: the system forbids it")
-        count = unwinding.size // _UNWIND_ENTRY_BYTES
+        count = unwinding.size // UNWIND_ENTRY.size
         kernel.RtlAddFunctionTable(c_void_p(base + unwinding.address), count, c_void_p(base))
         self._addresses = {name: base + place.address for name, place in image.symbols.items()}
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from importlib import resources
 from urllib.parse import quote
 
-from ircomp.backend.systems.system import MARK
+from ircomp.backend.header import MARK
 from ircomp.runtime.description import Description
 from ircomp.runtime.signature import Port, Signature
 
