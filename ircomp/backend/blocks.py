@@ -97,7 +97,8 @@ def shared(weights: Weights) -> list[Link]:
 
 def resolve(own: mmap.mmap, links: Sequence[Link]) -> None:
     """Make each linked word hold the distance from ``own`` to its constant."""
-    words, start = np.frombuffer(own, np.int64, len(own) // 8), address_of(own)
+    words = np.frombuffer(own, np.int64, len(own) // 8)
+    start = address_of(own)
     for position, block, offset in links:
         distance = address_of(block.memory) + offset - start
         base = int(words[position // 8]) % 2**BASE_BITS

@@ -70,7 +70,9 @@ class _InProcess(Image):
         links: Sequence[blocks.Link] = (),
     ) -> None:
         require_host(description)
-        self.description, self._objects, self._links = description, objects, links
+        self.description = description
+        self._objects = objects
+        self._links = links
         self._weights = blocks.copied(weights) if isinstance(weights, bytes) else weights
         blocks.resolve(self._weights, links)
         self._find = system_for(description.arch).in_process().load(objects).address
@@ -92,5 +94,6 @@ def jit(generated: Generated, threads: int | None = None, begun: Batches | None 
     require_host(description)
     with nullcontext(begun) if begun else batches(system.arch) as running:
         running.finish(generated, description)
-        own, links = blocks.written(generated.weights), blocks.shared(generated.weights)
+        own = blocks.written(generated.weights)
+        links = blocks.shared(generated.weights)
         return Compiled(_InProcess(description, list(running.objects()), own, links), threads)

@@ -24,9 +24,11 @@ def measure_peak(target: Target, chains: int | None = None) -> float:
     """In f32 GFLOP/s, from a loop of multiply-adds that never touches memory. They form so many
     independent ``chains``, by default enough to hide their latency."""
     generated = Generated(Options(target))
-    unit, instruction = Unit(generated, generated.options), select_instruction(target, [F32] * 3)
+    unit = Unit(generated, generated.options)
+    instruction = select_instruction(target, [F32] * 3)
     assert instruction
-    code, lanes = unit.code(), instruction.lanes(target)
+    code = unit.code()
+    lanes = instruction.lanes(target)
     sums = [code.local("float", lanes) for _ in range(chains or target.registers * 3 // 4)]
     for start, slot in enumerate(sums):
         code.store(literal("float", start + 2, lanes), slot)

@@ -66,9 +66,11 @@ def _put_piece(put: Put, offset: int, data: Data, bits: int, box: Box, part: Arr
 def write_constants(put: Put, offsets: Mapping[tuple[Data, int], int]) -> None:
     def work() -> Iterator[tuple[Data, Box, Callable[[Box, Array], None]]]:
         for (data, bits), offset in offsets.items():
-            whole, chunk = _axes_within_bytes(data.shape, bits), chunk_size(bits)
+            whole = _axes_within_bytes(data.shape, bits)
+            chunk = chunk_size(bits)
             if 0 in whole and data.size > chunk and data.size % chunk == 0:
-                data, whole = reshaped(data, (data.size // chunk, chunk)), range(1, 2)
+                data = reshaped(data, (data.size // chunk, chunk))
+                whole = range(1, 2)
             take = partial(_put_piece, put, offset, data, bits)
             for box in pieces(data, whole):
                 yield data, box, take
@@ -79,7 +81,8 @@ def write_constants(put: Put, offsets: Mapping[tuple[Data, int], int]) -> None:
 class Weights:
     def __init__(self, write_ahead: WriteAhead | None = None) -> None:
         self.size = 0
-        self._write_ahead, self._begun = write_ahead, dict[tuple[Data, int], Future[None]]()
+        self._write_ahead = write_ahead
+        self._begun = dict[tuple[Data, int], Future[None]]()
         #: By the data, and the bits that each element takes.
         self.offsets: dict[tuple[Data, int], int] = {}
         #: The constants that are left to ``blocks.py``, each with its number.
@@ -101,7 +104,8 @@ class Weights:
     def add_table(self, words: Sequence[int]) -> int:
         """The offset of a table of steps."""
         table = np.array(words, np.int64)
-        start, numbers = self.add(Held(table), 64), (table >> BASE_BITS) - _FIRST_SHARED
+        start = self.add(Held(table), 64)
+        numbers = (table >> BASE_BITS) - _FIRST_SHARED
         for place in np.flatnonzero(numbers >= 0).tolist():
             self.references[start + 8 * place] = int(numbers[place])
         return start

@@ -68,7 +68,9 @@ class Function:
     """A compiled function. Its methods are written for the time that a small call takes."""
 
     def __init__(self, contexts: Contexts, export: Export) -> None:
-        self._contexts, self._export, self.signature = contexts, export, export.signature
+        self._contexts = contexts
+        self._export = export
+        self.signature = export.signature
         entry = CFUNCTYPE(c_int, c_void_p, c_char_p, c_void_p)
         self._call = entry(contexts.image.address(export.call))
         self._query = entry(contexts.image.address(export.shapes))
@@ -101,7 +103,8 @@ class Function:
         words = []
         for array in arrays:
             words += [_address(array), *array.shape]
-        arguments, tensors = self._pack(*words), self._new_tensors()
+        arguments = self._pack(*words)
+        tensors = self._new_tensors()
         if not shapes and self._ours:
             self._contexts.run(self._query, arguments, tensors)
             shapes = self._shapes_in(tensors)
@@ -160,7 +163,9 @@ class Function:
 
     def _call_allocating(self, arguments: bytes, tensors: Any, shapes: list[Shape]) -> Any:
         """Of the results that the library allocates, small ones are copied."""
-        places, dtypes, theirs = self._places, self._dtypes, self._theirs
+        places = self._places
+        dtypes = self._dtypes
+        theirs = self._theirs
         results: list[Any] = [None] * len(dtypes)
         for n in theirs:
             tensors[places[n]] = 0
@@ -176,7 +181,8 @@ class Function:
                     results[n] = _new_result(shapes[n], dtypes[n])
                     ctypes.memmove(_address(results[n]), tensors[places[n]], size)
                 else:
-                    address, tensors[places[n]] = tensors[places[n]], 0
+                    address = tensors[places[n]]
+                    tensors[places[n]] = 0
                     memory = np.asarray(_Adopted(address, size))
                     results[n] = np.ndarray(shapes[n], dtypes[n], memory)
         finally:

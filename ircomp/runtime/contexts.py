@@ -104,7 +104,8 @@ class Contexts:
             isinstance(threads, int | np.integer) and 0 <= threads <= MAX_THREADS
         ):
             raise Error(f"threads must be from 1 to {MAX_THREADS}, or 0 for all, not {threads!r}")
-        self.image, self.threads = image, int(threads or 0)
+        self.image = image
+        self.threads = int(threads or 0)
         # A signal handler that calls again must get the library's error, and not wait for ever.
         self._turn = threading.RLock() if image.description.has_state else None
         self._all: list[_Context] = []

@@ -115,7 +115,8 @@ class Numbering(dict[str, int]):
     """The numbers of strings in one call."""
 
     def __init__(self, known: Mapping[str, int]) -> None:
-        self.known, self.others = known, list[str]()
+        self.known = known
+        self.others = list[str]()
 
     def __missing__(self, text: str) -> int:
         if (number := self.known.get(text)) is None:

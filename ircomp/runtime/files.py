@@ -125,7 +125,8 @@ class LibraryFile:
             detour = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
             name = f"{os.path.realpath('/proc/self')}/fd/{detour}{self._descriptor}"
         else:
-            name, earlier = self._path, _by_name.setdefault(self._path, self)
+            name = self._path
+            earlier = _by_name.setdefault(self._path, self)
             if not os.path.sameopenfile(earlier._descriptor, self._descriptor):
                 self._original = LibraryFile.holding(*self.contents())
                 return self._original.load()

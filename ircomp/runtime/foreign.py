@@ -51,7 +51,8 @@ class _AsBits:
         )
         code, bits, lanes, _ = field
         if code in _DTYPES and bits * lanes in (8, 16):
-            self.dtype, self.in_pairs = named_dtype(_DTYPES[code]), lanes == 2
+            self.dtype = named_dtype(_DTYPES[code])
+            self.in_pairs = lanes == 2
             field[:3] = [_UNSIGNED, bits * lanes, 1]
         return capsule
 

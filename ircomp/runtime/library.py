@@ -79,7 +79,8 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Compiled:
 
 class _SharedLibrary(Image):
     def __init__(self, file: LibraryFile) -> None:
-        self._file, self.description = file, file.description()
+        self._file = file
+        self.description = file.description()
         require_host(self.description)
         self._library = file.load()
         join_pool(self)

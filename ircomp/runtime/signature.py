@@ -99,7 +99,8 @@ def _from_python_number(port: Port, number: complex) -> NDArray[Any]:
 
 def _from_list(port: Port, given: Sequence[Any]) -> NDArray[Any]:
     """Like a number, a list has no type of its own, and takes the argument's."""
-    array, dtype = as_array(given), named_dtype(port.dtype)
+    array = as_array(given)
+    dtype = named_dtype(port.dtype)
     if array.dtype.kind in "OUS":
         raise ValueError(f"a {type(given).__name__} of other things than numbers that fit it")
     if not array.size:
@@ -120,7 +121,8 @@ def _in_memory(port: Port, given: Any) -> NDArray[Any]:
         return _from_python_number(port, given)
     if isinstance(given, list | tuple):
         return _from_list(port, given)
-    array, dtype = as_array(given), named_dtype(port.dtype)
+    array = as_array(given)
+    dtype = named_dtype(port.dtype)
     if port.element in NARROW_INTEGERS:
         if array.dtype.name.lstrip("u") in ("int8", f"int{port.element[-1]}"):
             spare = 8 - int(port.element[-1])
@@ -139,7 +141,8 @@ def in_order(
 ) -> list[Any]:
     """Positional and keyword arguments as one list. ``names`` replace those of the signature."""
     names = names or [port.name for port in signature.arguments]
-    wanted, listed = names[len(given) :], ", ".join(map(repr, names)) or "none"
+    wanted = names[len(given) :]
+    listed = ", ".join(map(repr, names)) or "none"
     for name in named:
         if name not in wanted:
             problem = "is given twice" if name in names else "is not an argument"
@@ -210,7 +213,8 @@ class Translated:
         self.translator = signature.translator()
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        translator, given = self.translator, list(positional)
+        translator = self.translator
+        given = list(positional)
         others: Sequence[str] = ()
         if named or len(given) < len(translator.inputs):
             given = in_order(self.signature, given, named, translator.inputs)

@@ -42,7 +42,8 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 
 def _longest_matches(text: str, pattern: re.Pattern[str], shortest: int) -> Iterator[range]:
-    start, has_choices = 0, _HAS_CHOICES.search(pattern.pattern)
+    start = 0
+    has_choices = _HAS_CHOICES.search(pattern.pattern)
     while start <= len(text) and (found := pattern.search(text, start)):
         start, end = found.span()
         if has_choices:

@@ -48,7 +48,9 @@ class _Tensor:
     """A state's memory around one axis, as ``[before, tiles, between, tile, run]`` bytes."""
 
     def __init__(self, writer: _Writer, row: Operand, context: Operand) -> None:
-        self.writer, self.row, code = writer, row, writer.code
+        self.writer = writer
+        self.row = row
+        code = writer.code
         self.words = code.call("ptr", 1, "rt.state", context)
         self.buffer = writer.buffer(context, self._field("buffer"))
         self.extents = code.offset(self.words, "i64", self._field("first_word"))
@@ -81,7 +83,8 @@ class _Tensor:
 
     def shape(self, extent: Operand) -> _Shape:
         """With that extent along the axis."""
-        code, tile = self.writer.code, self._field("tile")
+        code = self.writer.code
+        tile = self._field("tile")
         raised = code.binary("add", extent, code.binary("sub", tile, 1))
         return _Shape(
             self._product(i64(1), i64(0), self._field("outer")),
@@ -109,7 +112,9 @@ class _Writer:
     """The body of one of the functions."""
 
     def __init__(self, unit: Unit, state: Mapping[str, Type]) -> None:
-        self.unit, self.state, self.code = unit, state, unit.code()
+        self.unit = unit
+        self.state = state
+        self.code = unit.code()
         self.first_words, self.word_count = host_state.state_layout(state)
         self.buffers = {symbol: number for number, symbol in enumerate(state)}
 
@@ -203,7 +208,9 @@ def _truncate(writer: _Writer, rows: Sequence[_Row]) -> None:
     with writer.each(rows) as tensor:
         writer.require_at_most(length, tensor.extent(), TOO_LONG)
     with writer.each(rows) as tensor:
-        data, old, new = tensor.data(), tensor.shape(tensor.extent()), tensor.shape(length)
+        data = tensor.data()
+        old = tensor.shape(tensor.extent())
+        new = tensor.shape(length)
         # Encoded state has the axis outermost, so nothing moves.
         with code.loop(i64(1), new.before) as before:
             to, source = (writer.address(data, x, before, i64(0), i64(0)) for x in (new, old))
@@ -241,7 +248,8 @@ def _check_selection(writer: _Writer, rows: Sequence[_Row], count: Operand) -> N
 def _move_rows(writer: _Writer, tensor: _Tensor, count: Operand, spare: Operand) -> None:
     """Copy the rows that move to the ``spare`` buffer, and from there to their new places."""
     code = writer.code
-    data, gathered = tensor.data(), code.load("ptr", 1, spare)
+    data = tensor.data()
+    gathered = code.load("ptr", 1, spare)
     old, new = tensor.shape(tensor.extent()), tensor.shape(count)
     is_resized = code.binary("icmp ne", old.tiles, new.tiles)
     for is_gathering in (True, False):

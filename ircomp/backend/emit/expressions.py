@@ -67,7 +67,9 @@ class Expressions(Indices):
 
     def start_vector(self, lanes: int, steps_left: Size | None) -> Size:
         """Emit vectors from here to the end of the loop. Returns the variable for the lane."""
-        self.lane, self.lanes, code = Leaf("lane", lanes), lanes, self.code
+        self.lane = Leaf("lane", lanes)
+        self.lanes = lanes
+        code = self.code
         ramp = ", ".join(f"i64 {lane}" for lane in range(lanes))
         self.bind(self.lane, Operand("i64", f"<{ramp}>", lanes))
 
@@ -151,7 +153,8 @@ class Expressions(Indices):
 
     def _ramp_holds(self, bound: Size, step: int) -> Placed:
         """In 32 bits, which take half the registers, and which every target can compare."""
-        code, reach = self.code, abs(step) * self.lanes
+        code = self.code
+        reach = abs(step) * self.lanes
         first = self.resolved(index.clamp(self.in_lane(bound, 0) + reach, 2 * reach))
         lows = ", ".join(f"i32 {reach - step * lane}" for lane in range(self.lanes))
 
@@ -173,7 +176,8 @@ class Expressions(Indices):
     def _base(self, buffer: Buffer) -> Placed:
         if buffer.value:
             return self.outer(buffer.value)
-        start, scratch = self.size(buffer.start).operand, Operand("ptr", "%scratch")
+        start = self.size(buffer.start).operand
+        scratch = Operand("ptr", "%scratch")
         return self.place(("scratch", start), 0, lambda: self.code.offset(scratch, "i8", start))
 
     def _pointer(self, buffer: Buffer, scalar: str, offset: Size) -> Placed:
@@ -204,13 +208,17 @@ class Expressions(Indices):
     def _load(self, load: Load) -> Placed:
         if load.buffer.bits in SPLIT_WIDTHS:
             return self.node(from_planes(load))
-        buffer, offset = load.buffer, self.resolve(load.offset)
-        stride, active = self.stride(offset), None
+        buffer = load.buffer
+        offset = self.resolve(load.offset)
+        stride = self.stride(offset)
+        active = None
         if self._needed_guard(load) is not None:
             active = self._active(load.guard, None)
             if stride != 0 or (active and active.mask):
                 active = self._active(load.guard, self.mask)
-        code, bits, wanted = self.code, buffer.element_bits, register_type(load.type)
+        code = self.code
+        bits = buffer.element_bits
+        wanted = register_type(load.type)
         if isinstance(stride, int) and wanted[0] == "i" and self._in_words(buffer, offset, stride):
             words = self._read(buffer, f"i{bits * stride}", offset // stride, active)
             shift = self.resolved(offset % stride * bits)
@@ -237,11 +245,14 @@ class Expressions(Indices):
         loaded at once and transposed, and this step takes its share."""
         if not self.unrolled or self.lanes < TRANSPOSED_STEPS or nodes.from_data(offset):
             return None
-        (axis, step), buffer, code = self.unrolled, load.buffer, self.code
+        axis, step = self.unrolled
+        buffer = load.buffer
+        code = self.code
         along = index.stride_of(index.substitute(load.offset, axis.aliases), axis.leaf)
         if axis.unroll != TRANSPOSED_STEPS or along != 1 or load.guard:
             return None
-        first, scalar = offset - step, memory_type(load.type)
+        first = offset - step
+        scalar = memory_type(load.type)
         if self.mask and not all(_is_inside(buffer, first + n) for n in (0, axis.unroll - 1)):
             return None
         starts = (self.in_lane(first, lane) for lane in range(self.lanes))
@@ -264,13 +275,15 @@ class Expressions(Indices):
 
     def _spread_words(self, buffer: Buffer, first: Size, bits: int) -> Placed:
         """For each lane of contiguous narrow elements, the 32-bit word that holds it."""
-        per_word, code = 32 // bits, self.code
+        per_word = 32 // bits
+        code = self.code
         words = [self._read(buffer, "i32", first + n, None) for n in range(self.lanes // per_word)]
         order = [lane // per_word for lane in range(self.lanes)]
         return self.combine("spread", lambda *w: code.vector([w[n] for n in order]), *words)
 
     def _read(self, buffer: Buffer, scalar: str, offset: Size, active: _Active | None) -> Placed:
-        code, stride = self.code, self.stride(offset)
+        code = self.code
+        stride = self.stride(offset)
         uniform, mask = active or (None, None)
         lanes = 1 if stride == 0 and not mask else self.lanes
         is_scattered = stride != 1 and lanes > 1
@@ -300,7 +313,9 @@ class Expressions(Indices):
     def _masked_load(self, scalar: str, address: Operand, mask: Operand) -> Operand:
         """Where LLVM 22 splits one for AVX and finds a part's mask all false, it may read that part
         whole. So it gets the parts."""
-        code, width, features = self.code, _AVX_BITS // bits_of(scalar), self.code.target.features
+        code = self.code
+        width = _AVX_BITS // bits_of(scalar)
+        features = self.code.target.features
         is_split = "avx" in features and "avx512f" not in features and bits_of(scalar) >= 32
         if not is_split or address.lanes > 1 or mask.lanes <= width:
             return code.masked_load(scalar, address, mask)
@@ -334,7 +349,8 @@ class Expressions(Indices):
         return picked
 
     def _run_in_buffer(self, buffer: Buffer, scalar: str, start: Size, count: int) -> Placed:
-        code, pointer = self.code, self._pointer(buffer, scalar, start)
+        code = self.code
+        pointer = self._pointer(buffer, scalar, start)
         ends = [self.resolved(index.clamp(end - start, count)) for end in (0, buffer.size)]
 
         def is_inside(*ends: Operand) -> Operand:
@@ -361,7 +377,8 @@ class Expressions(Indices):
             return self.combine("vector", lambda *xs: code.vector(xs), *parts)
         changing = (x for x in nodes.from_data(offset) if self.leaf(x).operand.lanes > 1)
         shared = index.substitute(self.in_lane(offset, 0), dict.fromkeys(changing, 0))
-        base, own = self._pointer(buffer, scalar, shared), self.resolved(offset - shared)
+        base = self._pointer(buffer, scalar, shared)
+        own = self.resolved(offset - shared)
         places = [
             self.combine(("lane", lane), partial(code.lane, number=lane), own).operand
             for lane in range(self.lanes)
@@ -380,7 +397,8 @@ class Expressions(Indices):
         self, buffer: Buffer, scalar: str, start: Size, count: int, exists: Placed | None = None
     ) -> Placed:
         """Neighbouring elements, or zeros where they do not exist."""
-        code, pointer = self.code, self._pointer(buffer, scalar, start)
+        code = self.code
+        pointer = self._pointer(buffer, scalar, start)
 
         def read() -> Operand:
             address = pointer.operand
@@ -406,8 +424,10 @@ class Expressions(Indices):
 
     def prefetch(self, address: Address) -> None:
         """The cache lines of a vector, if its lanes lie close together."""
-        offset, buffer = self.resolve(address.offset), address.buffer
-        bits, stride = buffer.element_bits, self.stride(offset)
+        offset = self.resolve(address.offset)
+        buffer = address.buffer
+        bits = buffer.element_bits
+        stride = self.stride(offset)
         if not isinstance(stride, int) or not 0 < stride * bits <= 64:
             return
         start = self.in_lane(offset, 0) * bits // 32 * 4
@@ -437,8 +457,11 @@ class Expressions(Indices):
         self.code.store(shuffles.interleaved(self.code, values), pointer.operand)
 
     def store(self, store: Store) -> None:
-        code, buffer, offset = self.code, store.buffer, self.resolve(store.offset)
-        scalar, stride = memory_type(buffer.element), self.stride(offset)
+        code = self.code
+        buffer = store.buffer
+        offset = self.resolve(store.offset)
+        scalar = memory_type(buffer.element)
+        stride = self.stride(offset)
         value = self.stored_value(store)
         uniform, mask = self._active(store.guard, self.mask) or (None, None)
         if stride != 1 and not mask:

@@ -62,7 +62,9 @@ _ROUNDS_PER_POLL = 4096
 
 class _Host:
     def __init__(self, lowered: LoweredFunction, launcher: Launcher, launched: Launched) -> None:
-        self.lowered, self.launcher, self.launched = lowered, launcher, launched
+        self.lowered = lowered
+        self.launcher = launcher
+        self.launched = launched
         self.unit, self.function = launcher.unit, lowered.function
         self.table = Table(self.unit, self.function, lowered.buffers)
         self.values = HostValues(self.table)
@@ -96,7 +98,8 @@ class _Host:
     def finished(self, stem: str, initializer: str = "") -> str:
         """The name of the function that runs the steps."""
         self.end_step()
-        code, lowered = self.unit.code(), self.lowered
+        code = self.unit.code()
+        lowered = self.lowered
         changing = host_state.enter(self.unit, code, initializer) if initializer else None
         known: dict[Leaf, Operand] = {host_state.CHANGING: changing or i64(host_state.FRESH)}
         spare = max(len(lowered.state), 1 + max(lowered.buffers.values(), default=-1))
@@ -162,7 +165,8 @@ class _Host:
                 values.define(op.result, values.operand(op.operands[0]), extents)
             case FromElements():
                 allocate(values, op.result, self.room_for(op.result))
-                data, scalar = values.operand(op.result), memory_type(op.result.element)
+                data = values.operand(op.result)
+                scalar = memory_type(op.result.element)
                 for position, value in enumerate(op.operands):
                     self.limit_block()
                     self.store_scalar(value, code.offset(data, scalar, position))
@@ -214,7 +218,8 @@ class _Host:
             self.values.require_sane(result.shape, op.location)
 
     def setting(self, op: Op) -> Setting:
-        generated, counter = self.unit.generated, None
+        generated = self.unit.generated
+        counter = None
         if self.unit.options.profile and self.function.public:
             counter = generated.counters  # They are in the order of the dispatches.
             generated.counters += 1
@@ -236,7 +241,8 @@ class _Host:
                 self.allocate_result(number, result)
         versions, repeat = self.lowered.versions(op)
         first, renaming = repeat
-        setting, emit = self.setting(op), self.launcher.dispatch
+        setting = self.setting(op)
+        emit = self.launcher.dispatch
         if not self.values.is_outermost:
             return emit(self.values, op, versions, setting, repeat, self.odd_round)
         self.end_step()
@@ -283,7 +289,9 @@ class _Host:
         self.values.emit.branch(self.values.operand(op.operands[0]), *arms)
 
     def _for(self, op: Op, out: Slots) -> None:
-        code, values, (body,) = self.code, self.values, op.regions
+        code = self.code
+        values = self.values
+        (body,) = op.regions
         counter, *carried = body.args
         low, high, step = (code.cast("sext", values.operand(v), "i64") for v in op.operands[:3])
         backwards = code.binary("icmp sle", step, 0)
@@ -297,13 +305,15 @@ class _Host:
             position = code.binary("add", low, code.binary("mul", round, step))
             values.define(counter, code.cast("trunc", position, register_type(counter.element)))
             self.receive(carried, out)
-            outer, self.odd_round = self.odd_round, code.cast("trunc", round, "i1")
+            outer = self.odd_round
+            self.odd_round = code.cast("trunc", round, "i1")
             self.run_and_yield(body, carried, out)
             self.odd_round = outer
 
     def _while(self, op: Op, out: Slots) -> None:
         code, (before, after) = self.code, op.regions
-        entered, again = self.slots(before.args), code.fresh("again")
+        entered = self.slots(before.args)
+        again = code.fresh("again")
 
         def once_more() -> None:
             self.receive(after.args, out)
@@ -378,7 +388,9 @@ def emit_variant(
     branching: Branching | None = None,
 ) -> None:
     """Add the code for one target."""
-    launcher, launched, initializer = Launcher(Unit(generated, options)), Launched(), ""
+    launcher = Launcher(Unit(generated, options))
+    launched = Launched()
+    initializer = ""
     for lowered in sorted(functions, key=lambda lowered: not lowered.function.initializes):
         function, body = lowered.function, lowered.function.body
         if any(len(value.shape) > MAX_INTERFACE_RANK for value in (*body.args, *body.results)):
@@ -387,7 +399,8 @@ def emit_variant(
         ops, allocated = shape_ops(function)
         call = _Host(lowered, launcher, launched).call_function(allocated, initializer)
         if function.initializes:
-            initializer, generated.state_words = call, host_state.state_layout(lowered.state)[1]
+            initializer = call
+            generated.state_words = host_state.state_layout(lowered.state)[1]
             generated.has_state = bool(carried_over(lowered.state))
         else:
             shapes = _Host(lowered, launcher, launched).shapes_function(ops, allocated)

@@ -30,7 +30,9 @@ Input: TypeAlias = Place | Need
 
 class HostValues:
     def __init__(self, table: Table) -> None:
-        self.table, self.unit, self.code = table, table.unit, table.unit.code()
+        self.table = table
+        self.unit = table.unit
+        self.code = table.unit.code()
         self.emit = Expressions(self.code, self._from_outside)
         self.inputs: dict[Input, Operand] = {}
         #: Whether it does more than keep the books, for which LLVM's plainest code will do.
@@ -107,7 +109,8 @@ class HostValues:
         sizes: Sequence[Operand] = (),
     ) -> None:
         """``sizes`` are for a message that ends with room for them."""
-        code, (_, ending) = self.code, split_sizes(message)
+        code = self.code
+        _, ending = split_sizes(message)
         status = self.address(Failure.of(message, location))
         with code.when(condition):
             if sizes:
@@ -139,7 +142,8 @@ class HostValues:
         static = math.prod([extent or 1 for extent in shape if isinstance(extent, int)])
         if not self._is_new_check(frozenset(Counter(dynamic).items()), static):
             return
-        code, count = self.code, literal("double", static)
+        code = self.code
+        count = literal("double", static)
         for extent in dynamic:
             factor = code.intrinsic("umax", self.number(extent), i64(1))
             count = code.binary("fmul", count, code.cast("uitofp", factor, "double"))
@@ -176,7 +180,8 @@ class HostValues:
                 continue
             given = code.load("i64", 1, self.address(field(Base.ARGUMENTS, number, axis)))
             what = f"dimension {axis} of argument {number} (%{arg.name})"
-            message, wanted = f"{what} must be {_described(extent)}", self.number(extent)
+            message = f"{what} must be {_described(extent)}"
+            wanted = self.number(extent)
             differs = code.binary("icmp ne", given, wanted)
             self.fail_if(differs, message + NOT_EQUAL, function.location, [given, wanted])
         self.require_sane(arg.shape, function.location)

@@ -150,7 +150,9 @@ class Indices:
         if isinstance(atom, Leaf):
             return self.leaf(atom)
         assert isinstance(atom, index.Compound)
-        left, right, code = self.resolved(atom.left), self.resolved(atom.right), self.code
+        left = self.resolved(atom.left)
+        right = self.resolved(atom.right)
+        code = self.code
         if atom.operator in ("min", "max"):
             name = f"s{atom.operator}"
             return self.combine(name, lambda a, b: code.intrinsic(name, a, b), left, right)

@@ -83,7 +83,9 @@ class Tile:
     """A function that keeps ``height`` rows of accumulators in registers along K."""
 
     def __init__(self, code: Code, shape: TileShape, height: int) -> None:
-        self.code, self.shape, self.height = code, shape, height
+        self.code = code
+        self.shape = shape
+        self.height = height
         self.instruction = instruction = shape.instruction
         self.lanes = instruction.lanes(code.target)
         self.operand, self.sum = _native(instruction.operand), _native(instruction.accumulator)
@@ -96,7 +98,8 @@ class Tile:
         for _ in range(self._chain_count(len(groups) * len(width)) - 1):
             self.chains.append([[code.local(self.sum, self.lanes) for _ in width] for _ in groups])
         #: Where to prefetch next, and where the current tile's sums go.
-        self.next, self.sums = code.local("ptr"), ARGS.sums
+        self.next = code.local("ptr")
+        self.sums = ARGS.sums
         self.stored = memory_type(shape.stored)
         self.step = shape.vectors * self.lanes * instruction.k
 
@@ -169,7 +172,9 @@ class Tile:
 
     def lhs(self, pointers: list[Operand], count: int) -> Operand:
         """A few elements of each row, repeated to fill a vector."""
-        code, k, word = self.code, self.instruction.k, self.word
+        code = self.code
+        k = self.instruction.k
+        word = self.word
         words = [code.load(word, 1, pointer) for pointer in pointers]
         if len(words) > 1:
             repeated = code.vector(words)
@@ -182,7 +187,9 @@ class Tile:
         return code.cast("bitcast", repeated, self.operand, count)
 
     def multiply(self, rows: list[Operand], b: Operand, position: Operand, step: int) -> None:
-        code, instruction, operand = self.code, self.instruction, self.operand
+        code = self.code
+        instruction = self.instruction
+        operand = self.operand
         count = self.lanes // instruction.m * instruction.k
         offsets = (step * self.step + n * count for n in range(len(self.accumulators[0])))
         vectors = [self.rhs(code.offset(b, self.stored, offset), count) for offset in offsets]
@@ -219,7 +226,9 @@ class Tile:
     ) -> None:
         """NEON multiplies by any lane of a register. So one load of a row serves several steps,
         and stays in its register while the vectors of the RHS pass through two others."""
-        code, instruction, width = self.code, self.instruction, len(self.accumulators[0])
+        code = self.code
+        instruction = self.instruction
+        width = len(self.accumulators[0])
         count = self.lanes // instruction.m * instruction.k
         start = code.binary("add", position, steps[0] * instruction.k)
         groups = ([rows[row] for row in self.rows_of(n)] for n in range(len(self.accumulators)))
@@ -227,7 +236,8 @@ class Tile:
         # Neoverse N1 loads fastest in pairs, but on V2 those leave `mmla` too few issue slots.
         together = 2 if instruction.m == 1 and not self.shape.extension else 1
         for step, first in itertools.product(steps, range(0, width, together)):
-            chain, some = step % len(self.chains), range(width)[first : first + together]
+            chain = step % len(self.chains)
+            some = range(width)[first : first + together]
             places = (code.offset(b, self.stored, step * self.step + n * count) for n in some)
             vectors = [self.rhs(at, count, unpaired=together == 1) for at in places]
             for (n, rhs), group in itertools.product(zip(some, vectors), range(len(factors))):
@@ -239,7 +249,9 @@ class Tile:
 
     def advance(self, rows: list[Operand], b_slot: Operand, position: Operand, steps: int) -> None:
         """So many steps along K."""
-        code, instruction, b = self.code, self.instruction, self.code.load("ptr", 1, b_slot)
+        code = self.code
+        instruction = self.instruction
+        b = self.code.load("ptr", 1, b_slot)
         if code.target.arch == "aarch64" and not instruction.temporaries:
             fitting = code.target.vector_bytes // instruction.k // instruction.operand.bytes
             for first in range(0, steps, fitting):
@@ -252,7 +264,8 @@ class Tile:
     def prefetch(self, consumed: int) -> None:
         """Some of what comes next, in a round that reads so many bytes of the RHS. A short tile may
         be the only one to read them, and then waits for memory unless it asks for every line."""
-        code, ahead = self.code, self.code.load("ptr", 1, self.next)
+        code = self.code
+        ahead = self.code.load("ptr", 1, self.next)
         lines = max(1, consumed // CACHE_LINE) if self.height <= _STREAMING_ROWS else 1
         for line in range(lines):
             code.prefetch(code.offset(ahead, "i8", line * CACHE_LINE), level=2)
@@ -274,8 +287,11 @@ class Tile:
         """V8 puts all of a block's loads before its arithmetic, and then spills them. So a branch
         out of the loop ends a block after every few rows. Those between steps are taken where K
         ends, and the others never."""
-        code, k, done = self.code, self.instruction.k, self.code.fresh("done")
-        count, never = self.lanes * k, itertools.count(-1, -1)
+        code = self.code
+        k = self.instruction.k
+        done = self.code.fresh("done")
+        count = self.lanes * k
+        never = itertools.count(-1, -1)
 
         def leave_if(condition: Operand) -> None:
             stay = code.fresh("stay")
@@ -302,7 +318,9 @@ class Tile:
 
     def emit(self) -> None:
         """The function's body. It returns how far it has prefetched."""
-        code, stored, b_slot = self.code, self.stored, self.code.local("ptr")
+        code = self.code
+        stored = self.stored
+        b_slot = self.code.local("ptr")
         code.store(ARGS.upcoming, self.next)
         with code.loop(i64(0), ARGS.tiles) as tile:
             table = code.offset(ARGS.table, "ptr", code.binary("mul", tile, ARGS.table_step))
@@ -327,7 +345,8 @@ class Tile:
 
 def emit_strip(code: Code, shape: TileShape, tiles: dict[int, str]) -> None:
     """The body of a function that covers any number of rows with the given tile functions."""
-    instruction, tallest = shape.instruction, shape.instruction.rows(shape.vectors, code.target)
+    instruction = shape.instruction
+    tallest = shape.instruction.rows(shape.vectors, code.target)
     consumed = UNROLL * shape.vectors * code.target.vector_bytes // instruction.accumulator.bytes
     consumed *= instruction.k * shape.stored.bytes
     # The prefetches for the next tile of columns are spread over all of these rows.
@@ -359,7 +378,8 @@ def emit_strip(code: Code, shape: TileShape, tiles: dict[int, str]) -> None:
         "pace": (pace, i64(UNROLL * instruction.k * instruction.operand.bytes)),
     }
     arguments = vars(ARGS) | {k: code.select(downwards, *v) for k, v in down_or_across.items()}
-    table, upcoming = code.offset(ARGS.table, "ptr", row), code.load("ptr", 1, ahead)
+    table = code.offset(ARGS.table, "ptr", row)
+    upcoming = code.load("ptr", 1, ahead)
     arguments |= {"table": table, "sums": sums, "upcoming": upcoming}
     listed = ", ".join(map(str, arguments.values()))
     cases = " ".join(f"i64 {n}, label %rows{n}" for n in tiles)

@@ -36,7 +36,8 @@ class ScaledTile(Tile):
 
     def __init__(self, code: Code, shape: ScaledShape, height: int) -> None:
         super().__init__(code, shape, height)
-        self.decoding, self.width = shape.decoding, shape.vectors * self.lanes
+        self.decoding = shape.decoding
+        self.width = shape.vectors * self.lanes
         halves = shape.instruction.in_halves if self.decoding.short_steps else None
         self.multiply_add, self.widen = halves or ("", "")
         #: Whether it goes from tile to tile after each group, so that each is a stream.
@@ -63,13 +64,16 @@ class ScaledTile(Tile):
         per_word = 32 // NIBBLE
         low, high, shift = map(as_int, places(word * per_word, bits))
         lows = words_at(low // per_word) >> phase * NIBBLE & self.in_each_field(2**NIBBLE - 1)
-        highs, down = words_at(high // per_word), (phase - 1) * NIBBLE + shift
+        highs = words_at(high // per_word)
+        down = (phase - 1) * NIBBLE + shift
         highs = highs >> down if down >= 0 else highs << -down
         return lows | highs & self.in_each_field(2**bits - 2**NIBBLE)
 
     def weights(self, group: Operand, step: int, vector: int, phase: int) -> Operand:
         """A narrow weight is loaded for each phase, which saves registers."""
-        code, decoding, count = self.code, self.decoding, self.lanes * self.instruction.k
+        code = self.code
+        decoding = self.decoding
+        count = self.lanes * self.instruction.k
         number = step * self.shape.vectors + vector
         if self.shape.stored.bits == 8:
             levels = self.rhs(code.offset(group, "i8", number * count), count)
@@ -103,7 +107,10 @@ class ScaledTile(Tile):
     ) -> list[list[Operand]]:
         """The integer sums of some steps and phases of a group, whose place in each phase of the
         LHS is ``position``."""
-        code, shape, k, rows = self.code, self.shape, self.instruction.k, self.rows
+        code = self.code
+        shape = self.shape
+        k = self.instruction.k
+        rows = self.rows
         totals = [[Operand(self.sum, "zeroinitializer", self.lanes)] * shape.vectors for _ in rows]
         phase_length = code.binary("mul", ARGS.segments, shape.group // shape.phases)
         for step, phase in steps:
@@ -124,8 +131,10 @@ class ScaledTile(Tile):
 
     def column_scales(self, group: Operand) -> list[Operand]:
         """The vectors of a group's scales, and then those of its factors for the rows' offsets."""
-        code, type = self.code, self.shape.stored_scales or F32
-        scalar, count = memory_type(type), self.shape.vectors * (1 + self.shape.zero_points)
+        code = self.code
+        type = self.shape.stored_scales or F32
+        scalar = memory_type(type)
+        count = self.shape.vectors * (1 + self.shape.zero_points)
         start = code.offset(ARGS.scales, scalar, code.binary("mul", group, count * self.lanes))
         if self.shape.stored_scales:
             for line in range(0, self.width * type.bytes, CACHE_LINE):
@@ -136,13 +145,17 @@ class ScaledTile(Tile):
     def add_scaled(
         self, row: int, sums: list[Operand], of_row: Operand, columns: list[Operand]
     ) -> None:
-        code, shape, lanes = self.code, self.shape, self.lanes
-        scale, offset = code.splat(code.load("float", 1, of_row), lanes), None
+        code = self.code
+        shape = self.shape
+        lanes = self.lanes
+        scale = code.splat(code.load("float", 1, of_row), lanes)
+        offset = None
         if shape.offsets:
             place = code.offset(of_row, "float", ARGS.segments)
             offset = code.splat(code.load("float", 1, place), lanes)
         for n, total in enumerate(sums):
-            part, place = code.cast("sitofp", total, "float"), self.sums_at(row, n)
+            part = code.cast("sitofp", total, "float")
+            place = self.sums_at(row, n)
             if offset and not shape.zero_points:
                 part = code.intrinsic("fmuladd", part, scale, offset)
             else:

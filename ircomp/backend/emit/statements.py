@@ -51,7 +51,8 @@ def _least_along(axis: Axis, size: Size) -> Size | None:
 
 class _Statements:
     def __init__(self, unit: Unit) -> None:
-        self.unit, self.code = unit, unit.code()
+        self.unit = unit
+        self.code = unit.code()
         self.values = Expressions(self.code, self._from_closure)
         #: What the function needs from its caller, in the order of the closure's entries.
         self.needs: list[Need] = []
@@ -103,7 +104,9 @@ class _Statements:
 
     def _check(self, check: nodes.Check) -> None:
         """The first failure is kept, and the loops run on."""
-        values, code, lanes = self.values, self.code, self.values.lanes
+        values = self.values
+        code = self.code
+        lanes = self.values.lanes
         holds = values.widened(values.node(check.condition), lanes).operand
         if values.mask:
             holds = code.select(values.mask.operand, holds, literal("i1", 1, lanes))
@@ -116,7 +119,9 @@ class _Statements:
 
     def _loop(self, loop: Loop) -> None:
         axis, resolve = loop.axis, self.values.resolve
-        low, high, step = resolve(axis.low), resolve(axis.high), axis.lanes * axis.unroll
+        low = resolve(axis.low)
+        high = resolve(axis.high)
+        step = axis.lanes * axis.unroll
         extent = None if axis.leaf.extent is None else resolve(axis.leaf.extent)
         # Counting blocks from zero, where that is possible, keeps their range known.
         origin = 0 if low % step == 0 else low
@@ -127,7 +132,8 @@ class _Statements:
         if (high - origin) % step != 0:
             lanes = axis.tail_lanes or axis.lanes
             block = Leaf("block", None if extent is None else index.ceildiv(extent, lanes))
-            first, last = whole * (step // lanes), index.ceildiv(high - origin, lanes)
+            first = whole * (step // lanes)
+            last = index.ceildiv(high - origin, lanes)
             rest = Axis(block, first, last, lanes=lanes)
             end = None if (high - origin) % lanes == 0 else high
             self._steps(loop, rest, origin + block.expr * lanes, end)
@@ -135,7 +141,9 @@ class _Statements:
     def _steps(self, loop: Loop, steps: Axis, position: Size, end: Size | None = None) -> None:
         """Run the body for each of ``steps``, with the loop's own variable at ``position`` plus the
         lane. Lanes from ``end`` on are masked."""
-        values, axis, lanes = self.values, loop.axis, steps.lanes
+        values = self.values
+        axis = loop.axis
+        lanes = steps.lanes
         if index.at_most(steps.high, steps.low):
             return
         with self._counting(steps) as count:
@@ -208,7 +216,9 @@ class _Statements:
         self.values.branch(inside.operand, partial(assuming, tested), partial(assuming, set()))
 
     def _reduce(self, reduce: Reduce) -> None:
-        values, code, lanes = self.values, self.code, max(reduce.lanes, self.values.lanes)
+        values = self.values
+        code = self.code
+        lanes = max(reduce.lanes, self.values.lanes)
         for variable, initial in zip(reduce.variables, reduce.initial):
             slot = self.accumulators[variable] = code.local(register_type(variable.type), lanes)
             code.store(values.widened(values.node(initial), lanes).operand, slot)
@@ -216,7 +226,8 @@ class _Statements:
         for number, variable in enumerate(reduce.variables):
             total = self._current(variable, lanes)
             while total.lanes > values.lanes:
-                half, combine = total.lanes // 2, Scalar(reduce.combiners[number])
+                half = total.lanes // 2
+                combine = Scalar(reduce.combiners[number])
                 halves = [code.lanes(total, first, half) for first in (0, half)]
                 total = emit_scalar(code, combine, [variable.type] * 2, halves)
             values.bind(variable, total)

@@ -65,7 +65,9 @@ class Table:
     """The steps of one function, and the places of its values."""
 
     def __init__(self, unit: Unit, function: Function, buffers: Mapping[Value, int]) -> None:
-        self.unit, self.function, self.buffers = unit, function, buffers
+        self.unit = unit
+        self.function = function
+        self.buffers = buffers
         self.rows: list[tuple[str, Sequence[Place]]] = []
         #: The sizes that earlier steps have checked.
         self.checked: dict[object, int] = {}

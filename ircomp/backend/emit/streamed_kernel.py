@@ -33,7 +33,8 @@ class StreamedTile(Tile):
 
     def emit(self) -> None:
         code, k = self.code, self.instruction.k
-        row, whole = code.load("ptr", 1, ARGS.table), code.binary("and", ARGS.run, -UNROLL * k)
+        row = code.load("ptr", 1, ARGS.table)
+        whole = code.binary("and", ARGS.run, -UNROLL * k)
         self.start()
         with code.loop(i64(0), whole, UNROLL * k) as position:
             self.take_steps(row, position, UNROLL)

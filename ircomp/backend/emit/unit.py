@@ -18,7 +18,9 @@ from ircomp.targets import Options
 
 class Unit:
     def __init__(self, generated: Generated, options: Options) -> None:
-        self.generated, self.options, self.target = generated, options, options.target
+        self.generated = generated
+        self.options = options
+        self.target = options.target
         self.number = len(generated.variants)
         self.variant = Variant(self.target)
         generated.variants.append(self.variant)
@@ -45,7 +47,8 @@ class Unit:
 
     def tile(self, shape: TileShape, height: int) -> str:
         if (shape, height) not in self._names:
-            code, stem = self.code(), f"mmt4d.{shape.instruction.mnemonic}.{height}x{shape.vectors}"
+            code = self.code()
+            stem = f"mmt4d.{shape.instruction.mnemonic}.{height}x{shape.vectors}"
             if isinstance(shape, ScaledShape):
                 ScaledTile(code, shape, height).emit()
             elif isinstance(shape, StreamedShape):

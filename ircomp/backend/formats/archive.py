@@ -62,7 +62,8 @@ def bsd_index(symbols: Sequence[str]) -> Index:
     names = _names(symbols)
     size = 12 + 4 + 8 * len(symbols) + 4 + len(names)
     member_at = len(_MAGIC) + _HEADER_BYTES + size
-    table, name_at = struct.pack("<I", 8 * len(symbols)), 0
+    table = struct.pack("<I", 8 * len(symbols))
+    name_at = 0
     for symbol in symbols:
         table += struct.pack("<II", name_at, member_at)
         name_at += len(symbol) + 1

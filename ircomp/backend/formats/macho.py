@@ -76,7 +76,8 @@ def _imports(objects: list[bytes]) -> list[str]:
 def write_dylib(objects: Iterable[bytes], weights: Weights, path: Path) -> None:
     objects = list(objects)
     with tempfile.TemporaryDirectory(dir=path.parent) as name:
-        folder, inputs = Path(name), [f"{number}.o" for number in range(len(objects))]
+        folder = Path(name)
+        inputs = [f"{number}.o" for number in range(len(objects))]
         for code, file in zip(objects, inputs):
             if _has_weights(code):
                 archive.write(with_weights(code, weights), weights, folder / file)

@@ -204,7 +204,8 @@ class Code:
 
     def masked_load(self, scalar: str, pointer: Operand, mask: Operand) -> Operand:
         """A vector of pointers makes it a gather. Lanes that are masked off are zero."""
-        name, lanes = "load" if pointer.lanes == 1 else "gather", mask.lanes
+        name = "load" if pointer.lanes == 1 else "gather"
+        lanes = mask.lanes
         name = f"llvm.masked.{name}.{mangled(scalar, lanes)}.{mangled('ptr', pointer.lanes)}"
         return self.call(scalar, lanes, name, pointer, mask, literal(scalar, 0, lanes))
 

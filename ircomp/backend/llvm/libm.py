@@ -74,7 +74,9 @@ def _halves(x: Lanes) -> Pair:
 
 
 def _product(a: Lanes, b: Lanes) -> Pair:
-    (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
+    a_high, a_low = _halves(a)
+    b_high, b_low = _halves(b)
+    product = a * b
     return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
 
 
@@ -238,7 +240,8 @@ def _inverse_of_pi() -> list[int]:
 def _quarter_turns(x: Lanes) -> Pair:
     """``x = n π/2 + r``, however large it is. The first pieces of 1/π would only add whole turns,
     and the products with the others are exact."""
-    code, listed = x.code, ", ".join(f"i32 {piece}" for piece in _inverse_of_pi())
+    code = x.code
+    listed = ", ".join(f"i32 {piece}" for piece in _inverse_of_pi())
     code.declarations["pieces"] = f"@pieces = private constant [{_PIECES} x i32] [{listed}]"
     first = ((abs(x).bits() >> 52) - 1076).intrinsic("smax", 0) / _PIECE_BITS
     pieces = code.offset(Operand("ptr", "@pieces"), "i32", first.operand)
@@ -258,7 +261,8 @@ def _quarter_turns(x: Lanes) -> Pair:
 def _sine(n: Lanes, r: Lanes) -> Lanes:
     """Of ``n π/2 + r``."""
     terms = [(-1) ** (k // 2) / math.factorial(k) for k in range(18)]
-    sine, cosine = r * _series(r * r, terms[1::2]), _series(r * r, terms[::2])
+    sine = r * _series(r * r, terms[1::2])
+    cosine = _series(r * r, terms[::2])
     result = sine.where((n & 1).op("icmp ne", 0), cosine)
     return result.where((n & 2).op("icmp ne", 0), -result)
 
@@ -332,7 +336,9 @@ def erf(x: Lanes) -> Lanes:
 
 def fmod(x: Lanes, y: Lanes) -> Lanes:
     """Long division, in which each subtraction is exact."""
-    code, (_, top), (digits, bottom) = x.code, _split(abs(x)), _split(abs(y))
+    code = x.code
+    _, top = _split(abs(x))
+    digits, bottom = _split(abs(y))
     rest, step = code.local("double"), code.local("double")
     code.store(abs(x).operand, rest)
     code.store(_scaled(digits, top).operand, step)
@@ -387,7 +393,8 @@ def module_of(names: Sequence[str], target: Target) -> str:
     declarations: dict[str, str] = {}
     definitions = []
     for name in names:
-        (formula, scalar), code = FUNCTIONS[name], Code(target, declarations)
+        formula, scalar = FUNCTIONS[name]
+        code = Code(target, declarations)
         given = [
             Operand("i32" if x == "n" else scalar, f"%{x}") for x in signature(formula).parameters
         ]

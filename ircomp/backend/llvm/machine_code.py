@@ -22,7 +22,8 @@ class _Users:
     held for ever."""
 
     def __init__(self) -> None:
-        self._count, self._changed = 0, threading.Condition(threading.Lock())
+        self._count = 0
+        self._changed = threading.Condition(threading.Lock())
         release = self._changed.release
         host.register_at_fork(before=self._shut, after_in_parent=release, after_in_child=release)
 
@@ -79,7 +80,8 @@ def _machine(triple: str) -> Any:
 
 
 def _new_machine(triple: str) -> Any:
-    target, cpu = llvm.Target.from_triple(triple), BASELINE_CPU[triple.partition("-")[0]]
+    target = llvm.Target.from_triple(triple)
+    cpu = BASELINE_CPU[triple.partition("-")[0]]
     reloc = "static" if triple.startswith("wasm") else "pic"
     return target.create_target_machine(cpu, opt=2, reloc=reloc, codemodel="small")
 
@@ -112,7 +114,8 @@ def object_code(text: str, triple: str) -> bytes:
             emitted = _unlocked("LLVMPY_TargetMachineEmitToMemory")(machine, module, True, error)
             if not emitted:
                 raise RuntimeError(str(error))
-        start, size = ffi.lib.LLVMPY_GetBufferStart(emitted), ffi.lib.LLVMPY_GetBufferSize(emitted)
+        start = ffi.lib.LLVMPY_GetBufferStart(emitted)
+        size = ffi.lib.LLVMPY_GetBufferSize(emitted)
         code = ctypes.string_at(start, size)
         ffi.lib.LLVMPY_DisposeMemoryBuffer(emitted)
     return code

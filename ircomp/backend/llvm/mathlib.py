@@ -35,7 +35,8 @@ def extreme(name: str, a: Lanes, b: Lanes | float) -> Lanes:
         wins_ties = b.known == 0 and (math.copysign(1, b.known) > 0) == (name == "max")
         return a.where(b.op(beyond[:-1] + "e" if wins_ties else beyond, a), b)
     # The two orders differ only for NaN, which survives an or, and for zeros of both signs.
-    one, other = a.where(b.op(beyond, a), b).bits(), b.where(a.op(beyond, b), a).bits()
+    one = a.where(b.op(beyond, a), b).bits()
+    other = b.where(a.op(beyond, b), a).bits()
     either = one | other
     if name == "max":
         either ^= (one ^ other) & 1 << bits_of(one.scalar) - 1
@@ -47,7 +48,8 @@ def round_to_even(x: Lanes) -> Lanes:
     if x.code.target.features & {"sse4.1", "neon", "simd128"}:
         return x.intrinsic("roundeven")
     # From this on, every float is whole, so adding it does the rounding.
-    whole, size = 2.0**23 if x.scalar == "float" else 2.0**52, abs(x)
+    whole = 2.0**23 if x.scalar == "float" else 2.0**52
+    size = abs(x)
     rounded = ((size + whole) - whole).intrinsic("copysign", x)
     return x.where(size.op("fcmp olt", whole), rounded)
 
@@ -165,7 +167,8 @@ def _log1p(x: Lanes) -> Lanes:
 
 def _sine(x: Lanes, name: str) -> Lanes:
     """In f64 and in half turns, where the reduction is exact up to 2**22."""
-    wide, rounder = x.cast("fpext", "double"), 1.5 * 2**52
+    wide = x.cast("fpext", "double")
+    rounder = 1.5 * 2**52
     turns = wide * _TURN_HIGH
     biased = (turns + 0.5 if name == "cos" else turns) + rounder
     n = biased - rounder
@@ -205,8 +208,10 @@ def _small_arcsine(x: Lanes) -> tuple[Lanes, Lanes]:
     """Whether ``|x|`` is above a half, and its arcsine, or then that of ``sqrt((1 - |x|) / 2)``,
     which is half of its arccosine."""
     size = abs(x)
-    is_large, gap = size.op("fcmp ogt", 0.5), size.fma(-0.5, 0.5)
-    r, square = size.where(is_large, gap.intrinsic("sqrt")), (x * x).where(is_large, gap)
+    is_large = size.op("fcmp ogt", 0.5)
+    gap = size.fma(-0.5, 0.5)
+    r = size.where(is_large, gap.intrinsic("sqrt"))
+    square = (x * x).where(is_large, gap)
     return is_large, (r * square).fma(
         _polynomial(square, 0.16666752, 0.074953094, 0.045469154, 0.024184743, 0.042158388), r
     )

@@ -116,7 +116,8 @@ def _divide(name: str, a: Lanes, b: Lanes) -> Lanes:
         a = a.where(by_zero, 0)
         if sign == "s":
             negates = b.op("icmp eq", -1)
-            a, unsafe = a.where(negates, a.like(0) - a), by_zero | negates
+            a = a.where(negates, a.like(0) - a)
+            unsafe = by_zero | negates
         if a.scalar == "i1":  # Its 1 is also its -1.
             return a.like(0) if name.startswith("rem") else a
         b = b.where(unsafe, 1)
@@ -195,7 +196,8 @@ def _convert(name: str, x: Lanes, source: ScalarType, to: ScalarType) -> Lanes:
 
 def _to_integer(x: Lanes, to: ScalarType, is_signed: bool) -> Lanes:
     """Saturating, with NaN as zero. Types under 32 bits saturate at 32 and then wrap."""
-    bits, is_signed = max(to.bits, 32), is_signed or to.bits < 32
+    bits = max(to.bits, 32)
+    is_signed = is_signed or to.bits < 32
     opcode = "fptosi" if is_signed else "fptoui"
     if x.code.target.arch != "x86_64":
         return x.converted(f"{opcode}.sat", f"i{bits}").resized(register_type(to))

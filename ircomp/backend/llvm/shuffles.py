@@ -10,7 +10,8 @@ from ircomp.plan.shuffles import Runs
 
 def picked(code: Code, runs: Runs, loaded: Sequence[Operand]) -> Operand:
     """Each lane's element, out of the run that holds it."""
-    lanes, result = len(runs.places), None
+    lanes = len(runs.places)
+    result = None
     for start, run in zip(runs.starts, loaded):
         holds = [0 <= place - start < runs.width for place in runs.places]
         own = [place - start if held else 0 for place, held in zip(runs.places, holds)]
@@ -31,7 +32,8 @@ def joined(code: Code, parts: Sequence[Operand]) -> Operand:
 
 def interleaved(code: Code, parts: Sequence[Operand]) -> Operand:
     """The first lane of each part, then the second of each, and so on."""
-    count, lanes = len(parts), parts[0].lanes
+    count = len(parts)
+    lanes = parts[0].lanes
     spare = [parts[0]._replace(ref="poison")] * ((1 << (count - 1).bit_length()) - count)
     order = [part * lanes + lane for lane in range(lanes) for part in range(count)]
     return code.shuffle(joined(code, [*parts, *spare]), None, order)
@@ -40,8 +42,10 @@ def interleaved(code: Code, parts: Sequence[Operand]) -> Operand:
 def transposed(code: Code, rows: Sequence[Operand]) -> Operand:
     """The columns of short rows, end to end. Rows are joined first, so that each shuffle after that
     stays within blocks of a row's width, which is the cheapest kind."""
-    width, lanes = rows[0].lanes, len(rows)
-    vectors, half = [joined(code, rows[first::width]) for first in range(width)], width // 2
+    width = rows[0].lanes
+    lanes = len(rows)
+    vectors = [joined(code, rows[first::width]) for first in range(width)]
+    half = width // 2
     lows = [n // width * width + n % width // 2 + n % 2 * lanes for n in range(lanes)]
     for _ in range(width.bit_length() - 1):
         pairs = zip(vectors[:half], vectors[half:])

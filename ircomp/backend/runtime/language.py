@@ -454,7 +454,9 @@ def _call(result: str, callee: str | Pointer, operands: list[Value], fixed: int)
 
 class Function(Generic[R]):
     def __init__(self, write: Callable[..., R], attributes: str) -> None:
-        self.name, self._write, self._attributes = f"rt.{write.__name__}", write, attributes
+        self.name = f"rt.{write.__name__}"
+        self._write = write
+        self._attributes = attributes
         self._parameters: dict[str, type[Value]] = dict(write.__annotations__)
         self._result: type[Value] | None = self._parameters.pop("return")
         self._returns = self._result.llvm if self._result else "void"

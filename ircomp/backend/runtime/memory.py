@@ -56,7 +56,8 @@ def resize(buffer: Buffer, size: U64, huge_from: U64) -> Bool:
     """A buffer ends where a page does. One more page follows it, which may be a guard."""
     release(buffer)
     return_if(size > _TOO_LARGE, False)
-    is_guarded, page = has_guard_pages(), system().page_size()
+    is_guarded = has_guard_pages()
+    page = system().page_size()
     is_huge = (size >= huge_from) & bool(system().huge_page)
     unit = select(is_huge, U64(system().huge_page), page)
     capacity = select(is_guarded, size, round_up(size, unit))

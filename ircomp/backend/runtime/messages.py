@@ -70,7 +70,8 @@ def append_number(start: Pointer, number: I64) -> Pointer:
     end = variable(start)
     with when(number < 0):
         end.value = append(start, string("-"))
-    magnitude, power = U64.of(select(number < 0, -number, number)), variable(U64(1))
+    magnitude = U64.of(select(number < 0, -number, number))
+    power = variable(U64(1))
     with loop():
         break_if(magnitude // power.value < 10)
         power.value *= 10
@@ -145,7 +146,8 @@ def context_error(context: Context) -> Pointer:
 @seldom_run
 def metadata(key: Pointer) -> Pointer:
     """The library has a table of keys and values in turn, which a null key ends."""
-    table, row = of_library("metadata_table"), variable(I64(0))
+    table = of_library("metadata_table")
+    row = variable(I64(0))
     with loop():
         listed = table.place(Pointer, row.value).value
         break_if(listed.is_null)

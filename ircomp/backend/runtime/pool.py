@@ -120,7 +120,8 @@ def _run_claimed_task(pool: Pool, thread: Thread, share: Share, is_own: Bool) ->
 def work(pool: Pool, thread: Thread, threads: I64) -> None:
     """Run the thread's own share, then what is left of the others'. The job is read only after a
     claim, and stays until the claim is reported, so a thread may come here at any time."""
-    own, ran = thread.number, variable(I64(0))
+    own = thread.number
+    ran = variable(I64(0))
     for place in counting(own, own + threads):
         share = pool.shares[select(place < threads, place, place - threads)]
         with loop():
@@ -184,7 +185,8 @@ def _start_workers(context: Context, process: I32) -> None:
 
 def end_workers(context: Context) -> None:
     """Those that it has started in this process."""
-    pool, process = context.pool, threading().process()
+    pool = context.pool
+    process = threading().process()
     with when(context.has_workers):
         context.dismisses_workers.store(1)
         with when(pool.process.load() == process):
@@ -207,9 +209,12 @@ def _share_out(context: Context, first: I64, count: I64) -> I32:
     pool.pending.store(count)
     pool.status.store(0)
     seen = pool.finished.occurrences.load()
-    even, odd, front = count // threads, count % threads, variable(first)
+    even = count // threads
+    odd = count % threads
+    front = variable(first)
     for number in counting(0, threads):
-        share, size = pool.shares[number], even + I64.of(number < odd)
+        share = pool.shares[number]
+        size = even + I64.of(number < odd)
         share.front = front.value
         front.value += size
         share.end.store(front.value)
@@ -227,13 +232,15 @@ def parallel(
     """While another call holds the pool, the caller runs its tasks alone and tries again after
     each. So no call waits for another, and one may be made from another's watching function."""
     return_if(count < 1, 0)
-    caller, is_single = context.threads, context.thread_count == 1
+    caller = context.threads
+    is_single = context.thread_count == 1
     return_if(~reserve(caller.scratch, scratch), OUT_OF_MEMORY)
     for done in counting(0, count):
         left = count - done
         if has_threads():
             with when(~is_single & (left > 1)):
-                pool, process = context.pool, threading().process()
+                pool = context.pool
+                process = threading().process()
                 # A holder from before a fork is gone.
                 with when(pool.holder.update("xchg", process, "acquire") != process):
                     _start_workers(context, process)

@@ -85,7 +85,8 @@ def _quota(group: Pointer) -> I64:
 @seldom_run
 def usable_cores(mask: Pointer, mask_bytes: I64) -> I64:
     """CPUs are of one core if their lists of siblings start alike. One without a list is a core."""
-    cores, counted = variable(I64(0)), stack(_MOST_CPUS)
+    cores = variable(I64(0))
+    counted = stack(_MOST_CPUS)
     fill(counted, 0, _MOST_CPUS)
     for cpu in counting(0, mask_bytes * 8):
         with when(Bool.of(mask.place(Byte, cpu >> 3).value >> Byte.of(cpu & 7))):

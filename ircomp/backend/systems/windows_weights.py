@@ -62,7 +62,8 @@ def _view() -> Place[Pointer]:
 
 
 def _open_file() -> Pointer:
-    module, path = variable(NULL), stack(2 * (_LONGEST_PATH + len(WEIGHTS_SUFFIX) + 1))
+    module = variable(NULL)
+    path = stack(2 * (_LONGEST_PATH + len(WEIGHTS_SUFFIX) + 1))
     call(I32, "GetModuleHandleExW", _MODULE_FROM_ADDRESS, _view().address, module.address)
     length = I64.of(call(I32, "GetModuleFileNameW", module.value, path, _LONGEST_PATH))
     wide = (WEIGHTS_SUFFIX + "\0").encode("utf-16-le").decode()
@@ -74,7 +75,9 @@ def _open_file() -> Pointer:
 @seldom_run
 def map_weights() -> Pointer:
     """Null if the file is missing or is another one."""
-    file, size, view = _open_file(), variable(I64(0)), variable(NULL)
+    file = _open_file()
+    size = variable(I64(0))
+    view = variable(NULL)
     return_if(I64.of(file) == -1, NULL)
     call(I32, "GetFileSizeEx", file, size.address)
     with when(size.value == static(_SIZE, I64).value):

@@ -201,7 +201,8 @@ class _Linker:
         return imports
 
     def _add_stubs(self, imports: list[int]) -> None:
-        text, machine = self._layout[".text"], self._machine
+        text = self._layout[".text"]
+        machine = self._machine
         relocations = self._joined(text)
         is_call = np.isin(relocations["type"], machine.calls)
         chosen = is_call & np.isin(relocations["symbol"], imports)
@@ -210,7 +211,8 @@ class _Linker:
             self._relocations[text].append(np.array(rows, RELOCATION))
 
     def _add_slots(self) -> None:
-        got, machine = self._layout[".got"], self._machine
+        got = self._layout[".got"]
+        machine = self._machine
         rows = []
         for section in self._relocations:
             relocations = self._joined(section)
@@ -277,7 +279,8 @@ class _Linker:
             if pointers.size and not section.flags & SHF_WRITE:
                 raise self._refusal(section, pointers, "the loader cannot write its address there")
             for offset, _, number, addend in pointers.tolist():
-                place, symbol = section.address + offset, self._symbols[number]
+                place = section.address + offset
+                symbol = self._symbols[number]
                 if symbol.section:
                     address = self._layout.sections[symbol.section].address + symbol.value
                     rows.append((place, machine.own_pointer, 0, address + addend))

@@ -42,7 +42,8 @@ def _optional_header(image: Image, entry_point: int) -> bytes:
 
 def write(image: Image, entry_point: int, file: BinaryIO) -> None:
     """All but the streamed bytes."""
-    headers, offset = [], WEIGHTS_OFFSET
+    headers = []
+    offset = WEIGHTS_OFFSET
     for name, section in image.sections.items():
         if section.size:
             in_file = round_up(section.size, _FILE_ALIGNMENT)

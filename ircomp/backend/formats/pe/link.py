@@ -147,8 +147,10 @@ class Image:
 
     def export(self, library: str, names: Iterable[str]) -> None:
         """The loader searches them by bisection."""
-        names, tables = sorted(names), self.sections[".edata"]
-        count, first_ordinal = len(names), 1
+        names = sorted(names)
+        tables = self.sections[".edata"]
+        count = len(names)
+        first_ordinal = 1
         directory = tables.append(_EXPORT_DIRECTORY.pack(0, first_ordinal, count, count, 0, 0, 0))
         addresses, strings = (tables.append(bytes(4 * count)) for _ in range(2))
         ordinals = tables.append(struct.pack(f"<{count}H", *range(count)))

@@ -43,7 +43,8 @@ class LoadedImage:
 
     def __init__(self, image: Image) -> None:
         image.place(weights_size=1)
-        base, kernel = _allocate(image.size), host.windows_library("kernel32")
+        base = _allocate(image.size)
+        kernel = host.windows_library("kernel32")
         code, unwinding = image.sections[".text"], image.sections[".pdata"]
         weakref.finalize(self, _unload, base, base + unwinding.address).atexit = False
         for place in image.pointers:

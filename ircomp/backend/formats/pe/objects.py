@@ -51,7 +51,8 @@ class Coff:
 
     def symbols(self) -> dict[int, Symbol]:
         """By their numbers, which also count the auxiliary records behind some of them."""
-        found, number = {}, 0
+        found = {}
+        number = 0
         while number < self._symbol_count:
             at = self._symbols_at + _SYMBOL.size * number
             field, value, section, _, kind, auxiliaries = _SYMBOL.unpack_from(self._image, at)
@@ -71,7 +72,8 @@ class Coff:
 
     def with_section_at(self, name: str, offset: int, size: int) -> bytes:
         """The image, saying that a section's contents are elsewhere in the file."""
-        number, patched = self.names.index(name), bytearray(self._image)
+        number = self.names.index(name)
+        patched = bytearray(self._image)
         moved = self.headers[number]._replace(offset=offset, size=size)
         SECTION_HEADER.pack_into(patched, self._header_at(number), *moved)
         return bytes(patched)
