@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -154,6 +155,14 @@ def _sums_keys(stage: Stage, key: Leaf, *names: str) -> bool:
     return step > 0 and stage.summed[0].count == index.ceildiv(key.count, step)
 
 
+def _is_padded_with(number: float, term: Callable[[Size], Node], stage: Stage, key: Leaf) -> bool:
+    """Whether a reduction's ``term`` is this number past the last key, if its loops go so far."""
+    if index.product(leaf.count for leaf in stage.summed) == key.count:
+        return True
+    padding = _uncast(term(key.count + Leaf("beyond").expr))
+    return isinstance(padding, Const) and float(padding.data) == number
+
+
 def _reaches_results(plan: Schedule, ops: Sequence[Op], product: Stage, total: Stage) -> bool:
     """Whether the scores or their maximum get there otherwise than through the two sums."""
     derived: set[Value] = {product.op.result}
@@ -194,6 +203,12 @@ def as_softmax(plan: Schedule, ops: Sequence[Op], options: Options) -> Softmax |
     weights = 0 if reads_products(factors[0]) else 1
     value, weight = factors[1 - weights], _uncast(factors[weights])
     if reads_products(value) or not {peak, divisor}.isdisjoint(nodes.walk(value)):
+        return None
+    if not (
+        _is_padded_with(-np.inf, partial(_term, maximum, elements), maximum, key)
+        and _is_padded_with(0, partial(_term, total, elements), total, key)
+        and _is_padded_with(0, partial(_operand, root, weights, elements), root, key)
+    ):
         return None
     cleared = _without_nan(weight)
     weight = _uncast(cleared or weight)

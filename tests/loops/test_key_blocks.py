@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from lib_programs import check
 from onnx_models import model_of, node
 
 import ircomp
@@ -99,6 +100,18 @@ def test_a_plan_states_the_keys_of_a_block():
     assert "keys = 192" in str(run_passes(with_keys(192), PASSES, options))
     with pytest.raises(ircomp.Error, match="keys of a block must be a multiple of"):
         run_passes(with_keys(7), PASSES, options)
+
+
+def test_weights_that_are_padded_with_ones_are_no_softmax():
+    def build(q, k, v):
+        weights = lib.softmax(lib.matmul(q, k), -1)
+        padded = lib.concatenate([weights, lib.full(q.b, [9, 2], F32, 1)], 1)
+        return [lib.einsum_text("iab,abd->id", [padded.reshape([9, 4, 5]), v])]
+
+    q, k, v = normal((9, DEPTH), (DEPTH, 18), (4, 5, 32))
+    rows = v.reshape(20, 32)
+    expected = attend(q, k.T, rows[:18], 0) + rows[18:].sum(0)
+    check(build, [q, k, v], [expected], tolerance=1e-4)
 
 
 def sliding_decoder(window):
