@@ -66,6 +66,13 @@ class Unsupported(Error):
     """The input may well be sound, but ircomp cannot read it."""
 
 
+# A failed check has only its message, in printed IR and in a library. Code that acts on a kind of
+# failure knows it by one of these phrases.
+CANCELLED = "the call was cancelled"
+OUT_OF_RANGE = "is out of range"
+#: Advice for a failure that code for the call's exact sizes does not have.
+FIX_DIMS = "with --dim"
+
 #: Endings of messages about two sizes, for where they must be equal and where in order.
 NOT_EQUAL, NOT_AT_MOST = ": {} is not {}", ": {} is more than {}"
 

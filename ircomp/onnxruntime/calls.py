@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ircomp.errors import Error
+from ircomp.errors import CANCELLED, FIX_DIMS, OUT_OF_RANGE, Error
 from ircomp.onnxruntime import status
 from ircomp.onnxruntime.edits import Edits
 from ircomp.onnxruntime.elements import code_of, dtype_of_type, name_of
@@ -28,9 +28,6 @@ from ircomp.runtime.library import Compiled
 _KEPT_VARIANTS = 32
 #: An input of at most so many integers may be a list of axes or a shape.
 _MOST_AXES = 16
-_CANCELLED = "the call was cancelled"
-#: The failures of a call that code for its exact sizes does not have end with this advice.
-_FIX_THE_DIMS = "with --dim"
 
 _cached_dtype = lru_cache(dtype_of_type)
 
@@ -86,6 +83,12 @@ def _leaves_something_open(arg: NodeArg) -> bool:
     if arg.extents is None or not all(isinstance(n, int) for n in arg.extents):
         return True
     return _may_be_axes(_cached_dtype(arg.type), arg.extents)
+
+
+def _as_status(error: Error) -> status.Status:
+    """ONNX Runtime blames the arguments for a bad index, and the node for its other failures."""
+    is_argument = error.location is None or OUT_OF_RANGE in error.message
+    return status.InvalidArgument(str(error)) if is_argument else status.Fail(str(error))
 
 
 class Calls:
@@ -151,13 +154,9 @@ class Calls:
             try:
                 return call(program, arguments, options)
             except Error as error:
+                if FIX_DIMS not in error.message:
+                    raise _as_status(error) from None
                 problem = str(error)
-                if _FIX_THE_DIMS not in error.message:
-                    is_in_node = error.location is not None
-                    is_argument = not is_in_node or "out of range" in error.message
-                    raise (status.InvalidArgument if is_argument else status.Fail)(
-                        problem
-                    ) from None
         raise status.Fail(problem)
 
 
@@ -170,7 +169,7 @@ def call(program: Compiled, arguments: list[Any], options: RunOptions | None) ->
             try:
                 return program["main"](*arguments)
             except Error as error:
-                if error.message != _CANCELLED:
+                if error.message != CANCELLED:
                     raise
     finally:
         running.remove(program.cancel)

@@ -124,6 +124,17 @@ def test_ranks_that_depend_on_the_call():
         )
 
 
+def test_the_kind_of_a_failure_in_a_node_decides_what_follows():
+    graph = "g (int32[n] x, int64[k] at) => (int32[k] y) { y = Gather(x, at) }"
+    with pytest.raises(InvalidArgument, match="Gather"):
+        ort.InferenceSession(serialized(graph)).run(None, {"x": X, "at": [2]})
+    # With an empty y, the first size is 0, which copies that of x.
+    graph = """g (int32[n] x, int32[k] y) => (int32[?, ?] z) <int64[1] rest = {-1}>
+    { size = Shape(y) shape = Concat<axis = 0>(size, rest) z = Reshape(x, shape) }"""
+    results = ort.InferenceSession(serialized(graph)).run(None, {"x": X, "y": X[:0]})
+    assert listed(results) == [[[1], [2]]]
+
+
 def test_options_that_have_a_meaning(tmp_path):
     options = ort.SessionOptions()
     options.intra_op_num_threads = 3
