@@ -95,7 +95,8 @@ def remove(path: Path) -> None:
 
 def trim(folder: Path, max_bytes: int, spared: Container[Path] = ()) -> None:
     """Beyond ``max_bytes``, delete the files that were used longest ago."""
-    entries, notes = [], []
+    entries = []
+    notes = []
     for path in folder.iterdir():
         with suppress(FileNotFoundError):  # Another process may be trimming too.
             if not _OWN_FILE.fullmatch(path.name):

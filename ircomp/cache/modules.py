@@ -165,7 +165,8 @@ def compiled(
     key = key_of(module, options)
     key = text_digest(key, calibrator) if calibrator else key
     if calibrator and early:
-        options, calibrator = calibrator(options), None
+        options = calibrator(options)
+        calibrator = None
     if early:  # A user's pass may depend on anything, so it is known by what it returns.
         module = run_passes(module, early, options)
         key = text_digest(key, key_of(module, options))

@@ -23,7 +23,8 @@ _HELD_OUT_EVERY = 4
 
 def _split(calls: Sequence[Call]) -> tuple[list[Call], list[Call]]:
     """Those to fit, and those to judge by."""
-    fitted, held_out = list[Call](), list[Call]()
+    fitted = list[Call]()
+    held_out = list[Call]()
     for function in dict.fromkeys(call.function for call in calls):
         own = [call for call in calls if call.function == function]
         if len(own) < 2:

@@ -18,7 +18,8 @@ _SMOOTHING, _SMOOTHING_OF_BYTES = 0.4, 0.5
 #: A channel that was quiet in the samples is taken to have this share of the median variance.
 _LEAST_VARIANCE = 0.05
 #: Correlations are trusted less where few rows had to tell them for many channels.
-_LEAST_DAMPING, _DAMPING_PER_CHANNEL = 0.02, 0.5
+_LEAST_DAMPING = 0.02
+_DAMPING_PER_CHANNEL = 0.5
 #: With fewer rows, chance would decide the centres and spreads.
 _FEWEST_ROWS = 16
 #: The bounds of a row of weights, against the median row. A huge weight would otherwise enlarge its
@@ -42,7 +43,8 @@ def _factored(covariance: Array) -> tuple[Array, Array, Array]:
     """The order, importance and feedback for one block, from ``covariance = L D Lᵀ``."""
     order = np.argsort(covariance.diagonal(), kind="stable")
     lower = np.linalg.cholesky(covariance[np.ix_(order, order)])
-    roots, importance = lower.diagonal().copy(), np.empty(len(order), np.float32)
+    roots = lower.diagonal().copy()
+    importance = np.empty(len(order), np.float32)
     importance[order] = roots**2
     return order.astype(np.int32), importance, (lower / roots).T.astype(np.float16, order="C")
 

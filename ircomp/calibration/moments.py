@@ -61,7 +61,8 @@ class _Watcher(Lowerer):
 
     def __init__(self, options: Options, limit: int) -> None:
         super().__init__(options)
-        self.limit, self.variables = limit, dict[str, Type]()
+        self.limit = limit
+        self.variables = dict[str, Type]()
         #: The shape of K for each set of sums, and which set each ``input_key`` has.
         self.shapes: list[tuple[int, ...]] = []
         self.numbers: dict[str, int] = {}
@@ -76,7 +77,8 @@ class _Watcher(Lowerer):
         scheme = self.scheme_of(op)
         weights = scheme.weights if scheme and scheme.bits <= 8 else None
         if scheme and weights and (found := self.input_of(op, weights)):
-            (x, x_axes, w_axes), data = found, self.constants[weights.value]
+            x, x_axes, w_axes = found
+            data = self.constants[weights.value]
             self._watch(x, x_axes, key := input_key(data, w_axes))
             if scheme.activations is Activations.BYTES:
                 self.bytewise[self.numbers[key]][key] = data, w_axes
@@ -86,12 +88,14 @@ class _Watcher(Lowerer):
         shape = tuple(static_shape(x.tensor.resized([x.shape[axis] for axis in axes])))
         added = self.added.setdefault((x, *axes), [])
         number = self.numbers.setdefault(key, added[0] if added else len(self.shapes))
-        self.shapes += [shape] if number == len(self.shapes) else []
+        if number == len(self.shapes):
+            self.shapes.append(shape)
         if number in added:
             return
         added.append(number)
         others = [axis for axis in range(len(x.shape)) if axis not in axes]
-        count, depth = index.product(x.shape[axis] for axis in others), math.prod(shape)
+        count = index.product(x.shape[axis] for axis in others)
+        depth = math.prod(shape)
         rows = Tensor(self, x).to(F32).transpose([*others, *axes]).reshape([count, depth])
         for field, part in zip(Moments._fields, _moments(rows, _block(depth, self.limit))):
             name = f"{_READER}.{number}.{field}"
@@ -107,10 +111,12 @@ def _watched(module: Module, options: Options) -> tuple[Module, _Watcher]:
     def read(b: Builder) -> list[Value]:
         return [b.value(GlobalLoad(*item)) for item in watcher.variables.items()]
 
-    watched = (watcher := _Watcher(options, _BLOCK_LIMITS[0])).module(module)
+    watcher = _Watcher(options, _BLOCK_LIMITS[0])
+    watched = watcher.module(module)
     limit = next((n for n in _BLOCK_LIMITS if elements(n) <= _MOST_ELEMENTS), _BLOCK_LIMITS[-1])
     if limit != watcher.limit:
-        watched = (watcher := _Watcher(options, limit)).module(module)
+        watcher = _Watcher(options, limit)
+        watched = watcher.module(module)
     watched = replace(watched, globals={**watched.globals, **watcher.variables})
     return with_accessor(watched, _READER, [], read), watcher
 

@@ -71,4 +71,6 @@ def results_of(program: Program, call: Call, prepare: Callable[[], object] = tup
         returned = program.numeric[call.function](*call.arguments)
     except Error as error:
         raise Error(f"{call.sample}: {error.message}", error.location) from None
-    return list(returned) if isinstance(returned, tuple) else [] if returned is None else [returned]
+    if returned is None:
+        return []
+    return list(returned) if isinstance(returned, tuple) else [returned]

@@ -20,7 +20,8 @@ from ircomp.ir import Array, Module
 from ircomp.runtime.signature import Signature, checked_arguments, in_order
 
 #: Text is cut into calls of so many tokens, and only so many of those are used, spread over it.
-_TOKENS_PER_CALL, _MOST_TEXT_CALLS = 128, 128
+_TOKENS_PER_CALL = 128
+_MOST_TEXT_CALLS = 128
 
 
 class Sample(NamedTuple):
@@ -63,7 +64,8 @@ def _from_text(path: str, source: object) -> list[Sample]:
         raise Error(f"{path} has no text")
     # What the tokenizer puts before a text goes before each call's.
     lead = encoded.ids[: encoded.special_tokens_mask.index(0)]
-    ids, step = encoded.ids[len(lead) :], max(length - len(lead), 1)
+    ids = encoded.ids[len(lead) :]
+    step = max(length - len(lead), 1)
     starts = range(0, len(ids), step)
     starts = starts[:: -(-len(starts) // _MOST_TEXT_CALLS)]
     calls = (np.array([lead + ids[at : at + step]], np.int64) for at in starts)
@@ -71,7 +73,7 @@ def _from_text(path: str, source: object) -> list[Sample]:
 
 
 def read_samples(given: object, source: object) -> Iterator[Sample]:
-    """Of mappings and paths, or of just one of those."""
+    """``given`` is a mapping, a path, or an iterable of those."""
     is_single = isinstance(given, str | os.PathLike | Mapping) or not isinstance(given, Iterable)
     items: Any = [given] if is_single else given
     for number, item in enumerate(items):
@@ -118,9 +120,11 @@ def _call(sample: Sample, signature: Signature) -> Call:
 
 def calls_of(samples: Iterable[Sample], module: Module) -> list[Call]:
     """A sample is a call of each public function that it fits."""
-    signatures, calls = [signature_of(f) for f in module.functions if f.public], []
+    signatures = [signature_of(f) for f in module.functions if f.public]
+    calls = []
     for sample in samples:
-        own, problems = [], []
+        own = []
+        problems = []
         # The error is that of the function whose names come closest.
         for signature in sorted(signatures, key=lambda s: len(sample.arguments.keys() ^ _names(s))):
             try:

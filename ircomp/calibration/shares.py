@@ -97,7 +97,8 @@ class _Switcher(Lowerer):
 
 def _kinds(layers: Sequence[Layer]) -> list[list[int]]:
     """Where layers repeat, those of one role have the same shape, and so do their neighbours."""
-    shapes, kinds = [None, *(x.shape for x in layers), None], defaultdict(list)
+    shapes = [None, *(x.shape for x in layers), None]
+    kinds = defaultdict(list)
     for number in range(len(layers)):
         kinds[tuple(shapes[number : number + 3])].append(number)
     return list(kinds.values())
@@ -105,7 +106,8 @@ def _kinds(layers: Sequence[Layer]) -> list[list[int]]:
 
 class Probe:
     def __init__(self, layers: list[Layer], run: Callable[[Call, Sequence[int]], list[Array]]):
-        self.layers, self._run = layers, run
+        self.layers = layers
+        self._run = run
 
     def exact(self, call: Call) -> list[Array]:
         return self._run(call, [])
@@ -122,11 +124,13 @@ class Probe:
     def shares(self, calls: Sequence[Call]) -> Array:
         """The squared error of each layer. Small errors are independent, so these add up. Of many
         layers, each is estimated from its kind's mean and from how its run compares with others."""
-        count, kinds = len(self.layers), _kinds(self.layers)
+        count = len(self.layers)
+        kinds = _kinds(self.layers)
         if count <= max(_MOST_ALONE, len(kinds) + _RUNS):
             return self.squared_errors(calls, [[number] for number in range(count)])
         runs = [run.tolist() for run in np.array_split(np.arange(count), _RUNS)]
-        measured, shares = self.squared_errors(calls, [*runs, *kinds]), np.ones(count)
+        measured = self.squared_errors(calls, [*runs, *kinds])
+        shares = np.ones(count)
         for _ in range(2):
             for group, total in zip([*runs, *kinds], measured):
                 shares[group] *= total / (shares[group].sum() or 1)
@@ -145,7 +149,8 @@ def probing(module: Module, options: Options) -> Iterator[Probe]:
         return results_of(program, call, partial(program.numeric[_SWITCHES], switches))
 
     most = sum(1 for function in module.functions for _ in function.body.walk()) + 1
-    switched = (switcher := _Switcher(options, most)).module(module)
+    switcher = _Switcher(options, most)
+    switched = switcher.module(module)
     switched = replace(switched, globals={**switched.globals, _SWITCHES: switcher.type})
     with running(with_accessor(switched, _SWITCHES, [switcher.type], store)) as program:
         yield Probe(list(switcher.layers.values()), run)

@@ -21,7 +21,9 @@ from ircomp.targets.calibration import Calibration, InputFit, Width
 _STORED_BITS = {4: 4.5, 5: 5.5, 6: 6.5, 8: 8, 16: 16, 32: 32}
 _SQUARED_ERRORS = {4: 1, 5: 0.27, 6: 0.07, 8: 0.03, 16: 0.001, 32: 0}
 #: Each trial is a compilation. It aims a little below the bound, and one that is close is taken.
-_TRIALS, _AIM, _CLOSE = 5, 0.95, 0.88
+_TRIALS = 5
+_AIM = 0.95
+_CLOSE = 0.88
 #: At most so many calls tell the layers' shares, since each is made once for every layer.
 _MOST_PROBED_CALLS = 4
 
@@ -82,19 +84,25 @@ def within_error(
 
     module = before_lowering(module, options)
     with probing(module, replace(options, calibration=Calibration(fits, {}))) as probe:
-        layers, expected = probe.layers, list(map(probe.exact, held_out))
+        layers = probe.layers
+        expected = list(map(probe.exact, held_out))
         ladder = _ladder(layers, probe.shares(_probed(fitted)))
     del probe
     predicted = np.sqrt(np.cumsum([0, *(step.gain for step in reversed(ladder))])[::-1])
     # One past the ladder's end stands for f32, where caches and all activations are exact too.
-    failed, passed, correction = -1, len(ladder) + 1, 1.0
+    failed = -1
+    passed = len(ladder) + 1
+    correction = 1.0
     for trial in shown(itertools.count(), "trying widths"):
         if passed - failed == 1 or (trial >= _TRIALS and passed <= len(ladder)):
             break
         aim = bound * _AIM / 2 ** max(trial + 1 - _TRIALS, 0)
         count = min(max(int(np.argmax(predicted * correction <= aim)), failed + 1), passed - 1)
         error = measured(count)
-        failed, passed = (failed, count) if error <= bound else (count, passed)
+        if error <= bound:
+            passed = count
+        else:
+            failed = count
         if _CLOSE * bound <= error <= bound:
             break
         correction = error / (predicted[count] or 1)

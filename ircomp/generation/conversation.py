@@ -14,7 +14,9 @@ class Conversation:
     """Without a template, each message and each answer continues the text so far."""
 
     def __init__(self, model: Model, system: str | None, is_raw: bool) -> None:
-        settings, self._tokenizer, self._template = model.settings, model.tokenizer(), None
+        settings = model.settings
+        self._tokenizer = model.tokenizer()
+        self._template = None
         if settings["template"] and not is_raw:
             from ircomp.generation.template import ChatTemplate
 
@@ -32,7 +34,8 @@ class Conversation:
         if self._template:
             text = self._template.prompt(self._messages)
         else:
-            questions, answers = self._messages[::2], [*self._messages[1::2], {"content": ""}]
+            questions = self._messages[::2]
+            answers = [*self._messages[1::2], {"content": ""}]
             text = "\n".join(x["content"] + y["content"] for x, y in zip(questions, answers))
         encoded = encode(self._tokenizer, text, adds_special_tokens=not self._template)
         if not len(encoded):

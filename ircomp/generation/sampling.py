@@ -25,7 +25,8 @@ class Sampling(NamedTuple):
     def choose(self, logits: NDArray[np.float32], earlier: Collection[int], draw: float) -> int:
         """``draw`` is uniform from 0 up to 1."""
         if self.repetition_penalty != 1:
-            logits, seen = logits.copy(), np.fromiter(earlier, int)
+            logits = logits.copy()
+            seen = np.fromiter(earlier, int)
             logits[seen] /= self.repetition_penalty ** np.sign(logits[seen])
         best = int(logits.argmax())
         if not np.isfinite(logits[best]):

@@ -23,16 +23,21 @@ class Tally:
     """The tokens that went through the decoder, and the seconds that they took."""
 
     def __init__(self) -> None:
-        self.tokens, self.seconds = 0, 0.0
+        self.tokens = 0
+        self.seconds = 0.0
 
 
 class Continuer:
     def __init__(self, decoder: Program, settings: TextSettings, stops: Collection[int]) -> None:
-        self._decoder, self._stops = decoder, stops
-        self._context, self._turning_points = settings["context"], settings["turning_points"]
+        self._decoder = decoder
+        self._stops = stops
+        self._context = settings["context"]
+        self._turning_points = settings["turning_points"]
         self._cached: list[int] = []
         #: Of the last continuation.
-        self.prompt, self.steps, self.generated = Tally(), Tally(), 0
+        self.prompt = Tally()
+        self.steps = Tally()
+        self.generated = 0
 
     def forget(self) -> None:
         self._decoder.reset()
@@ -46,7 +51,7 @@ class Continuer:
             del self._cached[count:]
 
     def _logits(self, tokens: list[int], known: int) -> tuple[NDArray[np.float32], int]:
-        """After ``tokens``, of which the cache has the first ``known``, and how many were fed."""
+        """The logits after ``tokens``, and how many were fed. The cache has the first ``known``."""
         if any((len(self._cached) > n) != (len(tokens) > n) for n in self._turning_points):
             known = 0
         self._keep(known)
@@ -58,16 +63,21 @@ class Continuer:
         self, prompt: Sequence[int], choose: Choose, limit: int | None
     ) -> Iterator[int]:
         """Up to a stop token, which is left out. What the cache has of the prompt is used again."""
-        tokens, seen = list(prompt), set(prompt)
+        tokens = list(prompt)
+        seen = set(prompt)
         differing = (n for n, (old, new) in enumerate(zip(self._cached, tokens)) if old != new)
         known = next(differing, min(len(self._cached), len(tokens) - 1))
-        self.prompt, self.steps, self.generated = Tally(), Tally(), 0
+        self.prompt = Tally()
+        self.steps = Tally()
+        self.generated = 0
         while self.generated != limit:
             if len(tokens) >= self._context:
                 raise Error(f"the text has filled the model's context of {self._context} tokens")
-            tally, began = self.steps if self.generated else self.prompt, time.perf_counter()
+            tally = self.steps if self.generated else self.prompt
+            began = time.perf_counter()
             logits, fed = self._logits(tokens, known)
-            token, known = choose(logits, seen), len(tokens)
+            token = choose(logits, seen)
+            known = len(tokens)
             tally.tokens += 1 if self.generated else fed
             tally.seconds += time.perf_counter() - began
             if token in self._stops:

@@ -18,7 +18,8 @@ def pieces(
     A token's text may depend on what it follows, as a leading space does. So new tokens are decoded
     behind those of the last piece, whose text is then cut off.
     """
-    shown, pending = list(before), list[int]()
+    shown = list(before)
+    pending = list[int]()
 
     def new_text() -> str:
         return str(tokenizer.decode(shown + pending))[len(tokenizer.decode(shown)) :]

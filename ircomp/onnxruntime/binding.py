@@ -16,7 +16,8 @@ from ircomp.onnxruntime.values import OrtValue, contents, require_cpu
 
 
 def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> NDArray[Any]:
-    dtype, extents = dtype_of(element_type), [int(n) for n in shape]
+    dtype = dtype_of(element_type)
+    extents = [int(n) for n in shape]
     size = math.prod(extents) * dtype.itemsize
     if dtype.hasobject or (size and not address):
         raise RuntimeError("only numbers can be bound by their address, which may not be null")

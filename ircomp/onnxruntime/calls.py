@@ -145,7 +145,8 @@ class Calls:
     def results(self, feed: Mapping[str, Any], options: RunOptions | None) -> Any:
         """As a program returns them."""
         given = self._checked(feed)
-        named, problem = {arg.name: x for arg, x in given.items()}, ""
+        named = {arg.name: x for arg, x in given.items()}
+        problem = ""
         for edits in self._ever_more_specific(given):
             if isinstance(program := self._program(edits), str):
                 problem = program

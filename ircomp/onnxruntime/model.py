@@ -18,7 +18,8 @@ from ircomp.stamps import current_stamp, stamp_of, status_of
 
 class NodeArg:
     def __init__(self, name: str, type: str, shape: list[int | str | None] | None) -> None:
-        self.name, self.type = name, type
+        self.name = name
+        self.type = type
         #: None if the rank is unknown, which ``shape`` does not tell from a scalar's.
         self.extents = shape
 
@@ -51,7 +52,9 @@ class Model:
         options: Mapping[str, Any],
         is_cached: bool = True,
     ) -> None:
-        self.edits, self._threads, self._options = edits, threads, options
+        self.edits = edits
+        self._threads = threads
+        self._options = options
         self._source = source if isinstance(source, bytes) else self._opened(source)
         self._inputs = Inputs([self._source], is_cached)
         # Only a path has external data, so the same contents as bytes give another answer.
@@ -107,9 +110,9 @@ class Model:
         return self._inputs.compiled(read, self._threads, edits.key(), **self._options)
 
     def program(self, edits: Edits) -> Compiled | str:
-        """Or else why one of the nodes is refused, which may not hold if more is known of the
-        inputs. The cache keeps that too, so that no later start has to find it out again."""
-        made = []
+        """The program, or the text of a node's refusal, which may not hold if more is known of the
+        inputs. The cache keeps refusals too, so that no later start has to compile to find one."""
+        made: list[Compiled] = []
 
         def refusal() -> str:
             try:
@@ -121,9 +124,8 @@ class Model:
             return ""
 
         try:
-            question = ["refusal", edits.key(), self._options]
-            return (
-                self._inputs.remembered(question, refusal) or (made or [self._compiled(edits)])[0]
-            )
+            if reason := self._inputs.remembered(["refusal", edits.key(), self._options], refusal):
+                return str(reason)
+            return made[0] if made else self._compiled(edits)
         except Error as error:
             raise status.Fail(str(error)) from None

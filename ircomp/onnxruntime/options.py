@@ -65,8 +65,10 @@ class OrtMemoryInfo:
     def __init__(
         self, name: str, allocator_type: OrtAllocatorType, device_id: int, mem_type: OrtMemType
     ) -> None:
-        self.name, self.allocator_type = name, allocator_type
-        self.device_id, self.mem_type = device_id, mem_type
+        self.name = name
+        self.allocator_type = allocator_type
+        self.device_id = device_id
+        self.mem_type = mem_type
 
 
 def _refusal(name: str, why: str) -> Callable[..., None]:
@@ -93,7 +95,9 @@ class SessionOptions:
         self.enable_cpu_mem_arena = self.enable_mem_pattern = self.enable_mem_reuse = True
         self.use_deterministic_compute = self.enable_profiling = False
         self.profile_file_prefix = "onnxruntime_profile_"
-        self.logid, self.log_severity_level, self.log_verbosity_level = "", -1, 0
+        self.logid = ""
+        self.log_severity_level = -1
+        self.log_verbosity_level = 0
         self._entries: dict[str, str] = {}
         self._dims: dict[str, int] = {}
         self._denoted_dims: dict[str, int] = {}
@@ -136,7 +140,9 @@ class SessionOptions:
 class RunOptions:
     def __init__(self) -> None:
         self.only_execute_path_to_fetches = False
-        self.logid, self.log_severity_level, self.log_verbosity_level = "", -1, 0
+        self.logid = ""
+        self.log_severity_level = -1
+        self.log_verbosity_level = 0
         self._entries: dict[str, str] = {}
         self._terminate = False
         #: For each call that is under way with these options, what cancels it.

@@ -51,9 +51,11 @@ def _edit(graph: GraphProto, edits: Edits) -> None:
 def _opened(source: str | bytes, edits: Edits) -> tuple[ModelProto, ModelFiles | None]:
     try:
         if isinstance(source, bytes):
-            model, files = parsed(source, _NAMELESS), None
+            model = parsed(source, _NAMELESS)
+            files = None
         else:
-            model = (files := ModelFiles(source)).model()
+            files = ModelFiles(source)
+            model = files.model()
     except Error as error:
         raise status.InvalidProtobuf(str(error)) from None
     _edit(model.graph, edits)
@@ -115,9 +117,11 @@ def interface_of(source: str | bytes, edits: Edits) -> dict[str, Any]:
         if not (graph.output and model.opset_import):
             raise status.InvalidProtobuf(f"{_name(source)} is truncated, or not an ONNX model")
         survey(split_edge(model)[0])
-        external = external_locations(model) if files else []
-        for location in external if files else ():
-            files.external(location)  # type: ignore[union-attr]
+        external = []
+        if files:
+            external = external_locations(model)
+            for location in external:
+                files.external(location)  # It refuses a file that is missing.
     except Error as error:
         kind = status.NotImplemented if isinstance(error, Unsupported) else status.InvalidGraph
         raise kind(str(error.at(Location(_name(source), 0, 0)))) from None
@@ -127,6 +131,7 @@ def interface_of(source: str | bytes, edits: Edits) -> dict[str, Any]:
     constants = {tensor.name for tensor in graph.initializer}
     constants |= {sparse.values.name for sparse in graph.sparse_initializer}
     overridable = constants if model.ir_version >= _FIRST_WITH_OVERRIDES else set()
+    version = model.model_version if model.HasField("model_version") else _NO_MODEL_VERSION
     return {
         "inputs": [_port(x, names) for x in graph.input if x.name not in constants],
         "overridable": [_port(x, names) for x in graph.input if x.name in overridable],
@@ -138,9 +143,7 @@ def interface_of(source: str | bytes, edits: Edits) -> dict[str, Any]:
             "domain": as_text(model.domain),
             "description": as_text(model.doc_string),
             "graph_description": as_text(graph.doc_string),
-            "version": model.model_version
-            if model.HasField("model_version")
-            else _NO_MODEL_VERSION,
+            "version": version,
             "custom_metadata_map": metadata_of(model),
         },
     }

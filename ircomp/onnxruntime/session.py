@@ -27,7 +27,8 @@ def _threads(options: SessionOptions) -> int:
 
 def _save_as_optimized(model: Model, options: SessionOptions) -> None:
     """Applications load that file at their next start. What ircomp makes of it is in the cache."""
-    path, source = Path(options.optimized_model_filepath), model.source()
+    path = Path(options.optimized_model_filepath)
+    source = model.source()
     refusal = "ircomp does not support optimized_model_filepath"
     if path.suffix == ".ort" or options._entries.get("session.save_model_format") == "ORT":
         raise status.Fail(f"{refusal} in the .ort format")
@@ -58,7 +59,8 @@ class InferenceSession:
         self._model_path = source if isinstance(source, str) else None
         self._model_bytes = source if isinstance(source, bytes) else None
         self._sess_options = options = sess_options or SessionOptions()
-        self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
+        self._providers = self.get_providers()
+        self._provider_options = self.get_provider_options()
         warn_of_absent(providers)
 
         constants = {name: array.copy() for name, array in options._initializers.items()}
@@ -117,9 +119,11 @@ class InferenceSession:
 
         def run(feed: Mapping[str, Any]) -> None:
             try:
-                results, problem = self.run(output_names, feed, run_options), ""
+                results = self.run(output_names, feed, run_options)
+                problem = ""
             except (status.Status, ValueError) as error:
-                results, problem = [], str(error)
+                results = []
+                problem = str(error)
             callback(results, user_data, problem)
 
         threading.Thread(target=run, args=[dict(input_feed)]).start()

@@ -87,7 +87,8 @@ class OrtValue:
         return self.numpy().__dlpack_device__()
 
     def update_inplace(self, data: NDArray[Any] | OrtValue) -> None:
-        new, own = np.asarray(data), self.numpy()
+        new = np.asarray(data)
+        own = self.numpy()
         if (new.dtype, new.size) != (own.dtype, own.size):
             raise RuntimeError(f"expected {own.size} of {own.dtype}, not {new.size} of {new.dtype}")
         own[...] = new.reshape(own.shape)

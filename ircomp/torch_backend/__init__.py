@@ -46,7 +46,8 @@ def backend(
     compiling = replace(compiling, shares_weights=True)
 
     def compiled() -> Any:
-        aliases, runners = Aliases(module, examples), []
+        aliases = Aliases(module, examples)
+        runners = []
 
         def runner(graph: fx.GraphModule, _examples: Sequence[Any]) -> Runner:
             runners.append(Runner(graph, compiling, cache, frozen))

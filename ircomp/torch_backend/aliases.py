@@ -63,7 +63,8 @@ class Aliases:
     def with_whole_storages(self, examples: Sequence[Any]) -> list[Any]:
         """Overlapping views from inference mode have no base, so PyTorch passes their whole storage
         instead. It would trace one that ends with the last view."""
-        context, replaced = TracingContext.get(), {}
+        context = TracingContext.get()
+        replaced = {}
         for group in _overlapping(self._tensors):
             views = [self._tensors[n] for n in group]
             if any(x._base is not None or x.dtype != views[0].dtype for x in views):

@@ -53,7 +53,9 @@ def _confine_autograd(module: fx.GraphModule) -> bool | None:
 
     Returns the mode that the graph used to end in, if it set any.
     """
-    graph, last, depth = module.graph, None, 0
+    graph = module.graph
+    last = None
+    depth = 0
     for node in list(graph.nodes):
         if node.target is _set_grad_enabled:
             last = node.args[0]

@@ -71,7 +71,8 @@ class _Kernel:
         descriptor = ctypes.CDLL(None).syscall(number, os.O_CLOEXEC | _USER_MODE_ONLY)
         if descriptor < 0:
             raise OSError("userfaultfd is not allowed")
-        self.faults, self.table = descriptor, -1
+        self.faults = descriptor
+        self.table = -1
         weakref.finalize(self, os.close, self.faults)
         ioctl(self.faults, _API, struct.pack("3Q", _API_VERSION, _FEATURE_WP_ASYNC, 0))
         self.table = os.open("/proc/self/pagemap", os.O_RDONLY)
@@ -97,7 +98,9 @@ class Pages:
     """Whole pages that were protected at some time."""
 
     def __init__(self, kernel: _Kernel, span: range) -> None:
-        self._kernel, self.span, self._was_written = kernel, span, False
+        self._kernel = kernel
+        self.span = span
+        self._was_written = False
         where = span.start, span.stop, 0, ctypes.addressof(kernel.found), 1, 0
         what = 0, _PAGE_IS_WRITTEN, 0, _PAGE_IS_WRITTEN
         self._scan = bytearray(struct.pack("12Q", 12 * 8, _SCAN_CHECK_WPASYNC, *where, *what))
@@ -116,7 +119,8 @@ class Pages:
 
 def protect(span: range, mappings: Mappings) -> Pages | None:
     """None if the kernel will not tell of writes to these whole pages."""
-    kernel, place = _kernel(), (span.start, len(span))
+    kernel = _kernel()
+    place = (span.start, len(span))
     if kernel is None:
         return None
     with kernel.lock, suppress(OSError):

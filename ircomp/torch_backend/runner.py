@@ -73,7 +73,10 @@ class Runner:
         unwrap_effects(module)
         replace_reshapes(module.graph)
         survey(module)
-        self.module, self.options, self.cache, self.frozen = module, options, cache, frozen
+        self.module = module
+        self.options = options
+        self.cache = cache
+        self.frozen = frozen
         self.views = Views(module.graph)
         self.seed = self._add_seed() if draws_random_numbers(module) else None
         self.traced = traced_inputs(module)
@@ -98,7 +101,8 @@ class Runner:
         ]
         results = [node.meta["val"] for node in self.views.computed]
         self.are_tensors = [isinstance(x, torch.Tensor) for x in results]
-        self.argument_orders, self.result_orders = _orders(self.traced), _orders(results)
+        self.argument_orders = _orders(self.traced)
+        self.result_orders = _orders(results)
         self.weights: list[int] | None = None
         self.codes: dict[tuple[int, ...], _Code] = {}
         self.locks: dict[int, threading.Lock] = {}
@@ -141,7 +145,8 @@ class Runner:
     def _code(self, inputs: Sequence[Any]) -> _Code:
         if self.weights is None:
             self.weights = [n for n in self.fixed if is_weight(inputs[n])]
-        codes, key = self.codes, tuple([id(inputs[n]) for n in self.weights])
+        codes = self.codes
+        key = tuple([id(inputs[n]) for n in self.weights])
         code = codes.get(key)
         changed = code.changed(inputs) if code else []
         if code is None or changed:

@@ -24,7 +24,8 @@ class ContextPool:
     """A context that is used again has its threads and its memory already."""
 
     def __init__(self, program: Program) -> None:
-        self.program, self._idle = program, [program.context()]
+        self.program = program
+        self._idle = [program.context()]
 
     def take(self) -> Program:
         try:
@@ -51,7 +52,8 @@ class Texts:
     """A batch of texts, whose keys and values are the context's state."""
 
     def __init__(self, pool: ContextPool, context: Program | None = None) -> None:
-        self.pool, self.context = pool, context or pool.take()
+        self.pool = pool
+        self.context = context or pool.take()
         self.rows = self.length = 0
         #: The encoder's output for each row, as arguments of ``decode``.
         self.encoded: Mapping[str, Array] = {}
@@ -80,8 +82,10 @@ class Texts:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Texts:
         branch = Texts(self.pool, self.context.copy())
-        branch.rows, branch.length = self.rows, self.length
-        branch.encoded, branch.sources = self.encoded, self.sources
+        branch.rows = self.rows
+        branch.length = self.length
+        branch.encoded = self.encoded
+        branch.sources = self.sources
         branch.source_count = self.source_count
         return branch
 
@@ -91,7 +95,8 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
     no positions, from which it makes an empty cache."""
 
     def __init__(self, texts: Texts) -> None:
-        self.texts, self.is_initialized = texts, True
+        self.texts = texts
+        self.is_initialized = True
 
     @property
     def keys(self) -> torch.Tensor:

@@ -88,7 +88,8 @@ class GroupedAttention(TorchFunctionMode):  # type: ignore[misc]
 
 
 def _storing(project: Function) -> Function:
-    b, old = TensorRewriter(), project.body
+    b = TensorRewriter()
+    old = project.body
 
     def body(*args: Value) -> list[Value]:
         for label, value in zip(project.result_labels, b.body(old, args)):
@@ -101,7 +102,8 @@ def _storing(project: Function) -> Function:
 
 def _loading(decode: Function, types: Mapping[str, Type]) -> Function:
     """The keys and values are its last arguments."""
-    b, old = TensorRewriter(), decode.body
+    b = TensorRewriter()
+    old = decode.body
     count = len(old.args) - len(types)
 
     def body(*args: Value) -> list[Value]:

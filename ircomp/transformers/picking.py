@@ -20,7 +20,9 @@ class _OneTorchThread(ContextDecorator):
     """After an op, PyTorch's other threads would spin on the cores that the next step needs."""
 
     def __init__(self) -> None:
-        self._lock, self._callers, self._usual = threading.Lock(), 0, 1
+        self._lock = threading.Lock()
+        self._callers = 0
+        self._usual = 1
 
     def __enter__(self) -> None:
         with self._lock:

@@ -69,8 +69,11 @@ class Runner:
         threads: int | None,
         folder: str | os.PathLike[str] | None,
     ) -> None:
-        self.options, self.threads, self.folder = options, threads, folder
-        self.names, self.has_encoder = Names.of(model), model.config.is_encoder_decoder
+        self.options = options
+        self.threads = threads
+        self.folder = folder
+        self.names = Names.of(model)
+        self.has_encoder = model.config.is_encoder_decoder
         self.source_name = model.get_encoder().main_input_name if self.has_encoder else ""
         self.uses_cache = getattr(model.config, "use_cache", True)
         #: By the length of an encoder's output, that of its input. Audio shrinks on its way.
@@ -92,7 +95,8 @@ class Runner:
                 self._uncompiled = None
 
     def encode(self, return_dict: bool | None = True, **given: Any) -> Any:
-        x, mask = given.pop(self.source_name, None), given.pop(_MASK, None)
+        x = given.pop(self.source_name, None)
+        mask = given.pop(_MASK, None)
         _refuse_others(given)
         require(isinstance(x, torch.Tensor), f"the encoder needs {self.source_name} as a tensor")
         source = {self.source_name: x if x.is_floating_point() else x.long()}
@@ -113,7 +117,9 @@ class Runner:
         sources = _runs(list(encoded.values()))
         _, firsts = np.unique(sources, return_index=True)
         _call(texts.context, "project", {name: x[None, firsts] for name, x in encoded.items()})
-        texts.encoded, texts.sources, texts.source_count = encoded, sources, len(firsts)
+        texts.encoded = encoded
+        texts.sources = sources
+        texts.source_count = len(firsts)
 
     def _whole_source_mask(self, texts: Texts) -> Array:
         rows, length = next(iter(texts.encoded.values())).shape[:2]
@@ -124,7 +130,8 @@ class Runner:
 
     def _step(self, texts: Texts, given: dict[str, Any]) -> dict[str, Array]:
         """The arguments of ``decode``. They are taken out of ``given``."""
-        names, tokens = self.names, given.pop(self.names.tokens)
+        names = self.names
+        tokens = given.pop(self.names.tokens)
         rows, length = tokens.shape
         total = texts.length + length
         arguments = {names.tokens: _integers(tokens), **texts.encoded}
@@ -162,7 +169,8 @@ class Runner:
         ):
             _refuse_others({name: x for name, x in given.items() if name.endswith("embeds")})
             raise Error(f"a compiled model needs {self.names.tokens}, as integers of rank 2")
-        source, encoded = given.pop(self.source_name, None), given.pop("encoder_outputs", None)
+        source = given.pop(self.source_name, None)
+        encoded = given.pop("encoder_outputs", None)
         if self.has_encoder and encoded is None:
             encoded = self.encode(**{self.source_name: source, _MASK: given.get(_MASK)})
         require(self._uncompiled is None, f"the first call needs {self.source_name}")
@@ -175,7 +183,8 @@ class Runner:
         arguments = self._step(texts, given)
         _refuse_others(given)
         fields = {"logits": tensor_of(_call(texts.context, "decode", arguments)["logits"])}
-        texts.rows, texts.length = len(tokens), texts.length + tokens.shape[1]
+        texts.rows = len(tokens)
+        texts.length = texts.length + tokens.shape[1]
         if self.uses_cache if use_cache is None else use_cache:
             fields[self.names.cache] = cache
         output = self.traced.output(**fields)

@@ -37,8 +37,11 @@ from ircomp.transformers.cross import CROSS, GroupedAttention, grouping, with_cr
 Tensors = dict[str, torch.Tensor]
 
 #: Sizes to trace with. PyTorch would take a size of 1 to be fixed.
-ROWS, SOURCE_LENGTH = 2, 7
-_PAST, _LENGTH, _KEPT = 3, 4, 2
+ROWS = 2
+SOURCE_LENGTH = 7
+_PAST = 3
+_LENGTH = 4
+_KEPT = 2
 #: Prefixes of arguments: a layer's keys and values, and the fields of the encoder's output.
 PAST, PRESENT, ENCODED = "past.", "present.", "encoded."
 #: The mask comes in two pieces. PyTorch would take the length of the whole to be at least 4.
@@ -95,7 +98,9 @@ class _Function(torch.nn.Module):  # type: ignore[misc]
         self, model: PreTrainedModel, run: Callable[[Tensors], Tensors], names: list[str]
     ) -> None:
         super().__init__()
-        self.model, self.run, self.names = model, run, names
+        self.model = model
+        self.run = run
+        self.names = names
 
     def forward(self, *tensors: torch.Tensor) -> Tensors:
         return self.run(dict(zip(self.names, tensors)))
@@ -119,7 +124,8 @@ class _Graph:
     def __init__(
         self, model: PreTrainedModel, run: Callable[[Tensors], Tensors], given: Tensors
     ) -> None:
-        self.name, self.inputs = type(model).__name__, list(given)
+        self.name = type(model).__name__
+        self.inputs = list(given)
         function = _Function(model, run, self.inputs)
         dims = [dict.fromkeys(_dynamic_axes(name, x), Dim.AUTO) for name, x in given.items()]
         examples = tuple(x.clone(memory_format=torch.contiguous_format) for x in given.values())
@@ -164,7 +170,9 @@ class _TracedLayer(DynamicLayer):  # type: ignore[misc]
 
     def __init__(self, keys: torch.Tensor, values: torch.Tensor) -> None:
         super().__init__()
-        self.keys, self.values, self.is_initialized = keys, values, True
+        self.keys = keys
+        self.values = values
+        self.is_initialized = True
 
     def get_seq_length(self) -> Any:
         return self.keys.shape[-2]
@@ -194,11 +202,16 @@ def tensors_in(output: Mapping[str, Any], prefix: str = "") -> Tensors:
 
 class _Tracer:
     def __init__(self, model: PreTrainedModel, source: Tensors) -> None:
-        self.model, self.names, self.name = model, Names.of(model), type(model).__name__
-        self.source, self.encoded, self.encoder_output = source, {}, type(None)
+        self.model = model
+        self.names = Names.of(model)
+        self.name = type(model).__name__
+        self.source = source
+        self.encoded = {}
+        self.encoder_output = type(None)
         if source:
             output = model.get_encoder().forward(**source, return_dict=True)
-            self.encoded, self.encoder_output = tensors_in(output, ENCODED), type(output)
+            self.encoded = tensors_in(output, ENCODED)
+            self.encoder_output = type(output)
         self.prompt = self.run(self.step(0, _PAST), None)
         self.own, self.cross = self._parts(self.prompt.get(self.names.cache))
         self.layers = len(self.own.layers)
@@ -219,7 +232,8 @@ class _Tracer:
 
     def step(self, past: int, length: int) -> Tensors:
         """Arguments for ``decode``, but for the caches. The first row starts with padding."""
-        names, places = self.names, torch.arange(past + length).repeat(ROWS, 1)
+        names = self.names
+        places = torch.arange(past + length).repeat(ROWS, 1)
         mask = torch.ones_like(places)
         mask[0, 0] = 0
         given = {
@@ -278,7 +292,8 @@ class _Tracer:
     def check(self, decode: _Graph) -> None:
         """A trace follows one branch wherever the model asks whether its cache is empty, or whether
         there is only one token. It has to be right for those cases too."""
-        given, token = self.caches(0), self.step(_PAST, 1)
+        given = self.caches(0)
+        token = self.step(_PAST, 1)
         first = decode(self.step(0, _PAST) | given)
         given |= {name.replace(PRESENT, PAST): x for name, x in first.items() if name != "logits"}
         expected = self.run(token, self.prompt[self.names.cache])
@@ -302,7 +317,8 @@ def _agree(found: torch.Tensor, wanted: torch.Tensor) -> bool:
 def trace(model: PreTrainedModel, source: Tensors) -> tuple[Module, Traced]:
     """``source`` is arguments for the encoder, if there is one, with ``ROWS`` rows."""
     with _quietly():
-        tracer, modules = _Tracer(model, source), {}
+        tracer = _Tracer(model, source)
+        modules = {}
         decode = _Graph(model, tracer.decode, tracer.step(_PAST, _LENGTH) | tracer.caches(_PAST))
         tracer.check(decode)
         if source:
@@ -311,6 +327,7 @@ def trace(model: PreTrainedModel, source: Tensors) -> tuple[Module, Traced]:
                 model, tracer.project, {name: x[None] for name, x in tracer.encoded.items()}
             ).read()
         modules["decode"] = with_state(decode.read(), {f"{PAST}*": f"{PRESENT}*"})
-        output, counts = type(tracer.prompt), tracer.counts_positions()
+        output = type(tracer.prompt)
+        counts = tracer.counts_positions()
     module = with_cross_state(join(modules)) if source else join(modules)
     return module, Traced(tracer.layers, output, tracer.encoder_output, counts)

@@ -49,8 +49,11 @@ class _Decoder:
     """One call, on ``length`` new tokens after ``past`` cached ones."""
 
     def __init__(self, model: Architecture, weights: Weights, past: Size, length: Size) -> None:
-        self.model, self.weights, self.b = model, weights, weights.b
-        self.past, self.length = past, length
+        self.model = model
+        self.weights = weights
+        self.b = weights.b
+        self.past = past
+        self.length = length
         self.angles: dict[Rotary, tuple[Tensor, Tensor]] = {}
         #: The keys and the values of each layer so far, with the new ones.
         self.caches: list[Tensor] = []
@@ -84,7 +87,8 @@ class _Decoder:
             excess = (end - rotary.threshold).max(0).cast(F32)
             return speed * (1 + excess * (rotary.stretch / rotary.threshold)).math("powf", power)
 
-        speeds, end = listed(rotary.speeds), lib.size_term(self.b, self.past + self.length)
+        speeds = listed(rotary.speeds)
+        end = lib.size_term(self.b, self.past + self.length)
         if rotary.long_speeds:
             return lib.apply((end > rotary.threshold).select, listed(rotary.long_speeds), speeds)
         if rotary.stretch:
@@ -128,8 +132,10 @@ class _Decoder:
         return self.linear(f"{name}.down_proj", self.gated(gate, up), self.model.width)
 
     def mixture(self, name: str, x: Tensor, experts: Experts) -> Tensor:
-        width, tensors = self.model.width, self.weights.tensors
-        total, hidden = experts.total, experts.hidden
+        width = self.model.width
+        tensors = self.weights.tensors
+        total = experts.total
+        hidden = experts.hidden
 
         def expert(number: Size, rows: Tensor) -> Tensor:
             def times(x: Tensor, part: str, columns: int) -> Tensor:
@@ -163,8 +169,10 @@ class _Decoder:
         return x + self.norm(f"{name}.post_feedforward_layernorm", y)
 
     def logits(self, tokens: Tensor, cached: Sequence[Tensor]) -> Tensor:
-        """Of the last position."""
-        model, weights, tensors = self.model, self.weights, self.weights.tensors
+        """The logits of the last position."""
+        model = self.model
+        weights = self.weights
+        tensors = self.weights.tensors
         weights.begin("Embedding", "embed_tokens")
         for extent in tokens.shape:
             build.check(self.b, Requirement.at_most(1, extent, "there are no tokens"))
@@ -187,7 +195,8 @@ def _main(model: Architecture, tensors: Tensors, source: str, dims: Mapping[str,
     caches = [f"{n}.{part}" for n in range(len(model.layers)) for part in ("key", "value")]
     shapes = {"input_ids": given}
     shapes |= {f"past.{name}": [given[0], model.key_heads, "past", model.depth] for name in caches}
-    types, labels = [], []
+    types = []
+    labels = []
     for name, shape in shapes.items():
         extents = tuple(n if isinstance(n, int) else DYNAMIC for n in shape)
         types.append(TensorType(extents, I64 if name == "input_ids" else F32))
@@ -216,11 +225,13 @@ def _metadata(values: Mapping[str, object]) -> dict[str, str]:
 def read_decoder(source: str | os.PathLike[str], dims: Mapping[str, int]) -> Module:
     if (path := local_path(source)).is_dir():
         model = folder_architecture(path)
-        tensors, values = folder_tensors(path, model), read_json(path / CONFIG)
+        tensors = folder_tensors(path, model)
+        values = read_json(path / CONFIG)
     else:
         header = read_header(path)
         model = gguf_architecture(path, header)
-        tensors, values = gguf_tensors(path, header, model), header.values
+        tensors = gguf_tensors(path, header, model)
+        values = header.values
     try:
         module = module_of(_main(model, tensors, os.fspath(source), dims))
     except Error as error:

@@ -207,20 +207,23 @@ def text_config(folder: Path) -> tuple[Settings, Family]:
     path = folder / CONFIG
     if not os.path.lexists(path):
         raise Error(f"cannot read {folder}: it is a folder without a checkpoint's config.json")
-    values, prefix = read_json(path), ""
+    values = read_json(path)
+    prefix = ""
     outer = Settings(values, path)
     name = outer.choice("model_type", [*FAMILIES, *_WITH_VISION])
     _refuse_unimplemented(outer)
     if name in _WITH_VISION:
         _refuse_unimplemented(outer.section("text_config"))
-        values, prefix = values.get("text_config") or {}, "text_config."
+        values = values.get("text_config") or {}
+        prefix = "text_config."
     family = FAMILIES[_WITH_VISION.get(name, name)]
     return Settings({**family.defaults, **values}, path, prefix), family
 
 
 def folder_architecture(folder: Path) -> Architecture:
     config, family = text_config(folder)
-    width, heads = config.count("hidden_size"), config.count("num_attention_heads", 32)
+    width = config.count("hidden_size")
+    heads = config.count("num_attention_heads", 32)
     depth = config.count("head_dim", width // heads)
     key_heads = config.count("num_key_value_heads", heads)
     if heads % key_heads:

@@ -58,7 +58,8 @@ def _rotary(own: Settings, header: Header, depth: int) -> Rotary:
     stated = {key: own.number(f"rope.scaling.{name}", 0) for name, key in _SCALING.items()}
     stated[ORIGINAL] = own.count("rope.scaling.original_context_length", 0, least=0)
     stated["factor"] = stated["factor"] or own.number("rope.scale_linear", 0) or 1
-    turned, positions = own.count("rope.dimension_count", depth), own.count("context_length")
+    turned = own.count("rope.dimension_count", depth)
+    positions = own.count("context_length")
     if turned > depth or turned % 2:
         raise own.error("rope.dimension_count", f"must be even, and at most a head's {depth}")
     values = {key: value or None for key, value in stated.items()} | {
@@ -99,8 +100,10 @@ def _gemma_layers(own: Settings, full: Layer, count: int) -> list[Layer]:
 def gguf_architecture(path: Path, header: Header) -> Architecture:
     whole = Settings(header.values, path)
     name = whole.choice("general.architecture", _FAMILIES)
-    family, own = FAMILIES[_FAMILIES[name]], whole.behind(f"{name}.")
-    width, heads = own.count("embedding_length"), own.count("attention.head_count")
+    family = FAMILIES[_FAMILIES[name]]
+    own = whole.behind(f"{name}.")
+    width = own.count("embedding_length")
+    heads = own.count("attention.head_count")
     depth = own.count("attention.key_length", width // heads)
     if own.count("attention.value_length", depth) != depth:
         raise own.unsupported("attention.value_length")

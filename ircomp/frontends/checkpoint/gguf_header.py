@@ -53,7 +53,8 @@ class _Cursor:
     """Reading past the end raises ``struct.error``."""
 
     def __init__(self, data: bytes) -> None:
-        self.data, self.at = data, 0
+        self.data = data
+        self.at = 0
 
     def numbers(self, letters: str) -> tuple[Any, ...]:
         found = struct.unpack_from(f"<{letters}", self.data, self.at)
@@ -66,7 +67,10 @@ class _Cursor:
         return self.data[start : self.at].decode(errors="replace")
 
     def strings(self, count: int) -> Strings:
-        data, start, at, length_at = self.data, self.at, self.at, _LENGTH.unpack_from
+        data = self.data
+        start = self.at
+        at = self.at
+        length_at = _LENGTH.unpack_from
         for _ in range(count):
             at += 8 + length_at(data, at)[0]
         self.at = at
@@ -90,12 +94,14 @@ def _parsed(path: Path, data: bytes) -> Header:
     magic, version, tensor_count, value_count = cursor.numbers("4sIQQ")
     if magic != MAGIC or version not in (2, 3):
         raise Error("it is not a little-endian GGUF file of version 2 or 3", in_file(path))
-    values, listed = {}, {}
+    values = {}
+    listed = {}
     for _ in range(value_count):
         key = cursor.string()
         values[key] = cursor.value(*cursor.numbers("I"))
     for _ in range(tensor_count):
-        name, (rank,) = cursor.string(), cursor.numbers("I")
+        name = cursor.string()
+        (rank,) = cursor.numbers("I")
         listed[name] = cursor.numbers(f"{rank}QIQ")
     cursor.numbers("")  # A last string may have run past the end.
     first = cursor.at + -cursor.at % Settings(values, path).count("general.alignment", 32)
@@ -128,9 +134,9 @@ def _read_one(path: Path) -> Header:
 
 def shard_names(name: str) -> list[str]:
     """All the parts of a model, if ``name`` is like ``model-00001-of-00003.gguf``."""
-    found = _SHARD.fullmatch(name)
-    numbers = range(1, int(found[3]) + 1) if found else ()
-    return [f"{found[1]}{number:05}{found[2]}" for number in numbers if found] or [name]
+    if not (found := _SHARD.fullmatch(name)):
+        return [name]
+    return [f"{found[1]}{number:05}{found[2]}" for number in range(1, int(found[3]) + 1)] or [name]
 
 
 def read_header(path: Path) -> Header:
@@ -139,7 +145,8 @@ def read_header(path: Path) -> Header:
     for header in others:
         first.tensors.update(header.tensors)
     # Without the part that has the head, the embedding would be taken for it.
-    settings, key = Settings(first.values, path), "split.tensors.count"
+    settings = Settings(first.values, path)
+    key = "split.tensors.count"
     if (stated := settings.count(key, 0, least=0)) > len(first.tensors):
         names = "name all parts like model-00001-of-00002.gguf"
         raise settings.error(key, f"is {stated}, but there are {len(first.tensors)}: {names}")

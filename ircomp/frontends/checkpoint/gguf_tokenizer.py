@@ -31,7 +31,8 @@ _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_t
 
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _WORD = rf"{_SUFFIX}|{_LEAD}\p{{L}}+"
 _CASED_WORD = rf"{_LEAD}(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
@@ -73,9 +74,10 @@ class Vocabulary:
         self.tokens = self._strings("tokens")
         self.numbers = {token: number for number, token in enumerate(self.tokens)}
         self.types = self._for_each("token_type", int, _NORMAL)
-        for role in () if "token_type" in self.settings else ("bos", "eos"):
-            if (number := self._number(role)) is not None:
-                self.types[number] = _CONTROL
+        if "token_type" not in self.settings:
+            for role in ("bos", "eos"):
+                if (number := self._number(role)) is not None:
+                    self.types[number] = _CONTROL
         # Phi-3's own tokenizer drops the spaces after its markers, which the file does not record.
         self.markers_strip = file.text("general.architecture") == "phi3"
 
@@ -119,7 +121,8 @@ class Vocabulary:
 
     def _of_sentencepiece(self) -> Tokenizer:
         """It always merges the pair that gives the token with the best score."""
-        scores, numbers = self._for_each("scores", float, 0), self.numbers
+        scores = self._for_each("scores", float, 0)
+        numbers = self.numbers
         merges = [
             (token[:cut], token[cut:])
             for token in sorted(numbers, key=lambda token: -scores[numbers[token]])
@@ -133,16 +136,19 @@ class Vocabulary:
         if self.settings.flag("add_space_prefix", True):
             before.append(normalizers.Prepend(_SPACE))
             after.append(decoders.Strip(" ", 1))
-        made.normalizer, made.decoder = normalizers.Sequence(before), decoders.Sequence(after)
+        made.normalizer = normalizers.Sequence(before)
+        made.decoder = decoders.Sequence(after)
         return made
 
     def tokenizer(self) -> str:
         """As JSON."""
         if is_sentencepiece := self.settings.choice("model", ("gpt2", "llama")) == "llama":
-            made, adds_bos = self._of_sentencepiece(), True
+            made = self._of_sentencepiece()
+            adds_bos = True
         else:
             splitting = _SPLITTINGS[self.settings.choice("pre", _SPLITTINGS)]
-            made, adds_bos = self._of_bytes(splitting), splitting.adds_bos
+            made = self._of_bytes(splitting)
+            adds_bos = splitting.adds_bos
         unstripped = self.special_tokens().get("bos_token"), "<|endoftext|>", "<unk>"
         strips = is_sentencepiece and self.markers_strip
         made.add_tokens([

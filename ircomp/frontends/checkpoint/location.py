@@ -8,7 +8,9 @@ from ircomp.errors import Error
 from ircomp.frontends.checkpoint.gguf_header import shard_names
 from ircomp.frontends.checkpoint.settings import Settings, in_file, read_json
 
-CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 #: What a folder may hold besides its weights that ircomp reads.
 SMALL_FILES = (
     CONFIG, "generation_config.json", "tokenizer.json", "tokenizer_config.json",
@@ -17,7 +19,7 @@ SMALL_FILES = (
 
 
 def weight_files(path: Path) -> list[Path]:
-    """Of a folder or a GGUF file. They need not exist."""
+    """The files of weights of a folder, or the parts of a GGUF file. They need not exist."""
     if not path.is_dir():
         return [path.with_name(name) for name in shard_names(path.name)]
     if (path / WEIGHTS).exists() or not (path / INDEX).exists():

@@ -24,7 +24,9 @@ def mix(x: Tensor, scores: Tensor, experts: Experts, expert: Expert) -> Tensor:
 
     The choices are put in the order of their experts, so that each expert has one run of rows.
     """
-    b, (tokens, width), total = x.b, x.shape, experts.total
+    b = x.b
+    tokens, width = x.shape
+    total = experts.total
     weights, chosen = _choices(scores, experts)
     count = tokens * experts.chosen
     flat = chosen.reshape([count])

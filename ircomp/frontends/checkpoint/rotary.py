@@ -40,7 +40,8 @@ def _slowed(speeds: Speeds, factor: float, part: NDArray[Any]) -> tuple[float, .
 
 
 def _llama3(rope: Settings, speeds: Speeds, positions: int) -> Rotary:
-    fewest, most = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+    fewest = rope.positive("low_freq_factor")
+    most = rope.positive("high_freq_factor")
     turns = speeds * rope.count(ORIGINAL, positions) / math.tau
     part = (most - turns) / (most - fewest) if most > fewest else 1.0 * (turns < fewest)
     return Rotary(_slowed(speeds, rope.positive("factor"), part))
@@ -48,7 +49,8 @@ def _llama3(rope: Settings, speeds: Speeds, positions: int) -> Rotary:
 
 def _yarn(rope: Settings, speeds: Speeds, positions: int) -> Rotary:
     original = rope.count(ORIGINAL, positions)
-    factor, pairs = rope.positive("factor", positions / original), len(speeds)
+    factor = rope.positive("factor", positions / original)
+    pairs = len(speeds)
 
     def pair_with(turns: float) -> float:
         """The one that makes so many turns within the original context."""
@@ -63,7 +65,8 @@ def _yarn(rope: Settings, speeds: Speeds, positions: int) -> Rotary:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     part = (np.arange(pairs) - first) / (last - first or 0.001)
-    above, below = rope.number("mscale", 0), rope.number("mscale_all_dim", 0)
+    above = rope.number("mscale", 0)
+    below = rope.number("mscale_all_dim", 0)
     usual = gain(above) / gain(below) if above and below else gain(1)
     chosen = rope.positive("attention_factor", usual)
     return Rotary(_slowed(speeds, factor, part), chosen, reach=int(factor * original))

@@ -32,7 +32,8 @@ class Settings:
 
     def __init__(self, values: Mapping[str, Any], file: Path, prefix: str = "") -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
-        self.file, self.prefix = file, prefix
+        self.file = file
+        self.prefix = prefix
         self.asked: set[str] = set()
 
     def __contains__(self, key: str) -> bool:

@@ -25,7 +25,8 @@ from ircomp.ir.file_data import File
 from ircomp.lib.packed import FORMATS
 
 FLOATS = {"F32": F32, "F16": F16, "BF16": BF16, "F64": F64}
-EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "embed_tokens.weight"
+HEAD = "lm_head.weight"
 #: The limit of the safetensors format.
 _LONGEST_HEADER = 100_000_000
 
@@ -50,7 +51,9 @@ class Stored(NamedTuple):
 class Tensors:
     def __init__(self, path: Path, entries: Mapping[str, Entry], spell: Callable[[str], str]):
         """``spell`` gives the files' name for one of transformers' names."""
-        self.path, self.entries, self.spell = path, entries, spell
+        self.path = path
+        self.entries = entries
+        self.spell = spell
         self.unread = set(entries)
 
     def __contains__(self, name: str) -> bool:
@@ -61,7 +64,8 @@ class Tensors:
         if (entry := self.entries.get(name)) is None:
             raise Error(f"the tensor {name} is missing", in_file(self.path))
         self.unread.discard(name)
-        shape, place = entry.shape, in_file(entry.file.name)
+        shape = entry.shape
+        place = in_file(entry.file.name)
         if shape != tuple(wanted):
             stated = f"the settings call for {list(wanted)}"
             raise Error(f"{name} has the shape {list(shape)}, but {stated}", place)
@@ -102,14 +106,16 @@ def _check_ends(entries: Mapping[str, Entry]) -> None:
 def _safetensors(path: Path) -> dict[str, Entry]:
     if not path.is_file():
         raise Error(f"the file {path.name} is missing", in_file(path.parent))
-    file, entries = File(path), {}
+    file = File(path)
+    entries = {}
     first = 8 + int.from_bytes(file.bytes_at(0, 8), "little")
     if first > min(file.size, _LONGEST_HEADER):
         raise Error("the file is truncated, or is not in the safetensors format", in_file(path))
     try:
         for name, stated in json.loads(file.bytes_at(8, first - 8)).items():
             if name != "__metadata__":
-                (start, end), shape = stated["data_offsets"], tuple(stated["shape"])
+                start, end = stated["data_offsets"]
+                shape = tuple(stated["shape"])
                 if not all(type(n) is int and n >= 0 for n in (start, end - start, *shape)):
                     raise ValueError
                 entries[name] = Entry(file, first + start, end - start, str(stated["dtype"]), shape)
@@ -162,7 +168,8 @@ def gguf_tensors(path: Path, header: Header, architecture: Architecture) -> Tens
     from gguf import GGML_QUANT_SIZES
 
     types = {type.value: (type.name, *sizes) for type, sizes in GGML_QUANT_SIZES.items()}
-    files, entries = {shard: File(shard) for shard in weight_files(path)}, {}
+    files = {shard: File(shard) for shard in weight_files(path)}
+    entries = {}
     for name, (shard, start, shape, number) in header.tensors.items():
         if number not in types:
             raise Unsupported(f"{name} has the unknown type {number}", in_file(shard))

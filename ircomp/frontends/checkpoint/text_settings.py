@@ -121,8 +121,10 @@ def _of_folder(folder: Path) -> TextSettings:
 
 def _of_gguf(path: Path) -> TextSettings:
     header = read_header(path)
-    model, whole = gguf_architecture(path, header), Settings(header.values, path)
-    vocabulary, sampling = Vocabulary(whole), whole.behind("general.sampling.")
+    model = gguf_architecture(path, header)
+    whole = Settings(header.values, path)
+    vocabulary = Vocabulary(whole)
+    sampling = whole.behind("general.sampling.")
     return TextSettings(
         tokenizer=vocabulary.tokenizer(),
         template=whole.text("tokenizer.chat_template", "") or None,

@@ -18,7 +18,9 @@ from ircomp.ops.builder import Builder
 
 class Weights:
     def __init__(self, b: Builder, tensors: Tensors, source: str) -> None:
-        self.b, self.tensors, self.source = b, tensors, source
+        self.b = b
+        self.tensors = tensors
+        self.source = source
         self.nodes = 0
 
     def begin(self, kind: str, name: str) -> None:
@@ -54,7 +56,9 @@ class Weights:
         """``x`` times the transpose of a matrix, or of that ``entry`` of a stack of them. The
         product widens the weights itself, so they stay as narrow as they are stored."""
         matrix = self._value(stored, entry)
-        rows, column, step = range(x.rank - 1), x.rank - 1, x.rank
+        rows = range(x.rank - 1)
+        column = x.rank - 1
+        step = x.rank
         loops: list[Sequence[int]] = [[*rows, step], [column, step], [*rows, column]]
         maps = [AffineMap.select(x.rank + 1, each) for each in loops]
         zeros = build.full(self.b, x.resized(-1, matrix.shape[0]), F32, 0)
