@@ -14,7 +14,8 @@ from ircomp.ops.builder import sizes_of
 from ircomp.ops.scalar import Scalar
 from ircomp.rewrite import Rewriter, constant, lib, matmul, rule, transposed
 from ircomp.testing import fuzz_pass
-from ircomp.testing.passes import cases_for, try_pass
+from ircomp.testing.passes import outcomes
+from ircomp.testing.strategies import Subject
 
 EXAMPLES = 100
 #: In each ring, an op is mistaken for the next.
@@ -224,9 +225,10 @@ def described(name):
 def examples_until_caught(name: str, seed: int, named: bool = True) -> int | None:
     """Of the programs that ``fuzz_pass`` tries."""
     run, containing, after = described(name)
-    cases = cases_for(run, containing if named else None, None, after, seed)
-    for count, case in enumerate(itertools.islice(cases, EXAMPLES), 1):
-        if fault := try_pass(run, case, after).fault:
+    subject = Subject.of(containing if named else None, getattr(run, "pattern", None))
+    tried = itertools.islice(outcomes(run, subject, after, seed), EXAMPLES)
+    for count, outcome in enumerate(tried, 1):
+        if fault := outcome.fault:
             assert "result" in fault or "memory plan" in fault, fault
             return count
     return None

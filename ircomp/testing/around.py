@@ -8,12 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from ircomp.analysis.patterns import Form
-from ircomp.ir import F32, AffineMap, ScalarType, TensorType, Value
+from ircomp.ir import F32, AffineMap, Array, ScalarType, TensorType, Value
 from ircomp.lib.tensor import Tensor
 from ircomp.ops import build
 from ircomp.ops.scalar import SIGNATURES
 from ircomp.testing import arithmetic, edges, layers, wanted
 from ircomp.testing.chains import Chain
+from ircomp.testing.draft import Draft
 
 Shape = Sequence[int]
 _MOST_ELEMENTS = 600
@@ -34,6 +35,14 @@ def _reduces(form: Form) -> bool:
 def _is_hole(form: Form) -> bool:
     is_wrapper = form.head in ("named", "constant")
     return form.head == "any" or (is_wrapper and _is_hole(form.parts[0]))
+
+
+def _nearly_uniform(d: Draft, shape: Shape) -> Array:
+    """One number everywhere, or at times in all places but one."""
+    data = np.full(shape, d.pick(_NUMBERS))
+    if data.size > 1 and d.chance(25):
+        data.flat[data.size - 1 - d.below(data.size)] += d.pick([1, -3])
+    return data
 
 
 class _Instance:
@@ -86,7 +95,7 @@ class _Instance:
             return self.make(form.parts[0], shape, element)
         data = d.data(shape, element)
         if element.bits >= 8 and d.chance(40):
-            data = np.full(shape, d.pick(_NUMBERS)).astype(data.dtype)
+            data = _nearly_uniform(d, shape).astype(data.dtype)
         made = build.constant(d, TensorType(tuple(shape), element), data)
         x = [self.named.setdefault(name, made) for name in form.names()]
         return x[0] if x else made

@@ -130,6 +130,8 @@ def insert_slice(d: Draft, x: Value) -> Value:
     """Into ``x``, or of ``x`` into something larger."""
     if (whole := _source(d, x, ExtractSlice)) and len(whole.shape) == len(x.shape):
         return build.insert_slice(d, x, whole, _offsets(d, x, whole))
+    if (part := _source(d, x, InsertSlice)) and len(part.shape) == len(x.shape):
+        return build.insert_slice(d, d.operand(d.shape(part), x.element), x, _offsets(d, part, x))
     if d.chance(50) and _room(d, x) > 1:
         margins = [d.below(3) for _ in x.shape]
         large = d.operand([n + more for n, more in zip(d.shape(x), margins)], x.element)

@@ -30,6 +30,7 @@ _SHRINKING_SECONDS = 10
 
 
 class Outcome(NamedTuple):
+    case: Case
     given: str
     returned: str
     has_changed: bool
@@ -41,7 +42,7 @@ def _is_late(after: str | None) -> bool:
     return pipeline.find_pass("form-dispatches") in (pipeline.passes_until(after) if after else [])
 
 
-def _fault(case: Case, given: Module, result: Module, after: str | None, goes_on: bool) -> str:
+def _fault(case: Case, given: Module, result: Module, after: str | None) -> str:
     reference = Reference(case)
     try:
         verified = pipeline.as_pass(OwnPass(after or "", "under test", lambda _: result))
@@ -51,7 +52,7 @@ def _fault(case: Case, given: Module, result: Module, after: str | None, goes_on
         return f"after the pass, the IR is wrong: {error.message.partition('bad IR: ')[2] or error}"
     except AssertionError as error:
         return str(error)
-    if not after or not goes_on:
+    if not after or not _is_late(after):
         return ""
     warm_up()
     rest = pipeline.PASSES[len(pipeline.passes_until(after)) :]
@@ -75,8 +76,8 @@ def try_pass(run: Pass, case: Case, after: str | None) -> Outcome:
     except Exception as error:  # Verifying it tells why.
         returned = f"(what cannot be printed: {error!r})"
     has_changed = returned not in unchanged
-    fault = _fault(case, module, result, after, _is_late(after)) if has_changed else ""
-    return Outcome(unchanged[0], returned, has_changed, fault)
+    fault = _fault(case, module, result, after) if has_changed else ""
+    return Outcome(case, unchanged[0], returned, has_changed, fault)
 
 
 def check_pass(run: Pass, case: Case, after: str | None = None) -> bool:
@@ -88,9 +89,12 @@ def check_pass(run: Pass, case: Case, after: str | None = None) -> bool:
     """
     __tracebackhide__ = True
     outcome = try_pass(run, case, after)
-    if not outcome.fault:
-        return outcome.has_changed
+    if outcome.fault:
+        raise _report(run, outcome, after)
+    return outcome.has_changed
 
+
+def _report(run: Pass, outcome: Outcome, after: str | None) -> AssertionError:
     def find(part: Case) -> str:
         with suppress(Exception):  # That would be another fault.
             return try_pass(run, part, after).fault
@@ -98,28 +102,31 @@ def check_pass(run: Pass, case: Case, after: str | None = None) -> bool:
 
     # Hypothesis shows only the last of the many failures that it meets while it shrinks.
     if not hypothesis.currently_in_test_context() or current_build_context().is_final:
-        case, _ = shrunk(case, outcome.fault, find, _SHRINKING_SECONDS)
+        case, _ = shrunk(outcome.case, outcome.fault, find, _SHRINKING_SECONDS)
         outcome = try_pass(run, case, after)
-    raise AssertionError(
+    return AssertionError(
         f"{outcome.fault}\n\nThe pass was given:\n{outcome.given}\n"
-        f"It returned:\n{outcome.returned}\nThe arguments:\n{case.calls_text()}"
+        f"It returned:\n{outcome.returned}\nThe arguments:\n{outcome.case.calls_text()}"
     )
 
 
-def cases_for(
-    run: Pass,
-    containing: str | Iterable[str] | None,
-    around: Pattern | Callable[..., Pattern] | None,
-    after: str | None,
-    seed: int,
-) -> Iterator[Case]:
-    """Without a subject, every other program of a late pass has several dispatches."""
-    subject = Subject.of(containing, around or getattr(run, "pattern", None))
+def outcomes(run: Pass, subject: Subject, after: str | None, seed: int) -> Iterator[Outcome]:
+    """Of endless random programs. One that the pass leaves alone tests nothing, so a variation of
+    one that it has changed takes its place."""
     subjects = [subject]
     if not subject.names and not subject.pattern and _is_late(after):
         subjects.insert(0, Subject(["flow.dispatch.region"]))
     source = random.Random(seed)
-    return (seeded_case(each, source) for each in itertools.cycle(subjects))
+    changed: list[tuple[Subject, int]] = []
+    for each in itertools.cycle(subjects):
+        origin = each, source.getrandbits(32)
+        outcome = try_pass(run, seeded_case(*origin), after)
+        if outcome.has_changed:
+            changed.append(origin)
+        elif changed:
+            variation = 1 + source.getrandbits(32)
+            outcome = try_pass(run, seeded_case(*source.choice(changed), variation), after)
+        yield outcome
 
 
 def fuzz_pass(
@@ -134,13 +141,16 @@ def fuzz_pass(
     and fails if that is none. ``around`` is by default the pattern of a rule."""
     __tracebackhide__ = True
     seed = random.randrange(10**9) if seed is None else seed
-    cases, changed = cases_for(run, containing, around, after, seed), 0
-    for number, case in enumerate(itertools.islice(cases, examples), 1):
+    subject = Subject.of(containing, around or getattr(run, "pattern", None))
+    found, changed = outcomes(run, subject, after, seed), 0
+    for number in range(1, examples + 1):
         try:
-            changed += check_pass(run, case, after)
+            if (outcome := next(found)).fault:
+                raise _report(run, outcome, after)
         except Exception as error:
             error.add_note(f"That was program {number} of seed={seed}.")
             raise
+        changed += outcome.has_changed
     if not changed:
         raise AssertionError(
             f"the pass changed none of {examples} programs, so it was not tested: "

@@ -6,6 +6,7 @@ shrinking would take thousands of trials.
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from ircomp.testing.draft import Choose, Draft
 
 _MOST_STEPS = 6
 _ALL_RANDOM = 10_000
+_VARIED_SHARE = 0.06
 _PLAIN_TO_RICH = (0, 1, 2, 4, 8, 16, 32, *[_ALL_RANDOM] * 25)
 _SCALARS = [*SIGNATURES, *(name for name in SIGNATURES if name.startswith("arith."))]
 #: How many choices are random, and their seed.
@@ -43,24 +45,32 @@ class Subject(NamedTuple):
         return Subject(wanted.checked(names), pattern)
 
 
-def _chooser(recipe: Recipe, place: object) -> Choose:
-    """Once its random choices are used up, it makes the plainest."""
-    left, source = recipe[0], random.Random(f"{recipe[1]} {place}")
+def _chooser(recipe: Recipe, place: object, variation: int) -> Choose:
+    """Once its random choices are used up, it makes the plainest. A ``variation`` other than zero
+    changes a few, and always the first, which seeds the step's data."""
+    count_of_random, seed = recipe
+    source = random.Random(f"{seed} {place}")
+    other = random.Random(f"{seed} {place} {variation}")
+    made = itertools.count()
 
     def choose(count: int) -> int:
-        nonlocal left
-        left -= 1
-        return source.randrange(count) if left >= 0 else 0
+        position, share = next(made), source.random()
+        if variation and (position == 0 or other.random() < _VARIED_SHARE):
+            share = other.random()
+        return int(share * count) if position < count_of_random else 0
 
     return choose
 
 
 def _case(
-    subject: Subject, one: Callable[[], Recipe], some: Callable[[int, int], list[Recipe]]
+    subject: Subject,
+    one: Callable[[], Recipe],
+    some: Callable[[int, int], list[Recipe]],
+    variation: int = 0,
 ) -> Case:
     """``some`` gives a number of recipes between two limits."""
     names, pattern = subject
-    d = Draft(_chooser(one(), "start"))
+    d = Draft(_chooser(one(), "start", variation))
     structural = [name for name in names if name not in SIGNATURES]
     if structural or pattern or not names:
         d.prefer_equal_extents(55 if structural or pattern else 25)
@@ -71,7 +81,7 @@ def _case(
 
     def repeat(least: int, most: int, place: str, step: Callable[[], object]) -> None:
         for recipe in some(least, most):
-            d.choose_with(_chooser(recipe, place))
+            d.choose_with(_chooser(recipe, place, variation))
             step()
 
     if names or pattern:
@@ -87,15 +97,21 @@ def _case(
     else:
         repeat(0, _MOST_STEPS, "step", chain.extend)
         repeat(0, _MOST_STEPS, "scalar", lambda: edges.on_edges(d, d.pick(_SCALARS)))
-    d.choose_with(_chooser(one(), "end"))
+    d.choose_with(_chooser(one(), "end", variation))
     return chain.finish()
 
 
-def seeded_case(subject: Subject, source: random.Random) -> Case:
+def seeded_case(subject: Subject, seed: int, variation: int = 0) -> Case:
+    """The variations of one seed are nearly the same program, with other data."""
+    source = random.Random(seed)
+
     def one() -> Recipe:
         return _ALL_RANDOM, source.getrandbits(32)
 
-    return _case(subject, one, lambda *limits: [one() for _ in range(source.randint(*limits))])
+    def some(least: int, most: int) -> list[Recipe]:
+        return [one() for _ in range(source.randint(least, most))]
+
+    return _case(subject, one, some, variation)
 
 
 def programs(

@@ -71,7 +71,7 @@ def _erratic_bound(op: Op, kind: Scalar, xs: Sequence[Array], bounds: Sequence[A
 
 
 def _scalar_bound(op: Op, xs: Sequence[Array], bounds: Sequence[Array]) -> Array:
-    """The extremes of a monotonic op lie at its operands' extremes."""
+    """An op's extremes lie at its operands' extremes, or where they are nearest to zero."""
     kind, to = op.kind, op.result.element
     assert isinstance(kind, Scalar)
     if kind.op == "arith.select":
@@ -87,7 +87,9 @@ def _scalar_bound(op: Op, xs: Sequence[Array], bounds: Sequence[Array]) -> Array
         return np.where(unknown | ((reach > 0) & (np.abs(xs[0] - xs[1]) <= reach)), np.inf, 0)
     wide = replace(kind, to=F64) if kind.to and to.kind == "float" else kind
     ends = [(x - e, x + e) if e.any() else (x,) for x, e in zip(xs, bounds)]
-    points = (xs, *itertools.product(*ends))
+    # Both ends of a wide interval may be outside the domain of an op such as asin.
+    least = [np.clip(0, x - e, x + e) if e.any() else x for x, e in zip(xs, bounds)]
+    points = (xs, least, *itertools.product(*ends))
     centre, *corners = (scalars.evaluate(wide, [F64] * len(xs), at) for at in points)
     if to.kind == "int":  # Narrow integers wrap, so equal ends prove nothing of a wide interval.
         differs = np.any([corner != centre for corner in corners], axis=0)
