@@ -27,7 +27,7 @@ FAULTS = [
     ("the last vector of a load is not masked",
      "self._active(load.guard, self.mask)", "self._active(load.guard, None)"),
     ("the kernel forgets earlier blocks of K",
-     '"icmp ne", _P.accumulate, 0', '"icmp sgt", _P.accumulate, 1'),
+     '"icmp ne", ARGS.accumulate, 0', '"icmp sgt", ARGS.accumulate, 1'),
     ("the last task is dropped",
      "derived(index.ceildiv(outer.high, chunk))", "derived(index.maximum(outer.high // chunk, 1))"),
     ("a buffer is freed before its last use",
