@@ -96,7 +96,8 @@ def compile(
     each contraction's precision.
     """
     from ircomp.cache.modules import compiled
-    from ircomp.pipeline import collecting_seldom, options_of
+    from ircomp.garbage import collecting_seldom
+    from ircomp.pipeline import options_of
     from ircomp.sources import prepare
 
     options = options_of(target, precision, after=after, skip=skip)
@@ -130,7 +131,8 @@ def build(
 
     from ircomp.backend.outputs import check_output
     from ircomp.backend.systems import default_target
-    from ircomp.pipeline import collecting_seldom, compile_to_file, options_of
+    from ircomp.garbage import collecting_seldom
+    from ircomp.pipeline import compile_to_file, options_of
     from ircomp.sources import paths_in, prepare, refuse_overwriting
 
     target = default_target(Path(output), os) if target is None else target

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -133,7 +132,6 @@ GivenPass: TypeAlias = Callable[[Module], Module] | str
 After: TypeAlias = Mapping[str, GivenPass | Sequence[GivenPass]]
 #: Told the name of each step before it starts.
 Progress = Callable[[str], None]
-_OBJECTS_PER_COLLECTION = 4_000_000
 
 
 def find_pass(name: str, tile: Sequence[int] | None = None) -> Pass:
@@ -242,20 +240,6 @@ def in_precision(module: Module, options: Options) -> Module:
     the loss that the options permit, and the user's own."""
     lossy = [] if options.precision == "f32" else passes_until("lower-precision")
     return run_passes(module, max(lossy, passes_until_own(options), key=len), options)
-
-
-@contextmanager
-def collecting_seldom() -> Iterator[None]:
-    """Compiling makes many small objects and little garbage, which Python looks for often."""
-    thresholds = gc.get_threshold()
-    is_first = 0 < thresholds[0] < _OBJECTS_PER_COLLECTION  # Of the threads that are compiling.
-    if is_first:
-        gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    try:
-        yield
-    finally:
-        if is_first:
-            gc.set_threshold(*thresholds)
 
 
 def _own_passes(after: After) -> Iterator[OwnPass]:

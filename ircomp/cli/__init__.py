@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from ircomp.cli.arguments import parser
 from ircomp.cli.signals import ENDING, handling
 from ircomp.errors import Error
+from ircomp.garbage import collect_seldom
 
 #: Windows has no name for it.
 _SIGPIPE = 13
@@ -25,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """The exit status: 0, 1 for a fault of the input, or 2 for bad usage."""
     _prepare_streams()
     args = parser().parse_args(argv)
-    gc.set_threshold(4_000_000)  # Passes make many small objects, and few of them are garbage.
+    collect_seldom()
     atexit.register(gc.freeze)  # Or else Python would search and free them all as it exits.
     try:
         with handling(_leave, *ENDING):

@@ -41,7 +41,7 @@ def compiling(targets: int = 1, timed: bool = False) -> Iterator[pipeline.Progre
     """Progress through reading, the passes, code generation and LLVM."""
     steps = len(pipeline.PORTABLE_PASSES) + targets * (len(pipeline.TARGET_PASSES) + 1) + 2
     timings = Timings()
-    with progress(steps) as show, pipeline.collecting_seldom():
+    with progress(steps) as show:
 
         def step(name: str) -> None:
             timings.start(name)

@@ -24,8 +24,8 @@ from ircomp.frontends.torch.function import Interface, read_graph, traced_inputs
 from ircomp.frontends.torch.graph import draws_random_numbers, survey
 from ircomp.frontends.torch.sizes import expression
 from ircomp.frontends.torch.tensors import array_of, check_plain, tensor_of
+from ircomp.garbage import collecting_seldom
 from ircomp.ir import Array
-from ircomp.pipeline import collecting_seldom
 from ircomp.runtime.library import Compiled, Image
 from ircomp.targets import Options
 from ircomp.torch_backend.floats import replace_reshapes

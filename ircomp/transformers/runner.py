@@ -15,9 +15,9 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from ircomp.cache.modules import compiled
 from ircomp.errors import Error, Unsupported
 from ircomp.frontends.torch.tensors import array_of, tensor_of
+from ircomp.garbage import collecting_seldom
 from ircomp.ir import Array
 from ircomp.ops.builder import require
-from ircomp.pipeline import collecting_seldom
 from ircomp.runtime.signature import Program
 from ircomp.targets import Options
 from ircomp.transformers.caches import ContextPool, Texts, texts_in
