@@ -49,6 +49,13 @@ def _located(path: str, lead: str = "") -> Iterator[None]:
         raise Error(f"{what} ({lead.rstrip(': ')})" if lead else what, place) from None
 
 
+def _lies_in(folder: Path, name: str) -> bool:
+    """Whether the imported module of that name is a file or a package directly in ``folder``."""
+    names = getattr(sys.modules[name], "__dict__", {})
+    is_file = names.get("__file__") == str(folder / f"{name}.py")
+    return is_file or ("." not in name and str(folder / name) in (names.get("__path__") or ()))
+
+
 @contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
     """As a script does, a pass may import the files beside it. They are read anew each time."""
@@ -59,9 +66,11 @@ def _importing_from(folder: Path) -> Iterator[None]:
         yield
     finally:
         sys.dont_write_bytecode = writes_bytecode
+        new = set(sys.modules) - known
+        beside = {name for name in new if _lies_in(folder, name)}
         sys.path.remove(str(folder))
-        for name in set(sys.modules) - known:
-            if getattr(sys.modules[name], "__file__", None) == str(folder / f"{name}.py"):
+        for name in new:
+            if name.partition(".")[0] in beside:
                 del sys.modules[name]
 
 
@@ -74,7 +83,8 @@ def from_file(text: str, place: str = "") -> OwnPass:
     if not is_from_file(text):
         raise Error(f"expected a pass as FILE.py:FUNCTION, not {text!r}")
     path, name = file_of(text), text.rpartition(":")[2] if ".py:" in text else ""
-    with _located(path), _importing_from(Path(path).resolve().parent):
+    folder = Path(path).resolve().parent
+    with _located(path), _importing_from(folder):
         # The built-in exit() would close standard input.
         names = runpy.run_path(path, {"exit": sys.exit, "quit": sys.exit}, Path(path).stem)
     public = (key for key in names if not key.startswith(("_", "test_")))
@@ -85,7 +95,7 @@ def from_file(text: str, place: str = "") -> OwnPass:
         raise Error(f"name a function from a module to a module, as {path}:FUNCTION: {known}")
 
     def run(module: Module) -> Any:
-        with _located(path, f"in the pass {name}: "):
+        with _located(path, f"in the pass {name}: "), _importing_from(folder):
             return names[name](module)
 
     return OwnPass(place, name, run, text)

@@ -153,6 +153,18 @@ def test_the_cache_knows_a_pass_by_what_it_does(place, entries, tmp_path):
     assert len(list((tmp_path / "kept").glob("*.ircomp"))) == entries
 
 
+@pytest.mark.parametrize("indent", ["", "  "], ids=["at the top", "in the pass"])
+def test_an_edit_to_a_package_that_a_pass_imports_takes_effect(indent, tmp_path):
+    lines = ["def swap(m):", "  return ircomp.parse(str(m).replace('addf', OP))"]
+    lines.insert(bool(indent), f"{indent}from my_helpers.names import OP")
+    (tmp_path / "mine.py").write_text("\n".join(["import ircomp", *lines]))
+    (tmp_path / "my_helpers").mkdir()
+    for name, expected in [("mulf", A * B), ("subf", A - B)]:
+        (tmp_path / "my_helpers" / "names.py").write_text(f"OP = {name!r}")
+        program = ircomp.compile("a.ir", cache="kept", after={"normalize": "mine.py:swap"})
+        np.testing.assert_array_equal(program["main"](A, B), expected)
+
+
 def test_the_cache_of_libraries_does_not_serve_an_edited_pass(tmp_path, monkeypatch):
     monkeypatch.setenv("IRCOMP_CACHE", str(tmp_path / "kept"))
     for name, expected in [("mulf", A * B), ("subf", A - B)]:
