@@ -36,7 +36,8 @@ def outside_bodies(block: Block) -> list[Op]:
 
 @remembered
 def constant_values(block: Block) -> frozenset[Value]:
-    """The values outside of bodies that hold the same data in each call, whatever their extents."""
+    """The values outside of bodies that are made of constants alone. An op that gives a tensor may
+    still have any scalars as operands, so the extents, offsets or fill may differ between calls."""
     found: set[Value] = set()
     for op in outside_bodies(block):
         if not op.results or isinstance(op.kind, Barrier | GlobalLoad):

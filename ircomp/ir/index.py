@@ -305,8 +305,9 @@ def text(size: Size, name: Callable[[Any], str] | None = None) -> str:
         factors = [spelled(atom) if alone else grouped(atom.expr) for atom in monomial]
         shown = abs(scale) if result else scale
         factors += [str(shown)] if shown != 1 or not factors else []
-        sign = "" if not result else " - " if scale < 0 else " + "
-        result += sign + " * ".join(factors)
+        if result:
+            result += " - " if scale < 0 else " + "
+        result += " * ".join(factors)
     return result
 
 
@@ -498,7 +499,8 @@ def _floordiv(size: Size, divisor: Size) -> Size:
     if inner and inner.operator == "floordiv":
         # So the size after any number of strides is one quotient.
         both = inner.right * divisor
-        if 0 < both <= _LARGEST_DIVISOR if isinstance(both, int) else offset == 0:
+        can_merge = 0 < both <= _LARGEST_DIVISOR if isinstance(both, int) else offset == 0
+        if can_merge:
             return whole + (inner.left + inner.right * offset) // both
     if inner and inner.operator == "mod" and offset == 0:
         count, left_over = _divide(inner.right, divisor)

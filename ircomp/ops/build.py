@@ -99,13 +99,10 @@ def _compute_size(b: Builder, size: Size) -> Value:
         return index.total(index.product(map(factor, m)) * scale for m, scale in terms)
 
     def factor(atom: index.Atom) -> Size:
-        is_division = isinstance(atom, index.Compound) and atom.operator in ("floordiv", "mod")
-        if (
-            isinstance(atom, index.Compound)
-            and is_division
-            and (atom is whole or not atom.is_named)
-        ):
-            return index.OPERATORS[atom.operator](abstract(atom.left), abstract(atom.right))
+        if isinstance(atom, index.Compound):
+            is_opened = atom is whole or not atom.is_named
+            if is_opened and atom.operator in ("floordiv", "mod"):
+                return index.OPERATORS[atom.operator](abstract(atom.left), abstract(atom.right))
         return operands.setdefault(atom, affine.symbol(len(operands)))
 
     result = abstract(size)

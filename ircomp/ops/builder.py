@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ircomp.errors import Error, Location
 from ircomp.ir import INDEX, Block, Kind, Op, Requirement, Size, TensorType, Type, Value, remembered
@@ -114,13 +114,14 @@ class Builder:
         location = self.location
         for op in block.ops:
             self.location = op.location
-            regions = [self._inlined_region(region, mapping) for region in op.regions]
+            regions = [self.repeated_region(region, mapping) for region in op.regions]
             operands = [mapping.get(value, value) for value in op.operands]
             mapping.update(zip(op.results, self.add(op.kind, operands, regions)))
         self.location = location
         return [mapping.get(value, value) for value in block.results]
 
-    def _inlined_region(self, region: Block, mapping: dict[Value, Value]) -> Block:
+    def repeated_region(self, region: Block, mapping: Mapping[Value, Value]) -> Block:
+        """A copy of ``region`` that captures what ``mapping`` gives for its values."""
         outer = [value for value in captures_of(region) if value in mapping]
         closed = Block((*region.args, *outer), region.ops, region.results)
         return self.block(

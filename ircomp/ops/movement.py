@@ -17,6 +17,8 @@ from ircomp.ops.writer import Writer
 from ircomp.records import record
 
 Index: TypeAlias = tuple[Size, ...]
+#: The message of a pass that takes a concatenation apart, and so has to check its pieces.
+UNEQUAL_PIECES = "tensor.concat: the other extents must be equal"
 
 
 class Piece(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -128,7 +129,9 @@ PREDICATES = {
 }  # fmt: skip
 
 #: The most atoms, and the largest coefficient, of an integer that is followed symbolically.
-_MOST_ATOMS, LARGEST_COEFFICIENT = 40, 2**40
+_MOST_ATOMS = 40
+LARGEST_COEFFICIENT = 2**40
+_POLYNOMIAL = {"addi": operator.add, "subi": operator.sub, "muli": operator.mul}
 _KINDS = {"i": "int", "f": "float", "c": "complex"}
 _WIDTH_CHANGE = {
     "arith.extsi": 1, "arith.extui": 1, "arith.extf": 1,
@@ -182,7 +185,9 @@ class Scalar(Kind):
         if result == "c":
             require(source in (F32, F64), "complex numbers are made of f32 or f64")
             return SCALAR_TYPES[f"complex<{source}>"]
-        return I1 if result == "b" else real_type(source) if result == "r" else bound[result]
+        if result == "r":
+            return real_type(source)
+        return I1 if result == "b" else bound[result]
 
     def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
         return [self.result_type([value.type for value in operands])]
@@ -203,14 +208,14 @@ class Scalar(Kind):
         if len(sizes) != 2 or name == "cmpi":
             return None
         a, b = sizes
-        if name in ("addi", "subi", "muli"):
-            return _manageable(a + b if name == "addi" else a - b if name == "subi" else a * b)
+        if name in _POLYNOMIAL:
+            return _manageable(_POLYNOMIAL[name](a, b))
         if not trusted:
             return None
         unsigned_too = index.nonnegative(a) and index.nonnegative(b)
         if name in ("minsi", "maxsi") or (name in ("minui", "maxui") and unsigned_too):
             return _manageable(index.OPERATORS[name[:3]](a, b))
-        # A symbolic divisor may be zero, which gives zero: that matters only if nothing cancels.
+        # As in all of the algebra, a symbolic divisor is taken to be positive: n * m / m is n.
         if b != 0 and index.nonnegative(b) and (unsigned_too or name == "floordivsi"):
             if name in ("divsi", "divui", "floordivsi"):
                 return _manageable(a // b)
@@ -230,7 +235,9 @@ class Scalar(Kind):
             return (a == b) == (predicate == "eq") if differ or a == b else None
         small, large = (a, b) if predicate[1] == "l" else (b, a)
         slack = large - small - 1 if predicate.endswith("t") else large - small
-        return True if index.nonnegative(slack) else False if index.at_most(slack, -1) else None
+        if index.nonnegative(slack):
+            return True
+        return False if index.at_most(slack, -1) else None
 
     def write(self, op: Op, writer: Writer) -> str:
         operands = writer.values(op.operands)

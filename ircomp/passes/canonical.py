@@ -6,7 +6,7 @@ and only reductions read their outputs. An op that cannot be made so becomes ``s
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 
 from ircomp.analysis.bodies import is_copy, is_map, needed_values, product_factors
 from ircomp.analysis.uses import form_of, outer_values
@@ -165,6 +165,26 @@ class StructuredNormalizer(Deduplicating):
             results.append(built[group][group.index(n)])
         return results
 
+    def _inputs(
+        self, op: Op, operands: Sequence[Value], read: Container[Value], reduces: bool
+    ) -> tuple[dict[tuple[Value, AffineMap], int], dict[Value, Value]]:
+        """For the arguments of the body that are ``read``: the number of each distinct input that
+        is left, and the scalars that stand for the uniform ones."""
+        kind = generic_of(op)
+        keeps_operands = bool(product_factors(op)) or kind.name == "linalg.fill"
+        ins: dict[tuple[Value, AffineMap], int] = {}
+        uniform: dict[Value, Value] = {}
+        for arg, value, map in zip(op.regions[0].args, operands, kind.maps):
+            if arg not in read:
+                continue
+            is_kept = keeps_operands and (value.is_tensor or not reduces)
+            scalar = None if is_kept else uniform_value(value)
+            if scalar is None:
+                ins.setdefault((value, map), len(ins))
+            else:
+                uniform[arg] = scalar if isinstance(scalar, Value) else self.value(scalar)
+        return ins, uniform
+
     def _rebuilt(
         self, op: Op, operands: Sequence[Value], extents: Sequence[Size], outputs: list[int]
     ) -> Sequence[Value]:
@@ -174,18 +194,8 @@ class StructuredNormalizer(Deduplicating):
         effects = [value for inner in body.ops if inner.has_effect for value in inner.inputs]
         needed = needed_values(body, [*yielded, *effects])
         reduces = len(kind.maps[written[0]].used) < kind.rank
-        keeps_operands = bool(product_factors(op)) or kind.name == "linalg.fill"
-        ins: dict[tuple[Value, AffineMap], int] = {}
-        uniform: dict[Value, Value] = {}
-        for number, (arg, value, map) in enumerate(zip(body.args, operands, kind.maps)):
-            if arg not in needed or (reduces and number in written):
-                continue
-            is_kept = keeps_operands and (value.is_tensor or not reduces)
-            scalar = None if is_kept else uniform_value(value)
-            if scalar is None:
-                ins.setdefault((value, map), len(ins))
-            else:
-                uniform[arg] = scalar if isinstance(scalar, Value) else self.value(scalar)
+        accumulators = [body.args[number] for number in written] if reduces else []
+        ins, uniform = self._inputs(op, operands, needed.difference(accumulators), reduces)
         out_maps = [kind.maps[n] for n in written]
         outs = [operands[n] for n in written]
         if not reduces:
@@ -198,8 +208,7 @@ class StructuredNormalizer(Deduplicating):
         def new_body(*args: Value) -> list[Value]:
             reads = zip(body.args, zip(operands, kind.maps))
             given = uniform | {arg: args[ins[key]] for arg, key in reads if key in ins}
-            if reduces:
-                given |= zip((body.args[n] for n in written), args[len(inputs) :])
+            given |= zip(accumulators, args[len(inputs) :])
             wanted = tuple(x for x in body.ops if x.has_effect or not needed.isdisjoint(x.results))
             outer = self.point, self.conditions
             self.point, self.conditions = None, []

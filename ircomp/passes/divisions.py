@@ -34,7 +34,8 @@ class _Deferrer(TensorRewriter):
         keys = size_term(self, index.product(extents[loop] for loop in LoopRoles.of(kind.maps).k))
 
         def formula(start: Term, total: Term, divisor: Term, _: Term) -> Term:
-            quotient = (keys > 0).select(total / divisor.to(total.type), 0)  # No keys give 0 / 0.
+            quotient = total / divisor.to(total.type)
+            quotient = (keys > 0).select(quotient, 0)  # No keys would give 0 / 0.
             return (start.to(total.type) + quotient).to(start.type)
 
         whole = AffineMap.identity(len(initial.shape))

@@ -147,6 +147,10 @@ def _padded(weights: Array, axis: int, count: int) -> Array:
     return np.pad(weights, [(0, count if n == axis else 0) for n in range(weights.ndim)])
 
 
+def _in_whole_groups(along_k: Array) -> Array:
+    return _padded(along_k, along_k.ndim - 1, -along_k.shape[-1] % GROUP)
+
+
 def _except(rank: int, axes: Sequence[int]) -> list[int | None]:
     return [None if axis in axes else axis for axis in range(rank)]
 
@@ -171,22 +175,24 @@ class Groups:
     def __init__(
         self, weights: Data, summed: Sequence[int], bits: int, fit: InputFit | None = None
     ) -> None:
-        weights, within = _in_groups(weights, summed[-1]), summed[-1] + 1
-        rank, shape = len(weights.shape), (*weights.shape[:within], *weights.shape[within + 1 :])
-        together = (*(axis + (axis >= within) for axis in summed if fit), within)
-        along = _except(rank, together)
+        weights = _in_groups(weights, summed[-1])
+        rank = len(weights.shape)
+        within = summed[-1] + 1  # The axis that runs within a group.
+        together: tuple[int, ...] = (within,)  # The axes that a piece must have whole.
         importance = np.ones((1, GROUP), np.float32)
         if fit:
-            short = -fit.importance.shape[-1] % GROUP
-            importance = _padded(fit.importance, len(summed) - 1, short).reshape(-1, GROUP)
-            is_real = _padded(np.ones(fit.importance.shape, bool), len(summed) - 1, short)
+            together = (*(axis if axis < within else axis + 1 for axis in summed), within)
+            importance = _in_whole_groups(fit.importance).reshape(-1, GROUP)
+        along = _except(rank, together)
 
+        shape = (*weights.shape[:within], *weights.shape[within + 1 :])
         along_scales = [n if n is None or n < within else n - 1 for n in along]
         inputs: Inputs = [(weights, along_scales), _whole(importance)]
         self.scales = Mapped(_scales, inputs, shape, BF16.dtype, together, bits)
 
         scales = self.scales, along[:within] + along[within + 1 :]
         if fit:
+            is_real = _in_whole_groups(np.ones(fit.importance.shape, bool))
             orders = np.flatnonzero(is_real)[fit.orders]
             inputs = [(weights, along), scales, _whole(orders), _whole(fit.feedback)]
             self.levels = Mapped(_fitted_levels, inputs, weights.shape, I8.dtype, together, bits)

@@ -6,11 +6,10 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from ircomp.errors import Error
-from ircomp.ir import Function, Module, Op, Type, Value
+from ircomp.ir import Function, Module, Type, Value
 from ircomp.ops.builder import Builder
-from ircomp.ops.control import Call, GlobalLoad, GlobalStore
 from ircomp.ops.entropy import is_entropy
-from ircomp.ops.rewrite import Rewriter
+from ircomp.passes.common import Renamer
 
 
 def main_function(module: Module) -> Function | None:
@@ -19,19 +18,7 @@ def main_function(module: Module) -> Function | None:
     return next((f for f in public if f.name == "main" or len(public) == 1), None)
 
 
-class _Renamer(Rewriter):
-    def __init__(self, functions: Mapping[str, str], variables: Mapping[str, str]) -> None:
-        super().__init__()
-        self.functions, self.variables = functions, variables
-
-    def visit(self, op: Op) -> Sequence[Value]:
-        kind, operands = op.kind, self.mapped(op.operands)
-        if isinstance(kind, GlobalLoad | GlobalStore):
-            return self.add(replace(kind, symbol=self.variables[kind.symbol]), operands)
-        if isinstance(kind, Call):
-            return self.add(replace(kind, callee=self.functions[kind.callee]), operands)
-        return self.copy(op)
-
+class _Copier(Renamer):
     def arguments(self, old: Sequence[Value]) -> Sequence[Value]:
         """One module may be given twice, and two functions must not share values."""
         return self.new_arguments(old)
@@ -83,7 +70,7 @@ def join(modules: Mapping[str, Module]) -> Module:
             new_variables[old] = old if is_entropy(old, type) else _unused(old, name, variables)
             variables[new_variables[old]] = type
         for function in module.functions:
-            renamed = _Renamer(new_names, new_variables).function(function)
+            renamed = _Copier(new_variables, new_names).function(function)
             if function.initializes:
                 initializers.append(renamed)
             else:

@@ -18,18 +18,7 @@ from ircomp.analysis.padding import needs_mask, padding_after
 from ircomp.analysis.uses import form_of, outer_values
 from ircomp.analysis.views import tail_of
 from ircomp.interp import scalars
-from ircomp.ir import (
-    INDEX,
-    AffineMap,
-    Block,
-    LoopRoles,
-    Module,
-    Op,
-    Size,
-    Value,
-    affine,
-    index,
-)
+from ircomp.ir import INDEX, AffineMap, Block, LoopRoles, Module, Op, Size, Value, affine, index
 from ircomp.ir.types import Array, Encoding, TensorType, Type, unencoded
 from ircomp.ops import build
 from ircomp.ops.builder import sizes_of
@@ -40,7 +29,7 @@ from ircomp.ops.movement import AnyReshape, ExtractSlice, Pack, Reshape
 from ircomp.ops.scalar import Constant, Poison, constant_of
 from ircomp.ops.structured import Generic, LoopIndex, Spelling, generic_of
 from ircomp.ops.tensor import Dim, Empty, FromElements, Parameter
-from ircomp.passes.common import Deduplicating
+from ircomp.passes.common import Deduplicating, Unencoding
 from ircomp.passes.repeats import Rewritten
 from ircomp.plan.branching import extent_global
 from ircomp.plan.kernels import choose_tiles
@@ -132,7 +121,7 @@ def _padding_of_result(op: Op, operands: Sequence[_Stored]) -> dict[int, Array]:
     return found
 
 
-class _Materializer(Deduplicating):
+class _Materializer(Deduplicating, Unencoding):
     visits_bodies = False
 
     def __init__(self, target: Target) -> None:
@@ -143,18 +132,6 @@ class _Materializer(Deduplicating):
         self.origin: dict[Value, _Stored] = {}
         #: For the dispatches of the present block, whose scalars are in scope for later ones.
         self.repeats: dict[Hashable, tuple[Rewritten, list[_Stored]]] = {}
-
-    def arguments(self, old: Sequence[Value]) -> Sequence[Value]:
-        if not any(arg.is_tensor and arg.tensor.encoding for arg in old):
-            return old
-        new = self.new_arguments(old)
-        for arg in new:
-            arg.type = unencoded(arg.type)
-        return new
-
-    def region(self, block: Block) -> Block:
-        types = [unencoded(arg.type) for arg in block.args]
-        return self.block(types, lambda *args: self.body(block, args))
 
     def body(self, block: Block, args: Sequence[Value]) -> list[Value]:
         outer, self.repeats = self.repeats, {}
@@ -217,9 +194,9 @@ class _Materializer(Deduplicating):
         state = self.state[name]
         shape = list(state.type.shape)
         for axis, extent in state.extents.items():
-            shape[axis] = build.scalar(
-                self, "math.absi", self.value(GlobalLoad(extent, INDEX))
-            ).size
+            loaded = self.value(GlobalLoad(extent, INDEX))
+            # The algebra knows that a magnitude is not negative.
+            shape[axis] = build.scalar(self, "math.absi", loaded).size
         return self._shaped(self.value(GlobalLoad(name, state.packed)), state.layout, shape)
 
     def _store(self, name: str, old: Value) -> Sequence[Value]:

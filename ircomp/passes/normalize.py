@@ -16,23 +16,41 @@ from ircomp.ops import build
 from ircomp.ops.builder import open_requirements, sizes_of
 from ircomp.ops.control import Assert, Call, Dispatch, If
 from ircomp.ops.encoding import AnyEncodingChange
-from ircomp.ops.movement import AnyReshape, Concat, ExtractSlice, InsertSlice, Movement, Pad
-from ircomp.ops.scalar import (
-    AffineApply,
-    Constant,
-    Scalar,
-    constant_of,
-)
+from ircomp.ops.movement import UNEQUAL_PIECES, AnyReshape, AnySlice, Concat, Movement, Pad
+from ircomp.ops.scalar import AffineApply, Constant, Scalar, constant_of
 from ircomp.ops.tensor import Dim, Empty, Extract, FromElements, Parameter
 from ircomp.passes.canonical import StructuredNormalizer
-from ircomp.passes.common import inline_call
+from ircomp.passes.common import Unencoding, inline_call
 from ircomp.passes.state import thread_globals
 
 #: Beyond this many pieces, each is stored on its own rather than chosen for every element.
 _FEW_PIECES = 4
 
 
-class _Normalizer(StructuredNormalizer):
+def _unless_idle(result: Value) -> Value:
+    """The result of a movement, or the earlier tensor that it is no different from."""
+    op = result.owner
+    assert op
+    source = op.operands[0]
+    if isinstance(op.kind, AnyReshape) and isinstance(source.kind, AnyReshape) and source.owner:
+        before = source.owner.operands[0]
+        source = before if before.shape == result.shape else source
+    if result.shape != source.shape:
+        return result
+    match op.kind:
+        case Concat():
+            is_idle = len(op.operands) == 1
+        case Pad():
+            is_idle = all(amount.size == 0 for amount in op.operands[2:])
+        case AnySlice():
+            is_whole = op.kind.large(op.operands).shape == source.shape
+            is_idle = is_whole and all(step == 1 for _, _, step in op.kind.window(op))
+        case _:
+            is_idle = isinstance(op.kind, AnyReshape)
+    return source if is_idle else result
+
+
+class _Normalizer(StructuredNormalizer, Unencoding):
     def __init__(self, module: Module) -> None:
         super().__init__()
         self.functions = {function.name: function for function in module.functions}
@@ -44,16 +62,7 @@ class _Normalizer(StructuredNormalizer):
         return extent
 
     def arguments(self, old: Sequence[Value]) -> Sequence[Value]:
-        if not self.equal and not any(arg.is_tensor and arg.tensor.encoding for arg in old):
-            return old
-        new = self.new_arguments(old)
-        for arg in new:
-            arg.type = arg.tensor.encoded(None) if arg.is_tensor else arg.type
-        return new
-
-    def region(self, block: Block) -> Block:
-        types = [arg.tensor.encoded(None) if arg.is_tensor else arg.type for arg in block.args]
-        return self.block(types, lambda *args: self.body(block, args))
+        return self.new_arguments(old) if self.equal else super().arguments(old)
 
     def body(self, block: Block, args: Sequence[Value]) -> list[Value]:
         return super().body(reads_first(block), args)
@@ -95,10 +104,8 @@ class _Normalizer(StructuredNormalizer):
                 return operands
             case Empty():
                 return self.add(Empty(kind.element), operands)
-            case Constant(type=TensorType() as type) if kind.is_splat and kind.data.ndim:
-                scalar = build.constant(
-                    self, type.element, kind.data[(0,) * kind.data.ndim + (...,)]
-                )
+            case Constant(type=TensorType() as type) if kind.is_splat and type.shape:
+                scalar = build.constant(self, type.element, kind.source.element(0))
                 return [build.fill(self, scalar, build.empty(self, type.shape, type.element))]
             case Constant(type=TensorType() as type) | FromElements(type) | Parameter(type=type):
                 return self.add(replace(kind, type=type.encoded(None)), operands)
@@ -111,40 +118,16 @@ class _Normalizer(StructuredNormalizer):
             case Concat() if len(operands) > _FEW_PIECES:
                 return [self._piece_by_piece(kind, operands)]
             case Movement():
-                return [self._moved(kind, operands)]
+                return [_unless_idle(self.value(kind, *operands))]
         return super().visit(op)
-
-    def _moved(self, kind: Movement, operands: Sequence[Value]) -> Value:
-        result, source = self.value(kind, *operands), operands[0]
-        assert result.owner
-        if isinstance(kind, AnyReshape) and isinstance(source.kind, AnyReshape) and source.owner:
-            source = (
-                source.owner.operands[0]
-                if source.owner.operands[0].shape == result.shape
-                else source
-            )
-        if result.shape != source.shape:
-            return result
-        if isinstance(kind, AnyReshape) or (isinstance(kind, Concat) and len(operands) == 1):
-            return source
-        if isinstance(kind, Pad) and all(amount.size == 0 for amount in operands[2:]):
-            return source
-        if (
-            isinstance(kind, ExtractSlice | InsertSlice)
-            and kind.large(operands).shape == source.shape
-        ):
-            return source if all(step == 1 for _, _, step in kind.window(result.owner)) else result
-        return result
 
     def _piece_by_piece(self, kind: Concat, operands: Sequence[Value]) -> Value:
         joined = build.empty(self, self.value(kind, *operands).shape, operands[0].element)
         offsets: list[Size] = [0] * len(joined.shape)
         for piece in operands:
-            for axis, (mine, all_) in enumerate(zip(piece.shape, joined.shape)):
+            for axis, extents in enumerate(zip(piece.shape, joined.shape)):
                 if axis != kind.axis:
-                    build.assert_equal(
-                        self, mine, all_, "tensor.concat: the other extents must be equal"
-                    )
+                    build.assert_equal(self, *extents, UNEQUAL_PIECES)
             joined = build.insert_slice(self, piece, joined, offsets)
             offsets[kind.axis] += piece.shape[kind.axis]
         return joined

@@ -112,9 +112,8 @@ class Lowerer(Rewriter):
         module = super().module(module)
         if (self.calibration.fits or self.calibration.widths) and not self.knows_some_weights:
             raise Error("the calibration was made for other weights than this model's")
-        load(
-            [*(x.search for x in self.channels.values()), *(x.scales for x in self.groups.values())]
-        )
+        searches = [x.search for x in self.channels.values()]
+        load([*searches, *(x.scales for x in self.groups.values())])
         load(x.levels for x in self.channels.values() if isinstance(x, FittedChannels))
         return module
 
@@ -130,17 +129,17 @@ class Lowerer(Rewriter):
         if scheme := self.scheme_of(op):
             if scheme.activations in (Activations.EXACT, Activations.ROUNDED):
                 return [self._rounded_product(op, scheme)]
-            is_grouped = scheme.activations is Activations.GROUPS
-            return [(self._grouped_product if is_grouped else self._integer_product)(op, scheme)]
+            if scheme.activations is Activations.GROUPS:
+                return [self._grouped_product(op, scheme)]
+            return [self._integer_product(op, scheme)]
         self.lookups.update(x for x in row_lookups(op) if x.operands[0] in self.tables)
-        is_table = op.results and op.result in self.plan.tables
-        if (
-            is_table
-            and self.plan.table_bits(op.result) < 32
-            and is_finite(self.constants[op.result])
-        ):
+        if op.results and self._is_narrowed_table(op.result):
             self.tables[op.result] = self._table(op.result)
         return self.copy(op)
+
+    def _is_narrowed_table(self, value: Value) -> bool:
+        is_planned = value in self.plan.tables and self.plan.table_bits(value) < 32
+        return is_planned and is_finite(self.constants[value])
 
     def scheme_of(self, op: Op) -> Scheme | None:
         """Weights with a NaN or an infinity have no scale, and stay as they are."""
@@ -160,9 +159,10 @@ class Lowerer(Rewriter):
 
     def input_of(self, op: Op, weights: Weights) -> tuple[Value, list[int], list[int]] | None:
         """The input, its axes of K and the weights', if it can have a fit. A table is also looked
-        up, and a window sees each element at several places of K, so theirs cannot."""
+        up, and a fit pairs each place of K with that place of the input, as a window does not."""
         x, maps = self._sides(op, weights)
-        if weights.value in self.plan.tables or has_windows(op):
+        is_read_plainly = all(loop in maps[0].positions for loop in LoopRoles.of(maps).k)
+        if weights.value in self.plan.tables or has_windows(op) or not is_read_plainly:
             return None
         x_axes, w_axes = _summed_axes_of(maps)
         return x, x_axes, w_axes
@@ -226,8 +226,10 @@ class Lowerer(Rewriter):
             for part in self.tables[extract.operands[0]]
         )
         if others:
-            scale, *second = others
-            element = (element + second[0] * SECOND_BYTE if second else element) * scale
+            scale, *second_byte = others
+            if second_byte:
+                element += second_byte[0] * SECOND_BYTE
+            element *= scale
         return element.to(extract.result.element).value
 
     def _group_weights(

@@ -87,6 +87,4 @@ def _unshared(
     while spare.get(form_of(like)):
         if b.take_over(body := spare[form_of(like)].pop()):
             return body
-    closed = Block((*like.args, *captures_of(like)), like.ops, like.results)
-    given = [values.get(value, value) for value in captures_of(like)]
-    return b.block([arg.type for arg in like.args], lambda *args: b.inline(closed, [*args, *given]))
+    return b.repeated_region(like, values)

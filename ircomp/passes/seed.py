@@ -4,25 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import numbers
-from collections.abc import Sequence
 from dataclasses import replace
 
-from ircomp.ir import I64, Function, Module, Op, Value
+from ircomp.ir import I64, Function, Module, Value
 from ircomp.ir.core import INITIALIZER
 from ircomp.ops import build
 from ircomp.ops.builder import require
-from ircomp.ops.control import GlobalLoad, GlobalStore
+from ircomp.ops.control import GlobalStore
 from ircomp.ops.entropy import ENTROPY, is_entropy
-from ircomp.ops.rewrite import Rewriter
+from ircomp.passes.common import Renamer
 
 SEEDED = "random.seeded"
-
-
-class _Renamer(Rewriter):
-    def visit(self, op: Op) -> Sequence[Value]:
-        if isinstance(op.kind, GlobalLoad | GlobalStore) and op.kind.symbol == ENTROPY:
-            return self.add(replace(op.kind, symbol=SEEDED), self.mapped(op.operands))
-        return self.copy(op)
 
 
 def with_seed(module: Module, seed: int | None) -> Module:
@@ -34,7 +26,7 @@ def with_seed(module: Module, seed: int | None) -> Module:
     require(SEEDED not in module.globals, f"there is a global @{SEEDED} already")
     # Counters that start near each other would give the same numbers, a few places on.
     start = int.from_bytes(hashlib.sha256(b"%x" % seed).digest()[:8], signed=True)
-    b = _Renamer()
+    b = Renamer({ENTROPY: SEEDED}, {})
     functions = list(b.module(module).functions)
     # After `normalize` there must be only one initializer, so the last one gets the store.
     last = next((f for f in reversed(functions) if f.initializes), None)

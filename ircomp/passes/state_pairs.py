@@ -16,11 +16,18 @@ from ircomp.ops.builder import Builder, require
 from ircomp.ops.control import Call, GlobalLoad, GlobalStore, If
 from ircomp.ops.rewrite import TensorRewriter
 from ircomp.passes.join import main_function
-from ircomp.runtime.signature import Signature
+from ircomp.runtime.signature import Port, Signature
 
 
 def name_pattern(text: str) -> re.Pattern[str]:
     return re.compile("(.*)".join(map(re.escape, text.split("*"))), re.DOTALL)
+
+
+def _may_agree(a: Port, b: Port) -> bool:
+    if (a.element, a.is_tensor, len(a.shape)) != (b.element, b.is_tensor, len(b.shape)):
+        return False
+    pairs = zip(a.shape, b.shape)
+    return all(m == n for m, n in pairs if isinstance(m, int) and isinstance(n, int))
 
 
 def _matches(signature: Signature, patterns: Mapping[str, str]) -> dict[int, int]:
@@ -34,29 +41,17 @@ def _matches(signature: Signature, patterns: Mapping[str, str]) -> dict[int, int
         is_even = taken.count("*") == given.count("*")
         require(is_even, f"{taken}={given} needs as many * on each side: {names}")
         pattern = name_pattern(taken)
-        found = [
-            (n, match) for n, name in enumerate(arguments) if (match := pattern.fullmatch(name))
-        ]
+        found = {n: match for n, name in enumerate(arguments) if (match := pattern.fullmatch(name))}
         require(found, f"no argument matches {taken!r}: {names}")
-        for number, match in found:
-            result = "".join(
-                part + text for part, text in zip(given.split("*"), [*match.groups(), ""])
-            )
+        for number, match in found.items():
+            result = "".join(a + b for a, b in zip(given.split("*"), [*match.groups(), ""]))
             require(result in results, f"there is no result {result!r} for {match[0]!r}: {names}")
-            require(
-                pairs.setdefault(number, results.index(result)) == results.index(result),
-                f"{match[0]!r} is paired twice",
-            )
-    for number, result_number in pairs.items():
-        a, b = signature.arguments[number], signature.results[result_number]
-        sizes = [
-            (m, n) for m, n in zip(a.shape, b.shape) if isinstance(m, int) and isinstance(n, int)
-        ]
-        agree = (a.element, a.is_tensor, len(a.shape)) == (b.element, b.is_tensor, len(b.shape))
-        require(
-            agree and all(m == n for m, n in sizes),
-            f"{b.name!r} is {b}, and cannot become {a.name!r}, which is {a}: {names}",
-        )
+            position = results.index(result)
+            require(pairs.setdefault(number, position) == position, f"{match[0]!r} is paired twice")
+    for number, position in pairs.items():
+        a, b = signature.arguments[number], signature.results[position]
+        message = f"{b.name!r} is {b}, and cannot become {a.name!r}, which is {a}: {names}"
+        require(_may_agree(a, b), message)
     return pairs
 
 

@@ -11,6 +11,7 @@ from ircomp.ops.movement import AnyReshape, ExtractSlice, Piece
 from ircomp.ops.rewrite import Rewriter
 from ircomp.ops.structured import Generic, LoopIndex, generic_of
 from ircomp.ops.tensor import Dim, Empty
+from ircomp.passes.common import check_sizes
 from ircomp.plan import spans
 from ircomp.plan.spans import Box, Span
 from ircomp.plan.tiling import Nest, Place, Plan, Read
@@ -98,7 +99,8 @@ class _Tiler(Rewriter):
     def _nest(self, nest: Nest) -> Sequence[Value]:
         self.tiles, last = {}, nest.last
         for place in nest.places:
-            self._check_sizes(place.op)
+            self.location = place.op.location
+            check_sizes(self, place.op, lambda size: self._short(self.size(size)))
         self._producers(nest, 0)
         if nest.accumulates:
             outs = last.operands[-len(last.results) :]
@@ -106,14 +108,6 @@ class _Tiler(Rewriter):
         else:
             first = [build.empty(self, self.sizes(v.shape), v.element) for v in last.results]
         return self._loop(nest, 0, first)
-
-    def _check_sizes(self, op: Op) -> None:
-        """Slices would hide it if the dynamic extents of whole operands disagreed."""
-        self.location = op.location
-        for needed in op.kind.requirements(op):
-            if not needed.is_certain:
-                left, right = self.sizes(needed[:2])
-                build.check(self, needed._replace(left=left, right=right), op.kind.name)
 
     def _loop(self, nest: Nest, depth: int, carried: Sequence[Value]) -> Sequence[Value]:
         root = nest.places[-1]

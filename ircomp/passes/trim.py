@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from ircomp.analysis.parts import Part, Picks, operand_parts, partly_read, picked_by
 from ircomp.ir import AffineMap, Function, Module, Op, Size, Value
 from ircomp.ops import build
-from ircomp.ops.builder import open_requirements
 from ircomp.ops.movement import AnyReshape, ExtractSlice, Movement
 from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.structured import LoopIndex
 from ircomp.ops.tensor import Empty
 from ircomp.passes.canonical import uniform_value
+from ircomp.passes.common import check_sizes
 
 
 def _place(value: Value, part: Part) -> tuple[int, Size]:
@@ -53,10 +53,8 @@ class _Trimmer(TensorRewriter):
         return list(map(self.renaming.size, old))
 
     def _check_sizes(self, op: Op) -> None:
-        """The smaller ops would not notice if the whole ones' sizes were wrong."""
-        for needed in open_requirements(op) if isinstance(op.kind, Movement) else ():
-            left, right = self._sizes([needed.left, needed.right])
-            build.check(self, needed._replace(left=left, right=right), op.kind.name)
+        if isinstance(op.kind, Movement):  # `normalize` has checked the structured ops.
+            check_sizes(self, op, self.renaming.size)
 
     def _shape(self, value: Value, part: Part) -> list[Size]:
         shape, (axis, _) = list(value.shape), _place(value, part)
@@ -73,22 +71,20 @@ class _Trimmer(TensorRewriter):
         return self.value(op.kind, source, *offsets, *sizes, *steps)
 
     def _picked(self, source: Value, axis: int, picks: Picks) -> Value:
-        shape, rank = list(source.shape), len(source.shape)
-        offsets: list[Size] = [0] * rank
-        steps: list[Size] = [1] * rank
-        offsets[axis], shape[axis], steps[axis] = self._sizes(
-            [picks.start, picks.taken, picks.step]
-        )
+        rank = len(source.shape)
+        start, taken, step = self._sizes([picks.start, picks.taken, picks.step])
+        shape = [taken if n == axis else extent for n, extent in enumerate(source.shape)]
         if picks.places is None:
-            return self.value(
-                ExtractSlice(), source, *build.sizes(self, [*offsets, *shape, *steps])
-            )
+            offsets = [start if n == axis else 0 for n in range(rank)]
+            steps = [step if n == axis else 1 for n in range(rank)]
+            window = build.sizes(self, [*offsets, *shape, *steps])
+            return self.value(ExtractSlice(), source, *window)
 
         def element(place: Value) -> Value:
             at = [place if n == axis else self.value(LoopIndex(n)) for n in range(rank)]
             return build.extract(self, source, at)
 
-        places = build.reshape(self, self[picks.places], [shape[axis]])
+        places = build.reshape(self, self[picks.places], [taken])
         maps = [AffineMap.select(rank, [axis])]
         return build.elementwise(self, [places], source.element, element, shape, maps)
 

@@ -15,7 +15,7 @@ from ircomp.analysis import access, bodies
 from ircomp.analysis.uses import constant_values, users_in
 from ircomp.ir import F32, AffineMap, Block, Function, Module, Op, Size, Value, affine, index
 from ircomp.ops import build
-from ircomp.ops.movement import AnyReshape, Concat
+from ircomp.ops.movement import UNEQUAL_PIECES, AnyReshape, Concat
 from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.scalar import Scalar
 from ircomp.ops.structured import LoopIndex, generic_of, loop_extents
@@ -23,7 +23,6 @@ from ircomp.ops.tensor import Dim, Extract
 
 #: Upsampling by less does not pay for another product and another sum.
 _LEAST_GROWTH = 1.9
-_UNEQUAL_PIECES = "tensor.concat: the other extents must be equal"
 
 
 def _is_weighted_sum(body: Block, channels: int) -> bool:
@@ -156,7 +155,7 @@ class _Commuter(TensorRewriter):
         shares = [self._product(op, chain, axis, first) for chain, first in zip(chains, firsts)]
         terms = [initial := self[op.operands[2]]]
         for share in shares:
-            build.assert_shape(self, share.shape, initial.shape, _UNEQUAL_PIECES)
+            build.assert_shape(self, share.shape, initial.shape, UNEQUAL_PIECES)
             origin = [0] * len(share.shape)
             is_alike = share.shape == initial.shape
             terms.append(

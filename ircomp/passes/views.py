@@ -150,10 +150,15 @@ class _Folder(Deduplicating):
             shape: list[Size] = []
             results: list[Size] = []
             for position, extent in zip(map.positions, value.shape):
-                shape += [outer, inner] if position == loop else [extent]
-                moved = [] if position is None else [position] if position <= loop else []
-                moved += [position + 1] if position is not None and position >= loop else []
-                results += [affine.dim(n) for n in moved] or [0]
+                if position == loop:
+                    shape += [outer, inner]
+                    results += [affine.dim(loop), affine.dim(loop + 1)]
+                elif position is None:
+                    shape.append(extent)
+                    results.append(0)
+                else:
+                    shape.append(extent)
+                    results.append(affine.dim(position if position < loop else position + 1))
             scalar = uniform_value(value) if value is loops.operands[-1] else None
             if isinstance(scalar, Value):
                 value = build.fill(self, scalar, build.empty(self, shape, value.element))
@@ -189,23 +194,25 @@ class _Folder(Deduplicating):
         *ins, out = loops.operands
         read = {loop for map in loops.maps[:-1] for loop in map.used}
         repeated = [n for n in loops.maps[-1].used if n not in read and loops.extents[n] != 1]
-        start = uniform_value(out) if bodies.is_reduction(op) else None
-        if not repeated or (bodies.is_reduction(op) and not isinstance(start, Value)):
+        if not repeated or (bodies.is_reduction(op) and not isinstance(uniform_value(out), Value)):
             if loops.operands == given:
                 return self.copy(op)
             return [self.reshaped(self._built(op, ins, out, loops.maps), shape)]
-        dims = [
-            0 if n in repeated else affine.dim(loop) for n, loop in _renumbered(loops, repeated)
-        ]
-        step = AffineMap(len(dims) - len(repeated), tuple(dims))
+        return [self.reshaped(self._broadcast(op, loops, repeated), shape)]
+
+    def _broadcast(self, op: Op, loops: _Loops, repeated: Sequence[int]) -> Value:
+        """The op without the loops that no input depends on, and then a copy for each of those."""
+        *ins, out = loops.operands
+        start = uniform_value(out) if bodies.is_reduction(op) else None
+        others = [loop for loop in range(len(loops.extents)) if loop not in repeated]
+        step = AffineMap.select(len(loops.extents), others).inverse()
         kept = [axis for axis, loop in enumerate(loops.maps[-1].positions) if loop not in repeated]
         once = build.empty(self, [out.shape[axis] for axis in kept], out.element)
         once = build.fill(self, start, once) if isinstance(start, Value) else once
         spread = AffineMap.select(len(out.shape), kept)
         maps = [map.after(step) for map in (*loops.maps[:-1], spread.after(loops.maps[-1]))]
         once = self._built(op, ins, once, maps)
-        whole = build.elementwise(self, [once], out.element, lambda x: x, out.shape, [spread])
-        return [self.reshaped(whole, shape)]
+        return build.elementwise(self, [once], out.element, lambda x: x, out.shape, [spread])
 
     def _built(self, op: Op, ins: Sequence[Value], out: Value, maps: Sequence[AffineMap]) -> Value:
         body = op.regions[0]
@@ -263,11 +270,6 @@ def _leading_axes(source: Value, at: Index, out: Value, written: Index) -> list[
     is_in_runs = index.linearize(written, out.shape) == place // index.maximum(places // sums, 1)
     has_other_axes = any(i != 0 and n not in kept for n, i in enumerate(at))
     return kept if is_in_runs and has_other_axes else []
-
-
-def _renumbered(loops: _Loops, dropped: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """Each loop's number, and the one that it has once some loops are dropped."""
-    return ((n, n - sum(loop < n for loop in dropped)) for n in range(len(loops.extents)))
 
 
 def fold_views(module: Module) -> Module:

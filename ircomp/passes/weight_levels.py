@@ -142,17 +142,19 @@ class Channels:
         summed = tuple(summed)
         inputs = [(weights, along)]
         self.search = Mapped(_search_channels, inputs, [*shape, 3], F32.dtype, summed, in_pairs)
-
-        fields = [(self.search, [*range(len(kept)), None])]
-        self.scales = Mapped(_field, fields, shape, F32.dtype, _SCALE)
+        self.scales = self._found(_SCALE)
         #: The sum of each channel's levels.
-        self.totals = Mapped(_field, fields, shape, F32.dtype, _TOTAL)
+        self.totals = self._found(_TOTAL)
 
         both = [_along_all(weights), (self.search, [*kept, None])]
         self.levels = Mapped(_channel_levels, both, weights.shape, I8.dtype, summed)
         self.levels.facts["bounds"] = -_LARGEST_BYTE, _LARGEST_BYTE
         #: What rounding has left over.
         self.second_bytes = Mapped(_second_bytes, both, weights.shape, I8.dtype, summed)
+
+    def _found(self, field: int) -> Mapped:
+        shape = self.search.shape[:-1]
+        return Mapped(_field, [(self.search, [*range(len(shape)), None])], shape, F32.dtype, field)
 
 
 class FittedChannels(Channels):
@@ -171,9 +173,7 @@ class FittedChannels(Channels):
         summed, run = tuple(summed), weights.shape[summed[-1]] if in_pairs else 0
         self.levels = Mapped(_fitted_levels, inputs, weights.shape, I8.dtype, summed, run)
         self.levels.facts["bounds"] = -_LARGEST_BYTE, _LARGEST_BYTE
-        self.scales = Mapped(
-            _field, [(self.search, [*range(len(kept)), None])], shape, F32.dtype, _STEP
-        )
+        self.scales = self._found(_STEP)
         self.totals = Mapped(_totals, [(self.levels, along)], shape, F32.dtype, summed)
 
 
