@@ -28,7 +28,8 @@ def accumulator_type(element: ScalarType) -> ScalarType:
 
 def needed_ops(body: Block, values: Iterable[Value]) -> list[Op]:
     """The ops of ``body`` that the values depend on, in order."""
-    live, found = set(values), []
+    live = set(values)
+    found = []
     for op in reversed(body.ops):
         if not live.isdisjoint(op.results):
             live.update(op.inputs)

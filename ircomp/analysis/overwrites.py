@@ -86,10 +86,12 @@ def next_overwrites(block: Block) -> dict[Op, Op]:
 def reads_only_what_it_writes(ops: Sequence[Op], insert: Op) -> bool:
     """Whether ``ops`` compute each element of an inserted slice from no other element of the
     destination than the one that it replaces. Only then may they run as it is overwritten."""
-    kind, (source, large) = insert.kind, insert.operands[:2]
+    kind = insert.kind
+    source, large = insert.operands[:2]
     if not isinstance(kind, InsertSlice):
         return False
-    at, root = access.variables(source.shape), storage(large)
+    at = access.variables(source.shape)
+    root = storage(large)
     wanted: dict[Value, set[Index]] = defaultdict(set, {source: {at}})
     for op in reversed([op for op in ops if op is not insert]):
         if root in tensors_read(op) and not (op.results and op.result.is_tensor):
@@ -116,8 +118,10 @@ def appended_to(dispatch: Op) -> tuple[Value, Op] | None:
     concat = next((op for op in reversed(body.ops) if isinstance(op.kind, Concat)), None)
     if concat is None or len(body.results) != 1 or dispatch.has_effect:
         return None
-    ops, (result,) = tensor_ops(body.ops), body.results
-    after, at = ops[ops.index(concat) :], access.variables(concat.operands[0].shape)
+    ops = tensor_ops(body.ops)
+    (result,) = body.results
+    after = ops[ops.index(concat) :]
+    at = access.variables(concat.operands[0].shape)
     reached = access.follow_all(after, [Piece(concat.result, at)]) or {}
     only_moves = all(isinstance(op.kind, Movement) for op in after if op.result in reached)
     if result not in reached or not only_moves or any(map(is_reduction, ops)):
@@ -128,7 +132,8 @@ def appended_to(dispatch: Op) -> tuple[Value, Op] | None:
         (source,) = op.kind.pull(op, source.at)
         placed = placed if isinstance(op.kind, AnyReshape) else source  # A reshape keeps places.
         path.append(op)
-    large, passed = storage(source.value), {op.operands[0] for op in path}
+    large = storage(source.value)
+    passed = {op.operands[0] for op in path}
     others = [*concat.operands[1:], *(v for op in ops if op not in path for v in op.inputs)]
     if op in ops or any(value in passed or storage(value) is large for value in others):
         return None
@@ -153,7 +158,8 @@ def reads_first(block: Block) -> Block:
 
     def movable(reader: Op) -> list[Op]:
         """The reader and what it waits for, unless one of those has to keep its place."""
-        found, pending = set[Op](), [reader]
+        found = set[Op]()
+        pending = [reader]
         while pending:
             if (op := pending.pop()) in position and op not in ordered and op not in found:
                 if op.has_effect or op in updates or len(found) > _MOST_MOVED:

@@ -66,11 +66,15 @@ def _gathered(op: Op) -> tuple[Value, int, Picks] | None:
     """If ``op`` takes whole entries along one axis, at the places in its one input."""
     if not bodies.is_map(op) or len(op.operands) != 2 or not isinstance(op.kind, Generic):
         return None
-    (body,), (places, _), (read, written) = op.regions, op.operands, op.kind.maps
+    (body,) = op.regions
+    places, _ = op.operands
+    read, written = op.kind.maps
     extract = body.results[0].owner
     if not extract or not isinstance(extract.kind, Extract) or not read.positions:
         return None
-    (source, *at), axis, rank = extract.operands, read.positions[0], len(places.shape)
+    source, *at = extract.operands
+    axis = read.positions[0]
+    rank = len(places.shape)
     if axis is None or axis >= len(at) or written != AffineMap.identity(written.dims):
         return None
     shape = (*source.shape[:axis], *places.shape, *source.shape[axis + 1 :])
@@ -89,7 +93,8 @@ def picked_by(op: Op) -> tuple[Value, int, Picks] | None:
     """If ``op`` reads few places along an axis of a tensor: the tensor, axis and places."""
     found = [_gathered(op)]
     if isinstance(op.kind, ExtractSlice):
-        source, windows = op.operands[0], enumerate(op.kind.window(op))
+        source = op.operands[0]
+        windows = enumerate(op.kind.window(op))
         found = [
             (source, n, Picks(source.shape[n], size, at, step)) for n, (at, size, step) in windows
         ]

@@ -22,7 +22,8 @@ def states_kernels(module: Module) -> bool:
 def check_materialized(block: Block, when: str = _PLANNED, in_dispatch: bool = False) -> None:
     """Refuse what only the passes up to ``materialize-encodings`` can deal with."""
     for op in block.ops:
-        fault, is_dispatch = "", isinstance(op.kind, Dispatch)
+        fault = ""
+        is_dispatch = isinstance(op.kind, Dispatch)
         computes = isinstance(op.kind, Generic | Scan | Movement | Empty)
         if isinstance(op.kind, AnyEncodingChange | Call) or (is_dispatch and in_dispatch):
             fault = "cannot stand here"

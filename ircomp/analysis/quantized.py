@@ -57,7 +57,8 @@ class Dequantization(NamedTuple):
 
     def varies_with(self, at: Index, *parts: Value | None) -> frozenset[Leaf]:
         """The variables of an index into the result that those values depend on."""
-        loops, maps = access.loops_at(self.op, self.op.result, at), generic_of(self.op).maps
+        loops = access.loops_at(self.op, self.op.result, at)
+        maps = generic_of(self.op).maps
         return access.loop_variables(*(i for n in self.inputs(*parts) for i in maps[n](loops)))
 
 
@@ -97,7 +98,8 @@ def _reads_levels_apart(found: Dequantization) -> bool:
     if found.levels not in inputs:
         return False
     number = inputs.index(found.levels)
-    others, maps = found.inputs(*found.parameters), generic_of(found.op).maps
+    others = found.inputs(*found.parameters)
+    maps = generic_of(found.op).maps
     is_apart = number not in others and len(inputs) not in others
     is_shared = all(set(maps[n].used) < set(maps[number].used) for n in found.inputs(found.offset))
     return is_apart and is_shared and maps[number].covers(found.source.shape)

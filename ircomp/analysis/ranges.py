@@ -63,7 +63,8 @@ class Ranges:
         return self._known[value]
 
     def _derive(self, value: Value, depth: int) -> Range | None:
-        op, data = value.owner, data_of(value)
+        op = value.owner
+        data = data_of(value)
         if value in self._operands:
             return self.of(self._operands[value], depth)
         if data is not None and data.size and value.element.bits > 1:

@@ -26,7 +26,8 @@ def widens(op: Op) -> bool:
     """Like a dequantization or a broadcast: cheap, and its result is larger than its inputs."""
     if not is_map(op) or any(value.is_tensor for value in op.captures):
         return False
-    cost, most = body_cost(op), USUAL_COSTS.scalars.repeatable
+    cost = body_cost(op)
+    most = USUAL_COSTS.scalars.repeatable
     # Most of a dequantization's body is computed only once for each group.
     if cost > most and not (cost <= 2 * most and as_dequantization(op.result)):
         return False

@@ -14,7 +14,8 @@ from ircomp.runtime.signature import Port, Signature
 
 
 def signature_of(function: Function) -> Signature:
-    body, names = function.body, dict[Size, str]()
+    body = function.body
+    names = dict[Size, str]()
     for arg, label in zip(body.args, function.argument_labels):
         for extent, name in zip(arg.shape, label.dims):
             names |= {extent: name} if name and extent not in names else {}

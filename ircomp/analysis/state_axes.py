@@ -58,7 +58,8 @@ def _updates(function: Function) -> Iterator[tuple[str, Value]]:
     """Each global that a call changes, with its new value."""
     for op in () if function.initializes else function.body.ops:
         if isinstance(op.kind, GlobalStore):
-            symbol, (value,) = op.kind.symbol, op.operands
+            symbol = op.kind.symbol
+            (value,) = op.operands
             if not symbol.startswith(_RANDOM_PREFIX) and not _is_load(value, symbol):
                 yield symbol, value
 

@@ -59,7 +59,8 @@ class Form:
     __slots__ = ("_hash", "parts")
 
     def __init__(self, *parts: Hashable) -> None:
-        self.parts, self._hash = parts, hash(parts)
+        self.parts = parts
+        self._hash = hash(parts)
 
     def __hash__(self) -> int:
         return self._hash

@@ -62,7 +62,8 @@ def tail_of(value: Value) -> tuple[Value, int, Size] | None:
     op = value.owner
     if op is None or not isinstance(op.kind, ExtractSlice) or op.kind.dropped:
         return None
-    whole, window = op.operands[0], op.kind.window(op)
+    whole = op.operands[0]
+    window = op.kind.window(op)
     cut = [axis for axis, n in enumerate(whole.shape) if window[axis] != (0, n, 1)]
     if len(cut) != 1:
         return None

@@ -150,7 +150,8 @@ class LoopRoles:
     @staticmethod
     @lru_cache(maxsize=1024)
     def _of(lhs: AffineMap, rhs: AffineMap, out: AffineMap) -> LoopRoles:
-        left, right = lhs.used, rhs.used
+        left = lhs.used
+        right = rhs.used
         parallel = [loop for loop in out.positions if loop is not None]
         summed = [loop for loop in range(out.dims) if loop not in parallel]
         return LoopRoles(

@@ -67,11 +67,14 @@ def flat_span(box: Box, shape: Sequence[int]) -> range:
 
 def contiguous_box(span: range, shape: Sequence[int]) -> Box:
     """The smallest box that is a single run and holds these flat positions."""
-    box, stride = [], math.prod(shape)
-    first, last = span.start, span.stop - 1
+    box = []
+    stride = math.prod(shape)
+    first = span.start
+    last = span.stop - 1
     for axis, extent in enumerate(shape):
         stride //= extent
-        (low, first), (high, last) = divmod(first, stride), divmod(last, stride)
+        low, first = divmod(first, stride)
+        high, last = divmod(last, stride)
         box.append(range(low, high + 1))
         if low < high:
             return (*box, *whole(shape[axis + 1 :]))

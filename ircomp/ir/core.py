@@ -206,7 +206,8 @@ class Op:
 
     def owning_results(self) -> Op:
         for result in self.results:
-            result.owner, result.kind = self, self.kind
+            result.owner = self
+            result.kind = self.kind
         return self
 
     @property
@@ -262,7 +263,8 @@ class Label(NamedTuple):
 
 def labelled_arguments(types: Sequence[Type], labels: Sequence[Label]) -> list[Value]:
     """New arguments, whose dims of the same name have the same symbol."""
-    args, symbols = [], dict[str, Size]()
+    args = []
+    symbols = dict[str, Size]()
     for type, label in zip(types, labels):
         args.append(arg := Value.fresh(type, printable_name(label.name)))
         if isinstance(arg.type, TensorType) and label.dims:

@@ -44,7 +44,9 @@ class Data:
     steps = 1
 
     def __init__(self, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
-        self.shape, self.dtype, self.size = tuple(shape), dtype, math.prod(shape)
+        self.shape = tuple(shape)
+        self.dtype = dtype
+        self.size = math.prod(shape)
         #: All the elements, if they are in memory.
         self.held: Array | None = None
         #: What has been found out about them.
@@ -188,7 +190,9 @@ class Held(Source):
 
     def __init__(self, array: Array, origin: Source | None = None) -> None:
         self.shape, self.dtype, self.size = array.shape, array.dtype, array.size
-        self.held, self.origin, self.facts = array, origin, {}
+        self.held = array
+        self.origin = origin
+        self.facts = {}
 
     def place(self) -> Hashable:
         return self.array().__array_interface__["data"], self.array().strides
@@ -240,7 +244,8 @@ def _effort(data: Data, box: Box) -> tuple[int, int]:
     if data.held is not None or not all(box):
         return 0, 0
     outer = data.covering(box)
-    elements, calls = boxes.count(outer), data.reads(outer)
+    elements = boxes.count(outer)
+    calls = data.reads(outer)
     for needed in data.needs(outer):
         more_elements, more_calls = _effort(*needed)
         elements += more_elements
@@ -301,7 +306,8 @@ def stream(work: Iterable[tuple[Data, Box, Callable[[Box, Array], None]]]) -> No
                 raise Error(f"out of memory for a constant of shape {data.shape}") from None
 
     # A thread is given at least an eighth of a piece at a time.
-    batches, room = list[list[Any]](), 0
+    batches = list[list[Any]]()
+    room = 0
     for item in work:
         if room <= 0:
             batches.append([])

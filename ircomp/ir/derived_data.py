@@ -143,7 +143,8 @@ class Entry(Computed):
 
 def unpacked(raw: Data, element: ScalarType) -> Data:
     """The narrow elements of each byte along a new last axis, lowest bits first."""
-    shape, along = (*raw.shape, 8 // element.bits), range(len(raw.shape))
+    shape = (*raw.shape, 8 // element.bits)
+    along = range(len(raw.shape))
     return Mapped(_typed_fields, [(raw, along)], shape, element.dtype, element)
 
 

@@ -24,12 +24,14 @@ class File:
     """A file as it is now. Reading it after it has changed is an error."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.name, self._path = os.fspath(path), os.path.realpath(path)
+        self.name = os.fspath(path)
+        self._path = os.path.realpath(path)
         try:
             status = status_of(self._path)
         except OSError as error:
             raise Error(f"cannot read {path}: {error.strerror}") from None
-        self.size, self.stamp = status.st_size, stamp_of(status)
+        self.size = status.st_size
+        self.stamp = stamp_of(status)
         wait_until_settled(status)
 
     def read(self, starts: Sequence[int], length: int) -> Array:
@@ -70,7 +72,9 @@ class FileRange(Source):
 
     def __init__(self, file: File, start: int, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
         super().__init__(shape, dtype)
-        self.file, self.start, self.origin = file, start, None
+        self.file = file
+        self.start = start
+        self.origin = None
 
     def compute(self, box: Box, parts: Sequence[Array]) -> Array:
         width = self.dtype.itemsize

@@ -29,7 +29,8 @@ class FloatFormat(NamedTuple):
 def float_format(type: ScalarType) -> FloatFormat:
     name = _NAME.fullmatch(_SPELLED_OUT.get(type.name, type.name))
     assert name, type
-    mantissa, sign = int(name[2]), 1 << type.bits - 1
+    mantissa = int(name[2])
+    sign = 1 << type.bits - 1
     is_finite, has_one_zero = bool(name[4]), bool(name[5])
     middle = 1 << int(name[1]) - 1
     usual_bias = middle if has_one_zero else middle - 1

@@ -31,7 +31,8 @@ def as_ansi(text: str) -> str:
 
 
 def as_html(text: str) -> str:
-    parts, end = [], 0
+    parts = []
+    end = 0
     for token in TOKEN.finditer(text):
         colour = COLOURS[str(token.lastgroup)][1]
         parts.append(html.escape(text[end : token.start()]))

@@ -194,7 +194,8 @@ def polynomial(terms: dict[Monomial, int]) -> Size:
 
 
 def _compound(operator: str, left: Size, right: Size) -> Expr:
-    form, forms = (operator, left, right), max(leaves(left, right), key=_by_age).forms
+    form = (operator, left, right)
+    forms = max(leaves(left, right), key=_by_age).forms
     return forms.get(form) or forms.setdefault(form, Compound(*form).expr)
 
 

@@ -58,7 +58,8 @@ def once(b: Builder, key: object, make: Callable[[], Value]) -> Value:
 
 def convert(b: Builder, value: Value, to: ScalarType, unsigned: bool = False) -> Value:
     """A scalar cast as the named linalg ops do it."""
-    source, sign = value.element, "ui" if unsigned else "si"
+    source = value.element
+    sign = "ui" if unsigned else "si"
     if source is to:
         return value
     if source.kind == to.kind == "float":
@@ -92,7 +93,8 @@ def _compute_size(b: Builder, size: Size) -> Value:
     if isinstance(atom, index.Compound) and atom.operator in ("min", "max"):
         sides = index_value(b, atom.left), index_value(b, atom.right)
         return scalar(b, f"arith.{atom.operator}si", *sides)
-    whole, operands = atom, dict[index.Atom, Size]()
+    whole = atom
+    operands = dict[index.Atom, Size]()
 
     def abstract(part: Size) -> Size:
         terms = sorted(index.terms_of(part).items())
@@ -166,7 +168,8 @@ def generate(
 
 
 def fill(b: Builder, value: Value, out: Value) -> Value:
-    rank, spelling = len(out.shape), Spelling("linalg.fill")
+    rank = len(out.shape)
+    spelling = Spelling("linalg.fill")
     maps = [AffineMap(rank, ()), AffineMap.identity(rank)]
     return generic(b, [value], [out], maps, lambda x, _: [convert(b, x, out.element)], spelling)[0]
 

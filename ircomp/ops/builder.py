@@ -28,7 +28,8 @@ def check_limits(type: Type) -> None:
 @remembered
 def captures_of(block: Block) -> tuple[Value, ...]:
     """The values from outside that ``block`` uses, in the order of their first use."""
-    local, used = set(block.args), list[Value]()
+    local = set(block.args)
+    used = list[Value]()
     for op in block.ops:
         used += op.inputs
         local.update(op.results)
@@ -67,7 +68,8 @@ class Builder:
             else:
                 size = kind.result_size(operands)
                 results = tuple([Value(type, "", size) for type in types])
-            effect, captures = kind.has_effect, tuple[Value, ...]()
+            effect = kind.has_effect
+            captures = tuple[Value, ...]()
             if regions:
                 effect = effect or any(op.has_effect for block in regions for op in block.ops)
                 captures = _captures(regions)
@@ -97,7 +99,8 @@ class Builder:
         return self.block_of([Value.fresh(type) for type in types], body)
 
     def block_of(self, args: Sequence[Value], body: Callable[..., Sequence[Value]]) -> Block:
-        outer, in_scope = (self.ops, self.location), len(self.available)
+        outer = (self.ops, self.location)
+        in_scope = len(self.available)
         self.ops = []
         try:
             results = tuple(body(*args))

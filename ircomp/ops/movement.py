@@ -132,7 +132,8 @@ class ExpandShape(AnyReshape):
     groups: tuple[tuple[int, ...], ...]
 
     def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
-        source, shape = tensor_of(operands[0]), sizes_of(operands[1:])
+        source = tensor_of(operands[0])
+        shape = sizes_of(operands[1:])
         _check_groups(self.groups, shape)
         require(len(self.groups) == len(source.shape), "expected one group for each dimension")
         return [source.resized(shape)]
@@ -351,7 +352,8 @@ class Concat(Movement):
             yield from _same_sizes(shape, op.result.shape, "the other extents must be equal")
 
     def pull(self, op: Op, at: Index) -> list[Piece]:
-        pieces, position = [], at[self.axis]
+        pieces = []
+        position = at[self.axis]
         for value in op.operands:
             inner = (*at[: self.axis], position, *at[self.axis + 1 :])
             position = position - value.shape[self.axis]
@@ -452,7 +454,8 @@ class Pack(AnyPack):
             yield _same_volume(op, "tiles that do not divide need a padding_value")
 
     def pull(self, op: Op, at: Index) -> list[Piece]:
-        piece, fill = self.to_plain(op, at, op.operands[0], op.result), self.padding(op.operands)
+        piece = self.to_plain(op, at, op.operands[0], op.result)
+        fill = self.padding(op.operands)
         return [piece._replace(bounds=())] if fill is None else [piece, Piece(fill, ())]
 
     def push(self, op: Op, at: Index) -> Piece | None:

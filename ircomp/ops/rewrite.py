@@ -61,7 +61,8 @@ class Rewriter(Builder):
     ) -> Sequence[Value]:
         """``op`` on the new operands. It is verified again only if their types are really new."""
         operands = tuple(self.mapped(op.operands) if operands is None else operands)
-        regions, is_alike = op.regions, True
+        regions = op.regions
+        is_alike = True
         if regions:
             skips = isinstance(op.kind, Generic) and not (visit_body and self.visits_bodies)
             if not (skips and self.take_over(regions[0])):
@@ -243,7 +244,8 @@ def without_dead_ops(block: Block) -> Block:
     that takes over its results, and so it must not be part of another function."""
     if _is_live(block):
         return block
-    live, kept = set(block.results), []
+    live = set(block.results)
+    kept = []
     for op in reversed(block.ops):
         if not op.has_effect and live.isdisjoint(op.results):
             continue

@@ -38,7 +38,8 @@ class Dim(Kind):
     mnemonic = "tensor.dim"
 
     def infer(self, operands: Sequence[Value], regions: Sequence[Block]) -> Sequence[Type]:
-        source, (axis,) = tensor_of(operands[0]), sizes_of(operands[1:])
+        source = tensor_of(operands[0])
+        (axis,) = sizes_of(operands[1:])
         if axis not in range(len(source.shape)):
             raise Error(f"{source} has no dimension {axis}")
         return [INDEX]

@@ -228,7 +228,8 @@ class Writer:
     def constant(self, type: Type, source: Data) -> str:
         if self.elide and source.size > _LISTED_ELEMENTS and not source.is_splat:
             return f"dense_resource<__elided__> : {self.type(type)}"
-        element, data = type.element, source.part(boxes.whole(source.shape))
+        element = type.element
+        data = source.part(boxes.whole(source.shape))
         if isinstance(type, ScalarType):
             text = scalar_text(element, data)
             if element.kind == "complex":
@@ -277,7 +278,8 @@ class Writer:
 
     def _terminator(self, name: str, values: Sequence[Value]) -> str:
         if name == "scf.condition":
-            name, values = f"{name}({self.value(values[0])})", values[1:]
+            name = f"{name}({self.value(values[0])})"
+            values = values[1:]
         return f"{name} {self.typed(values)}" if values else name
 
     def _labelled(self, values: Sequence[Value], labels: Sequence[Label] = ()) -> list[str]:
@@ -303,7 +305,8 @@ class Writer:
         lines = [self._line(f"^bb0({self._arguments(block.args)}):")] if label else []
         self._depth += 1
         around = self._lines, self._written
-        self._lines, self._written = lines, self._written.new_child()
+        self._lines = lines
+        self._written = self._written.new_child()
         self._in_scope.update(block.args)
         for op in block.ops:
             text = self.op(op)

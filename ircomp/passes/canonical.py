@@ -55,7 +55,8 @@ def uniform_value(value: Value) -> Value | Constant | None:
         return Constant(value.element, value.kind.data)
     op = value.owner
     if op and is_copy(op) and len(op.results) == 1 and not op.regions[0].ops:
-        (yielded,), given = op.regions[0].results, dict(zip(op.regions[0].args, op.operands))
+        (yielded,) = op.regions[0].results
+        given = dict(zip(op.regions[0].args, op.operands))
         source = given.get(yielded, yielded)
         return None if source.is_tensor else source
     return None
@@ -95,7 +96,8 @@ class StructuredNormalizer(Deduplicating):
         self.normal: set[Hashable] = set()
 
     def body_at(self, body: Block, args: Sequence[Value], point: Sequence[Size]) -> list[Value]:
-        outer, self.point = self.point, point
+        outer = self.point
+        self.point = point
         results = self.body(body, args)
         self.point = outer
         return results
@@ -116,7 +118,8 @@ class StructuredNormalizer(Deduplicating):
 
     def _both_branches(self, op: Op, conditions: list[Value]) -> list[Value]:
         """No scalar op can trap, so both branches run and a select picks."""
-        condition, sides = self[op.operands[0]], []
+        condition = self[op.operands[0]]
+        sides = []
         opposite = build.scalar(self, "arith.xori", condition, build.constant(self, I1, 1))
         for block, taken in zip(op.regions, (condition, opposite)):
             conditions.append(taken)
@@ -138,9 +141,11 @@ class StructuredNormalizer(Deduplicating):
         return results
 
     def _structured(self, op: Op) -> Sequence[Value]:
-        kind, operands = generic_of(op), self.mapped(op.operands)
+        kind = generic_of(op)
+        operands = self.mapped(op.operands)
         shapes = [value.shape for value in operands]
-        extents, outs = kind.extents(shapes), operands[kind.inputs :]
+        extents = kind.extents(shapes)
+        outs = operands[kind.inputs :]
         for needed in kind.requirements_on(shapes):
             # Checked here once and for all, since fusing and tiling blur an op's own extents.
             build.check(self, needed, kind.name)
@@ -150,12 +155,15 @@ class StructuredNormalizer(Deduplicating):
         operands[kind.inputs :] = outs
         if 0 in extents:
             return outs
-        groups, straight = _result_groups(op), _is_straight(op.regions[0])
+        groups = _result_groups(op)
+        straight = _is_straight(op.regions[0])
         whole = all(map.covers(out.shape) for map, out in zip(kind.output_maps, outs))
         same_loops = all(len({tuple(kind.output_maps[n].used) for n in g}) == 1 for g in groups)
         if not (outs and straight and whole and same_loops):
             return self._as_loops(op, operands, extents, [])
-        (body,), built, results = op.regions, {}, []
+        (body,) = op.regions
+        built = {}
+        results = []
         for n, group in enumerate(map(tuple, groups)):
             if not op.has_effect and body.results[n] is body.args[kind.inputs + n]:
                 results.append(outs[n])
@@ -188,7 +196,8 @@ class StructuredNormalizer(Deduplicating):
     def _rebuilt(
         self, op: Op, operands: Sequence[Value], extents: Sequence[Size], outputs: list[int]
     ) -> Sequence[Value]:
-        kind, (body,) = generic_of(op), op.regions
+        kind = generic_of(op)
+        (body,) = op.regions
         written = [kind.inputs + n for n in outputs]
         yielded = [body.results[n] for n in outputs]
         effects = [value for inner in body.ops if inner.has_effect for value in inner.inputs]
@@ -211,7 +220,8 @@ class StructuredNormalizer(Deduplicating):
             given |= zip(accumulators, args[len(inputs) :])
             wanted = tuple(x for x in body.ops if x.has_effect or not needed.isdisjoint(x.results))
             outer = self.point, self.conditions
-            self.point, self.conditions = None, []
+            self.point = None
+            self.conditions = []
             results = self.body(Block(tuple(given), wanted, tuple(yielded)), list(given.values()))
             self.point, self.conditions = outer
             return results
@@ -225,7 +235,9 @@ class StructuredNormalizer(Deduplicating):
     def _unless_identity(self, result: Value) -> Value:
         op = result.owner
         if op and len(op.operands) == 2 and is_map(op) and is_copy(op):
-            (source, _), (first, second), (body,) = op.operands, generic_of(op).maps, op.regions
+            source, _ = op.operands
+            first, second = generic_of(op).maps
+            (body,) = op.regions
             if first == second and body.results[0] is body.args[0] and source.type == result.type:
                 return source
         return result

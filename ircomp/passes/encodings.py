@@ -84,7 +84,8 @@ class _Propagator(TensorRewriter):
             return super().body(block, args)
         outer = self.users, self.local, self.epilogue
         reductions = [n for n, op in enumerate(block.ops) if is_reduction(op)]
-        self.users, self.local = users_in(block), set(block.ops)
+        self.users = users_in(block)
+        self.local = set(block.ops)
         self.epilogue = set(block.ops[reductions[-1] :] if reductions else ())
         results = super().body(block, args)
         self.users, self.local, self.epilogue = outer
@@ -124,7 +125,8 @@ class _Propagator(TensorRewriter):
         return new
 
     def _upstream(self, old: Value, encoding: Encoding) -> Value:
-        op, new = old.owner, self[old]
+        op = old.owner
+        new = self[old]
         if (source := _under_unset(new)) and source.tensor.encoding == encoding:
             return source
         if op and op in self.local and (is_repeatable(op) or len(self.users[old]) == 1):

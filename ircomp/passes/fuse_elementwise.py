@@ -49,7 +49,8 @@ class _Fuser(TensorRewriter):
         return super().body(block, args)
 
     def _choose(self, block: Block) -> None:
-        users, overwriter = users_in(block), next_overwrites(block)
+        users = users_in(block)
+        overwriter = next_overwrites(block)
         position = {op: n for n, op in enumerate(block.ops)}
         #: For each op, the one in whose body it ends up, and how much that body may still grow.
         host: dict[Op, Op | None] = {}

@@ -44,7 +44,9 @@ class _Merger(TensorRewriter):
         self, b: Builder, members: Sequence[Op], results: Sequence[Value]
     ) -> Sequence[Value]:
         inner = TensorRewriter()
-        inner.ops, inner.available, inner.location = b.ops, b.available, members[0].location
+        inner.ops = b.ops
+        inner.available = b.available
+        inner.location = members[0].location
         if b is self:
             inner.mapping, inner.kept = self.mapping, self.kept
 
@@ -58,10 +60,13 @@ class _Merger(TensorRewriter):
 
     def _plans(self, block: Block) -> Iterator[tuple[list[Op], list[Value]]]:
         """Dispatches that can become one in the place of the last, and its results."""
-        users, position = users_in(block), {op: n for n, op in enumerate(block.ops)}
-        overwriter, taken = next_overwrites(block), set[Op]()
+        users = users_in(block)
+        position = {op: n for n, op in enumerate(block.ops)}
+        overwriter = next_overwrites(block)
+        taken = set[Op]()
         for last in (op for op in block.ops if _may_merge(op) and _narrows(op)):
-            members, best = [last], None
+            members = [last]
+            best = None
             while len(members) < _MOST_DISPATCHES:
                 read = {value.owner for op in members for value in op.captures if value.is_tensor}
                 sources = [op for op in read if op in position and op not in members]

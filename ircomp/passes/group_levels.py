@@ -50,7 +50,8 @@ def _rounding(bits: int) -> tuple[Array, float]:
 @cache
 def _candidates(bits: int) -> tuple[Array, Array]:
     """Scales for a group whose extreme is -1, and their squared errors in bins from -1 to 1."""
-    values, (levels, start) = _values(bits), _rounding(bits)
+    values = _values(bits)
+    levels, start = _rounding(bits)
     reaches = np.linspace(*_REACHES[bits], _CANDIDATES // 2)
     scales = -1 / np.outer(values[[0, -1]], reaches).ravel()
     x = np.linspace(-1, 1, _BINS_PER_LEVEL * len(values) + 1)[:, None]
@@ -72,7 +73,8 @@ def from_columns(columns: Array, shape: Sequence[int], summed: Sequence[int]) ->
 
 def _search(groups: Array, importance: Array, bits: int) -> Array:
     """For groups along the first axis. One lookup gives a weight's error under all candidates."""
-    high, low = groups.max(0), groups.min(0)
+    high = groups.max(0)
+    low = groups.min(0)
     extremes = -np.where(high >= -low, high, low)
     if bits == 8:  # Searching never paid for bytes.
         return extremes / _values(bits)[-1]  # type: ignore[no-any-return]
@@ -119,8 +121,10 @@ def fed_forward(columns: Array, scales: Array, feedback: Array, bits: int) -> Ar
     """The levels of each column from the last to the first. Each makes up for the errors of those
     before it, as far as their inputs go with its own."""
     levels, start = _rounding(bits)
-    values, halves = _values(bits)[levels], _halves(scales)
-    errors, places = np.empty_like(columns), np.empty(columns.shape, np.intp)
+    values = _values(bits)[levels]
+    halves = _halves(scales)
+    errors = np.empty_like(columns)
+    places = np.empty(columns.shape, np.intp)
     for end in range(len(columns), 0, -_FEEDBACK_COLUMNS):
         first = max(end - _FEEDBACK_COLUMNS, 0)
         shares = feedback[first:end, first:].astype(np.float32)

@@ -77,5 +77,6 @@ def join(modules: Mapping[str, Module]) -> Module:
                 public = function is main
                 functions.append(replace(renamed, name=new_names[function.name], public=public))
     functions += [_one_initializer(initializers)] if initializers else []
-    first, metadata = next(iter(modules.values())), _joined_metadata(modules)
+    first = next(iter(modules.values()))
+    metadata = _joined_metadata(modules)
     return replace(first, functions=tuple(functions), globals=variables, metadata=metadata)

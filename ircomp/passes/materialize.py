@@ -92,7 +92,8 @@ def _keeps_order(level: Level, shape: Sequence[Size]) -> bool:
         return False
     if list(level.outer) == sorted(level.outer) and all(size == 1 for _, size in level.tiles):
         return True
-    at, tiles = access.variables(shape), dict(level.tiles)
+    at = access.variables(shape)
+    tiles = dict(level.tiles)
     packed = [at[a] // tiles.get(a, 1) for a in level.outer] + [at[a] % t for a, t in tiles.items()]
     return index.linearize(packed, level.packed_shape(shape)) == index.linearize(at, shape)
 
@@ -113,7 +114,9 @@ def _summed_axes(encoding: Encoding) -> set[int]:
 
 def _padding_of_result(op: Op, operands: Sequence[_Stored]) -> dict[int, Array]:
     """What is known of the padding of an elementwise op that runs on tiles, by axis."""
-    maps, out, found = generic_of(op).maps, operands[-1], {}
+    maps = generic_of(op).maps
+    out = operands[-1]
+    found = {}
     for axis in out.layout[0].padded_axes(out.shape) if out.layout else ():
         given = [s.padding_along(maps[-1].positions[axis], m) for s, m in zip(operands, maps)]
         if (padding := padding_after(op, given, scalars.evaluate)) is not None:
@@ -134,7 +137,8 @@ class _Materializer(Deduplicating, Unencoding):
         self.repeats: dict[Hashable, tuple[Rewritten, list[_Stored]]] = {}
 
     def body(self, block: Block, args: Sequence[Value]) -> list[Value]:
-        outer, self.repeats = self.repeats, {}
+        outer = self.repeats
+        self.repeats = {}
         super().body(block, args)
         self.repeats = outer
         return [self.plain(value) for value in block.results]
@@ -148,7 +152,8 @@ class _Materializer(Deduplicating, Unencoding):
         stored = self.get(old)
         value = stored.value
         for count in reversed(range(len(stored.layout))):
-            level, shape = stored.layout[count], packed_shape(stored.layout[:count], stored.shape)
+            level = stored.layout[count]
+            shape = packed_shape(stored.layout[:count], stored.shape)
             whole = level.in_multiples(shape)
             value = build.unpack(self, value, dict(level.tiles), level.outer, whole)
             if whole != shape:
@@ -161,9 +166,12 @@ class _Materializer(Deduplicating, Unencoding):
         for stored in (self.get(old), self.origin.get(self[old])):
             if stored and stored.layout == layout:
                 return stored
-        value, shape, padding = self.plain(old), self.get(old).shape, {}
+        value = self.plain(old)
+        shape = self.get(old).shape
+        padding = {}
         for number, level in enumerate(layout):
-            padded, fill = level.padded_axes(value.shape), None
+            padded = level.padded_axes(value.shape)
+            fill = None
             if number == 0 and encoding and _summed_axes(encoding).intersection(padded):
                 fill = build.constant(self, value.element, 0)
                 padding = dict.fromkeys(padded, np.zeros((), value.element.dtype))
@@ -176,7 +184,8 @@ class _Materializer(Deduplicating, Unencoding):
             if fill and (whole := level.in_multiples(value.shape)) != value.shape:
                 high = [new - old for new, old in zip(whole, value.shape)]
                 value = build.pad(self, value, fill, [0] * len(high), high)
-            tiles, out = dict(level.tiles), build.empty(self, out_shape, value.element)
+            tiles = dict(level.tiles)
+            out = build.empty(self, out_shape, value.element)
             operands = [value, out, *build.sizes(self, list(tiles.values())), *filter(None, [fill])]
             value = self.value(Pack(tuple(tiles), level.outer), *operands)
         return _Stored(value, layout, shape, padding)
@@ -210,10 +219,12 @@ class _Materializer(Deduplicating, Unencoding):
         """A window on the end of a packed tensor, if it starts with a tile."""
         if not (tail := tail_of(old)) or not (whole := self.origin.get(self[tail[0]])):
             return None
-        (level, *others), axis = whole.layout, tail[1]
+        level, *others = whole.layout
+        axis = tail[1]
         assert old.owner
         shape = sizes_of(ExtractSlice().lists(self.mapped(old.owner.operands))[1])
-        start, tile = whole.shape[axis] - shape[axis], dict(level.tiles).get(axis, 1)
+        start = whole.shape[axis] - shape[axis]
+        tile = dict(level.tiles).get(axis, 1)
         if others or level.multiples or start % tile != 0:
             return None
         offsets: list[Size] = [0] * len(whole.value.shape)
@@ -322,7 +333,8 @@ class _Materializer(Deduplicating, Unencoding):
             values = first.repeat(self, body, inputs)
             return [replace(stored, value=values[stored.value]) for stored in results]
         Deduplicating.body(self, body, [])
-        results, rewritten = list(map(self.get, body.results)), Rewritten(body, inputs, [*self.ops])
+        results = list(map(self.get, body.results))
+        rewritten = Rewritten(body, inputs, [*self.ops])
         if key and rewritten.can_repeat([stored.value for stored in results]):
             self.repeats[key] = rewritten, results
         return results
@@ -359,7 +371,9 @@ class _Materializer(Deduplicating, Unencoding):
 
     def _on_tiles(self, op: Op) -> _Stored | None:
         """The op on its operands as they are stored, if they all agree on the tiles."""
-        kind, contraction, layouts = generic_of(op), as_contraction(op), self._layouts(op)
+        kind = generic_of(op)
+        contraction = as_contraction(op)
+        layouts = self._layouts(op)
         if not any(layouts) or op.has_effect or uses_position(op):
             return None
         if contraction:
@@ -379,13 +393,15 @@ class _Materializer(Deduplicating, Unencoding):
         ]
         if contraction:
             stored[:2] = self._masked_factors(op, stored[:2])
-            padding, spelling = {}, None if any(contraction.unsigned) else _MMT4D.get(tiled.maps)
+            padding = {}
+            spelling = None if any(contraction.unsigned) else _MMT4D.get(tiled.maps)
         else:
             padding = _padding_of_result(op, stored)
             spelling = kind.spelling if kind.name == "linalg.fill" else None
         shapes = (tiled.shape(n, s.layout, s.shape) for n, s in enumerate(stored))
         *ins, out = (build.reshape(self, s.value, shape) for s, shape in zip(stored, shapes))
-        body, kernel = op.regions[0], self._kernel(op, is_tiled=True)
+        body = op.regions[0]
+        kernel = self._kernel(op, is_tiled=True)
         (result,) = build.generic(
             self, ins, [out], tiled.maps, lambda *args: self.body(body, args), spelling, kernel
         )
@@ -394,7 +410,8 @@ class _Materializer(Deduplicating, Unencoding):
 
     def _masked_factors(self, op: Op, factors: Sequence[_Stored]) -> list[_Stored]:
         """The factors, masked so that padding adds nothing to the sums."""
-        kind, result = generic_of(op), list(factors)
+        kind = generic_of(op)
+        result = list(factors)
         for number, (stored, map) in enumerate(zip(factors, kind.maps)):
             axes = []
             for axis in stored.layout[0].padded_axes(stored.shape):
@@ -408,7 +425,8 @@ class _Materializer(Deduplicating, Unencoding):
         return result
 
     def _masked(self, stored: _Stored, axes: Sequence[int]) -> _Stored:
-        digits, element = digits_of(stored.layout, len(stored.shape)), stored.value.element
+        digits = digits_of(stored.layout, len(stored.shape))
+        element = stored.value.element
 
         def body(value: Value) -> Value:
             for axis in axes:

@@ -128,7 +128,8 @@ class _Narrower(TensorRewriter):
         if not contraction or op.result.element.kind != "int" or op.result.element.bits < 32:
             return self.copy(op)
         kind = generic_of(op)
-        summed, signs = contraction.roles.k, contraction.unsigned
+        summed = contraction.roles.k
+        signs = contraction.unsigned
         found = (self._factor(*given, summed) for given in zip(op.operands, kind.maps, signs))
         factors = [factor for factor in found if factor]
         narrower = any(factor.type.bits < factor.tensor.element.bits for factor in factors)
@@ -197,7 +198,8 @@ class _Narrower(TensorRewriter):
         self, op: Op, factors: list[_Factor], ins: list[Value], extents: Sequence[Size], count: Size
     ) -> Value:
         """``ins`` hold the factors in their narrow types, without their zero points."""
-        maps, initial = generic_of(op).maps, self[op.operands[2]]
+        maps = generic_of(op).maps
+        initial = self[op.operands[2]]
 
         def multiply_add(x: Term, y: Term, total: Term) -> Term:
             return total + x.to(I32, factors[0].unsigned) * y.to(I32, factors[1].unsigned)

@@ -169,7 +169,8 @@ class Lowerer(Rewriter):
 
     def _fitted(self, op: Op, weights: Weights) -> tuple[Value, Data, InputFit | None, list[_Read]]:
         """The two factors as ``InputFit`` has them, and what is to be added to their product."""
-        (x, maps), data = self._sides(op, weights), self.constants[weights.value]
+        x, maps = self._sides(op, weights)
+        data = self.constants[weights.value]
         found = self.input_of(op, weights) if self.calibration.fits else None
         if not found or not (fit := self.calibration.fits.get(input_key(data, found[2]))):
             return x, data, None, []
@@ -177,7 +178,8 @@ class Lowerer(Rewriter):
         _, x_axes, w_axes = found
 
         def standardized() -> Value:
-            whole, along = AffineMap.identity(len(x.shape)), AffineMap.select(len(x.shape), x_axes)
+            whole = AffineMap.identity(len(x.shape))
+            along = AffineMap.select(len(x.shape), x_axes)
             reads = [(lib.constant(self, v, F32), along) for v in (fit.centre, 1 / fit.spread)]
             reads.append((Tensor(self, x), whole))
             return structured(self, reads, x.shape, lambda c, r, v: (v.to(F32) - c) * r)[0].value
@@ -298,11 +300,13 @@ class Lowerer(Rewriter):
 
     def _in_usual_groups(self, x: Value, summed: Sequence[int], reach: int) -> Value:
         """Weights of any format share one quantization of ``x``, unless their groups are larger."""
-        depth, first = index.product(x.shape[axis] for axis in summed), summed[0]
+        depth = index.product(x.shape[axis] for axis in summed)
+        first = summed[0]
         are_last = [*summed] == [*range(first, len(x.shape))]
         if not are_last or depth % GROUP != 0 or GROUP % x.shape[-1] != 0:
             return self._group_activations(x, summed[-1], reach)
-        source, shape = unshaped(x), (*x.shape[:first], depth // GROUP, GROUP)
+        source = unshaped(x)
+        shape = (*x.shape[:first], depth // GROUP, GROUP)
         key = "usual groups", source, shape
         grouped = build.once(self, key, lambda: build.reshape(self, source, shape))
         return build.reshape(self, self._group_activations(grouped, first + 1, reach), x.shape)
@@ -314,7 +318,8 @@ class Lowerer(Rewriter):
             return build.once(self, ("bf16", x), lambda: Tensor(self, x).to(BF16).value)
 
         *factors, initial = self.mapped(op.operands)
-        maps, weights = list(generic_of(op).maps), scheme.weights
+        maps = list(generic_of(op).maps)
+        weights = scheme.weights
         if scheme.activations is Activations.ROUNDED:
             factors = list(map(rounded, factors))
         if weights:
@@ -324,21 +329,24 @@ class Lowerer(Rewriter):
 
     def _sides(self, op: Op, weights: Weights) -> tuple[Value, list[AffineMap]]:
         """The activations, and the maps with those first and the weights second."""
-        maps, other = generic_of(op).maps, 1 - weights.operand
+        maps = generic_of(op).maps
+        other = 1 - weights.operand
         return self[op.operands[other]], [maps[other], weights.map, maps[2]]
 
     def _grouped_product(self, op: Op, scheme: Scheme) -> Value:
         """Both factors are dequantized. The scaled kernel sums each group in integers."""
         x, w, initial = self.mapped(op.operands)
-        maps, weights = list(generic_of(op).maps), scheme.weights
-        loop, lacking = LoopRoles.of(maps).k[-1], list[_Read]()
+        maps = list(generic_of(op).maps)
+        weights = scheme.weights
+        loop = LoopRoles.of(maps).k[-1]
+        lacking: list[_Read] = []
         if weights:
             x, data, fit, lacking = self._fitted(op, weights)
             maps = self._sides(op, weights)[1]
             x_axes, w_axes = _summed_axes_of(maps)
             w = self._group_weights(weights, data, w_axes, scheme.bits, fit)
             x = self._in_groups(x, x_axes[-1])
-            maps, loop = [_grouped(map, loop) for map in maps], maps[0].dims
+            maps = [_grouped(map, loop) for map in maps]
         x = self._in_usual_groups(x, _summed_axes_of(maps)[0], self.plan.reach(scheme))
         if initial.element is F32 and not lacking:
             return compute(self, [x, w], initial, maps, multiply_add())
@@ -351,7 +359,8 @@ class Lowerer(Rewriter):
         weights = scheme.weights
         assert weights
         x, data, fit, lacking = self._fitted(op, weights)
-        maps, initial = self._sides(op, weights)[1], self[op.operands[2]]
+        maps = self._sides(op, weights)[1]
+        initial = self[op.operands[2]]
         x_axes, w_axes = _summed_axes_of(maps)
         is_bytes = scheme.activations is Activations.BYTES
         # Feedback would gain little next to words, and a decoder's levels would have to be held.
@@ -371,7 +380,8 @@ class Lowerer(Rewriter):
             step = _step(high - low, _BYTE_STEPS)
             return (total.to(F32) + _level(low, step) * column) * step * scale
 
-        zeros, back = build.full(self, initial.shape, I32, 0), maps[2].inverse()
+        zeros = build.full(self, initial.shape, I32, 0)
+        back = maps[2].inverse()
         stored = self._entry(self._constant(levels, I8, weights.value.name), weights)
         sums = compute(self, [x, stored], zeros, maps, product)
         rows, columns = _without(maps[0], x_axes).after(back), _without(maps[1], w_axes).after(back)

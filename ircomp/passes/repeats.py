@@ -32,7 +32,8 @@ def _is_simple(op: Op) -> bool:
 
 def _bodies(block: Block) -> dict[Form, list[Block]]:
     """Those of its ops that need nothing from outside, by their forms."""
-    found, own = defaultdict(list), set(block.ops)
+    found = defaultdict(list)
+    own = set(block.ops)
     for op in block.ops:
         is_apart = not any(value.owner in own or not known_scalar(value) for value in op.captures)
         if len(op.regions) == 1 and is_apart:
@@ -63,7 +64,8 @@ class Rewritten:
         locations = {first.location: own.location for first, own in pairs}
         names = {x.name: y.name for first, own in pairs for x, y in zip(first.results, own.results)}
         names |= {x.name: y.name for x, y in zip(self.inputs, inputs)}
-        bodies, values = _bodies(old), dict(zip(self.inputs, inputs))
+        bodies = _bodies(old)
+        values = dict(zip(self.inputs, inputs))
         for op in self.ops:
             operands = tuple(map(values.get, op.operands, op.operands))
             b.location = locations.get(op.location, b.location)
@@ -76,7 +78,8 @@ class Rewritten:
                 new = replace(new, regions=(body,), captures=captures_of(body)).owning_results()
             b.ops.append(new)
             for first, own in zip(op.results, new.results):
-                values[first], own.name = own, first.name and names.get(first.name, "")
+                values[first] = own
+                own.name = first.name and names.get(first.name, "")
         return values
 
 

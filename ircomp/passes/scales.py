@@ -93,7 +93,8 @@ class _Factorer(TensorRewriter):
         if len(factors) < 2 or not all(self._is_level(factor.source) for factor in factors):
             return [split] if (split := split_along_groups(self, op)) else self.copy(op)
         depth = index.product(loop_extents(op)[loop] for loop in contraction.roles.k)
-        maps, initial = generic_of(op).maps, self[op.operands[2]]
+        maps = generic_of(op).maps
+        initial = self[op.operands[2]]
         if initial.element is I32:
             is_moved = any(factor.moves for factor in factors)
             return self.copy(op, [*map(self._centred, factors), initial] if is_moved else None)
@@ -111,7 +112,8 @@ class _Factorer(TensorRewriter):
         return self.mapped(source.op.operands[n] for n in source.inputs(part))
 
     def _zero_point(self, factor: _Factor, given: Sequence[Value]) -> Term:
-        source, shift = factor.source, Term(self, build.constant(self, I32, factor.shift))
+        source = factor.source
+        shift = Term(self, build.constant(self, I32, factor.shift))
         if source.zero_point is None:
             return shift
         return self._part(source, source.zero_point, given).to(I32) + shift
@@ -135,7 +137,8 @@ class _Factorer(TensorRewriter):
 
     def _read(self, levels: Value, op: Op, number: int, shift: int) -> Value:
         """The levels, in the place of an operand of a map and in the shape of its result."""
-        maps, shape = generic_of(op).maps, self[op.result].shape
+        maps = generic_of(op).maps
+        shape = self[op.result].shape
         read = maps[number].after(maps[-1].inverse())
 
         def body(level: Value) -> Value:
@@ -167,7 +170,8 @@ class _Factorer(TensorRewriter):
     def _scaled(
         self, sums: Value, initial: Value, factors: Sequence[_Factor], maps: Sequence[AffineMap]
     ) -> Value:
-        whole, back = AffineMap.identity(len(sums.shape)), maps[2].inverse()
+        whole = AffineMap.identity(len(sums.shape))
+        back = maps[2].inverse()
         ins, reads = [sums, initial], [whole, whole]
         for (source, _, own, _), map in zip(factors, maps):
             ins += self._tensors(source, source.scale)

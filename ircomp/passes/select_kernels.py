@@ -35,7 +35,8 @@ def _versions(work: Work, plan: Plan) -> tuple[Kernel, ...]:
     """A kernel that states its tasks has been planned before, and keeps the versions it has."""
     if not plan.matrix or plan.tasks != BLOCKS:
         return work.kernel.versions
-    problem, wanted = plan.matrix.problem, list(work.kernel.versions)
+    problem = plan.matrix.problem
+    wanted = list(work.kernel.versions)
     if not wanted and not work.kernel.tasks:
         wanted = versions.worth_having(Product(work), plan.kernel, problem)
     return tuple(
@@ -94,7 +95,8 @@ class _Selector(TensorRewriter):
 
     def _kernel(self, op: Op, selected: _Selected) -> Kernel:
         """Going back over an RHS, a loop's next round meets first what is still in cache."""
-        stated, kernel = generic_of(op).kernel or Kernel(), selected.kernel
+        stated = generic_of(op).kernel or Kernel()
+        kernel = selected.kernel
         if selected.streams_rhs and not stated.tasks and self.invariant:
             rhs = storage(op.operands[kernel.rhs])
             kernel = replace(kernel, alternates=rhs in map(storage, self.invariant))
@@ -104,7 +106,8 @@ class _Selector(TensorRewriter):
 
     def visit(self, op: Op) -> Sequence[Value]:
         if isinstance(op.kind, For):
-            outer, self.invariant = self.invariant, op.captures
+            outer = self.invariant
+            self.invariant = op.captures
             results = self.copy(op)
             self.invariant = outer
             return results

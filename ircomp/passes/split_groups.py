@@ -19,14 +19,17 @@ from ircomp.ops.structured import generic_of, loop_extents
 def split_along_groups(b: Rewriter, op: Op) -> Value | None:
     """The result of ``op`` with a loop for each dim that its one loop of K has in the weights. None
     unless there are several, with scales that change along them."""
-    contraction, maps = as_contraction(op), generic_of(op).maps
+    contraction = as_contraction(op)
+    maps = generic_of(op).maps
     if not contraction or set(contraction.types) != {F32} or has_windows(op):
         return None
-    point, (loop, *others) = access.variables(loop_extents(op)), contraction.roles.k
+    point = access.variables(loop_extents(op))
+    loop, *others = contraction.roles.k
     found = None if others else dequantized(Piece(op.operands[1], maps[1](point)))
     if not found or not maps[0].is_projection:
         return None
-    (factor, at), depth = found, index.leaves(point[loop])
+    factor, at = found
+    depth = index.leaves(point[loop])
     weights = factor.op.result
     axes = [axis for axis, i in enumerate(at) if not depth.isdisjoint(index.leaves(i))]
     if not axes or depth.isdisjoint(factor.varies_with(at, factor.scale)):
@@ -45,7 +48,8 @@ def split_along_groups(b: Rewriter, op: Op) -> Value | None:
             reads.append(affine.dim(point.index(i)))
         else:
             return None
-    x, axis = Tensor(b, b[op.operands[0]]), maps[0].positions.index(loop)
+    x = Tensor(b, b[op.operands[0]])
+    axis = maps[0].positions.index(loop)
     rows = (*maps[0].results[:axis], *inner, *maps[0].results[axis + 1 :])
     rank = len(point) + len(axes) - 1
     split = [AffineMap(rank, tuple(results)) for results in (rows, reads, maps[2].results)]

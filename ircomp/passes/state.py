@@ -81,11 +81,13 @@ class _Threader(Rewriter):
                 return inline_call(self, self.functions[kind.callee], operands)
             case Dispatch():
                 return self.body(op.regions[0], [])
-        names, blocks = self.stored_in(*op.regions), op.regions
+        names = self.stored_in(*op.regions)
+        blocks = op.regions
         if isinstance(kind, If) and self._disturbance(blocks[0]) > self._disturbance(blocks[1]):
             # The first arm's buffers become the results', and the other arm has to move its tensors
             # there. A call that fails is harmless only if it has not moved the state.
-            operands, blocks = [(~Term(self, operands[0])).value], blocks[::-1]
+            operands = [(~Term(self, operands[0])).value]
+            blocks = blocks[::-1]
         elif not names:
             return self.copy(op)
         if not isinstance(kind, For | While | If):
@@ -98,7 +100,8 @@ class _Threader(Rewriter):
 
     def _passing(self, block: Block, taken: Sequence[str], given: Sequence[str]) -> Block:
         """``block``, with some globals as further arguments and some as further results."""
-        before, count = dict(self.current), len(block.args)
+        before = dict(self.current)
+        count = len(block.args)
 
         def body(*args: Value) -> list[Value]:
             self.current.update(zip(taken, args[count:]))
@@ -131,12 +134,14 @@ class _Threader(Rewriter):
         def body(*args: Value) -> list[Value]:
             self.start()
             if function.initializes:
-                results, stored = [], state
+                results = []
+                stored = state
             else:
                 self.current |= {
                     name: self.value(GlobalLoad(name, self.types[name])) for name in state
                 }
-                results, stored = self.body(function.body, args), self.stored_in(function.body)
+                results = self.body(function.body, args)
+                stored = self.stored_in(function.body)
             for name in stored:
                 self.add(GlobalStore(name), [self.current[name]])
             return results
@@ -150,7 +155,8 @@ def thread_globals(module: Module) -> Module:
     """The public functions, and an initializer if any of them stores to a global."""
     if not module.globals:
         return module
-    threader, functions = _Threader(module), [f for f in module.functions if f.public]
+    threader = _Threader(module)
+    functions = [f for f in module.functions if f.public]
     stored = threader.stored_in(*(function.body for function in functions))
     state = {name: type for name, type in threader.types.items() if name in stored}
     functions += [Function(INITIALIZER, Block((), (), ()), False, None, True)] if state else []

@@ -73,7 +73,8 @@ def _appends(block: Block) -> Iterator[tuple[str, Op]]:
 
 def _encoding(concat: Op, users: Mapping[Value, Sequence[Op | None]]) -> Encoding | None:
     assert isinstance(concat.kind, Concat)
-    value, axis = concat.result, concat.kind.axis
+    value = concat.result
+    axis = concat.kind.axis
     slices = (x for op in filter(None, users[value]) for x in op.results)
     windows = (x for x in slices if (tail := tail_of(x)) and tail[1] == axis)
     for read, op in ((x, op) for x in (value, *windows) for op in filter(None, users[x])):
@@ -120,14 +121,16 @@ class _Encoder(TensorRewriter):
         return self._plain(build.reshape(self, loaded, self.copy(reshape)[0].shape))
 
     def visit(self, op: Op) -> Sequence[Value]:
-        kind, operands = op.kind, self.mapped(op.operands)
+        kind = op.kind
+        operands = self.mapped(op.operands)
         if isinstance(kind, GlobalLoad) and kind.symbol in self.encodings:
             type = op.result.tensor.encoded(self.encodings[kind.symbol])
             return [self._plain(self.value(GlobalLoad(kind.symbol, type)))]
         if isinstance(kind, Dim) and operands[0] in self.encoded:  # Spares it a plain copy.
             return self.copy(op, [self.encoded[operands[0]], *operands[1:]])
         if isinstance(kind, GlobalStore) and kind.symbol in self.encodings:
-            encoding, known = self.encodings[kind.symbol], self.encoded.get(operands[0])
+            encoding = self.encodings[kind.symbol]
+            known = self.encoded.get(operands[0])
             is_ready = known and known.tensor.encoding == encoding
             stored = known if known and is_ready else self.value(SetEncoding(encoding), *operands)
             return self.add(kind, [stored])

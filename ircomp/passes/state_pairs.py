@@ -49,7 +49,8 @@ def _matches(signature: Signature, patterns: Mapping[str, str]) -> dict[int, int
             position = results.index(result)
             require(pairs.setdefault(number, position) == position, f"{match[0]!r} is paired twice")
     for number, position in pairs.items():
-        a, b = signature.arguments[number], signature.results[position]
+        a = signature.arguments[number]
+        b = signature.results[position]
         message = f"{b.name!r} is {b}, and cannot become {a.name!r}, which is {a}: {names}"
         require(_may_agree(a, b), message)
     return pairs
@@ -85,7 +86,9 @@ def _loaded(
 def _with_pairs(
     function: Function, pairs: Mapping[int, int], variables: dict[str, Type]
 ) -> Function:
-    b, old, signature = TensorRewriter(), function.body, signature_of(function)
+    b = TensorRewriter()
+    old = function.body
+    signature = signature_of(function)
     kept = [n for n in range(len(old.args)) if n not in pairs]
     returned = [n for n in range(len(old.results)) if n not in pairs.values()]
     names = {n: f"{PAIR_PREFIX}{signature.arguments[n].name}" for n in pairs}

@@ -55,7 +55,8 @@ def _can_evaluate(op: Op) -> bool:
 
 def _selectors(loop: Op) -> dict[Value, int]:
     """Numbers that have few values, with how many. Any other entry of a stack fails the call."""
-    (body,), (low, rounds, step) = loop.regions, (value.size for value in loop.operands[:3])
+    (body,) = loop.regions
+    low, rounds, step = (value.size for value in loop.operands[:3])
     own = {*body.args, *(value for op in body.ops for value in op.results)}
     dispatches = (op for op in body.ops if isinstance(op.kind, Dispatch))
     sliced = (value for op in dispatches for inner in op.regions[0].ops for value in inner.results)
@@ -67,7 +68,8 @@ def _selectors(loop: Op) -> dict[Value, int]:
 
 
 def _evaluable_ops(body: Block, selector: Value) -> list[Op]:
-    known, found = {selector}, []
+    known = {selector}
+    found = []
     for op in filter(_can_evaluate, body.ops):
         if all(v in known or v.is_literal or isinstance(v.kind, Constant) for v in op.inputs):
             found.append(op)
@@ -102,7 +104,8 @@ def _tables_by(body: Block, selector: Value, rounds: int) -> dict[Value, _Table]
     )
     wanted = [v for v in dict.fromkeys(read) if _is_worth_a_table(v, ops, selector, rounds)]
     needed = {op for value in wanted for op in _feeding(value, ops)}
-    constants, rows = Constants(_constants(ops)), {value: list[Data]() for value in wanted}
+    constants = Constants(_constants(ops))
+    rows = {value: list[Data]() for value in wanted}
     for number in range(rounds if wanted else 0):
         constants.known[selector] = Held(np.asarray(number, np.int64))
         changed = {selector}
@@ -125,7 +128,8 @@ def _entry(constants: Constants, op: Op) -> Data | None:
     """The interpreter would bring all of the stack into memory to slice it."""
     if not (found := stack_of(op.results[0])):
         return None
-    stack, number = constants[found[0]], int(constants[found[1]].array())
+    stack = constants[found[0]]
+    number = int(constants[found[1]].array())
     return Entry(stack, number) if 0 <= number < stack.shape[0] else None
 
 
@@ -168,7 +172,8 @@ class _Tabulator(TensorRewriter):
             return self.copy(op)
         outer = {value: self[value] for value in op.captures if value in self.tables}
         for table, selector in map(self.tables.__getitem__, outer):
-            entry, message = self[selector].size, "a slice is out of range"
+            entry = self[selector].size
+            message = "a slice is out of range"
             build.check(self, Requirement.at_most(0, entry, message))
             build.check(self, Requirement.at_most(entry + 1, table.shape[0], message))
 

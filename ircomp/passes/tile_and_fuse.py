@@ -40,7 +40,8 @@ class _Tiler(Rewriter):
             return [build.index_value(self, op.kind.result_size(self.mapped(op.operands)) or 0)]
         if isinstance(op.kind, LoopIndex) and self.origin:
             return [build.index_value(self, self.value(op.kind).size + self.origin[op.kind.loop])]
-        origin, self.origin = self.origin, () if isinstance(op.kind, Generic) else self.origin
+        origin = self.origin
+        self.origin = () if isinstance(op.kind, Generic) else self.origin
         results = self.copy(op)
         self.origin = origin
         return results
@@ -81,15 +82,22 @@ class _Tiler(Rewriter):
             atom = index.as_atom(size)
             if others:
                 half = index.polynomial(dict(terms[: len(terms) // 2]))
-                name, left, right = "addi", half, size - half
+                name = "addi"
+                left = half
+                right = size - half
             elif not isinstance(atom, index.Compound):
-                name, left = "muli", monomial[0].expr
+                name = "muli"
+                left = monomial[0].expr
                 right = index.polynomial({monomial[1:]: scale})
             elif atom.operator == "mod":
                 quotient = self._short(self._short(atom.left) // self._short(atom.right))
-                name, left, right = "subi", atom.left, quotient * self._short(atom.right)
+                name = "subi"
+                left = atom.left
+                right = quotient * self._short(atom.right)
             else:
-                name, left, right = f"{atom.operator}si", atom.left, atom.right
+                name = f"{atom.operator}si"
+                left = atom.left
+                right = atom.right
             value = build.scalar(self, f"arith.{name}", self._index(left), self._index(right))
             self.available["short", size] = (value,)
         return Symbol(self.available["short", size][0]).expr
@@ -97,7 +105,8 @@ class _Tiler(Rewriter):
     # Loops
 
     def _nest(self, nest: Nest) -> Sequence[Value]:
-        self.tiles, last = {}, nest.last
+        self.tiles = {}
+        last = nest.last
         for place in nest.places:
             self.location = place.op.location
             check_sizes(self, place.op, lambda size: self._short(self.size(size)))
@@ -116,7 +125,8 @@ class _Tiler(Rewriter):
         position, step, counter = nest.loops[depth]
 
         def body(variable: Value, *carried: Value) -> Sequence[Value]:
-            variable.name, self.open[counter] = f"d{position}", (variable.size, step)
+            variable.name = f"d{position}"
+            self.open[counter] = (variable.size, step)
             self._producers(nest, depth + 1)
             return self._loop(nest, depth + 1, carried)
 
@@ -156,7 +166,8 @@ class _Tiler(Rewriter):
         return self.tiles.get(value) or (self[value], spans.whole(value.shape))
 
     def _slice(self, value: Value, box: Box) -> Value:
-        (source, held), shape = self._held(value), self.sizes(spans.shape_of(box))
+        source, held = self._held(value)
+        shape = self.sizes(spans.shape_of(box))
         if held == box:
             return source
         if isinstance(value.kind, Empty):
@@ -194,8 +205,10 @@ class _Tiler(Rewriter):
         return build.generate(self, shape, pieces[0].value.element, element)
 
     def _moved(self, place: Place) -> Value:
-        kind, reads = place.op.kind, list(filter(None, place.reads))
-        shape, first = spans.shape_of(place.box), reads[0]
+        kind = place.op.kind
+        reads = list(filter(None, place.reads))
+        shape = spans.shape_of(place.box)
+        first = reads[0]
         in_order = isinstance(kind, AnyReshape) or (
             isinstance(kind, ExtractSlice) and all(step == 1 for *_, step in kind.window(place.op))
         )
@@ -206,7 +219,8 @@ class _Tiler(Rewriter):
     def _operand(self, place: Place, read: Read) -> tuple[Value, AffineMap]:
         """An operand's tile and its map. A map that would differ from tile to tile, as one with
         a remainder does, is applied beforehand."""
-        ranges, piece = place.ranges, read.piece
+        ranges = place.ranges
+        piece = read.piece
         point = {leaf: span.start + affine.dim(n) for n, (leaf, span) in enumerate(ranges.items())}
         starts = ((spans.ends(i, ranges) or (0, 0))[0] for i in piece.at)
         local = [index.substitute(i, point) - start for i, start in zip(piece.at, starts)]
@@ -218,7 +232,9 @@ class _Tiler(Rewriter):
         return gathered, AffineMap.select(len(ranges), used)
 
     def _structured(self, place: Place, sums: Sequence[Value]) -> Sequence[Value]:
-        op, kind, (body,) = place.op, generic_of(place.op), place.op.regions
+        op = place.op
+        kind = generic_of(place.op)
+        (body,) = place.op.regions
         ins = [self._operand(place, read) for read in place.reads[: kind.inputs] if read]
         outs = sums or [
             self._slice(read.piece.value, read.box)

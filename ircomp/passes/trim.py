@@ -57,7 +57,8 @@ class _Trimmer(TensorRewriter):
             check_sizes(self, op, self.renaming.size)
 
     def _shape(self, value: Value, part: Part) -> list[Size]:
-        shape, (axis, _) = list(value.shape), _place(value, part)
+        shape = list(value.shape)
+        axis, _ = _place(value, part)
         is_whole = shape[axis] == part.picks.extent
         shape[axis] = (1 if is_whole else shape[axis] // part.picks.extent) * part.picks.taken
         return self._sizes(shape)
@@ -91,7 +92,8 @@ class _Trimmer(TensorRewriter):
     def _operand(self, old: Value, part: Part | None) -> Value:
         if part is None or old in self.trimmed:
             return self.trimmed.get(old, self[old])
-        whole, shape = self[old], self._shape(old, part)
+        whole = self[old]
+        shape = self._shape(old, part)
         if isinstance(old.kind, Empty):
             return build.empty(self, shape, old.element)
         if isinstance(scalar := uniform_value(whole), Value):
@@ -100,7 +102,8 @@ class _Trimmer(TensorRewriter):
         if old.shape[axis] != part.picks.extent:
             digits = [old.shape[axis] // (part.picks.extent * within), part.picks.extent, within]
             split = self._sizes([*old.shape[:axis], *digits, *old.shape[axis + 1 :]])
-            whole, axis = build.reshape(self, whole, split), axis + 1
+            whole = build.reshape(self, whole, split)
+            axis = axis + 1
         return build.reshape(self, self._picked(whole, axis, part.picks), shape)
 
     def _in_part(self, op: Op) -> Value:

@@ -44,12 +44,14 @@ def _is_weighted_sum(body: Block, channels: int) -> bool:
 
 def _resampled(value: Value, channels: int) -> Value | None:
     """The tensor that each channel of ``value`` is made of, by the same linear function."""
-    op, kept = value.owner, slice(channels + 1)
+    op = value.owner
+    kept = slice(channels + 1)
     if op and isinstance(op.kind, AnyReshape):
         return op.operands[0] if op.operands[0].shape[kept] == value.shape[kept] else None
     if not op or not bodies.is_map(op):
         return None
-    (body,), (*maps, written) = op.regions, generic_of(op).maps
+    (body,) = op.regions
+    *maps, written = generic_of(op).maps
     if written != AffineMap.identity(written.dims):
         return None
     if bodies.is_copy(op):
@@ -127,14 +129,16 @@ class _Commuter(TensorRewriter):
             if isinstance(larger.kind, AnyReshape):
                 sums = build.reshape(self, sums, mixed(larger))
                 continue
-            whole, self.mapping[source] = self[source], sums
+            whole = self[source]
+            self.mapping[source] = sums
             inputs = self.mapped(larger.owner.operands[:-1])
             (sums,) = self.copy(larger.owner, [*inputs, build.empty(self, mixed(larger), F32)])
             self.mapping[source] = whole
         return sums
 
     def _multiplied(self, op: Op, pixels: Value, axis: int, first: Size, initial: Value) -> Value:
-        weights, (read, filters, _) = self[op.operands[1]], generic_of(op).maps
+        weights = self[op.operands[1]]
+        read, filters, _ = generic_of(op).maps
         along = filters.positions.index(read.positions[axis])
         offsets = [first if n == along else 0 for n in range(len(weights.shape))]
         shape = [pixels.shape[axis] if n == along else x for n, x in enumerate(weights.shape)]

@@ -107,7 +107,8 @@ class _Folder(Deduplicating):
         is_plain = isinstance(kind, Generic) and len(op.results) == 1 and not op.has_effect
         if not is_plain or bodies.uses_position(op) or bodies.has_windows(op):
             return self.copy(op)
-        kind, operands = generic_of(op), tuple(self.mapped(op.operands))
+        kind = generic_of(op)
+        operands = tuple(self.mapped(op.operands))
         loops = _Loops(operands, kind.maps, kind.extents([value.shape for value in operands]))
         if not all(map.is_projection for map in kind.maps):
             return self.copy(op)
@@ -186,9 +187,11 @@ class _Folder(Deduplicating):
         return loops
 
     def _folded(self, op: Op, loops: _Loops, splittable: Sequence[int]) -> Sequence[Value]:
-        shape, given = loops.operands[-1].shape, tuple(self.mapped(op.operands))
+        shape = loops.operands[-1].shape
+        given = tuple(self.mapped(op.operands))
         while found := next(_splits(loops, splittable), None):
-            loops, loop = self._split(loops, *found), found[0]
+            loops = self._split(loops, *found)
+            loop = found[0]
             splittable = [n if n < loop else n + 1 for n in splittable] + [loop]
         loops = self._direct(loops)
         *ins, out = loops.operands

@@ -43,7 +43,8 @@ def _fitted_scales(rows: Array, levels: Array) -> Array:
 def _in_chunks(rows: Array, search: Callable[[Array, Array, Array], Array]) -> Array:
     """``search`` gets some rows, their largest magnitudes, and the rows divided by those, so that
     its sums stay in range."""
-    found, count = [], max(1, _CHUNK // rows.shape[1])
+    found = []
+    count = max(1, _CHUNK // rows.shape[1])
     for start in range(0, len(rows), count):
         part = np.ascontiguousarray(rows[start : start + count], np.float32)
         largest = np.abs(part).max(1)
@@ -170,7 +171,8 @@ class FittedChannels(Channels):
             (self.search, [*kept, None]),
             *((Held(x), [None] * x.ndim) for x in (fit.orders, fit.feedback)),
         ]
-        summed, run = tuple(summed), weights.shape[summed[-1]] if in_pairs else 0
+        summed = tuple(summed)
+        run = weights.shape[summed[-1]] if in_pairs else 0
         self.levels = Mapped(_fitted_levels, inputs, weights.shape, I8.dtype, summed, run)
         self.levels.facts["bounds"] = -_LARGEST_BYTE, _LARGEST_BYTE
         self.scales = self._found(_STEP)
