@@ -1,44 +1,66 @@
-"""Measure or check ircomp: python bench COMMAND [ARGUMENTS]. See bench/README.md."""
+"""Measure or check ircomp. Each command takes --help, and bench/README.md has examples."""
 
-import argparse
 import ast
-import runpy
+import importlib
+import os
 import sys
 from pathlib import Path
 
-#: Each is the script of that name.
-SCRIPTS = """peers sweep op-sweep torch-backend decode precisions generate first-token workers
-ablation costs many-cores arm-kernels compile-times scaling big-weights big-checkpoints
-opinfo fuzz-onnx fuzz-layers wrong-passes planted-faults"""
-#: Each is a module of that package.
-GROUPS = {"cases": "zoo hub models ops kernels", "run-on": "qemu bochs wine web"}
-COMMANDS = SCRIPTS.split()
-COMMANDS += [f"{group} {name}" for group, names in GROUPS.items() for name in names.split()]
-MODULES = {command: command.replace("-", "_").replace(" ", ".") for command in COMMANDS}
+BENCH = Path(__file__).resolve().parent
+#: Each command is the function ``main`` of that module.
+COMMANDS = {
+    "cases": "cases.write",
+    "race cases": "race.cases",
+    "race ops": "race.ops",
+    "race matmul": "race.matmul",
+    "race torch": "race.torch",
+    "race decode": "race.decode",
+    "race transformers": "race.transformers",
+    "race compile": "race.compile",
+    "study costs": "study.costs",
+    "study many-cores": "study.many_cores",
+    "study arm-kernels": "study.arm_kernels",
+    "study workers": "study.workers",
+    "run-on qemu": "run_on.qemu",
+    "run-on bochs": "run_on.bochs",
+    "run-on wine": "run_on.wine",
+    "run-on web": "run_on.web",
+    "check fuzz": "check.fuzz",
+    "check opinfo": "check.opinfo",
+    "check memory": "check.memory",
+    "wrong-passes": "wrong_passes",
+    "planted-faults": "planted_faults",
+}
 
 
 def summary(module: str) -> str:
     """The first line of its docstring. Importing it would need its packages."""
-    file = Path(__file__).parent.joinpath(*module.split(".")).with_suffix(".py")
-    return (ast.get_docstring(ast.parse(file.read_text())) or "").splitlines()[0]
+    file = BENCH.joinpath(*module.split(".")).with_suffix(".py")
+    return ast.get_docstring(ast.parse(file.read_text())).splitlines()[0]
 
 
-def main() -> None:
-    for command, module in MODULES.items():
-        count = len(command.split())
-        if sys.argv[1 : 1 + count] == command.split():
-            del sys.argv[1 : 1 + count]
-            runpy.run_module(module, run_name="__main__", alter_sys=True)
-            return
-    listing = "\n".join(f"  {name:16} {summary(module)}" for name, module in MODULES.items())
-    parser = argparse.ArgumentParser(
-        "python bench", description=__doc__, epilog=f"commands:\n{listing}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )  # fmt: skip
-    parser.add_argument("command", nargs=argparse.REMAINDER, help="each takes --help")
-    parser.parse_args()
-    parser.error(f"the commands are:\n{listing}")
+def prepare_process() -> None:
+    """This has to come before NumPy is imported."""
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # Either would handicap OpenBLAS.
+        os.environ.pop(name, None)
+    # OpenBLAS's workers would spin for 0.1 s after each call, on the cores that ircomp is timed on.
+    os.environ["OPENBLAS_THREAD_TIMEOUT"] = "20"  # As a power of two, in cycles.
+    sys.path.append(str(BENCH.parent / "tests" / "helpers"))
+
+
+def main() -> int | None:
+    for command, module in COMMANDS.items():
+        end = 1 + len(command.split())
+        if sys.argv[1:end] == command.split():
+            sys.argv[:end] = [f"python bench {command}"]
+            prepare_process()
+            return importlib.import_module(module).main()
+    asks_for_help = sys.argv[1:] in ([], ["-h"], ["--help"])
+    listing = (f"  {command:18} {summary(module)}" for command, module in COMMANDS.items())
+    usage = f"usage: python bench COMMAND ...\n\n{__doc__}\n"
+    print(usage, *listing, sep="\n", file=sys.stdout if asks_for_help else sys.stderr)
+    return 0 if asks_for_help else 2
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

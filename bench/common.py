@@ -1,40 +1,76 @@
-"""What the benchmarks share: interleaved timing, a description of the machine, a fuzzer's loop."""
+"""What the commands share: arguments, timing in turns, tables, and facts about the machine."""
 
 import argparse
-import itertools
-import json
 import math
+import multiprocessing
 import os
 import platform
-import random
 import re
+import sys
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
-for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # Either would handicap OpenBLAS.
-    os.environ.pop(_name, None)
+import numpy as np
+
+IRCOMP = [sys.executable, "-m", "ircomp"]
+#: Seconds that let one engine's workers stop spinning before the next engine starts.
+PAUSE = 0.05
+
+
+def parser_of(description: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+
+
+def race_parser(description: str, rounds: int) -> argparse.ArgumentParser:
+    parser = parser_of(description)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=rounds, help="each engine's best counts")
+    return parser
 
 
 def best_times(
-    calls: Mapping[str, Callable[[], object]], rounds: int, seconds: float, pause: float = 0.0
+    calls: Mapping[str, Callable[[], object]], rounds: int, seconds: float, pause: float = PAUSE
 ) -> dict[str, float]:
     """The shortest time of each call, in seconds. They take turns, to see the same machine.
 
-    ``pause`` lets one engine's workers stop spinning before the next engine starts. A call that is
-    four times as slow as another gets one round only.
+    A turn repeats its call for ``seconds``. One that is four times as slow as another gets one
+    round only.
     """
-    best = dict.fromkeys(calls, float("inf"))
+    best = dict.fromkeys(calls, math.inf)
     for _ in range(rounds):
         for name, call in calls.items():
-            if 4 * min(best.values()) < best[name] < float("inf"):
+            if 4 * min(best.values()) < best[name] < math.inf:
                 continue
             time.sleep(pause)
-            until, runs = time.perf_counter() + seconds, 0
-            while (start := time.perf_counter()) < until or not runs:
+            until = time.perf_counter() + seconds
+            while True:
+                start = time.perf_counter()
                 call()
-                best[name], runs = min(best[name], time.perf_counter() - start), runs + 1
+                end = time.perf_counter()
+                best[name] = min(best[name], end - start)
+                if end >= until:
+                    break
     return best
+
+
+def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+    """The norm of the difference over that of the expected values."""
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+def print_head(*titles: str) -> None:
+    """Start a Markdown table of a name and figures."""
+    print_row(*titles)
+    print_row("---", *["--:"] * (len(titles) - 1))
+
+
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def hardware() -> str:
@@ -49,37 +85,24 @@ def hardware() -> str:
     )
 
 
-def load_case(folder: Path) -> tuple[dict, list, object]:
-    """A case's settings, inputs and expected result."""
-    import numpy as np
-
-    count = len(list(folder.glob("input_*.npy")))
-    inputs = [np.load(folder / f"input_{number}.npy") for number in range(count)]
-    settings = json.loads((folder / "case.json").read_text())
-    return settings, inputs, np.load(folder / "expected_0.npy")
+def memory_bytes(field: str, process: int | str = "self") -> int:
+    """``VmRSS`` is the resident memory, ``VmHWM`` its peak, ``RssAnon`` the part of it that is no
+    file's, and ``VmSize`` all that is mapped. A process that has ended has none."""
+    found = re.search(rf"{field}:\s*(\d+) kB", Path(f"/proc/{process}/status").read_text())
+    return int(found[1]) << 10 if found else 0
 
 
-def source_of(folder: Path) -> Path:
-    """The file that ircomp is given."""
-    return folder / ("model.onnx" if (folder / "model.onnx").exists() else "model.mlir")
+def in_child(start_method: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(start_method)) as child:
+        return child.submit(function, *arguments).result()
 
 
-def geometric_mean(ratios: Collection[float]) -> float:
-    return math.prod(ratios) ** (1 / len(ratios))
+def ort_session(model: Path | bytes, threads: int, optimizes: bool = True) -> Any:
+    import onnxruntime
 
-
-def fuzz(fault_of: Callable[[int], str], description: str, minutes: float) -> int:
-    """A fuzzer's command: try one seed after another, and return the exit status."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--minutes", type=float, default=minutes)
-    parser.add_argument("--seed", type=int, default=random.randrange(10**9))
-    args = parser.parse_args()
-    deadline, failures = time.monotonic() + 60 * args.minutes, 0
-    for seed in itertools.count(args.seed):
-        if fault := fault_of(seed):
-            failures += 1
-            print(f"seed {seed} fails: {fault}", flush=True)
-        if time.monotonic() > deadline:
-            break
-    print(f"seeds {args.seed} to {seed}: {failures} failed")
-    return 1 if failures else 0
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # Errors are raised anyway.
+    if not optimizes:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model, options)

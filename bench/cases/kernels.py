@@ -1,27 +1,20 @@
-"""Write the data-tiling and fusion cases, with expected values from NumPy.
-
-    python bench cases kernels OUTDIR [--size small|bench] [--seed N]
-
-`small` draws awkward extents from the seed; `bench` uses the sizes of real models.
-"""
+"""The data-tiling and fusion cases, as MLIR text, with expected values from NumPy."""
 
 # ruff: noqa: E501
 
 import argparse
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from cases import write_case
+from cases import generator_for, write_case
 
 Rng = np.random.Generator
 
 
 @dataclass
 class Case:
-    name: str
     text: str
     inputs: list[np.ndarray]
     expected: np.ndarray
@@ -54,7 +47,7 @@ def traits(loops: str, *maps: str, reduce: str = "") -> str:
     return f"{{indexing_maps = [{listed}], iterator_types = [{kinds}]}}"
 
 
-def matmul(rng: Rng, name: str, m: int, n: int, k: int, of: str) -> Case:
+def matmul(rng: Rng, m: int, n: int, k: int, of: str) -> Case:
     """Both operands are arguments and every extent is dynamic."""
     acc = "i32" if of == "i8" else "f32"
     if of == "i8":
@@ -72,7 +65,7 @@ def matmul(rng: Rng, name: str, m: int, n: int, k: int, of: str) -> Case:
   return %r : {y}
 }}"""
     product = a.astype(np.float64) @ b.astype(np.float64)
-    return Case(name, text, [a, b], product.astype(np.int32 if of == "i8" else np.float32))
+    return Case(text, [a, b], product.astype(np.int32 if of == "i8" else np.float32))
 
 
 def broadcast_dequant(rng: Rng, batch: int, m: int, n: int, k: int) -> Case:
@@ -98,10 +91,10 @@ def broadcast_dequant(rng: Rng, batch: int, m: int, n: int, k: int) -> Case:
   return %r : {y}
 }}"""
     product = a.astype(np.float64) @ b.astype(np.float64).transpose(0, 2, 1)
-    return Case("broadcast_dequant", text, [a, b], product.astype(np.int32))
+    return Case(text, [a, b], product.astype(np.int32))
 
 
-def grouped_i4(rng: Rng, name: str, m: int, n: int, groups: int, size: int) -> Case:
+def grouped_i4(rng: Rng, m: int, n: int, groups: int, size: int) -> Case:
     """Constant i4 weights with a scale and a non-zero zero point per group."""
     q = rng.integers(0, 16, (n, groups, size), dtype=np.uint8)
     scale = rng.uniform(0.01, 0.03, (n, groups, 1)).astype(np.float32)
@@ -132,7 +125,7 @@ def grouped_i4(rng: Rng, name: str, m: int, n: int, groups: int, size: int) -> C
   return %r : {yt}
 }}"""
     weights = ((q - point) * scale).reshape(n, -1).astype(np.float64)
-    return Case(name, text, [x], (x.reshape(1, m, -1) @ weights.T).astype(np.float32))
+    return Case(text, [x], (x.reshape(1, m, -1) @ weights.T).astype(np.float32))
 
 
 def mlp(rng: Rng, m: int, width: int, hidden: int) -> Case:
@@ -159,7 +152,7 @@ def mlp(rng: Rng, m: int, width: int, hidden: int) -> Case:
   return %y : {xt}
 }}"""
     expected = np.maximum(x.astype(np.float64) @ up + bias, 0) @ down
-    return Case("mlp", text, [x], expected.astype(np.float32))
+    return Case(text, [x], expected.astype(np.float32))
 
 
 def split_heads(rng: Rng, m: int, heads: int, size: int) -> Case:
@@ -183,7 +176,7 @@ def split_heads(rng: Rng, m: int, heads: int, size: int) -> Case:
   return %y : {yt}
 }}"""
     expected = ((x.astype(np.float64) @ w).reshape(m, heads, size) + bias).transpose(1, 0, 2)
-    return Case("split_heads", text, [x], expected.astype(np.float32))
+    return Case(text, [x], expected.astype(np.float32))
 
 
 def unary_producers(rng: Rng, batch: int, m: int, n: int, k: int) -> Case:
@@ -198,7 +191,7 @@ def unary_producers(rng: Rng, batch: int, m: int, n: int, k: int) -> Case:
   return %r : {yt}
 }}"""
     expected = np.exp(a.astype(np.float64)) @ np.exp(b.astype(np.float64))
-    return Case("unary_producers", text, [a, b], expected.astype(np.float32))
+    return Case(text, [a, b], expected.astype(np.float32))
 
 
 def attention(rng: Rng, heads: int, length: int, size: int) -> Case:
@@ -215,7 +208,7 @@ def attention(rng: Rng, heads: int, length: int, size: int) -> Case:
 }}"""
     scores = np.exp(q.astype(np.float64) @ k.transpose(0, 2, 1))
     expected = scores / scores.sum(-1, keepdims=True) @ v
-    return Case("attention", text, [q, k, v], expected.astype(np.float32))
+    return Case(text, [q, k, v], expected.astype(np.float32))
 
 
 def convolution(rng: Rng, channels: int, filters: int, side: int) -> Case:
@@ -236,56 +229,32 @@ def convolution(rng: Rng, channels: int, filters: int, side: int) -> Case:
     padded = np.pad(x.astype(np.float64), ((0, 0), (0, 0), (1, 1), (1, 1)))
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), axis=(2, 3))
     expected = np.einsum("nchwij,fcij->nfhw", windows, w, optimize=True)
-    return Case("convolution", text, [x], expected.astype(np.float32))
+    return Case(text, [x], expected.astype(np.float32))
 
 
-def small(rng: Rng) -> Iterator[Case]:
-    def extents(count: int, high: int = 70) -> list[int]:
-        return [int(e) for e in rng.integers(1, high, count)]
-
-    yield matmul(rng, "matmul_f32", *extents(3, 300), "f32")
-    yield matmul(rng, "matmul_i8", *extents(3, 300), "i8")
-    yield broadcast_dequant(rng, *extents(1, 6), *extents(3))
-    yield grouped_i4(rng, "i4_decode", 1, *extents(1), 2, 30)
-    yield grouped_i4(rng, "i4_prefill", *extents(2), 3, 30)
-    yield mlp(rng, *extents(3))
-    yield split_heads(rng, *extents(1), *extents(2, 14))
-    yield unary_producers(rng, 8, 16, 14, 32)
-    yield attention(rng, *extents(1, 5), *extents(2))
-    yield convolution(rng, *extents(3, 20))
-
-
-def bench(rng: Rng) -> Iterator[Case]:
-    yield matmul(rng, "matmul_f32", 1024, 1024, 1024, "f32")
-    yield matmul(rng, "matmul_i8", 1024, 1024, 1024, "i8")
-    yield broadcast_dequant(rng, 8, 256, 256, 512)
-    yield grouped_i4(rng, "i4_decode", 1, 4096, 32, 128)
-    yield grouped_i4(rng, "i4_prefill", 64, 4096, 32, 128)
-    yield mlp(rng, 128, 384, 1536)
-    yield split_heads(rng, 128, 12, 32)
-    yield unary_producers(rng, 8, 256, 224, 512)
-    yield attention(rng, 12, 1024, 64)
-    yield convolution(rng, 128, 128, 28)
+FEW, SOME, MANY = range(1, 6), range(1, 20), range(1, 70)
+#: Each one's function, its arguments at the sizes of real models, and those under --small, where a
+#: range is drawn from.
+NAMES = {
+    "matmul_f32": (matmul, (1024, 1024, 1024, "f32"), (*[range(1, 300)] * 3, "f32")),
+    "matmul_i8": (matmul, (1024, 1024, 1024, "i8"), (*[range(1, 300)] * 3, "i8")),
+    "broadcast_dequant": (broadcast_dequant, (8, 256, 256, 512), (FEW, MANY, MANY, MANY)),
+    "i4_decode": (grouped_i4, (1, 4096, 32, 128), (1, MANY, 2, 30)),
+    "i4_prefill": (grouped_i4, (64, 4096, 32, 128), (MANY, MANY, 3, 30)),
+    "mlp": (mlp, (128, 384, 1536), (MANY, MANY, MANY)),
+    "split_heads": (split_heads, (128, 12, 32), (MANY, SOME, SOME)),
+    "unary_producers": (unary_producers, (8, 256, 224, 512), (8, 16, 14, 32)),
+    "attention": (attention, (12, 1024, 64), (FEW, MANY, MANY)),
+    "convolution": (convolution, (128, 128, 28), (SOME, SOME, SOME)),
+}
 
 
-def write(case: Case, root: Path) -> None:
-    folder, exact = root / case.name, case.expected.dtype.kind == "i"
-    atol = 0.0 if exact else 1e-5 * float(np.abs(case.expected).max())
-    expected = np.ascontiguousarray(case.expected)
-    write_case(folder, case.inputs, [expected], 0.0 if exact else 1e-4, atol)
+def write(name: str, folder: Path, args: argparse.Namespace) -> None:
+    make, real, small = NAMES[name]
+    rng = generator_for(name, args.seed)
+    drawn = (int(rng.choice(x)) if isinstance(x, range) else x for x in small)
+    case = make(rng, *(drawn if args.small else real))
+    is_exact = case.expected.dtype.kind == "i"
+    tolerances = (0.0, 0.0) if is_exact else (1e-4, 1e-5 * float(np.abs(case.expected).max()))
+    write_case(folder, case.inputs, [np.ascontiguousarray(case.expected)], *tolerances)
     (folder / "model.mlir").write_text(case.text + "\n")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("outdir", type=Path)
-    parser.add_argument("--size", choices=("small", "bench"), default="small")
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    cases = small if args.size == "small" else bench
-    for case in cases(np.random.default_rng(args.seed)):
-        write(case, args.outdir)
-
-
-if __name__ == "__main__":
-    main()

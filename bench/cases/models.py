@@ -1,22 +1,9 @@
-"""Export real models as linalg-on-tensors MLIR text, with inputs and reference outputs.
+"""Pretrained models from the Hugging Face hub, with the results of their own frameworks.
 
-    python bench cases models NAME OUTDIR
-
-OUTDIR receives:
-
-    model.mlir      one public function, ``@main``, from tensors to one tensor
-    input_<i>.npy   its arguments, in order
-    expected_0.npy  the result according to ONNX Runtime, eager PyTorch or JAX
-    case.json       the function's name and the tolerances
-    model.onnx      the same model for ONNX Runtime, where there is one
-    model.irpa or model.safetensors
-                    the weights, for the ``*-params`` names only
-
-The ``*-dynamic`` names also get a second case of another shape in ``case2/``.
-
-Needs Python 3.11, the Hugging Face hub, and the packages of requirements.txt. The PyTorch and JAX
-packages are imported only by the names that use them; minilm, minilm-dynamic, minilm-int8 and
-minilm-params come from ONNX files.
+The ``hub-*`` names are ONNX files as the hub has them, with dynamic sizes and old opsets. The
+others are exported to MLIR text through IREE, and most of them to ONNX as well. The ``*-params``
+names keep their weights in model.irpa or model.safetensors, and the ``*-dynamic`` names get a
+second case of another shape in ``case2/``.
 """
 
 from __future__ import annotations
@@ -42,6 +29,7 @@ if TYPE_CHECKING:
 Array: TypeAlias = NDArray[Any]
 Case: TypeAlias = dict[str, Array]  # The arguments of one call by name, in order.
 
+MINILM = "Xenova/all-MiniLM-L6-v2"
 MINILM_VOCABULARY = 30522
 
 
@@ -106,7 +94,7 @@ def export_minilm_onnx(
     from onnxruntime.tools.onnx_model_utils import make_dim_param_fixed
 
     filename = "onnx/model_quantized.onnx" if int8 else "onnx/model.onnx"
-    model = onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", filename))
+    model = onnx.load(hf_hub_download(MINILM, filename))
     model.graph.name = "main"  # Becomes the function's name.
     if not dynamic:
         make_dim_param_fixed(model.graph, "batch_size", 1)
@@ -263,9 +251,33 @@ def export_jax_block(out: Path, scratch: Path) -> None:
     save_cases(out, [{"x": example}], lambda case: np.asarray(jax.jit(block)(**case)))
 
 
+def link_hub_file(
+    repository: str, file: str, inputs: Case, tolerance: float, out: Path, scratch: Path
+) -> None:
+    import onnx
+    from huggingface_hub import hf_hub_download
+
+    model = out / "model.onnx"
+    model.unlink(missing_ok=True)
+    model.symlink_to(hf_hub_download(repository, file))
+    ordered = {x.name: inputs[x.name] for x in onnx.load(model).graph.input if x.name in inputs}
+    save_cases(out, [ordered], lambda case: by_onnxruntime(model, case)[0], tolerance)
+
+
+PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+PHONEMES = {
+    "input": random_tokens(100, 1, 40),
+    "input_lengths": np.int64([40]),
+    "scales": np.float32([0, 1, 0]),  # No noise, so that its random ops do not matter.
+}
+quantized_minilm = partial(link_hub_file, MINILM, "onnx/model_quantized.onnx")
 distilgpt2 = partial(export_language_model, repository="distilbert/distilgpt2", length=64)
 
-EXPORTERS: dict[str, Callable[[Path, Path], None]] = {
+NAMES: dict[str, Callable[[Path, Path], None]] = {
+    "hub-minilm-short": partial(link_hub_file, MINILM, "onnx/model.onnx", bert_case(1, 12), 1e-4),
+    "hub-minilm-quantized-short": partial(quantized_minilm, bert_case(1, 12), 6e-2),
+    "hub-minilm-quantized": partial(quantized_minilm, bert_case(1, 128), 6e-2),
+    "hub-piper": partial(link_hub_file, *PIPER, PHONEMES, 2e-3),
     "minilm": export_minilm_onnx,
     "minilm-dynamic": partial(export_minilm_onnx, dynamic=True),
     "minilm-int8": partial(export_minilm_onnx, int8=True),
@@ -284,19 +296,6 @@ EXPORTERS: dict[str, Callable[[Path, Path], None]] = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("name", choices=EXPORTERS, metavar="NAME", help=", ".join(EXPORTERS))
-    parser.add_argument("outdir", type=Path, metavar="OUTDIR", help="created if missing")
-    arguments = parser.parse_args()
-    out: Path = arguments.outdir
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out) as scratch:
-        EXPORTERS[arguments.name](out, Path(scratch))
-    print(f"{out / 'model.mlir'}: {(out / 'model.mlir').stat().st_size:,} bytes")
-
-
-if __name__ == "__main__":
-    main()
+def write(name: str, folder: Path, args: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        NAMES[name](folder, Path(scratch))

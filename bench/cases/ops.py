@@ -1,12 +1,6 @@
-"""Write ONNX graphs of a few ops that users reported to be slow in other compilers.
-
-    python bench cases ops OUTDIR [--seed N]
-
-The expected values come from ONNX Runtime.
-"""
+"""ONNX graphs of a few ops that users reported to be slow in other compilers."""
 
 import argparse
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from cases import by_onnxruntime, write_case
+from cases import by_onnxruntime, generator_for, write_case
 
 Rng = np.random.Generator
 Shape = tuple[int | str, ...]
@@ -81,9 +75,8 @@ def quantized_convolution(rng: Rng) -> Case:
         "ws": rng.uniform(1e-4, 2e-4, 64).astype(np.float32),
         "ys": np.float32(0.005),
     }
-    return Case(
-        model(nodes, like(x=x), like(y=x), **weights, **scales), [x], 0.006
-    )  # One step of ys.
+    tolerance = 0.006  # One step of ys.
+    return Case(model(nodes, like(x=x), like(y=x), **weights, **scales), [x], tolerance)
 
 
 def nearest_upsampling(rng: Rng) -> Case:
@@ -165,27 +158,14 @@ CASES = (
     top_k,
     cumulative_sum,
 )
+NAMES = {make.__name__: make for make in CASES}
 
 
-def write(case: Case, folder: Path) -> None:
+def write(name: str, folder: Path, args: argparse.Namespace) -> None:
+    case = NAMES[name](generator_for(name, args.seed))
     onnx.checker.check_model(case.model, full_check=True)
     names = [argument.name for argument in case.model.graph.input]
     feeds = dict(zip(names, case.inputs, strict=True))
     expected = by_onnxruntime(case.model.SerializeToString(), feeds)
     write_case(folder, case.inputs, expected, case.tolerance, case.tolerance)
     onnx.save(case.model, folder / "model.onnx")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("outdir", type=Path)
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    for make in CASES:
-        # Seeded by name, so that adding a case changes no other.
-        rng = np.random.default_rng([args.seed, zlib.crc32(make.__name__.encode())])
-        write(make(rng), args.outdir / make.__name__)
-
-
-if __name__ == "__main__":
-    main()

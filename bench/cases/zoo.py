@@ -1,10 +1,8 @@
-"""Export architectures of the transformers package, shortened and with random weights, as cases.
+"""Architectures of the transformers package, shortened and with random weights.
 
-    python bench cases zoo OUTDIR [NAME...]
-
-Each OUTDIR/NAME holds model.onnx from torch.onnx.export and model.pt2 from torch.export.save, both
-untouched, with eager PyTorch's result. Widths are those of the published models, so that the cases
-also serve for timing. Text models have a dynamic batch and length. Nothing is downloaded.
+Each case holds model.onnx from torch.onnx.export and model.pt2 from torch.export.save, with eager
+PyTorch's result. Widths are those of the published models, so that the cases also serve for timing.
+Text models have a dynamic batch and length.
 """
 
 import argparse
@@ -102,7 +100,7 @@ SMALL_DECODER = {
     "num_key_value_heads": 2,
 }
 
-ZOO: dict[str, Callable[[], Example]] = {
+NAMES: dict[str, Callable[[], Example]] = {
     "deberta-v2": text(
         "deberta-v2",
         hidden_size=768,
@@ -149,28 +147,14 @@ def as_if_trained(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
     module.eval()
 
 
-def export(make: Callable[[], Example], out: Path) -> None:
+def write(name: str, out: Path, args: argparse.Namespace) -> None:
     torch.manual_seed(0)
-    model, named = make()
+    model, named = NAMES[name]()
     module, inputs = FirstOutput(model, list(named)), tuple(named.values())
     as_if_trained(module, inputs)
-    out.mkdir(parents=True, exist_ok=True)
     axes = {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}
     shapes = {"inputs": tuple(axes for _ in inputs)} if "input_ids" in named else None
     program = torch.export.export(module, inputs, dynamic_shapes=shapes)
     torch.export.save(program, out / "model.pt2")
     torch.onnx.export(program, (), out / "model.onnx", input_names=list(named), verbose=False)
     write_model_case(out, [x.numpy() for x in inputs], module(*inputs).numpy(), 3e-4)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("outdir", type=Path)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(ZOO))
-    args = parser.parse_args()
-    for name in args.names or ZOO:
-        export(ZOO[name], args.outdir / name)
-
-
-if __name__ == "__main__":
-    main()

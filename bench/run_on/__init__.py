@@ -5,18 +5,15 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from cases import find_cases
-
-import ircomp
-
-sys.path.append(str(Path(__file__).resolve().parents[2] / "tests" / "helpers"))
 from other_cpus import Unavailable
 
+import ircomp
+from cases import find_cases
+from common import parser_of
 
-def parser_of(description: str, count: str = "+") -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+
+def cases_parser(description: str, count: str = "+") -> argparse.ArgumentParser:
+    parser = parser_of(description)
     parser.add_argument("paths", nargs=count, type=Path, help="cases, or folders of cases")
     return parser
 

@@ -1,7 +1,5 @@
 """Run real AVX-512 machine code in the Bochs emulator: cases, and programs of the fuzzer.
 
-    python bench run-on bochs --kernel VMLINUZ [--seeds FIRST COUNT] [--target T] [PATH...]
-
 All libraries are compiled first, and then called from C in one boot of Linux on an emulated
 Sapphire Rapids. It needs any x86-64 kernel; Debian's isolinux, syslinux-common, xorriso, cpio and
 busybox-static; and Bochs 3.0 with its BIOS, configured with `--with-nogui --enable-x86-64
@@ -26,18 +24,16 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from cases import compare, find_cases
-from run_on import parser_of
-from run_on.qemu import read_case
+from other_cpus import caller_input, caller_program, caller_results
 
+from cases import compare, find_cases
 from ircomp.backend.library import write_library
 from ircomp.pipeline import generate
-from ircomp.targets import parse_target
+from ircomp.targets import Options, parse_target
 from ircomp.testing.campaign import random_trial
 from ircomp.testing.reference import Reference
-from ircomp.targets import Options
-
-from other_cpus import caller_input, caller_program, caller_results
+from run_on import cases_parser
+from run_on.qemu import read_case
 
 #: Copies its input to the port that Bochs prints, which is far faster than a serial line.
 PRINTER = r"""
@@ -120,7 +116,7 @@ def boot(folder: Path, kernel: Path) -> str:
 
 
 def main() -> int:
-    parser = parser_of(__doc__, "*")
+    parser = cases_parser(__doc__, "*")
     parser.add_argument("--kernel", type=Path, required=True)
     parser.add_argument("--seeds", nargs=2, type=int, default=(0, 0), metavar=("FIRST", "COUNT"))
     parser.add_argument("--target", type=parse_target, default="x86-64-v4+avx512vnni+avx512bf16")
@@ -148,7 +144,3 @@ def main() -> int:
             print(f"FAIL {name}: {' '.join(str(error).split())[:300]}", flush=True)
     print(f"{args.target.name}: {passed}/{len(built)}")
     return 0 if built and passed == len(built) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

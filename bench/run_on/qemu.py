@@ -4,32 +4,27 @@ Code that this CPU cannot run goes to qemu. AVX-512 and VNNI, which qemu lacks, 
 are and then run in a form rewritten for AVX2. `run-on bochs` runs their real machine code.
 """
 
-import json
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from cases import arrays, compare
-from run_on import check_all, parser_of
+from other_cpus import call_from_c, run_somewhere
 
 import ircomp
+from cases import arrays, compare, function_of
 from ircomp.backend.library import write_library
+from ircomp.frontends.mlir.parameters import bind_parameters
 from ircomp.ir import Module
 from ircomp.pipeline import generate
-from ircomp.frontends.mlir.parameters import bind_parameters
-from ircomp.targets import Target, parse_target
-from ircomp.targets import Options
-
-from other_cpus import call_from_c, run_somewhere
+from ircomp.targets import Options, Target, parse_target
+from run_on import cases_parser, check_all
 
 
 def read_case(case: Path) -> tuple[Module, list[tuple[str, list[np.ndarray]]]]:
     """The program, and the call to make."""
     archives = [*case.glob("*.irpa"), *case.glob("*.safetensors")]
-    function = json.loads((case / "case.json").read_text())["function"]
     module = bind_parameters(ircomp.read(case / "model.mlir"), archives)
-    return module, [(function, arrays(case, "input"))]
+    return module, [(function_of(case), arrays(case, "input"))]
 
 
 def check(case: Path, targets: list[Target], cpu: str | None) -> None:
@@ -44,13 +39,9 @@ def check(case: Path, targets: list[Target], cpu: str | None) -> None:
 
 
 def main() -> int:
-    parser = parser_of(__doc__)
+    parser = cases_parser(__doc__)
     parser.add_argument("--target", action="append", required=True, help="may be repeated")
     parser.add_argument("--cpu", help="a CPU of qemu's to run on")
     args = parser.parse_args()
     targets = [parse_target(name) for name in args.target]
     return check_all(args.paths, lambda case: check(case, targets, args.cpu), " ".join(args.target))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -6,27 +6,27 @@ With --peer, also time them against onnxruntime-web, both on one thread and in t
 
 import json
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
-from common import geometric_mean, hardware, load_case, source_of
-from cases import arrays, compare
-from run_on import check_all, parser_of
 
 import ircomp
+from cases import arrays, compare, function_of, source_of
+from common import hardware
+from run_on import cases_parser, check_all
 
 
 def run_in_node(case: Path, module: Path, peer: Path | None, seconds: float) -> dict[str, float]:
     """Check the results. With a peer, returns each engine's shortest time in milliseconds."""
-    settings, inputs, _ = load_case(case)
+    inputs = arrays(case, "input")
     with tempfile.TemporaryDirectory() as folder:
         for number, array in enumerate(inputs):
             array.tofile(Path(folder, f"input_{number}"))
         job = {
             "loader": module.with_suffix(".mjs").resolve().as_uri(),
-            "name": settings["function"],
+            "name": function_of(case),
             "inputs": [{"type": array.dtype.name, "shape": array.shape} for array in inputs],
             "peer": peer
             and {"folder": str(peer.resolve()), "model": str(source_of(case).resolve())},
@@ -45,7 +45,7 @@ def run_in_node(case: Path, module: Path, peer: Path | None, seconds: float) -> 
 
 
 def main() -> int:
-    parser = parser_of(__doc__)
+    parser = cases_parser(__doc__)
     parser.add_argument("--peer", type=Path, metavar="FOLDER", help="the one given to npm")
     parser.add_argument("--seconds", type=float, default=4, help="to time each case for")
     parser.add_argument("--keep", type=Path, help="a folder for the modules; those in it are used")
@@ -68,7 +68,3 @@ def main() -> int:
         node = subprocess.check_output(["node", "--version"], text=True).strip()
         print(f"geometric mean: {geometric_mean(ratios):.2f}x, in Node {node} on {hardware()}")
     return status
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,4 +1,4 @@
-"""Random graphs agree with ONNX Runtime, or else with onnx.reference. bench/fuzz_onnx.py runs more."""
+"""Random graphs agree with ONNX Runtime, or else with onnx.reference. `python bench check fuzz graphs` runs more."""
 
 import random
 

@@ -1,7 +1,5 @@
 """Time each supported ONNX op against ONNX Runtime, to find cliffs.
 
-    python bench op-sweep [NAME...] [--threads N] [--dynamic] [--below 0.7]
-
 Each op runs at a usual size, at ten times that, and with extreme attributes. A NAME is an op, or a
 pattern such as 'Reduce*' or 'MaxPool/wide*'. Memory is what the process gains in the first call,
 with the results. The exit status is 1 if a case fails, differs, or is slower than --below.
@@ -11,19 +9,12 @@ import argparse
 import ctypes
 import fnmatch
 import math
-import mmap
-import sys
 import timeit
 import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
-
-from common import hardware
-from cases.ops import value
-from op_sweep_cases import CASES, Case, Drawn
 
 import numpy as np
 import onnx
@@ -31,8 +22,11 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import ircomp
+from cases.ops import value
+from common import hardware, memory_bytes, ort_session, parser_of
 from ircomp.frontends.onnx.readers import READERS
 from ircomp.frontends.onnx.survey import has_body
+from race.op_cases import CASES, Case, Drawn
 
 LARGER = 10
 VERSIONS = {"com.microsoft": 1, "ai.onnx.ml": 3}
@@ -92,15 +86,13 @@ def build_model(case: Case, scale: int, dynamic: bool) -> tuple[bytes, dict[str,
 
 def resident_bytes() -> int:
     ctypes.CDLL(None).malloc_trim(0)
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    return memory_bytes("VmRSS")
 
 
 def ort_call(model: bytes, arguments: dict, threads: int) -> Callable[[], Any] | None:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
     errors = onnxruntime.capi.onnxruntime_pybind11_state
     try:
-        session = onnxruntime.InferenceSession(model, options)
+        session = ort_session(model, threads)
     except (errors.Fail, errors.NotImplemented, errors.InvalidGraph):
         return None
     return lambda: session.run(None, arguments)
@@ -165,7 +157,7 @@ def row_of(name: str, found: Measured, usual: Measured | None) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--dynamic", action="store_true", help="leave most extents to the call")
@@ -204,7 +196,3 @@ def main() -> int:
     print("failed or different:", ", ".join(faulty) or "none")
     print("supported ops without a case:", ", ".join(sorted(missing)) or "none")
     return 1 if slow or faulty else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,7 +1,5 @@
 """Simulate a model on more cores than this machine has, and name the dispatches that limit it.
 
-    python bench many-cores CASE... [--threads 16] [--batch 8]
-
 The compiled code cuts each launch into tasks as it would for so many threads. One core runs and
 times them all, and those times are then replayed as the pool deals and steals tasks. Each launch
 that is shared also pays for a barrier, which is measured on the cores at hand and taken to grow
@@ -25,9 +23,10 @@ from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
-import common
 import numpy as np
 
+from cases import arrays, function_of, source_of
+from common import parser_of
 from ircomp.backend.library import jit
 from ircomp.pipeline import generate
 from ircomp.report.explain import dispatch_reports
@@ -68,12 +67,12 @@ class Recorder:
     """A case, compiled once, for any number of threads."""
 
     def __init__(self, folder: Path, batch: int) -> None:
-        settings, inputs, _ = common.load_case(folder)
+        inputs = arrays(folder, "input")
         self.inputs = [np.concatenate([x] * batch) if batch > 1 else x for x in inputs]
-        self.function, target = settings.get("function", "main"), host_target()
+        self.function, target = function_of(folder), host_target()
         self.log, self.control = np.zeros(LOG_WORDS, np.int64), np.zeros(2, np.int64)
         options = Options(target, profile=True)
-        generated, lowered = generate(prepare(common.source_of(folder)), options)
+        generated, lowered = generate(prepare(source_of(folder)), options)
         places = {"mode": self.control, "cursor": self.control[1:], "last": self.log[-1:]}
         pointers = {name: f"inttoptr (i64 {x.ctypes.data} to ptr)" for name, x in places.items()}
         definitions = generated.variants[0].definitions
@@ -178,7 +177,7 @@ def simulate(folder: Path, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("cases", nargs="+", type=Path)
     parser.add_argument("--threads", type=int, default=16)
     parser.add_argument("--batch", type=int, default=1, help="repeat the inputs along dim 0")
@@ -190,7 +189,3 @@ def main() -> None:
         parser.error("it takes two cores to measure a barrier, and two threads to simulate")
     for folder in args.cases:
         simulate(folder, args)
-
-
-if __name__ == "__main__":
-    main()

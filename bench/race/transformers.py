@@ -1,30 +1,23 @@
-"""Race ``ircomp.transformers`` against CTranslate2, and compare its tokens with transformers' own.
+"""Time ircomp.transformers beside CTranslate2, and compare its tokens with transformers' own.
 
-    python bench generate google/flan-t5-small --beams 4 --precision f32 int8
-    python bench generate openai/whisper-tiny --audio speech.wav --precision f32 int8
-    python bench generate distilbert/distilgpt2
-
-Times are of a whole ``generate``, from tokens or features to tokens. All engines are made to give
-the same number of tokens. Without ``--audio``, a speech model hears noise.
+MODEL is a name on the Hugging Face hub, such as google/flan-t5-small, openai/whisper-tiny or
+distilbert/distilgpt2. Times are of a whole `generate`, from tokens or features to tokens. All
+engines are made to give the same number of tokens. Without --audio, a speech model hears noise.
 """
 
-import argparse
 import operator
-import os
-import sys
 import tempfile
 import time
 import wave
+from functools import partial
 
-from common import best_times, hardware
-
-# isort: split
 import ctranslate2
 import numpy as np
 import torch
 import transformers
 
 import ircomp
+from common import best_times, hardware, race_parser
 
 TEXT = (
     "Translate to German: The old bridge over the river was closed for most of the winter, so the "
@@ -67,9 +60,8 @@ class Text:
             )
         generator = ctranslate2.Generator(folder, **options)
         lengths = {"min_length": count, "max_length": count, "include_prompt_in_result": False}
-        return lambda: generator.generate_batch(words, beam_size=beams, **lengths)[0].sequences_ids[
-            0
-        ]
+        generate = partial(generator.generate_batch, words, beam_size=beams, **lengths)
+        return lambda: generate()[0].sequences_ids[0]
 
 
 class Speech:
@@ -96,14 +88,12 @@ class Speech:
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model")
+    parser = race_parser(__doc__, rounds=5)
+    parser.add_argument("model", metavar="MODEL")
     parser.add_argument("--precision", nargs="+", default=["f32"], choices=COMPUTE_TYPES)
     parser.add_argument("--beams", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=48)
     parser.add_argument("--audio", help="a WAV file")
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(args.threads)
@@ -129,7 +119,7 @@ def main():
             compiling = time.perf_counter() - start
             options = {"compute_type": COMPUTE_TYPES[precision], "intra_threads": args.threads}
             calls = {"ircomp": ours, "CTranslate2": task.peer(folder, **options)}
-            times = best_times(calls, args.rounds, 0, pause=0.05)
+            times = best_times(calls, args.rounds, seconds=0)
             for name, call in calls.items():
                 tokens = call()
                 same = [*map(operator.eq, tokens, expected), False].index(False)
@@ -141,7 +131,3 @@ def main():
             ratio = times["CTranslate2"] / times["ircomp"]
             print(f"{precision}: {ratio:.2f} times CTranslate2; compiled in {compiling:.0f} s")
     return 0 if is_right else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,12 +1,9 @@
 """Time the numbers of the cost record that can be timed, and print each beside the record's.
 
-    python bench costs
-
 Each comes from code that ircomp generates for this machine, on one thread. An instruction is the
 time of one vector multiply-add at the core's peak, and a cycle is `core.multiplies` of those.
 """
 
-import argparse
 import itertools
 import math
 import time
@@ -16,9 +13,9 @@ from functools import partial
 from operator import attrgetter
 
 import numpy as np
-from common import hardware
 
 import ircomp
+from common import hardware, parser_of, print_head, print_row
 from ircomp.backend.peak import measure_peak
 from ircomp.targets import host_target
 
@@ -128,12 +125,8 @@ def measurements() -> Iterator[tuple[str, float]]:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser_of(__doc__).parse_args()
     print(hardware(), end="\n\n")
-    print("| field | record | measured |\n| --- | --: | --: |")
+    print_head("field", "record", "measured")
     for path, measured in measurements():
-        print(f"| `{path}` | {attrgetter(path)(TARGET.costs):g} | {measured:.3g} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        print_row(f"`{path}`", f"{attrgetter(path)(TARGET.costs):g}", f"{measured:.3g}")

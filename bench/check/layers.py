@@ -1,28 +1,20 @@
-"""Compile random layers at the sizes of real models, and compare with ONNX Runtime.
+"""Random layers at the sizes of real models, for `check fuzz layers`.
 
-    python bench fuzz-layers [--minutes 10] [--seed S]
-
-The other fuzzers' tensors are too small to reach Winograd's method, skipped keys, dot products or a
-lower precision. Each trial also draws the target, the threads, and which dims are dynamic.
+Each trial also draws the precision, the target, the threads, and which dims are dynamic.
 """
 
 import itertools
 import random
-import sys
 from functools import partial
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
 
 import numpy as np
-from common import fuzz
 from onnx_models import by_runtime, model_of, node
 
 import ircomp
+from common import relative_error
 from ircomp.backend.library import jit
 from ircomp.pipeline import generate
 from ircomp.targets import Options
-from ircomp.testing.checks import warm_up
 from ircomp.testing.checks import guarded, isolated
 from ircomp.testing.targets import random_target
 
@@ -137,7 +129,7 @@ def check(g, model, expected):
     for at_end in (True, False):
         found = function(*(guarded(x, at_end) for x in g.inputs.values()))
         assert found.shape == expected.shape
-        error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+        error = relative_error(found, expected)
         assert error < BOUNDS[precision], f"the error is {error} in {precision} on {target.name}"
 
 
@@ -148,8 +140,3 @@ def fault_of(seed):
     (expected,) = by_runtime(model, g.inputs)
     fault = isolated(partial(check, g, model, expected))
     return fault and f"{[x.op_type for x in g.nodes]} {g.dims}\n{fault}"
-
-
-if __name__ == "__main__":
-    warm_up()
-    sys.exit(fuzz(fault_of, __doc__, minutes=10))

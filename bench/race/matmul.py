@@ -1,26 +1,21 @@
-"""Matmul shapes from 1 to 4096 through one dynamically shaped program, against OpenBLAS.
+"""Time matmul shapes from 1 to 4096 through one dynamically shaped program, against OpenBLAS.
 
-python bench sweep [--shapes 200] [--seed 0] [--threads 1] [--verbose]
+Both operands are arguments. Shapes that take under 50 µs are not counted.
 """
 
-import argparse
-from pathlib import Path
 import math
-import os
 import random
 from collections.abc import Iterator
-
-# OpenBLAS's workers would spin for 0.1 s after each call, on the cores that ircomp is timed on.
-os.environ["OPENBLAS_THREAD_TIMEOUT"] = "20"  # As a power of two, in cycles.
-
-from common import best_times, geometric_mean
+from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 import ircomp
+from common import best_times, parser_of
 
-MATMUL = Path(__file__).parents[1] / "examples" / "dynamic_matmul.ir"
+MATMUL = Path(__file__).resolve().parents[2] / "examples" / "dynamic_matmul.ir"
 NARROW = (1, 1, 2, 3, 4, 5, 8)
 PRIMES = (7, 13, 31, 61, 127, 251, 509, 1021, 2039, 4093)
 #: Shorter calls mostly measure Python.
@@ -55,6 +50,8 @@ def sweep(count: int, seed: int, threads: int) -> dict[tuple[int, int, int], tup
 
 def summary(results: dict[tuple[int, int, int], tuple[float, float]]) -> str:
     timed = {shape: ratio for shape, (seconds, ratio) in results.items() if seconds > SHORTEST}
+    if not timed:
+        return "No shape takes over 50 µs."
     worst = min(timed, key=timed.__getitem__)
     return (
         f"Of {len(results)} shapes, {len(timed)} take over 50 µs. On those, the speed against "
@@ -65,7 +62,7 @@ def summary(results: dict[tuple[int, int, int], tuple[float, float]]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("--shapes", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--threads", type=int, default=1)
@@ -76,7 +73,3 @@ def main() -> None:
         if args.verbose and seconds > SHORTEST:
             print(f"{shape!s:20} {seconds * 1e3:9.3f} ms {ratio:5.2f}")
     print(summary(results))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,5 @@
 """The inner loops of the AArch64 matrix kernels on llvm-mca's models of Neoverse N1, V1 and V2.
 
-    python bench arm-kernels [--llvm-mca PATH] [--verbose]
-
 A loop's share of the peak is the cycles that its multiplies would take on their own, over the
 cycles of the whole loop. The models take every load to hit L1. It needs llvm-mca 22, such
 as conda-forge's llvm-tools has: the models of older versions are wrong for these cores.
@@ -11,14 +9,13 @@ as it loads them is only listed: its conversions take the multipliers' own pipes
 
 from __future__ import annotations
 
-import argparse
 import re
 import shutil
 import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from common import parser_of
 from ircomp.backend.emit.unit import Unit
 from ircomp.backend.generated import Generated
 from ircomp.backend.library import assembly
@@ -101,7 +98,7 @@ def report(tool: str, core: str, tune: str, verbose: bool) -> Iterator[list[str]
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("--llvm-mca", default="llvm-mca", dest="tool")
     parser.add_argument("--verbose", action="store_true", help="print the loops that fall short")
     args = parser.parse_args()
@@ -120,7 +117,3 @@ def main() -> int:
     head = ["core", "instruction", "RHS", "scheduled for", "cycles", "of peak", ""]
     print(*table([head, *rows], "<<<<>><"), sep="\n")
     return 1 if any(row[-1] for row in rows) else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

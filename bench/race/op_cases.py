@@ -1,4 +1,4 @@
-"""The cases of op_sweep.py: for each ONNX op a usual one, which grows, and extreme ones.
+"""The cases of `race ops`: for each ONNX op a usual one, which grows, and extreme ones.
 
 An input is drawn at random, or is a constant, or is None and left out.
 """
@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cases.ops import node, value
-
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
+
+from cases.ops import node, value
 
 f4, i8, u1, s1 = np.float32, np.int64, np.uint8, np.int8
 OPSET = 23

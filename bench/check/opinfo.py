@@ -1,13 +1,10 @@
 """Run PyTorch's own OpInfo samples through torch.compile(backend="ircomp"), and compare with eager.
 
-python bench opinfo [--samples 2] [--ops N] [--match REGEX] [--seed S] [--log FILE]
-
 For each op and type, --samples of its reference inputs are drawn, and an elementwise op also gets
 all its small, large and extremal values. The samples of an op are compiled together. The code then
 runs again with special values sprinkled over the floats. It needs the package `expecttest`.
 """
 
-import argparse
 import contextlib
 import gc
 import itertools
@@ -16,7 +13,6 @@ import logging
 import math
 import random
 import re
-import sys
 import time
 import traceback
 import warnings
@@ -30,6 +26,7 @@ from torch.testing._internal import common_methods_invocations as database
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 
+from common import parser_of
 from ircomp.errors import Unsupported
 
 FLOATS = ["float32", "float16", "bfloat16"]
@@ -323,7 +320,7 @@ def check_op(op, args):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("--samples", type=int, default=2, help="for each op and type")
     parser.add_argument("--ops", type=int, help="how many ops to draw; all by default")
     parser.add_argument("--match", default="", help="only ops with such a name")
@@ -359,8 +356,4 @@ def main():
     samples = sum((Counter(record["samples"]) for record in records), Counter())
     for title, found in (("ops", counts), ("samples", samples)):
         print(f"{found.total()} {title}:", ", ".join(f"{found[x]} {x}" for x in OUTCOMES))
-    return bool(counts["wrong"] or counts["crashed"] or counts["passed"] < args.least)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return int(counts["wrong"] + counts["crashed"] > 0 or counts["passed"] < args.least)

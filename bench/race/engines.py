@@ -11,15 +11,18 @@ ONNX Runtime's dynamic quantizer writes it.
 
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from common import source_of
-
 import numpy as np
+
+from cases import source_of
+from common import IRCOMP, ort_session
 
 IREE_HOST = [
     "--iree-hal-target-device=local",
@@ -43,63 +46,56 @@ IREE_FLAGS = {
 
 @dataclass
 class Job:
-    engine: str
     folder: Path
     function: str
     inputs: list[np.ndarray]
     threads: int
     target: str
-    fresh: bool
     precision: str
 
 
-Built = tuple[Callable[[], Any], float] | None  # The call and its compile seconds, if it applies.
+Call = Callable[[], Any]
+#: None where the engine does not take such a case.
+Built = Call | None
 
 
-def timed_tool(name: str, *arguments: str | Path) -> float:
-    start = time.perf_counter()
-    subprocess.run(
-        [Path(sys.executable).with_name(name), *arguments], check=True, capture_output=True
-    )
-    return time.perf_counter() - start
-
-
-def build_ircomp(job: Job) -> Built:
+def build_ircomp(job: Job, skipped: Sequence[str] = ()) -> tuple[Call, float]:
+    """The call, and the seconds of `ircomp compile`."""
     import ircomp
 
-    library = job.folder / "ircomp.so"
-    flags = "--target", job.target, "--precision", job.precision
-    seconds = timed_tool("ircomp", "compile", source_of(job.folder), "-o", library, *flags)
-    function = ircomp.load(library, threads=job.threads)[job.function]
+    flags = ["--target", job.target, "--precision", job.precision]
+    flags += [f"--skip={name}" for name in skipped]
+    with tempfile.TemporaryDirectory() as scratch:
+        library = Path(scratch, "model.so")
+        command = [*IRCOMP, "compile", source_of(job.folder), "-o", library, *flags]
+        start = time.perf_counter()
+        subprocess.run(command, check=True)
+        seconds = time.perf_counter() - start
+        function = ircomp.load(library, threads=job.threads)[job.function]
     return lambda: function(*job.inputs), seconds
 
 
-def build_iree(job: Job) -> Built:
-    if job.precision != "f32" or not (job.folder / "model.mlir").exists():
+def build_iree(engine: str, job: Job) -> Built:
+    source, vmfb = job.folder / "model.mlir", job.folder / f"{engine}.vmfb"
+    if job.precision != "f32" or not source.exists():
         return None
     import iree.runtime as rt
 
-    vmfb, seconds = job.folder / f"{job.engine}.vmfb", 0.0  # A cached module has no compile time.
-    if job.fresh or not vmfb.exists():
-        flags = [*IREE_HOST, *IREE_FLAGS[job.engine], "-o", vmfb]
-        seconds = timed_tool("iree-compile", job.folder / "model.mlir", *flags)
+    if not vmfb.exists() or vmfb.stat().st_mtime < source.stat().st_mtime:
+        tool = Path(sys.executable).with_name("iree-compile")
+        flags = [*IREE_HOST, *IREE_FLAGS[engine], "-o", vmfb]
+        subprocess.run([tool, source, *flags], check=True, capture_output=True)
     config = rt.Config("local-sync" if job.threads == 1 else "local-task")
     module = rt.load_vm_module(rt.VmModule.mmap(config.vm_instance, str(vmfb)), config)
     signed = [x.view(x.dtype.str.replace("u", "i")) for x in job.inputs]
     arrays = [rt.asdevicearray(config.device, x) for x in signed]
-    return lambda: module[job.function](*arrays), seconds
+    return lambda: module[job.function](*arrays)
 
 
-def onnx_call(model: str | bytes, job: Job, inputs: list[np.ndarray]) -> Built:
-    import onnxruntime as ort
-
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = job.threads
-    options.log_severity_level = 3
-    start = time.perf_counter()
-    runner = ort.InferenceSession(model, options)
+def onnx_call(model: Path | bytes, job: Job, inputs: list[np.ndarray]) -> Call:
+    runner = ort_session(model, job.threads)
     feed = {arg.name: x for arg, x in zip(runner.get_inputs(), inputs, strict=True)}
-    return lambda: runner.run(None, feed), time.perf_counter() - start
+    return lambda: runner.run(None, feed)
 
 
 def onnx_file(job: Job) -> Path | None:
@@ -117,7 +113,7 @@ def onnx_file(job: Job) -> Path | None:
 
 
 def build_ort(job: Job) -> Built:
-    return onnx_call(str(model), job, job.inputs) if (model := onnx_file(job)) else None
+    return onnx_call(model, job, job.inputs) if (model := onnx_file(job)) else None
 
 
 def build_openvino(job: Job) -> Built:
@@ -127,9 +123,8 @@ def build_openvino(job: Job) -> Built:
 
     floats = "bf16" if job.precision == "bf16" else "f32"  # Left alone, it would choose bf16.
     options = {"INFERENCE_NUM_THREADS": job.threads, "INFERENCE_PRECISION_HINT": floats}
-    start = time.perf_counter()
     request = openvino.Core().compile_model(model, "CPU", options).create_infer_request()
-    return lambda: request.infer(job.inputs, share_outputs=True)[0], time.perf_counter() - start
+    return lambda: request.infer(job.inputs, share_outputs=True)[0]
 
 
 def build_i4_library(job: Job) -> Built:
@@ -143,16 +138,8 @@ def build_i4_library(job: Job) -> Built:
         "scale": rng.random(n * groups, dtype=np.float32),
         "point": rng.integers(0, 256, n * groups // 2, dtype=np.uint8),
     }
-    node = helper.make_node(
-        "MatMulNBits",
-        ["x", *weights],
-        ["y"],
-        domain="com.microsoft",
-        K=k,
-        N=n,
-        bits=4,
-        block_size=size,
-    )
+    attributes = {"K": k, "N": n, "bits": 4, "block_size": size, "domain": "com.microsoft"}
+    node = helper.make_node("MatMulNBits", ["x", *weights], ["y"], **attributes)
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in "xy")
     constants = [numpy_helper.from_array(value, name) for name, value in weights.items()]
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
@@ -184,7 +171,7 @@ def build_library(job: Job) -> Built:
         ),
         "convolution": lambda: functional.conv2d(x, filters, padding=1),
     }
-    return (calls[job.folder.name], 0.0) if job.folder.name in calls else None
+    return calls.get(job.folder.name)
 
 
 def build_numpy(job: Job) -> Built:
@@ -193,12 +180,11 @@ def build_numpy(job: Job) -> Built:
     from threadpoolctl import threadpool_limits
 
     threadpool_limits(job.threads, "blas")
-    return lambda: job.inputs[0] @ job.inputs[1], 0.0
+    return lambda: job.inputs[0] @ job.inputs[1]
 
 
-ENGINES: dict[str, Callable[[Job], Built]] = {
-    "ircomp": build_ircomp,
-    **dict.fromkeys(IREE_FLAGS, build_iree),
+PEERS: dict[str, Callable[[Job], Built]] = {
+    **{engine: partial(build_iree, engine) for engine in IREE_FLAGS},
     "ort": build_ort,
     "openvino": build_openvino,
     "library": build_library,

@@ -1,32 +1,24 @@
 """Time torch.compile's backend "ircomp" beside eager PyTorch and Inductor with freezing.
 
-    python bench torch-backend [MODEL...] [--threads N]
-
 The models have their published widths and random weights, so nothing is downloaded. It needs
 transformers, and a C++ compiler for Inductor. All caches start empty, and each compiler is warmed
 up on a small model first, so a first call pays for its own model only.
 """
 
-import argparse
-import math
 import os
 import resource
 import tempfile
 import time
-
-from common import best_times, hardware
+from statistics import geometric_mean
 
 import torch
 import torch._inductor.config
-import transformers
 from torch import nn
 
+from cases.zoo import built
+from common import best_times, hardware, print_head, print_row, race_parser
+
 TOKENS = 32
-
-
-def built(kind: str, auto: str = "AutoModel", **options) -> nn.Module:
-    config = transformers.AutoConfig.for_model(kind, **options)
-    return getattr(transformers, auto).from_config(config, dtype=torch.float32)
 
 
 def tokens(*names: str) -> dict:
@@ -91,19 +83,16 @@ def measure(model: nn.Module, inputs: dict, rounds: int) -> tuple[dict, dict]:
             first[backend] = time.perf_counter() - wall, cpu_seconds() - cpu
         torch.testing.assert_close(found, expected, rtol=0, atol=3e-4 * expected.abs().max())
     with torch.compiler.set_stance("fail_on_recompile"):
-        return best_times(calls, rounds, seconds=0.3, pause=0.05), first
+        return best_times(calls, rounds, seconds=0.3), first
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = race_parser(__doc__, rounds=8)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=8)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     print(f"{hardware()}; {args.threads} threads, PyTorch {torch.__version__}\n")
-    print("| model | eager, ms | Inductor | ircomp | first call, s: Inductor | ircomp |")
-    print("| --- |" + " ---: |" * 5)
+    print_head("model", "eager, ms", "Inductor", "ircomp", "first call, s: Inductor", "ircomp")
     speedups = {"eager": [], "inductor": []}
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         os.environ["XDG_CACHE_HOME"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
@@ -115,13 +104,8 @@ def main() -> None:
             best, first = measure(model.eval(), inputs, args.rounds)
             cells = [f"{seconds * 1e3:.2f}" for seconds in best.values()]
             cells += [f"{wall:.1f} ({cpu:.1f} of CPU)" for wall, cpu in first.values()]
-            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+            print_row(name, *cells)
             for peer, ratios in speedups.items():
                 ratios.append(best[peer] / best["ircomp"])
     for peer, ratios in speedups.items():
-        print(f"\n{math.prod(ratios) ** (1 / len(ratios)):.2f} times as fast as {peer}", end="")
-    print(", in geometric mean")
-
-
-if __name__ == "__main__":
-    main()
+        print(f"\nIn geometric mean, {geometric_mean(ratios):.2f} times as fast as {peer}.")

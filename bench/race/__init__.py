@@ -1,0 +1,1 @@
+"""Timing ircomp beside other engines."""

@@ -1,0 +1,1 @@
+"""Measurements that explain where ircomp's speed comes from."""
