@@ -1,14 +1,15 @@
 """The manual's commands and code are run, page by page, in a folder with the examples.
 
 A comment before a block says that it `needs` packages, that it is a `file` for later commands, or
-that it is `slow`. Slow blocks take minutes or the network, and run only with WHOLE_MANUAL=1, as in
-CI; so do the README's commands. A page whose packages are missing runs its other blocks, and then
+that it is `slow`. Slow blocks take many seconds or the network, and run only with WHOLE_MANUAL=1, as
+in CI; so do the README's commands. A page whose packages are missing runs its other blocks, and then
 counts as skipped. Text blocks must be part of what the block before them printed.
 """
 
 import importlib.util
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -18,15 +19,28 @@ from pathlib import Path
 import pytest
 from commands import EXAMPLES, ROOT, output
 
-BLOCK = re.compile(r"(?:<!-- (.*) -->\n)?```(sh|python|text|mlir|js)\n((?s:.*?))```")
+BLOCK = re.compile(r"(?:<!-- (.*) -->\n)?```(\w*)\n((?s:.*?))```")
 IS_WHOLE = os.environ.get("WHOLE_MANUAL") == "1"
-PAGES = {
-    page.stem: BLOCK.findall(page.read_text()) for page in sorted((ROOT / "docs").glob("*.md"))
-}
+FILES = {page.stem: page for page in sorted((ROOT / "docs").glob("*.md"))}
+FILES["bench"] = ROOT / "bench" / "README.md"
 #: Models are fetched once, not for each page.
 HUB_CACHE = os.environ.get("HF_HOME") or str(Path.home() / ".cache" / "huggingface")
-#: The listings of these pages have tests of their own.
-LISTINGS = {"architecture", "encodings", "planning"}
+#: By page, the languages of the listings that tests of their own check: test_architecture.py,
+#: passes/test_encodings.py, report/test_plan_command.py and backend/test_deployment.py.
+CHECKED_ELSEWHERE = {
+    "architecture": {"console", "python", "text"},
+    "encodings": {"mlir"},
+    "planning": {"console"},
+    "c-interface": {"c"},
+}
+PAGES = {
+    page: [
+        (note, language, text)
+        for note, language, text in BLOCK.findall(file.read_text())
+        if language not in CHECKED_ELSEWHERE.get(page, ())
+    ]
+    for page, file in FILES.items()
+}
 
 
 def is_installed(name):
@@ -46,11 +60,12 @@ def run_line(line):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if PAGES[page] and page not in LISTINGS])
+@pytest.mark.parametrize("page", [page for page in PAGES if PAGES[page]])
 def test_page(page, tmp_path, monkeypatch):
-    if page == "getting-started" and not shutil.which("cc"):
+    if page in ("getting-started", "c-interface") and not shutil.which("cc"):
         pytest.skip("there is no C compiler")
     shutil.copytree(EXAMPLES, tmp_path / "examples")
+    (tmp_path / "bench").symlink_to(ROOT / "bench")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("HF_HOME", HUB_CACHE)
@@ -59,7 +74,7 @@ def test_page(page, tmp_path, monkeypatch):
         needed = note.split()[1:] if note.startswith("needs ") else []
         absent = {name for name in needed if not is_installed(name)}
         missing |= absent
-        if note == "not run" or (note == "slow" and not IS_WHOLE) or absent:
+        if (note == "slow" and not IS_WHOLE) or absent:
             continue
         if note.startswith("file "):
             Path(note.split()[1]).write_text(text)
@@ -71,6 +86,20 @@ def test_page(page, tmp_path, monkeypatch):
             assert text in printed
     if missing:
         pytest.skip(f"some blocks need {', '.join(sorted(missing))}")
+
+
+def test_no_block_is_left_unrun():
+    for page, blocks in PAGES.items():
+        for note, language, text in blocks:
+            assert note.partition(" ")[0] in ("", "needs", "file", "slow"), (page, note)
+            assert language in ("sh", "python", "text") or note.startswith("file "), (page, text)
+
+
+def test_the_benchmarks_that_it_cites_exist():
+    commands = runpy.run_path(str(ROOT / "bench" / "__main__.py"))["COMMANDS"]
+    manual = "".join(file.read_text() for file in FILES.values())
+    cited = re.findall(r"(?:python bench |`(?=(?:race|study|run-on) ))([\w -]+)", manual)
+    assert cited and not [words for words in cited if not words.startswith(tuple(commands))]
 
 
 if IS_WHOLE:
@@ -93,7 +122,7 @@ def anchors(page):
 
 def test_links_lead_somewhere():
     broken = []
-    for page in (ROOT / "README.md", ROOT / "bench/README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (ROOT / "README.md", *FILES.values()):
         prose = re.sub(r"(?s)```.*?```", "", page.read_text())
         for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose):
             linked = page.parent / file if file else page
