@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from ircomp import lib
 from ircomp.frontends.onnx.readers import READERS, Integers, Reader, known, microsoft, reads, size
 from ircomp.ir import F64, I64, INDEX, index
+from ircomp.lib import solvers
 from ircomp.lib.formula import Term
 from ircomp.lib.tensor import Formula, Tensor
 from ircomp.ops import build
@@ -92,6 +93,7 @@ READERS.update({f"Reduce{name}": _reduction(name) for name in _REDUCTIONS})
 READERS.update(ArgMax=_arg_extreme(True), ArgMin=_arg_extreme(False))
 READERS.update(CumSum=_scan(operator.add, 0), CumProd=_scan(operator.mul, 1))
 READERS["MatMul"] = lambda a, b: lib.matmul(a, b)
+READERS["Det"] = solvers.determinant
 READERS["Einsum"] = lambda *inputs, equation: lib.einsum_text(equation, inputs)
 
 
@@ -157,34 +159,3 @@ def grouped_matmul(
 
     y: Tensor = lib.repeat(count, [x.zeros([rows * picks, columns])], one_group)[0]
     return y.reshape([rows, picks, columns])
-
-
-@reads("Det")
-def determinant(x: Tensor) -> Tensor:
-    """By Gaussian elimination, with the largest pivot of each column."""
-    b, count = x.b, x.shape[-1]
-    matrices = lib.widened(x).reshape([index.product(x.shape[:-2]), count, count])
-
-    def eliminate(done: Term, a: Tensor, spare: Tensor, product: Tensor) -> list[Tensor]:
-        """What is left of each matrix moves to its first rows and columns."""
-        left = lib.as_extent(b, count - 1 - done.value.size)
-        weights = lib.generate(b, [a.shape[0], left + 1], lambda n, i: abs(a.at(n, i, 0)))
-        pivots = lib.arg_extreme(weights, 1, largest=True, keep=False)
-
-        def reduced(n: Term, i: Term, j: Term) -> Term:
-            p = pivots.at(n).cast(INDEX)
-            row, pivot = (i + 1).equals(p).select(p.like(0), i + 1), a.at(n, p, 0)
-            factor = pivot.equals(0).select(pivot, a.at(n, row, 0) / pivot)
-            return later.at(n, row, j) - factor * later.at(n, p, j)
-
-        def times_pivot(n: Term) -> Term:
-            p = pivots.at(n).cast(INDEX)
-            return product.at(n) * p.equals(0).select(a.at(n, p, 0), -a.at(n, p, 0))
-
-        later = a.slice(2, 1, left)
-        rest = lib.generate(b, [a.shape[0], left, left], reduced)
-        return [spare.with_window([0, 0, 0], rest), a, lib.generate(b, product.shape, times_pivot)]
-
-    ones = lib.full(b, matrices.shape[:1], matrices.element, 1)
-    result: Tensor = lib.repeat(count, [matrices, matrices.zeros(), ones], eliminate)[2]
-    return result.reshape(x.shape[:-2]).to(x.element)

@@ -3,51 +3,15 @@
 from __future__ import annotations
 
 from ircomp import lib
-from ircomp.frontends.torch.readers import Node, reads
+from ircomp.frontends.torch.readers import READERS, Node, reads
 from ircomp.ir import I1, I32
-from ircomp.lib import Tensor, Term
+from ircomp.lib import Tensor, solvers
 from ircomp.lib.activations import sign
-from ircomp.ops.builder import require
 from ircomp.ops.control import Assert
 
 
 def _identity(like: Tensor) -> Tensor:
     return lib.generate(like.b, like.shape[-2:], lambda i, j: i.equals(j).cast(I1)).to(like.element)
-
-
-def _eliminated(a: Tensor, right: Tensor) -> list[Tensor]:
-    """Gauss-Jordan elimination with row exchanges: the solution of ``a @ x = right``, and the
-    pivots, which are negated where rows were exchanged."""
-    require(a.element.kind == "float", "only real matrices are supported")
-    b, size = a.b, a.shape[-1]
-    batch = lib.broadcast_shape(b, a.shape[:-2], right.shape[:-2])
-    if size == 0:
-        return [right.broadcast_to([*batch, *right.shape[-2:]]), a.zeros([*batch, 0])]
-    joined = lib.concatenate([x.broadcast_to([*batch, *x.shape[-2:]]) for x in (a, right)], -1)
-
-    def step(k: Term, rows: Tensor, pivots: Tensor) -> list[Tensor]:
-        def candidate(*at: Term) -> Term:
-            return (at[-1] >= k).select(abs(rows.at(*at, k)), -1)
-
-        best = lib.arg_extreme(lib.generate(b, [*batch, size], candidate), -1, True, keep=False)
-
-        def pivot(*at: Term) -> Term:
-            row = best.at(*at[:-1]).cast(k.type)
-            value = rows.at(*at[:-1], row, k)
-            return at[-1].equals(k).select(row.equals(k).select(value, -value), pivots.at(*at))
-
-        def updated(*at: Term) -> Term:
-            *outer, i, j = at
-            row = best.at(*outer).cast(k.type)
-            source, divisor = i.equals(row).select(k, i), rows.at(*outer, row, k)
-            scaled = rows.at(*outer, row, j) / divisor
-            rest = rows.at(*outer, source, j) - rows.at(*outer, source, k) * scaled
-            return i.equals(k).select(scaled, rest)
-
-        return [lib.generate(b, rows.shape, updated), lib.generate(b, pivots.shape, pivot)]
-
-    rows, pivots = lib.repeat(size, [joined, joined.zeros([*batch, size])], step)
-    return [rows.slice(-1, size, right.shape[-1]), pivots]
 
 
 def _first_zero(pivots: Tensor) -> Tensor:
@@ -73,7 +37,7 @@ def inverse(a: Tensor, *, check_errors: bool) -> list[Tensor]:
 
 
 def solve(a: Tensor, right: Tensor, left: bool, check_errors: bool) -> list[Tensor | None]:
-    result, pivots = _eliminated(*(x if left else x.moveaxis(-1, -2) for x in (a, right)))
+    result, pivots = solvers.solve(*(x if left else x.moveaxis(-1, -2) for x in (a, right)))
     own = a.unsqueeze(*range(result.rank - a.rank)).shape[:-1]  # It may have been broadcast.
     info = _first_zero(pivots.window([0] * pivots.rank, own).reshape(a.shape[:-1]))
     if check_errors:
@@ -100,21 +64,12 @@ def solve_triangular(
     return solve(a + _identity(a) if unitriangular else a, right, left, False)[0]
 
 
-def _factors(a: Tensor) -> Tensor:
-    """Those of the determinant. The pivots after a zero would be NaN."""
-    pivots = _eliminated(a, a.zeros(a.resized(-1, 1)))[1]
-    info = _first_zero(pivots).unsqueeze(-1)
-    return lib.apply(lambda pivot, zero: zero.equals(0).select(pivot, 0), pivots, info)
-
-
-@reads("_linalg_det")
-def determinant(a: Tensor) -> Tensor:
-    return lib.product_of(_factors(a), [-1], False)
+READERS["_linalg_det"] = solvers.determinant
 
 
 @reads("_linalg_slogdet")
 def sign_and_logarithm(a: Tensor) -> list[Tensor]:
-    factors = _factors(a)
+    factors = solvers.signed_pivots(a)
     signs = lib.apply(lambda x: sign(x, keeps_nan=False), factors)
     sizes = lib.apply(lambda x: abs(x).math("log"), factors)
     return [lib.product_of(signs, [-1], False), lib.sum_of(sizes, [-1], False)]
