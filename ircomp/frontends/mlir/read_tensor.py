@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
 
-from ircomp.errors import Error
 from ircomp.frontends.mlir.read_core import colon_tensor, conversion, empty_of
 from ircomp.frontends.mlir.reader import Reader, reads
-from ircomp.ir import INDEX, SCALAR_TYPES, ScalarType, Size, TensorType, Value, index
-from ircomp.lib.formula import Term, element_at, tabulate
+from ircomp.ir import INDEX, Size, TensorType, Value, index
+from ircomp.lib.reinterpret import reinterpreted
+from ircomp.lib.tensor import Tensor
 from ircomp.ops import build
 from ircomp.ops.builder import Builder, require, sizes_of, tensor_of
 from ircomp.ops.encoding import SetEncoding
-from ircomp.ops.scalar import constant_of, real_type
+from ircomp.ops.scalar import constant_of
 from ircomp.ops.tensor import FromElements, Insert
 
 
@@ -142,53 +141,6 @@ def _unchanged(r: Reader) -> Value:
     return source
 
 
-# Bit casts
-
-
-def _integer_type(bits: int) -> ScalarType:
-    if f"i{bits}" not in SCALAR_TYPES or bits.bit_count() > 1:
-        raise Error(f"cannot reinterpret elements of {bits} bits")
-    return SCALAR_TYPES[f"i{bits}"]
-
-
-def _regroup_bits(b: Builder, flat: Value, to: ScalarType) -> Value:
-    """The same little-endian bits of a tensor of rank 1, as elements of another type."""
-    source, (count,) = flat.element, flat.shape
-
-    def at(position: Term) -> Term:
-        return element_at(b, flat, [position])
-
-    if source is to:
-        return flat
-    if source.kind == "complex":
-
-        def part(i: Term, which: Term) -> Term:
-            return which.equals(0).select(*at(i).parts)
-
-        parts = tabulate(b, [count, 2], real_type(source), part)
-        return _regroup_bits(b, build.reshape(b, parts, [count * 2]), to)
-    if to.kind == "complex":
-        flat = _regroup_bits(b, flat, real_type(to))
-        return tabulate(b, [flat.shape[0] // 2], to, lambda i: at(i * 2).plus_i(at(i * 2 + 1)))
-    old, new = _integer_type(source.bits), _integer_type(to.bits)
-    if old.bits >= new.bits:
-
-        def piece(i: Term, which: Term) -> Term:
-            shift = (which * new.bits).to(old)
-            return at(i).bitcast(old).op("arith.shrui", shift).to(new).bitcast(to)
-
-        ratio = old.bits // new.bits
-        return build.reshape(b, tabulate(b, [count, ratio], to, piece), [count * ratio])
-    ratio = new.bits // old.bits
-
-    def joined(i: Term) -> Term:
-        pieces = (at(i * ratio + n).bitcast(old).to(new, unsigned=True) for n in range(ratio))
-        shifted = (piece.op("arith.shli", n * old.bits) for n, piece in enumerate(pieces))
-        return reduce(Term.__or__, shifted).bitcast(to)
-
-    return tabulate(b, [count // ratio], to, joined)
-
-
 @reads("tensor.bitcast", "flow.tensor.bitcast", "iree_tensor_ext.bitcast")
 def _bitcast(r: Reader) -> Value:
     b, source = r.b, r.value()
@@ -198,8 +150,7 @@ def _bitcast(r: Reader) -> Value:
     count = index.product(source.shape)
     change = count * old.bits - index.product(shape) * to.bits
     require(not isinstance(change, int) or not change, "the number of bits changes")
-    if old.bits == to.bits and "complex" not in (old.kind, to.kind):
-        result = build.elementwise(b, [source], to, lambda x: Term(b, x).bitcast(to).value)
-    else:
-        result = _regroup_bits(b, build.reshape(b, source, [count]), to)
+    is_regrouped = old.bits != to.bits or "complex" in (old.kind, to.kind)
+    x = Tensor(b, source)
+    result = reinterpreted(x.reshape([count]) if is_regrouped else x, to).value
     return r.result(build.reshape(b, result, shape), type)

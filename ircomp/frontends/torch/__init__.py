@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from torch.export import ExportedProgram
 
 from ircomp.frontends.torch import (  # noqa: F401  (each registers its readers)
-    read_bits,
     read_control,
     read_elementwise,
     read_images,

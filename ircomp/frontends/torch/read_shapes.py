@@ -8,11 +8,12 @@ from typing import Any
 
 from ircomp import lib
 from ircomp.frontends.torch.numbers import Number, calculate, is_float, term
-from ircomp.frontends.torch.readers import READERS, Node, reads
+from ircomp.frontends.torch.readers import READERS, Node, reads, with_axis
 from ircomp.frontends.torch.sizes import expression
 from ircomp.frontends.torch.tensors import constant
-from ircomp.ir import F64, I64, Requirement, Size, index
+from ircomp.ir import F64, I1, I8, I64, Requirement, Size, index
 from ircomp.lib import Tensor, Term, random
+from ircomp.lib.reinterpret import reinterpreted
 from ircomp.ops import build
 from ircomp.ops.builder import require
 
@@ -34,6 +35,14 @@ READERS["flip"] = lambda x, axes: reduce(lib.flip, axes if x.rank else (), x)
 READERS["split_with_sizes"] = lambda x, sizes, axis: lib.split(x, axis, sizes)
 READERS["tril"] = lambda x, diagonal: lib.triangle(x, diagonal, upper=False)
 READERS["triu"] = lambda x, diagonal: lib.triangle(x, diagonal, upper=True)
+
+
+@reads("view.dtype")
+def reinterpret(x: Tensor, _dtype: Any, *, node: Node) -> Tensor:
+    """A bool takes a byte."""
+    element = node.type[0]
+    bytes_or_wider = with_axis(x.to(I8) if x.element is I1 else x)
+    return reinterpreted(bytes_or_wider, I8 if element is I1 else element)
 
 
 @reads("arange.start_step")

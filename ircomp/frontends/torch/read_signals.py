@@ -6,22 +6,13 @@ from collections.abc import Sequence
 
 from ircomp import lib
 from ircomp.frontends.torch.numbers import term
-from ircomp.frontends.torch.readers import reads
+from ircomp.frontends.torch.readers import READERS, reads
 from ircomp.ir import Size, index
-from ircomp.lib import Tensor, Term, signal
+from ircomp.lib import Tensor, signal
+from ircomp.lib.reinterpret import as_pairs, from_pairs
 
-
-@reads("view_as_real")
-def as_pairs(x: Tensor) -> Tensor:
-    def part(*at: Term) -> Term:
-        return at[-1].equals(0).select(*x.at(*at[:-1]).parts)
-
-    return lib.generate(x.b, [*x.shape, 2], part)
-
-
-@reads("view_as_complex")
-def from_pairs(x: Tensor) -> Tensor:
-    return lib.apply(Term.plus_i, *(part.reshape(x.shape[:-1]) for part in lib.chunks(x, -1, 2)))
+READERS["view_as_real"] = as_pairs
+READERS["view_as_complex"] = from_pairs
 
 
 def _transformed(pairs: Tensor, axes: Sequence[int], inverse: bool) -> Tensor:
