@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ircomp.ir import I32, I64, INDEX, index
+from ircomp.ir import I64, INDEX
 from ircomp.lib.control import repeat, repeat_while
 from ircomp.lib.folding import as_extent, size_of
 from ircomp.lib.formula import Term, loop_index, size_term
@@ -12,7 +12,7 @@ from ircomp.lib.indexing import put, take
 from ircomp.lib.reductions import sum_of
 from ircomp.lib.selection import sort_key
 from ircomp.lib.sorting import by_value, largest, sort
-from ircomp.lib.tensor import Tensor, apply, full, generate
+from ircomp.lib.tensor import Tensor, apply, full, generate, position_type
 
 #: 2**64 over the golden ratio. The high bits of a product with it depend on all of the factor's.
 _SPREAD = 0x9E3779B97F4A7C15
@@ -50,7 +50,7 @@ def _first_difference(rows: Tensor, one: Term, other: Term) -> tuple[Term, Term]
 def distinct_rows(rows: Tensor) -> Distinct:
     """In the order in which they first occur."""
     b, (count, width) = rows.b, rows.shape
-    narrow = I32 if index.at_most(count, 2**31 - 1) else I64
+    narrow = position_type(count)
     shift = (size_term(b, 2 * count).max(2) - 1).to(I64).math("ctlz")
     last_slot = shift.like(-1).op("arith.shrui", shift).cast(INDEX)
     hashes = None

@@ -71,10 +71,7 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     axis = _fitting_axis(x, indices, axis)
-
-    def formula(place: Term) -> Term:
-        return x.at(*(place if n == axis else loop_index(x.b, n) for n in range(x.rank)))
-
+    formula = partial(x.at_loops_but, axis)
     if indices.data is not None or indices.element.kind != "int":
         return apply(formula, checked(indices, x.shape[axis]))
     # There is an index for each element, so checking them apart would store more than the result.
@@ -235,6 +232,18 @@ def flat_nonzero(x: Tensor) -> Tensor:
     room = full(b, [as_extent(b, size_of(total.at()))], I64, 0)
     places: Tensor = for_set_bits(runs, words.at, [size_term(b, 0), room], note)[1]
     return places
+
+
+def nonzero(x: Tensor) -> list[Tensor]:
+    """As NumPy's: for each axis, the positions of the elements that are not zero."""
+    flat = flat_nonzero(x)
+
+    def along(axis: int) -> Tensor:
+        step = size_term(x.b, index.product(x.shape[axis + 1 :])).cast(I64)
+        extent = size_term(x.b, x.shape[axis]).cast(I64)
+        return apply(lambda i: (i / step).op("arith.remsi", extent), flat)
+
+    return [flat] if x.rank == 1 else list(map(along, range(x.rank)))
 
 
 def cumulative(x: Tensor, axis: int, combine: Formula, first: float | None = None) -> Tensor:

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 
 from ircomp.analysis.bodies import accumulator_type
-from ircomp.ir import I1, I32, I64, AffineMap, Requirement, ScalarType, affine, index
+from ircomp.ir import I1, I64, AffineMap, Requirement, ScalarType, affine, index
 from ircomp.lib.formula import Term, compute, loop_index, size_term
-from ircomp.lib.tensor import Formula, Tensor, apply
+from ircomp.lib.tensor import Formula, Tensor, apply, position_type
 from ircomp.ops import build
 
 
@@ -79,7 +79,7 @@ def arg_extreme(
     It takes two reductions, but both run on vectors."""
     b, axis = x.b, x.axis(axis)
     build.check(b, Requirement.at_most(1, x.shape[axis], "the axis is empty"))
-    narrow = I32 if index.at_most(x.shape[axis], 2**31 - 1) else I64
+    narrow = position_type(x.shape[axis])
     best = (maximum_of if largest else minimum_of)(x, [axis])
 
     def place(value: Term, best: Term) -> Term:

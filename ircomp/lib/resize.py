@@ -39,17 +39,13 @@ def order_of_axes(extents: dict[int, tuple[Size, Size]]) -> list[int]:
     return [*shrinking, *(axis for axis in sorted(extents, reverse=True) if axis not in shrinking)]
 
 
-def _gathered(x: Tensor, axis: int, place: Term) -> Term:
-    return x.at(*(place if n == axis else loop_index(x.b, n) for n in range(x.rank)))
-
-
 def resize_nearest(
     x: Tensor, axis: int, count: Size, placement: Placement, rounding: Formula
 ) -> Tensor:
     """A place beyond an edge is the one at the edge."""
     places = generate(x.b, [count], lambda i: rounding(placement(i)).cast(I32))
     reads = [(places, AffineMap.select(x.rank, [axis]))]
-    return structured(x.b, reads, x.resized(axis, count), partial(_gathered, x, axis))[0]
+    return structured(x.b, reads, x.resized(axis, count), partial(x.at_loops_but, axis))[0]
 
 
 def linear_weight(distance: Term) -> Term:
@@ -135,7 +131,7 @@ def resize_weighted(x: Tensor, axis: int, taps: Taps) -> Tensor:
     shape = x.resized(axis, count)
 
     def term(source: Term, share: Term) -> Term:
-        value = _gathered(x, axis, source)
+        value = x.at_loops_but(axis, source)
         return (
             source.equals(UNREAD).select(value.like(0), value) if taps.is_ragged else value
         ) * share

@@ -18,16 +18,18 @@ from ircomp.lib.dynamic_control import either
 from ircomp.lib.folding import as_extent, size_of
 from ircomp.lib.formula import Term, loop_index, size_term
 from ircomp.lib.reductions import limits, maximum_of, minimum_of, sum_of
-from ircomp.lib.tensor import Formula, Tensor, apply, full, generate
+from ircomp.lib.tensor import Formula, Tensor, apply, full, generate, position_type
 
 #: Up to so many keys, comparing each with each on vectors is faster than a radix sort.
 _MOST_COUNTED = 160
-#: Rows of up to so many keys are ordered whole, and so are those of up to so many times ``k``.
-_SHORT_ROW, _FEW_TIMES = 32, 8
+#: A row is ordered whole if it has up to so many keys, or up to so many times ``k``.
+_SHORT_ROW = 32
+_FEW_TIMES = 8
 #: A digit of the radix sort has so many bits.
 _DIGIT_BITS = 8
-#: A ``k`` below the first number takes its minima in two steps, the first on whole vectors.
-_NARROW, _LANES = 64, 16
+#: With up to so many groups, minima are taken in two steps, the first over so many lanes of each.
+_FEW_GROUPS = 64
+_LANES = 16
 
 
 def sort_key(descending: bool, nan_is_largest: bool, value: Term) -> Term:
@@ -109,7 +111,7 @@ class _Sieve:
         self.x, self.key, self.k = x, key, size_term(x.b, k)
         groups = index.maximum(k, 1)
         each = x.shape[1] // groups
-        lanes = index.clamp(each - 1, _LANES - 1) + 1 if index.at_most(k, _NARROW) else 1
+        lanes = index.clamp(each - 1, _LANES - 1) + 1 if index.at_most(k, _FEW_GROUPS) else 1
         minima = minimum_of(self._keys(each // lanes, lanes * groups), [1], keep=False)
         minima = minimum_of(minima.reshape(x.resized(1, lanes, groups)), [1], keep=False)
         self.bounds = maximum_of(minima, [1])
@@ -179,7 +181,7 @@ def first_places(x: Tensor, key: Formula, k: Size) -> Tensor:
         return full(b, x.resized(1, k), I64, 0)
     if index.at_most(length, _SHORT_ROW):
         return _of_short_rows(keys, k).to(I64)
-    narrow = I32 if index.at_most(length, 2**31 - 1) else I64
+    narrow = position_type(length)
     sieve = None if index.at_most(length, _FEW_TIMES * k) else _Sieve(x, key, k)
 
     def one_row(outer: Size, inner: Size, first: Tensor, *arrays: Tensor) -> list[Tensor]:

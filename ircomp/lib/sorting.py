@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from ircomp.ir import I64, INDEX, Requirement, Size, index
 from ircomp.lib.control import repeat, repeat_while, unless_empty
-from ircomp.lib.formula import Term, loop_index, size_term
+from ircomp.lib.formula import Term, size_term
 from ircomp.lib.movement import around
 from ircomp.lib.reductions import arg_extreme
 from ircomp.lib.selection import first_places, sort_key
@@ -136,8 +136,4 @@ def largest(
         places = arg_extreme(apply(key, x), axis, largest=False)
     else:
         places = first_places(around(x, axis), key, k).reshape(x.resized(axis, k))
-
-    def element(place: Term) -> Term:
-        return x.at(*(place if n == axis else loop_index(x.b, n) for n in range(x.rank)))
-
-    return [apply(element, places), places]
+    return [apply(partial(x.at_loops_but, axis), places), places]

@@ -13,6 +13,8 @@ import numpy as np
 from ircomp.errors import Error
 from ircomp.ir import (
     I1,
+    I32,
+    I64,
     INDEX,
     AffineMap,
     Array,
@@ -163,6 +165,10 @@ class Tensor:
         """One element. Indices are clamped."""
         return Term(self.b, build.extract(self.b, self.value, self._indices(place)), self.unsigned)
 
+    def at_loops_but(self, axis: int, place: Term) -> Term:
+        """In a formula: the element at the loops' indices, but at ``place`` along one axis."""
+        return self.at(*(place if n == axis else loop_index(self.b, n) for n in range(self.rank)))
+
     def with_element(self, place: Sequence[Term | Size], element: Term) -> Tensor:
         return self.like(self.b.value(Insert(), element.value, self.value, *self._indices(place)))
 
@@ -225,6 +231,11 @@ def from_scalars(terms: Sequence[Term], shape: Sequence[Size], element: ScalarTy
     if any(x is None for x in data):
         return Tensor(b, b.value(FromElements(type), *(x.value for x in terms)), terms[0].unsigned)
     return constant(b, np.array(data).reshape(static_shape(type)), element, terms[0].unsigned)
+
+
+def position_type(extent: Size) -> ScalarType:
+    """The narrowest that surely holds the extent, so that a vector has more lanes."""
+    return I32 if index.at_most(extent, 2**31 - 1) else I64
 
 
 def _must_equal(small: Size, large: Size) -> bool:

@@ -35,8 +35,6 @@ _COMBINERS = {
 _BLOCK_ROWS = 32
 #: A leaf's weights are padded to a multiple of this many, so that no load is masked.
 _VECTOR_FLOATS = 8
-#: One step of a walk for one row takes about as long as a sweep over this many branches.
-_BRANCHES_PER_STEP = 1.0
 #: Rows go through in batches whose keys and slots take about this many bytes.
 _BATCH_BYTES = 1 << 20
 _FEWEST_BATCH_ROWS = 256
@@ -92,8 +90,9 @@ class _Ensemble:
         inner = by_group(reached.trees[~is_leaf], reached.slots[~is_leaf], len(roots), -1)
         #: For each tree, the slots of its branches. Parents come first, and -1 fills the rest.
         self.inner = inner[self.trees.ravel()]
-        #: How many rows could be walked in the time that a sweep takes for a block of them.
-        self.sweep_cost = inner.shape[1] / (_BRANCHES_PER_STEP * max(self.depth, 1))
+        #: How many rows could be walked in the time that a sweep takes for a block of them. A
+        #: step of a walk for one row takes about as long as a branch of a sweep.
+        self.sweep_cost = inner.shape[1] / (max(self.depth, 1))
 
     def keys(self, x: Tensor) -> Tensor:
         """``x`` has its features along axis 1, and the result has the columns there."""
@@ -104,11 +103,8 @@ class _Ensemble:
             return _table(b, data.reshape(*data.shape, *[1] * (x.rank - 2)), element)
 
         def picked(columns: Array) -> Tensor:
-            def element(feature: Term) -> Term:
-                return x.at(*(feature if n == 1 else loop_index(b, n) for n in range(x.rank)))
-
             given = _table(b, columns, I32), AffineMap.select(x.rank, [1])
-            return structured(b, [given], x.resized(1, len(columns)), element)[0]
+            return structured(b, [given], x.resized(1, len(columns)), partial(x.at_loops_but, 1))[0]
 
         def place(value: Term, if_missing: Term) -> Term:
             magnitude = abs(value).bitcast(key_type)

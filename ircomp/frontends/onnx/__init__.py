@@ -13,7 +13,6 @@ from ircomp.frontends.onnx import (  # noqa: F401  (each registers its readers)
     read_elementwise,
     read_features,
     read_fused,
-    read_grids,
     read_images,
     read_indexing,
     read_layers,

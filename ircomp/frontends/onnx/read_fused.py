@@ -21,7 +21,7 @@ from ircomp.frontends.onnx.read_quantized import (
     qlinear_conv,
 )
 from ircomp.frontends.onnx.read_reductions import fused_matmul, gemm
-from ircomp.frontends.onnx.read_runtime_attention import multi_head_attention
+from ircomp.frontends.onnx.read_runtime_attention import keys_and_values, multi_head_attention
 from ircomp.frontends.onnx.read_windows import Ints, conv
 from ircomp.frontends.onnx.readers import READERS, Node, choice, microsoft, reads, require_rank
 from ircomp.frontends.onnx.survey import parameters_of
@@ -33,7 +33,6 @@ from ircomp.ops.builder import require
 
 _ACTIVATIONS: dict[str, Formula] = {
     **GATE_FUNCTIONS,
-    "tanh": lambda x: x.math("tanh"),
     "parametricsoftplus": lambda x, *, alpha, beta: ACTIVATIONS["Softplus"](x * beta) * alpha,
 }
 
@@ -161,10 +160,9 @@ def quantized_attention(
     require_rank(x, "input", 3)
     projected = matmul_integer_to_float(x, weights, x_scale, w_scale, x_zero, w_zero, bias)
     query, key, value = lib.chunks(projected, 2, 3)
-    earlier = [half.reshape(half.shape[1:]) for half in lib.chunks(past, 0, 2)] if past else []
     y, *present = multi_head_attention(
-        query, key, value, None, padding, None, *earlier, num_heads=num_heads, scale=scale,
-        mask_filter_value=mask_filter_value, unidirectional=unidirectional,
+        query, key, value, None, padding, None, *keys_and_values(past), num_heads=num_heads,
+        scale=scale, mask_filter_value=mask_filter_value, unidirectional=unidirectional,
     )  # fmt: skip
     return y, lib.stack(present)
 

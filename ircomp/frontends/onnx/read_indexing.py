@@ -134,15 +134,7 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: 
 
 @reads("NonZero")
 def nonzero(x: Tensor) -> Tensor:
-    flat, shape = lib.flat_nonzero(x), x.shape or (1,)
-
-    def along(axis: int) -> Tensor:
-        inner, extent = (
-            lib.size_term(x.b, n).cast(I64) for n in (index.product(shape[axis + 1 :]), shape[axis])
-        )
-        return lib.apply(lambda i: (i / inner).op("arith.remsi", extent), flat)
-
-    return lib.stack([along(axis) for axis in range(len(shape))]).slice(0, 0, x.rank)
+    return lib.stack(lib.nonzero(x if x.rank else x.reshape([1]))).slice(0, 0, x.rank)
 
 
 @reads("Compress")

@@ -118,6 +118,11 @@ def multi_head_attention(
     return y.to(element), key.to(element), value.to(element)
 
 
+def keys_and_values(past: Tensor | None) -> list[Tensor]:
+    """Some ops stack both in one tensor."""
+    return [half.reshape(half.shape[1:]) for half in lib.chunks(past, 0, 2)] if past else []
+
+
 @reads(microsoft("Attention"), do_rotary=0, past_present_share_buffer=0)
 def projected_attention(
     x: Tensor, weights: Tensor, bias: Tensor | None = None, padding: Tensor | None = None,
@@ -131,10 +136,9 @@ def projected_attention(
         lib.split(weights, 1, qkv_hidden_sizes) if qkv_hidden_sizes else lib.chunks(weights, 1, 3)
     )
     query, key, value = (lib.matmul(x, part, rounds=False) for part in parts)
-    earlier = [half.reshape(half.shape[1:]) for half in lib.chunks(past, 0, 2)] if past else []
     found = multi_head_attention(
-        query, key, value, bias, padding, added, *earlier, num_heads=num_heads, scale=scale,
-        mask_filter_value=mask_filter_value, unidirectional=unidirectional,
+        query, key, value, bias, padding, added, *keys_and_values(past), num_heads=num_heads,
+        scale=scale, mask_filter_value=mask_filter_value, unidirectional=unidirectional,
     )  # fmt: skip
     y, *present = (result.to(x.element) for result in found)
     return (y,) if qkv_hidden_sizes[1:2] != qkv_hidden_sizes[2:] else (y, lib.stack(present))

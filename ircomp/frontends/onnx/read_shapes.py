@@ -20,8 +20,8 @@ from ircomp.frontends.onnx.readers import (
     size,
     sizes,
 )
-from ircomp.ir import F32, F64, I32, I64, Size, index
-from ircomp.lib.tensor import Tensor, check_stretch, listed
+from ircomp.ir import F32, F64, I64, Size, index
+from ircomp.lib.tensor import Tensor, check_stretch, listed, position_type
 from ircomp.ops import build
 from ircomp.ops.builder import Builder, require
 from ircomp.ops.control import Assert
@@ -60,7 +60,7 @@ def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
 @reads("EyeLike")
 def eye_like(x: Tensor, *, k: int, dtype: int | None = None) -> Tensor:
     type = element_type(dtype) if dtype else (x.element, x.unsigned)
-    narrow = I32 if index.at_most(index.total(x.shape) + abs(k), 2**31 - 1) else I64
+    narrow = position_type(index.total(x.shape) + abs(k))
     return lib.generate(
         x.b, x.shape, lambda i, j: j.cast(narrow).equals((i + k).cast(narrow)).cast(*type)
     )

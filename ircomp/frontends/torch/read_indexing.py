@@ -33,23 +33,9 @@ READERS["gather"] = lambda x, axis, indices: lib.take_along_axis(
 )
 
 
-def _nonzero_places(mask: Tensor) -> list[Tensor]:
-    flat = lib.flat_nonzero(mask)
-    if 0 in mask.shape:
-        return [flat] * mask.rank
-
-    def along(axis: int) -> Tensor:
-        step, extent = index.product(mask.shape[axis + 1 :]), mask.shape[axis]
-        return lib.apply(
-            lambda i: lib.size_term(i.b, i.value.size // step % extent).cast(I64), flat
-        )
-
-    return [flat] if mask.rank == 1 else list(map(along, range(mask.rank)))
-
-
 @reads("nonzero")
 def nonzero(x: Tensor) -> Tensor:
-    return lib.stack(_nonzero_places(with_axis(x)), 1).slice(1, 0, x.rank)
+    return lib.stack(lib.nonzero(with_axis(x)), 1).slice(1, 0, x.rank)
 
 
 @reads("nonzero_static")
@@ -108,7 +94,7 @@ class _Subscript:
                 build.assert_shape(
                     x.b, given.shape, x.shape[len(listed) :], "the mask does not fit"
                 )
-            listed += _nonzero_places(given) if given and is_mask else [given]
+            listed += lib.nonzero(given) if given and is_mask else [given]
         self.indices = {axis: given for axis, given in enumerate(listed) if given}
         axes = list(self.indices)
         self.first = axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0
