@@ -100,14 +100,11 @@ def centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
     """The levels less their zero point, as i32. A list of zero points runs along ``axis``."""
     if zero is None:
         return x.to(I32)
-    point = (
-        zero.reshape([])
-        if index.product(zero.shape) == 1
-        else zero.along(axis, x)
-        if zero.rank == 1
-        else zero
-    )
-    return apply(lambda level, z: level.cast(I32) - z.cast(I32), x, point)
+    if index.product(zero.shape) == 1:
+        zero = zero.reshape([])
+    elif zero.rank == 1:
+        zero = zero.along(axis, x)
+    return apply(lambda level, z: level.cast(I32) - z.cast(I32), x, zero)
 
 
 def dynamic_parameters(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,6 @@ from ircomp.ops.builder import check_limits
 
 T = TypeVar("T")
 
-#: The extent ``?`` of a type as it is written. Values get inferred extents in its place.
 #: ``!hal.buffer_view``, which stands for whatever tensor it holds. It is compared by identity.
 BUFFER_VIEW = TensorType((), I1)
 _HAL_TYPES: dict[str, Type] = {

@@ -22,7 +22,9 @@ def holds_strings(value: ValueInfoProto) -> bool:
 
 
 def _kind(value: ValueInfoProto) -> str:
-    return STRINGS if holds_strings(value) else MAP if value.type.HasField("map_type") else ""
+    if holds_strings(value):
+        return STRINGS
+    return MAP if value.type.HasField("map_type") else ""
 
 
 def _shape(value: ValueInfoProto) -> list[int | None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from onnx import ModelProto, TensorProto, ValueInfoProto
+from onnx import ModelProto, TensorProto, TensorShapeProto, ValueInfoProto
 
 from ircomp.errors import Error, Location, Unsupported
 from ircomp.frontends.models import fix_dims, module_of
@@ -32,14 +32,13 @@ def _dims(value: ValueInfoProto) -> list[int | str]:
     name, type = as_text(value.name), value.type.tensor_type
     if not type.HasField("shape"):
         raise Unsupported(f"input {name!r} must be a tensor, and state its rank")
-    return [
-        dim.dim_value
-        if dim.HasField("dim_value") and dim.dim_value >= 0
-        else f"{name}:{axis}"
-        if dim.dim_param in _NAMELESS
-        else as_text(dim.dim_param)
-        for axis, dim in enumerate(type.shape.dim)
-    ]
+
+    def extent(axis: int, dim: TensorShapeProto.Dimension) -> int | str:
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            return int(dim.dim_value)
+        return f"{name}:{axis}" if dim.dim_param in _NAMELESS else as_text(dim.dim_param)
+
+    return [extent(axis, dim) for axis, dim in enumerate(type.shape.dim)]
 
 
 def _arguments(

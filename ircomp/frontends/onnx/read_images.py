@@ -114,11 +114,8 @@ def _resized_axes(
         factors = [factor.cast(real) for factor in factors]
     else:
         raise Error("expected scales or sizes")
-    ends = (
-        lib.scalars_of(roi.to(real))
-        if is_given(roi)
-        else [extents[0].like(n) for n in (0, 1) for _ in axes]
-    )
+    whole = [extents[0].like(n) for n in (0, 1) for _ in axes]
+    ends = lib.scalars_of(roi.to(real)) if is_given(roi) else whole
     require(len(ends) == 2 * len(axes), f"expected a start and an end for {len(axes)} axes")
     fields = zip(wanted, extents, factors, ends, ends[len(axes) :], strict=False)
     return [_Axis(lib.as_extent(b, count), *rest) for count, *rest in fields]
@@ -256,8 +253,9 @@ def non_max_suppression(
     else:
         low, high = lib.apply(Term.min, first, second), lib.apply(Term.max, first, second)
     limit = size(most) if is_given(most) else 0
-    thresholds = (scalar(x) if is_given(x) else None for x in (overlap, least))
-    return detection.suppress(low, high, scores, limit, next(thresholds) or 0, next(thresholds))
+    most_overlap = scalar(overlap) if is_given(overlap) else 0
+    least_score = scalar(least) if is_given(least) else None
+    return detection.suppress(low, high, scores, limit, most_overlap, least_score)
 
 
 @reads("DeformConv")

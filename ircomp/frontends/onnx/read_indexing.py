@@ -48,8 +48,9 @@ def _scattered(
     if reduction != "mean":
         return put(x, updates, choice(_MERGES, reduction))
     wide = I64 if x.element.kind == "int" else F64
-    ones = (lib.full(x.b, like.shape, wide, 1) for like in (x, updates))
-    counts = put(next(ones), next(ones), operator.add)
+    counts = put(
+        lib.full(x.b, x.shape, wide, 1), lib.full(x.b, updates.shape, wide, 1), operator.add
+    )
     totals = put(x.to(wide, x.unsigned), updates.to(wide, x.unsigned), operator.add)
     floor = "divui" if x.unsigned else "floordivsi"
     return lib.apply(

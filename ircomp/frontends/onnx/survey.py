@@ -161,8 +161,10 @@ def _refusal(node: NodeProto, opsets: Opsets) -> str:
         return _FOR_ONE_CPU
     if node.domain == "ai.onnx.ml" and not schema:
         return f"{name} of opset {opset}"
-    unread = unread_part(node, reader, schema) if reader else ""
-    return f"{name} with {unread}" if unread else "" if reader else name
+    if not reader:
+        return name
+    unread = unread_part(node, reader, schema)
+    return f"{name} with {unread}" if unread else ""
 
 
 def survey(model: ModelProto) -> None:

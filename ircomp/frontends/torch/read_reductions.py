@@ -22,7 +22,9 @@ Axes: TypeAlias = int | Sequence[int] | None
 
 def _axes(x: Tensor, given: Axes) -> list[int]:
     """None, and an empty list, stand for all."""
-    return ([given] if isinstance(given, int) else list(given or range(x.rank))) if x.rank else []
+    if not x.rank:
+        return []
+    return [given] if isinstance(given, int) else list(given or range(x.rank))
 
 
 def _reduction(function: Callable[[Tensor, Sequence[int], bool], Tensor]) -> Reader:

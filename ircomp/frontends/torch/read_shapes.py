@@ -96,7 +96,9 @@ READERS["randperm.default"] = lambda count, *, node: lib.largest(
 @reads("squeeze.dim", "squeeze.dims")
 def squeeze(x: Tensor, axes: int | Sequence[int], *, node: Node) -> Tensor:
     """A dynamic dim stays, even where it was fixed at 1 after the export."""
-    given = ([axes] if isinstance(axes, int) else axes) if x.rank else []
+    if not x.rank:
+        return x
+    given = [axes] if isinstance(axes, int) else axes
     return x.reshape(x.without(*(n for n in given if expression(node.traced(0).shape[n]) == 1)))
 
 

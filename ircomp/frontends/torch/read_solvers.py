@@ -59,9 +59,11 @@ def solve_system(
 def solve_triangular(
     a: Tensor, right: Tensor, *, upper: bool, left: bool, unitriangular: bool
 ) -> Tensor | None:
-    skipped = (1 if upper else -1) if unitriangular else 0
-    a = lib.triangle(a, skipped, upper)
-    return solve(a + _identity(a) if unitriangular else a, right, left, False)[0]
+    if unitriangular:
+        a = lib.triangle(a, 1 if upper else -1, upper) + _identity(a)
+    else:
+        a = lib.triangle(a, 0, upper)
+    return solve(a, right, left, False)[0]
 
 
 READERS["_linalg_det"] = solvers.determinant
