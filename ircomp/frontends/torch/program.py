@@ -79,14 +79,16 @@ def _interface(original: Export, program: ExportedProgram) -> Interface:
     )
 
 
+def decomposed_for_reading(original: ExportedProgram) -> ExportedProgram:
+    with torch.autocast("cpu", enabled=False), opening_composites(original.graph_module):
+        program = decomposed(original)
+    unwrap_effects(program.graph_module)
+    return program
+
+
 def read_program(original: Export, file: str, dims: Mapping[str, int]) -> Module:
     try:
-        with (
-            torch.autocast("cpu", enabled=False),
-            opening_composites(original.program.graph_module),
-        ):
-            program = decomposed(original.program)
-        unwrap_effects(program.graph_module)
+        program = decomposed_for_reading(original.program)
         return read_graph(program.graph_module, _interface(original, program), file, dims)
     except Error as error:
         raise error.at(Location(file, 0, 0)) from None
