@@ -41,7 +41,8 @@ def _product(
     left: Labelled, right: Labelled, wanted: Sequence[Hashable], broadcast_sums: bool
 ) -> Tensor:
     """In the wide type."""
-    b, both = left[0].b, [label for label in left[1] if label in right[1]]
+    b = left[0].b
+    both = [label for label in left[1] if label in right[1]]
     loops, sides = list(dict.fromkeys([*wanted, *both])), []
     for x, labels in (left, right):
         kept = [label for label in dict.fromkeys(labels) if label in loops]
@@ -87,12 +88,15 @@ def einsum(
         )
     has_steps = len(operands) > 2 or _sums_alone(operands, result)
     rest: list[Labelled] = [(widened(x) if has_steps else x, list(own)) for x, own in operands]
-    (x, labels), result = rest.pop(0), list(result)
+    x, labels = rest.pop(0)
+    result = list(result)
     while rest:
-        other, later = rest.pop(0), {label for _, own in rest for label in own}
+        other = rest.pop(0)
+        later = {label for _, own in rest for label in own}
         seen = dict.fromkeys([*labels, *other[1]])
         wanted = [label for label in seen if label in later or label in result] if rest else result
-        x, labels = _product((x, labels), other, wanted, broadcast_sums), wanted
+        x = _product((x, labels), other, wanted, broadcast_sums)
+        labels = wanted
     y = _arranged(x, labels, result)
     return y.to(first.element, first.unsigned) if rounds else widened(y)
 

@@ -77,7 +77,9 @@ def roi_align(
     takes_maximum: bool,
 ) -> Tensor:
     """Each box is x, y, x, y. A bin has ``samples`` along each axis, or else one for each pixel."""
-    b, batches, (images, channels, *sides) = x.b, checked(batches, x.shape[0]), x.shape
+    b = x.b
+    batches = checked(batches, x.shape[0])
+    images, channels, *sides = x.shape
     count = boxes.shape[0]
     build.assert_shape(b, boxes.shape, [batches.shape[0], 4], "expected a box for each image index")
     corners = [boxes.slice(1, n, 1).reshape(boxes.shape[:1]) for n in range(4)]
@@ -131,14 +133,17 @@ def deformed_windows(
 ) -> Tensor:
     """Batch by channels by taps by windows, each sampled at an offset that a group of channels
     shares."""
-    b, rank, taps = x.b, len(windows), [w.size for w in windows]
+    b = x.b
+    rank = len(windows)
+    taps = [w.size for w in windows]
     counts = [w.count(extent) for w, extent in zip(windows, x.shape[2:])]
     shape = [x.shape[0], groups, index.product(taps)]
     moves = widened(offsets).reshape([*shape, rank, *counts])
     weights = mask and mask.reshape([*shape, *counts])
 
     def sample(n: Term, c: Term, tap: Term, *at: Term) -> Term:
-        group, places = c / size_term(b, x.shape[1] // groups), []
+        group = c / size_term(b, x.shape[1] // groups)
+        places = []
         for axis, (w, i, k) in enumerate(zip(windows, at, index.delinearize(size_of(tap), taps))):
             move = moves.at(n, group, tap, axis, *at)
             places.append(
@@ -195,9 +200,11 @@ def suppress(
     build.assert_equal(b, low.shape[0], batch, "expected scores for each batch of boxes")
     if 0 in (count, most):
         return full(b, [0, 3], I64, 0)
-    limit, boxes = size_term(b, count).min(size_term(b, most)).max(0), size_term(b, count)
+    limit = size_term(b, count).min(size_term(b, most)).max(0)
+    boxes = size_term(b, count)
     passes = apply(lambda s: s > least, scores) if least else full(b, scores.shape, I1, 1)
-    candidates, listed = flat_nonzero(passes), scores.reshape([index.product(scores.shape)])
+    candidates = flat_nonzero(passes)
+    listed = scores.reshape([index.product(scores.shape)])
 
     def heap_of(number: Term, first: Term, heap: Tensor) -> tuple[Term, Tensor]:
         """Its size, and entries with a score's key in the high half and the box in the low."""
@@ -249,7 +256,8 @@ def suppress(
         return [seen + size, first + found, *rest]
 
     room = (limit * size_term(b, batch * classes)).min(size_term(b, candidates.shape[0]))
-    heap, kept = full(b, [count], I64, 0), low.zeros([as_extent(b, size_of(limit)), 5])
+    heap = full(b, [count], I64, 0)
+    kept = low.zeros([as_extent(b, size_of(limit)), 5])
     rows = full(b, [as_extent(b, size_of(room)), 3], I64, 0)
     zero = size_term(b, 0)
     done = repeat(batch * classes, [zero, zero, heap, kept, rows], one_class)

@@ -90,7 +90,8 @@ def distinct_rows(rows: Tensor) -> Distinct:
 def in_ascending_order(rows: Tensor, found: Distinct) -> Distinct:
     """By the first column in which they differ. A NaN goes last."""
     b, (count,) = rows.b, found.firsts.shape
-    places, own = generate(b, [count], lambda i: i.cast(I64)), take(rows, found.firsts, 0)
+    places = generate(b, [count], lambda i: i.cast(I64))
+    own = take(rows, found.firsts, 0)
     if rows.shape[1] == 1:
         order = largest(own.reshape([count]), 0, count, descending=False)[1]
     else:

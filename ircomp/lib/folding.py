@@ -77,7 +77,8 @@ def element_of(
     if not tensor.is_tensor or key in b.available:
         return b.available[key][0] if tensor.is_tensor else tensor
     place = tuple(index.clamp(i, n - 1) for i, n in zip(at, tensor.shape))
-    flat, count = index.linearize(place, tensor.shape), index.product(tensor.shape)
+    flat = index.linearize(place, tensor.shape)
+    count = index.product(tensor.shape)
     if op is None or not isinstance(flat, int) or not isinstance(count, int) or not count:
         return None
     if isinstance(op.kind, Constant):
@@ -114,7 +115,8 @@ def _computed(
     b: Builder, op: Op, at: Index, follow: Callable[[Value, Sequence[Size]], Value]
 ) -> Value | None:
     """An element of a structured op, with its body written out for each of a few terms."""
-    kind, (body,) = generic_of(op), op.regions
+    kind = generic_of(op)
+    (body,) = op.regions
     summed = [n if reduces else 1 for n, reduces in zip(loop_extents(op), kind.reductions)]
     counts = [n for n in summed if isinstance(n, int)]
     if len(counts) < kind.rank or math.prod(counts) > SHAPE_LIKE or not kind.maps[-1].is_projection:

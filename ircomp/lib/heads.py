@@ -79,7 +79,9 @@ def attention(
 ) -> Tensor:
     """A mask of ``i1`` says what is seen, and any other is added to the scores. A row that sees
     nothing gives zeros. Several heads of the query may share one of the key and of the value."""
-    b, element, depth = query.b, query.element, size_term(query.b, query.shape[-1])
+    b = query.b
+    element = query.element
+    depth = size_term(query.b, query.shape[-1])
     if min(query.rank, key.rank) > 2 and key.shape[-3] not in (1, query.shape[-3]):
         require(key.shape[-3] != 0, "there are no heads of keys")
         times = query.shape[-3] // key.shape[-3]

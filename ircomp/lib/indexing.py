@@ -57,7 +57,8 @@ def checked(indices: Tensor, extent: Size) -> Tensor:
 
 def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     axis = x.axis(axis)
-    shape, places = x.resized(axis, *indices.shape), checked(indices, x.shape[axis])
+    shape = x.resized(axis, *indices.shape)
+    places = checked(indices, x.shape[axis])
     if (data := indices.data) is not None and data.size == 1:
         return x.slice(axis, wrapped(x.b, int(data.flat[0]), x.shape[axis]), 1).reshape(shape)
 
@@ -142,7 +143,8 @@ def scatter(
             if set(window) <= {1}
             else [index.clamp(i, room - n) for i, room, n in zip(offsets, into.shape, window)]
         )
-        number, origin = index.linearize([i.value.size for i in at], batch), [0] * into.rank
+        number = index.linearize([i.value.size for i in at], batch)
+        origin = [0] * into.rank
         if index.at_most(index.product(window), _SHORTEST_SLICE - 1) and fixed == list(window):
             for step in itertools.product(*map(range, fixed)):
                 spot = [start + i for start, i in zip(starts, step)]
@@ -160,7 +162,8 @@ def put(
     x: Tensor, places: Sequence[Tensor], batch: Sequence[Size], updates: Tensor, merge: Formula
 ) -> Tensor:
     """``x[*places] = merge(updates, x[*places])``, in order."""
-    rest, places = x.shape[len(places) :], [place.broadcast_to(batch) for place in places]
+    rest = x.shape[len(places) :]
+    places = [place.broadcast_to(batch) for place in places]
 
     def place(at: Sequence[Term]) -> tuple[list[Size], Formula]:
         return [*(size_of(found.at(*at)) for found in places), *[0] * len(rest)], merge
@@ -198,7 +201,9 @@ def put_runs(x: Tensor, runs: Tensor, starts: Tensor, axis: int) -> Tensor:
 def append_runs(x: Tensor, runs: Tensor, starts: Tensor, axis: int, length: Size) -> Tensor:
     """Like ``put_runs``, but the result has ``length`` along the axis, and zeros after each run.
     It is a concatenation to the part that no run touches, so state grows where it lies."""
-    b, old, count = x.b, x.shape[axis], runs.shape[axis]
+    b = x.b
+    old = x.shape[axis]
+    count = runs.shape[axis]
     build.assert_shape(b, x.without(axis), runs.without(axis), "the update has other sizes")
     first, last = (f(starts, [0], keep=False).at() for f in (minimum_of, maximum_of))
     fits = (first >= 0) & (last <= size_term(b, length - count).cast(last.type))
@@ -284,7 +289,8 @@ def _scan_in_order(x: Tensor, axis: int, combine: Formula, start: Tensor | None)
     inner = index.product(x.shape[axis + 1 :])
     if 0 in x.shape:
         return x
-    terms, count = x.reshape([outer, length, inner]), unless_empty(length, x)
+    terms = x.reshape([outer, length, inner])
+    count = unless_empty(length, x)
     first = start.reshape([outer, 1, inner]) if start else terms
 
     def running(i: Term, total: Term, term: Term, initial: Term) -> Term:

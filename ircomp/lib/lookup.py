@@ -28,7 +28,8 @@ def place_among(x: Tensor, keys: Array) -> Tensor:
     is_float = x.element.kind == "float" or keys.dtype.kind == "f"
     element = F64 if is_float else I64
     distinct, places = np.unique(keys[::-1].astype(element.dtype), return_index=True)
-    x, places = x.to(element), (missing - 1 - places).astype(np.int32)
+    x = x.to(element)
+    places = (missing - 1 - places).astype(np.int32)
     is_small = not is_float and distinct[0] >= 0
     if is_small and distinct[-1] < _ENTRIES_PER_KEY * missing + _SPARE_ENTRIES:
         by_key = np.full(distinct[-1] + 3, missing, np.int32)  # Others are clamped to its ends.
@@ -51,5 +52,6 @@ def place_among(x: Tensor, keys: Array) -> Tensor:
         return is_same.select(results.at(at), missing)
 
     own, last = AffineMap.select(x.rank + 1, range(x.rank)), AffineMap.select(x.rank + 1, [x.rank])
-    inputs, start = [x.value, constant(b, steps, I32).value], full(b, x.shape, I32, 0)
+    inputs = [x.value, constant(b, steps, I32).value]
+    start = full(b, x.shape, I32, 0)
     return apply(place, x, start.like(compute(b, inputs, start.value, [own, last, own], halve)))

@@ -147,7 +147,8 @@ def pad_from_inside(x: Tensor, low: Sequence[Size], high: Sequence[Size], mode: 
         """The part of the padded tensor that starts at ``firsts``, counted from ``x``'s start."""
 
         def source(at: Term, first: Size, count: Size, extent: Size) -> Term | Size:
-            i, period = at.value.size + first, index.maximum(2 * extent - 2, 1)
+            i = at.value.size + first
+            period = index.maximum(2 * extent - 2, 1)
             if mode == "edge" or (first == 0 and count == extent):
                 return i
             return i % extent if mode == "wrap" else index.minimum(i % period, period - i % period)
@@ -157,7 +158,8 @@ def pad_from_inside(x: Tensor, low: Sequence[Size], high: Sequence[Size], mode: 
     padded = [axis for axis in range(x.rank) if low[axis] != 0 or high[axis] != 0]
     if mode == "edge" or all(isinstance(x.shape[axis], int) for axis in padded):
         shape = [as_extent(x.b, a + n + z) for a, n, z in zip(low, x.shape, high)]
-        firsts, width = [-amount for amount in low], x.shape[-1] if x.rank else 0
+        firsts = [-amount for amount in low]
+        width = x.shape[-1] if x.rank else 0
         if x.rank - 1 not in padded or index.at_most(width, _SHORT_ROW):
             return window(x, firsts, shape)
         parts = (firsts[-1], low[-1]), (0, width), (width, high[-1])

@@ -37,7 +37,9 @@ def row_sums(b: Builder, terms: Value, rows: AffineMap, total: Value) -> Value:
 
 
 def softmax(x: Tensor, axis: int) -> Tensor:
-    b, wide, whole = x.b, wide_float(x.element), AffineMap.identity(x.rank)
+    b = x.b
+    wide = wide_float(x.element)
+    whole = AffineMap.identity(x.rank)
     rows = AffineMap.select(x.rank, [other for other in range(x.rank) if other != x.axis(axis)])
     _, weights = exponentials(b, x.value, rows, build.full(b, rows(x.shape), wide, -math.inf))
     total = row_sums(b, weights, rows, build.full(b, rows(x.shape), wide, 0))
@@ -110,7 +112,9 @@ def group_norm(
     out."""
     if 0 in x.shape:
         return x
-    wide, spatial, (batch, channels, *_) = widened(x), range(2, x.rank), x.shape
+    wide = widened(x)
+    spatial = range(2, x.rank)
+    batch, channels, *_ = x.shape
     build.assert_equal(
         x.b, channels // groups * groups, channels, "groups must divide the channels"
     )

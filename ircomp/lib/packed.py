@@ -105,7 +105,8 @@ def _blocks(
     if not shape or min(shape) < 0 or shape[-1] % count:
         raise Error(f"{name} needs rows of a multiple of {count} elements, not shape {[*shape]}")
     in_blocks = *shape[:-1], shape[-1] // count, size
-    given, wanted = index.product(raw.shape), math.prod(in_blocks)
+    given = index.product(raw.shape)
+    wanted = math.prod(in_blocks)
     message = f"{name} of shape {[*shape]} takes {wanted} bytes"
     require(given == wanted or not isinstance(given, int), f"{message}, but {given} are given")
     if isinstance(raw, Data):
@@ -135,7 +136,8 @@ def dequantize_packed(
     ``pick`` may take a part along the axes before the last, such as one expert. It is applied to
     each stored tensor, so that only that part is read. ``name`` is for the levels.
     """
-    blocks, form = _blocks(b, raw, format, shape), FORMATS[format]
+    blocks = _blocks(b, raw, format, shape)
+    form = FORMATS[format]
 
     def stored(factor: Factor | None) -> Iterator[Tensor]:
         if factor:

@@ -63,7 +63,9 @@ def normal(b: Builder, shape: Sequence[Size], seed: int | None = None) -> Tensor
 
 def categorical(logits: Tensor, count: Size, seed: int | None = None) -> Tensor:
     """``count`` classes for each row, by a binary search of the running sums of their weights."""
-    b, (batch, classes), wide = logits.b, logits.shape, widened(logits)
+    b = logits.b
+    batch, classes = logits.shape
+    wide = widened(logits)
     build.check(b, Requirement.at_most(1, classes, "there are no classes"))
 
     def weight(logit: Term, top: Term) -> Term:

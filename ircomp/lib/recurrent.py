@@ -27,7 +27,8 @@ def recur(
     """All outputs, then the last states. ``projected`` is steps by batch by gates. Beyond the
     length of a sequence, its states stay as they are and its outputs are zero."""
     steps, batch, width = projected.shape
-    b, limits = projected.b, lengths and lengths.reshape([batch, 1])
+    b = projected.b
+    limits = lengths and lengths.reshape([batch, 1])
 
     def step(counter: Term, outputs: Tensor, *old: Tensor) -> list[Tensor]:
         t = steps - 1 - counter.value.size if reverse else counter.value.size

@@ -24,7 +24,9 @@ def reduce_axes(
     x: Tensor, axes: Sequence[int], combine: Formula, start: float, keep: bool = True
 ) -> Tensor:
     """``combine(total, term)`` over the terms, beginning with ``start``."""
-    b, summed, unsigned = x.b, set(map(x.axis, axes)), x.unsigned or x.element is I1
+    b = x.b
+    summed = set(map(x.axis, axes))
+    unsigned = x.unsigned or x.element is I1
     if not summed:
         return x
     places = [0 if axis in summed else affine.dim(axis) for axis in range(x.rank)]

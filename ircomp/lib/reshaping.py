@@ -16,7 +16,9 @@ from ircomp.ops.scalar import made_of_extents
 
 def reshape(x: Tensor, sizes: Sequence[Size]) -> Tensor:
     """One size may be -1, for whatever is left."""
-    b, shape, count = x.b, list(sizes), index.product(x.shape)
+    b = x.b
+    shape = list(sizes)
+    count = index.product(x.shape)
     require(shape.count(-1) < 2, "only one size may be -1")
     for axis, size in enumerate(shape):
         if not made_of_extents(size):  # It is known only at run time whether this is the one.

@@ -94,7 +94,9 @@ def taps(
     """Against aliasing, the filter may be widened by ``stretch``. A source beyond an edge is the
     one at the edge, unless it is excluded. Where ``copies`` holds, an output reads only the source
     at its own index."""
-    b, last, reach = x.b, size_term(x.b, x.shape[axis] - 1), filter.reach
+    b = x.b
+    last = size_term(x.b, x.shape[axis] - 1)
+    reach = filter.reach
     half = as_extent(b, size_of((stretch * reach).math("ceil").cast(INDEX))) if stretch else reach
 
     def tap(i: Term, n: Term) -> list[Term]:
@@ -127,7 +129,8 @@ def taps(
 
 def resize_weighted(x: Tensor, axis: int, taps: Taps) -> Tensor:
     """The sums are taken in the type of ``x``."""
-    tables, (count, width) = (taps.sources, taps.shares.to(x.element)), taps.sources.shape
+    tables = (taps.sources, taps.shares.to(x.element))
+    count, width = taps.sources.shape
     shape = x.resized(axis, count)
 
     def term(source: Term, share: Term) -> Term:

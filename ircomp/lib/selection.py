@@ -70,7 +70,9 @@ def _counted(arrays: Sequence[Tensor], count: Size) -> list[Tensor]:
 
 def _radix_sorted(arrays: Sequence[Tensor], count: Size) -> list[Tensor]:
     """The same, from the least digit of the keys to the greatest."""
-    b, type, digits = arrays[0].b, arrays[0].element, 1 << _DIGIT_BITS
+    b = arrays[0].b
+    type = arrays[0].element
+    digits = 1 << _DIGIT_BITS
     zeros = full(b, [digits], arrays[1].element, 0).to(arrays[1].element, unsigned=True)
 
     def by_digit(number: Term, keys: Tensor, places: Tensor, *spare: Tensor) -> list[Tensor]:
@@ -108,7 +110,9 @@ class _Sieve:
     """
 
     def __init__(self, x: Tensor, key: Formula, k: Size) -> None:
-        self.x, self.key, self.k = x, key, size_term(x.b, k)
+        self.x = x
+        self.key = key
+        self.k = size_term(x.b, k)
         groups = index.maximum(k, 1)
         each = x.shape[1] // groups
         lanes = index.clamp(each - 1, _LANES - 1) + 1 if index.at_most(k, _FEW_GROUPS) else 1
@@ -131,7 +135,9 @@ class _Sieve:
 
     def sift(self, outer: Size, inner: Size, kept: Sequence[Tensor]) -> tuple[Size, list[Tensor]]:
         """How many keys remain, and ``kept`` with those keys and their places at its start."""
-        b, bound, words = self.x.b, self.bounds.at(outer, 0, inner), self.words.shape[1]
+        b = self.x.b
+        bound = self.bounds.at(outer, 0, inner)
+        words = self.words.shape[1]
 
         def offer(place: Term, found: Term, keys: Tensor, places: Tensor) -> list[Term | Tensor]:
             """The next key overwrites this one unless it remains. After ``k`` have, one that only
@@ -176,7 +182,9 @@ def _of_short_rows(keys: Tensor, k: Size) -> Tensor:
 
 def first_places(x: Tensor, key: Formula, k: Size) -> Tensor:
     """For each row, where the ``k`` elements with the least keys are. It has at least ``k``."""
-    b, length, keys = x.b, x.shape[1], apply(key, x)
+    b = x.b
+    length = x.shape[1]
+    keys = apply(key, x)
     if 0 in (*x.shape, k):
         return full(b, x.resized(1, k), I64, 0)
     if index.at_most(length, _SHORT_ROW):
@@ -189,7 +197,8 @@ def first_places(x: Tensor, key: Formula, k: Size) -> Tensor:
             count, kept = sieve.sift(outer, inner, arrays[:2])
         else:
             own = apply(key, x.window([outer, 0, inner], [1, length, 1]).reshape([length]))
-            count, kept = length, [own, generate(b, [length], lambda i: i.cast(narrow))]
+            count = length
+            kept = [own, generate(b, [length], lambda i: i.cast(narrow))]
         done = either(
             size_term(b, count) <= _MOST_COUNTED,
             lambda: _counted([*kept, *arrays[2:]], count),

@@ -69,7 +69,8 @@ class Pile:
         def entry(row: Term, column: Term) -> Term:
             return each.at(column) * column.equals(0).select(row, 1).cast(I64)
 
-        total, entries = index.product(x.shape), generate(b, [count, x.rank], entry)
+        total = index.product(x.shape)
+        entries = generate(b, [count, x.rank], entry)
         outlines = frozenset([outline_of(shape)])
         return Pile(x.reshape([total]), entries, _listed(x, [count, total]), outlines)
 
@@ -105,7 +106,8 @@ class Pile:
         ]
 
     def _item(self, place: Term) -> Tensor:
-        shape, first = self._shape(place), _extent(self.entries.at(place, 0))
+        shape = self._shape(place)
+        first = _extent(self.entries.at(place, 0))
         return self.elements.slice(0, first, index.product(shape)).reshape(shape)
 
     def at(self, position: Term) -> Tensor:
@@ -125,7 +127,8 @@ class Pile:
         )
 
     def inserted(self, x: Tensor, position: Term) -> Pile:
-        place, longer = self._place(position, spare=1), self.appended(x)
+        place = self._place(position, spare=1)
+        longer = self.appended(x)
         last = self.length.cast(INDEX)
 
         def entry(row: Term, column: Term) -> Term:
@@ -145,7 +148,9 @@ class Pile:
 
     def joined(self, axis: int, is_new: bool) -> Tensor:
         """The items concatenated along an axis, or stacked along a new one."""
-        b, count, rank = self.elements.b, _extent(self.length), self.rank + is_new
+        b = self.elements.b
+        count = _extent(self.length)
+        rank = self.rank + is_new
         require(-rank <= axis < rank, f"a result of rank {rank} has no axis {axis}")
         check_that(self.length > 0, "the sequence is empty")
         axis, shape = axis % rank, self._shape(0)

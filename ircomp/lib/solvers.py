@@ -15,7 +15,9 @@ from ircomp.ops.builder import require
 def signed_pivots(x: Tensor) -> Tensor:
     """Those of Gaussian elimination, negated where rows were exchanged. Narrow floats give f32."""
     require(x.element.kind == "float", "only real matrices are supported")
-    b, batch, size = x.b, index.product(x.shape[:-2]), x.shape[-1]
+    b = x.b
+    batch = index.product(x.shape[:-2])
+    size = x.shape[-1]
     matrices = widened(x).reshape([batch, size, size])
 
     def eliminate(done: Term, a: Tensor, spare: Tensor, pivots: Tensor) -> list[Tensor]:
@@ -72,7 +74,8 @@ def solve(a: Tensor, right: Tensor) -> list[Tensor]:
         def updated(*at: Term) -> Term:
             *outer, i, j = at
             row = best.at(*outer).cast(k.type)
-            source, divisor = i.equals(row).select(k, i), rows.at(*outer, row, k)
+            source = i.equals(row).select(k, i)
+            divisor = rows.at(*outer, row, k)
             scaled = rows.at(*outer, row, j) / divisor
             rest = rows.at(*outer, source, j) - rows.at(*outer, source, k) * scaled
             return i.equals(k).select(scaled, rest)

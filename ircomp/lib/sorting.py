@@ -66,7 +66,8 @@ def sort(tensors: Sequence[Tensor], axis: int, precedes: Order) -> list[Tensor]:
     length = size_term(rows[0].b, unless_empty(rows[0].shape[1], rows[0]))
 
     def double(level: Term, *arrays: Tensor) -> list[Tensor]:
-        runs, width = arrays[:count], level.like(1).op("arith.shli", level)
+        runs = arrays[:count]
+        width = level.like(1).op("arith.shli", level)
         pairs = (length + width * 2 - 1).op("arith.shrui", level + 1).value.size
 
         def merge_row(row: Term, *into: Tensor) -> list[Tensor]:
@@ -130,7 +131,8 @@ def largest(
     x: Tensor, axis: int, k: Size, descending: bool = True, nan_is_largest: bool = False
 ) -> list[Tensor]:
     """The first ``k`` elements in order, and their positions. A NaN is last, or the largest."""
-    axis, key = x.axis(axis), partial(sort_key, descending, nan_is_largest)
+    axis = x.axis(axis)
+    key = partial(sort_key, descending, nan_is_largest)
     build.check(x.b, Requirement.at_most(k, x.shape[axis], "k exceeds the extent"))
     if k == 1:
         places = arg_extreme(apply(key, x), axis, largest=False)

@@ -144,7 +144,8 @@ class Tensor:
         require(sorted(order) == list(range(self.rank)), f"{list(order)} is not an order of axes")
         if list(order) == sorted(order):
             return self
-        shape, source = [self.shape[axis] for axis in order], AffineMap.select(self.rank, order)
+        shape = [self.shape[axis] for axis in order]
+        source = AffineMap.select(self.rank, order)
         moved = build.elementwise(
             self.b, [self.value], self.element, lambda x: x, shape, [source.inverse()]
         )
@@ -226,7 +227,8 @@ def full(b: Builder, shape: Sequence[Size], element: ScalarType, number: float) 
 
 def from_scalars(terms: Sequence[Term], shape: Sequence[Size], element: ScalarType) -> Tensor:
     """There is at least one term."""
-    b, data = terms[0].b, [constant_of(term.value) for term in terms]
+    b = terms[0].b
+    data = [constant_of(term.value) for term in terms]
     type = TensorType(tuple(shape), element)
     if any(x is None for x in data):
         return Tensor(b, b.value(FromElements(type), *(x.value for x in terms)), terms[0].unsigned)

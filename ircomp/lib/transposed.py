@@ -64,8 +64,10 @@ def _phases_are_exact(filters: Tensor, windows: Sequence[Window]) -> bool:
 
 def _by_phases(x: Tensor, filters: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
     """One convolution, with the output channels of all phases."""
-    rank, (depth, features, *_) = len(windows), filters.shape
-    plain, strides = list(map(_of_a_phase, windows)), [w.stride for w in windows]
+    rank = len(windows)
+    depth, features, *_ = filters.shape
+    plain = list(map(_of_a_phase, windows))
+    strides = [w.stride for w in windows]
     split = [n for w, stride in zip(plain, strides) for n in (w.size, stride)]
     filters = filters.reshape([groups, depth // groups, features, *split])
     taps, phases = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
@@ -82,7 +84,8 @@ def _by_phases(x: Tensor, filters: Tensor, windows: Sequence[Window], groups: in
 
 def _depthwise_products(x: Tensor, filters: Tensor) -> Terms:
     """Each is used once, so none is stored."""
-    (depth, features, *sizes), wide = filters.shape, accumulator_type(x.element)
+    depth, features, *sizes = filters.shape
+    wide = accumulator_type(x.element)
     build.assert_equal(x.b, x.shape[1], depth, "the filters do not fit the channels")
     x = x.moveaxis(1, -1)
     filters = filters.reshape([depth * features, *sizes]).moveaxis(0, -1)
@@ -93,7 +96,8 @@ def _depthwise_products(x: Tensor, filters: Tensor) -> Terms:
 
 def _products(x: Tensor, filters: Tensor, groups: int) -> Tensor:
     """One matrix product. It gives batch by groups by taps by a group's channels by places."""
-    rank, (depth, features, *sizes) = x.rank - 2, filters.shape
+    rank = x.rank - 2
+    depth, features, *sizes = filters.shape
     columns = groups * index.product(sizes) * features
     filters = filters.reshape([groups, depth // groups, features, index.product(sizes)])
     filters = filters.transpose([0, 3, 2, 1]).reshape([columns, depth // groups, *[1] * rank])
@@ -102,7 +106,9 @@ def _products(x: Tensor, filters: Tensor, groups: int) -> Tensor:
 
 
 def _by_products(x: Tensor, filters: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
-    rank, (depth, features, *_), axes = len(windows), filters.shape, _overlaps(x, windows)
+    rank = len(windows)
+    depth, features, *_ = filters.shape
+    axes = _overlaps(x, windows)
     batch, channels = x.shape[0], groups * features
     taps, places = range(2, 2 + rank), range(3 + rank, 3 + 2 * rank)
     if index.at_most(channels, _ENOUGH_LANES - 1):

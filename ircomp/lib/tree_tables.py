@@ -96,7 +96,8 @@ def _columns(
     branches: Branches, missing_is_high: Array, dtype: np.dtype[Any]
 ) -> tuple[Columns, Array]:
     """The distinct columns, and that of each branch."""
-    is_ordered, key_range = branches.tests < Test.EQUAL, np.iinfo(f"i{dtype.itemsize}")
+    is_ordered = branches.tests < Test.EQUAL
+    key_range = np.iinfo(f"i{dtype.itemsize}")
     own = np.zeros(len(is_ordered), np.int64)
     kinds = branches.features * 2 + missing_is_high
     ordered, own[is_ordered] = np.unique(kinds[is_ordered], return_inverse=True)
@@ -155,7 +156,8 @@ def visits(slots: Slots, trees: int) -> Visits:
 
 def by_group(groups: Array, items: Array, count: int, fill: int) -> Array:
     """A row with the items of each group, in their order, and ``fill`` after them."""
-    order, sizes = np.argsort(groups, kind="stable"), np.bincount(groups, minlength=count)
+    order = np.argsort(groups, kind="stable")
+    sizes = np.bincount(groups, minlength=count)
     table = np.full((count, sizes.max(initial=1)), fill, items.dtype)
     table[np.arange(table.shape[1]) < sizes[:, None]] = items[order]
     return table

@@ -69,7 +69,8 @@ class _Ensemble:
         roots = np.append(roots, ~silent_leaf)  # A tree that fills up the groups.
         self.columns, self.slots = lay_out(roots, branches, np.dtype(x.element.dtype))
         reached = visits(self.slots, len(roots))
-        self.depth, found = reached.depth, self.slots.nodes[reached.slots]
+        self.depth = reached.depth
+        found = self.slots.nodes[reached.slots]
         is_leaf = found < 0
 
         # Boosting grows each tree for one class, so a leaf then needs one weight only.
@@ -97,7 +98,8 @@ class _Ensemble:
     def keys(self, x: Tensor) -> Tensor:
         """``x`` has its features along axis 1, and the result has the columns there."""
         b, (features, missing, sets) = self.b, self.columns
-        ordered, key_type = len(features) - len(sets), self.key_type
+        ordered = len(features) - len(sets)
+        key_type = self.key_type
 
         def along_columns(data: Array, element: ScalarType) -> Tensor:
             return _table(b, data.reshape(*data.shape, *[1] * (x.rank - 2)), element)
@@ -159,7 +161,8 @@ class _Ensemble:
         return _descent(tables, roots, step)
 
     def row_by_row(self, x: Tensor) -> Tensor:
-        keys, roots = self.keys(x), self._roots().broadcast_to([x.shape[0], self.trees.size])
+        keys = self.keys(x)
+        roots = self._roots().broadcast_to([x.shape[0], self.trees.size])
         return self.totals(self._walked(roots, lambda at: keys.at(loop_index(self.b, 0), at)))
 
     def many_rows(self, x: Tensor) -> Tensor:
@@ -195,7 +198,8 @@ class _Ensemble:
             slots = stored(apply(_table(b, rows[leaves], I32).at, slots))
             spare = -self.width % min(_VECTOR_FLOATS, 1 << (self.width - 1).bit_length())
             listed = np.pad(self.weights[to_round_length(firsts)], [(0, 0), (0, spare)])
-        shape, weights = [*slots.shape, listed.shape[1]], _table(b, listed, self.element)
+        shape = [*slots.shape, listed.shape[1]]
+        weights = _table(b, listed, self.element)
         given = slots, AffineMap.select(len(shape), range(slots.rank))
         (votes,) = structured(b, [given], shape, lambda n: weights.at(n, loop_index(b, slots.rank)))
         totals = reduce_axes(votes, [2], self.combine, self.nothing, keep=False)

@@ -61,7 +61,8 @@ def _check_windows(x: Tensor, windows: Sequence[Window]) -> None:
 def _slid(x: Tensor, windows: Sequence[Window], fill: Term | float) -> tuple[Tensor, list[Size]]:
     """``x``, padded as far as the windows reach; and how many there are along each axis."""
     _check_windows(x, windows)
-    spatial, outer = x.shape[-len(windows) :], [0] * (x.rank - len(windows))
+    spatial = x.shape[-len(windows) :]
+    outer = [0] * (x.rank - len(windows))
     counts = [window.count(extent) for window, extent in zip(windows, spatial)]
     high = [
         index.maximum((count - 1) * w.stride + w.span - w.low - extent, 0) if w.ceil else w.high
@@ -78,7 +79,8 @@ def _across_groups(
     padded: Tensor, filters: Tensor, windows: Sequence[Window], counts: Sequence[Size], each: Size
 ) -> Tensor:
     """With one loop over the output channels of all groups, as a depthwise convolution has."""
-    rank, (features, depth, *_) = len(windows), filters.shape
+    rank = len(windows)
+    features, depth, *_ = filters.shape
     n, feature, *rest = (affine.dim(loop) for loop in range(3 + 2 * rank))
     outputs, channel, taps = rest[:rank], rest[rank], rest[rank + 1 :]
     reads = (
@@ -93,7 +95,8 @@ def _across_groups(
 def convolution(x: Tensor, filters: Tensor, windows: Sequence[Window], groups: int = 1) -> Tensor:
     """``filters`` is output channels by input channels of a group by taps. Narrow floats give
     f32."""
-    rank, (features, depth, *sizes) = len(windows), filters.shape
+    rank = len(windows)
+    features, depth, *sizes = filters.shape
     require(x.rank == filters.rank == rank + 2 and groups > 0, "the filters do not fit the input")
     build.assert_equal(x.b, x.shape[1], depth * groups, "the filters do not fit the channels")
     x = x.reshape(x.resized(1, depth * groups))
@@ -139,7 +142,9 @@ def _pooled(
     combine: Callable[..., Any],
 ) -> list[Tensor]:
     """``combine(term, *totals)`` over each window. The padding is the first of the ``starts``."""
-    b, (padded, counts), rank = x.b, _slid(x, windows, starts[0][1]), x.rank + len(windows)
+    b = x.b
+    padded, counts = _slid(x, windows, starts[0][1])
+    rank = x.rank + len(windows)
     dims = [affine.dim(loop) for loop in range(rank)]
     reads = AffineMap(rank, (*dims[:2], *_places(windows, dims[2 : x.rank], dims[x.rank :])))
     maps = [reads, AffineMap.select(rank, range(x.rank, rank))]

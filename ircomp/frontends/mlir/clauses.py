@@ -40,7 +40,8 @@ class Clauses:
         self.declared: list[Type] | None = None
         self.region_at: int | None = None
         while not r.done:
-            before, is_optional = set(self.fields), r.sees("{", "HASH", "attrs")
+            before = set(self.fields)
+            is_optional = r.sees("{", "HASH", "attrs")
             self._clause(r)
             added = set(self.fields) - before
             self.unread |= added.intersection(_INHERENT.split()) if is_optional else added
@@ -162,7 +163,8 @@ def lowers(*names: str) -> Callable[[Lower], Lower]:
         @reads(*names)
         def read(r: Reader) -> Sequence[Value]:
             clauses, notes = Clauses(r), r.scope.notes
-            outer, notes["has loops"] = notes.get("has loops"), r.name.startswith("linalg.")
+            outer = notes.get("has loops")
+            notes["has loops"] = r.name.startswith("linalg.")
             found = lower(clauses)
             notes["has loops"] = outer
             for name in sorted(clauses.unread.difference(_HARMLESS.split())):

@@ -128,7 +128,9 @@ def refuse_meaningful(source: Source, dictionaries: Sequence[Item]) -> None:
 
 class _GenericOp:
     def __init__(self, source: Source, item: Item) -> None:
-        self.item, self.name, c = item, item.text.strip('"'), Cursor(source, item)
+        self.item = item
+        self.name = item.text.strip('"')
+        c = Cursor(source, item)
         self.operands = _split(c.take("(").children)
         self.dictionaries = list(c.take().children) if c.sees("<") else []
         entries = (entry for group in self.dictionaries for entry in _split(group.children))

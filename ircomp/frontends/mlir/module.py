@@ -47,7 +47,8 @@ class ModuleReader:
         functions = {
             name: item for name, item in self.definitions.items() if item.text in _FUNCTIONS
         }
-        total, has_globals = 0, any(item.text in GLOBALS for item in self.definitions.values())
+        total = 0
+        has_globals = any(item.text in GLOBALS for item in self.definitions.values())
         for item in (*functions.values(), *self.initializers):
             self.stored.update(_stored_globals(item) if has_globals else ())
             total += self._expanded_size(item)

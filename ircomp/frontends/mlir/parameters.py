@@ -152,7 +152,9 @@ def _is_packed(stored: Stored, type: TensorType) -> bool:
 
 
 def _from_file(span: _Span, type: TensorType, packed: bool) -> Data | Array:
-    file, element, shape = span.file, type.element, static_shape(type)
+    file = span.file
+    element = type.element
+    shape = static_shape(type)
     if element.bits >= 8:
         return file.tensor(span.start, shape, element.dtype)
     if packed and math.prod(shape) * element.bits == span.size * 8:
@@ -161,7 +163,9 @@ def _from_file(span: _Span, type: TensorType, packed: bool) -> Data | Array:
 
 
 def _as_tensor(stored: Stored, type: TensorType) -> Data | Array:
-    packed, element, shape = _is_packed(stored, type), type.element, static_shape(type)
+    packed = _is_packed(stored, type)
+    element = type.element
+    shape = static_shape(type)
     wanted = literals.packed_bytes(type) if packed else math.prod(shape) * element.bytes
     if stored.size != wanted:
         raise Error(f"it has {stored.size} bytes, not {wanted}")

@@ -65,7 +65,10 @@ class _Attention:
         return build.full(self.b, map(self.extents), self.wide, number)
 
     def masked_scores(self, factor: float = 1) -> Value:
-        c, b, wide, loops = self.c, self.b, self.wide, self.queries + self.keys
+        c = self.c
+        b = self.b
+        wide = self.wide
+        loops = self.queries + self.keys
         maps = _over(loops + self.depth, *self.maps[:2], self.scores)
         products = compute(b, c.ins[:2], self.full(self.scores, 0), maps, multiply_add())
         c.r.scope.notes["attention loops"] = loops
@@ -130,7 +133,8 @@ def _online_attention(c: Clauses) -> list[Value]:
 
 @reads("iree_linalg_ext.index")
 def _index(r: Reader) -> Value:
-    loop, loops = r.integer(), r.scope.notes.get("attention loops", [])
+    loop = r.integer()
+    loops = r.scope.notes.get("attention loops", [])
     r.expect(":", "index")
     require(loop in loops, "this is not a loop of an attention op's scores")
     return r.b.value(LoopIndex(loops.index(loop)))

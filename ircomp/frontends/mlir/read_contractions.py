@@ -147,7 +147,8 @@ def operand_letters(name: str) -> list[str]:
 
 @lowers(*(f"linalg.{name}" for name in _WINDOWED.split()))
 def _windowed(c: Clauses) -> Value:
-    words, operands = c.name.split("_"), _window_letters(c.name)
+    words = c.name.split("_")
+    operands = _window_letters(c.name)
     image, kernel, *_, result = operands
     formula = _pool(words[2], words[-1] == "unsigned") if "pooling" in c.name else multiply_add()
     spatial = [letter for letter in image if letter in "dhw"]
@@ -164,5 +165,6 @@ def _windowed(c: Clauses) -> Value:
         if max(step) > 1
     )
     spelling = Spelling(c.name, stated and f"{{{stated}}}")
-    maps, body = _maps(loops, operands, windows), on_terms(c.b, formula)
+    maps = _maps(loops, operands, windows)
+    body = on_terms(c.b, formula)
     return build.generic(c.b, c.ins, c.outs[:1], maps, body, spelling, c.kernel)[0]

@@ -54,7 +54,9 @@ def _execute(r: Reader) -> Sequence[Value]:
 @reads("scf.index_switch")
 def _switch(r: Reader) -> Sequence[Value]:
     """One ``scf.if`` after the other, so that many cases do not nest deeply."""
-    b, chosen, types = r.b, Term(r.b, r.check(r.value(), INDEX)), r.arrow_types()
+    b = r.b
+    chosen = Term(r.b, r.check(r.value(), INDEX))
+    types = r.arrow_types()
     cases = []
     while r.accept("case"):
         cases.append((chosen.equals(r.integer()), r.region()))
@@ -86,7 +88,8 @@ def _forall(r: Reader) -> Sequence[Value]:
     require(len(names) == len(lows) == len(highs) == len(steps), "expected bounds for each index")
     require(all(not isinstance(n, int) or n > 0 for n in steps), "the steps must be positive")
     counts = [index.maximum(index.ceildiv(z - a, n), 0) for a, z, n in zip(lows, highs, steps)]
-    (inits, shared), region = carried_values(r, "shared_outs"), r.region_item()
+    inits, shared = carried_values(r, "shared_outs")
+    region = r.region_item()
 
     def body(counter: Value, *outs: Value) -> list[Value]:
         at = zip(lows, index.delinearize(counter.size, counts), steps)
@@ -107,7 +110,8 @@ def _in_parallel(r: Reader) -> Sequence[Value]:
 @reads("tensor.parallel_insert_slice")
 def _parallel_insert(r: Reader) -> Sequence[Value]:
     small, large = r.value(), r.expect("into").value()
-    shared, latest = (large, id(r.b.ops)), r.scope.notes.get("shared", {})
+    shared = (large, id(r.b.ops))
+    latest = r.scope.notes.get("shared", {})
     require(shared in latest, "expected a shared result of the enclosing scf.forall")
     latest[shared] = read_core.insert_slice_into(r, small, latest[shared])
     return []

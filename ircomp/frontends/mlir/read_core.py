@@ -149,7 +149,8 @@ def _extract(r: Reader) -> Value:
 
 @reads("tensor.from_elements")
 def _from_elements(r: Reader) -> Value:
-    elements, buffers = r.values(), r.field(r.attributes(), "ircomp.buffers", [int], None)
+    elements = r.values()
+    buffers = r.field(r.attributes(), "ircomp.buffers", [int], None)
     return r.b.value(FromElements(colon_tensor(r), buffers), *elements)
 
 
@@ -193,7 +194,8 @@ def _expanded_sizes(source: Value, groups: Sequence[Sequence[int]], type: Tensor
 
 @reads("tensor.expand_shape", "tensor.collapse_shape")
 def _regroup(r: Reader) -> Value:
-    source, groups = r.value(), tuple(r.listed("[", Cursor.integers))
+    source = r.value()
+    groups = tuple(r.listed("[", Cursor.integers))
     extents = r.mixed() if r.accept("output_shape") else None
     type = conversion(r, source, "into")
     if r.name == "tensor.collapse_shape":
@@ -226,7 +228,10 @@ def dropped_axes(sizes: Sequence[Value], small: Type) -> tuple[int, ...]:
 
 @reads("tensor.extract_slice")
 def _extract_slice(r: Reader) -> Value:
-    source, offsets, sizes, strides = r.value(), r.mixed(), r.mixed(), r.mixed()
+    source = r.value()
+    offsets = r.mixed()
+    sizes = r.mixed()
+    strides = r.mixed()
     type = conversion(r, source, "to")
     kind = movement.ExtractSlice(dropped_axes(sizes, type))
     return r.result(r.b.value(kind, source, *offsets, *sizes, *strides), type)
@@ -268,7 +273,8 @@ def _pad(r: Reader) -> Value:
 
 @reads("tensor.concat")
 def _concat(r: Reader) -> list[Value]:
-    axis, operands = r.expect("dim").enclosed("(", Cursor.integer), r.values()
+    axis = r.expect("dim").enclosed("(", Cursor.integer)
+    operands = r.values()
     outputs = r.signature(operands)
     return r.results(r.b.add(movement.Concat(axis), operands), outputs)
 
@@ -278,7 +284,8 @@ def _pack(r: Reader) -> Value:
     source, padding = r.value(), r.operands("padding_value")
     outer = r.integers() if r.accept("outer_dims_perm", "=") else ()
     inner = r.expect("inner_dims_pos", "=").integers()
-    tiles, destination = r.expect("inner_tiles", "=").mixed(), r.expect("into").value()
+    tiles = r.expect("inner_tiles", "=").mixed()
+    destination = r.expect("into").value()
     type = conversion(r, source, "->")
     packs = r.name.endswith(".pack")
     require(len(tiles) == len(inner), "expected a tile for each position")
@@ -308,7 +315,8 @@ def _sizeof(r: Reader) -> Value:
     if r.accept("on"):
         r.take("(")
     type = r.tensor_type()
-    extents, encoding = r.extents(type, r.dims()), type.encoding
+    extents = r.extents(type, r.dims())
+    encoding = type.encoding
     rounding = r.attributes().get("encoding.round_dims_to")
     if encoding and isinstance(rounding, Rounding) and encoding.round_dims_to is None:
         encoding = replace(encoding, round_dims_to=rounding.multiples)
@@ -324,7 +332,8 @@ def _assignment(r: Reader) -> tuple[str, Value]:
 
 def carried_values(r: Reader, keyword: str) -> tuple[list[Value], list[tuple[str, Type]]]:
     """``keyword(%x = %first) -> (T)``: the first values, and the arguments of the loop's body."""
-    carried, types = r.listed("(", _assignment) if r.accept(keyword) else [], r.arrow_types()
+    carried = r.listed("(", _assignment) if r.accept(keyword) else []
+    types = r.arrow_types()
     inits = r.check_all([value for _, value in carried], types)
     return inits, [(name, type) for (name, _), type in zip(carried, types)]
 
@@ -332,7 +341,9 @@ def carried_values(r: Reader, keyword: str) -> tuple[list[Value], list[tuple[str
 @reads("scf.for")
 def _for(r: Reader) -> Sequence[Value]:
     require(not r.sees("unsigned"), "unsupported unsigned bounds")
-    (counter, low), high, step = _assignment(r), r.expect("to").value(), r.expect("step").value()
+    counter, low = _assignment(r)
+    high = r.expect("to").value()
+    step = r.expect("step").value()
     inits, carried = carried_values(r, "iter_args")
     body = r.region([(counter, r.type() if r.accept(":") else INDEX), *carried])
     return r.b.add(For(), [low, high, step, *inits], [body])
@@ -352,7 +363,8 @@ def _if(r: Reader) -> Sequence[Value]:
 @reads("scf.while")
 def _while(r: Reader) -> Sequence[Value]:
     carried = r.optional("(", _assignment)
-    inputs, outputs = r.expect(":").listed("(", Cursor.type), r.expect("->").types()
+    inputs = r.expect(":").listed("(", Cursor.type)
+    outputs = r.expect("->").types()
     inits = r.check_all([value for _, value in carried], inputs)
     before = r.region(list(zip((name for name, _ in carried), inputs)))
     return r.results(r.b.add(While(), inits, [before, r.expect("do").region()]), outputs)
@@ -360,7 +372,8 @@ def _while(r: Reader) -> Sequence[Value]:
 
 @reads("func.call", "call", "util.call")
 def _call(r: Reader) -> Sequence[Value]:
-    callee, operands = r.scope.function(r.symbol()), r.listed("(", Reader.value)
+    callee = r.scope.function(r.symbol())
+    operands = r.listed("(", Reader.value)
     outputs = r.signature(operands)
     return r.results(r.b.add(Call.of(callee), operands), outputs)
 

@@ -41,7 +41,8 @@ def _check_axes(axes: Sequence[int], large: Value) -> None:
 
 def _batch_rank(c: Clauses, small: Value, large: Value) -> tuple[tuple[int, ...], int]:
     """The indexed axes, and how many leading dimensions of ``small`` count windows."""
-    axes, indices = c.get("dimension_map", [int]), tensor_of(c.ins[1])
+    axes = c.get("dimension_map", [int])
+    indices = tensor_of(c.ins[1])
     _check_axes(axes, large)
     rank = len(small.shape) - len(large.shape) + len(axes)
     if not 0 <= rank <= len(indices.shape):  # Older windows may extend along indexed axes.
@@ -75,7 +76,9 @@ def _scatter_windows(c: Clauses) -> Value:
 @lowers("iree_linalg_ext.gather")
 def _gather_windows(c: Clauses) -> Value:
     c.takes(range(2, 4))
-    b, source, out = c.b, c.ins[0], c.outs[0]
+    b = c.b
+    source = c.ins[0]
+    out = c.outs[0]
     axes, rank = _batch_rank(c, out, source)
     region = None if c.region_at is None else c.body([out.element] * 2, [out.element])
 
@@ -98,7 +101,9 @@ def _inside(b: Builder, at: Sequence[Term], tensor: Value, holds: Term) -> Term:
 @lowers("iree_linalg_ext.map_load", "iree_linalg_ext.map_gather")
 def _map_load(c: Clauses) -> Value:
     c.takes(1)
-    b, source, out = c.b, c.ins[0], c.outs[0]
+    b = c.b
+    source = c.ins[0]
+    out = c.outs[0]
     region = c.body([INDEX] * len(out.shape), [*[INDEX] * len(source.shape), out.element])
 
     def formula(*at: Term) -> Term:
@@ -112,7 +117,9 @@ def _map_load(c: Clauses) -> Value:
 @lowers("iree_linalg_ext.map_store", "iree_linalg_ext.map_scatter")
 def _map_store(c: Clauses) -> Value:
     c.takes(1)
-    b, source, into = c.b, c.ins[0], c.outs[0]
+    b = c.b
+    source = c.ins[0]
+    into = c.outs[0]
     region = c.body([INDEX] * len(source.shape), [*[INDEX] * len(into.shape), I1])
 
     def place(at: Sequence[Term]) -> tuple[list[Size], Formula]:
@@ -127,8 +134,11 @@ def _map_store(c: Clauses) -> Value:
 def _scan(c: Clauses) -> Sequence[Value]:
     """The second result starts an exclusive scan, and ends as the last slice of the first."""
     c.takes(1, 2)
-    b, source, (out, start) = c.b, c.ins[0], c.outs
-    axis, inclusive = c.axis(source), c.get("inclusive", bool)
+    b = c.b
+    source = c.ins[0]
+    out, start = c.outs
+    axis = c.axis(source)
+    inclusive = c.get("inclusive", bool)
     region = c.body([source.element] * 2, [source.element])
     require(len(out.shape) == len(start.shape) + 1 == len(source.shape), "the ranks do not fit")
     build.assert_shape(b, source.shape, out.shape, "a scan's result must have its operand's shape")
@@ -157,8 +167,11 @@ def _indexed(r: Reader, keyword: str, large: Value, indices: Value) -> tuple[int
 
 @reads("tensor.gather")
 def _gather(r: Reader) -> Sequence[Value]:
-    b, source, indices = r.b, r.value(), r.enclosed("[", Reader.value)
-    axes, batch = _indexed(r, "gather_dims", source, indices), indices.shape[:-1]
+    b = r.b
+    source = r.value()
+    indices = r.enclosed("[", Reader.value)
+    axes = _indexed(r, "gather_dims", source, indices)
+    batch = indices.shape[:-1]
     outputs = r.signature([source, indices])
 
     def element(*at: Term) -> Term:
@@ -176,7 +189,8 @@ def _gather(r: Reader) -> Sequence[Value]:
 @reads("tensor.scatter")
 def _scatter_slices(r: Reader) -> Sequence[Value]:
     b, updates = r.b, r.value()
-    into, indices = r.expect("into").value(), r.enclosed("[", Reader.value)
+    into = r.expect("into").value()
+    indices = r.enclosed("[", Reader.value)
     axes = _indexed(r, "scatter_dims", into, indices)
     outputs = r.signature([updates, into, indices])
     window = [1 if axis in axes else n for axis, n in enumerate(into.shape)]

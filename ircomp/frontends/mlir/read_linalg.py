@@ -166,7 +166,8 @@ def _reduce(c: Clauses) -> Sequence[Value]:
 @lowers("linalg.softmax", "iree_linalg_ext.softmax")
 def _softmax(c: Clauses) -> Value:
     c.takes(1)
-    (source,), out = c.tensors(c.ins), c.outs[0]
+    (source,) = c.tensors(c.ins)
+    out = c.outs[0]
     require(source.rank == len(out.shape), "the ranks must be equal")
     message = "a softmax's result must have its operand's shape"
     build.assert_shape(c.b, source.shape, out.shape, message)

@@ -138,7 +138,8 @@ def _whole(sizes: Sequence[Value]) -> list[Value]:
 @reads(*(f"{dialect}.dispatch.tensor.store" for dialect in _DIALECTS))
 def _store(r: Reader) -> Sequence[Value]:
     value, binding = r.value(), _binding(r.expect(","))
-    into, is_tiled = binding.contents, binding.block is not r.b.ops
+    into = binding.contents
+    is_tiled = binding.block is not r.b.ops
     require(not is_tiled, "a dispatch that stores inside a loop or branch is tiled already")
     sizes, window = _window(r, into)
     r.stated(value)

@@ -57,7 +57,9 @@ def _top(c: Clauses) -> Sequence[Value]:
     is_first = c.name.endswith("topk")
     c.takes(range(1, 3), 2 if is_first else range(1, 3))
     _same_ranks([*c.ins, *c.outs])
-    b, values, axis = c.b, c.ins[0], c.axis(c.ins[0])
+    b = c.b
+    values = c.ins[0]
+    axis = c.axis(c.ins[0])
     region = c.body([values.element] * 2, [I1])
     to = c.outs[-1].element if c.outs[1:] else I64
     indices = c.ins[1:] or [tabulate(b, values.shape, to, lambda *at: at[axis].to(to))]
@@ -72,7 +74,9 @@ def _top(c: Clauses) -> Sequence[Value]:
 @lowers("iree_linalg_ext.arg_compare")
 def _arg_compare(c: Clauses) -> Sequence[Value]:
     c.takes(range(1, 3), 2)
-    b, rank, axis = c.b, len(c.ins[0].shape), c.axis(c.ins[0])
+    b = c.b
+    rank = len(c.ins[0].shape)
+    axis = c.axis(c.ins[0])
     region = c.body([c.ins[0].element] * 2, [I1])
     base = c.get("index_base", [Value], ())
 

@@ -60,7 +60,9 @@ def _reshape(r: Reader) -> Value:
 
 @reads("tensor.generate")
 def _generate(r: Reader) -> Value:
-    dynamic, body, type = r.values(), r.region(), colon_tensor(r)
+    dynamic = r.values()
+    body = r.region()
+    type = colon_tensor(r)
     r.check_all(body.results, [type.element])
     r.check_all(body.args, [INDEX] * len(type.shape))
     shape = shape_of(r, type, dynamic)
@@ -69,7 +71,9 @@ def _generate(r: Reader) -> Value:
 
 @reads("tensor.splat", "flow.tensor.splat")
 def _splat(r: Reader) -> Value:
-    value, dynamic, type = r.value(), r.optional("[", Reader.value), colon_tensor(r)
+    value = r.value()
+    dynamic = r.optional("[", Reader.value)
+    type = colon_tensor(r)
     return build.fill(r.b, r.check(value, type.element), empty_of(r, type, dynamic + r.dims()))
 
 
@@ -104,7 +108,8 @@ def _load(r: Reader) -> Value:
 @reads("flow.tensor.slice")
 def _slice(r: Reader) -> Value:
     source, inner = r.value(), r.group("[")
-    offsets, shape = inner.values(), sizes_of(inner.expect("for").values())
+    offsets = inner.values()
+    shape = sizes_of(inner.expect("for").values())
     inner.finish()
     type = conversion(r, source, "->")
     r.dims()

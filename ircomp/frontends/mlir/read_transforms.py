@@ -18,7 +18,9 @@ from ircomp.ops.builder import require
 def _butterflies(c: Clauses) -> Sequence[Value]:
     """The operands are the stage, and perhaps the real and imaginary twiddle factors."""
     c.takes(range(1, 4, 2), 2)
-    b, rank, stage = c.b, len(c.outs[0].shape), Term(c.b, c.r.check(c.ins[0], INDEX))
+    b = c.b
+    rank = len(c.outs[0].shape)
+    stage = Term(c.b, c.r.check(c.ins[0], INDEX))
     require(rank and c.outs[0].element.kind == "float", "expected floats with a dimension")
     half = stage.like(1).op("arith.shli", stage - 1)
 
@@ -58,7 +60,8 @@ def _both_sides(
     shape: Sequence[Size],
 ) -> Value:
     """``matrix @ tile @ matrix.T``. Loops 0 and 1 are the new tile's, 6 and 7 the old one's."""
-    element, data = c.outs[0].element, np.einsum("ai,bj->abij", matrix, matrix)
+    element = c.outs[0].element
+    data = np.einsum("ai,bj->abij", matrix, matrix)
     factors = build.constant(c.b, TensorType(data.shape, element), data)
     maps = [AffineMap(8, tuple(reads)), *(AffineMap.select(8, p) for p in ((0, 1, 6, 7), writes))]
     return compute(c.b, [source, factors], build.full(c.b, shape, element, 0), maps, multiply_add())
@@ -68,14 +71,18 @@ def _both_sides(
 def _winograd(c: Clauses) -> Value:
     """The transformed tensor is 8 × 8 × batch × rows of tiles × columns of tiles × channels."""
     c.takes(1)
-    b, source, out, axes = c.b, c.ins[0], c.outs[0], c.get("image_dimensions", [int])
+    b = c.b
+    source = c.ins[0]
+    out = c.outs[0]
+    axes = c.get("image_dimensions", [int])
     sizes = c.get("output_tile_size", int), c.get("kernel_size", int)
     require(sizes == (6, 3), "only output_tile_size(6) with kernel_size(3) is supported")
     image, tiles = (source, out) if "input" in c.name else (out, source)
     fits = len(image.shape) == 4 and len(tiles.shape) == 6 and axes in ((1, 2), (2, 3))
     require(fits, "expected an NHWC or NCHW image and tiles of rank 6")
     _, _, batch, rows, columns, channels = tiles.shape
-    d, order = [affine.dim(n) for n in range(8)], (0, 1, 2, 3) if axes == (1, 2) else (0, 3, 1, 2)
+    d = [affine.dim(n) for n in range(8)]
+    order = (0, 1, 2, 3) if axes == (1, 2) else (0, 3, 1, 2)
     arrange = AffineMap.select(4, order)
     if image is source:
         needed = arrange([batch, rows * 6 + 2, columns * 6 + 2, channels])
@@ -85,7 +92,8 @@ def _winograd(c: Clauses) -> Value:
         reads = arrange([d[2], d[3] * 6 + d[6], d[4] * 6 + d[7], d[5]])
         return _both_sides(c, _input_matrix(), padded, reads, range(6), tiles.shape)
     loops = [[(2,), (3, 0), (4, 1), (5,)][axis] for axis in order]
-    writes, extents = [loop for group in loops for loop in group], [6, 6, *tiles.shape[2:]]
+    writes = [loop for group in loops for loop in group]
+    extents = [6, 6, *tiles.shape[2:]]
     shape = [extents[loop] for loop in writes]
     result = _both_sides(c, _output_matrix(), tiles, [*d[6:], *d[2:6]], writes, shape)
     whole = build.reshape(b, result, arrange([batch, rows * 6, columns * 6, channels]))

@@ -64,9 +64,13 @@ def _load_global(r: Reader) -> Value:
 @reads("util.global.store", "util.global.store.indirect", "ml_program.global_store")
 def _store_global(r: Reader) -> Sequence[Value]:
     if r.name.startswith("util"):
-        value, _, name = r.value(), r.accept(","), _global_named(r)
+        value = r.value()
+        _ = r.accept(",")
+        name = _global_named(r)
     else:
-        name, _, value = r.symbol(), r.accept("="), r.value()
+        name = r.symbol()
+        _ = r.accept("=")
+        value = r.value()
     r.skip_rest()
     variable = r.scope.load_global(name)
     require(isinstance(variable, GlobalLoad), f"@{name} cannot be stored")
@@ -130,7 +134,9 @@ def _check(r: Reader) -> Sequence[Value]:
     inner.finish()
     r.attributes()
     r.check(values[0], r.expect(":").separated(Cursor.type)[0])
-    got, wanted, message = values[0], values[-1], f"{r.name} failed"
+    got = values[0]
+    wanted = values[-1]
+    message = f"{r.name} failed"
     require(compatible(got.type, wanted.type), f"cannot compare {got.type} with {wanted.type}")
     build.assert_shape(b, got.shape, wanted.shape, f"{message}: the shapes differ")
 

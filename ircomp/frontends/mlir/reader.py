@@ -150,7 +150,8 @@ class Reader(Cursor):
 
     def signature(self, operands: Sequence[Value]) -> list[Type]:
         """``: (A, B) -> C``. The operands are checked, and the result types returned."""
-        inputs, outputs = self.expect(":").listed("(", Cursor.type), self.expect("->").types()
+        inputs = self.expect(":").listed("(", Cursor.type)
+        outputs = self.expect("->").types()
         self.check_all(operands, inputs)
         return outputs
 

@@ -172,8 +172,10 @@ def _in_memory(tensor: TensorProto, element: ScalarType) -> Data:
 def _in_file(
     tensor: TensorProto, element: ScalarType, file: File, offset: int, length: int | None
 ) -> Data:
-    count, bits = math.prod(tensor.dims), 8 if element is I1 else element.bits
-    size, what = -(-count * bits // 8), "external data" if tensor.data_location else "data"
+    count = math.prod(tensor.dims)
+    bits = 8 if element is I1 else element.bits
+    size = -(-count * bits // 8)
+    what = "external data" if tensor.data_location else "data"
     require(length in (None, size), f"its {what} must take {size} bytes")
     require(0 <= offset <= file.size - size, f"{file.name} is truncated")
     if element.bits >= 8:
@@ -194,7 +196,8 @@ def _dense(tensor: TensorProto, files: ModelFiles | None) -> Data:
         location = _location(tensor)
         if files is None:
             raise Error(f"its external data in {location} is not loaded: give the model's path")
-        offset, length = int(fields.get("offset", 0)), fields.get("length")
+        offset = int(fields.get("offset", 0))
+        length = fields.get("length")
         file = files.external(location)
         return _in_file(tensor, element, file, offset, None if length is None else int(length))
     if files and EMBEDDED in fields:

@@ -80,12 +80,16 @@ class Scope:
 
 class GraphReader:
     def __init__(self, model: ModelProto, file: str, files: ModelFiles | None) -> None:
-        self.b, self.file, self.files = FoldingBuilder(), file, files
-        self.functions, self.numbers = local_functions(model), itertools.count(1)
+        self.b = FoldingBuilder()
+        self.file = file
+        self.files = files
+        self.functions = local_functions(model)
+        self.numbers = itertools.count(1)
         self.vocabulary = Vocabulary()
 
     def graph(self, graph: GraphProto, outer: Scope, *inputs: Item) -> list[Item]:
-        scope, declared = replace(outer, values=outer.values.new_child()), real_inputs(graph)
+        scope = replace(outer, values=outer.values.new_child())
+        declared = real_inputs(graph)
         require(len(inputs) == len(declared), f"expected a graph with {len(inputs)} inputs")
         scope.values.update(zip((value.name for value in declared), inputs))
         for tensor in graph.initializer:
@@ -102,7 +106,8 @@ class GraphReader:
 
     def _nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
         outer, nodes = self.b.location, in_order(nodes)
-        last, inner = last_nodes(nodes), replace(scope, is_near_end=False)
+        last = last_nodes(nodes)
+        inner = replace(scope, is_near_end=False)
         # Exporters write the same constants and the same arithmetic on sizes again and again.
         lists: dict[Hashable, Sequence[Item]] = {}
         for place, node in enumerate(nodes):
@@ -115,7 +120,8 @@ class GraphReader:
                 inputs = [scope[name] for name in node.input]
                 key = _list_key(node, inputs)
                 if (results := lists.get(key)) is None:
-                    bound, start = _with_attributes(node, scope.attributes), len(self.b.ops)
+                    bound = _with_attributes(node, scope.attributes)
+                    start = len(self.b.ops)
                     results = self._node(bound, inputs, scope if place in last else inner)
                     is_pure = not any(op.has_effect for op in self.b.ops[start:])
                     if key and is_pure and _are_listed(results):
@@ -136,8 +142,10 @@ class GraphReader:
     def _node(self, node: NodeProto, inputs: Sequence[Item], scope: Scope) -> Sequence[Item]:
         if function := self.functions.get((node.domain, node.op_type, node.overload)):
             return self._call(function, function.attribute_proto, node, inputs, scope)
-        name, opset = full_name(node), opset_for(node, scope.opsets)
-        reader, schema = READERS.get(name), schema_of(name, opset)
+        name = full_name(node)
+        opset = opset_for(node, scope.opsets)
+        reader = READERS.get(name)
+        schema = schema_of(name, opset)
         check_takes(name, inputs)
         if schema:
             check_against_schema(node, inputs, schema)

@@ -44,7 +44,9 @@ def _dims(value: ValueInfoProto) -> list[int | str]:
 def _arguments(
     inputs: Sequence[ValueInfoProto], fixed: Mapping[str, int]
 ) -> tuple[list[Value], list[Label]]:
-    shapes, types, labels = fix_dims(list(map(_dims, inputs)), fixed), [], []
+    shapes = fix_dims(list(map(_dims, inputs)), fixed)
+    types = []
+    labels = []
     for value, shape in zip(inputs, shapes):
         code = TensorProto.INT64 if holds_strings(value) else value.type.tensor_type.elem_type
         element, unsigned = element_type(code)

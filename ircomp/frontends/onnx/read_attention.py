@@ -36,7 +36,9 @@ def attention(
         query = lib.split_heads(query, q_num_heads)
         key, value = lib.split_heads(key, kv_num_heads), lib.split_heads(value, kv_num_heads)
     key, value = appended(past_key, key), appended(past_value, value)
-    queries, keys, masks = query.shape[2], key.shape[2], []
+    queries = query.shape[2]
+    keys = key.shape[2]
+    masks = []
     if mask:  # One that is too short hides the rest.
         require_rank(mask, "attn_mask", 1, 2, 3, 4)
         missing = [*[0] * (mask.rank - 1), keys - mask.shape[-1]]

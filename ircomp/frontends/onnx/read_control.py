@@ -56,7 +56,8 @@ def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -
     test = scalar(condition)
     if (taken := constant_of(test.value)) is not None:
         return tuple((then_branch if taken else else_branch).read())
-    b, branches = test.b, (then_branch.read, else_branch.read)
+    b = test.b
+    branches = (then_branch.read, else_branch.read)
 
     def plain(read: Callable[[], list[Item]]) -> list[Tensor]:
         if holds_sequences(results := read()):
@@ -79,7 +80,8 @@ def loop(
     node: Node,
     body: Subgraph,
 ) -> tuple[Item, ...]:
-    b, count = node.b, size(limit) if is_given(limit) else None
+    b = node.b
+    count = size(limit) if is_given(limit) else None
     always = Term(b, build.constant(b, I1, 1))
     require(len(body.ranks) == 2 + len(initial), f"expected a body with {2 + len(initial)} inputs")
 
@@ -135,7 +137,8 @@ def scan(
     scan_output_axes: Ints = None, scan_output_directions: Ints = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     def once(*given: Tensor) -> list[Tensor]:
-        states, scanned = given[:-num_scan_inputs], list(given[-num_scan_inputs:])
+        states = given[:-num_scan_inputs]
+        scanned = list(given[-num_scan_inputs:])
         scanned = [x.moveaxis(axis, 0) for x, axis in zip(scanned, scan_input_axes or repeat(0))]
         results = _over_rows(
             states, _flipped(scanned, scan_input_directions or directions), body.read

@@ -124,7 +124,8 @@ def category_mapper(
     x: Tensor, *, node: Node, cats_int64s: Listed, cats_strings: Sequence[str],
     default_int64: int, default_string: str,
 ) -> Tensor:  # fmt: skip
-    integers, strings = table(node, cats_int64s, I64), node.vocabulary.constant(x.b, cats_strings)
+    integers = table(node, cats_int64s, I64)
+    strings = node.vocabulary.constant(x.b, cats_strings)
     if isinstance(x, Strings):
         return _mapped(x, strings, integers, table(node, [default_int64], I64))
     return _mapped(x, integers, strings, node.vocabulary.constant(x.b, [default_string]))
@@ -166,7 +167,8 @@ def one_hot_encoder(
 ) -> Tensor:
     categories = integers_or_strings(node, cats_int64s, cats_strings, "categories")
     _require_alike(x, categories)
-    count, places = categories.shape[0], place_among(x.to(I64), data_of(categories))
+    count = categories.shape[0]
+    places = place_among(x.to(I64), data_of(categories))
     if not zeros:
         places = lib.checked_between(places, 0, count - 1, "a category is unknown")
     return lib.apply(
@@ -178,10 +180,12 @@ def one_hot_encoder(
 def _gram_places(tokens: Tensor, grams: Array, gap: int) -> Tensor:
     """For each start in each row: which of the ``grams`` its tokens are, ``gap`` apart, or else
     their count. A prefix and the next token are looked up as one number."""
-    (count, length), words = grams.shape, np.unique(grams)
+    count, length = grams.shape
+    words = np.unique(grams)
     starts = index.maximum(tokens.shape[1] - (length - 1) * gap, 0)
     known = lib.pad_axis(place_among(tokens, words).to(I64), 1, 0, (length - 1) * gap)
-    found, prefixes = lib.full(tokens.b, [1, 1], I64, 0), np.zeros(count, np.int64)
+    found = lib.full(tokens.b, [1, 1], I64, 0)
+    prefixes = np.zeros(count, np.int64)
     for step in range(length):
         longer = prefixes * (len(words) + 1) + np.searchsorted(words, grams[:, step])
         distinct, prefixes = np.unique(longer, return_inverse=True)
@@ -201,8 +205,11 @@ def tf_idf_vectorizer(
     _require_alike(x, pool)
     is_counted, is_weighted = choice({"TF": (1, 0), "IDF": (0, 1), "TFIDF": (1, 1)}, mode)
     require(len(ngram_indexes) and min(ngram_indexes) >= 0, "its n-grams have no places")
-    tokens, width = (x if x.rank == 2 else x.unsqueeze(0)).to(I64), int(max(ngram_indexes)) + 1
-    rows, first, hits = tokens.shape[0], 0, []
+    tokens = (x if x.rank == 2 else x.unsqueeze(0)).to(I64)
+    width = int(max(ngram_indexes)) + 1
+    rows = tokens.shape[0]
+    first = 0
+    hits = []
     for length, listed in enumerate(np.split(data_of(pool), ngram_counts)[1:], 1):
         columns = ngram_indexes[first : first + len(listed) // length]
         require(len(listed) == len(columns) * length, "its pool does not fit its n-grams")

@@ -95,7 +95,8 @@ def _resized_axes(
     policy: str,
     real: ScalarType,
 ) -> list[_Axis]:
-    b, extents = x.b, [lib.size_term(x.b, x.shape[axis]).cast(real) for axis in axes]
+    b = x.b
+    extents = [lib.size_term(x.b, x.shape[axis]).cast(real) for axis in axes]
     if is_given(counts):
         wanted = sizes(counts)
         require(len(wanted) == len(axes), f"expected {len(axes)} sizes, found {len(wanted)}")
@@ -106,7 +107,8 @@ def _resized_axes(
             common = reduce(
                 choice({"not_larger": Term.min, "not_smaller": Term.max}, policy), factors
             )
-            factors, wanted = [common] * len(axes), [lib.size_of(common * n + 0.5) for n in extents]
+            factors = [common] * len(axes)
+            wanted = [lib.size_of(common * n + 0.5) for n in extents]
     elif is_given(scales):
         factors = lib.scalars_of(scales)
         require(len(factors) == len(axes), f"expected {len(axes)} scales, found {len(factors)}")
@@ -133,7 +135,8 @@ def resize_image(
         scales = lib.constant(x.b, np.array(scales, np.float32), F32)
     if node.opset < 11:
         roi, scales = None, scales or roi
-    placing, axes = coordinate_transformation_mode, list(map(x.axis, axes or range(x.rank)))
+    placing = coordinate_transformation_mode
+    axes = list(map(x.axis, axes or range(x.rank)))
     crops, y = placing == "tf_crop_and_resize", x
     is_fine = x.element is F64 or (x.element.kind == "int" and x.element.bits >= 32)
     real = F64 if is_fine and mode != "nearest" else F32
@@ -147,7 +150,8 @@ def resize_image(
         return x.zeros([by_axis[n].count if n in by_axis else own for n, own in enumerate(x.shape)])
     for axis in resize.order_of_axes({n: (x.shape[n], a.count) for n, a in by_axis.items()}):
         a = by_axis[axis]
-        scale, place = constant_of(a.scale.value), partial(a.source, placing)
+        scale = constant_of(a.scale.value)
+        place = partial(a.source, placing)
         copies = None if crops or placing == "tf_half_pixel_for_nn" else a.scale.equals(1)
         if copies and scale == 1:
             continue
@@ -192,7 +196,8 @@ def _extrapolated(a: _Axis, axis: int, fill: float, element: Term) -> Term:
 @reads("AffineGrid")
 def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int) -> Tensor:
     """The op's function body squeezes a batch of 1 away, and then fails."""
-    b, shape = theta.b, [lib.as_extent(theta.b, n) for n in sizes(size)]
+    b = theta.b
+    shape = [lib.as_extent(theta.b, n) for n in sizes(size)]
     require(len(shape) in (4, 5), "its size must have 4 or 5 elements")
     extents, rank = shape[2:], len(shape) - 2
     matrices = lib.widened(theta).reshape([shape[0], rank, rank + 1])
@@ -266,7 +271,9 @@ def deform_conv(
 ) -> Tensor:  # fmt: skip
     windows = windows_of(x.shape[2:], w.shape[2:], strides, dilations, pads)
     samples = detection.deformed_windows(x, offsets, mask, windows, offset_group)
-    batch, (features, *rest), counts = x.shape[0], w.shape, samples.shape[3:]
+    batch = x.shape[0]
+    features, *rest = w.shape
+    counts = samples.shape[3:]
     columns = samples.reshape([batch, group, index.product(rest), index.product(counts)])
     filters = lib.widened(w).reshape([group, features // group, index.product(rest)])
     y = lib.matmul(filters, columns).reshape([batch, features, *counts])

@@ -107,7 +107,8 @@ def tensor_scatter(
 
 @reads("OneHot")
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int) -> Tensor:
-    b, count = indices.b, lib.as_extent(indices.b, size(depth))
+    b = indices.b
+    count = lib.as_extent(indices.b, size(depth))
     off, on = lib.scalars_of(values.reshape([2]))
     spread = indices.unsqueeze(axis)
 

@@ -162,7 +162,8 @@ def _gate_functions(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> list[Formula]:
     """Each function that has an alpha or a beta takes the next of those that are given."""
-    left, functions = {"alpha": list(alphas), "beta": list(betas)}, list[Formula]()
+    left = {"alpha": list(alphas), "beta": list(betas)}
+    functions = list[Formula]()
     for name in names:
         formula = choice(GATE_FUNCTIONS, name.lower())
         taken = {
@@ -190,7 +191,8 @@ def recurrent_reader(
         ways = choice(
             {"forward": [False], "reverse": [True], "bidirectional": [False, True]}, direction
         )
-        names, each = activations or [*default_functions] * len(ways), len(default_functions)
+        names = activations or [*default_functions] * len(ways)
+        each = len(default_functions)
         functions = _gate_functions(names, activation_alpha, activation_beta)
         require(len(functions) >= each * len(ways), f"expected {each * len(ways)} activations")
         require(x.rank == w.rank == r.rank == 3, "its input and weights must have rank 3")
@@ -198,7 +200,9 @@ def recurrent_reader(
             build.assert_equal(
                 x.b, weights.shape[0], len(ways), "expected weights for each direction"
             )
-        steps, size, runs = lib.widened(x.moveaxis(layout, 0)), r.shape[2], []
+        steps = lib.widened(x.moveaxis(layout, 0))
+        size = r.shape[2]
+        runs = []
         if lengths:
             lengths = lib.checked_between(lengths, 0, steps.shape[0], "a length is out of range")
         for way, reverse in enumerate(ways):

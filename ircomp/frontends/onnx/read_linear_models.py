@@ -117,7 +117,8 @@ def svm_regressor(
     post_transform: str, coefficients: Listed, rho: Listed, kernel_params: Listed = (),
     support_vectors: Listed = (),
 ) -> Tensor:  # fmt: skip
-    x, weights = rows_of_features(x), matrix(coefficients, 1, "coefficients")
+    x = rows_of_features(x)
+    weights = matrix(coefficients, 1, "coefficients")
     if n_supports:
         vectors = matrix(support_vectors, n_supports, "support_vectors")
         y = _decisions(node, x, vectors, kernel_type, kernel_params, weights, rho[:1])
@@ -131,7 +132,9 @@ def svm_regressor(
 def _coupled(wins: Tensor, classes: int) -> Tensor:
     """The classes' probabilities, from ``wins[i, j, row]``, that of class ``i`` against ``j``.
     This is the second method of Wu, Lin and Weng. Each row stops where it would in libsvm."""
-    b, rows, losses = wins.b, wins.shape[2], wins.transpose([1, 0, 2])
+    b = wins.b
+    rows = wins.shape[2]
+    losses = wins.transpose([1, 0, 2])
 
     def entry(win: Term, loss: Term, squares: Term) -> Term:
         return lib.loop_index(b, 0).equals(lib.loop_index(b, 1)).select(squares, -win * loss)
@@ -198,15 +201,18 @@ def svm_classifier(
     classlabels_ints: Listed = (), classlabels_strings: Sequence[str] = (),
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     labels = integers_or_strings(node, classlabels_ints, classlabels_strings, "labels")
-    x, classes = rows_of_features(x), len(classlabels_strings) or len(classlabels_ints)
+    x = rows_of_features(x)
+    classes = len(classlabels_strings) or len(classlabels_ints)
     if not (count := int(sum(vectors_per_class))):
         scores = _affine(node, x, matrix(coefficients, classes, "coefficients"), rho[:1])
         return best_label(labels, scores), transformed(scores, post_transform)
 
-    vectors, duals = matrix(support_vectors, count, "support_vectors"), np.asarray(coefficients)
+    vectors = matrix(support_vectors, count, "support_vectors")
+    duals = np.asarray(coefficients)
     is_listed = len(vectors_per_class) == classes > 1 and min(vectors_per_class) >= 0
     require(is_listed and duals.size == (classes - 1) * count, "its vectors do not fit its classes")
-    owners, duals = np.repeat(range(classes), vectors_per_class), duals.reshape(-1, count)
+    owners = np.repeat(range(classes), vectors_per_class)
+    duals = duals.reshape(-1, count)
     pairs = list(itertools.combinations(range(classes), 2))
     weights = np.array([duals[j - 1] * (owners == i) + duals[i] * (owners == j) for i, j in pairs])
     scores = _decisions(node, x, vectors, kernel_type, kernel_params, weights, rho)

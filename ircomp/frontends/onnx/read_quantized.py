@@ -162,7 +162,8 @@ def _between(function: Reader, inputs: int = 1) -> Reader:
     def read(*given: Any, **attributes: Any) -> Tensor:
         require(len(given) > 3 * inputs and given[3 * inputs], "the result's scale is missing")
         y = function(*_reals(given[: 3 * inputs]), **attributes)
-        scale, zero = given[3 * inputs], next(iter(given[3 * inputs + 1 :]), None)
+        scale = given[3 * inputs]
+        zero = next(iter(given[3 * inputs + 1 :]), None)
         return lib.quantize(
             y, scale, zero or _zero_like(scale, given[0].element, given[0].unsigned)
         )
@@ -302,7 +303,8 @@ def gather_block_quantized(
     data: Tensor, indices: Tensor, scales: Tensor, zeros: Maybe = None, *,
     bits: int = 4, block_size: int = 128, gather_axis: int = 0, quantize_axis: int = 1,
 ) -> Tensor:  # fmt: skip
-    levels, along = _unpacked(data, bits), data.axis(quantize_axis)
+    levels = _unpacked(data, bits)
+    along = data.axis(quantize_axis)
     require(data.element.kind == "int" and block_size > 0, "expected blocks of integers")
 
     def gathered(x: Tensor, times: int = block_size) -> Tensor:

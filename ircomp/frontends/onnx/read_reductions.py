@@ -144,7 +144,9 @@ def grouped_matmul(
 ) -> Tensor:
     """One product for each group. The op's function body would copy a matrix for each row."""
     require((x.rank, weights.rank, groups.rank) == (2, 3, 2), "expected ranks 2, 3 and 2")
-    b, (rows, picks), weights = x.b, groups.shape, transposed_if(weights, transB)
+    b = x.b
+    rows, picks = groups.shape
+    weights = transposed_if(weights, transB)
     count, depth, columns = weights.shape
     build.assert_equal(b, x.shape[0], rows, "expected groups for each row")
     chosen = lib.checked_between(groups, 0, count - 1, "a group is out of range")

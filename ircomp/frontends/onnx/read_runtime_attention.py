@@ -96,7 +96,10 @@ def multi_head_attention(
     require_rank(query, "query", 3)
     require_rank(key, "key", 3, 4)
     require_rank(value, "value", key.rank)
-    b, parts, depth, element = query.b, [], query.shape[2], query.element
+    b = query.b
+    parts = []
+    depth = query.shape[2]
+    element = query.element
     for number, x in enumerate((query, key, value)):
         if x.rank == 3:  # Keys and values that are split into heads have their bias already.
             if bias:
@@ -107,7 +110,9 @@ def multi_head_attention(
     if past_key and past_value:  # They are attended to as the cache holds them.
         key, value = key.to(past_key.element), value.to(past_value.element)
     key, value = appended(past_key, key), appended(past_value, value)
-    queries, keys, masks = query.shape[2], key.shape[2], [added] if added else []
+    queries = query.shape[2]
+    keys = key.shape[2]
+    masks = [added] if added else []
     if padding:
         zero = Term(b, build.constant(b, F32, 0))
         seen = _unpadded(padding, query.shape[0], keys)
@@ -181,7 +186,9 @@ def group_query_attention(
     require(causal or local_window_size < 0, "a local window must be causal")
     require(not do_rotary or (cos and sin), "do_rotary needs the caches of cosines and sines")
     require_rank(query, "query", 3)
-    b, (batch, count, _), total = query.b, query.shape, lib.as_extent(query.b, size(total_length))
+    b = query.b
+    batch, count, _ = query.shape
+    total = lib.as_extent(query.b, size(total_length))
     if key and value:
         query = lib.split_heads(query, num_heads)
         key, value = lib.split_heads(key, kv_num_heads), lib.split_heads(value, kv_num_heads)
@@ -222,7 +229,8 @@ def group_query_attention(
     # As state a dynamic past may grow, and is then stored for the products that read all of it.
     read = room
     if isinstance(earlier, int):
-        read, last = total, lib.maximum_of(last_places, [0], keep=False).at().cast(INDEX)
+        read = total
+        last = lib.maximum_of(last_places, [0], keep=False).at().cast(INDEX)
         lib.check_that(last < lib.size_term(b, total), "a sequence exceeds total_sequence_length")
 
     left = local_window_size - 1 if local_window_size >= 0 else None

@@ -59,7 +59,8 @@ def sequence_erase(items: Items, position: Tensor | None = None) -> Items:
 def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int, keepdims: int) -> Items:
     if split and split.rank:
         return lib.split(x, axis, sizes(split))
-    extent, each = x.shape[x.axis(axis)], size(split) if split else 1
+    extent = x.shape[x.axis(axis)]
+    each = size(split) if split else 1
     require(not index.at_most(each, 0), "the size of a part must be positive")
     if each == 1 and not isinstance(extent, int):
         rows = x.moveaxis(axis, 0)

@@ -209,7 +209,8 @@ def pad(
     mode: str,
     value: float = 0,
 ) -> Tensor:
-    chosen, amounts = list(map(x.axis, known(axes)) if axes else range(x.rank)), sizes(pads)
+    chosen = list(map(x.axis, known(axes)) if axes else range(x.rank))
+    amounts = sizes(pads)
     require(len(amounts) == 2 * len(chosen), f"expected {2 * len(chosen)} pads")
     sides = dict(zip(chosen, amounts)), dict(zip(chosen, amounts[len(chosen) :]))
     low, high = ([side.get(axis, 0) for axis in range(x.rank)] for side in sides)

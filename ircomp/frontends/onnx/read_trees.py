@@ -42,7 +42,8 @@ class _Forest(NamedTuple):
     votes: Votes
 
     def scores(self, x: Tensor, targets: int, aggregate: str = "SUM") -> Tensor:
-        how, rows = choice(_AGGREGATES, aggregate), rows_of_features(x, keeps_doubles=True)
+        how = choice(_AGGREGATES, aggregate)
+        rows = rows_of_features(x, keeps_doubles=True)
         totals = tree_ensemble(rows, self.roots, self.branches, self.votes, targets, how)
         return totals / len(self.roots) if aggregate == "AVERAGE" else totals
 

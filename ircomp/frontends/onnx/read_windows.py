@@ -158,7 +158,8 @@ def columns_to_image(
     image, block = ([lib.as_extent(b, n) for n in sizes(s)] for s in (image_shape, block_shape))
     require(0 not in block, "a block must not be empty")
     windows = windows_of(image, block, strides, dilations, pads)
-    counts, channels = [w.count(n) for w, n in zip(windows, image)], depth // index.product(block)
+    counts = [w.count(n) for w, n in zip(windows, image)]
+    channels = depth // index.product(block)
     columns = x.reshape([batch, channels, *block, *counts])
     return add_by_planes(columns, list(map(Overlap, windows, counts, image)))
 

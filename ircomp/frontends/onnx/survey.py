@@ -151,7 +151,8 @@ def _is_default(attribute: AttributeProto, op: str, schema: Any) -> bool:
 
 def _refusal(node: NodeProto, opsets: Opsets) -> str:
     name, opset = full_name(node), opset_for(node, opsets)
-    schema, reader = schema_of(name, opset), READERS.get(name)
+    schema = schema_of(name, opset)
+    reader = READERS.get(name)
     oldest = None if _domain(node.domain) else schema_of(name, OLDEST_OPSET)
     if oldest and oldest.since_version > opset:
         return f"{name} of opset {opset} (the oldest that is supported is {OLDEST_OPSET})"
@@ -169,7 +170,8 @@ def _refusal(node: NodeProto, opsets: Opsets) -> str:
 
 def survey(model: ModelProto) -> None:
     """Refuse a model that is too large or nests too deeply, or with all its unsupported ops."""
-    functions, refused = local_functions(model), dict[str, list[NodeProto]]()
+    functions = local_functions(model)
+    refused = dict[str, list[NodeProto]]()
     too_deep = f"subgraphs and functions may nest at most {MAX_GRAPH_NESTING} deep"
 
     @cache

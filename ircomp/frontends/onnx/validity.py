@@ -90,7 +90,8 @@ def _type_error(name: str, wanted: int) -> Error:
 
 
 def check_against_schema(node: NodeProto, inputs: Sequence[Item], schema: Any) -> None:
-    formals, types = _formals(schema), _attribute_types(schema)
+    formals = _formals(schema)
+    types = _attribute_types(schema)
     if not schema.min_input <= len(inputs) <= schema.max_input:
         raise Error(f"it cannot take {len(inputs)} inputs")
     require(node.output, "it has no outputs")

@@ -101,7 +101,9 @@ def unwrap_effects(module: fx.GraphModule) -> None:
         for part in list(node.users):
             part.replace_all_uses_with(token)
             module.graph.erase_node(part)
-        node.target, node.args, node.meta["val"] = op, tuple(args), None
+        node.target = op
+        node.args = tuple(args)
+        node.meta["val"] = None
 
 
 def decomposed(program: ExportedProgram) -> ExportedProgram:

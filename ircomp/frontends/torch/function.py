@@ -52,8 +52,11 @@ def traced_inputs(module: fx.GraphModule) -> list[Any]:
 
 class _Main:
     def __init__(self, module: fx.GraphModule, interface: Interface, file: str) -> None:
-        self.module, self.interface, self.traced = module, interface, traced_inputs(module)
-        self.reader, self.names = GraphReader(file), dict(interface.dim_names)
+        self.module = module
+        self.interface = interface
+        self.traced = traced_inputs(module)
+        self.reader = GraphReader(file)
+        self.names = dict(interface.dim_names)
         self.b, self.symbols = self.reader.b, self.reader.symbols
         self.b.location = Location(file, 0, 0)
         self.result_labels: list[Label] = []
@@ -68,10 +71,13 @@ class _Main:
         return [dims[n] for n in self.interface.argument_orders.get(position, range(len(dims)))]
 
     def arguments(self, fixed: Mapping[str, int]) -> tuple[list[Value], list[Label]]:
-        given, types, labels = self.interface.arguments.items(), [], []
+        given = self.interface.arguments.items()
+        types = []
+        labels = []
         for (position, name), shape in zip(given, fix_dims([self._dims(*x) for x in given], fixed)):
             x = self.traced[position]
-            element, unsigned = (F64 if isinstance(x, torch.SymFloat) else I64), False
+            element = F64 if isinstance(x, torch.SymFloat) else I64
+            unsigned = False
             if isinstance(x, torch.Tensor):
                 tensors.check_plain(x)
                 element, unsigned = tensors.element_type(x.dtype)
@@ -163,7 +169,8 @@ def read_graph(
         survey(module)
         address_whole_tensors(module)
         main = _Main(module, interface, file)
-        b, (args, labels) = main.b, main.arguments(dims)
+        b = main.b
+        args, labels = main.arguments(dims)
         require(len({x.name for x in labels}) == len(labels), "two inputs have the same name")
         arguments = [Tensor(b, arg, label.unsigned) for arg, label in zip(args, labels)]
         body = without_dead_ops(b.block_of(args, lambda *_: list(main.body(arguments))))

@@ -54,7 +54,8 @@ def draws_random_numbers(module: fx.GraphModule) -> bool:
 
 def refuse(uses: Sequence[tuple[str, str]]) -> None:
     """Each use is an op's name and a place."""
-    counts, first = Counter(name for name, _ in uses), dict(reversed(uses))
+    counts = Counter(name for name, _ in uses)
+    first = dict(reversed(uses))
     lines = [
         f"\n  {name}: {counts[name]} of them, first at {first[name]}" for name in sorted(counts)
     ]
@@ -87,7 +88,8 @@ def _arguments(
         return list(args), dict(kwargs)
     positional, named = list(args), {}
     for declared in op._schema.arguments[len(args) :]:
-        name, value = declared.name, kwargs.get(declared.name, declared.default_value)
+        name = declared.name
+        value = kwargs.get(declared.name, declared.default_value)
         if not declared.kwarg_only:
             positional.append(value)
         elif name in _parameters(reader):
@@ -99,7 +101,9 @@ def _arguments(
 
 class GraphReader:
     def __init__(self, file: str) -> None:
-        self.b, self.file, self.symbols = FoldingBuilder(), file, Symbols()
+        self.b = FoldingBuilder()
+        self.file = file
+        self.symbols = Symbols()
         self.numbers = itertools.count(1)
 
     def graph(self, module: fx.GraphModule, *inputs: Any) -> list[Any]:

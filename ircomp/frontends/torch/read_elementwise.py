@@ -30,7 +30,8 @@ def on_elements(
 ) -> Tensor:
     """``formula`` of tensors and numbers, as terms of one type. The last ``parameters`` of them are
     not rounded to a narrow float."""
-    wide, unsigned = accumulator_type(type[0]), type[1] or type[0] is I1
+    wide = accumulator_type(type[0])
+    unsigned = type[1] or type[0] is I1
     types = [type[0]] * (len(operands) - parameters) + [wide] * parameters
 
     def converted(x: Number | None, own: ScalarType) -> Term | None:
@@ -94,7 +95,8 @@ def _polar(size: Term, angle: Term) -> Term:
 
 def _hypot(x: Term, y: Term) -> Term:
     """Scaling keeps the squares from overflowing."""
-    large, small = abs(x).op("arith.maxnumf", abs(y)), abs(x).min(abs(y))
+    large = abs(x).op("arith.maxnumf", abs(y))
+    small = abs(x).min(abs(y))
     length = large * (1 + (small / large) * (small / large)).math("sqrt")
     return (large.equals(math.inf) | small.equals(0)).select(large, length)
 

@@ -98,7 +98,8 @@ def _weighted(x: Tensor, a: _Axis, is_cubic: bool, smooths: bool) -> Tensor:
     if a.times(x) == 1 or (skips_same_size and a.count == x.shape[a.number]):
         return x
     real = F64 if is_bytes else accumulator_type(x.element)
-    step, copies = a.step(x, real), a.grows(x, 1) if skips_same_size else None
+    step = a.step(x, real)
+    copies = a.grows(x, 1) if skips_same_size else None
 
     def place(i: Term) -> Term:
         if a.align_corners and not smooths:

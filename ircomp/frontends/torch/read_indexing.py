@@ -126,7 +126,8 @@ def _replace(new: Term, old: Term) -> Term:
 @reads("index_put", "_unsafe_index_put")
 def put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, adds: bool) -> Tensor:
     merge: Formula = Term.__add__ if adds else _replace
-    mask, values = indices[-1], values.to(x.element, x.unsigned)
+    mask = indices[-1]
+    values = values.to(x.element, x.unsigned)
     if mask and mask.element is I1 and not any(indices[:-1]) and set(values.shape) <= {1}:
         mask = mask.reshape([*mask.shape, *[1] * (x.rank - mask.rank - len(indices) + 1)])
         return lib.apply(
@@ -193,7 +194,8 @@ def scatter_reduce(
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     shape = lib.broadcast_shape(x.b, x.shape, mask.shape)
     flags = mask.broadcast_to(shape).to(I64).reshape([index.product(shape)])
-    count, flat = lib.sum_of(flags, [0]).at(0), source.reshape([index.product(source.shape)])
+    count = lib.sum_of(flags, [0]).at(0)
+    flat = source.reshape([index.product(source.shape)])
     build.check(
         x.b, Requirement.at_most(lib.size_of(count), flat.shape[0], "the source is too short")
     )

@@ -98,7 +98,8 @@ def _recurrent(
     require(not (dropout and trains), _TRAINING)
     ways = [False, True] if is_bidirectional else [False]
     states = [first] if isinstance(first, Tensor) else first
-    each, last = len(parameters) // (layers * len(ways)), list[list[Tensor]]()
+    each = len(parameters) // (layers * len(ways))
+    last = list[list[Tensor]]()
     steps = lib.widened(x.moveaxis(1, 0) if is_batch_first else x)
     for _ in range(layers):
         outputs = []

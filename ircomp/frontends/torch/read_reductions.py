@@ -64,7 +64,8 @@ def variance_and_mean(
     x: Tensor, axes: Axes, *, correction: Number | None, keepdim: bool
 ) -> list[Tensor]:
     wide, summed = lib.widened(x), _axes(x, axes)
-    mean, count = lib.mean_of(wide, summed), index.product(x.shape[axis] for axis in summed)
+    mean = lib.mean_of(wide, summed)
+    count = index.product(x.shape[axis] for axis in summed)
     squares = lib.sum_of(lib.apply(lambda v, m: (v - m) * (v - m), wide, mean), summed, keepdim)
     count_term, less = (
         term(x.b, n, wide.element) for n in (count, 1 if correction is None else correction)
@@ -178,7 +179,8 @@ def linear(x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
 
 @reads("addmm.default", "baddbmm.default")
 def add_product(bias: Tensor, x: Tensor, y: Tensor, *, beta: Number, alpha: Number) -> Tensor:
-    product, bias = lib.matmul(x, y, rounds=False), lib.widened(bias)
+    product = lib.matmul(x, y, rounds=False)
+    bias = lib.widened(bias)
     if beta == 0:  # Then not even a NaN in the bias counts.
         return lib.apply(lambda p: scaled(p, alpha), product)
     return lib.apply(lambda p, c: scaled(p, alpha) + scaled(c, beta), product, bias)

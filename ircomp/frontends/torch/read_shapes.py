@@ -131,7 +131,8 @@ def slice_axis(x: Tensor, axis: int, start: Size | None, end: Size | None, step:
 
 
 def _position(x: Tensor, axis: int, position: Size) -> Size:
-    place, message = lib.wrapped(x.b, position, x.shape[axis]), "an index is out of range"
+    place = lib.wrapped(x.b, position, x.shape[axis])
+    message = "an index is out of range"
     build.check(x.b, Requirement.at_most(0, place, message))
     build.check(x.b, Requirement.at_most(place + 1, x.shape[axis], message))
     return place

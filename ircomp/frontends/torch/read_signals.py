@@ -37,7 +37,8 @@ def complex_transform(x: Tensor, axes: Sequence[int], mode: int, forward: bool) 
 
 @reads("_fft_r2c")
 def real_transform(x: Tensor, axes: Sequence[int], mode: int, is_half: bool) -> Tensor:
-    length, count = x.shape[axes[-1]], index.product(x.shape[axis] for axis in axes)
+    length = x.shape[axes[-1]]
+    count = index.product(x.shape[axis] for axis in axes)
     pairs = signal.dft(x.unsqueeze(-1), axes[-1], length, length // 2 + 1 if is_half else length)
     return from_pairs(_normalized(_transformed(pairs, axes[:-1], False), count, mode, False))
 

@@ -48,7 +48,8 @@ class _Memory:
     def __init__(self, x: Tensor, node: Node) -> None:
         traced = node.traced(0)
         hints = list(map(optimization_hint, traced.stride()))
-        self.x, self.start = x, node.size(traced.storage_offset())
+        self.x = x
+        self.start = node.size(traced.storage_offset())
         #: By axis, from the widest stride to the narrowest. The other axes have one element.
         self.strides = {
             axis: node.size(traced.stride(axis))

@@ -46,7 +46,8 @@ def _batched(x: Tensor, rank: int) -> Tensor:
 def _max_pool(
     rank: int, x: Tensor, sizes: Ints, strides: Ints, padding: Ints, dilations: Ints, ceil: bool
 ) -> list[Tensor]:
-    windows, whole = _windows(rank, sizes, strides, padding, dilations, ceil), _batched(x, rank)
+    windows = _windows(rank, sizes, strides, padding, dilations, ceil)
+    whole = _batched(x, rank)
     steps = [0, 0, *(index.product(whole.shape[axis + 1 :]) for axis in range(2, whole.rank))]
     found = lib.max_pool(whole, windows), lib.max_pool_places(whole, windows, steps, last_nan=True)
     return [y.reshape(y.shape[-x.rank :]) for y in found]
@@ -56,7 +57,8 @@ def _average_pool(
     rank: int, x: Tensor, sizes: Ints, strides: Ints, padding: Ints, ceil: bool,
     counts_padding: bool, divisor: int | None,
 ) -> Tensor:  # fmt: skip
-    windows, whole = _windows(rank, sizes, strides, padding, [1], ceil), _batched(x, rank)
+    windows = _windows(rank, sizes, strides, padding, [1], ceil)
+    whole = _batched(x, rank)
     if divisor:
         y = lib.sum_pool(whole, windows) / divisor
     else:
@@ -67,7 +69,9 @@ def _average_pool(
 def _adaptive_max_pool(x: Tensor, counts: Sequence[int]) -> list[Tensor]:
     """Each window is read up to the longest one's length, with its last element repeated. Of
     equal numbers the first counts, and of NaNs the last."""
-    outer, rank, extents = x.rank - len(counts), len(counts), x.shape[-len(counts) :]
+    outer = x.rank - len(counts)
+    rank = len(counts)
+    extents = x.shape[-len(counts) :]
 
     def places(at: Sequence[Term]) -> list[Size]:
         windows, taps = ([i.value.size for i in part] for part in (at[:rank], at[rank:]))
@@ -77,7 +81,8 @@ def _adaptive_max_pool(x: Tensor, counts: Sequence[int]) -> list[Tensor]:
     if 0 in counts:
         return [x.zeros([*x.shape[:outer], *counts])] * 2
     lengths = list(map(adaptive.longest_window, extents, counts))
-    shape, area = [*x.shape[:outer], *counts], index.product(lengths)
+    shape = [*x.shape[:outer], *counts]
+    area = index.product(lengths)
     terms = lib.generate(
         x.b, [*shape, *lengths], lambda *at: x.at(*at[:outer], *places(at[outer:]))
     )

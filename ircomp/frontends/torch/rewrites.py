@@ -182,16 +182,20 @@ def _multi_head_attention(
     if needs_weights:
         scores = q @ k.mT / math.sqrt(q.shape[-1])
         shares = (scores if seen is None else scores.where(seen, -math.inf)).softmax(-1)
-        y, shares = shares @ v, shares.mean(1) if averages else shares
+        y = shares @ v
+        shares = shares.mean(1) if averages else shares
     else:
-        y, shares = F.scaled_dot_product_attention(q, k, v, seen), query.new_empty(0)
+        y = F.scaled_dot_product_attention(q, k, v, seen)
+        shares = query.new_empty(0)
     return F.linear(y.transpose(1, 2).flatten(2), out_weights, out_biases), shares
 
 
 def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     """The op that nn.TransformerEncoderLayer becomes without autograd."""
     projections, (is_gelu, normalizes_first, epsilon) = rest[:4], rest[4:7]
-    norms, up, down = (rest[7:9], rest[9:11]), rest[11:13], rest[13:15]
+    norms = (rest[7:9], rest[9:11])
+    up = rest[11:13]
+    down = rest[13:15]
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(y: Tensor) -> Tensor:
