@@ -43,12 +43,18 @@ def _tell_command(path: Path, words: Sequence[str]) -> None:
 def _of_reader(
     args: Namespace, example: Example, feeds: references.Feeds, differs: Differs
 ) -> None:
-    found = None
-    if frontends.format_of(args.file) == "onnx":
-        from ircomp.cli.onnx_nodes import first_misread
+    found = node = None
+    format = frontends.format_of(args.file)
+    if format == "onnx":
+        from ircomp.cli import onnx_nodes
 
-        found = first_misread(args.file, feeds, example, differs)
-    _tell("The program differs as it is read, before any pass.", found and found.location)
+        found = onnx_nodes.first_misread(args.file, feeds, example, differs)
+        node = found.location if found else None
+    elif format == "torch":
+        from ircomp.cli import torch_nodes
+
+        node = torch_nodes.first_misread(args.file, feeds, example, differs)
+    _tell("The program differs as it is read, before any pass.", node)
     if found:
         with outputs.replacing(path := _new_path(args, ".onnx")) as partial:
             partial.write_bytes(found.model)

@@ -344,3 +344,13 @@ def test_groups_of_rows_have_their_own_weights():
         np.testing.assert_allclose(np.float32(main(x, ends)), model(x, ends).float(), 2e-2, 2e-2)
     with pytest.raises(ircomp.Error, match="out of order"):
         main(x, np.int32([5, 2, 9]))
+
+
+def test_check_names_the_node_that_is_read_wrongly(tmp_path, monkeypatch):
+    from ircomp.frontends.torch.readers import READERS
+
+    model = model_of(lambda self, x: self.dense(x).relu().sin() + x, dense=nn.Linear(3, 3))
+    path = saved(export(model, (torch.ones(2, 3),)), tmp_path)
+    monkeypatch.setitem(READERS, "sin", READERS["cos"])
+    status, out, _ = command("check", path)
+    assert status == 1 and "as it is read" in out and "aten.sin 'sin'" in out
