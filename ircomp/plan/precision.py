@@ -242,6 +242,8 @@ class PrecisionPlan:
         if has_windows(op):
             is_slower = self._winograd_is_faster(op, self._instruction(I8, I8, I32))
             return None if is_slower else Scheme(Activations.BYTES, weights, 8)
+        if roles.k[-1] not in generic_of(op).maps[1 - weights.operand].positions:
+            return Scheme(Activations.BYTES, weights, 8)  # Only a plain loop splits into groups.
         # A table's errors reach the logits directly, and its rows are looked up in the same copy.
         is_table = weights.value in self.tables
         if precision == "int4" and not is_table:
