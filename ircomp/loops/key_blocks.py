@@ -79,7 +79,7 @@ class KeyBlocks:
         self.plan, self.keys, self.softmax = plan, plan.keys, plan.keys.softmax
         self.elements, self.scratch, self.finish = elements, scratch, finish
         self.target, self.rows = elements.options.target, plan.rows
-        self.lanes = self.target.vector_bytes // 4
+        self.lanes = self.target.f32_lanes
         self.row = 0 if self.rows.leaf.count == 1 else self.rows.leaf.expr - self.rows.low
         root, key, unit = self.softmax.root, self.softmax.key, self.keys.unit
         shared = {*self.keys.others, self.rows.leaf, *self.rows.aliases}

@@ -177,6 +177,21 @@ def summed_in_lanes(term: Node, along: Leaf, target: Target) -> tuple[Reduce, Va
     return in_lanes("arith.addi", {total: term}, [Axis.over(along)], target), total
 
 
+def _rows_together(
+    axes: Sequence[Axis], terms: Terms, order: Sequence[Axis], target: Target
+) -> Nest:
+    """Reduce a few rows at once, so that they share each load of a vector."""
+    *outer, row = axes
+    together = target.costs.reductions.rows_together
+    group = Leaf("group", index.ceildiv(row.high, together))
+    first, last = group.expr * together, row.high - 1
+    rows = [index.minimum(first + n, last) for n in range(together)]  # The last one repeats.
+    each = {Variable(terms.identity.type): terms.at({row.leaf: at}) for at in rows}
+    ends = [Loop(Axis(row.leaf, at, at + 1), terms.done(total)) for at, total in zip(rows, each)]
+    groups = Axis(group, row.low // together, group.count)
+    return Nest([*outer, groups], [in_lanes(terms.name, each, order, target), *ends])
+
+
 def _step_by_step(
     op: Op, point: Index, summed: Sequence[Leaf], initial: Sequence[Node], elements: Elements
 ) -> Reduce:
@@ -218,15 +233,13 @@ def lower_reduction(work: Work) -> Nest:
         return work.finish([added_to(initial[0], signed(combined), found[0])])
 
     term, epilogue = term_at({}), done(total)
-    in_order = Reduce(
-        [total], [identity_of(name, total.type)], _in_order(summed, name, term, total)
-    )
+    terms = Terms(name, identity_of(name, total.type), summed, term_at, done)
+    in_order = Reduce([total], [terms.identity], _in_order(summed, name, term, total))
     one_term = nests.workload([Update([total], [nodes.apply(name, total, term)])], target)
     whole = nests.workload([in_order, *epilogue], target)
     order = one_term.lanes_share_terms(summed, whole, nests.workload(epilogue, target), axes)
     if not order:
         if (windows := whole.overlapping(axes, summed)) and can_move(windows.row):
-            terms = Terms(name, identity_of(name, total.type), summed, term_at, done)
             return side_by_side(windows, terms, [in_order, *epilogue], target)
         arranged = whole.arranged(axes)
         if arranged and len(summed) == 1 and one_term.strides_far(summed[0], arranged[-1]):
@@ -234,12 +247,4 @@ def lower_reduction(work: Work) -> Nest:
         return Nest(arranged, [in_order, *epilogue])
     if not axes or not one_term.shares_a_load(axes[-1], summed[-1]) or not can_move(axes[-1]):
         return Nest(axes, [in_lanes(name, {total: term}, order, target), *epilogue])
-    *outer, row = axes
-    together = target.costs.reductions.rows_together
-    group = Leaf("group", index.ceildiv(row.high, together))
-    first, last = group.expr * together, row.high - 1
-    rows = [index.minimum(first + n, last) for n in range(together)]  # The last one repeats.
-    each = {Variable(total.type): term_at({row.leaf: at}) for at in rows}
-    ends = [Loop(Axis(row.leaf, at, at + 1), done(variable)) for at, variable in zip(rows, each)]
-    groups = Axis(group, row.low // together, group.count)
-    return Nest([*outer, groups], [in_lanes(name, each, order, target), *ends])
+    return _rows_together(axes, terms, order, target)

@@ -172,12 +172,14 @@ def _reaches_results(plan: Schedule, ops: Sequence[Op], product: Stage, total: S
     return not derived.isdisjoint(plan.reached)
 
 
-def as_softmax(plan: Schedule, ops: Sequence[Op], options: Options) -> Softmax | None:
+def _four_stages(plan: Schedule, ops: Sequence[Op]) -> tuple[Stage, Stage, Stage, Stage] | None:
+    """A product, and then a maximum, a sum and another product, all along the first's columns."""
     stages, root = [stage for stage in plan.stages if is_reduction(stage.op)], plan.root
     if len(stages) != 3 or len(stages[0].free) != 1 or stages[1].free or stages[2].free:
         return None
     product, maximum, total = stages
-    (key,), element = product.free.values(), root.op.result.element
+    (key,) = product.free.values()
+    element = root.op.result.element
     if (
         element not in (F32, F64)
         or any(not is_matrix_product(x.op) or has_windows(x.op) for x in (product, root))
@@ -187,6 +189,15 @@ def as_softmax(plan: Schedule, ops: Sequence[Op], options: Options) -> Softmax |
         or _reaches_results(plan, ops, product, total)
     ):
         return None
+    return product, maximum, total, root
+
+
+def as_softmax(plan: Schedule, ops: Sequence[Op], options: Options) -> Softmax | None:
+    if not (stages := _four_stages(plan, ops)):
+        return None
+    product, maximum, total, root = stages
+    (key,) = product.free.values()
+    element = root.op.result.element
     elements, peak, divisor = Elements(ops, options), Variable(element), Variable(element)
     products = Buffer(product.op.result.element, key.count)
     _keep_products(product, elements, products)

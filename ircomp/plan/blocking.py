@@ -86,8 +86,8 @@ class MatrixProblem:
     instruction: Instruction
     vectors: int
     #: Whether each factor is computed into a panel, rather than read where it lies.
-    fills_lhs: bool
-    fills_rhs: bool
+    fills_lhs: bool = False
+    fills_rhs: bool = False
     #: Whether the tensors that the RHS is computed from are stored in tiles.
     rhs_is_packed: bool = False
     #: Blocks of K are multiples of this.
@@ -106,6 +106,11 @@ class MatrixProblem:
     def deepest(self) -> Size:
         """How much of K one task sums."""
         return self.piece_depth or self.k
+
+    def register_tile(self, target: Target) -> tuple[int, int]:
+        """Its rows and its columns."""
+        rows = self.instruction.rows(self.vectors, target)
+        return rows, self.vectors * self.instruction.lanes(target)
 
 
 @record()
@@ -194,13 +199,15 @@ class _Extent(NamedTuple):
 def _cuts(
     first: _Extent, second: _Extent, parts: Size, target: Target, second_parts: Size = 1
 ) -> tuple[Cut, Cut]:
-    """Threads share the ``first`` extent. Where that would leave them idle for over an eighth of
-    the time, the second is cut as well, until each has several tasks."""
+    """Threads share the ``first`` extent. Where that would leave them idle for too much of the
+    time, the second is cut as well, until each has several tasks."""
     if parts == 1:
         return first.alone(), second.shared(second_parts)
     one = first.shared(parts)
     units = one.units or one.count
-    is_uneven = derived(index.clamp(7 * derived(round_up(units, parts)) - 8 * units, 1))
+    slots = derived(round_up(units, parts))
+    one_in = target.costs.tasks.idle_one_in
+    is_uneven = derived(index.clamp((one_in - 1) * slots - one_in * units, 1))
     enough = derived(ceildiv(target.costs.tasks.per_thread * parts, maximum(one.count, 1)))
     return one, second.shared(second_parts, is_uneven * enough)
 
@@ -208,22 +215,22 @@ def _cuts(
 def piece_depth(p: MatrixProblem, unit: Size, target: Target) -> Size:
     """A multiple of ``unit``. It does not depend on the threads, so that the sums do not."""
     tasks = target.costs.tasks
-    tiles = derived(maximum(register_tiles(p, target), 1))
+    tiles = derived(maximum(_tile_count(p, target), 1))
     wanted = ceildiv(tasks.per_thread * tasks.enough_steps, tiles)
     pieces = derived(maximum(minimum(wanted, p.k // tasks.shortest_piece), 1))
     return derived(maximum(ceildiv(ceildiv(p.k, unit), pieces), 1)) * unit
 
 
-def register_tiles(p: MatrixProblem, target: Target) -> Size:
-    """How many cover the result: the most tasks that it can be cut into."""
-    mr, nr = p.instruction.rows(p.vectors, target), p.vectors * p.instruction.lanes(target)
+def _tile_count(p: MatrixProblem, target: Target) -> Size:
+    """How many register tiles cover the result: the most tasks that it can be cut into."""
+    mr, nr = p.register_tile(target)
     return p.batch * ceildiv(p.m, mr) * ceildiv(p.n, nr)
 
 
 def needs_pieces(p: MatrixProblem, target: Target) -> tuple[Size, ...]:
     """Bounds that hold where the result has too few tasks for many cores, and K is long."""
     tasks = target.costs.tasks
-    return tasks.enough_steps - 1 - register_tiles(p, target), p.k - tasks.shortest_cut_sum
+    return tasks.enough_steps - 1 - _tile_count(p, target), p.k - tasks.shortest_cut_sum
 
 
 def _depth_within(p: MatrixProblem, limit: Size) -> Size:
@@ -232,76 +239,105 @@ def _depth_within(p: MatrixProblem, limit: Size) -> Size:
     return balanced(ceildiv(p.k, p.depth_unit), limit // p.depth_unit, 1) * p.depth_unit
 
 
-def _strip(p: MatrixProblem, mr: int, nr: int, target: Target) -> Size:
-    """With a small RHS, one tile of rows is too little work for a call of the kernel."""
-    tuned = target.costs.blocks
-    tiles = tuned.elements_per_strip // derived(maximum((p.k + DEPTH_UNIT) * round_up(p.n, nr), 1))
-    return mr if p.transposes else derived(maximum(minimum(tiles, tuned.tiles_per_strip), 1)) * mr
-
-
 def _limits(rows: Size, columns: Size, depth: Size = 0) -> Limits:
     return if_static(rows), if_static(columns), if_static(depth)
 
 
-def choose_blocks(p: MatrixProblem, target: Target, stated: Limits = ()) -> Blocks:
-    tuned = target.costs.blocks
-    lanes, element_bytes = p.instruction.lanes(target), p.instruction.operand.bytes
-    mr = tuned.transposed_rows if p.transposes else p.instruction.rows(p.vectors, target)
-    nr, half_l2 = p.vectors * lanes, target.l2_bytes // 2 // element_bytes
-    given = _given(p, target, stated)
-    p = replace(p, batch=p.batch * p.pieces, k=p.deepest)
-    most_rows: Size
-    most_columns: Size
-    strip: Size
-    fewest: Size
-    if not p.fills_rhs and index.at_most(p.k * round_up(p.n, nr), half_l2):
-        # The RHS stays in L2, and a few rows of the LHS in L1 while they meet all of it.
-        most_rows, deepest = given.rows or tuned.rows_in_l1, given.depth or p.k
+class _Blocking:
+    """The three ways to block a product, by where its RHS is held. ``given`` overrides limits."""
+
+    def __init__(self, p: MatrixProblem, target: Target, given: Choice) -> None:
+        self.p, self.target, self.given = p, target, given
+        self.tuned = target.costs.blocks
+        #: The rows and the columns of a register tile.
+        self.mr, self.nr = p.register_tile(target)
+        if p.transposes:
+            self.mr = self.tuned.transposed_rows
+        #: In elements of the factors.
+        self.half_l1 = target.l1_bytes // 2 // p.instruction.operand.bytes
+        self.half_l2 = target.l2_bytes // 2 // p.instruction.operand.bytes
+        self.padded_n = round_up(p.n, self.nr)
+
+    def _strip(self) -> Size:
+        """With a small RHS, one tile of rows is too little work for a call of the kernel."""
+        if self.p.transposes:
+            return self.mr
+        per_tile = derived(maximum((self.p.k + DEPTH_UNIT) * self.padded_n, 1))
+        tiles = minimum(self.tuned.elements_per_strip // per_tile, self.tuned.tiles_per_strip)
+        return derived(maximum(tiles, 1)) * self.mr
+
+    def resident(self) -> Blocks:
+        """The RHS stays in L2, and a few rows of the LHS in L1 while they meet all of it."""
+        p, given, tuned = self.p, self.given, self.tuned
+        most_rows = given.rows or tuned.rows_in_l1
         most_columns = given.columns or (tuned.transposed_columns if p.transposes else p.n)
+        deepest = given.depth or p.k
         # One strip by so small an RHS is a short task already, so threads share only the rows.
-        down = _Extent(p.m, most_rows, mr).shared(_parts_of_a_product(p, target))
-        across = _Extent(p.n, most_columns, nr).alone()
-        depth, strip = _depth_within(p, deepest), _strip(p, mr, nr, target)
-    elif p.fills_rhs and not (index.at_most(p.m, tuned.few_rows) and p.rhs_is_packed):
-        # The same, for a panel. With few rows, filling it is most of the work, and goes fastest
-        # if it is shallow, so that long runs are read, but still takes a good part of L1.
-        in_l1 = target.l1_bytes // 2 // element_bytes // maximum(round_up(p.n, nr), 1)
+        down = _Extent(p.m, most_rows, self.mr).shared(_parts_of_a_product(p, self.target))
+        across = _Extent(p.n, most_columns, self.nr).alone()
+        depth = _depth_within(p, deepest)
+        limits = _limits(most_rows, most_columns, deepest)
+        return Blocks(down.size, across.size, depth, self._strip(), limits, (down, across))
+
+    def in_panels(self) -> Blocks:
+        """The same for a panel of the RHS. With few rows, filling it is most of the work, and goes
+        fastest if it is shallow, so that long runs are read, but still takes a good part of L1."""
+        p, given, tuned = self.p, self.given, self.tuned
+        in_l1 = self.half_l1 // maximum(self.padded_n, 1)
         wanted = maximum(maximum(p.m * 2, in_l1), DEPTH_UNIT)
         deepest = given.depth or derived(minimum(wanted, tuned.panel_depth))
-        depth, strip = _depth_within(p, deepest), _strip(p, mr, nr, target)
-        elements = minimum(half_l2, (p.m + tuned.extra_rows) * tuned.panel_per_row)
+        depth = _depth_within(p, deepest)
+        strip = self._strip()
+        elements = minimum(self.half_l2, (p.m + tuned.extra_rows) * tuned.panel_per_row)
         most_rows = given.rows or tuned.rows_per_panel
         most_columns = given.columns or derived(elements // maximum(depth, 1))
-        parts = _parts_of_a_product(p, target, fetches=True)
+        parts = _parts_of_a_product(p, self.target, fetches=True)
         # Threads that share the rows each fill the whole panel. Those that share the columns each
         # read the whole LHS, and meet in a cache line of every row of the result.
         excess = p.m * (p.k + tuned.shared_line) - 2 * p.n * p.k
         is_tall = 0 if parts == 1 else derived(index.clamp(excess, 1))
         by_rows = derived(index.select(is_tall, parts, 1))
-        fewest = derived(maximum(index.select(is_tall, 0, tuned.few_rows // mr), 1))
-        extents = _Extent(p.n, most_columns, nr), _Extent(p.m, most_rows, mr, fewest)
-        across, down = _cuts(*extents, derived(parts // by_rows), target, by_rows)
-    else:
-        # The RHS streams past once, each tile of it meeting all the rows while it is in cache.
-        usual_depth = tuned.streamed_panel_depth if p.fills_rhs else half_l2 // 2 // nr
-        deepest = given.depth or usual_depth
+        fewest = derived(maximum(index.select(is_tall, 0, tuned.few_rows // self.mr), 1))
+        columns = _Extent(p.n, most_columns, self.nr)
+        rows = _Extent(p.m, most_rows, self.mr, fewest)
+        across, down = _cuts(columns, rows, derived(parts // by_rows), self.target, by_rows)
+        limits = _limits(most_rows, most_columns, deepest)
+        return Blocks(down.size, across.size, depth, strip, limits, (down, across))
+
+    def streamed(self) -> Blocks:
+        """The RHS streams past once, each tile of it meeting all the rows while it is in cache."""
+        p, given, tuned = self.p, self.given, self.tuned
+        usual_depth = tuned.streamed_panel_depth if p.fills_rhs else self.half_l2 // 2 // self.nr
         widest = tuned.columns_per_panel if p.fills_lhs or p.fills_rhs else tuned.streamed_columns
-        most_rows, most_columns = given.rows or tuned.rows_per_stream, given.columns or widest
+        most_rows = given.rows or tuned.rows_per_stream
+        most_columns = given.columns or widest
+        deepest = given.depth or usual_depth
         depth = _depth_within(p, deepest)
         widened = derived(most_columns * index.select(p.in_streams, tuned.widening_for_streams, 1))
-        unit = lanes if p.transposes else 1
-        fewest = ceil((tuned.few_rows if p.fills_rhs else 2 * mr) / unit)
-        extents = _Extent(p.n, widened, nr), _Extent(p.m, most_rows, unit, fewest)
-        across, down = _cuts(*extents, _parts_of_a_product(p, target, fetches=True), target)
-        strip = down.size
-    limits = _limits(most_rows, most_columns, deepest)
-    return Blocks(down.size, across.size, depth, strip, limits, (down, across))
+        unit = p.instruction.lanes(self.target) if p.transposes else 1
+        fewest = ceil((tuned.few_rows if p.fills_rhs else 2 * self.mr) / unit)
+        columns = _Extent(p.n, widened, self.nr)
+        rows = _Extent(p.m, most_rows, unit, fewest)
+        parts = _parts_of_a_product(p, self.target, fetches=True)
+        across, down = _cuts(columns, rows, parts, self.target)
+        limits = _limits(most_rows, most_columns, deepest)
+        return Blocks(down.size, across.size, depth, down.size, limits, (down, across))
+
+
+def choose_blocks(p: MatrixProblem, target: Target, stated: Limits = ()) -> Blocks:
+    one_piece = replace(p, batch=p.batch * p.pieces, k=p.deepest)
+    blocking = _Blocking(one_piece, target, _given(p, target, stated))
+    if not p.fills_rhs:
+        fits_l2 = index.at_most(p.deepest * blocking.padded_n, blocking.half_l2)
+        return blocking.resident() if fits_l2 else blocking.streamed()
+    unpacks_tile_by_tile = p.rhs_is_packed and index.at_most(p.m, target.costs.blocks.few_rows)
+    return blocking.streamed() if unpacks_tile_by_tile else blocking.in_panels()
 
 
 def winograd_blocks(p: MatrixProblem, target: Target, stated: Limits) -> Blocks:
     """The rows are tiles of the image, and the batch is the positions in a tile. All positions of
     a block's transformed input and of one tile of its sums are to stay in L2."""
-    mr, nr = p.instruction.rows(p.vectors, target), p.vectors * p.instruction.lanes(target)
+    mr, nr = p.register_tile(target)
     fitting = target.l2_bytes // 2 // (p.batch * (p.k + nr) * p.instruction.operand.bytes)
     fewest, in_l1 = target.costs.winograd.fewest_tiles, target.costs.blocks.rows_in_l1
     most = _given(p, target, stated).rows or maximum(minimum(fitting, in_l1), fewest)
@@ -317,7 +353,7 @@ def winograd_blocks(p: MatrixProblem, target: Target, stated: Limits) -> Blocks:
 
 def scaled_blocks(p: MatrixProblem, target: Target, stated: Limits) -> Blocks:
     """Each task prepares its rows for all of K, so it takes as many columns as it can."""
-    mr, nr = p.instruction.rows(p.vectors, target), p.vectors * p.instruction.lanes(target)
+    mr, nr = p.register_tile(target)
     given = _given(p, target, stated)
     fitting = maximum(target.l2_bytes // 2 // (p.k * p.instruction.operand.bytes), mr)
     most_rows = given.rows or minimum(fitting, target.costs.blocks.rows_per_stream)
@@ -329,7 +365,7 @@ def scaled_blocks(p: MatrixProblem, target: Target, stated: Limits) -> Blocks:
 
 def rows_per_dots(rows: Size, terms: Size, multiple: int, target: Target) -> Size:
     """``terms`` counts the products of one row."""
-    threads = _worth_sharing(rows * terms // (target.vector_bytes // 4), target)
+    threads = _worth_sharing(rows * terms // target.f32_lanes, target)
     return balanced(rows, target.costs.blocks.rows_per_dots, multiple, threads)
 
 

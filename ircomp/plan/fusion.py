@@ -33,7 +33,7 @@ T = TypeVar("T")
 _MOST_INSTRUCTIONS, _MOST_OPS, _MOST_PATHS = 400, 32, 16
 #: How many ops may be cloned along with one, and how many groups may lie within an attention.
 _MOST_CLONED, _MOST_BETWEEN = 16, 8
-#: From so many taps along an axis on, a copy with padding costs little beside the windows.
+#: From so many taps along an axis on, a copy with padding costs little beside the windows. Assumed.
 _LONG_WINDOW = 64
 
 

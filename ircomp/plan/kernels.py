@@ -134,10 +134,10 @@ def register_vectors(
     core, kernels = target.costs.core, target.costs.kernels
     lanes = instruction.lanes(target)
     # In vectors: the width that large matrices get, and the widest that is worth trying.
-    usual = 2 if target.registers < 32 else 4
-    widest = 3 if usual == 2 else usual
-    if rows and rows <= NARROW:
-        widest = 4
+    has_many_registers = target.registers >= 32
+    has_few_rows = bool(rows and rows <= NARROW)
+    usual = 4 if has_many_registers else 2
+    widest = 4 if has_many_registers or has_few_rows else 3
 
     def cycles(vectors: int) -> tuple[float, int]:
         height = min(instruction.rows(vectors, target), rows or kernels.typical_rows)

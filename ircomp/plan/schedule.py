@@ -22,7 +22,7 @@ from ircomp.ops.structured import Generic
 from ircomp.plan.vectors import Axis
 from ircomp.records import record
 
-#: A value that costs more instructions than this is stored rather than computed twice.
+#: A value that costs more instructions than this is stored rather than computed twice. Assumed.
 _WORTH_STORING = 5
 
 

@@ -95,4 +95,4 @@ def choose_plans(module: Module, target: Target, tile: Sequence[int] | None = No
     groups = [group for function in module.functions for group in tiling.groups_in(function)]
     if tile is not None:
         return tiling.plans_with(groups, tile)
-    return [search(group, target, usable_cores())[0].figures.plan for group in groups]
+    return [search(group, target, host.usable_cpus())[0].figures.plan for group in groups]

@@ -116,6 +116,10 @@ class Access(NamedTuple):
         return self.stride_along(inner) == 1 and self.stride_along(vector) == inner.high
 
 
+def _can_be_merged(axis: Axis) -> bool:
+    return axis.lanes == 1 and axis.is_whole and not axis.aliases
+
+
 def _is_short(axis: Axis) -> bool:
     return axis.is_whole and isinstance(axis.high, int) and 1 < axis.high <= _MOST_INTERLEAVED
 
@@ -179,7 +183,7 @@ class Workload:
 
     @property
     def lanes(self) -> int:
-        return self.target.vector_bytes // 4
+        return self.target.f32_lanes
 
     @property
     def costs(self) -> Costs:
@@ -455,7 +459,7 @@ class Workload:
         if not axes:
             return [], 1
         count = 1
-        while count < len(axes) and all(a.lanes == 1 and not a.aliases for a in axes[: count + 1]):
+        while count < len(axes) and all(map(_can_be_merged, axes[: count + 1])):
             steps = index.product(axis.high for axis in axes[:count])
             if isinstance(steps, int) and steps >= self.costs.tasks.enough_steps:
                 break

@@ -165,8 +165,7 @@ def cost(size: int, op: Op, features: Size, target: Target) -> float:
     per_tile, fixed = _cycles(transforms, channels, features, target)
     cycles = costs.winograd.margin * (rows * per_tile + fixed) / direct
     added_bytes = math.prod(t.size * t.pieces for t in transforms) * channels * features * F32.bytes
-    lanes = target.vector_bytes // F32.bytes
-    with_bytes = cycles + costs.memory.library_byte * added_bytes * lanes / direct
+    with_bytes = cycles + costs.memory.library_byte * added_bytes * target.f32_lanes / direct
     return cycles if with_bytes < costs.kernels.gemm else with_bytes
 
 
@@ -174,7 +173,7 @@ def _cycles(
     transforms: Sequence[Transform], channels: int, features: int, target: Target
 ) -> tuple[float, float]:
     """For each tile, and for fetching the filters. Both are times the lanes of a vector."""
-    costs, lanes = target.costs, target.vector_bytes // F32.bytes
+    costs, lanes = target.costs, target.f32_lanes
     terms = channels * math.prod(t.pieces for t in transforms)
     positions = math.prod(t.size for t in transforms)
     inward = costs.winograd.transform_in * terms * (lanes / min(channels, lanes))

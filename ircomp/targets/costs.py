@@ -2,7 +2,7 @@
 
 Each says where it comes from:
 
-- *timed*: ``bench/costs.py`` prints it beside a measurement on the machine at hand;
+- *timed*: ``python bench study costs`` prints it beside a measurement on the machine at hand;
 - *counted*: read off the code that ircomp generates;
 - *tuned*: a threshold that was set by the run times of whole programs;
 - *assumed*: a round figure for common cores, or for common programs.
@@ -220,6 +220,25 @@ class TaskCosts(NamedTuple):
     shortest_cut_sum: int = 1024
     #: With pieces so long, adding them up is about 2% of the work. Counted.
     shortest_piece: int = 256
+    #: Threads may be idle for one part in so many before a second extent is cut. Assumed.
+    idle_one_in: int = 8
+
+
+class AttentionCosts(NamedTuple):
+    """How a softmax between two products goes through its keys. Assumed."""
+
+    #: Keys are skipped only where there may be more than this.
+    fewest_to_skip: int = 64
+    #: A block of keys holds at most so many, and its scores fill at most one in so many of L2.
+    most_keys: int = 512
+    one_in_l2: int = 4
+    #: A task that has only some of the keys has at least so many, and so many for each of its rows.
+    fewest_keys_in_a_task: int = 128
+    fewest_keys_per_row: int = 8
+    #: Skipped keys are looked over once in a task, which takes another run of rows for so many.
+    keys_per_run: int = 2048
+    #: Without a window, that costs little beside the keys that are seen, and so many runs will do.
+    most_causal_runs: int = 4
 
 
 class ConversionCosts(NamedTuple):
@@ -244,6 +263,7 @@ class Costs(NamedTuple):
     blocks: BlockCosts = BlockCosts()
     tasks: TaskCosts = TaskCosts()
     conversions: ConversionCosts = ConversionCosts()
+    attention: AttentionCosts = AttentionCosts()
 
 
 USUAL_COSTS = Costs()

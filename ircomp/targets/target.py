@@ -74,6 +74,10 @@ class Target:
     smallest_task: int = 12_000
     costs: Costs = field(default=USUAL_COSTS, hash=False, repr=False)
 
+    @property
+    def f32_lanes(self) -> int:
+        return self.vector_bytes // 4
+
     def choice(self, columns: object, depth: object) -> Choice:
         choices = dict(self.tuning)
         return choices.get(tuning_key(columns, depth)) or choices.get("*") or Choice()

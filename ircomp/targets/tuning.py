@@ -73,7 +73,7 @@ def tuning_text(
 def _choice(name: str, key: str, fields: Mapping[str, object]) -> Choice:
     limits, numbers = asdict(_LIMITS), {}
     for field, number in fields.items():
-        if field not in limits or not isinstance(number, int) or not 0 <= number <= limits[field]:
+        if field not in limits or type(number) is not int or not 0 <= number <= limits[field]:
             raise Error(f"{name}: the contraction {key} cannot have {field} = {number}")
         numbers[field] = number
     return Choice(**numbers)

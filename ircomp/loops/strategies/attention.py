@@ -29,21 +29,9 @@ from ircomp.plan.vectors import Axis, flattened, flattened_axes
 from ircomp.records import record
 from ircomp.targets import Target
 
-#: Keys are skipped only where there may be more than this.
-_FEWEST_TO_SKIP = 64
-#: A block of keys holds at most so many, and its scores fill at most this part of L2.
-_MOST_KEYS = 512
-_SHARE_OF_L2 = 4
-#: A task that has only some of the keys has at least so many, and so many for each of its rows.
-_FEWEST_KEYS_IN_A_TASK = 128
-_FEWEST_KEYS_PER_ROW = 8
-#: Skipped keys are looked over once in a task, which takes one more run of rows for so many keys.
-_KEYS_PER_RUN = 2048
-#: Without a window, that costs little beside the keys that are seen, and so many runs are enough.
-_MOST_CAUSAL_RUNS = 4
-#: A task takes several runs only while each thread is left so many tasks. Keys are then never
-#: shared as well, which their merging relies on.
-_TASKS_PER_THREAD = 8
+#: A task takes several runs only while each thread is left so many times its usual tasks. Keys
+#: are then never shared as well, which their merging relies on.
+_SPARE_TASKS = 2
 
 
 @record()
@@ -94,7 +82,9 @@ def _shares(tasks: Size, rows: Size, keys: Size, target: Target) -> Size:
     """Into how many shares the keys are cut, so that the tasks fill whole rounds of the threads."""
     if index.at_most(keys, rows):
         return 1
-    worthwhile = derived(keys // maximum(rows * _FEWEST_KEYS_PER_ROW, _FEWEST_KEYS_IN_A_TASK))
+    tuned = target.costs.attention
+    fewest = maximum(rows * tuned.fewest_keys_per_row, tuned.fewest_keys_in_a_task)
+    worthwhile = derived(keys // fewest)
     if index.at_most(worthwhile, 1):
         return 1
     threads, tasks = THREADS.expr, derived(maximum(tasks, 1))
@@ -105,17 +95,37 @@ def _shares(tasks: Size, rows: Size, keys: Size, target: Target) -> Size:
     return derived(maximum(minimum(fitting, most) * is_uneven, 1))
 
 
-def _runs_per_task(mask: Mask, risks: Sequence[nodes.Node], rows: Axis, runs: Size) -> Size:
+def _runs_per_task(
+    mask: Mask, risks: Sequence[nodes.Node], rows: Axis, runs: Size, target: Target
+) -> Size:
     """``runs`` is their number in all."""
     by_row = (rows.leaf, *rows.aliases)
     used = map(nodes.dependencies, risks)
     if any(mask.key in leaves and not leaves.isdisjoint(by_row) for leaves in used):
         return 1
-    wanted = mask.key.count // _KEYS_PER_RUN
-    wanted = wanted if mask.lows else minimum(wanted, _MOST_CAUSAL_RUNS)
+    wanted = mask.key.count // target.costs.attention.keys_per_run
+    wanted = wanted if mask.lows else minimum(wanted, target.costs.attention.most_causal_runs)
     if index.at_most(wanted, 1):
         return 1
-    return derived(maximum(minimum(derived(wanted), runs // (THREADS.expr * _TASKS_PER_THREAD)), 1))
+    tasks = THREADS.expr * target.costs.tasks.per_thread * _SPARE_TASKS
+    return derived(maximum(minimum(derived(wanted), runs // tasks), 1))
+
+
+def _keys_per_block(softmax: Softmax, unit: int, rows: int, target: Target) -> int:
+    count, tuned = softmax.key.count, target.costs.attention
+    if isinstance(count, int) and count <= tuned.most_keys:
+        return as_int(index.round_up(max(count, 1), unit))
+    bytes_per_key = rows * softmax.root.op.result.element.bytes
+    fitting = target.l2_bytes // tuned.one_in_l2 // bytes_per_key
+    return max(min(fitting, tuned.most_keys) // unit, 1) * unit
+
+
+def _skips(mask: Mask, stated: Attention | None, holder: Op, target: Target) -> bool:
+    are_few = index.at_most(mask.key.count, target.costs.attention.fewest_to_skip)
+    can_skip = mask.limits_keys and not are_few
+    if stated and stated.skips_hidden_keys and not can_skip:
+        raise Error("this attention has no mask by which keys can be skipped", holder.location)
+    return stated.skips_hidden_keys if stated else can_skip
 
 
 def _in_blocks(
@@ -131,22 +141,15 @@ def _in_blocks(
 
     two_vectors = target.vector_bytes // 2
     unit = math.lcm(tile_width(softmax.product), as_int(keys_per_step(softmax.root)), two_vectors)
-    per_block = stated.keys if stated else 0
+    per_block = (stated and stated.keys) or _keys_per_block(softmax, unit, limit, target)
     if per_block % unit:
         raise Error(f"the keys of a block must be a multiple of {unit}", holder.location)
-    if not per_block and isinstance(count, int) and count <= _MOST_KEYS:
-        per_block = as_int(index.round_up(max(count, 1), unit))
-    fitting = target.l2_bytes // _SHARE_OF_L2 // (limit * softmax.root.op.result.element.bytes)
-    per_block = per_block or max(min(fitting, _MOST_KEYS) // unit, 1) * unit
 
     trial = Elements(elements.ops, elements.options)
     softmax.keep_products(trial, nodes.Buffer(holder.result.element, count))
     mask = Mask(softmax.key)
     mask.take_from(softmax.score(trial, softmax.key.expr))
-    skips = mask.limits_keys and not index.at_most(count, _FEWEST_TO_SKIP)
-    if stated and stated.skips_hidden_keys and not skips:
-        raise Error("this attention has no mask by which keys can be skipped", holder.location)
-    skips = stated.skips_hidden_keys if stated else skips
+    skips = _skips(mask, stated, holder, target)
 
     runs_of_rows = batch * ceildiv(all_rows.high, limit)
     share = Leaf("share", _shares(runs_of_rows, all_rows.high, count, target))
@@ -159,7 +162,7 @@ def _in_blocks(
     group, runs = part, Axis.over(Leaf("run", 1))
     if skips:
         risks = mask.risks(softmax.value(trial), softmax.queries_and_keys(trial))
-        if (together := _runs_per_task(mask, risks, rows, batch * part.count)) != 1:
+        if (together := _runs_per_task(mask, risks, rows, batch * part.count, target)) != 1:
             group = Leaf("group", derived(ceildiv(part.count, together)))
             runs = Axis.over(part).part(group.expr * together, together)
     block = flattened_axes(list(map(Axis.over, [*outer, group, share])), "block")

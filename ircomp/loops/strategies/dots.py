@@ -22,6 +22,7 @@ from ircomp.ops.kernel import LOOPS
 from ircomp.plan.blocking import derived, rows_per_dots
 from ircomp.plan.kernels import NARROW
 from ircomp.plan.vectors import Axis, flattened
+from ircomp.targets import Target
 
 _Factor = Callable[[Mapping[Leaf, Size]], Node]
 
@@ -53,6 +54,11 @@ def _at(axis: Axis, position: Size) -> dict[Leaf, Size]:
     return moved | {leaf: index.substitute(size, moved) for leaf, size in axis.aliases.items()}
 
 
+def _height(width: int, target: Target) -> int:
+    """The rows that are summed at once. Their totals take up to a quarter of the registers."""
+    return target.registers // (4 * NARROW) * (NARROW // width)
+
+
 class _Dots:
     """``rows`` belong to the ``large`` factor alone, and ``columns`` to the ``narrow`` one."""
 
@@ -68,7 +74,7 @@ class _Dots:
         self.columns = flattened(own[1])
         target = product.work.target
         terms = self.columns.high * index.product(leaf.count for leaf in product.summed)
-        tallest = target.registers // 16 * NARROW
+        tallest = _height(1, target)
         self.block_rows = rows_per_dots(self.rows.high, terms, tallest, target)
         self.block = Leaf("block", derived(index.ceildiv(self.rows.high, self.block_rows)))
         self.steps = [*(leaf for leaf in leaves if leaf not in (*own[0], *own[1])), self.block]
@@ -76,7 +82,7 @@ class _Dots:
     def in_groups(self, width: int) -> Loop:
         """So many columns at a time. Past the end, the last row and the last column repeat."""
         work, rows, columns, k = self.work, self.rows, self.columns, flattened(self.product.summed)
-        height = work.target.registers // 16 * (NARROW // width)
+        height = _height(width, work.target)
         strip = Leaf("strip", index.ceildiv(rows.high, height))
         group = Leaf("group", index.ceildiv(columns.high, width))
         pitch = index.round_up(k.high, STAGGER) + STAGGER

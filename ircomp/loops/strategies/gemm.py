@@ -43,6 +43,18 @@ def _part(axis: Axis, cut: Cut, block: Leaf) -> Axis:
     return axis.part(axis.low + start, cut.start(block.expr + 1) - start)
 
 
+def _in_memory(product: Product) -> tuple[operands.Rows | None, operands.PackedTiles | None]:
+    """Each factor, if the kernel is to read it where it lies."""
+    lhs_source, rhs_source = product.kernel.sources or (MEMORY, MEMORY)
+    rows = None
+    if lhs_source == MEMORY:
+        rows = operands.rows_in_memory(product.lhs(), product.summed, product.instruction)
+    tiles = product.tiles if rhs_source == MEMORY else None
+    if tiles and tiles.outer and rows and rows.segments and rows.run != tiles.run:
+        return rows, None
+    return rows, tiles
+
+
 class _Gemm:
     """One step of ``block`` computes some ``rows`` and ``columns`` of one product of the batch."""
 
@@ -50,13 +62,7 @@ class _Gemm:
         self.work, self.product = product.work, product
         in_pieces = _is_cut_along_k(product)
         work, column, summed = product.work, product.column, product.summed
-        lhs_source, rhs_source = product.kernel.sources or (MEMORY, MEMORY)
-        found = None
-        if lhs_source == MEMORY:
-            found = operands.rows_in_memory(product.lhs(), summed, product.instruction)
-        tiles = product.tiles if rhs_source == MEMORY else None
-        if tiles and tiles.outer and found and found.segments and found.run != tiles.run:
-            tiles = None
+        found, tiles = _in_memory(product)
         self.rows_found, self.tiles = found, tiles
         self.m, self.batch, self.k = product.rows, product.batch, flattened(summed)
         #: Whether the rows are those that an attention holds for one task.
@@ -307,7 +313,7 @@ def _is_cut_along_k(product: Product) -> bool:
     depth = index.product(leaf.count for leaf in product.summed)
     batch = index.product(axis.span for axis in product.batch)
     sizes = batch, product.rows.high, product.column.count, depth
-    problem = MatrixProblem(*sizes, product.instruction, product.kernel.vectors, False, False)
+    problem = MatrixProblem(*sizes, product.instruction, product.kernel.vectors)
     return not nodes.open_bounds(blocking.needs_pieces(problem, work.target))
 
 

@@ -110,7 +110,7 @@ class _Scaled:
         m = flattened([leaf for leaf in others if leaf not in varying])
         batch = [Axis.over(leaf) for leaf in others if leaf in varying]
         sizes = index.product(axis.span for axis in batch), m.high, column.count, self.k.high
-        self.problem = MatrixProblem(*sizes, shape.instruction, shape.vectors, True, False)
+        self.problem = MatrixProblem(*sizes, shape.instruction, shape.vectors, fills_lhs=True)
         self.blocks = blocks = scaled_blocks(self.problem, work.target, product.kernel.blocks)
         down = Leaf("down", derived(ceildiv(m.high, blocks.rows)))
         across = Leaf("across", derived(ceildiv(column.count, blocks.columns)))
@@ -208,12 +208,12 @@ class _Scaled:
             scales, fill = self._column_scales(streams)
         sums = scratch.take(F32, blocks.rows * pitch, [streams.steps.leaf])
         first = self._tile_of_weights(streams.first)
-        tallest = min(self.product.height, access.estimate(self.problem.m))
+        tallest = self.product.height
+        if isinstance(self.problem.m, int):
+            tallest = min(tallest, self.problem.m)
         call = Multiply(
             shape=shape,
-            heights=frozenset(
-                range(1, 1 + (tallest if isinstance(self.problem.m, int) else self.product.height))
-            ),
+            heights=frozenset(range(1, tallest + 1)),
             rows=rows.span,
             tiles=ways.span,
             table=Address(table, 0),

@@ -84,7 +84,7 @@ class _Winograd:
         self.depth = as_int(_count([*self.pieces, *self.channels]))
         self.problem = MatrixProblem(
             math.prod(self.sizes), rows, product.column.count, self.depth,
-            product.instruction, product.kernel.vectors, fills_lhs=True, fills_rhs=False,
+            product.instruction, product.kernel.vectors, fills_lhs=True,
         )  # fmt: skip
         self.blocks = winograd_blocks(self.problem, work.target, product.kernel.blocks)
 
