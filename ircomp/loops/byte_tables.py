@@ -42,7 +42,9 @@ class _Tabulator:
             own = frozenset([node] if sources else [])
             self.ops[node] = own.union(*(self.ops[operand] for operand in operands))
         elif node.type is I8:
-            self.source[node], self.values[node], self.ops[node] = node, _BYTES, frozenset()
+            self.source[node] = node
+            self.values[node] = _BYTES
+            self.ops[node] = frozenset()
 
     def add(self, node: Node) -> None:
         self._follow(node)

@@ -102,7 +102,8 @@ class _Lowering:
             piece, source = self.plan.reached[inner], inner
             while source.owner and source not in self.elements.provided and has_border(source):
                 source = source.owner.operands[0]
-            node, guard = self._followed(source), nodes.open_bounds(piece.bounds)
+            node = self._followed(source)
+            guard = nodes.open_bounds(piece.bounds)
             offset = index.linearize(piece.at, inner.shape)
             stores.append(Store(self.elements.buffer(outer), offset, node, guard))
         return with_tables(stores, self.target)
@@ -131,8 +132,10 @@ class _Lowering:
             return
         for stage in (*self.plan.stages, self.plan.root):
             free = {axis: x for axis, x in stage.free.items() if x not in self.plan.shared}
-            stage, axes = replace(stage, free=free), list(map(Axis.over, free.values()))
-            is_root, row = stage.op is self.plan.root.op, rows.leaf.expr - rows.low if rows else 0
+            stage = replace(stage, free=free)
+            axes = list(map(Axis.over, free.values()))
+            is_root = stage.op is self.plan.root.op
+            row = rows.leaf.expr - rows.low if rows else 0
             finish = self._stores if is_root else self._keep(stage, row, rewritten_in)
             held = [rows] if rows and self._takes_rows(stage) else []
             yield self._work(stage, [*held, *axes], finish)
@@ -219,7 +222,9 @@ class _Lowering:
         return nests.workload([loads], self.target).contiguous_loop(own, self.plan.shared)
 
     def _without_matrices(self) -> Launch:
-        outer, step, rows = list(self.plan.shared), Leaf("step", 1), None
+        outer = list(self.plan.shared)
+        step = Leaf("step", 1)
+        rows = None
         if row := self._contiguous_loop():
             self.across, self.scratch.rows = True, self.target.vector_bytes  # Four vectors of f32.
             part = outer[outer.index(row)] = Leaf("part", ceildiv(row.count, self.scratch.rows))
@@ -258,9 +263,12 @@ def _copy(elements: Elements, source: Value, into: Value) -> Launch:
 def _padding(elements: Elements, pack: Op, into: Value, kept: Sequence[Size] = ()) -> Launch:
     """Fill the tiles of a pack that hold padding. The root's loops then store its other elements.
     ``kept`` is the shape of what is in place already, whose tiles are left alone."""
-    kind, launch, shape = pack.kind, Launch(), pack.result.shape
+    kind = pack.kind
+    launch = Launch()
+    shape = pack.result.shape
     assert isinstance(kind, Pack)
-    tiles, leaves = kind.tiles(pack.operands), [Leaf("i", extent) for extent in shape]
+    tiles = kind.tiles(pack.operands)
+    leaves = [Leaf("i", extent) for extent in shape]
     offset = index.linearize([leaf.expr for leaf in leaves], shape)
     fill = kind.padding(pack.operands)
     counters, plain = dict(zip(kind.outer, leaves)), pack.operands[0].shape
@@ -299,7 +307,8 @@ def _launches(
 def _schedules(dispatch: Op) -> Iterator[tuple[Schedule, _Outputs]]:
     """One for all its results, or else one for each."""
     (body,) = dispatch.regions
-    ops, outputs = tensor_ops(body.ops), list(zip(body.results, dispatch.results))
+    ops = tensor_ops(body.ops)
+    outputs = list(zip(body.results, dispatch.results))
     together = schedule(ops, body.results)
     apart = ((schedule(ops, [inner]), [(inner, outer)]) for inner, outer in outputs)
     for plan, stored in [(together, outputs)] if together else apart:

@@ -27,7 +27,9 @@ from ircomp.targets import Options
 
 class Elements:
     def __init__(self, ops: Sequence[Op], options: Options) -> None:
-        self.ops, self.inside, self.options = ops, set(ops), options
+        self.ops = ops
+        self.inside = set(ops)
+        self.options = options
         #: Values that are at hand, rather than computed where they are read.
         self.provided: dict[Value, Callable[[Index, Bounds], Node]] = {}
         self._known: dict[Hashable, Node] = {}

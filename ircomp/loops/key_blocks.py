@@ -184,7 +184,9 @@ class KeyBlocks:
 
     def _find_peak(self, seen: Seen | None) -> Body:
         """Turn a row's products into scores. Beyond the last key those are minus infinity."""
-        keys, peak, wide = self.block_keys, Variable(self.element), 2 * self.lanes
+        keys = self.block_keys
+        peak = Variable(self.element)
+        wide = 2 * self.lanes
 
         def step(key: Size, score: Node) -> Body:
             kept = Store(self.scores, self.origin + key, score)
@@ -220,7 +222,8 @@ class KeyBlocks:
     def _weigh(self) -> Body:
         """Turn a row's scores into weights, with zeros to fill the second product's tile."""
         keys, total = self.block_keys, Variable(self.element)
-        running, zero = self._running(self.is_later), self._number(0)
+        running = self._running(self.is_later)
+        zero = self._number(0)
 
         def step(key: Size) -> Body:
             place = Load(self.element, self.scores, self.origin + key)
@@ -306,7 +309,9 @@ class KeyBlocks:
 
     def _look_over(self, mask: Mask, first: Size, end: Size) -> tuple[Body, Node]:
         """Statements, and whether they found that the hidden keys of some units matter."""
-        softmax, unit, part = self.softmax, self.keys.unit, Leaf("unit", self.units)
+        softmax = self.softmax
+        unit = self.keys.unit
+        part = Leaf("unit", self.units)
         keys = Axis.over(softmax.key).part(part.expr * unit, unit)
         axes = [self.rows, keys, *map(Axis.over, softmax.product.summed), *self.columns]
         risks = mask.risks(softmax.value(self.elements), softmax.queries_and_keys(self.elements))

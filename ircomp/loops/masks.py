@@ -339,7 +339,9 @@ def search(mask: Mask, rows: Axis, keys: Axis, target: Target) -> tuple[Body, Se
     """Which of some keys the other conditions let some rows see. It counts the keys up to the last
     one that is seen, from the first one on, and in all."""
     seen = reduce(partial(nodes.apply, "arith.andi"), mask.conditions)
-    key, count, zero = mask.key.expr, mask.key.count, nodes.number(I32, 0)
+    key = mask.key.expr
+    count = mask.key.count
+    zero = nodes.number(I32, 0)
     by_row = mask.is_searched_by(rows)
     counts = [key + 1, count - key] if by_row else [key + 1, count - key, 1]
     totals, names = [Variable(I32) for _ in counts], ["arith.maxsi", "arith.maxsi", "arith.addi"]
@@ -361,12 +363,14 @@ def look_over(
 ) -> tuple[Body, Node]:
     """Statements, and whether they found a risk that is not moderate. Those of ``axes`` that a risk
     varies along are its loops, and one of them may be a part of each step of ``units``."""
-    largest, zero = Variable(I32), nodes.number(I32, 0)
+    largest = Variable(I32)
+    zero = nodes.number(I32, 0)
     checks: Body = []
     for risk in (risk for risk in risks if risk.type.kind == "float"):
         # The bits of magnitudes are in their order, and those of NaN are the highest.
         magnitude = nodes.apply("math.absf", converted(risk, F32))
-        bits, own = nodes.apply("arith.bitcast", magnitude, to=I32), Variable(I32)
+        bits = nodes.apply("arith.bitcast", magnitude, to=I32)
+        own = Variable(I32)
         loops = [axis for axis in axes if _varies(risk, axis)] or [Axis.over(Leaf("once", 1))]
         _, order = nests.workload([Update([own], [bits])], target).best(loops)
         outer = [units] if any(units.leaf in index.leaves(x.low) for x in loops) else []

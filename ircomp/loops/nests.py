@@ -52,7 +52,8 @@ def workload(body: Sequence[Statement], target: Target) -> Workload:
             elif isinstance(node, Apply):
                 arithmetic += _steps(loops) * scalar_cost(node.kind.op)
         for x in touched:
-            is_store, from_data = isinstance(x, Store), nodes.through_data(x.offset)
+            is_store = isinstance(x, Store)
+            from_data = nodes.through_data(x.offset)
             times = _steps(_loops_around(x, loops) if isinstance(x, Load) else loops)
             accesses.append(Access(x.offset, x.guard, is_store, x.buffer.element, from_data, times))
     return Workload(accesses, arithmetic, any(isinstance(s, Reduce) for s in body), target)

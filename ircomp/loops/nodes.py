@@ -184,7 +184,8 @@ def holds(bound: Size) -> Node:
 
 def walk(*roots: Node) -> Iterator[Node]:
     """Every node once, those that compute indices too."""
-    seen, pending = set(), list(roots)
+    seen = set()
+    pending = list(roots)
     while pending:
         node = pending.pop()
         if node not in seen:

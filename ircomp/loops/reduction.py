@@ -103,7 +103,9 @@ def _in_order(leaves: Sequence[Leaf], name: str, term: Node, total: Variable) ->
 
 def _in_pieces(leaves: Sequence[Leaf], term: Node, total: Variable) -> Body:
     """A long sum, as the sum of those of pieces of its outermost loop."""
-    (first, *others), name, part = leaves, "arith.addf", Variable(total.type)
+    (first, *others) = leaves
+    name = "arith.addf"
+    part = Variable(total.type)
     steps = max(1, LONGEST_SUM // max(1, volume([leaf.count for leaf in others])))
     piece = Leaf("piece", index.ceildiv(first.count, steps))
     within = Loop(
@@ -129,8 +131,10 @@ def _row_by_row(
     columns = columns.part(strip.expr * width, width)
     rows = Axis.over(row).part(group.expr * at_once, at_once)
     totals = work.scratch.take(term.type, width, [columns.leaf])
-    part, place = Variable(term.type), columns.leaf.expr - columns.low
-    identity, held = identity_of(name, term.type), Load(term.type, totals, place)
+    part = Variable(term.type)
+    place = columns.leaf.expr - columns.low
+    identity = identity_of(name, term.type)
+    held = Load(term.type, totals, place)
     step: Body = [
         Reduce([part], [identity], [Loop(rows, [Update([part], [nodes.apply(name, part, term)])])]),
         Store(totals, place, nodes.apply(name, held, part)),
@@ -205,7 +209,9 @@ def _step_by_step(
 def lower_reduction(work: Work) -> Nest:
     stage, axes = summing_only(work.stage, work.summed) if work.summed else work.stage, work.axes
     op, point, summed = stage.op, stage.point, stage.summed
-    elements, target, kind = work.elements, work.target, generic_of(op)
+    elements = work.elements
+    target = work.target
+    kind = generic_of(op)
     outs = zip(op.operands[kind.inputs :], kind.output_maps)
     initial = [elements.at(out, map(point)) for out, map in outs]
     found = combiner(op) if len(op.results) == 1 and not op.has_effect else None
@@ -232,7 +238,8 @@ def lower_reduction(work: Work) -> Nest:
     def done(combined: Node) -> Body:
         return work.finish([added_to(initial[0], signed(combined), found[0])])
 
-    term, epilogue = term_at({}), done(total)
+    term = term_at({})
+    epilogue = done(total)
     terms = Terms(name, identity_of(name, total.type), summed, term_at, done)
     in_order = Reduce([total], [terms.identity], _in_order(summed, name, term, total))
     one_term = nests.workload([Update([total], [nodes.apply(name, total, term)])], target)

@@ -32,13 +32,17 @@ def decoding_for(
     half, wants_unsigned = 1 << bits - 1, instruction.unsigned[1]
     if table:
         bias = -min(table) if wants_unsigned else 0
-        found, largest = Decoding(bias, table=tuple(x + bias for x in table)), max(table) + bias
+        found = Decoding(bias, table=tuple(x + bias for x in table))
+        largest = max(table) + bias
     elif bits < 8:
-        found, largest = Decoding() if unsigned else Decoding(half, half), 2 * half - 1
+        found = Decoding() if unsigned else Decoding(half, half)
+        largest = 2 * half - 1
     elif instruction.operand is I8 and unsigned != wants_unsigned:
-        found, largest = Decoding(half if wants_unsigned else -half, half), 2 * half - 1
+        found = Decoding(half if wants_unsigned else -half, half)
+        largest = 2 * half - 1
     else:
-        found, largest = Decoding(), 2 * half - 1
+        found = Decoding()
+        largest = 2 * half - 1
     if not instruction.saturates:
         return found
     if largest <= LARGEST_PAIR:

@@ -36,7 +36,8 @@ def lower_scan(work: Work) -> Nest:
         in_l1 = target.l1_bytes // 2 // type.bytes
         width = balanced(columns.high, in_l1, columns.lanes, THREADS.expr)
         strip = Leaf("strip", derived(index.ceildiv(columns.high, width)))
-        outer, columns = [*outer, Axis.over(strip)], columns.part(strip.expr * width, width)
+        outer = [*outer, Axis.over(strip)]
+        columns = columns.part(strip.expr * width, width)
     place = columns.leaf.expr - columns.low
     totals = work.scratch.take(type, width, [columns.leaf])
 

@@ -198,7 +198,9 @@ def as_softmax(plan: Schedule, ops: Sequence[Op], options: Options) -> Softmax |
     product, maximum, total, root = stages
     (key,) = product.free.values()
     element = root.op.result.element
-    elements, peak, divisor = Elements(ops, options), Variable(element), Variable(element)
+    elements = Elements(ops, options)
+    peak = Variable(element)
+    divisor = Variable(element)
     products = Buffer(product.op.result.element, key.count)
     _keep_products(product, elements, products)
     elements.provide_node(maximum.op.result, peak)
@@ -212,7 +214,8 @@ def as_softmax(plan: Schedule, ops: Sequence[Op], options: Options) -> Softmax |
         return None
     factors = [_operand(root, number, elements, key.expr) for number in (0, 1)]
     weights = 0 if reads_products(factors[0]) else 1
-    value, weight = factors[1 - weights], _uncast(factors[weights])
+    value = factors[1 - weights]
+    weight = _uncast(factors[weights])
     if reads_products(value) or not {peak, divisor}.isdisjoint(nodes.walk(value)):
         return None
     if not (

@@ -10,7 +10,8 @@ from ircomp.plan.bit_planes import NIBBLE, chunk_size, places
 def from_planes(load: Load) -> Node:
     bits, nibble = load.type.bits, SCALAR_TYPES[f"i{NIBBLE}"]
     size = index.round_up(load.buffer.size, chunk_size(bits)) * bits // NIBBLE
-    nibbles, at = Buffer(nibble, size, load.buffer.value, bits=NIBBLE), places(load.offset, bits)
+    nibbles = Buffer(nibble, size, load.buffer.value, bits=NIBBLE)
+    at = places(load.offset, bits)
     low, high = (
         apply("arith.extui", Load(nibble, nibbles, offset, load.guard), to=I32)
         for offset in (at.low, at.high)

@@ -122,7 +122,8 @@ class _SideBySide:
     def _padding(self, total: Variable) -> Reduce:
         """The terms of the other lines. They count, since zero times NaN is NaN."""
         (line,) = self.lines
-        inside, step = self._inside(line), Leaf("padded", line.count)
+        inside = self._inside(line)
+        step = Leaf("padded", line.count)
         others = Axis(
             step, 0, line.count - inside.span, {line: (inside.high + step.expr) % line.count}
         )
@@ -183,7 +184,8 @@ class _SideBySide:
         summing = nests.wrap(lines, [*fetches, *self._one_line(totals)])
         body.append(Reduce(totals, [start] * self.count, summing))
         for n, total in enumerate(totals):
-            at, epilogue = self.first.expr + n, terms.done(total)
+            at = self.first.expr + n
+            epilogue = terms.done(total)
             body.append(Loop(Axis(self.row, at, at + 1), epilogue))
         stores = (x for x in epilogue if isinstance(x, Store))
         return [*body, *(x for store in stores for x in self._prefetches(store))]
@@ -196,8 +198,11 @@ def _bounds_of(node: Load | Guarded) -> Bounds:
 def side_by_side(windows: Windows, terms: Terms, alone: Body, target: Target) -> Nest:
     """The last group overlaps the one before it. Only a row that is shorter than a group has its
     windows reduced each ``alone``."""
-    loops, row, columns = _SideBySide(windows, terms, target), windows.row, windows.columns
-    group, spare = Leaf("group", index.ceildiv(row.high, loops.count)), row.high - loops.count
+    loops = _SideBySide(windows, terms, target)
+    row = windows.row
+    columns = windows.columns
+    group = Leaf("group", index.ceildiv(row.high, loops.count))
+    spare = row.high - loops.count
     first = index.minimum(group.expr * loops.count, spare)
     # A variable of its own keeps the loads inside the branch below.
     body: Body = [Let(loops.first, Position(INDEX, first)), Loop(columns, loops.together())]

@@ -45,7 +45,8 @@ def places(offset: Size, bits: int) -> Places:
 
 def as_nibbles(runs: Array, bits: int) -> Array:
     """Rows of elements as rows of what their nibbles hold, with a last chunk filled up."""
-    size, extra = chunk_size(bits), bits - NIBBLE
+    size = chunk_size(bits)
+    extra = bits - NIBBLE
     if short := -runs.shape[1] % size:
         runs = np.pad(runs, [(0, 0), (0, short)])
     lines = runs.reshape(-1, size // LINE, LINE)

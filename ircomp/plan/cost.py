@@ -73,7 +73,8 @@ def worth_threads(op: Op) -> bool:
 
 def in_blocks(ops: Sequence[Op], product: Op, rows: int, columns: int, depth: int = 0) -> Tile:
     """The tiling that comes nearest to giving the group's contraction blocks of that size."""
-    contraction, extents = as_contraction(product), tiling.extents_of(ops[-1])
+    contraction = as_contraction(product)
+    extents = tiling.extents_of(ops[-1])
     assert contraction
     roles, tile = contraction.roles, [0] * len(extents)
     # Only where the contraction is the last op can its sum be tiled.
@@ -86,7 +87,8 @@ def in_blocks(ops: Sequence[Op], product: Op, rows: int, columns: int, depth: in
         loops = sorted({moved for loop in role if moves for moved in moves[loop]})
         for loop in reversed(loops) if size else ():
             extent = max(1, access.estimate(extents[loop]))
-            tile[loop], size = size if size < extent else 0, -(-size // extent)
+            tile[loop] = size if size < extent else 0
+            size = -(-size // extent)
     return tuple(tile)
 
 
@@ -96,7 +98,8 @@ def kernel_tiling(
     """The tiling nearest to the cache blocks of the matrix kernel for ``product``, and those
     blocks. A factor takes a panel if it is not constant, or if it is ``fused``."""
     tiles = choose_tiles(encoding_of(product, 0, Ranges()), target)
-    contraction, extents = as_contraction(product), tiling.extents_of(product)
+    contraction = as_contraction(product)
+    extents = tiling.extents_of(product)
     if not contraction or not tiles.instruction:
         return None
     roles, rhs = contraction.roles, product.operands[tiles.rhs]

@@ -50,7 +50,8 @@ def _has_few_queries(dispatch: Op) -> bool:
     products = list(filter(is_matrix_product, dispatch.regions[0].ops))
     if len(products) != 2 or any(map(has_windows, products)):
         return False
-    roles, extents = LoopRoles.of(generic_of(products[0]).maps), loop_extents(products[0])
+    roles = LoopRoles.of(generic_of(products[0]).maps)
+    extents = loop_extents(products[0])
     rows = [extents[loop] for loop in roles.m]
     if isinstance(count := index.product(rows), int):
         return count <= USUAL_COSTS.blocks.rows_in_l1
@@ -133,9 +134,11 @@ def channels_last(value: Value, axis: int) -> Encoding:
 
 def _computed_along(body: Block, product: Op, value: Value) -> int | None:
     """The dim of a dispatch's result that its product's vectors run along."""
-    maps, at = generic_of(product).maps, access.variables(product.result.shape)
+    maps = generic_of(product).maps
+    at = access.variables(product.result.shape)
     ops = tensor_ops(body.ops[body.ops.index(product) :])
-    reached, loop = access.follow_all(ops, [Piece(product.result, at)]), _channel_loop(maps, 2)
+    reached = access.follow_all(ops, [Piece(product.result, at)])
+    loop = _channel_loop(maps, 2)
     if not reached or value not in reached or loop is None:
         return None
     channels = access.leaves_of([at[maps[2].positions.index(loop)]])

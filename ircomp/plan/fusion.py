@@ -53,7 +53,8 @@ def _has_long_windows(op: Op) -> bool:
     """As a filter of a signal has. Its vectors run along the taps, and each would need a mask."""
     if not is_reduction(op):
         return False
-    kind, extents = generic_of(op), tiling.extents_of(op)
+    kind = generic_of(op)
+    extents = tiling.extents_of(op)
     sliding = (affine.dims_in(at) for at in kind.maps[0].results)
     taps = (n for loops in sliding if len(loops) > 1 for n in loops if kind.reductions[n])
     return any(access.estimate(extents[loop]) >= _LONG_WINDOW for loop in taps)
@@ -123,7 +124,9 @@ class _Fusion(Grouping):
     def take_consumers(self, root: Op) -> None:
         """For as long as each element of the sums leads to one element of theirs."""
         known = {root.result: Piece(root.result, access.variables(root.result.shape))}
-        taken, kept, end = [root], 1, len(self.ops)
+        taken = [root]
+        kept = 1
+        end = len(self.ops)
         waiting: list[int] = []
         while len(taken) < _MOST_OPS and sum(map(body_cost, taken)) < _MOST_INSTRUCTIONS:
             for user in self.users_of(taken[-1]):
@@ -151,7 +154,8 @@ class _Fusion(Grouping):
                 is_stored = not is_tensor_work(user) or (group and group.contraction)
                 once = is_stored or is_reduction(user)
                 outer, ways = (1, 1) if once else self._repeats(user)
-                most, paths = max(most, outer * times), paths + ways
+                most = max(most, outer * times)
+                paths = paths + ways
             self.repeats[op] = most, paths
         return self.repeats[op]
 
@@ -186,7 +190,8 @@ class _Fusion(Grouping):
 
     def place(self, op: Op) -> None:
         """Put ``op`` in its users' group or in a new one, or clone it. They are placed already."""
-        sinks, group = self.sinks(op), self.only_sink(op)
+        sinks = self.sinks(op)
+        group = self.only_sink(op)
         if self._comes_too_late(op):
             reason = "what it reads is overwritten before then"
         elif op in self.repeatable and (None not in sinks or isinstance(op.kind, AnyReshape)):
@@ -205,7 +210,9 @@ class _Fusion(Grouping):
 
     def _up_to_next_contraction(self, first: Group) -> list[Group]:
         """The groups from ``first`` to the one contraction that all its results lead to."""
-        between, last, pending = {first}, set(), [first]
+        between = {first}
+        last = set()
+        pending = [first]
         while pending and len(between) < _MOST_BETWEEN:
             for sink in self.sinks(pending.pop().ops[-1]):
                 if sink is None:
@@ -293,7 +300,8 @@ class _Fusion(Grouping):
     def note_refusals(self, group: Group) -> None:
         """Tell the groups that read this one's result why it is not part of them."""
         last = group.ops[-1]
-        sinks, reason = self.sinks(last), self.refusals.get(last)
+        sinks = self.sinks(last)
+        reason = self.refusals.get(last)
         if not reason and len(sinks) > 1:
             reason = "it has other users"
         elif not reason and group.contraction:

@@ -31,7 +31,8 @@ class Level:
         return tuple(index.round_up(n, multiples.get(axis, 1)) for axis, n in enumerate(shape))
 
     def packed_shape(self, shape: Sequence[Size]) -> tuple[Size, ...]:
-        tiles, padded = dict(self.tiles), self.in_multiples(shape)
+        tiles = dict(self.tiles)
+        padded = self.in_multiples(shape)
         return (*(index.ceildiv(padded[a], tiles.get(a, 1)) for a in self.outer), *tiles.values())
 
     def padded_axes(self, shape: Sequence[Size]) -> list[int]:
@@ -78,7 +79,8 @@ def _matrix_core(target: Target) -> MatrixCore | None:
 
 
 def _preferred_tiles(encoding: Encoding, target: Target) -> Mapping[int, int] | None:
-    core, roles = _matrix_core(target), LoopRoles.of(encoding.maps)
+    core = _matrix_core(target)
+    roles = LoopRoles.of(encoding.maps)
     if not encoding.maps[2].is_projection:
         return None
     if core is None:
@@ -233,7 +235,9 @@ def resolve(type: TensorType, target: Target) -> Layout:
     first = _tile_level(encoding, target)
     if first is None:
         return ()
-    layout, core, rank = [first], _matrix_core(target), len(type.shape)
+    layout = [first]
+    core = _matrix_core(target)
+    rank = len(type.shape)
     if core and len(first.tiles) == 2 and fits_instruction(encoding, target):
         for level in core.fragments[encoding.operand]:
             outer = (*range(rank), *(rank + axis for axis in level.outer))

@@ -84,7 +84,8 @@ class MemoryPlan:
     def _into_results(self, body: Block, allocated: Sequence[bool]) -> None:
         """Memory that the caller brings has room for the result alone. The library's is allocated
         for whichever tensor is the first."""
-        lineage, seen = Lineage(self._updated, self.copies), set[Value]()
+        lineage = Lineage(self._updated, self.copies)
+        seen = set[Value]()
         for number, value in enumerate(body.results):
             if not value.is_tensor or storage(value) in seen:
                 continue

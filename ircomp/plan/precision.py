@@ -145,7 +145,8 @@ class PrecisionPlan:
     ) -> None:
         self.chosen_bits = chosen_bits
         self.precision, self.target = options.precision, options.target
-        self.constants, ops = constant_values(function.body), list(function.body.walk())
+        self.constants = constant_values(function.body)
+        ops = list(function.body.walk())
         self.limits = self.target.costs.conversions
         #: Errors in these pass into later calls, or are added to those of earlier calls. A step
         #: has few rows and waits for its weights, so finer activations cost it little.
@@ -154,7 +155,8 @@ class PrecisionPlan:
             {op.result: volume(op.result.shape) for op in ops if isinstance(op.kind, Constant)}
         )
         looked_up = (inner.operands[0] for op in ops for inner in row_lookups(op))
-        least, narrowest = _SMALLEST_TABLE * sizes.total(), 32 if self.precision == "bf16" else 16
+        least = _SMALLEST_TABLE * sizes.total()
+        narrowest = 32 if self.precision == "bf16" else 16
         self.tables = {
             table
             for table in looked_up
@@ -210,7 +212,8 @@ class PrecisionPlan:
         return min(costs) < narrow
 
     def _scheme(self, op: Op) -> Scheme | None:
-        contraction, extents = as_contraction(op), loop_extents(op)
+        contraction = as_contraction(op)
+        extents = loop_extents(op)
         assert contraction
         if any(type.kind != "float" or not 16 <= type.bits <= 32 for type in contraction.types):
             return None

@@ -241,7 +241,8 @@ def schedule(ops: Sequence[Op], results: Sequence[Value]) -> Schedule | None:
         ):
             return None
     root, reached = found
-    loops, exported = list(root.free.values()), set(results) - set(reached)
+    loops = list(root.free.values())
+    exported = set(results) - set(reached)
     if not exported and not any(is_reduction(op) and op is not root.op for op in ops):
         return Schedule(root, reached, (), ())
     for count in range(len(loops), -1, -1):

@@ -23,7 +23,9 @@ class Runs(NamedTuple):
 
 def runs_of(offset: Size, lane: Leaf) -> Runs | None:
     """As for a short stride, a reversal, or an element that neighbouring lanes share."""
-    lanes, stride, places = as_int(lane.extent), index.stride_of(offset, lane), [0]
+    lanes = as_int(lane.extent)
+    stride = index.stride_of(offset, lane)
+    places = [0]
     first = index.substitute(offset, {lane: 0}) if stride is None else 0
     for n in range(1, lanes):
         place = index.substitute(offset, {lane: n}) - first if stride is None else stride * n

@@ -139,7 +139,8 @@ class _Counter:
             return _listed(shape, used, steps)
         self.cuts += 1
         leaf = max(used, key=lambda leaf: as_int(leaf.extent))
-        others, extent = [other for other in counters if other is not leaf], as_int(leaf.extent)
+        others = [other for other in counters if other is not leaf]
+        extent = as_int(leaf.extent)
         period = _period(shape, leaf)
         if not 1 < period <= extent // 2:
             period = extent // 2

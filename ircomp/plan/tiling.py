@@ -69,7 +69,8 @@ def keeps_order(op: Op, tile: Sequence[int]) -> bool:
 def _largest_groups(block: Block) -> list[tuple[Op, ...]]:
     """An op joins the group that holds all its users. One that is cheap to repeat joins each
     group that needs it. An op that asserts has to run whole, so it only ever ends a group."""
-    users, groups = users_in(block), dict[Op, list[Op]]()
+    users = users_in(block)
+    groups = dict[Op, list[Op]]()
     lasts: dict[Op | None, set[Op | None]] = defaultdict(lambda: {None})
     for op in filter(is_tileable, reversed(block.ops)):
         sinks = {
@@ -286,7 +287,9 @@ class _Meter:
     """Counts the boxes of a nest. Dynamic sizes that are not ``known`` get a typical value."""
 
     def __init__(self, nest: Nest, known: Mapping[Leaf, Size]) -> None:
-        self.nest, self.values, self.exact = nest, dict(known), True
+        self.nest = nest
+        self.values = dict(known)
+        self.exact = True
         self.counters = [Leaf("t", self.number(loop.counter.count)) for loop in nest.loops]
         self.values |= {loop.counter: new.expr for loop, new in zip(nest.loops, self.counters)}
         self.seen: dict[tuple[Box, int], Tally] = {}

@@ -45,7 +45,9 @@ class Shared(NamedTuple):
 
 def windows_of(maps: Sequence[AffineMap]) -> list[Window] | None:
     """Those of a convolution's input, unless one has another form."""
-    roles, leaves, found = LoopRoles.of(maps), affine.dim_leaves(maps[0].dims), []
+    roles = LoopRoles.of(maps)
+    leaves = affine.dim_leaves(maps[0].dims)
+    found = []
     for result in maps[0].results:
         if len(loops := affine.dims_in(result)) > 1:
             output, tap = sorted(loops, key=roles.k.__contains__)[:2]
@@ -145,8 +147,10 @@ def cost(size: int, op: Op, features: Size, target: Target) -> float:
     The transformed filters add bytes to the library, which the gain over the direct sums has to pay
     for. Sizes that do pay compete on their cycles alone.
     """
-    maps, loops = generic_of(op).maps, loop_extents(op)
-    roles, windows = LoopRoles.of(maps), windows_of(maps)
+    maps = generic_of(op).maps
+    loops = loop_extents(op)
+    roles = LoopRoles.of(maps)
+    windows = windows_of(maps)
     depth = index.product(loops[loop] for loop in roles.k)
     if not windows or any(loops[loop] != 1 for loop in roles.batch):
         return math.inf

@@ -183,7 +183,8 @@ def plan(schedule: Schedule, elements: Elements) -> AttentionPlan | None:
     if stated and (stated.keys or stated.skips_hidden_keys):
         raise Error("only a softmax between two products can take or skip keys", holder.location)
     inner = _row_loops(schedule.shared, products) or [schedule.shared[-1]]
-    outer, all_rows = [loop for loop in schedule.shared if loop not in inner], flattened(inner)
+    outer = [loop for loop in schedule.shared if loop not in inner]
+    all_rows = flattened(inner)
     row_bytes = index.total(s.elements * s.op.result.element.bytes for s in schedule.stages)
     given = stated.rows if stated else target.choice("?", "?").rows
     limit = given or blocking.rows_in_scratch(row_bytes, target)

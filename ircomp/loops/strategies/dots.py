@@ -81,7 +81,10 @@ class _Dots:
 
     def in_groups(self, width: int) -> Loop:
         """So many columns at a time. Past the end, the last row and the last column repeat."""
-        work, rows, columns, k = self.work, self.rows, self.columns, flattened(self.product.summed)
+        work = self.work
+        rows = self.rows
+        columns = self.columns
+        k = flattened(self.product.summed)
         height = _height(width, work.target)
         strip = Leaf("strip", index.ceildiv(rows.high, height))
         group = Leaf("group", index.ceildiv(columns.high, width))
@@ -108,7 +111,8 @@ class _Dots:
 
 
 def _lower(product: Product) -> Nest:
-    dots, half = _Dots(product), NARROW // 2
+    dots = _Dots(product)
+    half = NARROW // 2
     steps, count = list(map(Axis.over, dots.steps)), dots.columns.high
     if isinstance(count, int):
         return Nest(steps, [dots.in_groups(max(1, min(count, NARROW)))])

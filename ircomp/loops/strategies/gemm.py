@@ -64,7 +64,9 @@ class _Gemm:
         work, column, summed = product.work, product.column, product.summed
         found, tiles = _in_memory(product)
         self.rows_found, self.tiles = found, tiles
-        self.m, self.batch, self.k = product.rows, product.batch, flattened(summed)
+        self.m = product.rows
+        self.batch = product.batch
+        self.k = flattened(summed)
         #: Whether the rows are those that an attention holds for one task.
         is_held = self.m in work.axes and (not self.m.is_whole or bool(self.m.aliases))
         self.problem = MatrixProblem(
@@ -120,7 +122,8 @@ class _Gemm:
         sums = partials(type, index.product(counts))
         place = index.linearize([leaf.expr for leaf in leaves], counts)
         storing = self._statements(lambda total: [Store(sums, place, total)])
-        total, add = nodes.Variable(type), "arith.addf" if type.kind == "float" else "arith.addi"
+        total = nodes.Variable(type)
+        add = "arith.addf" if type.kind == "float" else "arith.addi"
         update = nodes.Update([total], [nodes.apply(add, total, Load(type, sums, place))])
         adding = nodes.Reduce(
             [total], [nodes.number(type, 0)], [Loop(Axis.over(self.piece), [update])]
@@ -147,7 +150,10 @@ class _Gemm:
         return columns, k
 
     def _cut_into_blocks(self) -> None:
-        blocks, m, n, (columns, k) = self.blocks, self.m, self.problem.n, self._needed()
+        blocks = self.blocks
+        m = self.m
+        n = self.problem.n
+        (columns, k) = self._needed()
         whole_rows = index.at_most(self.problem.m, blocks.rows) or not m.is_whole
         assert blocks.cuts
         of_rows, of_columns = blocks.cuts

@@ -95,8 +95,12 @@ class Panels:
         return Lhs(fill + nests.wrap([Axis.over(row)], [point]), table, height, 1, depth.span)
 
     def lhs_in_place(self, found: operands.Rows) -> Lhs:
-        load, depth, segments = found.load, self.depth, flattened(found.segments)
-        start, run, longest = load.offset + depth.low, depth.span, self.blocks.depth
+        load = found.load
+        depth = self.depth
+        segments = flattened(found.segments)
+        start = load.offset + depth.low
+        run = depth.span
+        longest = self.blocks.depth
         if found.segments:
             start, run, longest = load.offset, found.run, found.run
             if not depth.is_whole:
@@ -141,7 +145,8 @@ class Panels:
         width, instruction, tile = self.product.width, self.product.instruction, self.tile.expr
         columns, column, n = self.columns, self.columns.leaf.expr, self.columns.leaf.count
         k, step = instruction.k, Leaf("step", self.depth.leaf.count // instruction.k)
-        steps, word = Axis(step, self.depth.low // k, self.depth.high // k), self._word(step)
+        steps = Axis(step, self.depth.low // k, self.depth.high // k)
+        word = self._word(step)
         narrow = any(isinstance(node, Load) and node.buffer.bits for node in nodes.walk(word))
         if narrow and steps.low % _UNROLL == 0 and step.count % _UNROLL == 0:
             steps = replace(steps, unroll=_UNROLL, high=steps.high // _UNROLL * _UNROLL)
@@ -149,10 +154,12 @@ class Panels:
             steps = replace(steps, unroll=TRANSPOSED_STEPS)  # Rows are transposed in registers.
         if per_tile:
             columns = columns.part(tile * width, width)
-        lanes, tail = min(width & -width, _WIDEST_VECTOR), instruction.lanes(self.work.target)
+        lanes = min(width & -width, _WIDEST_VECTOR)
+        tail = instruction.lanes(self.work.target)
         columns = replace(columns, lanes=lanes, tail_lanes=tail)
         size = (self.blocks.depth // k + 1) * width  # The extra step staggers the cache sets.
-        first, tiles = columns.low // width, 1 if per_tile else self.blocks.columns // width
+        first = columns.low // width
+        tiles = 1 if per_tile else self.blocks.columns // width
         panel = self.work.scratch.take(word.type, size * tiles)
         place = (column // width - first) * size + (step.expr - steps.low) * width + column % width
         store = Store(panel, place, word)

@@ -34,7 +34,8 @@ class Product:
     def __init__(self, work: Work) -> None:
         self.work, self.stage, self.elements = work, work.stage, work.elements
         op, kernel = work.stage.op, work.kernel
-        contraction, column = as_contraction(op), kernel_column(work.stage)
+        contraction = as_contraction(op)
+        column = kernel_column(work.stage)
         assert contraction and column
         self.kernel, self.column, self.summed = kernel, column, work.stage.summed
         self.instruction = named_instruction(work.target, kernel.instruction)

@@ -131,7 +131,8 @@ class _Scaled:
         """Each row in the order in which narrow weights come out of their words: one phase after
         another."""
         shape, depth, operand = self.shape, self.k.high, self.shape.instruction.operand
-        pitch, step = depth + 4 * STAGGER, Leaf("step", depth // shape.phases)
+        pitch = depth + 4 * STAGGER
+        step = Leaf("step", depth // shape.phases)
         panel, stores = self.work.scratch.take(operand, self.blocks.rows * pitch), []
         for phase in range(shape.phases):
             level = converted(self._at(0, step.expr * shape.phases + phase).levels, operand)
@@ -198,7 +199,9 @@ class _Scaled:
         table = scratch.take(I64, 2 * blocks.rows)
         prepare = Loop(rows, [*self._row_levels(table), *self._row_scales(table)])
         streams = Streams(self.columns, width, blocks.rows, self.product.height)
-        columns, ways, pitch = streams.columns, streams.ways, streams.most * width
+        columns = streams.columns
+        ways = streams.ways
+        pitch = streams.most * width
         shape, fill = self.shape, Body()
         if stored := self._stored_scales():
             start = index.substitute(stored.load.offset, {stored.tile: streams.first})

@@ -36,7 +36,8 @@ class Streams:
         #: 1 if there are few rows, and 0 if there are more and so only one stream.
         self.are_several = derived(index.clamp(min(STREAMING_ROWS, tallest) + 1 - rows, 1))
         self.most = index.select(self.are_several, STREAMS, 1)
-        total, first = ceildiv(columns.leaf.count, width), columns.low // width
+        total = ceildiv(columns.leaf.count, width)
+        first = columns.low // width
         count = ceildiv(columns.high, width) - first
         length = index.maximum(ceildiv(count, self.most), 1)
         step, way = Leaf("step", total), Leaf("way", STREAMS)

@@ -80,7 +80,8 @@ def passes(
         results = zip(map(target, places), _times(matrices[axis], line))
         stores: list[Statement] = [Store(to.buffer, to.offset, node) for to, node in results]
         yield Pass(axis, list(map(Axis.over, others.values())), line, stores)
-        shape[axis], read = len(matrices[axis]), partial(_loaded, target)
+        shape[axis] = len(matrices[axis])
+        read = partial(_loaded, target)
 
 
 def _loaded(target: Callable[[Index], Address], at: Index) -> Node:

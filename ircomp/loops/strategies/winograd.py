@@ -119,7 +119,8 @@ class _Winograd:
         op, moved = self.work.stage.op, list(self.work.stage.point)
         for t, tile, piece, i in zip(self.transforms, self.tiles, self.pieces, at):
             first_tap = piece.expr * t.taps if t.pieces > 1 else 0
-            moved[t.window.output], moved[t.window.tap] = t.first(tile.expr), first_tap + i
+            moved[t.window.output] = t.first(tile.expr)
+            moved[t.window.tap] = first_tap + i
         source, place = op.operands[0], generic_of(op).maps[0](moved)
         inside = nodes.open_bounds([n - 1 - i for n, i in zip(source.shape, place)])
         element = self.work.elements.at(source, place, inside)
@@ -156,7 +157,8 @@ class _Winograd:
         update = nodes.Update(
             sums, [_add(x, _multiply(new, gain)) for x, new in zip(sums, squares)]
         )
-        loops, lanes = nests.wrap(terms, [update, *first.stores]), terms[-1].lanes if terms else 1
+        loops = nests.wrap(terms, [update, *first.stores])
+        lanes = terms[-1].lanes if terms else 1
         zeros, combiners = [nodes.number(F32, 0)] * len(sums), ["arith.addf"] * len(sums)
         # Each line has an energy for each group of results, and then that of all its inputs.
         lines = [axis.leaf for axis in first.loops]
@@ -254,11 +256,16 @@ class _Winograd:
     def _directly(self, axes: Sequence[Axis], results: Buffer) -> Body:
         """Copy the window of each of a tile's results to a row, and multiply those by the filters
         as they were given. Where no tile is transformed, all keep their rows for later strips."""
-        product, scratch, within = self.product, self.work.scratch, [axis.leaf for axis in axes]
-        count, depth, keeps = _count(within), _count(product.summed), 1 - self.pays
+        product = self.product
+        scratch = self.work.scratch
+        within = [axis.leaf for axis in axes]
+        count = _count(within)
+        depth = _count(product.summed)
+        keeps = 1 - self.pays
         table = scratch.take(I64, count + product.height)
         windows = scratch.take(F32, (1 + keeps * self.blocks.rows) * count * depth)
-        top, row = keeps * self.row * count, Leaf("row", count)
+        top = keeps * self.row * count
+        row = Leaf("row", count)
         point = nodes.StoreAddress(
             Address(table, row.expr), Address(windows, (top + row.expr) * depth)
         )
