@@ -1,7 +1,7 @@
 """Programs that look like what a pass rewrites, but for a map, a shared operand or a type."""
 
 import numpy as np
-from both_ways import ELEMENTS, check_body, random, type_of
+from both_ways import ELEMENTS, check_body, function, random, type_of
 
 import ircomp
 from ircomp import pipeline
@@ -142,3 +142,12 @@ def test_a_dispatch_with_an_assertion_is_materialized():
     module = pipeline.run_passes(module, passes, pipeline.options_of("host", "f32"))
     x = random(4)
     np.testing.assert_array_equal(ircomp.interpret(module)["main"](x, True), x[1:3])
+
+
+def test_quantized_weights_meet_activations_that_are_read_backwards():
+    x, w = random(8, 80), random(64, 64)
+    exact = x[:, 66:2:-1] @ w
+    reads = [("%a", x, "i, 66 - k"), ("%w", w, "k, n")]
+    text = constant("%w", w) + generic("%r0", exact, "ink", reads, "i, n", FLOAT_PRODUCTS)
+    program = ircomp.compile(ircomp.parse(function(text, [x], [exact])), precision="int4")
+    assert np.linalg.norm(program["main"](x) - exact) < 0.1 * np.linalg.norm(exact)
