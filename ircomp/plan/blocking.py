@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import ceil
 from typing import NamedTuple, TypeAlias
 
-from ircomp.analysis.access import estimate
+from ircomp.analysis.access import as_int, estimate
 from ircomp.ir import Leaf, Size, index
 from ircomp.ir.index import ceildiv, maximum, minimum, round_up
 from ircomp.records import record
@@ -129,6 +129,15 @@ class Cut:
 
     def start(self, block: Size) -> Size:
         return block * self.units // self.count * self.unit if self.units else block * self.size
+
+    def sizes(self, extent: int) -> set[int] | None:
+        """Those that the blocks may have, or None if only the run knows."""
+        count, size = self.count, self.size
+        if not isinstance(count, int) or not isinstance(size, int):
+            return None
+        last = extent - as_int(self.start(count - 1))
+        is_even = not self.units or self.units % count == 0
+        return {size, last} if is_even else {size, size - self.unit, last}
 
 
 @record()

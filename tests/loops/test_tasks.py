@@ -1,5 +1,7 @@
 """How a product is cut into tasks: any number of threads gives NumPy's result, to the same bits."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from both_ways import random
@@ -12,7 +14,7 @@ from ircomp.ir import index
 from ircomp.pipeline import generate
 from ircomp.plan.blocking import THREADS, evaluate
 from ircomp.runtime.library import Compiled
-from ircomp.targets import Options, host_target
+from ircomp.targets import Choice, Options, host_target
 
 OPTIONS = Options(host_target(), poison_padding=True, guard_pages=True)
 
@@ -89,3 +91,14 @@ def test_sixteen_threads_get_equal_numbers_of_tasks_or_many(m, n, k):
     tasks = tasks_of(version.launches[0], 16)
     assert tasks % 16 == 0 or tasks >= 32
     assert all(np.array_equal(f(**inputs), inputs["x"] @ random(k, n)) for f in functions)
+
+
+@pytest.mark.parametrize("m", [33, 38])
+def test_blocks_of_rows_that_differ_in_height(m):
+    """The rows are too few for threads to matter, so the uneven cut is made at compile time."""
+    tuning = (("*", Choice(vectors=2, rows=5, columns=16)),)
+    target = replace(host_target(), tuning=tuning, l2_bytes=4096, smallest_task=1)
+    x, w = random(m, 40), random(40, 48)
+    model = model_of([node("MatMul", "x w", "y")], {"x": x}, ["y"], {"w": w})
+    generated, _ = generate(ircomp.read(model), replace(OPTIONS, target=target))
+    np.testing.assert_array_equal(jit(generated, 2)["main"](x), x @ w)

@@ -188,14 +188,15 @@ class _Gemm:
 
     def _heights(self) -> frozenset[int]:
         """The heights of the register tiles that the kernel will be called with."""
-        m, block, strip = self.problem.m, self.blocks.rows, self.blocks.strip
-        heights = set(range(1, self.product.height + 1))
+        m, strip, tallest = self.m.high, self.blocks.strip, self.product.height
+        heights = set(range(1, tallest + 1))
         if self.m.is_whole and isinstance(m, int):
+            assert self.blocks.cuts
             heights = {height for height in heights if height <= m}
-            if isinstance(block, int) and isinstance(strip, int):
-                parts = {min(block, m), m % block}
+            parts = {m} if self.rows is self.m else self.blocks.cuts[0].sizes(m)
+            if parts and isinstance(strip, int):
                 strips = {size for part in parts for size in (min(strip, part), part % strip)}
-                heights = {h for size in strips for h in _tile_heights(size, self.product.height)}
+                heights = {h for size in strips for h in _tile_heights(size, tallest)}
         return frozenset(heights | {1} if self.product.shifted else heights)
 
     def _multiply(self, rows: Axis, tiles: Axis, sums: Address, pitch: Size) -> Body:
