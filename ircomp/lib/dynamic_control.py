@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeAlias
 
+from ircomp.errors import FIX_DIMS
 from ircomp.ir import DYNAMIC, I1, INDEX, Block, Size, Symbol, TensorType, Type, Value, index
 from ircomp.ir.limits import MAX_ELEMENTS
 from ircomp.lib.folding import as_extent
@@ -51,7 +52,7 @@ def either(test: Term, *branches: Callable[[], Sequence[Tensor]]) -> list[Tensor
     blocks = [b.block([], partial(body, branch)) for branch in branches]
     require(
         [x.rank for x in found[0]] == [x.rank for x in found[1]],
-        "the branches give different ranks: fix the dims that choose between them with --dim",
+        f"the branches give different ranks: fix the dims that choose between them {FIX_DIMS}",
     )
     results = []
     for value, x, y in zip(b.add(If(), [test.value], blocks), *found):

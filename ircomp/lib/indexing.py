@@ -9,7 +9,7 @@ from functools import partial
 from typing import TypeAlias, cast
 
 from ircomp.analysis.bodies import accumulator_type
-from ircomp.errors import Error
+from ircomp.errors import OUT_OF_RANGE, Error
 from ircomp.ir import I1, I64, INDEX, AffineMap, Requirement, Size, index
 from ircomp.lib.bits import WORD_BITS, for_set_bits, packed_bits
 from ircomp.lib.control import repeat, unless_empty
@@ -29,14 +29,14 @@ Place: TypeAlias = Callable[[Sequence[Term]], tuple[Sequence[Size], Formula]]
 
 #: Slices of fewer elements than this are not worth a launch each.
 _SHORTEST_SLICE = 8
-_OUT_OF_RANGE = "an index is out of range"
+_BAD_INDEX = f"an index {OUT_OF_RANGE}"
 
 
 def _from_start(extent: Size, checks: bool, given: Term) -> Term:
     i, limit = given.cast(I64), size_term(given.b, extent).cast(I64)
     i = (i < 0).select(i + limit, i)
     if checks:
-        given.b.add(Assert(_OUT_OF_RANGE), [i.compare("ult", limit).value])
+        given.b.add(Assert(_BAD_INDEX), [i.compare("ult", limit).value])
     return i
 
 
@@ -47,7 +47,7 @@ def checked(indices: Tensor, extent: Size) -> Tensor:
     if data is not None and data.size:
         build.check(
             b,
-            Requirement.at_most(max(int(data.max()) + 1, -int(data.min())), extent, _OUT_OF_RANGE),
+            Requirement.at_most(max(int(data.max()) + 1, -int(data.min())), extent, _BAD_INDEX),
         )
         if data.min() >= 0:
             return indices

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
+from ircomp.errors import FIX_DIMS
 from ircomp.ir import Size, index
 from ircomp.lib.checks import check_that
 from ircomp.lib.folding import as_extent, size_of
@@ -93,5 +94,5 @@ def _check_nothing_is_copied(x: Tensor, shape: Sequence[Size], doubtful: Sequenc
     product = size_term(b, index.product(n for n in copied if n != -1))
     is_whole = (product > 0) & (count / product * product).equals(count)
     fits = is_whole if -1 in shape else product.equals(count)
-    message = "a computed size of 0 would copy a dim: fix the dims with --dim, or set allowzero"
+    message = f"a computed size of 0 would copy a dim: fix the dims {FIX_DIMS}, or set allowzero"
     check_that(~(reduce(Term.__or__, changes) & fits), message)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from ircomp.analysis.access import as_int
+from ircomp.errors import OUT_OF_RANGE
 from ircomp.ir import I64, INDEX, Size, index
 from ircomp.lib.checks import check_that
 from ircomp.lib.control import repeat
@@ -94,7 +95,7 @@ class Pile:
         """Negative positions count from the end."""
         position = position.cast(I64)
         place = (position < 0).select(position + self.length, position)
-        check_that((place >= 0) & (place < self.length + spare), "a position is out of range")
+        check_that((place >= 0) & (place < self.length + spare), f"a position {OUT_OF_RANGE}")
         return place.cast(INDEX)
 
     def _shape(self, place: Term | Size) -> list[Size]:

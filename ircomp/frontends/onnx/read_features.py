@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ircomp import lib
-from ircomp.errors import Error
+from ircomp.errors import OUT_OF_RANGE, Error
 from ircomp.frontends.onnx.classical import (
     Listed,
     data_of,
@@ -78,7 +78,7 @@ def normalizer(x: Tensor, *, norm: str) -> Tensor:
 def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
     require(x.rank, "its input must have an axis")
     listed = indices.reshape([index.product(indices.shape)])
-    listed = lib.checked_between(listed, 0, x.shape[-1] - 1, "an index is out of range")
+    listed = lib.checked_between(listed, 0, x.shape[-1] - 1, f"an index {OUT_OF_RANGE}")
     return lib.take(x.unsqueeze(0) if x.rank == 1 else x, listed, -1)
 
 

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 
 from ircomp import lib
+from ircomp.errors import OUT_OF_RANGE
 from ircomp.frontends.onnx.readers import choice, reads, size
 from ircomp.ir import F64, I64, INDEX, index
 from ircomp.lib.activations import remainder
@@ -130,7 +131,7 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: 
 
     time_axis = x.axis(time_axis)
     require(x.axis(batch_axis) != time_axis, "its two axes must differ")
-    lengths = lib.checked_between(lengths, 0, x.shape[time_axis], "a length is out of range")
+    lengths = lib.checked_between(lengths, 0, x.shape[time_axis], f"a length {OUT_OF_RANGE}")
     return lib.apply(element, lengths.along(batch_axis, x).broadcast_to(x.shape))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from ircomp import lib
+from ircomp.errors import OUT_OF_RANGE
 from ircomp.frontends.onnx.files import element_type
 from ircomp.frontends.onnx.read_elementwise import ACTIVATIONS
 from ircomp.frontends.onnx.read_windows import lp_norms
@@ -204,7 +205,7 @@ def recurrent_reader(
         size = r.shape[2]
         runs = []
         if lengths:
-            lengths = lib.checked_between(lengths, 0, steps.shape[0], "a length is out of range")
+            lengths = lib.checked_between(lengths, 0, steps.shape[0], f"a length {OUT_OF_RANGE}")
         for way, reverse in enumerate(ways):
 
             def own(t: Tensor, axis: int = 0, way: int = way) -> Tensor:

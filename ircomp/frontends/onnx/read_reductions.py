@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from ircomp import lib
+from ircomp.errors import OUT_OF_RANGE
 from ircomp.frontends.onnx.readers import READERS, Integers, Reader, known, microsoft, reads, size
 from ircomp.ir import F64, I64, INDEX, index
 from ircomp.lib import solvers
@@ -149,7 +150,7 @@ def grouped_matmul(
     weights = transposed_if(weights, transB)
     count, depth, columns = weights.shape
     build.assert_equal(b, x.shape[0], rows, "expected groups for each row")
-    chosen = lib.checked_between(groups, 0, count - 1, "a group is out of range")
+    chosen = lib.checked_between(groups, 0, count - 1, f"a group {OUT_OF_RANGE}")
 
     def one_group(group: Term, y: Tensor) -> list[Tensor]:
         places = lib.flat_nonzero(lib.apply(lambda own: own.cast(INDEX).equals(group), chosen))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ircomp import lib
+from ircomp.errors import FIX_DIMS
 from ircomp.frontends.onnx.files import element_type
 from ircomp.frontends.onnx.readers import (
     Integers,
@@ -126,7 +127,7 @@ def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
         chosen = [axis for axis, extent in enumerate(x.shape) if extent == 1]
         for extent in x.shape:
             if not isinstance(extent, int):
-                message = "without axes, a dynamic dim of 1 cannot be squeezed: fix it with --dim"
+                message = f"without axes, a dynamic dim of 1 cannot be squeezed: fix it {FIX_DIMS}"
                 x.b.add(Assert(message), [(~lib.size_term(x.b, extent).equals(1)).value])
     for axis in chosen:
         build.assert_equal(x.b, x.shape[x.axis(axis)], 1, "only dims of 1 can be squeezed")
