@@ -1,7 +1,4 @@
-"""How long the fuzzer takes to catch faults that are planted in a copy of the package.
-
-python bench planted-faults [--seed S] [--minutes N] [NUMBER...]
-"""
+"""How long the fuzzer takes to catch faults that are planted in a copy of the package."""
 
 import argparse
 import shutil

@@ -1,7 +1,4 @@
-"""Whether ircomp.testing catches wrong passes: one for each scalar op, and ten structural ones.
-
-python bench/wrong_passes.py [--seeds N] [--structural] [--shrink] [--unnamed] [NAME...]
-"""
+"""Whether ircomp.testing catches wrong passes: one for each scalar op, and ten structural ones."""
 
 import argparse
 import itertools

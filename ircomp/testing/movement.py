@@ -18,6 +18,7 @@ from ircomp.ops.movement import (
     InsertSlice,
     Pack,
     Pad,
+    Unpack,
 )
 from ircomp.ops.tensor import Barrier, FromElements
 from ircomp.testing.draft import MOST_ELEMENTS, Draft
@@ -108,18 +109,29 @@ def _window(d: Draft, x: Value) -> tuple[list[Value], tuple[int, ...]]:
     return [*offsets, *build.sizes(d, [*sizes, *strides])], dropped
 
 
-def _source(d: Draft, x: Value, *kinds: type) -> Value | None:
+def _source(d: Draft, x: Value, *kinds: type, percent: int = 50) -> Value | None:
     """Often, if an op of these kinds has made ``x``: what it read. The next op may then undo that
     one, or nearly."""
     source = x.owner.operands[0] if x.owner and isinstance(x.kind, kinds) else None
-    return source if source and d.chance(50) else None
+    return source if source and d.chance(percent) else None
 
 
 def _offsets(d: Draft, small: Value, large: Value) -> list[int]:
     return [d.below(n - part + 1) for part, n in zip(d.shape(small), d.shape(large))]
 
 
+def _slice_beside(d: Draft, x: Value) -> Value | None:
+    """Often, if ``x`` is a slice: another of that shape, as the parts of a split are."""
+    whole = _source(d, x, ExtractSlice, percent=30)
+    if not whole or len(whole.shape) != len(x.shape):
+        return None
+    d.results.append(x)
+    return build.extract_slice(d, whole, _offsets(d, x, whole), x.shape)
+
+
 def extract_slice(d: Draft, x: Value) -> Value:
+    if beside := _slice_beside(d, x):
+        return beside
     if (part := _source(d, x, InsertSlice, Pad, Concat)) and len(part.shape) == len(x.shape):
         return build.extract_slice(d, x, _offsets(d, part, x), part.shape)
     window, dropped = _window(d, x)
@@ -177,6 +189,10 @@ def _tiling(d: Draft, rank: int) -> tuple[dict[int, Size], list[int]]:
 
 
 def pack(d: Draft, x: Value) -> Value:
+    if _source(d, x, Unpack):
+        assert x.owner and isinstance(x.kind, Unpack)
+        tiles = x.kind.tiles(x.owner.operands)
+        return build.pack(d, x, tiles, d.shuffled(x.kind.outer, 30), d.number(x.element))
     if not 0 < len(x.shape) < 4 or _room(d, x) < 4:
         return x
     tiles, outer = _tiling(d, len(x.shape))
