@@ -6,16 +6,18 @@ import re
 import sys
 import timeit
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from ircomp.backend.library import jit
 from ircomp.calibration.samples import Call
 from ircomp.cli import edges, files, guilty, losses, references
-from ircomp.cli.compiling import compiling, options_from
+from ircomp.cli.compiling import compiling
 from ircomp.cli.random_inputs import first_call
 from ircomp.cli.signals import stoppable
+from ircomp.errors import Error
 from ircomp.interp import Interpreted
 from ircomp.ir import Array, Module
 from ircomp.lib import random
@@ -24,13 +26,14 @@ from ircomp.pipeline import generate
 from ircomp.report.blame import Example
 from ircomp.report.compare import difference, ruin
 from ircomp.report.text import printable, quantity, table, type_text
-from ircomp.runtime.signature import Signature, as_returned
+from ircomp.runtime.signature import Port, Signature, as_returned
 from ircomp.targets import Options
 
 _SECONDS, _FEWEST_CALLS = 0.5, 3
 #: Where a model rounds to levels, a last digit may tip a level, and later layers spread that.
 _QUANTIZED_ERROR = 0.05
 _QUANTIZING = re.compile("Quantize|QLinear|QGemm")
+_AGREES = "agrees"
 
 
 def _listed(signature: Signature, returned: Any) -> list[Array]:
@@ -88,16 +91,16 @@ def _try(
         program = jit(generated, args.threads)
     function = program.numeric[signature.name]
     with stoppable():
-        inputs, returned = first_call(program, signature.name, given)
+        try:
+            inputs, returned = first_call(program, signature.name, given)
+        except Error:
+            if options.after:
+                guilty.find_for_failed_call(args, module, given, options)
+            raise
         timer = timeit.Timer(lambda: function(*inputs), program.reset)  # A cache would fill up.
         calls = max(_FEWEST_CALLS, min(1000, int(_SECONDS / timer.timeit(1))))
         seconds = min(timer.repeat(calls, 1))
-    return _Trial(
-        inputs,
-        _listed(signature, returned),
-        seconds,
-        generated.constant_bytes,
-    )
+    return _Trial(inputs, _listed(signature, returned), seconds, generated.constant_bytes)
 
 
 def _precision_rows(signature: Signature, trials: dict[str, _Trial]) -> Iterator[list[str]]:
@@ -118,6 +121,48 @@ def _precision_rows(signature: Signature, trials: dict[str, _Trial]) -> Iterator
             lead = [""] * len(lead)
 
 
+def _compare_precisions(
+    args: Namespace,
+    module: Module,
+    signature: Signature,
+    given: list[Array] | None,
+    variants: Mapping[str, Options],
+    origin: str,
+) -> int:
+    # The yardstick is the default pipeline's, or else a wrong pass would agree with itself.
+    default = replace(variants["f32"], after=(), skip=frozenset())
+    exact = _try(module, signature, given, args, default)
+    trials = {
+        name: exact if name == "f32" else _try(module, signature, exact.inputs, args, options)
+        for name, options in variants.items()
+    }
+    print(f"Against f32{origin}:")
+    print("\n".join(table(list(_precision_rows(signature, trials)), "<>>><>><")))
+    for name, trial in trials.items():
+        if any(map(ruin, trial.results, exact.results)):
+            example = Example(module, exact.inputs)
+            guilty.find(args, example, variants[name], lambda *xs: bool(ruin(*xs)))
+            return 1
+    results = {name: trial.results for name, trial in trials.items()}
+    for line in losses.logits_lines(signature, results):
+        print(line, flush=True)
+    *_, lowest = variants
+    call = Call("the inputs", signature.name, exact.inputs)
+    for line in losses.layer_lines(module, lowest, variants[lowest], call):
+        print(line)
+    return 0
+
+
+def _result_row(port: Port, ours: Array, theirs: Array, allowed: float | None) -> list[str]:
+    lead = [printable(port.name), type_text(ours.shape, port.element)]
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        expected = type_text(theirs.shape, theirs.dtype.name)
+        return [*lead, "", "", "", f"DIFFERS: expected {expected}"]
+    apart = difference(ours, theirs, allowed)
+    outcome = f"DIFFERS in {apart.wrong} elements" if apart.wrong else _AGREES
+    return [*lead, f"{apart.absolute:.2g}", f"{apart.relative:.2g}", f"{apart.cosine:.6f}", outcome]
+
+
 def run(args: Namespace) -> int:
     module = files.load_module(args)
     signature = files.choose_function(files.signatures_of(module), args.function)
@@ -130,49 +175,20 @@ def run(args: Namespace) -> int:
     origin = "" if args.input else ", on random inputs"
     if examples and not args.input:
         inputs, origin = examples, ", on the inputs that it was exported with"
-    trials = {"f32": _try(module, signature, inputs, args, variants["f32"])}
-    inputs, found, seconds, weights = trials["f32"]
-    if args.precision or len(variants) > 1:
-        for name, options in variants.items():
-            trials[name] = trials.get(name) or _try(module, signature, inputs, args, options)
-        rows = list(_precision_rows(signature, trials))
-        print(f"Against f32{origin}:")
-        print("\n".join(table(rows, "<>>><>><")))
-        for name, trial in trials.items():
-            if any(map(ruin, trial.results, found)):
-                example = Example(module, inputs)
-                guilty.find(args, example, variants[name], lambda *xs: bool(ruin(*xs)))
-                return 1
-        results = {name: trial.results for name, trial in trials.items()}
-        for line in losses.logits_lines(signature, results):
-            print(line, flush=True)
-        call = Call("the inputs", signature.name, inputs)
-        for line in losses.layer_lines(module, name, variants[name], call):
-            print(line)
-        return 0
+    if len(variants) > 1:
+        return _compare_precisions(args, module, signature, inputs, variants, origin)
+    inputs, found, seconds, weights = _try(module, signature, inputs, args, variants["f32"])
     source, expected = _expected(runtime, module, signature, inputs)
     allowed = _QUANTIZED_ERROR if _rounds_to_levels(module) else None
-    rows, agrees = [["result", "type", "error", "relative", "cosine", ""]], True
-    for port, ours, theirs in zip(signature.results, found, expected):
-        cells = ["", "", "", f"DIFFERS: expected {type_text(theirs.shape, theirs.dtype.name)}"]
-        if (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype):
-            apart = difference(ours, theirs, allowed)
-            outcome = f"DIFFERS in {apart.wrong} elements" if apart.wrong else "agrees"
-            cells = [
-                f"{apart.absolute:.2g}",
-                f"{apart.relative:.2g}",
-                f"{apart.cosine:.6f}",
-                outcome,
-            ]
-        agrees = agrees and cells[-1] == "agrees"
-        rows.append([printable(port.name), type_text(ours.shape, port.element), *cells])
+    rows = list(map(partial(_result_row, allowed=allowed), signature.results, found, expected))
+    agrees = all(row[-1] == _AGREES for row in rows)
+    heading = ["result", "type", "error", "relative", "cosine", ""]
     print(f"Against {source}{origin}:")
-    print("\n".join(table(rows, "<<>>><")))
+    print("\n".join(table([heading, *rows], "<<>>><")))
     print(f"{seconds * 1e3:.3f} ms a call, {quantity(weights, 'B')} of weights")
     if runtime and module.globals.keys() & {SEEDED, random.SEEDED_COUNTER}:
         print("note: the model draws random numbers, which no two runtimes share", file=sys.stderr)
     elif not agrees:
-        options, differs = options_from(args, precision="f32"), partial(_differs, allowed)
         own = (_feeds(signature, inputs), expected) if runtime else None
-        guilty.find(args, Example(module, inputs), options, differs, own)
+        guilty.find(args, Example(module, inputs), variants["f32"], partial(_differs, allowed), own)
     return 0 if agrees else 1

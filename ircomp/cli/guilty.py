@@ -10,11 +10,12 @@ from pathlib import Path
 
 from ircomp import frontends
 from ircomp.cli import outputs, references
+from ircomp.cli.random_inputs import first_call
 from ircomp.cli.run import save_arrays
 from ircomp.cli.terminal import progress
 from ircomp.errors import Error, Location
 from ircomp.interp import Interpreted
-from ircomp.ir import Array
+from ircomp.ir import Array, Module
 from ircomp.report.blame import Differs, Example, blame
 from ircomp.report.text import printable
 from ircomp.targets import Options
@@ -82,6 +83,7 @@ def _of_compiler(args: Namespace, example: Example, options: Options, differs: D
     given += [("--skip", name) for name in sorted(options.skip)]
     given += [("--target", args.target)] if args.target != "host" else []
     given += [("--threads", str(args.threads))] if args.threads else []
+    given += [("--tuning", args.tuning)] if args.tuning else []
     given += [("--precision", options.precision)] if options.precision != "f32" else []
     _tell_command(path, [word for pair in given for word in pair])
 
@@ -103,3 +105,15 @@ def find(
             _of_compiler(args, example, options, differs)
     except Error as error:
         print(f"note: the search for the cause stopped: {error.message}", file=sys.stderr)
+
+
+def find_for_failed_call(
+    args: Namespace, module: Module, given: list[Array] | None, options: Options
+) -> None:
+    """The compiled code has raised an error. If the source does too, no pass is at fault."""
+    source = Interpreted(module, options.target)
+    try:
+        inputs, _ = first_call(source, next(iter(source.signatures)), given)
+    except Error:
+        return
+    find(args, Example(module, inputs), options, differs=lambda *_: False)

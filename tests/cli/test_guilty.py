@@ -22,6 +22,10 @@ func.func @main(%a: !t, %b: !t) -> !t {
 PASSES = """import ircomp
 def keep(m): return m
 def swap(m): return ircomp.parse(str(m).replace("addf", "mulf"))
+def ruin(m): return ircomp.parse(str(m).replace("math.exp", "math.log"))
+def refuse(m):
+    check = '%no = arith.constant false  cf.assert %no, "refused"  return '
+    return ircomp.parse(str(m).replace("return ", check))
 """
 
 
@@ -49,6 +53,17 @@ def test_the_guilty_pass_among_others(place):
     small = Path("failure-2.ir").read_text()
     assert small.count("addf") == 1 and "math." not in small and "mulf" not in small
     assert Path("failure.ir").read_text() == "kept"
+
+
+def test_a_wrong_pass_is_not_in_the_yardstick_of_a_lower_precision():
+    out = failing("a.ir", "--after=normalize=mine.py:ruin", "--precision=bf16")
+    assert "differs is ruin (after normalize)" in out and "a.ir:6:" in out
+
+
+def test_a_pass_after_which_the_call_fails():
+    status, out, err = command("check", "a.ir", "--after=normalize=mine.py:refuse")
+    assert status == 1 and "refused" in err and "differs is refuse (after normalize)" in out
+    assert "refused" in command(*shlex.split(out.partition("This shows it: ircomp ")[2])).err
 
 
 def test_a_fault_of_the_generated_code(monkeypatch):
