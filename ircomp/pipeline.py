@@ -125,6 +125,8 @@ _NEEDED_BY = {
 
 #: The second puts into dispatches what the first takes out of them.
 _HOISTING = ("hoist-encodings", "fuse-encodings")
+#: Either gives each dispatch its own empty tensors.
+_CLONING = ("clone-producers", "fuse-encodings")
 
 #: A function from a module to a module, or ``FILE.py:FUNCTION``.
 GivenPass: TypeAlias = Callable[[Module], Module] | str
@@ -172,6 +174,8 @@ def _check_skipped(options: Options, steps: Sequence[str]) -> None:
             raise Error(f"{name} cannot be skipped: {user} needs it")
     if options.skip & set(_HOISTING) == {_HOISTING[1]} and "materialize-encodings" in steps:
         raise Error("{1} can be skipped only with {0}, which needs it".format(*_HOISTING))
+    if options.skip.issuperset(_CLONING) and _CODE in steps:
+        raise Error(f"{' and '.join(_CLONING)} cannot both be skipped: {_CODE} needs one")
 
 
 def arranged(passes: Sequence[Pass], options: Options) -> list[Pass]:

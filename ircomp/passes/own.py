@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import runpy
 import sys
 import traceback
@@ -24,7 +25,7 @@ def is_from_file(text: str) -> bool:
 
 def file_of(text: str) -> str:
     """Of ``FILE.py:FUNCTION`` or ``FILE.py``."""
-    return str(Path(text.rpartition(":")[0] if ".py:" in text else text).expanduser())
+    return str(Path(os.path.expanduser(text.rpartition(":")[0] if ".py:" in text else text)))
 
 
 def name_of(run: object) -> str:
@@ -83,6 +84,8 @@ def from_file(text: str, place: str = "") -> OwnPass:
     if not is_from_file(text):
         raise Error(f"expected a pass as FILE.py:FUNCTION, not {text!r}")
     path, name = file_of(text), text.rpartition(":")[2] if ".py:" in text else ""
+    if not os.path.isfile(path):
+        raise Error(f"cannot read {path}: No such file or directory")
     folder = Path(path).resolve().parent
     with _located(path), _importing_from(folder):
         # The built-in exit() would close standard input.
@@ -119,7 +122,7 @@ def own_pass(place: str, given: str | Callable[[Module], Module]) -> OwnPass:
 
 def returned_module(result: object, who: str = "the pass") -> Module:
     if not isinstance(result, Module):
-        what = "None" if result is None else f"a {type(result).__name__}"
+        what = "None" if result is None else f"an object of type {type(result).__name__}"
         hint = "; ircomp.parse makes one of text" if isinstance(result, str) else ""
         raise Error(f"{who} returned {what}, but it must return a Module{hint}")
     return result
@@ -136,5 +139,8 @@ def blaming(name: str) -> Iterator[None]:
 def run_verified(own: OwnPass, module: Module) -> Module:
     result = returned_module(own.run(module), f"the pass {own.name}")
     with blaming(own.name):
-        verify(result, module)
+        try:
+            verify(result, module)
+        except (AttributeError, TypeError, LookupError) as error:  # Parts of the wrong classes.
+            raise Error(f"it is malformed ({error})") from error
     return replace(result, metadata=result.metadata or module.metadata)

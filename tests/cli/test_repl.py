@@ -222,9 +222,10 @@ def test_a_pass_from_a_file_is_read_each_time(tmp_path):
         ("def f(m):\n  return m.nothing", "mine.py:2:10: error: AttributeError"),
         ("def f(m):\n  exit(3)", "mine.py:2:3: error: SystemExit"),
         ("def f(m:", "mine.py:1:"),
-        ("def f(m): return str(m)", "returned a str, but it must return a Module"),
+        ("def f(m): return str(m)", "returned an object of type str, but it must return a Module"),
         ("def f(): pass", "takes 0 positional arguments"),
         ("def f(m): pass\ndef g(m): pass", "mine.py:FUNCTION: it has f, g"),
+        ("def f(m): return m.with_functions([None])", "the pass f returned bad IR"),
         (None, "No such file"),
     ],
 )

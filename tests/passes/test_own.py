@@ -76,12 +76,27 @@ def test_the_repl_reloads_a_pass_and_the_file_that_it_imports(tmp_path):
     assert "\nfold-views: " in after
 
 
+def test_the_repl_does_not_get_past_a_pass_that_has_failed(tmp_path):
+    (tmp_path / "mine.py").write_text(SWAP.format("nothing"))
+    (tmp_path / "mended.py").write_text(SWAP.format("mulf"))
+    mend = "py _ = __import__('shutil').copy('mended.py', 'mine.py')"
+    lines = ["\ufeffload a.ir", "step", mend, "reload", "step", "print", "save mine.py"]
+    _, out, err = command("repl", "--after", "normalize=mine.py", stdin="\n".join(lines))
+    assert "in the pass swap" in err and "mulf" in out
+    assert "cannot write mine.py: it is the input" in err
+
+
+def test_a_pass_in_a_home_that_does_not_exist():
+    assert "No such file" in command("opt", "a.ir", "--after", "normalize=~no-one/mine.py").err
+
+
 @pytest.mark.parametrize(
     ("option", "message"),
     [
         ("--skip=form-dispatches", "form-dispatches cannot be skipped: plan-memory needs it"),
         ("--skip=plan-memory", "code generation needs it"),
         ("--skip=fuse-encodings", "only with hoist-encodings"),
+        ("--skip=clone-producers,hoist-encodings,fuse-encodings", "cannot both be skipped"),
         ("--skip=fuse", "unknown pass 'fuse'"),
         ("--after=fuse=mine.py", "unknown pass 'fuse'"),
         ("--after=normalize=mine.py:other", "it has swap"),

@@ -192,7 +192,7 @@ def run(args: Namespace) -> int:
             _converse(repl, line_reader(repl))
         else:
             for line in sys.stdin.buffer:
-                repl.feed(line.decode(errors="replace").rstrip("\r\n"))
+                repl.feed(line.decode("utf-8-sig", "replace").rstrip("\r\n"))
             repl.end_paste()
     except Quit:
         pass

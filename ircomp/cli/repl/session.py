@@ -10,6 +10,7 @@ from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from os.path import expanduser
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -153,10 +154,10 @@ class Session:
         state. For example: load model.onnx batch=1 past.*=present.*"""
         if file == "-":
             raise Error("paste the IR instead")
-        source = Namespace(file=str(Path(file).expanduser()), **arguments.no_options())
+        source = Namespace(file=expanduser(file), **arguments.no_options())
         for word in more:
-            if "=" not in word or Path(word).expanduser().exists():
-                source.parameters.append(str(Path(word).expanduser()))
+            if "=" not in word or Path(expanduser(word)).exists():
+                source.parameters.append(expanduser(word))
             elif word.rpartition("=")[2].lstrip("-").isdecimal():
                 source.dim.append(_parsed(arguments.dim, word))
             else:
@@ -246,7 +247,6 @@ class Session:
         mine = own.from_file(source, place.name)
         others = [x for x in self.options.after if (x.place, x.source) != (name, source)]
         self.options = replace(self.options, after=(*others, mine))
-        self.source.input.append(own.file_of(source))
         print(f"{mine.name} runs after {name}")
         self._redo_from(place)
 
@@ -258,18 +258,13 @@ class Session:
             raise Error("no pass of your own is loaded: try `after` or `step FILE.py`")
         self.options = replace(self.options, after=tuple(anew[x] for x in self.options.after))
         print(f"read {', '.join(dict.fromkeys(mine.source for mine in anew))}")
-        history = self.history
-        later = list(itertools.dropwhile(lambda x: not (x.entry and x.entry.own), history))
-        self.history = history[: len(history) - len(later)]
-        try:
-            for state in later:
-                if not (entry := state.entry):
-                    print(f"undid {state.label}")
-                else:
-                    self._advance([pipeline.as_pass(anew[entry.own]) if entry.own else entry])
-        except BaseException:
-            self.history = history  # So that the next reload has the same steps to redo.
-            raise
+        later = list(itertools.dropwhile(lambda x: not (x.entry and x.entry.own), self.history))
+        del self.history[len(self.history) - len(later) :]
+        for state in later:
+            if not (entry := state.entry):
+                print(f"undid {state.label}")
+            else:
+                self._advance([pipeline.as_pass(anew[entry.own]) if entry.own else entry])
 
     def do_until(self, name: str) -> None:
         """until PASS: go forward or back to just after a pass
@@ -398,7 +393,7 @@ class Session:
         state, original = self.state, self.original
         name, *paths = given if given and given[0].startswith("@") else (None, *given)
         signature = files.choose_function(files.signatures_of(state.module), name)
-        expanded = [str(Path(str(x)).expanduser()) for x in paths]
+        expanded = [expanduser(str(x)) for x in paths]
         self.source.input += expanded
         loaded = files.load_inputs(signature, expanded)
 
@@ -445,7 +440,8 @@ class Session:
             sys.stdout.write(text)
 
     def _write(self, file: str, text: str) -> None:
-        path = Path(file).expanduser()
+        path = Path(expanduser(file))
+        self.source.after = [(x.place, own.file_of(x.source)) for x in self.options.after]
         outputs.refuse_overwriting(self.source, path)
         outputs.write_text(path, text)
         print(f"wrote {file}")
@@ -476,7 +472,13 @@ class Session:
             inspect.signature(method).bind(*words)
         except (ValueError, TypeError):
             raise Error(f"usage: {COMMANDS[name].usage}") from None
-        method(*words)
+        before = list(self.history), self.options
+        try:
+            method(*words)
+        except BaseException:
+            # Were it to stop between a pass and the user's own after it, that would be left out.
+            self.history, self.options = before
+            raise
 
 
 class Help(NamedTuple):
