@@ -1,4 +1,4 @@
-"""What the commands read: modules, targets and arguments."""
+"""What the commands read: modules and arguments."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ from ircomp.errors import Error
 from ircomp.ir import Array, Module
 from ircomp.runtime.signature import NARROW_INTEGERS, Port, Signature, checked_arguments, in_order
 from ircomp.sources import is_library, read_source
-from ircomp.targets import Target, parse_target
 
 
 def _read(path: str, dims: Mapping[str, int]) -> Module:
@@ -61,14 +60,6 @@ def read_module(args: Namespace) -> Module:
 def load_module(args: Namespace) -> Module:
     """The module with its named weights in place, ready to compile."""
     return frontends.with_parameters(read_module(args))
-
-
-def load_target(name: str, tuning: str | None = None) -> Target:
-    if tuning is None:
-        return parse_target(name)
-    from ircomp.targets.tuning import with_tuning
-
-    return with_tuning(parse_target(name), tuning)
 
 
 def signatures_of(module: Module) -> dict[str, Signature]:

@@ -8,11 +8,11 @@ from argparse import Namespace
 from ircomp.cli import files
 from ircomp.pipeline import in_precision
 from ircomp.report.plan import entries, entries_text, entry_data
-from ircomp.targets import Options
+from ircomp.targets import Options, parse_target
 
 
 def run(args: Namespace) -> int:
-    target, module = files.load_target(args.target), files.read_module(args)
+    target, module = parse_target(args.target), files.read_module(args)
     module = in_precision(module, Options(target, precision=args.precision))
     name = args.function and files.choose_function(files.signatures_of(module), args.function).name
     found = entries(module, args.tile, target, name)

@@ -72,7 +72,8 @@ def _arguments(args: Namespace, signature: Signature) -> list[Array] | None:
 def _call_library(args: Namespace) -> tuple[Signature, Any]:
     for option, default in _COMPILING_OPTIONS.items():
         if getattr(args, option) != default:
-            raise Error(f"{args.file} is compiled already: --{option} needs the model or MLIR text")
+            flag = "--" + option.replace("_", "-")
+            raise Error(f"{args.file} is compiled already: {flag} needs the model or MLIR text")
     program = ircomp.load(args.file, args.threads)
     signature = files.choose_function(program.signatures, args.function)
     inputs = _arguments(args, signature)

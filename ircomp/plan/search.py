@@ -18,10 +18,6 @@ from ircomp.targets import Target
 _EFFORT = 1500
 
 
-def usable_cores() -> int:
-    return host.usable_cpus()
-
-
 class Cost(NamedTuple):
     """``spills`` is for what does not fit in cache, and ``waiting`` for threads without a task."""
 

@@ -9,12 +9,13 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
+from ircomp import host
 from ircomp.analysis import access
 from ircomp.analysis.bodies import is_matrix_product
 from ircomp.ir import Function, Module, Op, index
 from ircomp.plan import tiling
 from ircomp.plan.cost import kernel_tiling
-from ircomp.plan.search import Candidate, evaluate, search, usable_cores
+from ircomp.plan.search import Candidate, evaluate, search
 from ircomp.plan.tiling import Figures, Tile
 from ircomp.report.text import counted, printable, quantity, shape_text, source_text, table
 from ircomp.targets import Target
@@ -81,7 +82,7 @@ def entries(
     threads: int | None = None,
 ) -> list[Entry]:
     """Without ``function``, the groups of every function."""
-    threads = threads or usable_cores()
+    threads = threads or host.usable_cpus()
     functions = [f for f in module.functions if function in (None, f.name)]
     homes = {group: f for f in functions for group in tiling.groups_in(f)}
     if tile is None:

@@ -72,7 +72,7 @@ def profile_text(
     """``program`` has that one function, and counts the time of its dispatches."""
     name = lowered.function.name
     counters, whole, calls = _fastest(program, lambda: program.numeric[name](*inputs))
-    times, peak, lanes = counters.tolist(), measure_peak(target), target.vector_bytes // 4
+    times, peak, lanes = counters.tolist(), measure_peak(target), target.f32_lanes
     rows = [["#", "source", "kind", "result", "time", "share", "rate", "of limit"]]
     found = enumerate(zip(dispatch_reports(lowered, target, inputs), times))
     by_op = defaultdict[str, list[float]](list)
