@@ -19,6 +19,7 @@ from ircomp.ops.rewrite import Rewriter
 from ircomp.passes.own import name_of, returned_module
 from ircomp.targets import Options, host_target
 from ircomp.targets.options import OwnPass
+from ircomp.testing import wanted
 from ircomp.testing.case import Case
 from ircomp.testing.checks import check_rest, isolated, warm_up
 from ircomp.testing.reference import Reference
@@ -27,6 +28,8 @@ from ircomp.testing.strategies import Subject, seeded_case
 
 Pass = Callable[[Module], Module]
 _SHRINKING_SECONDS = 10
+_EXPLORING_SHARE = 0.35
+_SAME_THEME_SHARE = 0.8
 
 
 class Outcome(NamedTuple):
@@ -110,23 +113,49 @@ def _report(run: Pass, outcome: Outcome, after: str | None) -> AssertionError:
     )
 
 
-def outcomes(run: Pass, subject: Subject, after: str | None, seed: int) -> Iterator[Outcome]:
-    """Of endless random programs. One that the pass leaves alone tests nothing, so a variation of
-    one that it has changed takes its place."""
-    subjects = [subject]
-    if not subject.names and not subject.pattern and _is_late(after):
-        subjects.insert(0, Subject(["flow.dispatch.region"]))
-    source = random.Random(seed)
-    changed: list[tuple[Subject, int]] = []
-    for each in itertools.cycle(subjects):
-        origin = each, source.getrandbits(32)
-        outcome = try_pass(run, seeded_case(*origin), after)
+class _Search:
+    """A program that the pass leaves alone tests nothing, so a likelier one takes its place."""
+
+    def __init__(self, run: Pass, after: str | None, seed: int, explores: bool) -> None:
+        self.run, self.after = run, after
+        self.source = random.Random(seed)
+        #: The subject and the seed of each program that the pass has changed.
+        self.changed: list[tuple[Subject, int]] = []
+        themes = self.source.sample(wanted.THEMES, len(wanted.THEMES))
+        self.themes = itertools.cycle(map(Subject, themes)) if explores else None
+
+    def _new(self, subject: Subject) -> Outcome:
+        seed = self.source.getrandbits(32)
+        outcome = try_pass(self.run, seeded_case(subject, seed), self.after)
         if outcome.has_changed:
-            changed.append(origin)
-        elif changed:
-            variation = 1 + source.getrandbits(32)
-            outcome = try_pass(run, seeded_case(*source.choice(changed), variation), after)
-        yield outcome
+            self.changed.append((subject, seed))
+        return outcome
+
+    def _likelier(self) -> Outcome | None:
+        if self.themes and (not self.changed or self.source.random() < _EXPLORING_SHARE):
+            return self._new(next(self.themes))
+        if not self.changed:
+            return None
+        subject, seed = self.source.choice(self.changed)
+        if self.themes and subject.names and self.source.random() < _SAME_THEME_SHARE:
+            return self._new(subject)
+        variation = 1 + self.source.getrandbits(32)
+        return try_pass(self.run, seeded_case(subject, seed, variation), self.after)
+
+    def example(self, subject: Subject) -> Outcome:
+        outcome = self._new(subject)
+        return outcome if outcome.has_changed else self._likelier() or outcome
+
+
+def outcomes(run: Pass, subject: Subject, after: str | None, seed: int) -> Iterator[Outcome]:
+    """Of endless random programs. Without a subject, every other program of a late pass has
+    several dispatches."""
+    is_open = not subject.names and not subject.pattern
+    subjects = [subject]
+    if is_open and _is_late(after):
+        subjects.insert(0, Subject(["flow.dispatch.region"]))
+    search = _Search(run, after, seed, explores=is_open)
+    return (search.example(each) for each in itertools.cycle(subjects))
 
 
 def fuzz_pass(

@@ -74,6 +74,23 @@ _LATER_STEPS: dict[str, chains.Step] = {
     "iree_encoding.unset_encoding": arithmetic.contraction,
 }
 NAMES = (*SIGNATURES, *_STEPS)
+#: Ops that rewrites often take together. They are tried on a pass whose ops are not named.
+THEMES = (
+    ("linalg.transpose",),
+    ("linalg.transpose", "linalg.matmul"),
+    ("linalg.matmul",),
+    ("linalg.conv_2d_nchw_fchw",),
+    ("linalg.broadcast", "linalg.elementwise"),
+    ("linalg.pack", "linalg.unpack"),
+    ("tensor.pad",),
+    ("tensor.concat",),
+    ("tensor.extract_slice",),
+    ("tensor.extract_slice", "tensor.insert_slice"),
+    ("tensor.extract_slice", "tensor.pad"),
+    ("tensor.extract_slice", "tensor.concat"),
+    ("tensor.extract", "tensor.insert"),
+    ("tensor.collapse_shape", "tensor.expand_shape"),
+)
 
 
 def checked(names: Sequence[str]) -> Sequence[str]:

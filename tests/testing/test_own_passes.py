@@ -46,6 +46,10 @@ def test_a_wrong_structural_pass_is_caught(name):
     assert BENCH["examples_until_caught"](name, seed=0)
 
 
+def test_the_ops_that_a_pass_rewrites_are_found_without_being_named():
+    assert BENCH["examples_until_caught"]("merge-pads", seed=0, named=False)
+
+
 def test_a_wrong_plan_of_a_kernel_is_caught_by_compiling_it(monkeypatch):
     def other_strategy(module):
         return ircomp.parse(re.sub(r'strategy = "[\w-]+"', 'strategy = "scaled"', str(module)))

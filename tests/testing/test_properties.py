@@ -47,6 +47,18 @@ def test_the_tolerance_allows_rounding_and_little_more():
         check_pass(lambda _: ircomp.parse(SUM.replace("1.0", "1.001")), sum_case())
 
 
+def test_a_nan_that_rounding_can_decide_is_not_compared():
+    text = """func.func @main(%x: f32, %y: f32) -> f32 {
+      %sum = arith.addf %x, %y : f32
+      %rest = arith.subf %sum, %x : f32
+      %angle = math.asin %rest : f32
+      return %angle : f32
+    }"""
+    # The rest is 2, give or take 4: both ends of that are outside the domain of asin.
+    case = Case(ircomp.parse(text), (np.float32(2**24), np.float32(2)))
+    assert check_pass(lambda _: ircomp.parse(text.replace("%sum, %x", "%sum, %sum")), case)
+
+
 def test_a_crash_is_a_report():
     assert "SIGKILL" in isolated(lambda: os.kill(os.getpid(), signal.SIGKILL))
 
