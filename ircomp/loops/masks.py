@@ -51,6 +51,8 @@ _SIGN_AND_GAP = {"sge": (1, 0), "sgt": (1, 1), "sle": (-1, 0), "slt": (-1, 1)}
 
 def _exceeds(node: Node, limit: float) -> Node:
     """NaN does too."""
+    if isinstance(node, Const):
+        return nodes.number(I1, not float(node.data) <= limit)
     return nodes.compared("ugt", converted(node, F32), nodes.number(F32, limit))
 
 
@@ -272,6 +274,11 @@ class Mask:
     def limits_keys(self) -> bool:
         """A condition on the row alone hides all keys or none, which is not worth a search."""
         return bool(self.lows or self.highs) or self.key in nodes.dependencies(*self.conditions)
+
+    @property
+    def may_always_be_undone(self) -> bool:
+        """As when it is added to a power of the product, which no look at the factors bounds."""
+        return any(_is(condition, True) for condition in self.undoing)
 
     def is_searched_by(self, rows: Axis) -> bool:
         """Whether the conditions have to be searched for each row."""

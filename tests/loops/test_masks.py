@@ -9,7 +9,7 @@ import ircomp
 from ircomp import lib
 from ircomp.backend.library import jit
 from ircomp.loops.printer import loops_text
-from ircomp.pipeline import generate
+from ircomp.pipeline import PASSES, generate, run_passes
 from ircomp.targets import Options, host_target
 
 LOWEST = np.finfo(np.float32).min
@@ -126,12 +126,20 @@ def _layer_inputs(*layers):
 def test_a_score_that_is_nan_under_an_added_mask_spoils_its_row(op):
     inputs = _layer_inputs(0) | {"by_key": np.ones(150, np.float32)}
     model = model_of(_masked_layer(0, node(op, "p0 by_key", "s0")), inputs, ["y0"])
-    function = skipping(ircomp.read(model))
+    module = ircomp.read(model)
+    function = ircomp.compile(module)["main"] if op == "Pow" else skipping(module)
     for number in 1, 0, 0.5, np.nan, -np.inf:
         inputs["by_key"][140] = number
         with np.errstate(all="ignore"):
             (expected,) = by_reference(model, inputs)
         np.testing.assert_allclose(function(**inputs), expected, 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize(("op", "skips"), [("Tanh", "true"), ("Exp", "false")])
+def test_the_plan_skips_no_keys_if_a_score_can_always_outweigh_its_mask(op, skips):
+    model = model_of(_masked_layer(0, node(op, "p0", "s0")), _layer_inputs(0), ["y0"])
+    planned = run_passes(ircomp.read(model), PASSES, Options(host_target()))
+    assert f"skips_hidden_keys = {skips}" in str(planned)
 
 
 def test_a_layer_does_not_trust_its_bias_because_an_earlier_one_was_moderate():

@@ -125,7 +125,7 @@ def _skips(mask: Mask, stated: Attention | None, holder: Op, target: Target) -> 
     can_skip = mask.limits_keys and not are_few
     if stated and stated.skips_hidden_keys and not can_skip:
         raise Error("this attention has no mask by which keys can be skipped", holder.location)
-    return stated.skips_hidden_keys if stated else can_skip
+    return stated.skips_hidden_keys if stated else can_skip and not mask.may_always_be_undone
 
 
 def _in_blocks(
