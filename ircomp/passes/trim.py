@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ircomp.analysis.parts import Part, Picks, operand_parts, partly_read, picked_by
-from ircomp.ir import AffineMap, Function, Module, Op, Size, Value
+from ircomp.ir import AffineMap, Function, Module, Op, Size, Value, index
 from ircomp.ops import build
 from ircomp.ops.movement import AnyReshape, ExtractSlice, Movement
 from ircomp.ops.rewrite import TensorRewriter
@@ -46,7 +46,10 @@ class _Trimmer(TensorRewriter):
                 self._check_sizes(producer)
                 self.trimmed[producer.result] = self._in_part(producer)
             self.location = op.location
-            return [self._rest_of(op, self.trimmed[source], axis)]
+            result = self._rest_of(op, self.trimmed[source], axis)
+            if picks.places is not None:
+                result = self._zero_if_empty(result, self.renaming.size(picks.extent))
+            return [result]
         return self.copy(op)
 
     def _sizes(self, old: Sequence[Size]) -> list[Size]:
@@ -70,6 +73,18 @@ class _Trimmer(TensorRewriter):
         offsets, sizes, steps = map(self.mapped, op.kind.lists(op.operands))
         offsets[axis], steps[axis] = build.sizes(self, [0, 1])
         return self.value(op.kind, source, *offsets, *sizes, *steps)
+
+    def _zero_if_empty(self, gathered: Value, extent: Size) -> Value:
+        """A gather from an empty tensor gives zeros, and not what its producers make of zeros."""
+        if index.at_most(1, extent):
+            return gathered
+        sides = build.index_value(self, extent), build.index_value(self, 0)
+        exists = build.compare(self, "sgt", *sides)
+
+        def element(x: Value) -> Value:
+            return build.select(self, exists, x, build.constant(self, x.element, 0))
+
+        return build.elementwise(self, [gathered], gathered.element, element)
 
     def _picked(self, source: Value, axis: int, picks: Picks) -> Value:
         rank = len(source.shape)

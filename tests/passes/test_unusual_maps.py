@@ -151,3 +151,19 @@ def test_quantized_weights_meet_activations_that_are_read_backwards():
     text = constant("%w", w) + generic("%r0", exact, "ink", reads, "i, n", FLOAT_PRODUCTS)
     program = ircomp.compile(ircomp.parse(function(text, [x], [exact])), precision="int4")
     assert np.linalg.norm(program["main"](x) - exact) < 0.1 * np.linalg.norm(exact)
+
+
+def test_a_gather_from_an_empty_product_gives_zeros():
+    places, weights, row = np.zeros(1, np.int64), random(8, 8), np.zeros((1, 8), np.float32)
+    body = (
+        "%i = arith.index_cast %x0 : i64 to index; %j = linalg.index 1 : index; "
+        "%y = tensor.extract %powers[%i, %j] : $A"
+    )
+    text = f"""
+    %sums = linalg.matmul ins(%a, %b : $A, $B) outs(%a : $A) -> $A
+    %powers = math.exp %sums : $A
+    {generic("%r0", row, "ij", [("%c", places, "i")], "i, j", body)}"""
+    text = function(text, [random(5, 8), weights, places], [row]).replace("5x8", "?x8")
+    main = ircomp.compile(ircomp.parse(text))["main"]
+    np.testing.assert_array_equal(main(row[:0], weights, places), row)
+    np.testing.assert_array_equal(main(row, weights, places), row + 1)
