@@ -91,8 +91,10 @@ def _check_nothing_is_copied(x: Tensor, shape: Sequence[Size], doubtful: Sequenc
     copied = [_or_own(x, axis, n) if axis in doubtful else n for axis, n in enumerate(shape)]
     changes = (~size_term(b, copied[axis]).equals(size_term(b, shape[axis])) for axis in doubtful)
     count = size_term(b, index.product(x.shape))
-    product = size_term(b, index.product(n for n in copied if n != -1))
-    is_whole = (product > 0) & (count / product * product).equals(count)
+    known = index.product(n for n in copied if n != -1)
+    product = size_term(b, known)
+    rest = size_term(b, index.OPERATORS["mod"](index.product(x.shape), known))
+    is_whole = (product > 0) & rest.equals(size_term(b, 0))
     fits = is_whole if -1 in shape else product.equals(count)
     message = f"a computed size of 0 would copy a dim: fix the dims {FIX_DIMS}, or set allowzero"
     check_that(~(reduce(Term.__or__, changes) & fits), message)

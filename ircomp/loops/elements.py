@@ -13,6 +13,7 @@ from ircomp.analysis.bodies import needed_ops
 from ircomp.errors import Error
 from ircomp.ir import INDEX, Op, Size, Value, index
 from ircomp.ir.core import symbol_of
+from ircomp.ir.machine_integers import may_wrap
 from ircomp.loops import nodes
 from ircomp.loops.nodes import Apply, Bounds, Buffer, Check, Const, Load, Node, Position
 from ircomp.ops import scalar
@@ -87,13 +88,15 @@ class Elements:
 
     def _outer_scalar(self, value: Value) -> Node:
         op = value.owner
+        if op and isinstance(op.kind, Constant | Poison):
+            return self._scalar(op, self.at, (), ())
         if is_wide_integer(value.type) and (
             value.type is INDEX or scalar.made_of_extents(value.size)
         ):
             symbol = index.as_atom(value.size)
             if getattr(symbol, "source", None) is not value or op not in self.inside:
                 return Position(value.element, value.size)
-        if op and (op in self.inside or isinstance(op.kind, Constant | Poison)):
+        if op and op in self.inside:
             return self._scalar(op, self.at, (), ())
         return nodes.Variable(value.element, value)
 
@@ -179,7 +182,9 @@ def _clamped(node: Node, extent: Size) -> Size:
     if extent == 1:
         return 0
     if isinstance(node, Position) and all(x.nonnegative for x in nodes.from_data(node.size)):
-        return index.clamp(node.size, extent - 1)
+        # An empty tensor is not read, so a remainder by its extent needs no clamp.
+        is_inside = index.at_most(node.size + 1, index.maximum(extent, 1))
+        return index.maximum(node.size, 0) if is_inside else index.clamp(node.size, extent - 1)
     low = nodes.apply("arith.minsi", node, Position(node.type, extent - 1))
     return nodes.Computed(nodes.apply("arith.maxsi", low, Position(node.type, 0)), extent).expr
 
@@ -199,8 +204,8 @@ def simplified(kind: Scalar, operands: Sequence[Node]) -> Node:
         if kind.op == "arith.cmpi" and trusted:
             if (outcome := kind.decide(*sizes)) is not None:
                 return nodes.number(type, outcome)
-            if kind.predicate in ("slt", "sge"):
-                below = sizes[1] - sizes[0] - 1
+            below = sizes[1] - sizes[0] - 1
+            if kind.predicate in ("slt", "sge") and not may_wrap(below):
                 return nodes.holds(below if kind.predicate == "slt" else -below - 1)
     first = operands[0]
     if kind.op == "arith.select" and isinstance(first, Const):

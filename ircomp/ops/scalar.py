@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ircomp.errors import Error
-from ircomp.ir import AffineMap, Block, Kind, Op, Size, Value, index
+from ircomp.ir import AffineMap, Block, Kind, Op, Size, Value, index, machine_integers
 from ircomp.ir.data import Data, Held
 from ircomp.ir.types import F32, F64, I1, I8, INDEX, SCALAR_TYPES, Array, ScalarType, Type
 from ircomp.ops.builder import require, sizes_of
@@ -209,20 +209,20 @@ class Scalar(Kind):
             return None
         a, b = sizes
         if name in _POLYNOMIAL:
-            return _manageable(_POLYNOMIAL[name](a, b))
+            size = _manageable(_POLYNOMIAL[name](a, b))
+            return None if size is None or machine_integers.may_wrap(size) else size
         if not trusted:
             return None
         unsigned_too = index.nonnegative(a) and index.nonnegative(b)
         if name in ("minsi", "maxsi") or (name in ("minui", "maxui") and unsigned_too):
             return _manageable(index.OPERATORS[name[:3]](a, b))
-        # As in all of the algebra, a symbolic divisor is taken to be positive: n * m / m is n.
         if b != 0 and index.nonnegative(b) and (unsigned_too or name == "floordivsi"):
             if name in ("divsi", "divui", "floordivsi"):
-                return _manageable(a // b)
+                return _manageable(machine_integers.quotient(a, b))
             if name in ("remsi", "remui"):
-                return _manageable(a % b)
-            if name in ("ceildivsi", "ceildivui"):
-                return _manageable(index.ceildiv(a, b))
+                return _manageable(machine_integers.remainder(a, b))
+            if name in ("ceildivsi", "ceildivui") and not machine_integers.may_wrap(a + b):
+                return _manageable(machine_integers.quotient(a + b - 1, b))
         return None
 
     def decide(self, a: Size, b: Size) -> bool | None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from ircomp.frontends.mlir.cursor import Cursor, DialectAttribute, Rounding
 from ircomp.frontends.mlir.reader import Reader, reads
 from ircomp.ir import I1, INDEX, AffineMap, Block, Size, TensorType, Type, Value, index
+from ircomp.ir.machine_integers import with_quotients_cancelled
 from ircomp.ops import build, movement
 from ircomp.ops.builder import Builder, require, sizes_of, tensor_of
 from ircomp.ops.control import Assert, Call, Dispatch, For, If, While
@@ -170,11 +171,17 @@ def _scan(r: Reader) -> Value:
 # Data movement
 
 
+def _cancelled(r: Reader, extents: Sequence[Value]) -> list[Value]:
+    sizes = with_quotients_cancelled(sizes_of(extents))
+    return [x if x.size == n else build.index_value(r.b, n) for x, n in zip(extents, sizes)]
+
+
 @reads("flow.tensor.reshape")
 def _reshape(r: Reader) -> Value:
     source = r.value()
     type = conversion(r, source, "->")
-    return r.check(r.b.value(movement.Reshape(), source, *r.extents(type, r.dims())), type)
+    extents = _cancelled(r, r.extents(type, r.dims()))
+    return r.check(r.b.value(movement.Reshape(), source, *extents), type)
 
 
 def _expanded_sizes(source: Value, groups: Sequence[Sequence[int]], type: TensorType) -> list[Size]:
@@ -202,6 +209,7 @@ def _regroup(r: Reader) -> Value:
         return r.result(r.b.value(movement.CollapseShape(groups), source), type)
     if extents is None:
         extents = build.sizes(r.b, _expanded_sizes(source, groups, type))
+    extents = _cancelled(r, extents)
     return r.result(r.b.value(movement.ExpandShape(groups), source, *extents), type)
 
 

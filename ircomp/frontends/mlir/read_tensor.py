@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ircomp.frontends.mlir.read_core import colon_tensor, conversion, empty_of
 from ircomp.frontends.mlir.reader import Reader, reads
 from ircomp.ir import INDEX, Size, TensorType, Value, index
+from ircomp.ir.machine_integers import with_quotients_cancelled
 from ircomp.lib.reinterpret import reinterpreted
 from ircomp.lib.tensor import Tensor
 from ircomp.ops import build
@@ -55,7 +56,7 @@ def _reshape(r: Reader) -> Value:
     fits = sizes.shape == (len(wanted),) and sizes.element.kind == "int" and source.is_tensor
     require(fits, f"expected a tensor and a list of {len(wanted)} sizes")
     shape = [n if isinstance(n, int) else _listed_size(r.b, sizes, i) for i, n in enumerate(wanted)]
-    return r.results([build.reshape(r.b, source, shape)], outputs)[0]
+    return r.results([build.reshape(r.b, source, with_quotients_cancelled(shape))], outputs)[0]
 
 
 @reads("tensor.generate")
