@@ -23,10 +23,10 @@ from ircomp.ir import Array, Module
 from ircomp.lib import random
 from ircomp.passes.seed import SEEDED
 from ircomp.pipeline import generate
-from ircomp.report.blame import Example
+from ircomp.report.blame import Differs, Example
 from ircomp.report.compare import difference, ruin
 from ircomp.report.text import printable, quantity, table, type_text
-from ircomp.runtime.signature import Port, Signature, as_returned
+from ircomp.runtime.signature import Port, Program, Signature, as_returned
 from ircomp.targets import Options
 
 _SECONDS, _FEWEST_CALLS = 0.5, 3
@@ -72,6 +72,7 @@ def _rounds_to_levels(module: Module) -> bool:
 
 
 class _Trial(NamedTuple):
+    program: Program
     inputs: list[Array]
     results: list[Array]
     seconds: float
@@ -100,14 +101,14 @@ def _try(
         timer = timeit.Timer(lambda: function(*inputs), program.reset)  # A cache would fill up.
         calls = max(_FEWEST_CALLS, min(1000, int(_SECONDS / timer.timeit(1))))
         seconds = min(timer.repeat(calls, 1))
-    return _Trial(inputs, _listed(signature, returned), seconds, generated.constant_bytes)
+    return _Trial(program, inputs, _listed(signature, returned), seconds, generated.constant_bytes)
 
 
 def _precision_rows(signature: Signature, trials: dict[str, _Trial]) -> Iterator[list[str]]:
     """Each result of each precision, against that of f32."""
     exact = trials["f32"]
     yield ["precision", "ms", "speed", "weights", "result", "error", "cosine", ""]
-    for name, (_, results, seconds, weights) in trials.items():
+    for name, (*_, results, seconds, weights) in trials.items():
         lead = [
             name,
             f"{seconds * 1e3:.3f}",
@@ -163,6 +164,22 @@ def _result_row(port: Port, ours: Array, theirs: Array, allowed: float | None) -
     return [*lead, f"{apart.absolute:.2g}", f"{apart.relative:.2g}", f"{apart.cosine:.6f}", outcome]
 
 
+def _keeps_state(
+    args: Namespace, example: Example, program: Program, options: Options, differs: Differs
+) -> bool:
+    """Only a second call shows what the first has stored."""
+    try:
+        expected = example.results(Interpreted(example.module))
+    except Error:  # The source itself takes no second call, as when its cache is full.
+        return True
+    program.reset()
+    if not any(map(differs, example.results(program), expected)):
+        return True
+    print("A second call DIFFERS from the interpreter's, so the state is wrong.")
+    guilty.find(args, example, options, differs)
+    return False
+
+
 def run(args: Namespace) -> int:
     module = files.load_module(args)
     signature = files.choose_function(files.signatures_of(module), args.function)
@@ -177,7 +194,9 @@ def run(args: Namespace) -> int:
         inputs, origin = examples, ", on the inputs that it was exported with"
     if len(variants) > 1:
         return _compare_precisions(args, module, signature, inputs, variants, origin)
-    inputs, found, seconds, weights = _try(module, signature, inputs, args, variants["f32"])
+    program, inputs, found, seconds, weights = _try(
+        module, signature, inputs, args, variants["f32"]
+    )
     source, expected = _expected(runtime, module, signature, inputs)
     allowed = _QUANTIZED_ERROR if _rounds_to_levels(module) else None
     rows = list(map(partial(_result_row, allowed=allowed), signature.results, found, expected))
@@ -191,4 +210,7 @@ def run(args: Namespace) -> int:
     elif not agrees:
         own = (_feeds(signature, inputs), expected) if runtime else None
         guilty.find(args, Example(module, inputs), variants["f32"], partial(_differs, allowed), own)
+    elif module.globals and (not runtime or variants["f32"].after):
+        second = Example(module, inputs, calls=2)
+        agrees = _keeps_state(args, second, program, variants["f32"], partial(_differs, allowed))
     return 0 if agrees else 1

@@ -91,13 +91,13 @@ class Machine:
     def results(self, op: Op, operands: list[Array]) -> Sequence[Array]:
         try:
             with np.errstate(all="ignore"):
-                return self._run(op, operands)
+                return self.evaluate(op, operands)
         except Error as error:
             raise error.at(op.location) from None
         except MemoryError:
             raise Error("out of memory", op.location) from None
 
-    def _run(self, op: Op, operands: list[Array]) -> Sequence[Array]:
+    def evaluate(self, op: Op, operands: list[Array]) -> Sequence[Array]:
         match kind := op.kind:
             case Scalar():
                 return [scalars.evaluate(kind, [value.element for value in op.operands], operands)]
@@ -113,7 +113,9 @@ class Machine:
                 return [self.indices[kind.loop]]
             case Generic():
                 _checked_shape(op, operands)
-                return run_generic(op, operands, lambda *rest: self._body(op.regions[0], *rest))
+                return run_generic(
+                    op, operands, lambda *rest: self.evaluate_body(op.regions[0], *rest)
+                )
             case Movement():
                 return [move(op, operands, _checked_shape(op, operands))]
             case Scan():
@@ -157,7 +159,7 @@ class Machine:
                 return []
         return self._control(op, operands)
 
-    def _body(
+    def evaluate_body(
         self,
         body: Block,
         ops: Sequence[Op],

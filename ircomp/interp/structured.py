@@ -26,11 +26,11 @@ def apply_map(map: AffineMap, dims: Sequence[Array], symbols: Sequence[Array] = 
     return [on_arrays(result, values) for result in map.results]
 
 
-def _grid(extents: Sequence[int]) -> list[Array]:
+def loop_indices(extents: Sequence[int]) -> list[Array]:
     return list(np.ix_(*(np.arange(extent, dtype=np.int64) for extent in extents)))
 
 
-def _over_loops(array: Array, map: AffineMap, extents: Sequence[int]) -> Array:
+def over_loops(array: Array, map: AffineMap, extents: Sequence[int]) -> Array:
     """``array`` with an axis for each loop, of length 1 where it does not vary."""
     offset = index.total(r * stride for r, stride in zip(map.results, array.strides))
     strides: list[Any] = [index.stride_of(offset, leaf) for leaf in affine.dim_leaves(map.dims)]
@@ -39,11 +39,11 @@ def _over_loops(array: Array, map: AffineMap, extents: Sequence[int]) -> Array:
         first = array[tuple(slice(i, None) for i in map([0] * map.dims)) or ...]
         as_bits = np.lib.stride_tricks.as_strided(first.view(f"V{array.itemsize}"), shape, strides)
         return as_bits.view(array.dtype)
-    return np.asarray(array[tuple(apply_map(map, _grid(extents)))]).reshape(shape)
+    return np.asarray(array[tuple(apply_map(map, loop_indices(extents)))]).reshape(shape)
 
 
-def _from_loops(array: Array, map: AffineMap, extents: Sequence[int]) -> Array:
-    """The inverse of ``_over_loops``, for a projection."""
+def from_loops(array: Array, map: AffineMap, extents: Sequence[int]) -> Array:
+    """The inverse of ``over_loops``, for a projection."""
     kept = [loop for loop in map.positions if loop is not None]
     shape = [extent if loop in kept else 1 for loop, extent in enumerate(extents)]
     order = kept + [loop for loop in range(len(extents)) if loop not in kept]
@@ -112,8 +112,8 @@ def run_generic(op: Op, arrays: Sequence[Array], run: RunBody) -> list[Array]:
     if len(written) != 1 or not covered or any(inner.regions for inner in body.ops):
         return _one_by_one(op, arrays, extents, run)
     reduced = [loop for loop in range(kind.rank) if loop not in kind.output_maps[0].used]
-    args = [_over_loops(array, map, extents) for array, map in zip(arrays, kind.maps)]
-    outs, grid = args[kind.inputs :], _grid(extents)
+    args = [over_loops(array, map, extents) for array, map in zip(arrays, kind.maps)]
+    outs, grid = args[kind.inputs :], loop_indices(extents)
     combiners = [combiner(op, output) for output in range(len(outs))]
     if not reduced:
         outs = run(body.ops, args, grid, body.results)
@@ -143,4 +143,4 @@ def run_generic(op: Op, arrays: Sequence[Array], run: RunBody) -> list[Array]:
 
             inputs = [at(x) for x in args[: kind.inputs]]
             outs = run(body.ops, [*inputs, *outs], [at(x) for x in grid], body.results)
-    return [_from_loops(out, map, extents) for out, map in zip(outs, kind.output_maps)]
+    return [from_loops(out, map, extents) for out, map in zip(outs, kind.output_maps)]

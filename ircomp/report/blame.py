@@ -33,13 +33,16 @@ class Example(NamedTuple):
 
     module: Module
     inputs: Sequence[Array]
+    #: How often the function is called with them. The results are those of the last call.
+    calls: int = 1
 
     @property
     def function(self) -> Function:
         return next(function for function in self.module.functions if function.public)
 
     def results(self, program: Program) -> list[Array]:
-        returned = program.numeric[self.function.name](*self.inputs)
+        for _ in range(self.calls):
+            returned = program.numeric[self.function.name](*self.inputs)
         return [returned] if len(self.function.body.results) == 1 else list(returned or ())
 
     def values(self) -> dict[Value, Array]:
@@ -106,7 +109,7 @@ class _Cutter:
         others = [f for f in module.functions if f is not main and (has_calls or f.initializes)]
         cut = replace(main, body=body, argument_labels=(), result_labels=(), edge="")
         inputs = [np.array(self.arrays[value], order="C") for value in given]
-        return Example(module.with_functions([*others, cut]), inputs)
+        return Example(module.with_functions([*others, cut]), inputs, self.whole.calls)
 
 
 class _Search:

@@ -20,7 +20,7 @@ from ircomp.analysis.uses import constant_values
 from ircomp.interp import scalars
 from ircomp.interp.machine import Machine
 from ircomp.interp.movement import move
-from ircomp.interp.structured import _from_loops, _grid, _over_loops
+from ircomp.interp.structured import from_loops, loop_indices, over_loops
 from ircomp.ir import F32, F64, Array, Block, Module, Op, ScalarType
 from ircomp.ops.control import GlobalStore
 from ircomp.ops.movement import Movement
@@ -133,9 +133,9 @@ def _winograd_error(op: Op, arrays: Sequence[Array]) -> Array:
         return np.zeros(())
     summed = tuple(loop for loop in range(kind.rank) if kind.reductions[loop])
     sizes = [np.nan_to_num(np.abs(x.astype(np.float64)), posinf=0) for x in arrays[:2]]
-    inputs, taps = (_over_loops(sizes[n], kind.maps[n], extents) for n in (image, filters))
+    inputs, taps = (over_loops(sizes[n], kind.maps[n], extents) for n in (image, filters))
     largest = inputs.max(summed, keepdims=True) * np.sqrt(np.square(taps).sum(summed).max())
-    return _from_loops(_WINOGRAD_ERROR * largest, kind.maps[2], extents)
+    return from_loops(_WINOGRAD_ERROR * largest, kind.maps[2], extents)
 
 
 def _sum_bound(terms: Array, start: Array, axes: tuple[int, ...], type: ScalarType) -> Array:
@@ -174,10 +174,10 @@ class Bounding(Machine):
         self._bounds[id(array)] = array, bound
         return array
 
-    def _run(self, op: Op, operands: list[Array]) -> Sequence[Array]:
+    def evaluate(self, op: Op, operands: list[Array]) -> Sequence[Array]:
         bounds = [self.bound(array) for array in operands]
         if isinstance(op.kind, Generic):
-            results = self._plain._run(op, operands)
+            results = self._plain.evaluate(op, operands)
             found = self._generic(op, operands)
             if op in self._convolutions:
                 found[0] = found[0] + _winograd_error(op, operands)
@@ -185,11 +185,11 @@ class Bounding(Machine):
         if isinstance(op.kind, GlobalStore):
             self.globals[op.kind.symbol] = operands[0]
             return []
-        results = super()._run(op, operands)
+        results = super().evaluate(op, operands)
         if isinstance(op.kind, Scalar):
             return [self._with(results[0], _scalar_bound(op, operands, bounds))]
         if isinstance(op.kind, Extract):
-            (bound,) = super()._run(op, [bounds[0], *operands[1:]])
+            (bound,) = super().evaluate(op, [bounds[0], *operands[1:]])
             return [self._with(results[0], np.asarray(bound + sum(bounds[1:])))]
         if isinstance(op.kind, Insert):
             bound = np.array(bounds[1])
@@ -221,11 +221,13 @@ class Bounding(Machine):
             inexact = rounds or any(self.bound(array).any() for array in read)
             return [np.asarray(np.inf if inexact else 0.0)] * len(op.results)
         args = [
-            self._with(*(_over_loops(x, map, extents) for x in (array, self.bound(array))))
+            self._with(*(over_loops(x, map, extents) for x in (array, self.bound(array))))
             for array, map in zip(arrays, kind.maps)
         ]
         names, values = zip(*filter(None, combiners))
-        terms = self._body(body, needed_ops(body, values), args, _grid(extents), values)
+        terms = self.evaluate_body(
+            body, needed_ops(body, values), args, loop_indices(extents), values
+        )
         found = []
         for name, term, start, result in zip(names, terms, args[kind.inputs :], op.results):
             bound = np.broadcast_to(self.bound(term), extents)
@@ -236,7 +238,7 @@ class Bounding(Machine):
                 bound = np.maximum(bound.max(summed, keepdims=True), self.bound(start))
                 bound = bound + (np.inf if name in _ULPS else 0)
             found.append(bound)
-        return [_from_loops(e, map, extents) for e, map in zip(found, kind.output_maps)]
+        return [from_loops(e, map, extents) for e, map in zip(found, kind.output_maps)]
 
 
 def wrong_elements(found: Array, expected: Array, bound: Array) -> Array:

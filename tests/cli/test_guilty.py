@@ -66,6 +66,20 @@ def test_a_pass_after_which_the_call_fails():
     assert "refused" in command(*shlex.split(out.partition("This shows it: ircomp ")[2])).err
 
 
+def test_a_pass_that_spoils_only_the_state():
+    Path("total.ir").write_text("""!t = tensor<4xf32>
+    util.global private mutable @total = dense<1.0> : !t
+    func.func @main(%x: !t) -> !t {
+      %old = util.global.load @total : !t
+      %new = arith.addf %old, %x : !t
+      util.global.store %new, @total : !t
+      return %old : !t
+    }""")
+    assert command("check", "total.ir", "--after=normalize=mine.py:keep").status == 0
+    out = failing("total.ir", "--after=normalize=mine.py:swap")
+    assert "A second call DIFFERS" in out and "differs is swap (after normalize)" in out
+
+
 def test_a_fault_of_the_generated_code(monkeypatch):
     emit = expressions.emit_scalar
 
