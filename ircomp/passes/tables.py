@@ -17,12 +17,12 @@ from ircomp.analysis.bodies import as_contraction, combiner, is_reduction, neede
 from ircomp.analysis.views import stack_of
 from ircomp.errors import Error
 from ircomp.interp.deferred import Constants
-from ircomp.ir import INDEX, Block, Function, Module, Op, Requirement, TensorType, Value
+from ircomp.ir import INDEX, Block, Function, Module, Op, Size, TensorType, Value, index
 from ircomp.ir.data import Data, Held
 from ircomp.ir.derived_data import Entry, Stacked
 from ircomp.ops import build
 from ircomp.ops.control import Dispatch, For
-from ircomp.ops.movement import AnyReshape
+from ircomp.ops.movement import AnyReshape, ExtractSlice
 from ircomp.ops.rewrite import TensorRewriter
 from ircomp.ops.scalar import AffineApply, Constant, Scalar, data_of
 
@@ -53,16 +53,35 @@ def _can_evaluate(op: Op) -> bool:
     return isinstance(op.kind, AnyReshape | Scalar | AffineApply)
 
 
-def _selectors(loop: Op) -> dict[Value, int]:
-    """Numbers that have few values, with how many. Any other entry of a stack fails the call."""
-    (body,) = loop.regions
+def _counted_rounds(loop: Op) -> int | None:
+    """How many there are, if the loop counts them from 0 to a number."""
     low, rounds, step = (value.size for value in loop.operands[:3])
+    return rounds if (low, step) == (0, 1) and isinstance(rounds, int) else None
+
+
+def _may_clamp(selector: Value, rounds: int, ops: Sequence[Op]) -> bool:
+    """Whether the ops give the same for the nearest number below ``rounds``, as slices do."""
+
+    def is_unmoved(op: Op) -> bool:
+        if isinstance(op.kind, Dispatch):
+            return all(map(is_unmoved, op.regions[0].ops))
+        if selector not in op.inputs:
+            return True
+        is_first_offset = isinstance(op.kind, ExtractSlice) and selector not in op.operands[2:]
+        return is_first_offset and index.at_most(op.operands[0].shape[0], rounds)
+
+    return index.clamp(selector.size, rounds - 1) == selector.size or all(map(is_unmoved, ops))
+
+
+def _selectors(loop: Op) -> dict[Value, int]:
+    """Numbers that have few values, with how many. An entry of a stack may still have others."""
+    (body,) = loop.regions
     own = {*body.args, *(value for op in body.ops for value in op.results)}
     dispatches = (op for op in body.ops if isinstance(op.kind, Dispatch))
     sliced = (value for op in dispatches for inner in op.regions[0].ops for value in inner.results)
     stacks = filter(None, map(stack_of, sliced))
     counts = {entry: stack.shape[0] for stack, entry in stacks if entry in own}
-    if (low, step) == (0, 1) and isinstance(rounds, int):
+    if rounds := _counted_rounds(loop):
         counts[body.args[0]] = rounds
     return {x: n for x, n in counts.items() if x.type is INDEX and isinstance(n, int) and n > 0}
 
@@ -96,13 +115,16 @@ def _is_worth_a_table(value: Value, ops: Sequence[Op], selector: Value, rounds: 
     return is_work and sources >= _SMALLEST_ROW * rounds and row * rounds <= _GROWTH * sources
 
 
-def _tables_by(body: Block, selector: Value, rounds: int) -> dict[Value, _Table]:
+def _tables_by(loop: Op, selector: Value, rounds: int) -> dict[Value, _Table]:
     """For tensors that the body's other dispatches read."""
+    (body,) = loop.regions
     ops = [op for op in _evaluable_ops(body, selector) if selector not in op.results]
     read = (
         v for op in body.ops if isinstance(op.kind, Dispatch) and op not in ops for v in op.inputs
     )
     wanted = [v for v in dict.fromkeys(read) if _is_worth_a_table(v, ops, selector, rounds)]
+    if selector is not body.args[0] or not _counted_rounds(loop):
+        wanted = [v for v in wanted if _may_clamp(selector, rounds, _feeding(v, ops))]
     needed = {op for value in wanted for op in _feeding(value, ops)}
     constants = Constants(_constants(ops))
     rows = {value: list[Data]() for value in wanted}
@@ -120,7 +142,7 @@ def _tables_by(body: Block, selector: Value, rounds: int) -> dict[Value, _Table]
 
 
 def _tables(loop: Op) -> dict[Value, _Table]:
-    each = (_tables_by(loop.regions[0], *pair) for pair in _selectors(loop).items())
+    each = (_tables_by(loop, *pair) for pair in _selectors(loop).items())
     return {value: table for tables in each for value, table in tables.items()}
 
 
@@ -157,10 +179,17 @@ class _Tabulator(TensorRewriter):
         self.found = {op: _tables(op) for op in function.body.walk() if isinstance(op.kind, For)}
         return super().function(function) if any(self.found.values()) else function
 
-    def _row(self, value: Value) -> Value:
+    def _row_number(self, value: Value) -> Size:
+        """Which row it is. The magnitude and the remainder change nothing: they give the clamped
+        number a symbol, and prove to a kernel that the row is inside the table."""
         table, selector = self.tables[value]
-        # The remainder changes nothing, but proves to a kernel that the row is inside the table.
-        offsets = [self[selector].size % table.shape[0], *[0] * len(value.shape)]
+        clamped = build.index_value(self, index.clamp(self[selector].size, table.shape[0] - 1))
+        named = build.once(self, ("row", clamped), lambda: build.scalar(self, "math.absi", clamped))
+        return named.size % table.shape[0]
+
+    def _row(self, value: Value, entry: Size) -> Value:
+        table, _ = self.tables[value]
+        offsets = [entry, *[0] * len(value.shape)]
         row = build.extract_slice(self, table, offsets, [1, *value.shape])
         return build.reshape(self, row, value.shape)
 
@@ -171,14 +200,10 @@ class _Tabulator(TensorRewriter):
         if not isinstance(op.kind, Dispatch):
             return self.copy(op)
         outer = {value: self[value] for value in op.captures if value in self.tables}
-        for table, selector in map(self.tables.__getitem__, outer):
-            entry = self[selector].size
-            message = "a slice is out of range"
-            build.check(self, Requirement.at_most(0, entry, message))
-            build.check(self, Requirement.at_most(entry + 1, table.shape[0], message))
+        entries = {value: self._row_number(value) for value in outer}
 
         def inside() -> list[Value]:
-            self.mapping.update({value: self._row(value) for value in outer})
+            self.mapping.update({value: self._row(value, entries[value]) for value in outer})
             return self.copier().body(op.regions[0], [])
 
         results = build.dispatch(self, inside, op.kind)

@@ -50,15 +50,26 @@ def test_each_round_has_its_own_weights(rounds, precision, error):
     assert np.linalg.norm(found - expected) < error * np.linalg.norm(expected)
 
 
-def test_an_entry_that_a_round_works_out_is_packed_ahead_and_checked():
+def test_an_entry_that_a_round_works_out_is_packed_ahead_and_clamped():
     picking = "%j = arith.muli %i, %n : index\n%entry ="
     module = ircomp.parse(layers("%n", "%j, 0, 0").replace("%entry =", picking))
     planned = pipeline.run_passes(module, pipeline.PASSES, Options(parse_target("x86-64-v3")))
     assert all(np.prod(op.result.shape) < 64 * 64 for op in ops(planned, "linalg.pack"))
     main = ircomp.compile(module)["main"]
     np.testing.assert_allclose(main(X, 2), X @ WEIGHTS[0] @ WEIGHTS[2], 1e-4, 1e-4)
-    with pytest.raises(ircomp.Error, match="slice"):
-        main(X, 3)
+    np.testing.assert_allclose(main(X, 3), X @ WEIGHTS[0] @ WEIGHTS[2] @ WEIGHTS[2], 1e-4, 1e-4)
+
+
+def test_weights_that_depend_on_an_entry_beyond_their_stack():
+    scaling = """
+        %wide = arith.index_cast %i : index to i64
+        %number = arith.sitofp %wide : i64 to f32
+        %numbers = tensor.splat %number : tensor<64x64xf32>
+        %scaled = arith.addf %w, %numbers : tensor<64x64xf32>
+        %next = linalg.matmul ins(%x, %scaled"""
+    text = layers("%n").replace("%next = linalg.matmul ins(%h, %w", scaling)
+    found = ircomp.compile(ircomp.parse(text))["main"](X, 5)
+    np.testing.assert_allclose(found, X @ (WEIGHTS[2] + 4), 1e-4, 1e-4)
 
 
 def test_an_entry_that_the_counter_does_not_choose():
