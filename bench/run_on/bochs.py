@@ -28,8 +28,8 @@ from other_cpus import caller_input, caller_program, caller_results
 
 from cases import compare, find_cases
 from ircomp.backend.library import write_library
-from ircomp.pipeline import generate
-from ircomp.targets import Options, parse_target
+from ircomp.pipeline import PASSES, generate, passes_until, run_passes
+from ircomp.targets import Options, Target, parse_target
 from ircomp.testing.campaign import random_trial
 from ircomp.testing.reference import Reference
 from run_on import cases_parser
@@ -60,6 +60,7 @@ append initrd=/i noxsaves clearcpuid=xsaves,xsavec,pku,fsrm cryptomgr.notests pa
 """
 MACHINE = """
 romimage: file=$BXSHARE/BIOS-bochs-legacy
+vgaromimage: file=$BXSHARE/VGABIOS-lgpl-latest.bin
 megs: 2048
 cpu: model=sapphire_rapids, ips=200000000, ignore_bad_msrs=1, reset_on_triple_fault=0
 display_library: nogui
@@ -71,21 +72,34 @@ log: bochs.log
 """
 
 
+def wary_options(target: Target, precision: str = "f32") -> Options:
+    return Options(target, precision=precision, poison_padding=True, guard_pages=True)
+
+
+def fuzzed(seed: int, target: Target) -> tuple:
+    """In a lower precision, what the pass that loses has made is the reference."""
+    trial = random_trial(seed)
+    small = "l1_bytes", "l2_bytes", "smallest_task", "tuning"
+    target = replace(target, **{name: getattr(trial.target, name) for name in small})
+    options = wary_options(target, trial.precision)
+    early = [] if trial.precision == "f32" else passes_until("lower-precision")
+    case = replace(trial.case, module=run_passes(trial.case.module, early, options))
+    generated, _ = generate(case.module, options, passes=PASSES[len(early) :])
+
+    def check(results: list[np.ndarray]) -> None:
+        Reference(case).compare(tuple(results), f"in {trial.precision}")
+
+    return f"seed {seed}", generated, [("main", [np.asarray(x) for x in case.arguments])], check
+
+
 def programs(args: argparse.Namespace) -> Iterator[tuple]:
-    """Each one's name, module, target, calls, and the check of its results."""
+    """Each one's name, code, calls, and the check of its results."""
+    target = replace(args.target, tune=args.tune)
     for seed in range(args.seeds[0], sum(args.seeds)):
-        trial = random_trial(seed)
-        small = "l1_bytes", "l2_bytes", "smallest_task", "tuning"
-        target = replace(args.target, **{name: getattr(trial.target, name) for name in small})
-        calls = [("main", [np.asarray(x) for x in trial.case.arguments])]
-        yield f"seed {seed}", trial.case.module, target, calls, partial(compare_seed, seed)
+        yield fuzzed(seed, target)
     for case in find_cases(args.paths):
         module, calls = read_case(case)
-        yield case.name, module, args.target, calls, partial(compare, case)
-
-
-def compare_seed(seed: int, results: list[np.ndarray]) -> None:
-    Reference(random_trial(seed).case).compare(tuple(results), "in Bochs")
+        yield case.name, generate(module, wary_options(target))[0], calls, partial(compare, case)
 
 
 def boot(folder: Path, kernel: Path) -> str:
@@ -120,13 +134,12 @@ def main() -> int:
     parser.add_argument("--kernel", type=Path, required=True)
     parser.add_argument("--seeds", nargs=2, type=int, default=(0, 0), metavar=("FIRST", "COUNT"))
     parser.add_argument("--target", type=parse_target, default="x86-64-v4+avx512vnni+avx512bf16")
+    parser.add_argument("--tune", default="generic", help="LLVM's name of a CPU, such as znver4")
     args, built, passed = parser.parse_args(), [], 0
     with tempfile.TemporaryDirectory() as folder:
         cases = Path(folder, "root", "cases")
         cases.mkdir(parents=True)
-        for number, (name, module, target, calls, check) in enumerate(programs(args)):
-            options = Options(target, poison_padding=True, guard_pages=True)
-            generated, _ = generate(module, options)
+        for number, (name, generated, calls, check) in enumerate(programs(args)):
             entries = generated.variants[0].entries
             write_library(generated, Path(folder, "out.so"))
             Path(folder, "out.so").rename(cases / f"{number}.so")
