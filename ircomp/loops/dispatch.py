@@ -287,11 +287,17 @@ def _padding(elements: Elements, pack: Op, into: Value, kept: Sequence[Size] = (
 _Outputs: TypeAlias = Sequence[tuple[Value, Value]]
 
 
+def _needed_extents(plan: Schedule, stored: _Outputs) -> list[Size]:
+    """Nothing is stored if one is zero. A stage may have results where the root has none."""
+    stores_stages = any(inner not in plan.reached for inner, _ in stored)
+    return [leaf.count for leaf in (plan.shared if stores_stages else plan.root.free.values())]
+
+
 def _lowerings(
     plan: Schedule, ops: Sequence[Op], stored: _Outputs, options: Options
 ) -> Iterator[_Lowering]:
     for part in piece_by_piece(plan, ops):
-        if all(leaf.count != 0 for leaf in part.root.free.values()):
+        if 0 not in _needed_extents(part, stored):
             yield _Lowering(Elements(ops, options), part, stored)
 
 
@@ -299,7 +305,7 @@ def _launches(
     plan: Schedule, ops: Sequence[Op], stored: _Outputs, options: Options
 ) -> Iterator[Launch]:
     for lowering in _lowerings(plan, ops, stored, options):
-        shape = [leaf.count for leaf in lowering.plan.root.free.values()]
+        shape = _needed_extents(lowering.plan, stored)
         launch = lowering.lower()
         yield from (each.unless_empty(shape) for each in (launch, launch.then) if each)
 

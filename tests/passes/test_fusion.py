@@ -227,3 +227,13 @@ def test_pooling_between_convolutions_needs_no_relayout(order):
     first, pooling, _ = dispatches(s.after(until="plan-memory"))[-3:]
     for dispatch, pixels in ((first, (10, 8)), (pooling, (5, 4))):
         assert [n for n in dispatch.result.shape if n != 1] == [*pixels, 12]
+
+
+def test_a_result_that_is_fused_with_a_narrowing_is_stored_when_that_is_empty():
+    s = Sketch()
+    x = s.input(5, 0, dynamic=True)
+    body = "%r = arith.maximumf %a, %out : f32"
+    tops = s.generic("ij->i", [x], body, np.full(5, 7), start=7)
+    body = "%q = arith.divf %a, %b : f32; %r = arith.truncf %q : f32 to f16"
+    s.returns(s.map("ij,i->ij", [x, tops], body, np.divide, "f16"), tops)
+    assert kinds(s) == ["reduction"]
