@@ -54,6 +54,7 @@ from ircomp.plan.precision import (
     PrecisionPlan,
     Scheme,
     Weights,
+    has_own_axis,
     row_lookups,
 )
 from ircomp.targets import Options
@@ -161,7 +162,7 @@ class Lowerer(Rewriter):
         """The input, its axes of K and the weights', if it can have a fit. A table is also looked
         up, and a fit pairs each place of K with that place of the input, as a window does not."""
         x, maps = self._sides(op, weights)
-        is_read_plainly = all(loop in maps[0].positions for loop in LoopRoles.of(maps).k)
+        is_read_plainly = all(has_own_axis(maps[0], loop) for loop in LoopRoles.of(maps).k)
         if weights.value in self.plan.tables or has_windows(op) or not is_read_plainly:
             return None
         x_axes, w_axes = _summed_axes_of(maps)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ircomp.analysis import access
@@ -25,7 +25,9 @@ from ircomp.ir import (
     LoopRoles,
     Op,
     ScalarType,
+    Size,
     Value,
+    affine,
     index,
 )
 from ircomp.ops.movement import Piece
@@ -96,16 +98,28 @@ def _is_fixed(value: Value, constants: frozenset[Value]) -> bool:
     return True
 
 
+def _reads_whole(map: AffineMap, extents: Sequence[Size], value: Value) -> bool:
+    reached = tuple(1 if loop is None else extents[loop] for loop in map.positions)
+    return map.is_projection and reached == value.shape
+
+
+def has_own_axis(map: AffineMap, loop: int) -> bool:
+    """Whether a loop is the index of one axis, and part of no other's."""
+    return [i for i in map.results if loop in affine.dims_in(i)] == [affine.dim(loop)]
+
+
 def _weights(op: Op, constants: frozenset[Value]) -> Weights | None:
     """A constant is taken where it is defined, so that all its uses share one converted copy."""
     numbers = [number for number in (1, 0) if op.operands[number] in constants]
     if len(numbers) != 1:
         return None
-    (number,), point = numbers, access.variables(loop_extents(op))
+    (number,) = numbers
+    extents = loop_extents(op)
+    point = access.variables(extents)
     value, map = op.operands[number], generic_of(op).maps[number]
     *_, last = views(Piece(value, map(point)))
     direct = as_map(last.at, point)
-    if direct and direct.covers(last.value.shape) and direct.used == map.used:
+    if direct and _reads_whole(direct, extents, last.value) and direct.used == map.used:
         value, map = last.value, direct
     is_static = all(isinstance(n, int) for n in value.shape)
     if not is_static or not map.covers(value.shape):
@@ -245,7 +259,7 @@ class PrecisionPlan:
         if has_windows(op):
             is_slower = self._winograd_is_faster(op, self._instruction(I8, I8, I32))
             return None if is_slower else Scheme(Activations.BYTES, weights, 8)
-        if roles.k[-1] not in generic_of(op).maps[1 - weights.operand].positions:
+        if not has_own_axis(generic_of(op).maps[1 - weights.operand], roles.k[-1]):
             return Scheme(Activations.BYTES, weights, 8)  # Only a plain loop splits into groups.
         # A table's errors reach the logits directly, and its rows are looked up in the same copy.
         is_table = weights.value in self.tables

@@ -1,6 +1,7 @@
 """Programs that look like what a pass rewrites, but for a map, a shared operand or a type."""
 
 import numpy as np
+import pytest
 from both_ways import ELEMENTS, check_body, function, random, type_of
 
 import ircomp
@@ -167,3 +168,24 @@ def test_a_gather_from_an_empty_product_gives_zeros():
     main = ircomp.compile(ircomp.parse(text))["main"]
     np.testing.assert_array_equal(main(row[:0], weights, places), row)
     np.testing.assert_array_equal(main(row, weights, places), row + 1)
+
+
+@pytest.mark.parametrize("axis", ["k", "k floordiv 2"])
+def test_quantized_weights_meet_activations_with_two_axes_along_k(axis):
+    x, w, k = random(4, 64, 64), random(64, 40), np.arange(64)
+    exact = x[:, k if axis == "k" else k // 2, k] @ w
+    reads = [("%a", x, f"i, {axis}, k"), ("%w", w, "k, n")]
+    text = constant("%w", w) + generic("%r0", exact, "ink", reads, "i, n", FLOAT_PRODUCTS)
+    module = ircomp.parse(function(text, [x], [exact]))
+    program = ircomp.compile(module, precision="int4", calibration=[{"a": x}] * 8)
+    assert np.linalg.norm(program["main"](x) - exact) < 0.1 * np.linalg.norm(exact)
+
+
+def test_a_lower_precision_leaves_weights_of_which_a_corner_is_read():
+    x, w = random(4, 40), random(64, 64)
+    exact = x @ w[:33, :40].T
+    reads = [("%a", x, "i, k"), ("%flat", w.ravel(), "n * 64 + k")]
+    text = f"{constant('%w', w)}\n%flat = flow.tensor.reshape %w : {type_of(w)} -> tensor<4096xf32>"
+    text += generic("%r0", exact, "ink", reads, "i, n", FLOAT_PRODUCTS)
+    program = ircomp.compile(ircomp.parse(function(text, [x], [exact])), precision="int8")
+    np.testing.assert_array_equal(program["main"](x), exact)
