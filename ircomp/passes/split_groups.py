@@ -35,7 +35,9 @@ def split_along_groups(b: Rewriter, op: Op) -> Value | None:
     if not axes or depth.isdisjoint(factor.varies_with(at, factor.scale)):
         return None
     extents = [weights.shape[axis] for axis in axes]
-    if len(axes) < 2 or index.linearize([at[axis] for axis in axes], extents) != point[loop]:
+    if len(axes) < 2 or index.product(extents) != loop_extents(op)[loop]:
+        return None
+    if index.linearize([at[axis] for axis in axes], extents) != point[loop]:
         return None
     inner = [affine.dim(n) for n in (loop, *range(len(point), len(point) + len(axes) - 1))]
     reads: list[Size] = []

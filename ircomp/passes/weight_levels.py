@@ -22,6 +22,7 @@ _CHUNK = 1 << 16
 #: What one step of a second byte is worth, in levels of the first.
 SECOND_BYTE = 1 / 128
 _LARGEST_BYTE = 127
+_LARGEST_BF16 = np.float32((2 - 2**-7) * 2**127)
 #: A smaller step would be a denormal, too coarse to keep the levels in their range.
 _SMALLEST_STEP = 2.0**-126
 #: What is found for each channel: what it is divided by, its scale, and the sum of its levels.
@@ -68,8 +69,13 @@ def is_finite(data: Data) -> bool:
     )
 
 
+def _in_range_of_bf16(weights: Array) -> Array:
+    """The ends of f32's range, which masks hold, would round to infinity."""
+    return weights.clip(-_LARGEST_BF16, _LARGEST_BF16)  # type: ignore[no-any-return]
+
+
 def as_bf16(data: Data) -> Data:
-    return Mapped(np.asarray, [_along_all(data)], data.shape, BF16.dtype)
+    return Mapped(_in_range_of_bf16, [_along_all(data)], data.shape, BF16.dtype)
 
 
 def _search_channel(run: int, rows: Array, largest: Array, unit_rows: Array) -> Array:

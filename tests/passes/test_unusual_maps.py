@@ -189,3 +189,30 @@ def test_a_lower_precision_leaves_weights_of_which_a_corner_is_read():
     text += generic("%r0", exact, "ink", reads, "i, n", FLOAT_PRODUCTS)
     program = ircomp.compile(ircomp.parse(function(text, [x], [exact])), precision="int8")
     np.testing.assert_array_equal(program["main"](x), exact)
+
+
+def test_a_product_reads_only_the_first_groups_of_its_weights():
+    x, levels, scales = random(4, 48), random(5, 4, 16, dtype="i1"), random(5, 4)
+    w = levels * scales[..., None]
+    rows = w.reshape(5, 64)
+    exact = x @ rows[:, :48].T
+    body = "%f = arith.sitofp %x0 : i8 to f32; %y = arith.mulf %f, %x1 : f32"
+    reads = [("%b", levels, "n, g, j"), ("%c", scales, "n, g")]
+    text = generic("%w", w, "ngj", reads, "n, g, j", body)
+    text += f"\n%rows = flow.tensor.reshape %w : {type_of(w)} -> {type_of(rows)}"
+    reads = [("%a", x, "i, k"), ("%rows", rows, "n, k mod 64")]
+    text += generic("%r0", exact, "ink", reads, "i, n", FLOAT_PRODUCTS)
+    check_body(text, [x, levels, scales], [exact])
+
+
+def test_a_mask_that_is_looked_up_stays_finite_in_bf16():
+    mask, places = np.triu(np.full((64, 64), np.finfo("f4").min)), np.int64([0, 9])
+    body = (
+        "%i = arith.index_cast %x0 : i64 to index; %j = linalg.index 1 : index; "
+        f"%y = tensor.extract %mask[%i, %j] : {type_of(mask)}"
+    )
+    text = constant("%mask", mask)
+    text += generic("%r0", mask[places], "ij", [("%a", places, "i")], "i, j", body)
+    module = ircomp.parse(function(text, [places], [mask[places]]))
+    rows = ircomp.compile(module, precision="bf16")["main"](places)
+    np.testing.assert_allclose(rows, mask[places], 2**-7)
