@@ -93,8 +93,8 @@ def convolution():
     return model_of(steps, inputs, ["y"], {"w": normal(32, 64, 3, 3)}), inputs
 
 
-def attention():
-    inputs = {name: normal(2, 80, 16) * n for n, name in enumerate("qkv", 1)}
+def attention(length=80):
+    inputs = {name: normal(2, length, 16) * n for n, name in enumerate("qkv", 1)}
     steps = [
         node("Transpose", "k", "t", perm=[0, 2, 1]),
         node("MatMul", "q t", "s"),
@@ -102,7 +102,7 @@ def attention():
         node("Softmax", "m", "p"),
         node("MatMul", "p v", "y"),
     ]
-    mask = np.triu(np.full((80, 80), -np.inf, np.float32), 1)
+    mask = np.triu(np.full((length, length), -np.inf, np.float32), 1)
     return model_of(steps, inputs, ["y"], {"mask": mask}), inputs
 
 
@@ -161,7 +161,7 @@ EDITS = {
     "direct": (convolution(), [only("gemm")], r"segments = [39]"),
     "smaller tiles": (convolution(), [only("winograd-4")], r"position from 0 to 16"),
     "rows": (attention(), [(r"\{rows = \d+", "{rows = 12")], r"6 floordiv size"),
-    "all keys": (attention(), [("keys = true", "keys = false")], r"\A(?![\s\S]*let first)"),
+    "all keys": (attention(200), [("keys = true", "keys = false")], r"\A(?![\s\S]*let first)"),
     "a version": (
         product(dims={"x": ["m", 64]}),
         [('tasks = "blocks"', 'tasks = "blocks", versions = [{when = "M == 1"}]')],
@@ -197,7 +197,7 @@ def test_an_edited_plan_gets_its_code(name):
         (product(), (r"blocks = \[", "blocks = [-"), "out of range"),
         (product(), ("tasks", "attention = {rows = 4}, tasks"), "not the first of an attention"),
         (product(), ("tasks", 'versions = [{when = "rainy"}], tasks'), "unknown condition"),
-        (product(constant=False), ('"panel"', '"memory"'), "cannot have sources"),
+        (product(200, 1000, constant=False), ('"panel"', '"memory"'), "cannot have sources"),
         (attention(), only("dots"), "dots cannot compute this"),
     ],
 )
