@@ -71,7 +71,7 @@ def is_finite(data: Data) -> bool:
 
 def _in_range_of_bf16(weights: Array) -> Array:
     """The ends of f32's range, which masks hold, would round to infinity."""
-    return weights.clip(-_LARGEST_BF16, _LARGEST_BF16)  # type: ignore[no-any-return]
+    return weights.clip(-_LARGEST_BF16, _LARGEST_BF16)
 
 
 def as_bf16(data: Data) -> Data:
