@@ -30,20 +30,19 @@ def multiply_add(x: Node, factor: Node, addend: Node) -> Node:
     return nodes.apply("arith.addf", nodes.apply("arith.mulf", x, factor), addend)
 
 
-def weight_of(score: Node, peak: Node, halvings: int = 0) -> Node:
-    """``exp(score - peak) / 2**halvings``."""
+def weight_of(score: Node, peak: Node) -> Node:
+    """``exp(score - peak)``."""
     x = nodes.apply("arith.subf", score, peak)
 
     def number(value: float) -> Node:
         return nodes.number(x.type, value)
 
     if x.type is not F32:
-        return nodes.apply("arith.mulf", nodes.apply("math.exp", x), number(2.0**-halvings))
-    # x = n ln 2 + r. The low bits of `biased` are n - lowest, which become the exponent field of
+        return nodes.apply("math.exp", x)
+    # x = n ln 2 + r. The low bits of `biased` are n - _VANISHING, and become the exponent field of
     # `power`. At the lowest n that is zero, without an underflow that would slow the CPU down.
-    lowest = _VANISHING + halvings
-    x = higher(number(lowest * math.log(2)), x)
-    rounder = number(_ROUNDER - lowest)
+    x = higher(number(_VANISHING * math.log(2)), x)
+    rounder = number(_ROUNDER - _VANISHING)
     biased = multiply_add(x, number(math.log2(math.e)), rounder)
     r = multiply_add(nodes.apply("arith.subf", biased, rounder), number(-math.log(2)), x)
     scaled = (math.ldexp(c, _EXPONENT_BIAS + _VANISHING) for c in reversed(EXP_COEFFICIENTS))

@@ -3,6 +3,9 @@
 For each row it keeps the highest score so far, the total of ``exp(score - highest)``, and the sums
 of the values with those weights. Two such running results merge by scaling each to the higher of
 their maxima. That joins the blocks of a task, and then the tasks that have shared the keys.
+
+The sums are kept divided by at least twice their total, so that huge values cannot overflow them.
+Among themselves, hidden keys have full weights, and a later factor of zero would not undo that.
 """
 
 from __future__ import annotations
@@ -48,10 +51,6 @@ from ircomp.ops.structured import generic_of
 from ircomp.plan.schedule import Stage
 from ircomp.plan.vectors import Axis
 
-#: Weights are not yet divided by their total when they are summed. So that huge values cannot
-#: overflow the sums, even those of hidden keys, each is halved so many times until the end.
-_HALVINGS = 16
-
 
 def _as_size(node: Node) -> Size:
     return nodes.Computed(node, None).expr
@@ -67,6 +66,14 @@ class _Running(NamedTuple):
 
 def _stored(place: Load, value: Node) -> Store:
     return Store(place.buffer, place.offset, value)
+
+
+def _times(x: Node, y: Node) -> Node:
+    return nodes.apply("arith.mulf", x, y)
+
+
+def _over(x: Node, y: Node) -> Node:
+    return nodes.apply("arith.divf", x, y)
 
 
 class KeyBlocks:
@@ -87,8 +94,8 @@ class KeyBlocks:
         self.columns = list(map(Axis.over, self.root.free.values()))
         self.element = root.op.result.element
         self.units = ceildiv(key.count, unit)
-        # Weights in f16 have no range to spare, and values in f16 need none.
-        self.halvings = 0 if root.op.operands[self.softmax.weights].element is F16 else _HALVINGS
+        # Weights in f16 have no range to spare, and values in f16 cannot overflow a sum.
+        self.divides_sums = root.op.operands[self.softmax.weights].element is not F16
 
         fits = index.at_most(key.count, self.keys.per_block)
         self.is_one_block = fits and not self.keys.skips and self.keys.share.count == 1
@@ -132,6 +139,11 @@ class KeyBlocks:
     def _without_nan(self, weight: Node) -> Node:
         """Where NaN is cleared at the end, it stays in the total and is kept out of the sums."""
         return higher(weight, self._number(0)) if self.softmax.clears_nan else weight
+
+    def _divisor(self, total: Node) -> Node:
+        """Of the sums whose weights have that total. It is NaN if the total is."""
+        one = self._number(1)
+        return _times(higher(one, total), self._number(2)) if self.divides_sums else one
 
     def _each_row(self, body: Body) -> Loop:
         return Loop(self.rows, body)
@@ -227,7 +239,7 @@ class KeyBlocks:
 
         def step(key: Size) -> Body:
             place = Load(self.element, self.scores, self.origin + key)
-            weight = weight_of(place, running.peak, self.halvings)
+            weight = weight_of(place, running.peak)
             added = Update([total], [nodes.apply("arith.addf", total, weight)])
             return [_stored(place, self._without_nan(weight)), added]
 
@@ -242,22 +254,36 @@ class KeyBlocks:
             body.append(self._along(end, round_up(keys.high, tile), pad))
         return [*body, _stored(running.total, total)]
 
+    def _divide(self) -> Body:
+        """Divide a row's weights, and so its sums."""
+        keys, total = self.block_keys, self._running(self.is_later).total
+        reciprocal = self._without_nan(_over(self._number(1), self._divisor(total)))
+
+        def step(key: Size) -> Body:
+            place = Load(self.element, self.scores, self.origin + key)
+            return [_stored(place, _times(place, reciprocal))]
+
+        return [self._along(keys.low, round_up(keys.high, self.lanes), step)]
+
     def _merge(self, into: _Running, other: _Running) -> Loop:
         peak = higher(other.peak, into.peak)
         own, theirs = (self._without_nan(weight_of(x.peak, peak)) for x in (into, other))
+        total = multiply_add(into.total, own, _times(other.total, theirs))
 
-        def merged(place: Load, addend: Load) -> Store:
-            return _stored(
-                place, multiply_add(place, own, nodes.apply("arith.mulf", addend, theirs))
-            )
+        def share(part: _Running, weight: Node) -> Node:
+            ratio = _over(self._divisor(part.total), self._divisor(total))
+            return self._without_nan(_times(weight, ratio))
 
-        sums = self._each_column([merged(into.sum, other.sum)])
-        return self._each_row([*sums, merged(into.total, other.total), _stored(into.peak, peak)])
+        merged = multiply_add(into.sum, share(into, own), _times(other.sum, share(other, theirs)))
+        sums = self._each_column([_stored(into.sum, merged)])
+        return self._each_row([*sums, _stored(into.total, total), _stored(into.peak, peak)])
 
     def _block(self, lower: Callable[[Work], Nest], seen: Seen | None) -> Body:
         works = self.works()
         products = lower(next(works))
         softmax = [self._each_row(self._find_peak(seen)), self._each_row(self._weigh())]
+        if self.divides_sums:
+            softmax.append(self._each_row(self._divide()))
         sums = lower(next(works))
         body = [
             *nests.wrap(products.axes, products.body),
@@ -358,20 +384,20 @@ class KeyBlocks:
 
     def _finished(self, running: _Running) -> Loop:
         softmax, has_keys = self.softmax, [self.softmax.key.count - 1]
-        zero, nan, doubled = map(self._number, (0, math.nan, 2**self.halvings))
-        scale = doubled
-        if softmax.is_nan_if_blind:
-            is_blind = nodes.compared("oeq", running.total, zero)
-            scale = nodes.guarded(has_keys, nodes.select(is_blind, nan, doubled), doubled)
-        total = nodes.apply("arith.mulf", running.total, scale)
-        self.elements.provide_node(softmax.total.op.result, total)
+        zero, one, nan = map(self._number, (0, 1, math.nan))
+        total: Node = running.total
+        scale = self._divisor(total)
         if softmax.is_divided:
-            one = self._number(1)
-            scale = nodes.guarded(has_keys, nodes.apply("arith.divf", one, running.total), one)
+            scale = nodes.guarded(has_keys, _over(scale, total), one)
             if softmax.clears_nan:
-                scale = nodes.select(nodes.compared("ogt", running.total, zero), scale, zero)
-        result = nodes.apply("arith.mulf", running.sum, scale)
-        return self._each_row(self._each_column(self.finish([result])))
+                scale = nodes.select(nodes.compared("ogt", total, zero), scale, zero)
+        if softmax.is_nan_if_blind:
+            is_blind = nodes.compared("oeq", total, zero)
+            spoiled = nodes.guarded(has_keys, nodes.select(is_blind, nan, one), one)
+            total = _times(total, spoiled)
+            scale = scale if softmax.is_divided else _times(scale, spoiled)
+        self.elements.provide_node(softmax.total.op.result, total)
+        return self._each_row(self._each_column(self.finish([_times(running.sum, scale)])))
 
     def _shared(self, body: Body) -> Nest:
         """Tasks that share the keys leave their running results to a second launch."""

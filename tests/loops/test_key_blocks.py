@@ -195,3 +195,15 @@ def test_huge_values_do_not_overflow_the_sums_of_hidden_keys(hiding):
     for threads in 1, 16:
         got = jit(generated, threads)["main"](q, k, v, bias)
         np.testing.assert_allclose(got, attend(q, k, v, bias), 2e-4, 1e-3)
+
+
+@pytest.mark.parametrize("keys", [3, 1500])
+def test_the_least_weights_keep_their_digits(keys):
+    generated, _ = generated_for(exported(False))
+    q, k, v = normal((3, 2, DEPTH), (3, keys, DEPTH), (3, keys, DEPTH))
+    bias = np.full((2, keys), -85, np.float32)
+    bias[:, -1] = v[:, -1] = q[:] = 0
+    v = np.abs(v) * 1e30
+    for threads in 1, 16:
+        got = jit(generated, threads)["main"](q, k, v, bias)
+        np.testing.assert_allclose(got, attend(q, k, v, bias), 1e-5)
