@@ -206,3 +206,15 @@ def test_the_sums_of_a_partial_tile_are_read_after_the_kernel_has_run():
     target = replace(plainest, tuning=(("*", Choice(vectors=4, rows=1, columns=40, depth=8)),))
     program = jit(generate(ircomp.parse(text), Options(target))[0], 1)
     np.testing.assert_array_equal(program["main"](a, b), a @ b)
+
+
+def test_an_empty_sum_leaves_a_negative_zero():
+    text = """func.func @main(%a: tensor<9x?xf32>, %b: tensor<?x40xf32>, %c: tensor<9x40xf32>)
+        -> tensor<9x40xf32> {
+      %y = linalg.matmul ins(%a, %b : tensor<9x?xf32>, tensor<?x40xf32>)
+        outs(%c : tensor<9x40xf32>) -> tensor<9x40xf32>
+      return %y : tensor<9x40xf32>
+    }"""
+    factors = np.empty((9, 0), np.float32), np.empty((0, 40), np.float32)
+    y = ircomp.compile(ircomp.parse(text))["main"](*factors, np.full((9, 40), -0.0, np.float32))
+    assert np.signbit(y).all() and not y.any()

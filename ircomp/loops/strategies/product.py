@@ -102,5 +102,9 @@ class Product:
         initial = self._operand(-1, {})
         if isinstance(initial, Const) and initial.is_zero:
             return converted(total, initial.type)
-        add = "arith.addf" if total.type.kind == "float" else "arith.addi"
-        return added_to(initial, total, add)
+        if total.type.kind != "float":
+            return added_to(initial, total, "arith.addi")
+        # A kernel's empty sum is +0, which would change an initial -0.
+        has_terms = [leaf.count - 1 for leaf in self.summed]
+        total = nodes.guarded(has_terms, total, nodes.number(total.type, -0.0))
+        return added_to(initial, total, "arith.addf")
