@@ -90,11 +90,16 @@ def test_arguments_hold_what_breaks_passes():
 @pytest.mark.slow
 def test_a_pass_that_loses_the_state_is_caught():
     class Forget(Rewriter):
+        """Only stores that the same call does not read back, so the first call stays right."""
+
         def function(self, function):
+            self.last = {
+                op.kind.symbol: op for op in function.body.walk() if "global" in op.kind.name
+            }
             return function if function.initializes else super().function(function)
 
         def visit(self, op):
-            if op.kind.name != "util.global.store":
+            if op.kind.name != "util.global.store" or op is not self.last[op.kind.symbol]:
                 return self.copy(op)
             new = self[op.operands[0]]
             return self.add(op.kind, [build.full(self, new.shape, new.element, 0)])
@@ -133,7 +138,9 @@ def test_a_pass_that_changes_nothing_is_not_tested():
         fuzz_pass(lambda module: module, examples=3, seed=0)
 
 
-@pytest.mark.parametrize(("run", "what"), [(str, "a str"), (lambda module: None, "None")])
+@pytest.mark.parametrize(
+    ("run", "what"), [(str, "an object of type str"), (lambda module: None, "None")]
+)
 def test_a_pass_must_return_a_module(run, what):
     with pytest.raises(ircomp.Error, match=f"returned {what}, but it must return a Module"):
         fuzz_pass(run, seed=0)
