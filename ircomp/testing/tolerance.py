@@ -16,6 +16,7 @@ import numpy as np
 
 from ircomp.analysis.access import as_int
 from ircomp.analysis.bodies import combiner, has_windows, is_matrix_product, needed_ops
+from ircomp.analysis.quantized import grouped_factor
 from ircomp.analysis.uses import constant_values
 from ircomp.interp import scalars
 from ircomp.interp.machine import Machine
@@ -44,6 +45,7 @@ _ERRATIC = {
 }
 #: Winograd's transforms may add this share of a window's largest input times a filter's norm.
 _WINOGRAD_ERROR = 1e-4
+_ZERO_POINT_ULPS = 4
 
 
 def _rounding(size: Array, type: ScalarType, ulps: float) -> Array:
@@ -138,6 +140,22 @@ def _winograd_error(op: Op, arrays: Sequence[Array]) -> Array:
     return from_loops(_WINOGRAD_ERROR * largest, kind.maps[2], extents)
 
 
+def _zero_point_error(op: Op, arrays: Sequence[Array]) -> Array:
+    """The scaled kernel sums a group's levels as they are stored, and takes their zero point off
+    afterwards. So each term rounds as if it had the group's largest weight, even that of a zero."""
+    kind = generic_of(op)
+    extents = [as_int(n) for n in kind.extents([array.shape for array in arrays])]
+    if 0 in extents:
+        return np.zeros(())
+    summed = tuple(loop for loop in range(kind.rank) if kind.reductions[loop])
+    sizes = (np.nan_to_num(np.abs(x.astype(np.float64)), posinf=0) for x in arrays[:2])
+    a, b = (over_loops(x, map, extents) for x, map in zip(sizes, kind.maps))
+    group = summed[-1]
+    size = np.maximum(a * b.max(group, keepdims=True), b * a.max(group, keepdims=True))
+    error = _rounding(size.sum(summed, keepdims=True), F32, _ZERO_POINT_ULPS)
+    return from_loops(error, kind.maps[2], extents)
+
+
 def _sum_bound(terms: Array, start: Array, axes: tuple[int, ...], type: ScalarType) -> Array:
     """For any order of summation. Narrow floats are summed as f32."""
     terms, start = terms.astype(np.float64), start.astype(np.float64)
@@ -160,6 +178,8 @@ class Bounding(Machine):
         self._plain = Machine(module)
         self._plain.values = self.values
         self._convolutions = {op for f in module.functions for op in _with_constant_filters(f.body)}
+        ops = (op for f in module.functions for op in f.body.walk())
+        self._scaled = {op for op in ops if grouped_factor(op, 0) and grouped_factor(op, 1)}
         #: Whether something that has no rule, such as a branch, depended on rounding.
         self.lost = False
 
@@ -181,6 +201,8 @@ class Bounding(Machine):
             found = self._generic(op, operands)
             if op in self._convolutions:
                 found[0] = found[0] + _winograd_error(op, operands)
+            if op in self._scaled:
+                found[0] = found[0] + _zero_point_error(op, operands)
             return list(map(self._with, results, found))
         if isinstance(op.kind, GlobalStore):
             self.globals[op.kind.symbol] = operands[0]
