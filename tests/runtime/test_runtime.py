@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -46,6 +47,16 @@ def threads_alive():
     return set(os.listdir("/proc/self/task"))
 
 
+def soon(condition):
+    """The kernel lists a joined thread, such as one of the compiler's, a little longer."""
+    deadline = time.monotonic() + 10
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.005)
+    return True
+
+
 def memory_bytes():
     """Mapped, and resident."""
     return np.array(Path("/proc/self/statm").read_text().split()[:2], int) * mmap.PAGESIZE
@@ -62,6 +73,8 @@ def in_child(action):
             signal.signal(signal.SIGSEGV, signal.SIG_DFL)
             signal.alarm(60)
             os._exit(0 if action() else 1)
+        except BaseException:
+            os.write(2, traceback.format_exc().encode())
         finally:
             os._exit(2)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -177,8 +190,7 @@ def test_programs_share_their_workers(library, tmp_path):
             for factor, program in programs.items():
                 assert np.array_equal(program["scale"](X), factor * X)
             wanted = max(program["threads"]() for program in programs.values())
-            while len(threads_alive()) > wanted:  # The kernel lists joined threads a little longer.
-                time.sleep(0.005)
+            assert soon(lambda wanted=wanted: len(threads_alive()) <= wanted)
             assert len(threads_alive()) == wanted
             del program, programs[min(programs)]
         return True
@@ -223,7 +235,7 @@ def drop_a_program(make, library):
     gc.collect()
     before = threads_alive()
     program = make(4)
-    assert threads_alive() <= before
+    assert soon(lambda: threads_alive() <= before)
     scale = program["scale"]
     program["reserve"](1 << 30)
     del program
@@ -233,10 +245,7 @@ def drop_a_program(make, library):
     del scale
     assert memory_bytes()[0] < mapped - (900 << 20)
     assert str(library) not in Path("/proc/self/maps").read_text()
-    for _ in range(1000):  # The kernel lists a joined thread a little longer.
-        time.sleep(0.005 * bool(workers & threads_alive()))
-        workers &= threads_alive()
-    return not workers
+    return soon(lambda: not workers & threads_alive())
 
 
 def test_calls_leak_nothing(library):
