@@ -8,7 +8,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from ctypes import CFUNCTYPE, c_char_p, c_int, c_int64, c_void_p
+from ctypes import CFUNCTYPE, c_char_p, c_int, c_int64, c_void_p, py_object, pythonapi
 from threading import get_ident
 from typing import Any
 
@@ -57,6 +57,9 @@ class _Context:
         self.address: int = image.bind("context_create", c_void_p, c_int)(threads)
         if self.address is None:
             raise Error(image.bind("context_error", c_char_p, c_void_p)(None).decode())
+        # Workers run the image's code until the context is destroyed, and at exit it is not. An
+        # interpreter that ends drops all other references, and would unmap the code under them.
+        pythonapi.Py_IncRef(py_object(image))
         #: The thread that it is prepared for.
         self.thread: int | None = None
         self._raised: list[BaseException] = []
@@ -211,9 +214,9 @@ class Contexts:
 
 
 def _destroy_all(destroy: Callable[[int], None], contexts: list[_Context]) -> None:
-    """Each holds its image, so the code outlives the threads that run it."""
     for context in contexts:
         destroy(context.address)
+        pythonapi.Py_DecRef(py_object(context.image))
 
 
 def _after_fork() -> None:

@@ -288,6 +288,21 @@ def test_pickles_work_in_another_process(make):
     assert (done.returncode, done.stdout.strip()) == (0, b"3 [0.0, 2.0, 4.0]"), done.stderr
 
 
+@pytest.mark.parametrize("end", ["pass", "atexit.register(held.clear)"])
+def test_code_outlives_the_interpreter(make, end):
+    """Workers may be running it until the process ends. Here Python's very last step does."""
+    script = f"""if True:
+        import atexit, ctypes, pickle, sys
+        held = []
+        {end}
+        held += pickle.load(sys.stdin.buffer)
+        held[0]["scale"](held[1])
+        ctypes.pythonapi.Py_AtExit(held[0]._contexts.image.bind("interface_version", None))"""
+    sent = pickle.dumps((make(3), X))
+    done = subprocess.run([sys.executable, "-c", script], input=sent, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_the_callers_rounding_mode_is_ignored_and_kept():
     libm = host.c_library() if host.SYSTEM == "windows" else ctypes.CDLL("libm.so.6")
     upward = 0x200 if host.SYSTEM == "windows" else 0x800 if host.ARCH == "x86_64" else 0x400000
