@@ -7,19 +7,33 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import ml_dtypes
+
 from ircomp.analysis.attention import as_attention
 from ircomp.analysis.bodies import accumulator_type
 from ircomp.ir import AffineMap, LoopRoles, Module, Op, Value, index
 from ircomp.lib.formula import Term, compute, multiply_add, size_term
 from ircomp.ops import build
 from ircomp.ops.rewrite import TensorRewriter
+from ircomp.ops.scalar import Constant
 from ircomp.ops.structured import generic_of
+from ircomp.passes.canonical import uniform_value
+
+
+def _is_one_of_its_terms(maximum: Op) -> bool:
+    """Then the largest numerator is 1. If all were tiny, their products would underflow."""
+    start = uniform_value(maximum.operands[-1])
+    constant = start.kind if isinstance(start, Value) else start
+    if not isinstance(constant, Constant):
+        return False
+    lowest = ml_dtypes.finfo(constant.data.dtype).min  # type: ignore[no-untyped-call]
+    return bool(constant.data <= lowest)
 
 
 class _Deferrer(TensorRewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         attention = as_attention(op)
-        if not attention:
+        if not attention or not _is_one_of_its_terms(attention.maximum):
             return self.copy(op)
         kind = generic_of(op)
         numerators, sums = self.mapped([attention.numerators, attention.sums])

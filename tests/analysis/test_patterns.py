@@ -5,9 +5,11 @@ import pytest
 from sketch import Sketch
 
 import ircomp
+from ircomp import pipeline
 from ircomp.analysis.attention import as_attention
 from ircomp.analysis.patterns import ANYTHING, exp, formula, maximum, reshaped, through, total
 from ircomp.analysis.quantized import as_dequantization
+from ircomp.targets import Options, host_target
 
 
 def returned(s, tensor):
@@ -113,6 +115,34 @@ def test_a_division_is_not_deferred_after_the_maximum_of_another_tensor():
     scores, other, values = s.input(8, 16), s.input(8, 16), s.input(16, 8)
     scores.data[:], other.data[:], values.data[:] = 86, 1, 100
     s.returns(s.matmul(softmax(s, scores, other), values)).after(until="defer-divisions")
+
+
+@pytest.mark.parametrize(
+    ("maxima", "subtracted", "start", "is_deferred"),
+    [("ij->i", "i", -np.inf, True), ("ij->i", "i", float(np.finfo("f").min), True),
+     ("ij->i", "i", 80.0, False), ("ij->", "", -np.inf, False), ("ij->j", "j", -np.inf, False),
+     ("ij->j", "i", -np.inf, False), ("ij->i", "j", -np.inf, False)],
+)  # fmt: skip
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_a_division_is_deferred_only_after_the_maximum_of_the_row(
+    maxima, subtracted, start, is_deferred, size
+):
+    """After any other, numerators may be so far from 1 that their products leave f32's range."""
+    s = Sketch()
+    scores, values = s.input(8, 8), s.input(8, 4)
+    scores.data[:], values.data[:] = 0, size
+    scores.data[0] = 80 if start < 0 else 0
+    axis = {"ij->i": 1, "ij->j": 0, "ij->": None}[maxima]
+    largest = np.asarray(scores.data.max(axis, initial=start))
+    peaks = s.generic(maxima, [scores], "%r = arith.maximumf %a, %out : f32", largest, start=start)
+    body = "%d = arith.subf %a, %b : f32; %r = math.exp %d : f32"
+    e = s.map(f"ij,{subtracted}->ij", [scores, peaks], body, lambda a, b: np.exp(a - b))
+    s.returns(s.matmul(s.binary("divf", e, s.sum("ij->i", e), "ij,i->ij"), values))
+    passes = pipeline.passes_until("defer-divisions")
+    module = pipeline.run_passes(ircomp.parse(s.text), passes, Options(host_target()))
+    assert ("arith.divf" in str(module).rpartition("linalg.generic")[2]) == is_deferred
+    result = ircomp.compile(ircomp.parse(s.text))["main"](scores.data, values.data)
+    np.testing.assert_allclose(result, size, 1e-5)
 
 
 SCALED = "%r = arith.mulf %c, %x : f32"
