@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import ml_dtypes
-
+from ircomp import dtypes
 from ircomp.analysis.attention import as_attention
 from ircomp.analysis.bodies import accumulator_type
 from ircomp.ir import AffineMap, LoopRoles, Module, Op, Value, index
@@ -26,8 +25,7 @@ def _is_one_of_its_terms(maximum: Op) -> bool:
     constant = start.kind if isinstance(start, Value) else start
     if not isinstance(constant, Constant):
         return False
-    lowest = ml_dtypes.finfo(constant.data.dtype).min  # type: ignore[no-untyped-call]
-    return bool(constant.data <= lowest)
+    return bool(constant.data <= dtypes.float_info(constant.data.dtype).min)
 
 
 class _Deferrer(TensorRewriter):
