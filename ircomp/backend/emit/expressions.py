@@ -23,6 +23,7 @@ from ircomp.backend.llvm.code import (
     memory_type,
     register_type,
 )
+from ircomp.backend.llvm.masked_loads import masked_load
 from ircomp.backend.llvm.scalars import emit_scalar
 from ircomp.host import CACHE_LINE
 from ircomp.ir import Leaf, Size, Value, index
@@ -32,9 +33,6 @@ from ircomp.loops.split_loads import from_planes
 from ircomp.plan.bit_planes import SPLIT_WIDTHS
 from ircomp.plan.shuffles import TRANSPOSED_STEPS, Runs, runs_of
 from ircomp.plan.vectors import Axis
-
-#: The widest masked load that AVX has. It has none for elements of under 32 bits.
-_AVX_BITS = 256
 
 
 class _Active(NamedTuple):
@@ -304,28 +302,11 @@ class Expressions(Indices):
             if lanes > 1 and (mask or stride != 1):
                 enabled = mask.operand if mask else literal("i1", 1, lanes)
                 address = address if stride == 1 else code.splat(address, lanes)
-                return self._masked_load(scalar, address, enabled)
+                return masked_load(code, scalar, address, enabled)
             return code.load(scalar, lanes, address)
 
         key = "read", buffer.value, pointer.operand, scalar, lanes, active
         return self.place(key, self._depth_of_load(buffer, pointer, uniform, mask), read)
-
-    def _masked_load(self, scalar: str, address: Operand, mask: Operand) -> Operand:
-        """Where LLVM 22 splits one for AVX and finds a part's mask all false, it may read that part
-        whole. So it gets the parts."""
-        code = self.code
-        width = _AVX_BITS // bits_of(scalar)
-        features = self.code.target.features
-        is_split = "avx" in features and "avx512f" not in features and bits_of(scalar) >= 32
-        if not is_split or address.lanes > 1 or mask.lanes <= width:
-            return code.masked_load(scalar, address, mask)
-        parts = [
-            code.masked_load(
-                scalar, code.offset(address, scalar, first), code.lanes(mask, first, width)
-            )
-            for first in range(0, mask.lanes, width)
-        ]
-        return shuffles.joined(code, parts)
 
     def _read_runs(
         self, buffer: Buffer, scalar: str, first: Size, runs: Runs, *active: Placed | None
@@ -361,7 +342,7 @@ class Expressions(Indices):
             )
 
         mask = self._hidden(self.combine(("inside", count), is_inside, *ends))
-        read = partial(self._masked_load, scalar, pointer.operand, mask.operand)
+        read = partial(masked_load, code, scalar, pointer.operand, mask.operand)
         key = "run in buffer", buffer.value, pointer.operand, scalar, count
         return self.place(key, self._depth_of_load(buffer, pointer, mask), read)
 

@@ -150,8 +150,11 @@ class Code:
         return self.call(scalar, lanes, f"llvm.{name}.{mangled(scalar, lanes)}", *args)
 
     def opaque(self, a: Operand) -> Operand:
-        """The same integer or pointer, about which LLVM knows nothing."""
-        return self.emit(a.scalar, 1, f'call {a.type} asm "", "=r,0"({a})')
+        """The same integer or pointer, or on x86 a vector, about which LLVM knows nothing."""
+        if a.lanes == 1:
+            return self.emit(a.scalar, 1, f'call {a.type} asm "", "=r,0"({a})')
+        pure = "memory(none) nounwind willreturn"  # So it may be dropped, or leave a loop.
+        return self.emit(a.scalar, a.lanes, f'call {a.type} asm "", "=x,0"({a}) {pure}')
 
     def shuffle(self, a: Operand, b: Operand | None, order: Sequence[int]) -> Operand:
         mask = f"<{len(order)} x i32> <{', '.join(f'i32 {lane}' for lane in order)}>"
