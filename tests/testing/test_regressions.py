@@ -208,13 +208,19 @@ def test_the_sums_of_a_partial_tile_are_read_after_the_kernel_has_run():
     np.testing.assert_array_equal(program["main"](a, b), a @ b)
 
 
-def test_an_empty_sum_leaves_a_negative_zero():
-    text = """func.func @main(%a: tensor<9x?xf32>, %b: tensor<?x40xf32>, %c: tensor<9x40xf32>)
-        -> tensor<9x40xf32> {
-      %y = linalg.matmul ins(%a, %b : tensor<9x?xf32>, tensor<?x40xf32>)
-        outs(%c : tensor<9x40xf32>) -> tensor<9x40xf32>
-      return %y : tensor<9x40xf32>
-    }"""
-    factors = np.empty((9, 0), np.float32), np.empty((0, 40), np.float32)
-    y = ircomp.compile(ircomp.parse(text))["main"](*factors, np.full((9, 40), -0.0, np.float32))
-    assert np.signbit(y).all() and not y.any()
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+@pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.parametrize(("rows", "columns"), [(9, 40), (20, 3), (3, 20), (1, 40), (9, 1)])
+def test_an_empty_sum_leaves_the_sign_of_a_zero(rows, columns, is_constant, zero):
+    a, b, c = (f"tensor<{x}xf32>" for x in (f"{rows}x?", f"{columns}x?", f"{rows}x{columns}"))
+    text = f"""func.func @main(%a: {a}, %b: {b}, %given: {c}) -> {c} {{
+      %zero = arith.constant {zero} : f32
+      %filled = linalg.fill ins(%zero : f32) outs(%given : {c}) -> {c}
+      %y = linalg.matmul_transpose_b ins(%a, %b : {a}, {b})
+        outs({"%filled" if is_constant else "%given"} : {c}) -> {c}
+      return %y : {c}
+    }}"""
+    factors = np.empty((rows, 0), np.float32), np.empty((columns, 0), np.float32)
+    start = np.full((rows, columns), zero, np.float32)
+    y = ircomp.compile(ircomp.parse(text))["main"](*factors, start)
+    assert y.tobytes() == start.tobytes()

@@ -15,7 +15,7 @@ from ircomp.analysis.bodies import has_windows
 from ircomp.ir import F32, Leaf, Size, index
 from ircomp.loops import nests, nodes
 from ircomp.loops.nodes import Load, Loop, Node, Store, Variable, When
-from ircomp.loops.reduction import in_lanes
+from ircomp.loops.reduction import added_to, in_lanes
 from ircomp.loops.strategies.product import Product
 from ircomp.loops.work import STAGGER, Body, Nest, Plan
 from ircomp.ops.kernel import LOOPS
@@ -103,7 +103,8 @@ class _Dots:
                 total = Variable(F32)
                 terms[total] = nodes.apply("arith.mulf", element, Load(F32, panel, place))
                 one = [replace(rows, low=i, high=i + 1), replace(columns, low=j, high=j + 1)]
-                ends += nests.wrap(one, work.finish([self.product.result(total)]))
+                result = added_to(self.product.initial(), total, "arith.addf")
+                ends += nests.wrap(one, work.finish([result]))
         count = self.block_rows // height
         strips = Axis.over(strip).part(self.block.expr * count, count)
         sums = Loop(strips, [in_lanes("arith.addf", terms, [k], work.target), *ends])

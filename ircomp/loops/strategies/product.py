@@ -97,9 +97,13 @@ class Product:
         """The factor that varies along ``column``, with some variables replaced."""
         return self._factor(self.kernel.rhs, replaced)
 
+    def initial(self) -> Node:
+        """What the products are added to."""
+        return self._operand(-1, {})
+
     def result(self, total: Node) -> Node:
-        """The contraction's element, given the sum of its products."""
-        initial = self._operand(-1, {})
+        """The contraction's element, given a kernel's sum of its products, which starts from +0."""
+        initial = self.initial()
         if isinstance(initial, Const) and initial.is_zero:
             return converted(total, initial.type)
         if total.type.kind != "float":
