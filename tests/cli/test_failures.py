@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from commands import COMMAND, EXAMPLES, command, output
+from waiting import soon
 
 import ircomp
 
@@ -90,20 +91,12 @@ def test_narrow_types_come_from_npy_files(element, dtype, tmp_path):
     assert "1 -2]" in output("run", "-", "--interpret", "--input", tmp_path / "x.npy", stdin=text)
 
 
-def wait_for(condition):
-    for _ in range(1200):
-        if found := condition():
-            return found
-        time.sleep(0.05)
-    raise TimeoutError
-
-
 def test_ctrl_c_stops_a_call(tmp_path):
     output("compile", "-", "-o", tmp_path / "endless.so", stdin=ENDLESS)
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     with subprocess.Popen([*COMMAND, "run", tmp_path / "endless.so"], preexec_fn=restore) as child:
         try:
-            wait_for(lambda: "endless.so" in Path(f"/proc/{child.pid}/maps").read_text())
+            assert soon(lambda: "endless.so" in Path(f"/proc/{child.pid}/maps").read_text())
             time.sleep(0.5)
             child.send_signal(signal.SIGINT)
             assert child.wait(30) in (-signal.SIGINT, 128 + signal.SIGINT)

@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from handwritten import FAILURE, handwritten
+from waiting import soon
 
 import ircomp
 from ircomp import Error, host
@@ -44,17 +45,8 @@ def make(request, library):
 
 
 def threads_alive():
-    return set(os.listdir("/proc/self/task"))
-
-
-def soon(condition):
     """The kernel lists a joined thread, such as one of the compiler's, a little longer."""
-    deadline = time.monotonic() + 10
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.005)
-    return True
+    return set(os.listdir("/proc/self/task"))
 
 
 def memory_bytes():

@@ -1,0 +1,13 @@
+"""Waiting for what another thread or process does."""
+
+import time
+
+
+def soon(condition, seconds=60):
+    """Whether ``condition()`` comes to hold in that time."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.005)
+    return True
