@@ -6,13 +6,11 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from ircomp.backend.llvm.code import Code, Operand
+from ircomp.backend.llvm.code import Code, Operand, bits_of, literal
 from ircomp.backend.llvm.machine_code import optimized_text
 from ircomp.backend.llvm.masked_loads import masked_load
 from ircomp.targets import host_target
 from ircomp.testing.checks import guarded, isolated
-
-DTYPES = {"float": np.float32, "double": np.float64}
 
 
 def loading(scalar, lanes, count, is_guarded, declarations):
@@ -24,14 +22,14 @@ def loading(scalar, lanes, count, is_guarded, declarations):
     guard = code.binary("icmp slt", ramp, limit)
     mask = code.binary("and", guard, code.binary("icmp slt", ramp, count))
     loaded = masked_load(code, scalar, Operand("ptr", "%x"), mask)
-    others = Operand(scalar, f"splat ({scalar} -1.0)", lanes)
+    others = code.cast("bitcast", literal(f"i{bits_of(scalar)}", -1, lanes), scalar)
     code.store(code.select(guard, loaded, others), Operand("ptr", "%y"))
     return f"define void @first{count}(ptr %x, ptr %y, i32 %limit) {{\n{code.text()}\nret void\n}}"
 
 
 @pytest.mark.parametrize("is_guarded", [False, True])
-@pytest.mark.parametrize("lanes", [2, 4, 8, 16, 32])
-@pytest.mark.parametrize("scalar", DTYPES)
+@pytest.mark.parametrize("lanes", [2, 4, 32])
+@pytest.mark.parametrize("scalar", ["i16", "float", "double", "i128"])
 def test_the_first_lanes_may_end_a_page(scalar, lanes, is_guarded):
     target, declarations = host_target(), {}
     functions = [loading(scalar, lanes, n, is_guarded, declarations) for n in range(1, lanes + 1)]
@@ -42,14 +40,17 @@ def test_the_first_lanes_may_end_a_page(scalar, lanes, is_guarded):
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text), machine)
     engine.finalize_object()
     prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
+    size = bits_of(scalar) // 8
 
     def run():
         for count in range(1, lanes + 1):
             copy = prototype(engine.get_function_address(f"first{count}"))
             for limit in (count // 2, lanes) if is_guarded else (lanes,):
-                x = guarded(np.arange(1, 1 + min(count, limit), dtype=DTYPES[scalar]), at_end=True)
-                y = np.empty(lanes, x.dtype)
+                read = min(count, limit)
+                x = guarded(np.arange(read * size).astype(np.uint8), at_end=True)
+                y = np.empty(lanes * size, np.uint8)
                 copy(x.ctypes.data, y.ctypes.data, limit)
-                assert y.tolist() == [*x, *[0] * (limit - len(x)), *[-1] * (lanes - limit)]
+                rest = [0] * (limit - read) * size + [255] * (lanes - limit) * size
+                assert y.tolist() == [*x, *rest]
 
     assert isolated(run) == ""

@@ -11,8 +11,9 @@ from __future__ import annotations
 from ircomp.backend.llvm import shuffles
 from ircomp.backend.llvm.code import Code, Operand, bits_of, mangled
 
-#: The widest masked load that AVX has. It has none for elements of under 32 bits.
-_AVX_BITS = 256
+#: AVX has masked loads for these elements. LLVM reads others lane by lane.
+_ELEMENT_BITS = (32, 64)
+_WIDEST_REGISTER_BITS = 256
 _NARROWEST_REGISTER_BITS = 128
 
 
@@ -25,9 +26,10 @@ def _constant_or_hidden(code: Code, mask: Operand, bits: int) -> Operand:
 
 def masked_load(code: Code, scalar: str, address: Operand, mask: Operand) -> Operand:
     features, bits = code.target.features, bits_of(scalar)
-    if "avx" not in features or "avx512f" in features or bits < 32 or address.lanes > 1:
+    is_avx = "avx" in features and "avx512f" not in features
+    if not is_avx or bits not in _ELEMENT_BITS or address.lanes > 1:
         return code.masked_load(scalar, address, mask)
-    width = min(_AVX_BITS // bits, mask.lanes)
+    width = min(_WIDEST_REGISTER_BITS // bits, mask.lanes)
     parts = []
     for first in range(0, mask.lanes, width):
         enabled = _constant_or_hidden(code, code.lanes(mask, first, width), bits)
