@@ -96,7 +96,8 @@ def test_ctrl_c_stops_a_call(tmp_path):
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     with subprocess.Popen([*COMMAND, "run", tmp_path / "endless.so"], preexec_fn=restore) as child:
         try:
-            assert soon(lambda: "endless.so" in Path(f"/proc/{child.pid}/maps").read_text())
+            maps = Path(f"/proc/{child.pid}/maps")
+            assert soon(lambda: "endless.so" in maps.read_text(), seconds=60)
             time.sleep(0.5)
             child.send_signal(signal.SIGINT)
             assert child.wait(30) in (-signal.SIGINT, 128 + signal.SIGINT)

@@ -3,7 +3,7 @@
 import time
 
 
-def soon(condition, seconds=60):
+def soon(condition, seconds=10):
     """Whether ``condition()`` comes to hold in that time."""
     deadline = time.monotonic() + seconds
     while not condition():

@@ -45,7 +45,7 @@ def make(request, library):
 
 
 def threads_alive():
-    """The kernel lists a joined thread, such as one of the compiler's, a little longer."""
+    """Includes threads just joined, such as the compiler's, so counts of them need ``soon``."""
     return set(os.listdir("/proc/self/task"))
 
 
